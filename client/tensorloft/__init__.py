@@ -1,0 +1,73 @@
+"""Client of a Tensorloft server: checkpoints, curves and TensorBoards behind one connection.
+
+The public names are those in `__all__`, in `tensorloft.programs` and under `tensorloft.proto`.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from tensorloft._errors import (
+    AlreadyExists,
+    Conflict,
+    CorruptData,
+    DeadlineExceeded,
+    InternalError,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    PermissionDenied,
+    ProgramError,
+    QuotaExceeded,
+    StorageFull,
+    TensorloftError,
+    Unauthenticated,
+    Unavailable,
+)
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
+_HOMES = {
+    "Batch": "programs._questions",
+    "DLPackTensor": "_tensors.dlpack",
+    "HostCallback": "_trees.callbacks",
+    "Loft": "_loft",
+    "TensorTable": "_formats.table",
+    "connect": "_loft",
+}
+
+if TYPE_CHECKING:
+    from tensorloft._loft import Loft, connect
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("programs", "proto"):
+            return _import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, "__version__", "programs", "proto"])
+
+
+__all__ = [
+    "AlreadyExists",
+    "Conflict",
+    "CorruptData",
+    "DeadlineExceeded",
+    "InternalError",
+    "InvalidInput",
+    "LimitExceeded",
+    "Loft",
+    "NotFound",
+    "PermissionDenied",
+    "ProgramError",
+    "QuotaExceeded",
+    "StorageFull",
+    "TensorloftError",
+    "Unauthenticated",
+    "Unavailable",
+    "connect",
+]

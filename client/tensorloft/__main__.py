@@ -1,0 +1,3 @@
+from tensorloft._cli.main import main
+
+main()

@@ -1,0 +1,7 @@
+"""Users, tokens and workspaces."""
+
+from tensorloft._base import LoftBase
+
+
+class AccessMethods(LoftBase):
+    pass

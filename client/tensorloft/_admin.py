@@ -1,0 +1,7 @@
+"""Care of the store."""
+
+from tensorloft._base import LoftBase
+
+
+class AdminMethods(LoftBase):
+    pass

@@ -1,0 +1,7 @@
+"""Boards."""
+
+from tensorloft._base import LoftBase
+
+
+class BoardMethods(LoftBase):
+    pass

@@ -1,0 +1,87 @@
+"""The command table, and the turning of errors into one line and an exit status."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Final
+
+import click
+
+from tensorloft import __version__
+from tensorloft._errors import TensorloftError
+
+# Section: command: (module, summary). A module is imported only when its command runs, and holds
+# it as `NAME_command`.
+COMMANDS: Final = {
+    "Server": {
+        "serve": ("serve", "Run the server."),
+    },
+    "Runs and boards": {
+        "sync": ("runs", "Send a folder of event files to the server."),
+        "scalars": ("runs", "Export an experiment's scalars."),
+        "experiment": ("runs", "List, rank, rename and delete experiments."),
+        "trial": ("runs", "List, rename and delete trials."),
+        "board": ("boards", "Launch, list, open and kill TensorBoards."),
+    },
+    "Trees": {
+        "push": ("files", "Store a weights file."),
+        "pull": ("files", "Write a version to a weights file."),
+        "ls": ("trees", "List trees, or the versions of one."),
+        "show": ("files", "Show a version and its tensors."),
+        "rm": ("trees", "Delete a version, or a whole tree."),
+        "stats": ("programs", "Summarise each tensor of a version."),
+        "diff": ("programs", "Show what differs between two versions."),
+        "compute": ("programs", "Evaluate an expression on the server."),
+    },
+    "Access": {
+        "login": ("access", "Log in to a server and remember it."),
+        "logout": ("access", "Revoke and forget the saved login."),
+        "whoami": ("access", "Show who the server takes you for."),
+        "user": ("access", "Manage users."),
+        "token": ("access", "Manage tokens."),
+        "workspace": ("access", "Manage workspaces and their members."),
+    },
+    "Care of the store": {
+        "usage": ("admin", "Report the space used and saved."),
+        "gc": ("admin", "Reclaim the space of deleted data."),
+        "fsck": ("admin", "Check stored data."),
+        "backup": ("admin", "Copy a live server's data to a folder."),
+        "restore": ("admin", "Make a store from a backup."),
+        "move": ("admin", "Copy a stopped server's store to another database and blob store."),
+    },
+}
+_MODULES: Final = {name: row[0] for rows in COMMANDS.values() for name, row in rows.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = import_module(f"tensorloft._cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section, rows in COMMANDS.items():
+            with formatter.section(section):
+                formatter.write_dl([(name, summary) for name, (_, summary) in rows.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tensorloft")
+def cli() -> None:
+    """One server for a training run's TensorBoards, tensors and pytrees."""
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its failures reach us as statuses anyway.
+    try:
+        cli(prog_name="tensorloft")
+    except (TensorloftError, OSError) as error:
+        from tensorloft._cli.output import printable
+
+        click.echo(f"Error: {printable(str(error), keep_lines=True)}", err=True)
+        sys.exit(1)

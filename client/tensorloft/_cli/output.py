@@ -1,0 +1,84 @@
+"""Tables, JSON and progress. Users' text is shown as text, never as markup or escape codes."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+
+
+def printable(text: str, keep_lines: bool = False) -> str:
+    """Spell out the characters that a terminal would act on."""
+    kept = "\n\t" if keep_lines else ""
+    return "".join(c if c.isprintable() or c in kept else ascii(c)[1:-1] for c in text)
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+def print_json(value: Any) -> None:
+    """Print standard JSON, with "NaN", "Infinity" and "-Infinity" as strings, as protobuf does."""
+    click.echo(json.dumps(_strict(value), indent=2))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "" if value is None else printable(str(value))
+
+
+def print_table(
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    right: Collection[str] = (),
+    empty: str = "Nothing to show.",
+) -> None:
+    """Print one line a row, never cut or wrapped, with the columns in `right` right-aligned."""
+    from rich.cells import cell_len
+
+    lines = [list(columns), *([_cell(value) for value in row] for row in rows)]
+    if len(lines) == 1:
+        click.echo(empty, err=True)
+        return
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = []
+        for column, width, cell in zip(columns, widths, line, strict=True):
+            padding = " " * (width - cell_len(cell))
+            cells.append(padding + cell if column in right else cell + padding)
+        click.secho("  ".join(cells).rstrip(), bold=number == 0 or None)
+
+
+@contextmanager
+def byte_progress(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield `report(done_bytes, total_bytes)`, which draws a bar if stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done_bytes, total_bytes: None
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task(printable(description), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,73 @@
+"""`tensorloft serve`."""
+
+import dataclasses
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from tensorloft._credentials import trimmed
+from tensorloft._errors import InvalidInput
+from tensorloft._settings import Settings
+
+
+def server_module(name: str) -> ModuleType:
+    """Import a module of the server, whose dependencies a plain install lacks."""
+    try:
+        return import_module(f"tensorloft_server.{name}")
+    except ModuleNotFoundError as error:
+        raise InvalidInput(
+            f"this command needs the `server` extra ({error.name} is missing); install it with "
+            '`pip install ".[server]"` in a checkout of Tensorloft'
+        ) from None
+
+
+class _Setting(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        return trimmed(super().resolve_envvar_value(ctx)) or None
+
+
+def setting_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add an option for each named field of `Settings`, or with no names for all of them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for field in reversed(dataclasses.fields(Settings)):
+            if names and field.name not in names:
+                continue
+            fixed = field.default is not dataclasses.MISSING
+            command = click.option(
+                f"--{field.name.replace('_', '-')}",
+                cls=_Setting,
+                default=field.default if fixed else field.default_factory,
+                show_default=fixed,
+                envvar=f"TENSORLOFT_{field.name.upper()}",
+                **({"is_flag": True} if field.default is False else {}),
+                **field.metadata,
+            )(command)
+        return command
+
+    return decorate
+
+
+@click.command("serve")
+@click.argument(
+    "paths", nargs=-1, type=click.Path(exists=True, path_type=Path), metavar="[PATH]..."
+)
+@click.option(
+    "--demo",
+    cls=_Setting,
+    is_flag=True,
+    envvar="TENSORLOFT_DEMO",
+    help="Train a small model at a few learning rates, and open a board on it.",
+)
+@setting_options()
+def serve_command(paths: tuple[Path, ...], demo: bool, **settings: Any) -> None:
+    """Run the server.
+
+    Each PATH that is a log folder is followed and gets a board; each that is a checkpoint is
+    imported. Every option can also be set as TENSORLOFT_<OPTION>.
+    """
+    server_module("main").serve(Settings(**settings), paths, demo)

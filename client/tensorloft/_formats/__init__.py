@@ -1,0 +1,1 @@
+"""Weights files, and the table of their tensors."""

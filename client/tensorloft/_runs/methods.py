@@ -1,0 +1,7 @@
+"""Logging and reading runs."""
+
+from tensorloft._base import LoftBase
+
+
+class RunMethods(LoftBase):
+    pass

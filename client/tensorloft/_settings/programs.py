@@ -1,0 +1,8 @@
+"""Settings of programs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramSettings:
+    pass

@@ -1,0 +1,1 @@
+"""Single tensors: dtypes, memory, DLPack and the frameworks."""

@@ -1,0 +1,1 @@
+"""Pytrees: their structure, and saving and loading them."""

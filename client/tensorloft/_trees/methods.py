@@ -1,0 +1,7 @@
+"""Saving and loading trees."""
+
+from tensorloft._base import LoftBase
+
+
+class TreeMethods(LoftBase):
+    pass

@@ -1,0 +1,1 @@
+"""Small functions over trees, run by the server."""

@@ -1,0 +1,1 @@
+"""TensorBoard tasks: their records, and the live boards behind them."""

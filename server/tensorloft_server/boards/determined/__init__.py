@@ -1,0 +1,1 @@
+"""Determined's TensorBoard API, over our own domains."""

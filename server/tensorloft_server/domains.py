@@ -1,0 +1,18 @@
+"""The domain services, which gRPC, the JSON gateway and the console all call."""
+
+from tensorloft_server.access.service import Access
+from tensorloft_server.boards.service import Boards
+from tensorloft_server.programs.service import Programs
+from tensorloft_server.runs.service import Runs
+from tensorloft_server.runtime import Runtime
+from tensorloft_server.trees.service import Trees
+
+
+class Domains:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.access = Access(runtime)
+        self.runs = Runs(runtime)
+        self.trees = Trees(runtime, self.runs)
+        self.programs = Programs(runtime, self.runs, self.trees)
+        self.boards = Boards(runtime, self.access, self.runs, self.programs)

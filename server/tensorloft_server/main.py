@@ -1,0 +1,42 @@
+"""The life of `tensorloft serve`, from its first log line to a signal."""
+
+import logging
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tensorloft._settings import Settings
+from tensorloft_server import datafolder, logs
+from tensorloft_server.app import running
+from tensorloft_server.welcome import welcome
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
+    logs.configure(settings)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, _interrupt)
+    with suppress(KeyboardInterrupt), running(settings) as server:
+        endpoints = server.endpoints
+        connection = {
+            "address": endpoints.address,
+            "http": endpoints.http,
+            "token": server.admin_token,
+        }
+        if settings.tls_cert:
+            connection["ca_file"] = str((settings.tls_ca or settings.tls_cert).resolve())
+        with welcome(connection, settings, paths, demo) as greet:
+            datafolder.announce(settings.data, connection)
+            log.info("serving gRPC on %s and HTTP on %s", endpoints.address, endpoints.http)
+            greet()
+            while True:
+                signal.pause()
+    log.info("stopped")
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    for each in signal.SIGINT, signal.SIGTERM:
+        signal.signal(each, signal.SIG_DFL)  # A second signal ends the process at once.
+    raise KeyboardInterrupt

@@ -1,0 +1,1 @@
+"""Statistics, diffs and programs, computed next to the bytes."""

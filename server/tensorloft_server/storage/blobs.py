@@ -1,0 +1,57 @@
+"""The blob store's interface: keys and bytes, written once."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+
+class MissingBlob(Exception):
+    """No blob has the key. Only the catalog can say whether that is a deletion or damage."""
+
+
+@dataclass(frozen=True)
+class BlobInfo:
+    key: str
+    size_bytes: int
+
+
+class BlobWriter(Protocol):
+    def write(self, data: bytes | memoryview) -> object:
+        """Append all of `data`."""
+
+
+class BlobStore(Protocol):
+    """Safe to share between threads.
+
+    Keys are chosen by the server, never by callers: lower-case letters, digits, `-`, `.` and `/`.
+    Every method raises `StorageFull` or `Unavailable` for a fault of the storage.
+    """
+
+    def create(self, key: str) -> AbstractContextManager[BlobWriter]:
+        """Write a blob, in bounded memory.
+
+        It is whole and durable when the block ends, and never appears if the block raises.
+        """
+
+    def read(self, key: str, offset: int, size_bytes: int, chunk_bytes: int) -> Iterator[bytes]:
+        """Yield a range in chunks of exactly `chunk_bytes`, but for the last.
+
+        Stops early where the blob does. Raises `MissingBlob`.
+        """
+
+    def delete(self, key: str) -> None:
+        """Remove the blob, and any unfinished write of it, if there is one."""
+
+    def list(self, prefix: str) -> Iterator[BlobInfo]:
+        """Yield the blobs in the folder `prefix`, at any depth, in no order."""
+
+    def local_path(self, key: str) -> Path | None:
+        """Return the blob's file, if this store keeps files."""
+
+    def signed_url(self, key: str, lifetime_s: int) -> str | None:
+        """Return a URL that serves ranges of the blob without the server, if this store can."""
+
+    def free_bytes(self) -> int | None:
+        """Return the room that is left, if this store has an end."""

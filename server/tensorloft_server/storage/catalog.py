@@ -1,0 +1,186 @@
+"""The SQL database: connections, transactions, and its failures as typed errors."""
+
+import logging
+import sqlite3
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from tensorloft._errors import CorruptData, InvalidInput, StorageFull, TensorloftError, Unavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_WAIT_S: Final = 30
+_IN_CLAUSE_VALUES: Final = 10_000
+
+
+class Catalog:
+    """SQLite or PostgreSQL. Safe to share between threads; transactions must not nest.
+
+    On SQLite, writers take turns on one connection, which also keeps clear of a race between
+    writing connections in versions before 3.51.3. On PostgreSQL they run together at READ
+    COMMITTED, so a read that decides a write needs `with_for_update()` or `lock`.
+    """
+
+    def __init__(self, url: str) -> None:
+        self.url = _parse_url(url)
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self._turn = threading.Lock()
+        if self.is_sqlite:
+            self._writer = _sqlite_engine(self.url, "BEGIN IMMEDIATE", pool_size=1, max_overflow=0)
+            self._reader = _sqlite_engine(self.url, "BEGIN", pool_size=8, max_overflow=24)
+        else:
+            self._writer = sa.create_engine(
+                self.url,
+                pool_size=8,
+                max_overflow=16,
+                pool_timeout=_WAIT_S,
+                pool_pre_ping=True,
+                hide_parameters=True,
+                connect_args={"connect_timeout": 5, "tcp_user_timeout": 15_000},
+            )
+            self._reader = self._writer.execution_options(isolation_level="REPEATABLE READ")
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """Yield a connection that sees one snapshot."""
+        with _typed_errors(), self._reader.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        """Yield a transaction, durable when the block ends and undone if it raises."""
+        with _typed_errors(), self._writers_turn(), self._writer.begin() as connection:
+            yield connection
+
+    @contextmanager
+    def schema_change(self) -> Iterator[sa.Connection]:
+        """Yield a transaction in which no other process changes the schema."""
+        with _typed_errors(), self._writers_turn(), self._writer.connect() as connection:
+            driver: Any = connection.connection.driver_connection
+            if self.is_sqlite:  # Rebuilding a table would otherwise cascade into its children.
+                driver.execute("PRAGMA foreign_keys=OFF")
+            try:
+                with connection.begin():
+                    self.lock(connection, "schema")
+                    yield connection
+            finally:
+                if self.is_sqlite:
+                    driver.execute("PRAGMA foreign_keys=ON")
+
+    def lock(self, connection: sa.Connection, name: str, shared: bool = False) -> None:
+        """Hold the lock `name`, across replicas, until the write transaction ends."""
+        if not self.is_sqlite:
+            take = sa.func.pg_advisory_xact_lock_shared if shared else sa.func.pg_advisory_xact_lock
+            connection.execute(sa.select(take(zlib.crc32(name.encode()))))
+
+    def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+        """Return an INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+        return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
+
+    def close(self) -> None:
+        self._reader.dispose()
+        self._writer.dispose()
+
+    def _writers_turn(self) -> AbstractContextManager[object]:
+        return _held(self._turn) if self.is_sqlite else nullcontext()
+
+
+def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Cut `values` so that each part fits in an IN clause on both databases."""
+    for start in range(0, len(values), _IN_CLAUSE_VALUES):
+        yield values[start : start + _IN_CLAUSE_VALUES]
+
+
+@contextmanager
+def _held(lock: threading.Lock) -> Iterator[None]:
+    if not lock.acquire(timeout=_WAIT_S):
+        raise Unavailable("the database is busy with other writes; try again")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _parse_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text.strip())
+    except (sa.exc.ArgumentError, ValueError):
+        raise InvalidInput(
+            "the database URL is malformed; write postgresql://USER:PASSWORD@HOST/NAME or "
+            "sqlite:///FILE"
+        ) from None
+    backend = url.drivername.lower().partition("+")[0]
+    if backend in ("postgresql", "postgres"):
+        return url.set(drivername="postgresql+psycopg")
+    if backend != "sqlite":
+        raise InvalidInput(f"{backend} databases are not supported; use postgresql or sqlite")
+    if url.database in (None, "", ":memory:"):
+        raise InvalidInput("an SQLite database needs a file; write sqlite:///FILE")
+    return url.set(drivername="sqlite")
+
+
+def _sqlite_engine(url: sa.URL, begin: str, **pool: int) -> sa.Engine:
+    path = Path(url.database or "")
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)  # SQLite gives its journal the same mode.
+    engine = sa.create_engine(
+        url,
+        pool_timeout=_WAIT_S,
+        pool_use_lifo=True,
+        hide_parameters=True,
+        connect_args={"isolation_level": None, "timeout": _WAIT_S, "check_same_thread": False},
+        **pool,
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _record: object) -> None:
+        for pragma in "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON":
+            connection.execute(f"PRAGMA {pragma}")
+        if begin == "BEGIN":
+            connection.execute("PRAGMA query_only=ON")
+        else:
+            connection.execute(f"PRAGMA journal_size_limit={64 << 20}")
+
+    @sa.event.listens_for(engine, "begin")
+    def start(connection: sa.Connection) -> None:
+        connection.exec_driver_sql(begin)
+
+    return engine
+
+
+@contextmanager
+def _typed_errors() -> Iterator[None]:
+    try:
+        yield
+    except sa.exc.TimeoutError:
+        raise Unavailable("every database connection is busy; try again") from None
+    except sa.exc.DBAPIError as error:
+        typed = _typed(error)
+        if typed is None:
+            raise
+        log.warning("database error: %s", error.orig)
+        raise typed from error
+
+
+def _typed(error: sa.exc.DBAPIError) -> TensorloftError | None:
+    """Return the error that a caller should see, or None for a fault in our own SQL."""
+    sqlite_name = getattr(error.orig, "sqlite_errorname", "")
+    if sqlite_name == "SQLITE_FULL" or getattr(error.orig, "sqlstate", "") == "53100":
+        return StorageFull("the database's disk is full; free some space on it")
+    if sqlite_name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return CorruptData("the database file is damaged; restore it from a backup")
+    if sqlite_name == "SQLITE_ERROR":
+        return None
+    if error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
+        return Unavailable("the server cannot use its database now; try again, and see its log")
+    return None

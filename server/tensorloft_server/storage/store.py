@@ -1,0 +1,123 @@
+"""Opening a store: one catalog and one blob store that belong together."""
+
+import json
+import secrets
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from tensorloft._errors import Conflict, CorruptData, InvalidInput
+from tensorloft_server.storage import schema
+from tensorloft_server.storage.blobs import BlobStore, MissingBlob
+from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.folder import FolderBlobs
+
+FORMAT_VERSION: Final = 1
+MARKER_KEY: Final = "store.json"
+
+
+@dataclass(frozen=True)
+class Store:
+    id: str
+    secret: bytes = field(repr=False)
+    catalog: Catalog
+    blobs: BlobStore
+
+
+def open_catalog(data: Path, database: str | None) -> Catalog:
+    default = sa.URL.create("sqlite", database=str(data / "catalog.sqlite"))
+    return Catalog(database or default.render_as_string())
+
+
+def open_blobs(data: Path, blobs: str | None) -> BlobStore:
+    location = (blobs or "").strip().removeprefix("file://")
+    if "://" in location:
+        raise InvalidInput(
+            f"cannot keep blobs at {location!r}; give s3://BUCKET/PREFIX or a folder"
+        )
+    return FolderBlobs(Path(location).expanduser() if location else data / "blobs")
+
+
+def open_store(catalog: Catalog, blobs: BlobStore) -> Store:
+    """Migrate the catalog, and pair it with the blobs if both are new.
+
+    Raises `Conflict`, having changed nothing, if either is from a newer release or belongs to
+    another store. An empty database would otherwise make every blob look like garbage.
+    """
+    with catalog.schema_change() as connection:
+        marked_id = _marked_store_id(blobs)
+        migrate(connection)
+        row = connection.execute(sa.select(schema.store)).first()
+        if row:
+            _check_format(row.format_version, "database")
+        if marked_id != (row.id if row else None) and (marked_id or (row and row.paired)):
+            raise Conflict(
+                f"the database ({f'of store {row.id}' if row else 'empty'}) and the blobs "
+                f"({f'of store {marked_id}' if marked_id else 'empty'}) do not belong together; "
+                "point --database and --blobs at the same store"
+            )
+        store_id, secret = (
+            (row.id, row.secret) if row else (uuid.uuid4().hex, secrets.token_bytes(32))
+        )
+        if not row:
+            connection.execute(
+                schema.store.insert().values(
+                    id=store_id, format_version=FORMAT_VERSION, secret=secret, paired=False
+                )
+            )
+    if not (row and row.paired):
+        with catalog.schema_change() as connection:
+            write_marker(blobs, store_id)
+            connection.execute(schema.store.update().values(paired=True))
+    return Store(store_id, secret, catalog, blobs)
+
+
+def write_marker(blobs: BlobStore, store_id: str) -> None:
+    with blobs.create(MARKER_KEY) as marker:
+        marker.write(json.dumps({"id": store_id, "format_version": FORMAT_VERSION}).encode())
+
+
+def migrate(connection: sa.Connection, target: str = "head") -> None:
+    config = Config()
+    config.set_main_option("script_location", "tensorloft_migrations:.")
+    config.attributes["connection"] = connection
+    scripts = ScriptDirectory.from_config(config)
+    current = MigrationContext.configure(connection).get_current_revision()
+    if current == scripts.get_current_head():
+        return
+    if current and current not in {script.revision for script in scripts.walk_revisions()}:
+        raise Conflict(
+            f"the database has schema revision {current}, which this release does not know; "
+            "upgrade Tensorloft, or point --database at Tensorloft's own"
+        )
+    command.upgrade(config, target)
+    if connection.dialect.name == "sqlite":
+        broken = connection.exec_driver_sql("PRAGMA foreign_key_check").first()
+        if broken:
+            raise CorruptData(f"migrating would leave dangling rows in {broken[0]}; it was undone")
+
+
+def _marked_store_id(blobs: BlobStore) -> str | None:
+    try:
+        marker = json.loads(b"".join(blobs.read(MARKER_KEY, 0, 4096, 4096)))
+        _check_format(marker["format_version"], "blob store")
+        return str(marker["id"])
+    except MissingBlob:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise CorruptData(f"{MARKER_KEY} among the blobs is damaged; restore it") from None
+
+
+def _check_format(version: int, part: str) -> None:
+    if version > FORMAT_VERSION:
+        raise Conflict(
+            f"the {part} has storage format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade Tensorloft"
+        )

@@ -1,0 +1,9 @@
+"""Who an HTTP request is from."""
+
+from aiohttp import web
+
+from tensorloft_server.domains import Domains
+
+
+def install(app: web.Application, domains: Domains) -> None:
+    pass

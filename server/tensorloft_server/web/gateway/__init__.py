@@ -1,0 +1,1 @@
+"""The JSON routes that Determined's command line calls."""

@@ -1,0 +1,118 @@
+"""The HTTP server: its port, its thread, its routes, and errors as responses.
+
+Domain services block, so routes call them through `asyncio.to_thread`.
+"""
+
+import asyncio
+import logging
+import socket
+import ssl
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Final
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tensorloft._errors import Conflict, InternalError, InvalidInput, TensorloftError, wire_error
+from tensorloft._settings import Settings
+from tensorloft_server import logs
+from tensorloft_server.domains import Domains
+from tensorloft_server.runtime import join_address
+from tensorloft_server.web import auth, blobs, operations, proxy
+from tensorloft_server.web.console import routes as console
+from tensorloft_server.web.gateway import routes as gateway
+
+log = logging.getLogger(__name__)
+
+_THREADS: Final = 64
+
+
+def build_app(domains: Domains) -> web.Application:
+    app = web.Application(middlewares=[_errors_as_json])
+    for part in auth, operations, blobs, proxy, gateway, console:
+        part.install(app, domains)
+    return app
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request_id = logs.begin_request()
+    try:
+        return await handler(request)
+    except (web.HTTPException, ConnectionError):
+        raise
+    except TensorloftError as typed:
+        error = typed
+    except Exception:
+        log.exception("%s %s failed", request.method, request.rel_url.raw_path)
+        error = InternalError(f"the server failed; see request {request_id} in its log")
+    wire = wire_error(error)
+    return web.json_response(
+        {"error": {"reason": wire.reason, "error": str(error)}},
+        status=wire.http_status,
+        headers={"X-Content-Type-Options": "nosniff"},
+    )
+
+
+class WebListener:
+    """Binds when it is made, and answers from `start`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._tls = _tls_context(settings)
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((settings.host, settings.http_port), family=family)
+        except OSError as error:
+            raise Conflict(
+                f"cannot listen for HTTP on {join_address(settings.host, settings.http_port)}: "
+                f"{(error.strerror or str(error)).partition(' (')[0]}. Stop what uses the port, "
+                "or choose another with --http-port"
+            ) from None
+        self.port: int = self._socket.getsockname()[1]
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(_THREADS, "web"))
+        self._thread = threading.Thread(target=self._loop.run_forever, name="web", daemon=True)
+        self._runner: web.AppRunner | None = None
+
+    def start(self, domains: Domains, grace_s: float) -> None:
+        async def listen() -> None:
+            self._runner = web.AppRunner(
+                build_app(domains),
+                access_log=None,
+                handler_cancellation=True,
+                shutdown_timeout=grace_s,
+            )
+            await self._runner.setup()
+            await web.SockSite(self._runner, self._socket, ssl_context=self._tls).start()
+
+        self._thread.start()
+        self._run(listen())
+
+    def stop(self) -> None:
+        if self._thread.is_alive():
+            if self._runner:
+                self._run(self._runner.cleanup())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+        self._loop.close()
+        self._socket.close()
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not (settings.tls_cert or settings.tls_key):
+        return None
+    if not (settings.tls_cert and settings.tls_key):
+        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise InvalidInput(
+            f"--tls-cert and --tls-key are not a matching, unencrypted PEM pair ({error})"
+        ) from None
+    return context

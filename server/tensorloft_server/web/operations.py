@@ -1,0 +1,9 @@
+"""Health, readiness and metrics."""
+
+from aiohttp import web
+
+from tensorloft_server.domains import Domains
+
+
+def install(app: web.Application, domains: Domains) -> None:
+    pass

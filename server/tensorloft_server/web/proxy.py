@@ -1,0 +1,9 @@
+"""The authenticating proxy in front of every board."""
+
+from aiohttp import web
+
+from tensorloft_server.domains import Domains
+
+
+def install(app: web.Application, domains: Domains) -> None:
+    pass

@@ -1,0 +1,104 @@
+"""A real `tensorloft serve` process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tensorloft
+
+COMMAND = (sys.executable, "-m", "tensorloft")
+
+
+def wait_for(condition, timeout_s=60, what="the condition"):
+    """Poll `condition` and return its first true result."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class ServerProcess:
+    """Starts on free ports and keeps them over restarts. Its output goes to `log_path`."""
+
+    def __init__(self, data, *arguments, env=None, command=COMMAND):
+        self.data = Path(data)
+        self.arguments = [str(each) for each in arguments]
+        self.env = env or {}
+        self.command = command
+        self.log_path = self.data.with_name(self.data.name + ".log")
+        self.port = self.http_port = 0
+        self.process = None
+
+    def start(self):
+        announcement = self.data / "connection.json"
+        announcement.unlink(missing_ok=True)
+        ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*self.command, "serve", "--data", str(self.data), *ports, *self.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, **self.env},
+            )
+        wait_for(lambda: announcement.exists() or self.process.poll() is not None, 120, "a server")
+        assert self.process.poll() is None, f"the server did not start:\n{self.log()}"
+        self.connection = json.loads(announcement.read_text())
+        self.address, self.http, self.token = map(self.connection.get, ("address", "http", "token"))
+        self.port, self.http_port = (int(x.rpartition(":")[2]) for x in (self.address, self.http))
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        """Signal the server, wait for it, and return its exit status."""
+        if self.process is None:
+            return None
+        if self.process.poll() is None:
+            self.process.send_signal(how)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def restart(self):
+        self.stop()
+        return self.start()
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def connect(self, **options):
+        defaults = {"token": self.token, "ca_file": self.connection.get("ca_file")}
+        return tensorloft.connect(self.address, **{**defaults, **options})
+
+    def cli(self, *arguments, workspace=None, check=True, input=None, env=None):
+        """Run a client command against this server and return the finished process."""
+        settings = {
+            "TENSORLOFT_ADDRESS": self.address,
+            "TENSORLOFT_TOKEN": self.token,
+            "TENSORLOFT_WORKSPACE": workspace or "",
+            "TENSORLOFT_CA_FILE": self.connection.get("ca_file", ""),
+        }
+        done = subprocess.run(
+            [*self.command, *map(str, arguments)],
+            input=input or "",
+            capture_output=True,
+            text=True,
+            env={**os.environ, **settings, **(env or {})},
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
