@@ -1,8 +1,8 @@
-"""A tree that is ready to be saved: its manifest, and where each piece's bytes come from."""
+"""What passes between a tree and the transport: bytes to be saved, and tensors to be loaded."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tensorloft._tensors.memory import Bytes
 from tensorloft.proto.v1 import manifest_pb2
@@ -37,3 +37,17 @@ class EncodedTree:
     """Whole but for its pieces' digests, which saving fills in."""
     sources: list[ByteSource]
     """One for each `Piece` of the manifest, in leaf order."""
+
+
+class Box(NamedTuple):
+    """Part of a tensor's grid."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class Wanted(NamedTuple):
+    """A tensor that a load asks for, or a box of it."""
+
+    leaf_number: int
+    box: Box | None = None
