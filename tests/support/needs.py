@@ -30,6 +30,8 @@ def program(name):
 
 def shared(relative):
     path = ROOT.parent / "shared" / relative
+    if not path.exists() and os.environ.get("GITHUB_ACTIONS"):
+        pytest.skip("the corpus is others' work, and is not published", allow_module_level=True)
     return path if path.exists() else missing(f"../shared/{relative} is not there")
 
 

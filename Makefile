@@ -1,0 +1,100 @@
+# `make run` and `make test` need only Python 3.11 or later and make. `make help` lists the rest.
+
+VENV ?= .venv
+PYTHON ?= $(or $(shell for each in python3 python3.13 python3.12 python3.11 python3.14 python; do \
+	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& echo $$each && break; done),$(error Python 3.11 or later is needed; name one with PYTHON=))
+
+BIN := $(abspath $(VENV))/bin
+UV := "$(BIN)/uv" --quiet
+PINNED := $(UV) pip install --require-hashes
+CODEGEN := .tools/codegen
+RELEASED_PROTOS := proto/released.binpb
+GROUPS := bootstrap test lint peers fuzz
+COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate
+
+export PATH := $(BIN):$(CURDIR)/.tools/programs/bin:$(PATH)
+export UV_SYSTEM_CERTS ?= 1
+
+.DEFAULT_GOAL := help
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+.PHONY: help install run test lint format stubs pins bench soak fuzz peers programs release-protos
+
+help: ## List these targets. ARGS="..." goes to the command that a target runs.
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
+
+install: $(VENV)/.tensorloft ## Set up the server and the `tensorloft` command in .venv.
+
+run: install ## Serve a demo.
+	@"$(BIN)/tensorloft" serve --demo $(ARGS)
+
+test: install $(VENV)/.test ## Run the tests; one that needs something missing says so and skips.
+	"$(BIN)/pytest" $(ARGS)
+
+soak: install $(VENV)/.test ## Run the long and the multi-gigabyte tests.
+	"$(BIN)/pytest" -m soak --timeout 3600 $(ARGS)
+
+fuzz: install $(VENV)/.test $(VENV)/.fuzz ## Fuzz the parsers.
+	"$(BIN)/python" -m tests.fuzz $(ARGS)
+
+bench: peers ## Measure Tensorloft beside its peers.
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+lint: install $(VENV)/.test $(VENV)/.lint $(CODEGEN)/.ready ## Run the static checks; needs buf.
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	$(CODEGEN)/bin/python scripts/generate_stubs.py --check
+	env buf lint
+	env buf breaking --against $(RELEASED_PROTOS)
+
+format: $(VENV)/.lint ## Format the code and sort its imports.
+	"$(BIN)/ruff" check --select I --fix
+	"$(BIN)/ruff" format
+
+stubs: $(CODEGEN)/.ready ## Generate tensorloft.proto from proto/.
+	$(CODEGEN)/bin/python scripts/generate_stubs.py
+
+release-protos: ## At a release: record the protos that `buf breaking` holds later ones to.
+	env buf build --exclude-source-info --exclude-imports --output $(RELEASED_PROTOS)
+
+# torch goes through pip, unhashed, so that a machine can offer its own build of that version.
+peers: install $(VENV)/.test $(VENV)/.peers ## Add torch and the others that tests compare with.
+	"$(BIN)/python" -m pip install --quiet --no-compile torch==2.13.0
+
+programs: ## Add the programs that lint and deployment tests use; needs micromamba.
+	micromamba create --quiet --yes --override-channels --channel conda-forge \
+		--prefix "$(CURDIR)/.tools/programs" --file requirements/programs.txt
+
+# One resolution constrains every file, so that any of them can be installed together.
+pins: $(VENV)/.bootstrap ## Bring requirements/ up to date with pyproject.toml; ARGS=-U upgrades.
+	cat $(GROUPS:%=requirements/%.txt) requirements/server.txt > "$(VENV)/all.txt"
+	$(COMPILE) pyproject.toml --extra server $(GROUPS:%=--group %) $(ARGS) -o "$(VENV)/all.txt"
+	$(COMPILE) --generate-hashes -c "$(VENV)/all.txt" pyproject.toml --extra server \
+		-o requirements/server.txt
+	for group in $(GROUPS); do \
+		$(COMPILE) --generate-hashes -c "$(VENV)/all.txt" --group $$group \
+			-o requirements/$$group.txt || exit; done
+	$(COMPILE) --generate-hashes --group codegen $(ARGS) -o requirements/codegen.txt
+
+$(VENV)/.bootstrap: requirements/bootstrap.txt
+	@echo "Setting up $(VENV), which is done once."
+	@test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --require-hashes -r $<
+	@touch $@
+
+$(addprefix $(VENV)/.,server test lint peers fuzz): $(VENV)/.%: requirements/%.txt $(VENV)/.bootstrap
+	@$(PINNED) --python "$(BIN)/python" -r $<
+	@touch $@
+
+$(VENV)/.tensorloft: pyproject.toml $(VENV)/.server
+	@$(UV) pip install --python "$(BIN)/python" --no-deps --no-build-isolation --editable .
+	@touch $@
+
+# The generator is an old release, which has no wheels for newer Pythons.
+$(CODEGEN)/.ready: requirements/codegen.txt $(VENV)/.bootstrap
+	@$(UV) venv --clear --python '>=3.11,<3.14' $(CODEGEN)
+	@$(PINNED) --python $(CODEGEN) -r $<
+	@touch $@
