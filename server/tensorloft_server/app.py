@@ -32,7 +32,7 @@ def running(settings: Settings) -> Iterator[Server]:
         rpc = RpcListener(settings)
         listeners.callback(rpc.stop, _GRACE_S)
 
-        blobs = open_blobs(settings.data, settings.blobs)
+        blobs = open_blobs(settings.data, settings.blobs, settings.s3_public_url)
         catalog = open_catalog(settings.data, settings.database)
         resources.callback(catalog.close)
         endpoints = Endpoints(settings, rpc.port, web.port)

@@ -24,6 +24,9 @@ class CoreSettings:
     http_port: int = option(7071, "HTTP port; 0 picks a free one.", _PORT)
     database: str | None = option(None, "postgresql://... or sqlite:///FILE.")
     blobs: str | None = option(None, "s3://BUCKET/PREFIX or a folder.")
+    s3_public_url: str | None = option(
+        None, "The S3 endpoint as clients reach it, if not as the server does."
+    )
     public_url: str | None = option(None, "Base URL of the HTTP port as browsers reach it.")
     advertise_host: str | None = option(None, "Name by which replicas and pods reach this server.")
     tls_cert: Path | None = option(None, "PEM certificate chain for both ports.", _FILE)

@@ -29,10 +29,11 @@ class BlobStore(Protocol):
     Every method raises `StorageFull` or `Unavailable` for a fault of the storage.
     """
 
-    def create(self, key: str) -> AbstractContextManager[BlobWriter]:
+    def create(self, key: str, size_bytes: int | None = None) -> AbstractContextManager[BlobWriter]:
         """Write a blob, in bounded memory.
 
         It is whole and durable when the block ends, and never appears if the block raises.
+        `size_bytes` is about how much will be written; S3 needs it for more than 78 GiB.
         """
 
     def read(self, key: str, offset: int, size_bytes: int, chunk_bytes: int) -> Iterator[bytes]:

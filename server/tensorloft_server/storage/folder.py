@@ -27,7 +27,7 @@ class FolderBlobs:
         self._making_folder = threading.Lock()
 
     @contextmanager
-    def create(self, key: str) -> Iterator[BlobWriter]:
+    def create(self, key: str, size_bytes: int | None = None) -> Iterator[BlobWriter]:
         path = self._root / key
         scratch = _unfinished(path)
         with _typed_errors():

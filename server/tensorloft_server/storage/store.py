@@ -1,6 +1,7 @@
 """Opening a store: one catalog and one blob store that belong together."""
 
 import json
+import re
 import secrets
 import uuid
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from tensorloft._credentials import trimmed
 from tensorloft._errors import Conflict, CorruptData, InvalidInput
 from tensorloft_server.storage import schema
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob
@@ -36,8 +38,12 @@ def open_catalog(data: Path, database: str | None) -> Catalog:
     return Catalog(database or default.render_as_string())
 
 
-def open_blobs(data: Path, blobs: str | None) -> BlobStore:
-    location = (blobs or "").strip().removeprefix("file://")
+def open_blobs(data: Path, blobs: str | None, public_endpoint: str | None = None) -> BlobStore:
+    location = re.sub("(?i)^file://", "", trimmed(blobs))
+    if location.lower().startswith("s3://"):
+        from tensorloft_server.storage.s3 import S3Blobs
+
+        return S3Blobs(location, public_endpoint)
     if "://" in location:
         raise InvalidInput(
             f"cannot keep blobs at {location!r}; give s3://BUCKET/PREFIX or a folder"

@@ -1,0 +1,162 @@
+"""Real PostgreSQL and S3 servers, on loopback, that a test can stop and start again."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import urllib.request
+import uuid
+from pathlib import Path
+
+import psycopg
+
+from tests.support import needs
+from tests.support.server import wait_for
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    """For a program that cannot be given port 0."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def fetch(url, token=None, **headers):
+    """Return the status and the body of a GET; the status is None if nothing answers."""
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
+    try:
+        with _DIRECT.open(urllib.request.Request(url, headers=headers), timeout=60) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read()
+    except OSError:
+        return None, b""
+
+
+class Service:
+    """A program with a folder of its own. Subclasses give `command` and `answers`."""
+
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        # Not pytest's folder, which another user cannot enter.
+        self.folder = Path(tempfile.mkdtemp(prefix="tensorloft-test-"))
+        self.port = free_port()
+        self.options = {}
+        self.process = None
+
+    def start(self):
+        log_path = self.folder / "log"
+        with log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                list(map(str, self.command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                **self.options,
+            )
+        wait_for(lambda: self.process.poll() is not None or self.answers(), 120, self.command[0])
+        assert self.process.poll() is None, log_path.read_text()
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.send_signal(self.stop_signal)
+            self.process.wait(60)
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+class Postgres(Service):
+    stop_signal = signal.SIGINT  # Ends its sessions without waiting for them.
+
+    def __init__(self, user="tests", password=None):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+        initdb = Path(debian[-1] if debian else needs.program("initdb"))
+        super().__init__()
+        password = password or secrets.token_hex(8)
+        self.url = f"postgresql://{user}:{password}@127.0.0.1:{self.port}"
+        self._login = {"host": "127.0.0.1", "port": self.port, "user": user, "password": password}
+        (self.folder / "password").write_text(password)
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            self.options = {"user": "nobody"}
+            for path in self.folder, self.folder / "password":
+                shutil.chown(path, "nobody")
+        flags = ["--no-sync", "--encoding=UTF8", "--no-locale", "--auth=scram-sha-256"]
+        subprocess.run(
+            [initdb, "data", "--username", user, "--pwfile=password", *flags],
+            cwd=self.folder,
+            check=True,
+            stdout=subprocess.DEVNULL,
+            **self.options,
+        )
+        self.command = [
+            *(initdb.with_name("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", self.port),
+            *("-c", "unix_socket_directories=", "-c", "fsync=off", "-c", "max_connections=200"),
+        ]
+
+    def answers(self):
+        try:
+            self.execute("SELECT 1")
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def execute(self, statement):
+        with psycopg.connect(**self._login, dbname="postgres", autocommit=True) as connection:
+            connection.execute(statement)
+
+    def new_database(self, name=None):
+        """Return the URL of an empty database that sorts text as people do, as most are set to."""
+        name = name or f"d{uuid.uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name} TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE en")
+        return f"{self.url}/{name}"
+
+
+class S3(Service):
+    """MinIO with one bucket. `environment` leads a client to it, and nowhere else."""
+
+    bucket = "tests"
+
+    def __init__(self):
+        program = needs.program("minio")
+        super().__init__()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": "tests",
+            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
+            "AWS_REGION": "us-east-1",
+        }
+        (self.folder / "data" / self.bucket).mkdir(parents=True)
+        self.command = [program, "server", "data", "--quiet", "--address", f"127.0.0.1:{self.port}"]
+        self.options["env"] = {
+            "HOME": str(self.folder),
+            "PATH": os.environ["PATH"],
+            "MINIO_ROOT_USER": self.environment["AWS_ACCESS_KEY_ID"],
+            "MINIO_ROOT_PASSWORD": self.environment["AWS_SECRET_ACCESS_KEY"],
+            "MINIO_BROWSER": "off",
+            "MINIO_UPDATE": "off",
+        }
+
+    def answers(self):
+        return fetch(f"{self.endpoint}/minio/health/cluster")[0] == 200
+
+    def new_prefix(self):
+        return f"s3://{self.bucket}/{uuid.uuid4().hex}"
