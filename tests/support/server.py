@@ -44,7 +44,7 @@ class ServerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **self.env},
+                env={**os.environ, "TENSORLOFT_LAZY_SHARED_WORKER": "1", **self.env},
             )
         wait_for(lambda: announcement.exists() or self.process.poll() is not None, 120, "a server")
         assert self.process.poll() is None, f"the server did not start:\n{self.log()}"
