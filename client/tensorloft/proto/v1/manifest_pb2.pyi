@@ -7,12 +7,71 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import tensorloft.proto.jax.py_host_callback_pb2
 import tensorloft.proto.jax.pytree_pb2
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _NodeKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _NodeKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_NodeKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    NODE_KIND_UNSPECIFIED: _NodeKind.ValueType  # 0
+    NODE_KIND_DICT: _NodeKind.ValueType  # 1
+    """A dict, or a mapping of the user's class."""
+    NODE_KIND_DEFAULT_DICT: _NodeKind.ValueType  # 2
+    """The attribute "default_factory" names a built-in type, such as "list"."""
+    NODE_KIND_COUNTER: _NodeKind.ValueType  # 3
+    NODE_KIND_ORDERED_DICT: _NodeKind.ValueType  # 4
+    """A PyTorch state dict has its module versions in the attribute "_metadata"."""
+    NODE_KIND_NAMED_TUPLE: _NodeKind.ValueType  # 5
+    """The type name and the keys are identifiers."""
+    NODE_KIND_RECORD: _NodeKind.ValueType  # 6
+    """A dataclass, or a JAX node with named children. The type name and the keys are identifiers.
+    The attributes are its static fields.
+    """
+    NODE_KIND_NAMESPACE: _NodeKind.ValueType  # 7
+    """An object that is a bag of attributes. The keys are strings."""
+    NODE_KIND_SEQUENCE: _NodeKind.ValueType  # 8
+    """A JAX node whose children have no names."""
+    NODE_KIND_DEQUE: _NodeKind.ValueType  # 9
+    """The attribute "maxlen" is its bound."""
+
+class NodeKind(_NodeKind, metaclass=_NodeKindEnumTypeWrapper):
+    """Each kind annotates a TUPLE node. The first three may annotate a DICT node instead."""
+
+NODE_KIND_UNSPECIFIED: NodeKind.ValueType  # 0
+NODE_KIND_DICT: NodeKind.ValueType  # 1
+"""A dict, or a mapping of the user's class."""
+NODE_KIND_DEFAULT_DICT: NodeKind.ValueType  # 2
+"""The attribute "default_factory" names a built-in type, such as "list"."""
+NODE_KIND_COUNTER: NodeKind.ValueType  # 3
+NODE_KIND_ORDERED_DICT: NodeKind.ValueType  # 4
+"""A PyTorch state dict has its module versions in the attribute "_metadata"."""
+NODE_KIND_NAMED_TUPLE: NodeKind.ValueType  # 5
+"""The type name and the keys are identifiers."""
+NODE_KIND_RECORD: NodeKind.ValueType  # 6
+"""A dataclass, or a JAX node with named children. The type name and the keys are identifiers.
+The attributes are its static fields.
+"""
+NODE_KIND_NAMESPACE: NodeKind.ValueType  # 7
+"""An object that is a bag of attributes. The keys are strings."""
+NODE_KIND_SEQUENCE: NodeKind.ValueType  # 8
+"""A JAX node whose children have no names."""
+NODE_KIND_DEQUE: NodeKind.ValueType  # 9
+"""The attribute "maxlen" is its bound."""
+global___NodeKind = NodeKind
 
 @typing.final
 class Manifest(google.protobuf.message.Message):
@@ -22,6 +81,7 @@ class Manifest(google.protobuf.message.Message):
 
     TREEDEF_FIELD_NUMBER: builtins.int
     LEAVES_FIELD_NUMBER: builtins.int
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     @property
     def treedef(self) -> tensorloft.proto.jax.pytree_pb2.PyTreeDefProto:
@@ -32,6 +92,12 @@ class Manifest(google.protobuf.message.Message):
         """One for each LEAF node of `treedef`, in the same order."""
 
     @property
+    def annotations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeAnnotation]:
+        """What `treedef` cannot say about its nodes, in rising order of `node`. A tree of lists, tuples
+        and dicts with sorted string keys needs none.
+        """
+
+    @property
     def origin(self) -> global___FileOrigin:
         """Set when the tree came from a weights file."""
 
@@ -40,12 +106,175 @@ class Manifest(google.protobuf.message.Message):
         *,
         treedef: tensorloft.proto.jax.pytree_pb2.PyTreeDefProto | None = ...,
         leaves: collections.abc.Iterable[global___Leaf] | None = ...,
+        annotations: collections.abc.Iterable[global___NodeAnnotation] | None = ...,
         origin: global___FileOrigin | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["origin", b"origin", "treedef", b"treedef"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["leaves", b"leaves", "origin", b"origin", "treedef", b"treedef"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "leaves", b"leaves", "origin", b"origin", "treedef", b"treedef"]) -> None: ...
 
 global___Manifest = Manifest
+
+@typing.final
+class NodeAnnotation(google.protobuf.message.Message):
+    """A container that JAX's proto lacks is a TUPLE there, with its children in JAX's order, and is
+    described here.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    TYPE_NAME_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    ATTRIBUTES_FIELD_NUMBER: builtins.int
+    node: builtins.int
+    """The node's position in `PyTreeDefProto.nodes`."""
+    kind: global___NodeKind.ValueType
+    type_name: builtins.str
+    """The name of the user's class, if it was one. A label only: nothing is looked up by it."""
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Literal]:
+        """The children's keys or field names, all different. A DICT node has its own, and the children
+        of a SEQUENCE or DEQUE are known by position.
+        """
+
+    @property
+    def order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The children's positions in the order that they were inserted, when that is another order."""
+
+    @property
+    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
+        """State of the container that is not among its children."""
+
+    def __init__(
+        self,
+        *,
+        node: builtins.int = ...,
+        kind: global___NodeKind.ValueType = ...,
+        type_name: builtins.str = ...,
+        keys: collections.abc.Iterable[global___Literal] | None = ...,
+        order: collections.abc.Iterable[builtins.int] | None = ...,
+        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "keys", b"keys", "kind", b"kind", "node", b"node", "order", b"order", "type_name", b"type_name"]) -> None: ...
+
+global___NodeAnnotation = NodeAnnotation
+
+@typing.final
+class Attribute(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def value(self) -> global___Literal: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        value: global___Literal | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "value", b"value"]) -> None: ...
+
+global___Attribute = Attribute
+
+@typing.final
+class Literal(google.protobuf.message.Message):
+    """A plain value, nested at most 16 deep. With no field set it is None."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BOOLEAN_FIELD_NUMBER: builtins.int
+    INTEGER_FIELD_NUMBER: builtins.int
+    BIG_INTEGER_FIELD_NUMBER: builtins.int
+    REAL_FIELD_NUMBER: builtins.int
+    COMPLEX_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    TUPLE_FIELD_NUMBER: builtins.int
+    LIST_FIELD_NUMBER: builtins.int
+    SET_FIELD_NUMBER: builtins.int
+    FROZEN_SET_FIELD_NUMBER: builtins.int
+    DICT_FIELD_NUMBER: builtins.int
+    boolean: builtins.bool
+    integer: builtins.int
+    big_integer: builtins.bytes
+    """An integer past 64 bits, in two's complement, least significant byte first."""
+    real: builtins.float
+    text: builtins.str
+    data: builtins.bytes
+    @property
+    def complex(self) -> global___Complex: ...
+    @property
+    def tuple(self) -> global___Literals: ...
+    @property
+    def list(self) -> global___Literals: ...
+    @property
+    def set(self) -> global___Literals: ...
+    @property
+    def frozen_set(self) -> global___Literals: ...
+    @property
+    def dict(self) -> global___Literals:
+        """Keys and values in turn."""
+
+    def __init__(
+        self,
+        *,
+        boolean: builtins.bool = ...,
+        integer: builtins.int = ...,
+        big_integer: builtins.bytes = ...,
+        real: builtins.float = ...,
+        complex: global___Complex | None = ...,
+        text: builtins.str = ...,
+        data: builtins.bytes = ...,
+        tuple: global___Literals | None = ...,
+        list: global___Literals | None = ...,
+        set: global___Literals | None = ...,
+        frozen_set: global___Literals | None = ...,
+        dict: global___Literals | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["big_integer", b"big_integer", "boolean", b"boolean", "complex", b"complex", "data", b"data", "dict", b"dict", "frozen_set", b"frozen_set", "integer", b"integer", "list", b"list", "real", b"real", "set", b"set", "text", b"text", "tuple", b"tuple", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["big_integer", b"big_integer", "boolean", b"boolean", "complex", b"complex", "data", b"data", "dict", b"dict", "frozen_set", b"frozen_set", "integer", b"integer", "list", b"list", "real", b"real", "set", b"set", "text", b"text", "tuple", b"tuple", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["boolean", "integer", "big_integer", "real", "complex", "text", "data", "tuple", "list", "set", "frozen_set", "dict"] | None: ...
+
+global___Literal = Literal
+
+@typing.final
+class Literals(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: builtins.int
+    @property
+    def items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Literal]: ...
+    def __init__(
+        self,
+        *,
+        items: collections.abc.Iterable[global___Literal] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items"]) -> None: ...
+
+global___Literals = Literals
+
+@typing.final
+class Complex(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REAL_FIELD_NUMBER: builtins.int
+    IMAGINARY_FIELD_NUMBER: builtins.int
+    real: builtins.float
+    imaginary: builtins.float
+    def __init__(
+        self,
+        *,
+        real: builtins.float = ...,
+        imaginary: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["imaginary", b"imaginary", "real", b"real"]) -> None: ...
+
+global___Complex = Complex
 
 @typing.final
 class Leaf(google.protobuf.message.Message):
@@ -53,19 +282,25 @@ class Leaf(google.protobuf.message.Message):
 
     TENSOR_FIELD_NUMBER: builtins.int
     CALLBACK_FIELD_NUMBER: builtins.int
+    LITERAL_FIELD_NUMBER: builtins.int
     @property
     def tensor(self) -> global___Tensor: ...
     @property
     def callback(self) -> tensorloft.proto.jax.py_host_callback_pb2.PyHostCallbackProto: ...
+    @property
+    def literal(self) -> global___Literal:
+        """A number, a string, bytes or a set of such."""
+
     def __init__(
         self,
         *,
         tensor: global___Tensor | None = ...,
         callback: tensorloft.proto.jax.py_host_callback_pb2.PyHostCallbackProto | None = ...,
+        literal: global___Literal | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["callback", b"callback", "tensor", b"tensor", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["callback", b"callback", "tensor", b"tensor", "value", b"value"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["tensor", "callback"] | None: ...
+    def HasField(self, field_name: typing.Literal["callback", b"callback", "literal", b"literal", "tensor", b"tensor", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["callback", b"callback", "literal", b"literal", "tensor", b"tensor", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["tensor", "callback", "literal"] | None: ...
 
 global___Leaf = Leaf
 
@@ -80,10 +315,19 @@ class Tensor(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     PIECES_FIELD_NUMBER: builtins.int
+    NUMPY_SCALAR_FIELD_NUMBER: builtins.int
+    WEAK_TYPE_FIELD_NUMBER: builtins.int
+    PRNG_IMPL_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """A NumPy or ml_dtypes name ("float32", "bfloat16"), such a name with "_packed", or a GGUF
     quantisation ("Q4_K").
     """
+    numpy_scalar: builtins.bool
+    """It was a NumPy scalar, not an array of no axes."""
+    weak_type: builtins.bool
+    """It was a weakly typed JAX array, which takes on the dtype of what it is combined with."""
+    prng_impl: builtins.str
+    """It is the uint32 data of typed JAX keys of this generator, such as "threefry2x32"."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Outermost axis first, counted in values."""
@@ -98,8 +342,11 @@ class Tensor(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         pieces: collections.abc.Iterable[global___Piece] | None = ...,
+        numpy_scalar: builtins.bool = ...,
+        weak_type: builtins.bool = ...,
+        prng_impl: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "pieces", b"pieces", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "numpy_scalar", b"numpy_scalar", "pieces", b"pieces", "prng_impl", b"prng_impl", "shape", b"shape", "weak_type", b"weak_type"]) -> None: ...
 
 global___Tensor = Tensor
 
@@ -192,18 +439,24 @@ class PathKey(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     INDEX_FIELD_NUMBER: builtins.int
+    OTHER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A string key or a field name."""
     index: builtins.int
     """A position in a list or tuple, or an integer key."""
+    @property
+    def other(self) -> global___Literal:
+        """A dict key of any other type."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         index: builtins.int = ...,
+        other: global___Literal | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["index", b"index", "key", b"key", "name", b"name"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "key", b"key", "name", b"name"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["key", b"key"]) -> typing.Literal["name", "index"] | None: ...
+    def HasField(self, field_name: typing.Literal["index", b"index", "key", b"key", "name", b"name", "other", b"other"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "key", b"key", "name", b"name", "other", b"other"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["key", b"key"]) -> typing.Literal["name", "index", "other"] | None: ...
 
 global___PathKey = PathKey
