@@ -30,13 +30,17 @@ __version__ = "0.1.0"
 _HOMES = {
     "Batch": "programs._questions",
     "DLPackTensor": "_tensors.dlpack",
+    "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_trees.callbacks",
     "Loft": "_loft",
+    "TensorRow": "_formats.table",
     "TensorTable": "_formats.table",
     "connect": "_loft",
 }
 
 if TYPE_CHECKING:
+    from tensorloft._formats.gguf_header import GgufHeader
+    from tensorloft._formats.table import TensorRow, TensorTable
     from tensorloft._loft import Loft, connect
 else:
 
@@ -57,6 +61,7 @@ __all__ = [
     "Conflict",
     "CorruptData",
     "DeadlineExceeded",
+    "GgufHeader",
     "InternalError",
     "InvalidInput",
     "LimitExceeded",
@@ -66,6 +71,8 @@ __all__ = [
     "ProgramError",
     "QuotaExceeded",
     "StorageFull",
+    "TensorRow",
+    "TensorTable",
     "TensorloftError",
     "Unauthenticated",
     "Unavailable",

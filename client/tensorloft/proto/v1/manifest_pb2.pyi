@@ -384,50 +384,55 @@ class FileOrigin(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @typing.final
-    class SafetensorsMetadataEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
-        def __init__(
-            self,
-            *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
     FORMAT_FIELD_NUMBER: builtins.int
     TABLE_ORDER_FIELD_NUMBER: builtins.int
-    SAFETENSORS_METADATA_FIELD_NUMBER: builtins.int
+    SAFETENSORS_METADATA_JSON_FIELD_NUMBER: builtins.int
     GGUF_METADATA_FIELD_NUMBER: builtins.int
     GGUF_METADATA_COUNT_FIELD_NUMBER: builtins.int
+    GGUF_VERSION_FIELD_NUMBER: builtins.int
+    STEP_BLOCKS_FIELD_NUMBER: builtins.int
+    PART_TENSOR_COUNTS_FIELD_NUMBER: builtins.int
+    INDEX_METADATA_JSON_FIELD_NUMBER: builtins.int
     format: builtins.str
     """"safetensors", "gguf", "npy", "npz" or "torch"."""
+    safetensors_metadata_json: builtins.str
+    """A safetensors file's `__metadata__`: a JSON object of strings, or empty if it had none."""
     gguf_metadata: builtins.bytes
-    """A GGUF file's key-value pairs, as the file encoded them, and their count."""
+    """A GGUF file's key-value pairs, as the file encoded them, and their count. A model that was
+    split has those of its first part, without the "split." keys.
+    """
     gguf_metadata_count: builtins.int
+    gguf_version: builtins.int
+    step_blocks: builtins.int
+    """How many blocks one step runs, if the file said. Otherwise the tensors' names tell."""
+    index_metadata_json: builtins.str
+    """A shard index's "metadata": a JSON object, or empty."""
     @property
     def table_order(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Leaf numbers, in the order that the file listed its tensors."""
+        """Leaf numbers, in the order that the file listed its tensors. Ignored unless it has each
+        tensor leaf once.
+        """
 
     @property
-    def safetensors_metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """A safetensors file's `__metadata__`."""
+    def part_tensor_counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """How many tensors each shard or split held, in table order. Empty for a single file."""
 
     def __init__(
         self,
         *,
         format: builtins.str = ...,
         table_order: collections.abc.Iterable[builtins.int] | None = ...,
-        safetensors_metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        safetensors_metadata_json: builtins.str = ...,
         gguf_metadata: builtins.bytes = ...,
         gguf_metadata_count: builtins.int = ...,
+        gguf_version: builtins.int = ...,
+        step_blocks: builtins.int | None = ...,
+        part_tensor_counts: collections.abc.Iterable[builtins.int] | None = ...,
+        index_metadata_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["format", b"format", "gguf_metadata", b"gguf_metadata", "gguf_metadata_count", b"gguf_metadata_count", "safetensors_metadata", b"safetensors_metadata", "table_order", b"table_order"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step_blocks", b"_step_blocks", "step_blocks", b"step_blocks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step_blocks", b"_step_blocks", "format", b"format", "gguf_metadata", b"gguf_metadata", "gguf_metadata_count", b"gguf_metadata_count", "gguf_version", b"gguf_version", "index_metadata_json", b"index_metadata_json", "part_tensor_counts", b"part_tensor_counts", "safetensors_metadata_json", b"safetensors_metadata_json", "step_blocks", b"step_blocks", "table_order", b"table_order"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step_blocks", b"_step_blocks"]) -> typing.Literal["step_blocks"] | None: ...
 
 global___FileOrigin = FileOrigin
 

@@ -1,0 +1,204 @@
+"""A GGUF file's header, checked against itself, against the file and against its other parts."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final, NamedTuple, Self
+
+from tensorloft._errors import InvalidInput
+from tensorloft._formats.disk import NumberedName, PathName, SourceFile, as_local_path
+from tensorloft._formats.gguf_metadata import Cursor, GgufMetadata
+from tensorloft._limits import TENSOR_RANK, TREE_NODES
+from tensorloft._tensors.dtypes import BY_GGUF_ID, DType
+
+MAGIC: Final = b"GGUF"
+VERSIONS: Final = (2, 3)
+ALIGNMENT_KEY: Final = "general.alignment"
+DEFAULT_ALIGNMENT: Final = 32
+SPLIT_KEYS: Final = ("split.no", "split.count", "split.tensors.count")
+
+_SMALLEST_RECORD_BYTES: Final = 24
+
+
+class GgufTensor(NamedTuple):
+    name: str
+    dims: tuple[int, ...]
+    """Innermost first."""
+    type_id: int
+    offset: int
+    """From the start of the data."""
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    """All of one GGUF file but its tensors' data, which need not be there."""
+
+    version: int
+    metadata: GgufMetadata
+    """A read-only mapping that decodes a value when it is asked for."""
+    tensors: tuple[GgufTensor, ...]
+    data_offset: int
+
+    @classmethod
+    def read(cls, path: PathName) -> Self:
+        """Parse the start of a file, or raise `InvalidInput` with what is wrong with it."""
+        return cls._of_file(SourceFile.at(as_local_path(path)))
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Parse the first bytes of a file, such as the answer to a range request."""
+        return cls._of_cursor(Cursor.over(bytes(data), "the GGUF data"))
+
+    @classmethod
+    def _of_file(cls, file: SourceFile) -> Self:
+        with file.open() as stream:
+            return cls._of_cursor(Cursor(stream, file.size_bytes, str(file.path)))
+
+    @classmethod
+    def _of_cursor(cls, cursor: Cursor) -> Self:
+        version = _read_version(cursor)
+        tensor_count, pair_count = cursor.numbers("Q", 2)
+        TREE_NODES.check(tensor_count, f"the header of {cursor.subject} is too large: it")
+        metadata = GgufMetadata.read(cursor, pair_count)
+        alignment = alignment_of(metadata, cursor.subject)
+        cursor.require(cursor.at + tensor_count * _SMALLEST_RECORD_BYTES)
+        tensors = tuple(_read_tensor(cursor) for _ in range(tensor_count))
+        _check_layout(cursor, tensors, alignment)
+        return cls(version, metadata, tensors, round_up(cursor.at, alignment))
+
+
+def round_up(size_bytes: int, alignment: int) -> int:
+    return size_bytes + -size_bytes % alignment
+
+
+def gguf_dtype(type_id: int, subject: str) -> DType:
+    if type_id not in BY_GGUF_ID:
+        raise InvalidInput(
+            f"{subject} has the unknown GGUF type id {type_id}; it is retired or too new, so "
+            "quantise the model to another type"
+        )
+    return BY_GGUF_ID[type_id]
+
+
+def alignment_of(metadata: Mapping[str, Any], subject: str) -> int:
+    alignment = metadata.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or not 0 < alignment < 1 << 32 or alignment & (alignment - 1):
+        raise InvalidInput(
+            f"{subject} is damaged: {ALIGNMENT_KEY} is {alignment!r:.40}, which is no 32-bit "
+            "power of two"
+        )
+    return alignment
+
+
+def _read_version(cursor: Cursor) -> int:
+    if (magic := cursor.since(cursor.skip(4))) != MAGIC:
+        raise InvalidInput(
+            f"{cursor.subject} is not a GGUF file: its magic is {magic!r}, not {MAGIC!r}"
+        )
+    version: int = cursor.numbers("I")[0]
+    if version and not version & 0xFFFFFF:
+        raise InvalidInput(
+            f"{cursor.subject} is a big-endian GGUF file; convert a copy with "
+            "`gguf-convert-endian FILE little`"
+        )
+    if version not in VERSIONS:
+        raise InvalidInput(
+            f"{cursor.subject} has GGUF version {version}, and only 2 and 3 can be read; convert "
+            "the model again"
+        )
+    return version
+
+
+def _read_tensor(cursor: Cursor) -> GgufTensor:
+    name = cursor.name("tensor name")
+    subject = f"the tensor {name!r} of {cursor.subject}"
+    (rank,) = cursor.numbers("I")
+    TENSOR_RANK.check(rank, subject)
+    dims = cursor.numbers("Q", rank)
+    (type_id,), (offset,) = cursor.numbers("I"), cursor.numbers("Q")
+    return GgufTensor(name, dims, type_id, offset, stored_bytes(dims, type_id, subject))
+
+
+def stored_bytes(dims: tuple[int, ...], type_id: int, subject: str) -> int:
+    dtype = gguf_dtype(type_id, subject)
+    if (dims[0] if dims else 1) % dtype.block_values:
+        raise InvalidInput(
+            f"{subject} has dims {list(dims)}, but a row of {dtype.name} must be whole blocks of "
+            f"{dtype.block_values} values"
+        )
+    return dtype.checked_size_bytes(dims[::-1], subject)
+
+
+def _check_layout(cursor: Cursor, tensors: tuple[GgufTensor, ...], alignment: int) -> None:
+    seen = set()
+    for tensor in tensors:
+        if tensor.name in seen:
+            raise cursor.damaged(f"it has the tensor {tensor.name!r} twice (a duplicate)")
+        seen.add(tensor.name)
+    filled = sorted((each for each in tensors if each.size_bytes), key=lambda each: each.offset)
+    for first, second in itertools.pairwise(filled):
+        if second.offset < first.offset + first.size_bytes:
+            raise cursor.damaged(f"the tensors {first.name!r} and {second.name!r} overlap")
+    for tensor in filled:
+        if tensor.offset % alignment:
+            raise cursor.damaged(
+                f"the offset {tensor.offset:,} of {tensor.name!r} is not a multiple of its "
+                f"alignment, {alignment}"
+            )
+
+
+class GgufPart(NamedTuple):
+    file: SourceFile
+    header: GgufHeader
+
+
+def read_parts(file: SourceFile) -> list[GgufPart]:
+    """Return a whole model, in order, given its one file or any of its splits."""
+    given = _read_part(file)
+    count = given.header.metadata.get("split.count")
+    if not isinstance(count, int) or count <= 1:  # Merging splits leaves the key, at 0.
+        return [given]
+    name = NumberedName.parse(file.path.name)
+    if not name or name.total != count or not 1 <= name.number <= count:
+        raise InvalidInput(
+            f"{file.path} is one of {count} splits, which are found by their names; name them "
+            f"NAME-00001-of-{count:05}.gguf and so on"
+        )
+    parts = [
+        given if number == name.number else _read_part(SourceFile.at(path))
+        for number, path in enumerate(name.find_all(file.path), 1)
+    ]
+    _check_splits(parts)
+    return parts
+
+
+def _read_part(file: SourceFile) -> GgufPart:
+    header = GgufHeader._of_file(file)
+    for tensor in header.tensors:
+        end = header.data_offset + tensor.offset + tensor.size_bytes
+        if tensor.size_bytes and end > file.size_bytes:
+            raise InvalidInput(
+                f"{file.path} is truncated: the tensor {tensor.name!r} ends at byte {end:,}, past "
+                f"the end of the file at {file.size_bytes:,}; download it again"
+            )
+    return GgufPart(file, header)
+
+
+def _check_splits(parts: list[GgufPart]) -> None:
+    total = sum(len(header.tensors) for _, header in parts)
+    homes: dict[str, Path] = {}
+    for number, (file, header) in enumerate(parts):
+        for key, expected in zip(SPLIT_KEYS, (number, len(parts), total), strict=True):
+            if (found := header.metadata.get(key, expected)) != expected:
+                raise InvalidInput(
+                    f"{file.path} does not belong with the other splits: its {key} is "
+                    f"{found!r:.40}, not {expected}; download them all again"
+                )
+        for tensor in header.tensors:
+            if homes.setdefault(tensor.name, file.path) != file.path:
+                raise InvalidInput(
+                    f"the tensor {tensor.name!r} is in both {homes[tensor.name]} and {file.path}; "
+                    "download the splits again"
+                )
