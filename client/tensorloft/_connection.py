@@ -27,6 +27,7 @@ _CHANNEL_OPTIONS: Final = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # In fact how long connecting may take.
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
@@ -214,6 +215,8 @@ def _tls_credentials(credentials: Credentials) -> grpc.ChannelCredentials | None
         roots = credentials.ca_file.read_bytes() if credentials.ca_file else None
     except OSError as error:
         raise InvalidInput(f"cannot read the CA file: {error}") from None
+    if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:
+        raise InvalidInput(f"the CA file {credentials.ca_file} holds no PEM certificate")
     return grpc.ssl_channel_credentials(roots)
 
 
@@ -229,6 +232,10 @@ def _typed(error: grpc.RpcError, address: str) -> TensorloftError:
         return _errors.LimitExceeded(f"the request is too large; send it in parts ({details})")
     if status == "RESOURCE_EXHAUSTED":
         return Unavailable(f"the server at {address} is overloaded; try again ({details})")
+    if status == "CANCELLED":
+        return Unavailable(
+            f"the call to {address} was cut off: it stood still too long, or one side is stopping"
+        )
     if status == "UNIMPLEMENTED":
         return InvalidInput(f"the server at {address} lacks this call; upgrade it ({details})")
     if status == "INTERNAL" and "serializing" in details:

@@ -16,7 +16,8 @@ from tensorloft._errors import InvalidInput, Unavailable
 DEFAULT_PORT: Final = 7070
 CONNECTION_FILE: Final = "connection.json"
 _ADDRESS: Final = re.compile(
-    r"(?:(?P<scheme>grpcs?|https?)://)?(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?/?"
+    r"(?:(?P<scheme>grpcs?|https?)://|dns:///)?"
+    r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?/?"
 )
 _TLS_PREFIX: Final = "grpcs://"
 
@@ -31,7 +32,7 @@ class Credentials:
 
 
 def default_data_folder() -> Path:
-    chosen = trimmed(os.environ.get("TENSORLOFT_DATA"))
+    chosen = unquoted(os.environ.get("TENSORLOFT_DATA"))
     return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("tensorloft")
 
 
@@ -42,7 +43,13 @@ def login_file() -> Path:
 
 def trimmed(text: str | None) -> str:
     """Drop what editors and shells leave around a pasted value: a BOM, spaces, a line end."""
-    return (text or "").replace("\ufeff", "").strip()
+    return re.sub("[\ufeff\u200b]", "", text or "").strip()
+
+
+def unquoted(text: str | None) -> str:
+    """Trim, and drop the quotes that `docker run --env-file` and Windows' `set` keep."""
+    text = trimmed(text)
+    return trimmed(text[1:-1]) if text[:1] in ("'", '"') and text[0] == text[-1] else text
 
 
 def write_private(path: Path, text: str) -> None:
@@ -68,9 +75,10 @@ def find_credentials(
     A saved token goes only to the server that it was saved for.
     """
     joined = address if address is None or isinstance(address, str) else ",".join(address)
-    where = trimmed(joined) or trimmed(os.environ.get("TENSORLOFT_ADDRESS"))
-    token = trimmed(token) or trimmed(os.environ.get("TENSORLOFT_TOKEN"))
-    authority = os.fspath(ca_file or trimmed(os.environ.get("TENSORLOFT_CA_FILE")))
+    where = unquoted(joined) or unquoted(os.environ.get("TENSORLOFT_ADDRESS"))
+    token = unquoted(token) or unquoted(os.environ.get("TENSORLOFT_TOKEN"))
+    token = re.sub(r"(?i)^bearer\s+", "", token)
+    authority = os.fspath(ca_file or unquoted(os.environ.get("TENSORLOFT_CA_FILE")))
     local_file = default_data_folder() / CONNECTION_FILE
     for path in login_file(), local_file:
         if where and token:
@@ -95,18 +103,19 @@ def find_credentials(
 def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:
     """Return each `host:port` of a comma-separated list, and whether any asks for TLS."""
     addresses, tls = [], False
-    for part in filter(None, map(trimmed, text.split(","))):
+    for part in filter(None, map(trimmed, re.split("[,;\n]", text))):
         match = _ADDRESS.fullmatch(part.lower())
         if not match or not 0 < int(match["port"] or DEFAULT_PORT) < 65536:
             raise InvalidInput(
                 f"{part!r} is not a server address; write HOST:PORT, or {_TLS_PREFIX}HOST:PORT "
                 "for TLS"
             )
-        addresses.append(f"{match['host']}:{int(match['port'] or DEFAULT_PORT)}")
+        port = int(match["port"] or (443 if match["scheme"] == "https" else DEFAULT_PORT))
+        addresses.append(f"{match['host']}:{port}")
         tls |= match["scheme"] in ("grpcs", "https")
     if not addresses:
         raise InvalidInput(f"{text!r} names no server; write HOST:PORT")
-    return tuple(addresses), tls
+    return tuple(dict.fromkeys(addresses)), tls
 
 
 def _same_server(one: str, other: str) -> bool:

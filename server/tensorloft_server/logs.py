@@ -1,18 +1,24 @@
 """The server's log, with the id of the request that each line belongs to."""
 
+import json
 import logging
+import re
 import secrets
 from contextvars import ContextVar
+from datetime import UTC, datetime
 from typing import Final
 
 from tensorloft._settings import Settings
 
+REQUEST_ID_HEADER: Final = "x-request-id"
+_USABLE_ID: Final = re.compile(r"[A-Za-z0-9._-]{1,64}")
+
 request_id: Final[ContextVar[str]] = ContextVar("request_id", default="")
 
 
-def begin_request() -> str:
-    """Give the present call a new id, and return it."""
-    request_id.set(secrets.token_hex(6))
+def begin_request(offered: str = "") -> str:
+    """Give the present call an id, the one that a proxy or the caller offered if it is plain."""
+    request_id.set(offered if _USABLE_ID.fullmatch(offered) else secrets.token_hex(6))
     return request_id.get()
 
 
@@ -24,9 +30,28 @@ class _TextFormatter(logging.Formatter):
         )
 
 
+class _JsonFormatter(logging.Formatter):
+    """One object a line. A record adds members of its own with `extra={"fields": {...}}`."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if request_id.get():
+            line["request_id"] = request_id.get()
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
 def configure(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_TextFormatter())
+    handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else _TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for package in "tensorloft", "tensorloft_server":
         logging.getLogger(package).setLevel(settings.log_level.upper())

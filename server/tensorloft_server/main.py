@@ -1,10 +1,12 @@
 """The life of `tensorloft serve`, from its first log line to a signal."""
 
 import logging
+import resource
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
 from tensorloft._settings import Settings
 from tensorloft_server import datafolder, logs
@@ -13,9 +15,12 @@ from tensorloft_server.welcome import welcome
 
 log = logging.getLogger(__name__)
 
+_FILES: Final = 10_240
+
 
 def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
     logs.configure(settings)
+    _allow_more_files()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _interrupt)
     with suppress(KeyboardInterrupt), running(settings) as server:
@@ -34,6 +39,14 @@ def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
             while True:
                 signal.pause()
     log.info("stopped")
+
+
+def _allow_more_files() -> None:
+    """Every connection is a descriptor, and the usual soft limit is only 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = _FILES if hard == resource.RLIM_INFINITY else min(_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _interrupt(number: int, _frame: object) -> None:

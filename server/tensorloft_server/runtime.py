@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tensorloft._errors import TensorloftError
 from tensorloft._settings import Settings
+from tensorloft_server.readiness import Readiness
 from tensorloft_server.signing import Signer
 from tensorloft_server.storage.store import Store
 
@@ -41,7 +42,7 @@ class Endpoints:
     def public_http(self) -> str:
         """The base of links that are given to people."""
         if self.settings.public_url:
-            return self.settings.public_url.strip().rstrip("/")
+            return self.settings.public_url
         return self._url(self.settings.advertise_host or self._local_host)
 
     @property
@@ -88,6 +89,7 @@ class Runtime:
         self.catalog = self.store.catalog
         self.blobs = self.store.blobs
         self.signer = Signer(self.store.secret)
+        self.readiness = Readiness(self.store)
 
 
 class Periodic:

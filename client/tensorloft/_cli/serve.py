@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from tensorloft._credentials import trimmed
+from tensorloft._credentials import unquoted
 from tensorloft._errors import InvalidInput
 from tensorloft._settings import Settings
 
@@ -26,8 +26,17 @@ def server_module(name: str) -> ModuleType:
 
 
 class _Setting(click.Option):
+    """Takes a value as people type or save it; a blank one means the default."""
+
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        return trimmed(super().resolve_envvar_value(ctx)) or None
+        return unquoted(super().resolve_envvar_value(ctx)) or None
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        if isinstance(value, str):
+            value = unquoted(value) or self.get_default(ctx)
+            if value and isinstance(self.type, click.Path):
+                value = Path(value).expanduser()  # No shell has seen a unit file or an env file.
+        return super().type_cast_value(ctx, value)
 
 
 def setting_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

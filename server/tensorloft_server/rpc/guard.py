@@ -1,10 +1,9 @@
 """What surrounds every handler: a place in the server, a caller, and one error translation."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Final
 from urllib.parse import unquote
 
@@ -19,12 +18,12 @@ from tensorloft._errors import (
     InternalError,
     InvalidInput,
     TensorloftError,
-    Unavailable,
     wire_error,
 )
-from tensorloft_server import logs
+from tensorloft_server import logs, metrics
 from tensorloft_server.access.calls import RpcService, principal
 from tensorloft_server.access.service import Access
+from tensorloft_server.rpc.admission import Admission, Place
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +36,14 @@ _TOKEN_HEADERS: Final = (
 )
 # gRPC percent-encodes the text, and replaces a status whose trailers pass 8 KiB.
 _ERROR_TEXT_BYTES: Final = 2000
-_HANDLER_FOR_STREAMING: Final[Mapping[tuple[bool, bool], Callable[..., Any]]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
+_RECEIVED: Final = metrics.GRPC_BYTES.labels("received")
+_SENT: Final = metrics.GRPC_BYTES.labels("sent")
 
 
 class Guard:
-    def __init__(self, access: Access, most_streams: int) -> None:
+    def __init__(self, access: Access, admission: Admission) -> None:
         self._access = access
-        self._streams = threading.Semaphore(most_streams)
+        self._admission = admission
 
     def handlers(self, service: RpcService) -> grpc.GenericRpcHandler:
         methods = {each.name: self._handler(service, each) for each in service.descriptor.methods}
@@ -64,35 +59,41 @@ class Guard:
             except DecodeError:
                 raise InvalidInput(f"the request is not a {method.input_type.full_name}") from None
 
-        def invoke(request: Any, context: grpc.ServicerContext) -> Any:
-            parsed = map(parse, request) if method.client_streaming else parse(request)
-            return behaviour(parsed, context)
+        def invoke(messages: Iterator[bytes], place: Place) -> Any:
+            requests = map(parse, _received(messages, place))
+            request = requests if method.client_streaming else next(requests, None)
+            if request is None:
+                raise InvalidInput(f"the call ended without its {method.input_type.full_name}")
+            return behaviour(request, place.context)
 
-        def answer(request: Any, context: grpc.ServicerContext) -> bytes:
-            with self._call(service, method, context):
-                return _serialised(invoke(request, context))
+        def answer(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+            with self._call(service, method, context) as place:
+                return _serialised(invoke(messages, place))
 
-        def stream(request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
-            with self._call(service, method, context):
-                yield from map(_serialised, invoke(request, context))
+        def stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            with self._call(service, method, context) as place:
+                for response in map(_serialised, invoke(messages, place)):
+                    with place.waiting():
+                        yield response
 
-        make = _HANDLER_FOR_STREAMING[method.client_streaming, method.server_streaming]
-        return make(stream if method.server_streaming else answer)
+        # On the wire one request is a stream of one. Taking it so keeps the wait for it in here.
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(stream)
+        return grpc.stream_unary_rpc_method_handler(answer)
 
     @contextmanager
     def _call(
         self, service: RpcService, method: MethodDescriptor, context: grpc.ServicerContext
-    ) -> Iterator[None]:
-        started, outcome = time.perf_counter(), "OK"
-        request_id = logs.begin_request()
+    ) -> Iterator[Place]:
+        started, outcome, place = time.perf_counter(), "OK", Place(context)
+        metadata = {key: str(value) for key, value in context.invocation_metadata()}
+        request_id = logs.begin_request(metadata.get(logs.REQUEST_ID_HEADER, ""))
+        kind = "stream" if method.client_streaming or method.server_streaming else "call"
         try:
-            with ExitStack() as held:
-                principal.set(self._principal(service, method, context))
-                if method.client_streaming or method.server_streaming:
-                    if not self._streams.acquire(blocking=False):
-                        raise Unavailable("the server has too many open streams; try again")
-                    held.callback(self._streams.release)
-                yield
+            with self._admission.holding(place, kind):
+                public = method.name in service.public
+                principal.set(None if public else self._principal(service, metadata))
+                yield place
         except (GeneratorExit, grpc.RpcError):
             outcome = "CANCELLED"
             raise
@@ -107,16 +108,10 @@ class Guard:
             )
         finally:
             principal.set(None)
-            log.debug(
-                "%s %s in %.1f ms", method.name, outcome, (time.perf_counter() - started) * 1e3
-            )
+            outcome = "STALLED" if place.stalled else outcome
+            metrics.record_request("grpc", method.full_name, outcome, time.perf_counter() - started)
 
-    def _principal(
-        self, service: RpcService, method: MethodDescriptor, context: grpc.ServicerContext
-    ) -> object:
-        if method.name in service.public:
-            return None
-        metadata = {key: str(value) for key, value in context.invocation_metadata()}
+    def _principal(self, service: RpcService, metadata: Mapping[str, str]) -> object:
         header = next((metadata[name] for name in _TOKEN_HEADERS if name in metadata), "")
         scheme, _, rest = header.strip().partition(" ")
         token = rest.strip() if scheme.lower() == "bearer" else None
@@ -125,12 +120,26 @@ class Guard:
         return self._access.authenticate(token, unquote(metadata.get(WORKSPACE_HEADER, "")) or None)
 
 
+def _received(messages: Iterator[bytes], place: Place) -> Iterator[bytes]:
+    while True:
+        with place.waiting():
+            message = next(messages, None)
+        if message is None:
+            return
+        _RECEIVED.inc(len(message))
+        yield message
+
+
 def _serialised(response: Message | bytes) -> bytes:
-    return response if isinstance(response, bytes) else response.SerializeToString()
+    data = response if isinstance(response, bytes) else response.SerializeToString()
+    _SENT.inc(len(data))
+    return data
 
 
 def _abort(context: grpc.ServicerContext, error: TensorloftError) -> None:
     wire = wire_error(error)
     text = str(error).encode(errors="replace")[:_ERROR_TEXT_BYTES].decode(errors="ignore")
-    context.set_trailing_metadata(((REASON_TRAILER, wire.reason),))
+    context.set_trailing_metadata(
+        ((REASON_TRAILER, wire.reason), (logs.REQUEST_ID_HEADER, logs.request_id.get()))
+    )
     context.abort(grpc.StatusCode[wire.grpc_status], text)

@@ -5,7 +5,7 @@ from typing import Final
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensorloft._connection import KEEPALIVE_MS
 from tensorloft._errors import Conflict
@@ -17,14 +17,14 @@ from tensorloft_server.boards import handlers as boards
 from tensorloft_server.boards.determined import handlers as determined
 from tensorloft_server.domains import Domains
 from tensorloft_server.programs import handlers as programs
+from tensorloft_server.rpc.admission import PLACES, Admission
 from tensorloft_server.rpc.guard import Guard
 from tensorloft_server.runs import handlers as runs
-from tensorloft_server.runtime import join_address
+from tensorloft_server.runtime import Periodic, join_address
 from tensorloft_server.trees import handlers as trees
 
-_THREADS: Final = 256
-# Streams can last, so they leave threads for health checks and other short calls.
-_MOST_STREAMS: Final = 160
+# The spare ones answer health checks, and refuse the calls that find no place.
+_THREADS: Final = sum(PLACES.values()) + 32
 _OPTIONS: Final = (
     ("grpc.so_reuseport", 0),  # A second server would otherwise share the port silently.
     ("grpc.max_receive_message_length", REQUEST_BYTES.maximum),
@@ -55,6 +55,8 @@ class RpcListener:
             self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_THREADS
         )
         self._health = health.HealthServicer()
+        self._admission = Admission(settings.stall_timeout_s)
+        self._watching: Periodic | None = None
         address = join_address(settings.host, settings.port)
         try:
             if settings.tls_cert and settings.tls_key:
@@ -70,19 +72,36 @@ class RpcListener:
             ) from None
 
     def start(self, domains: Domains) -> None:
-        guard = Guard(domains.access, _MOST_STREAMS)
         services = all_services(domains)
-        self._server.add_generic_rpc_handlers([guard.handlers(each) for each in services])
         names = [each.descriptor.full_name for each in services]
-        for name in names:
-            self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        mirror = RpcService(
+            reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"],
+            reflection.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME]),
+            public={"ServerReflectionInfo"},
         )
+        guard = Guard(domains.access, self._admission)
+        self._server.add_generic_rpc_handlers([*map(guard.handlers, [*services, mirror])])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reported = None
+
+        def watch() -> None:
+            nonlocal reported
+            self._admission.end_stalled()
+            reply = health_pb2.HealthCheckResponse
+            status = reply.NOT_SERVING if domains.runtime.readiness.problems() else reply.SERVING
+            if status != reported:
+                reported = status
+                for name in health.OVERALL_HEALTH, *names:
+                    self._health.set(name, status)
+
+        watch()
+        self._watching = Periodic("watching calls", 0.5, watch)
+        self._watching.start()
         self._server.start()
 
     def stop(self, grace_s: float) -> None:
+        if self._watching:
+            self._watching.stop()
         self._health.enter_graceful_shutdown()
         self._server.stop(grace_s).wait()
         self._threads.shutdown(cancel_futures=True)

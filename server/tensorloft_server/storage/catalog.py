@@ -12,6 +12,7 @@ from typing import Any, Final, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from tensorloft._credentials import trimmed
 from tensorloft._errors import CorruptData, InvalidInput, StorageFull, TensorloftError, Unavailable
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,15 @@ T = TypeVar("T")
 
 _WAIT_S: Final = 30
 _IN_CLAUSE_VALUES: Final = 10_000
+# Without them, a call waits for hours on a database whose machine has vanished.
+_LIBPQ_DEFAULTS: Final = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "15000",
+    "application_name": "tensorloft",
+    "client_encoding": "UTF8",
+}
 
 
 class Catalog:
@@ -38,15 +48,7 @@ class Catalog:
             self._writer = _sqlite_engine(self.url, "BEGIN IMMEDIATE", pool_size=1, max_overflow=0)
             self._reader = _sqlite_engine(self.url, "BEGIN", pool_size=8, max_overflow=24)
         else:
-            self._writer = sa.create_engine(
-                self.url,
-                pool_size=8,
-                max_overflow=16,
-                pool_timeout=_WAIT_S,
-                pool_pre_ping=True,
-                hide_parameters=True,
-                connect_args={"connect_timeout": 5, "tcp_user_timeout": 15_000},
-            )
+            self._writer = _postgresql_engine(self.url)
             self._reader = self._writer.execution_options(isolation_level="REPEATABLE READ")
 
     @contextmanager
@@ -70,6 +72,8 @@ class Catalog:
                 driver.execute("PRAGMA foreign_keys=OFF")
             try:
                 with connection.begin():
+                    if not self.is_sqlite:  # Another replica's migration may be long.
+                        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                     self.lock(connection, "schema")
                     yield connection
             finally:
@@ -112,7 +116,7 @@ def _held(lock: threading.Lock) -> Iterator[None]:
 
 def _parse_url(text: str) -> sa.URL:
     try:
-        url = sa.make_url(text.strip())
+        url = sa.make_url(trimmed(text))
     except (sa.exc.ArgumentError, ValueError):
         raise InvalidInput(
             "the database URL is malformed; write postgresql://USER:PASSWORD@HOST/NAME or "
@@ -120,12 +124,38 @@ def _parse_url(text: str) -> sa.URL:
         ) from None
     backend = url.drivername.lower().partition("+")[0]
     if backend in ("postgresql", "postgres"):
+        if "@" in (url.host or ""):
+            raise InvalidInput("the database URL has an @ in its password; write that as %40")
         return url.set(drivername="postgresql+psycopg")
     if backend != "sqlite":
         raise InvalidInput(f"{backend} databases are not supported; use postgresql or sqlite")
     if url.database in (None, "", ":memory:"):
         raise InvalidInput("an SQLite database needs a file; write sqlite:///FILE")
-    return url.set(drivername="sqlite")
+    return url.set(drivername="sqlite", database=str(Path(url.database or "").expanduser()))
+
+
+def _postgresql_engine(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(
+        url.set(query={**_LIBPQ_DEFAULTS, **url.query}),
+        pool_size=8,
+        max_overflow=16,
+        pool_timeout=_WAIT_S,
+        pool_pre_ping=True,
+        pool_use_lifo=True,
+        hide_parameters=True,
+        isolation_level="READ COMMITTED",
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        # The keepalives free the locks of a replica whose machine has vanished.
+        connection.execute(
+            f"SET lock_timeout = '{_WAIT_S}s'; SET tcp_keepalives_idle = 10;"
+            "SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3"
+        )
+        connection.commit()
+
+    return engine
 
 
 def _sqlite_engine(url: sa.URL, begin: str, **pool: int) -> sa.Engine:
@@ -168,19 +198,23 @@ def _typed_errors() -> Iterator[None]:
         typed = _typed(error)
         if typed is None:
             raise
-        log.warning("database error: %s", error.orig)
+        log.warning("database error: %s", " ".join(str(error.orig).split()))
         raise typed from error
 
 
 def _typed(error: sa.exc.DBAPIError) -> TensorloftError | None:
     """Return the error that a caller should see, or None for a fault in our own SQL."""
     sqlite_name = getattr(error.orig, "sqlite_errorname", "")
-    if sqlite_name == "SQLITE_FULL" or getattr(error.orig, "sqlstate", "") == "53100":
+    sqlstate = getattr(error.orig, "sqlstate", None) or ""
+    if sqlite_name == "SQLITE_FULL" or sqlstate == "53100":
         return StorageFull("the database's disk is full; free some space on it")
     if sqlite_name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return CorruptData("the database file is damaged; restore it from a backup")
-    if sqlite_name == "SQLITE_ERROR":
+    if sqlite_name == "SQLITE_ERROR" or sqlstate.startswith("54"):  # 54: past a built-in limit.
         return None
-    if error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
+    if sqlstate == "42501":
+        return Unavailable("the server's database user lacks a privilege; make it the owner")
+    read_only = sqlstate == "25006"  # The primary has become a standby.
+    if read_only or error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
         return Unavailable("the server cannot use its database now; try again, and see its log")
     return None

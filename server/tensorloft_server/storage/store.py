@@ -103,6 +103,12 @@ def migrate(connection: sa.Connection, target: str = "head") -> None:
             f"the database has schema revision {current}, which this release does not know; "
             "upgrade Tensorloft, or point --database at Tensorloft's own"
         )
+    tables = set() if current else set(sa.inspect(connection).get_table_names())
+    if taken := sorted(tables & schema.metadata.tables.keys()):
+        raise Conflict(
+            f"the database has another program's table {taken[0]!r}; point --database at an "
+            "empty one"
+        )
     command.upgrade(config, target)
     if connection.dialect.name == "sqlite":
         broken = connection.exec_driver_sql("PRAGMA foreign_key_check").first()

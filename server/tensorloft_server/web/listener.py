@@ -8,16 +8,24 @@ import logging
 import socket
 import ssl
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Final, TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tensorloft._errors import Conflict, InternalError, InvalidInput, TensorloftError, wire_error
+from tensorloft._errors import (
+    Conflict,
+    InternalError,
+    InvalidInput,
+    TensorloftError,
+    Unavailable,
+    wire_error,
+)
 from tensorloft._settings import Settings
-from tensorloft_server import logs
+from tensorloft_server import logs, metrics
 from tensorloft_server.domains import Domains
 from tensorloft_server.runtime import join_address
 from tensorloft_server.web import auth, blobs, operations, proxy
@@ -26,19 +34,43 @@ from tensorloft_server.web.gateway import routes as gateway
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _THREADS: Final = 64
+_MOST_QUEUED: Final = 1024
 
 
 def build_app(domains: Domains) -> web.Application:
-    app = web.Application(middlewares=[_errors_as_json])
+    app = web.Application(middlewares=[_recorded, _errors_as_json])
+    app.on_response_prepare.append(_name_the_request)
     for part in auth, operations, blobs, proxy, gateway, console:
         part.install(app, domains)
     return app
 
 
 @web.middleware
+async def _recorded(request: web.Request, handler: Handler) -> web.StreamResponse:
+    logs.begin_request(request.headers.get(logs.REQUEST_ID_HEADER, ""))
+    started, outcome = time.perf_counter(), "CANCELLED"
+    try:
+        response = await handler(request)
+        outcome = str(response.status)
+        return response
+    except web.HTTPException as response:
+        outcome = str(response.status)
+        raise
+    finally:
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "unknown"
+        metrics.record_request("http", route, outcome, time.perf_counter() - started)
+
+
+async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[logs.REQUEST_ID_HEADER] = logs.request_id.get()
+
+
+@web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    request_id = logs.begin_request()
     try:
         return await handler(request)
     except (web.HTTPException, ConnectionError):
@@ -47,13 +79,28 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         error = typed
     except Exception:
         log.exception("%s %s failed", request.method, request.rel_url.raw_path)
-        error = InternalError(f"the server failed; see request {request_id} in its log")
+        error = InternalError(f"the server failed; see request {logs.request_id.get()} in its log")
     wire = wire_error(error)
     return web.json_response(
         {"error": {"reason": wire.reason, "error": str(error)}},
         status=wire.http_status,
         headers={"X-Content-Type-Options": "nosniff"},
     )
+
+
+class _Threads(ThreadPoolExecutor):
+    """Refuses work that would only wait behind too much other work."""
+
+    def __init__(self) -> None:
+        super().__init__(_THREADS, "web")
+        self._room = threading.Semaphore(_MOST_QUEUED)
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        if not self._room.acquire(blocking=False):
+            raise Unavailable(f"the server is busy with {_MOST_QUEUED} requests; try again")
+        future = super().submit(work, *arguments, **options)
+        future.add_done_callback(lambda _: self._room.release())
+        return future
 
 
 class WebListener:
@@ -70,22 +117,27 @@ class WebListener:
                 f"{(error.strerror or str(error)).partition(' (')[0]}. Stop what uses the port, "
                 "or choose another with --http-port"
             ) from None
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux drops a peer that takes no more bytes.
+            stall_ms = int(settings.stall_timeout_s * 1000)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall_ms)
         self.port: int = self._socket.getsockname()[1]
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(ThreadPoolExecutor(_THREADS, "web"))
+        self._loop.set_default_executor(_Threads())
         self._thread = threading.Thread(target=self._loop.run_forever, name="web", daemon=True)
         self._runner: web.AppRunner | None = None
 
-    def start(self, domains: Domains, grace_s: float) -> None:
+    def start(self, domains: Domains) -> None:
         async def listen() -> None:
             self._runner = web.AppRunner(
                 build_app(domains),
                 access_log=None,
                 handler_cancellation=True,
-                shutdown_timeout=grace_s,
+                shutdown_timeout=domains.runtime.settings.grace_s,
             )
             await self._runner.setup()
-            await web.SockSite(self._runner, self._socket, ssl_context=self._tls).start()
+            await web.SockSite(
+                self._runner, self._socket, ssl_context=self._tls, backlog=_MOST_QUEUED
+            ).start()
 
         self._thread.start()
         self._run(listen())

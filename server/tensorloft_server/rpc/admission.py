@@ -1,0 +1,67 @@
+"""Which calls get a thread, and when a caller that has gone quiet loses one."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final
+
+import grpc
+
+from tensorloft._errors import Unavailable
+from tensorloft_server import metrics
+
+# Streams can last, so they have places of their own and never take those of short calls.
+PLACES: Final[Mapping[str, int]] = {"stream": 256, "call": 224}
+
+
+@dataclass(eq=False)
+class Place:
+    context: grpc.ServicerContext
+    waiting_since: float | None = None
+    stalled: bool = False
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Mark a wait for the caller, to send a message or to take one.
+
+        A stream that merely has nothing to say is not waiting for its caller, and so lives on.
+        """
+        self.waiting_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self.waiting_since = None
+
+
+class Admission:
+    def __init__(self, stall_timeout_s: float) -> None:
+        self._stall_timeout_s = stall_timeout_s or math.inf
+        self._lock = threading.Lock()
+        self._taken: dict[str, set[Place]] = {kind: set() for kind in PLACES}
+        for kind, places in self._taken.items():
+            metrics.OPEN_CALLS.labels(kind).set_function(places.__len__)
+
+    @contextmanager
+    def holding(self, place: Place, kind: str) -> Iterator[None]:
+        """Hold a place for a "stream" or a "call", or raise `Unavailable` at once."""
+        with self._lock:
+            if len(self._taken[kind]) >= PLACES[kind]:
+                raise Unavailable(f"the server is busy with {PLACES[kind]} {kind}s; try again")
+            self._taken[kind].add(place)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._taken[kind].remove(place)
+
+    def end_stalled(self) -> None:
+        with self._lock:
+            places = [place for each in self._taken.values() for place in each]
+        for place in places:
+            since = place.waiting_since
+            if since is not None and time.monotonic() - since > self._stall_timeout_s:
+                place.stalled = True
+                place.context.cancel()
