@@ -36,6 +36,8 @@ KEY_BYTES: Final = Limit("bytes of a key or tag", 4 * KIB)
 HEADER_BYTES: Final = Limit("bytes of a safetensors or GGUF header", 100_000_000)
 GGUF_PAIRS: Final = Limit("key-value pairs in a GGUF header", 1_000_000)
 EVENT_RECORD_BYTES: Final = Limit("bytes of an event record", 256 * MIB)
+LOGGED_VALUE_BYTES: Final = Limit("bytes of one logged image, text or histogram", 12 * MIB)
+HPARAMS_BYTES: Final = Limit("bytes of a trial's hyperparameters", MIB)
 PROGRAM_OPS: Final = Limit("ops in a program", 10_000)
 REQUEST_BYTES: Final = Limit("bytes of one gRPC request message", 16 * MIB)
 

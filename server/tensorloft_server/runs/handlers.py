@@ -1,8 +1,158 @@
-"""The RPCs of runs."""
+"""`RunService`."""
 
-from tensorloft_server.access.calls import RpcService
+import itertools
+from collections.abc import Iterator
+
+from grpc import ServicerContext as Context
+
+from tensorloft._errors import InvalidInput
+from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.runs import wire
+from tensorloft_server.runs.curves import GREATEST_STEP, LEAST_STEP
+from tensorloft_server.runs.queries import ScalarQuery
 from tensorloft_server.runs.service import Runs
 
 
+class RunHandlers:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+
+    def OpenExperiment(
+        self, request: pb.OpenExperimentRequest, context: Context
+    ) -> pb.OpenExperimentResponse:
+        found = self._runs.open_experiment(current_caller(), request.name)
+        return pb.OpenExperimentResponse(experiment=wire.encode_experiment(found))
+
+    def OpenTrial(self, request: pb.OpenTrialRequest, context: Context) -> pb.OpenTrialResponse:
+        found = self._runs.open_trial(current_caller(), request.experiment, request.name)
+        return pb.OpenTrialResponse(trial=wire.encode_trial(found))
+
+    def GetExperiment(
+        self, request: pb.GetExperimentRequest, context: Context
+    ) -> pb.GetExperimentResponse:
+        found = self._runs.experiment_named(current_caller(), request.name)
+        return pb.GetExperimentResponse(experiment=wire.encode_experiment(found))
+
+    def ListExperiments(
+        self, request: pb.ListExperimentsRequest, context: Context
+    ) -> pb.ListExperimentsResponse:
+        page, token = self._runs.list_experiments(
+            current_caller(), request.page_size, request.page_token
+        )
+        return pb.ListExperimentsResponse(
+            experiments=map(wire.encode_experiment, page), next_page_token=token
+        )
+
+    def ListTrials(self, request: pb.ListTrialsRequest, context: Context) -> pb.ListTrialsResponse:
+        page, token = self._runs.list_trials(
+            current_caller(),
+            request.experiment,
+            request.trial,
+            request.page_size,
+            request.page_token,
+        )
+        return pb.ListTrialsResponse(trials=map(wire.encode_trial, page), next_page_token=token)
+
+    def RenameExperiment(
+        self, request: pb.RenameExperimentRequest, context: Context
+    ) -> pb.RenameExperimentResponse:
+        renamed = self._runs.rename_experiment(
+            current_caller(), request.experiment_id, request.name
+        )
+        return pb.RenameExperimentResponse(experiment=wire.encode_experiment(renamed))
+
+    def RenameTrial(
+        self, request: pb.RenameTrialRequest, context: Context
+    ) -> pb.RenameTrialResponse:
+        renamed = self._runs.rename_trial(current_caller(), request.trial_id, request.name)
+        return pb.RenameTrialResponse(trial=wire.encode_trial(renamed))
+
+    def DeleteExperiment(
+        self, request: pb.DeleteExperimentRequest, context: Context
+    ) -> pb.DeleteExperimentResponse:
+        self._runs.delete_experiment(current_caller(), request.experiment_id)
+        return pb.DeleteExperimentResponse()
+
+    def DeleteTrial(
+        self, request: pb.DeleteTrialRequest, context: Context
+    ) -> pb.DeleteTrialResponse:
+        self._runs.delete_trial(current_caller(), request.trial_id)
+        return pb.DeleteTrialResponse()
+
+    def Log(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
+        self._runs.log(current_caller(), wire.decode_batch(request))
+        return pb.LogResponse()
+
+    def ListEventFiles(
+        self, request: pb.ListEventFilesRequest, context: Context
+    ) -> pb.ListEventFilesResponse:
+        page, token = self._runs.files.list(
+            current_caller(),
+            request.experiment_id,
+            request.trial_id,
+            request.page_size,
+            request.page_token,
+        )
+        return pb.ListEventFilesResponse(files=map(wire.encode_file, page), next_page_token=token)
+
+    def AppendEvents(
+        self, requests: Iterator[pb.AppendEventsRequest], context: Context
+    ) -> pb.AppendEventsResponse:
+        if (first := next(requests, None)) is None:
+            raise InvalidInput("the stream is empty; send a message that names the trial and file")
+        pieces = (request.data for request in itertools.chain([first], requests))
+        file, end = self._runs.files.append(
+            current_caller(), first.trial_id, first.name, first.generation, first.offset, pieces
+        )
+        return pb.AppendEventsResponse(
+            file=wire.encode_file(file), unreadable_end=wire.encode_damage(end) if end else None
+        )
+
+    def ListSeries(self, request: pb.ListSeriesRequest, context: Context) -> pb.ListSeriesResponse:
+        page, token = self._runs.list_series(
+            current_caller(),
+            request.experiment,
+            request.trial,
+            request.page_size,
+            request.page_token,
+        )
+        return pb.ListSeriesResponse(
+            series=[pb.Series(**vars(each)) for each in page], next_page_token=token
+        )
+
+    def ReadScalars(
+        self, request: pb.ReadScalarsRequest, context: Context
+    ) -> pb.ReadScalarsResponse:
+        query = ScalarQuery(
+            request.raw,
+            request.min_step if request.HasField("min_step") else LEAST_STEP,
+            request.max_step if request.HasField("max_step") else GREATEST_STEP,
+            request.samples,
+            request.page_size,
+            request.page_token,
+        )
+        points, token = self._runs.read_scalars(
+            current_caller(), request.experiment, request.trial, request.tag, query
+        )
+        return pb.ReadScalarsResponse(
+            points=wire.encode_points(request.tag, points), next_page_token=token
+        )
+
+    def SummarizeTrials(
+        self, request: pb.SummarizeTrialsRequest, context: Context
+    ) -> pb.SummarizeTrialsResponse:
+        page, token = self._runs.summarize(
+            current_caller(),
+            request.experiment,
+            request.tags,
+            request.page_size,
+            request.page_token,
+        )
+        return pb.SummarizeTrialsResponse(
+            summaries=map(wire.encode_summary, page), next_page_token=token
+        )
+
+
 def services(runs: Runs) -> list[RpcService]:
-    return []
+    return [RpcService(pb.DESCRIPTOR.services_by_name["RunService"], RunHandlers(runs))]

@@ -53,7 +53,7 @@ class Names:
 
     def experiment(self, caller: Caller, experiment_id: int) -> Experiment:
         with self._catalog.read() as connection:
-            return _experiment(connection, caller, experiment_id)
+            return experiment_by_id(connection, caller, experiment_id)
 
     def trial(self, caller: Caller, trial_id: int) -> Trial:
         with self._catalog.read() as connection:
@@ -61,7 +61,7 @@ class Names:
 
     def experiment_named(self, caller: Caller, name: str) -> Experiment:
         with self._catalog.read() as connection:
-            return _experiment(connection, caller, experiment_id_of(connection, caller, name))
+            return experiment_by_id(connection, caller, experiment_id_of(connection, caller, name))
 
     def trials_of(
         self, workspace_id: int, experiment_ids: Sequence[int], trial_ids: Sequence[int]
@@ -103,7 +103,9 @@ class Names:
 
     def open_experiment(self, caller: Caller, name: str) -> Experiment:
         with self._catalog.write() as connection:
-            return _experiment(connection, caller, self._open_experiment(connection, caller, name))
+            return experiment_by_id(
+                connection, caller, self._open_experiment(connection, caller, name)
+            )
 
     def open_trial(self, caller: Caller, experiment: str, name: str) -> Trial:
         check_name(name, "trial")
@@ -115,9 +117,11 @@ class Names:
 
     def rename_experiment(self, caller: Caller, experiment_id: int, name: str) -> Experiment:
         with self._catalog.write() as connection:
-            caller.require(Role.EDITOR, _experiment(connection, caller, experiment_id).workspace_id)
+            caller.require(
+                Role.EDITOR, experiment_by_id(connection, caller, experiment_id).workspace_id
+            )
             _rename(connection, experiments, experiment_id, name, "experiment")
-            return _experiment(connection, caller, experiment_id)
+            return experiment_by_id(connection, caller, experiment_id)
 
     def rename_trial(self, caller: Caller, trial_id: int, name: str) -> Trial:
         with self._catalog.write() as connection:
@@ -212,7 +216,7 @@ def _is_id(number: int) -> bool:
     return 0 < number < 2**31
 
 
-def _experiment(connection: sa.Connection, caller: Caller, experiment_id: int) -> Experiment:
+def experiment_by_id(connection: sa.Connection, caller: Caller, experiment_id: int) -> Experiment:
     query = _EXPERIMENTS.where(experiments.c.id == experiment_id)
     row = connection.execute(query).first() if _is_id(experiment_id) else None
     if row is None or not caller.has(Role.VIEWER, row.workspace_id):

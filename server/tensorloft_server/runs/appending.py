@@ -1,0 +1,206 @@
+"""Writing a batch of points, in the transaction that moves its writer's position."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Final
+
+import numpy as np
+import sqlalchemy as sa
+
+from tensorloft._errors import NotFound
+from tensorloft_server.runs.batch import Batch, NewPoints, latest, tag_digest
+from tensorloft_server.runs.columns import Columns, checksum, joined, pack, unpack
+from tensorloft_server.runs.tables import chunks, items, series, trials, writers
+from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.schema import now_us
+
+# Small appends are stored as they come and merged every so often, so each point is rewritten a
+# bounded number of times and a series has about one row for every `_SEALED_POINTS`.
+_MOST_OPEN_CHUNKS: Final = 16
+_SEALED_POINTS: Final = 4096
+_CHUNK_POINTS: Final = 1 << 16
+
+_COUNTERS: Final = ("point_count", "max_step", "max_wall_time", "max_length")
+_TOUCH_TRIAL: Final = trials.update().where(trials.c.id == sa.bindparam("row"))
+_UPDATE_WRITER: Final = writers.update().where(writers.c.id == sa.bindparam("row"))
+_UPDATE_SERIES: Final = series.update().where(series.c.id == sa.bindparam("row"))
+_FIND_WRITER: Final = sa.select(writers).filter_by(
+    **{name: sa.bindparam(name) for name in ("trial_id", "is_file", "name", "generation")}
+)
+_FIND_SERIES: Final = sa.select(
+    *series.c["tag_digest", "kind", "plugin", "id"], *series.c[_COUNTERS]
+).where(
+    series.c.trial_id == sa.bindparam("trial_id"),
+    series.c.tag_digest.in_(sa.bindparam("digests", expanding=True)),
+)
+_IS_OPEN: Final = sa.and_(
+    chunks.c.writer_id == sa.bindparam("writer"), chunks.c.sealed == sa.false()
+)
+_OPEN_SIZES: Final = (
+    sa.select(chunks.c.series_id, sa.func.count(), sa.func.sum(chunks.c.point_count))
+    .where(_IS_OPEN)
+    .group_by(chunks.c.series_id)
+)
+_OPEN_CHUNKS: Final = sa.select(*chunks.c["id", "series_id", "checksum", "data"]).where(
+    _IS_OPEN, chunks.c.series_id.in_(sa.bindparam("series_ids", expanding=True))
+)
+
+
+def find_writer(
+    connection: sa.Connection, trial_id: int, is_file: bool, name: str, generation: int
+) -> sa.Row[Any] | None:
+    key = {"trial_id": trial_id, "is_file": is_file, "name": name, "generation": generation}
+    return connection.execute(_FIND_WRITER, key).first()
+
+
+def take_writer(
+    connection: sa.Connection, trial_id: int, is_file: bool, name: str, generation: int = 0
+) -> sa.Row[Any]:
+    """Return the writer's row, made if new, with its trial locked until the transaction ends."""
+    if not connection.execute(_TOUCH_TRIAL, {"row": trial_id, "updated_us": now_us()}).rowcount:
+        raise NotFound(f"trial {trial_id} was deleted; open it again to start it afresh")
+    if writer := find_writer(connection, trial_id, is_file, name, generation):
+        return writer
+    key = {"trial_id": trial_id, "is_file": is_file, "name": name, "generation": generation}
+    blank = {"position": 0, "head": b"", "tail": b"", "damage_count": 0, "damage_json": "[]"}
+    return connection.execute(writers.insert().returning(writers), key | blank).one()
+
+
+def append(connection: sa.Connection, writer: sa.Row[Any], batch: Batch, **progress: Any) -> None:
+    """Store `batch`, and set the columns in `progress` on the writer from `take_writer`."""
+    added, counters, new_items = {}, [], []
+    rows = _series_rows(connection, writer.trial_id, batch.series)
+    for new, row in zip(batch.series, rows, strict=True):
+        added[row.id] = points = new.points
+        if new.items:
+            numbers = range(row.point_count, row.point_count + len(points))
+            added[row.id] = replace(points, values=np.array(numbers, np.float64))
+            new_items += _item_rows(row.id, numbers, new.items)
+        counters.append(
+            {
+                "row": row.id,
+                "point_count": row.point_count + len(points),
+                "max_step": max(row.max_step, int(points.steps.max())),
+                "max_wall_time": max(row.max_wall_time, latest(points.wall_times)),
+                "max_length": max([row.max_length, *map(len, new.items)]),
+            }
+        )
+    if added:
+        connection.execute(_UPDATE_SERIES, counters)
+        _add_chunks(connection, writer.id, added)
+        times = [latest(points.wall_times) for points in added.values()]
+        progress["last_point_time"] = max(writer.last_point_time or 0.0, *times)
+    if new_items:
+        connection.execute(items.insert(), new_items)
+    if writer.begin_time is None:
+        progress["begin_time"] = batch.begin_time
+    if markers := [step for step in (writer.start_step, batch.start_step) if step is not None]:
+        progress["start_step"] = min(markers)
+    connection.execute(_UPDATE_WRITER, {"row": writer.id, **progress})
+
+
+def _series_rows(
+    connection: sa.Connection, trial_id: int, wanted: Sequence[NewPoints]
+) -> list[sa.Row[Any]]:
+    keys = [(tag_digest(new.key.tag), int(new.key.kind), new.key.plugin) for new in wanted]
+
+    def find() -> dict[tuple[Any, ...], sa.Row[Any]]:
+        return {
+            row[:3]: row
+            for part in batches([key[0] for key in keys])
+            for row in connection.execute(_FIND_SERIES, {"trial_id": trial_id, "digests": part})
+        }
+
+    found = find()
+    missing = [
+        {
+            **dict.fromkeys(_COUNTERS, 0),
+            **dict(zip(("tag_digest", "kind", "plugin"), key, strict=True)),
+            "trial_id": trial_id,
+            "tag": new.key.tag.encode(),
+            "max_step": int(new.points.steps[0]),
+            "summary_metadata": new.summary_metadata,
+        }
+        for key, new in zip(keys, wanted, strict=True)
+        if key not in found
+    ]
+    if missing:
+        connection.execute(series.insert(), missing)
+        found = find()
+    return [found[key] for key in keys]
+
+
+def _item_rows(
+    series_id: int, numbers: range, values: Sequence[Sequence[bytes]]
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "series_id": series_id,
+            "number": number,
+            "position": position,
+            "checksum": checksum(data),
+            "data": data,
+        }
+        for number, parts in zip(numbers, values, strict=True)
+        for position, data in enumerate(parts)
+    ]
+
+
+def _add_chunks(connection: sa.Connection, writer_id: int, added: Mapping[int, Columns]) -> None:
+    due = [
+        series_id
+        for series_id, count, points in connection.execute(_OPEN_SIZES, {"writer": writer_id})
+        if series_id in added
+        and (count >= _MOST_OPEN_CHUNKS or points + len(added[series_id]) >= _SEALED_POINTS)
+    ]
+    earlier = _take_open_chunks(connection, writer_id, due)
+    rows = [
+        {"series_id": series_id, "writer_id": writer_id, **row}
+        for series_id, points in added.items()
+        for row in _chunk_rows(joined([*earlier.get(series_id, ()), points]))
+    ]
+    connection.execute(chunks.insert(), rows)
+
+
+def _take_open_chunks(
+    connection: sa.Connection, writer_id: int, series_ids: Sequence[int]
+) -> dict[int, list[Columns]]:
+    """Delete the writer's open chunks in these series, and return their points."""
+    found = defaultdict(list)
+    for part in batches(series_ids):
+        for row in connection.execute(_OPEN_CHUNKS, {"writer": writer_id, "series_ids": part}):
+            found[row.series_id].append(row)
+    taken, deleted = {}, []
+    for series_id, rows in found.items():
+        ids = [row.id for row in rows]
+        if all(checksum(row.data) == row.checksum for row in rows):
+            taken[series_id] = [unpack(row.data) for row in sorted(rows, key=lambda row: row.id)]
+            deleted += ids
+        else:  # Damage must neither get a fresh checksum nor stop the run from logging.
+            connection.execute(chunks.update().where(chunks.c.id.in_(ids)).values(sealed=True))
+    for part in batches(deleted):
+        connection.execute(chunks.delete().where(chunks.c.id.in_(part)))
+    return taken
+
+
+def _chunk_rows(points: Columns) -> Iterator[dict[str, Any]]:
+    for start in range(0, len(points), _CHUNK_POINTS):
+        part = points[start : start + _CHUNK_POINTS]
+        data = pack(part)
+        yield {
+            **chunk_outline(part),
+            "sealed": len(part) >= _SEALED_POINTS,
+            "checksum": checksum(data),
+            "data": data,
+        }
+
+
+def chunk_outline(points: Columns) -> dict[str, int]:
+    """Return the columns that let a reader pass over a chunk without loading it."""
+    return {
+        "point_count": len(points),
+        "first_step": int(points.steps[0]),
+        "min_step": int(points.steps.min()),
+        "max_step": int(points.steps.max()),
+    }

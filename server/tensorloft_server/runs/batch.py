@@ -1,0 +1,49 @@
+"""What one transaction adds to a trial, from an event file or from a logging client."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorloft_server.runs.columns import Columns
+from tensorloft_server.runs.source import SeriesKind
+
+SCALARS_PLUGIN: Final = "scalars"
+
+
+class SeriesKey(NamedTuple):
+    """What names a series in its trial. A tag that is used for two kinds of data is two series."""
+
+    tag: str
+    kind: SeriesKind
+    plugin: str
+
+
+@dataclass(frozen=True)
+class NewPoints:
+    key: SeriesKey
+    summary_metadata: bytes
+    """Kept only if these are the series' first points, as TensorBoard does."""
+    points: Columns
+    items: Sequence[Sequence[bytes]] = ()
+    """Unless they are scalars, each point's one tensor or its blobs, in place of a value."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    series: Sequence[NewPoints]
+    """Each has a key of its own, and at least one point."""
+    begin_time: float | None = None
+    start_step: int | None = None
+
+
+def tag_digest(tag: str) -> bytes:
+    return hashlib.sha256(tag.encode()).digest()[:16]
+
+
+def latest(wall_times: NDArray[np.float64]) -> float:
+    """Return the greatest finite time, since a column of the catalog can hold no other."""
+    return float(wall_times.max(where=np.isfinite(wall_times), initial=0.0))

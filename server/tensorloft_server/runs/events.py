@@ -1,0 +1,97 @@
+"""Turning the records of an event file into a batch of points."""
+
+import heapq
+import math
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from tensorloft._errors import InvalidInput
+from tensorloft_server.runs import layouts, summaries
+from tensorloft_server.runs.batch import Batch, SeriesKey
+from tensorloft_server.runs.gathering import Gathering
+from tensorloft_server.runs.layouts import Repeats
+from tensorloft_server.runs.records import Damage, Records
+from tensorloft_server.runs.summaries import Datum
+
+
+def read_events(
+    records: Records, stored: Callable[[str], SeriesKey | None]
+) -> tuple[Batch, list[Damage]]:
+    """Return the points in `records`, and all that was passed over, by offset.
+
+    Args:
+        stored: Finds the series that a tag had before these records.
+    """
+    waiting: list[tuple[int, bytes, Repeats | None]] = [(*each, None) for each in records.singles]
+    for table in records.tables:
+        waiting += layouts.split(table)
+    heapq.heapify(waiting)
+    reader = _Reader(stored)
+    while waiting:
+        offset, payload, repeats = heapq.heappop(waiting)
+        data = reader.read(offset, payload)
+        if repeats is None:
+            continue
+        if len(data) == len(repeats.values) and _distinct_scalars(data):
+            for datum, points in zip(data, repeats.values, strict=True):
+                reader.gathering.add_scalars(datum, points, repeats.offsets)
+        else:  # They only looked like scalars.
+            for later in repeats.one_by_one():
+                heapq.heappush(waiting, (*later, None))
+    batch = Batch(reader.gathering.series(), reader.begin_time, reader.start_step)
+    return batch, sorted(records.damage + reader.damage)
+
+
+def _distinct_scalars(data: list[Datum]) -> bool:
+    return len({datum.key for datum in data if isinstance(datum.value, float)}) == len(data)
+
+
+class _Reader:
+    def __init__(self, stored: Callable[[str], SeriesKey | None]) -> None:
+        self.gathering = Gathering()
+        self.damage: list[Damage] = []
+        self.begin_time: float | None = None
+        self.start_step: int | None = None
+        self._stored = stored
+        self._keys: dict[str, SeriesKey | None] = {}
+
+    def read(self, offset: int, payload: bytes) -> list[Datum]:
+        """Gather the points of one event, and return them."""
+        try:
+            event = Event.FromString(payload)
+        except DecodeError:
+            self.damage.append(Damage(offset, "the record is not a TensorBoard event"))
+            return []
+        step, wall_time, what = event.step, event.wall_time, event.WhichOneof("what")
+        if self.begin_time is None and wall_time and math.isfinite(wall_time):
+            self.begin_time = wall_time
+        if what == "session_log" and event.session_log.status == SessionLog.START:
+            self.start_step = step if self.start_step is None else min(step, self.start_step)
+        data = []
+        for part in event.summary.value if what == "summary" else [event]:
+            try:
+                if datum := self._datum(what, part):
+                    self.gathering.add(datum, step, wall_time, offset)
+                    self._keys[datum.key.tag] = datum.key
+                    data.append(datum)
+            except InvalidInput as error:
+                self.damage.append(Damage(offset, str(error)))
+        return data
+
+    def _datum(self, what: str | None, part: Any) -> Datum | None:
+        if what == "summary":
+            return summaries.datum_of(part, self._earlier)
+        if what == "graph_def":
+            return summaries.graph(part.graph_def)
+        if what == "tagged_run_metadata":
+            tagged = part.tagged_run_metadata
+            return summaries.run_metadata(tagged.tag, tagged.run_metadata)
+        return None
+
+    def _earlier(self, tag: str) -> SeriesKey | None:
+        if tag not in self._keys:
+            self._keys[tag] = self._stored(tag)
+        return self._keys[tag]

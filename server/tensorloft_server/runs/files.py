@@ -1,0 +1,165 @@
+"""Event files: how much of each is stored, and storing more of one exactly once."""
+
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from tensorloft._errors import Conflict, InvalidInput
+from tensorloft._limits import MIB, check_name
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.runs import appending
+from tensorloft_server.runs.batch import SeriesKey, tag_digest
+from tensorloft_server.runs.events import read_events
+from tensorloft_server.runs.names import experiment_by_id, page_of, trial_by_id
+from tensorloft_server.runs.records import Damage, Records, read_records
+from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.tables import series, trials, writers
+from tensorloft_server.storage.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+_STRETCH_BYTES: Final = 6 * MIB
+_EDGE_BYTES: Final = 128
+_DAMAGE_KEPT: Final = 100
+# A file's damage can take 30 kB to describe, and a response must stay under 4 MiB.
+_MOST_FILES_A_PAGE: Final = 100
+
+
+@dataclass(frozen=True)
+class EventFile:
+    trial_id: int
+    name: str
+    generation: int
+    stored_bytes: int = 0
+    head: bytes = b""
+    tail: bytes = b""
+    damage_count: int = 0
+    damage: tuple[Damage, ...] = ()
+
+
+class EventFiles:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def list(
+        self, caller: Caller, experiment_id: int, trial_id: int, page_size: int, page_token: str
+    ) -> tuple[list[EventFile], str]:
+        ours = trials.c.experiment_id == experiment_id
+        query = sa.select(writers).join(trials).where(ours, writers.c.is_file)
+        if trial_id:
+            query = query.where(trials.c.id == trial_id)
+        with self._catalog.read() as connection:
+            experiment_by_id(connection, caller, experiment_id)
+            size = min(page_size, _MOST_FILES_A_PAGE)
+            rows, token = page_of(connection, query, writers.c.id, size, page_token)
+        return [_file(row) for row in rows], token
+
+    def append(
+        self,
+        caller: Caller,
+        trial_id: int,
+        name: str,
+        generation: int,
+        offset: int,
+        pieces: Iterable[bytes],
+    ) -> tuple[EventFile, Damage | None]:
+        """Store the whole records in `pieces`, which are the file's bytes from `offset`.
+
+        Returns:
+            The file as it now stands, and why its end cannot be read yet, if it cannot.
+        """
+        check_name(name, "event file")
+        if offset < 0 or generation < 0:
+            raise InvalidInput("an event file's offset and generation cannot be negative")
+        with self._catalog.read() as connection:
+            trial_by_id(connection, caller, trial_id, Role.EDITOR)
+            row = appending.find_writer(connection, trial_id, True, name, generation)
+        file = _file(row) if row else EventFile(trial_id, name, generation)
+        if offset > file.stored_bytes:
+            raise Conflict(
+                f"only {file.stored_bytes} bytes of {name!r} are stored, so it cannot go on at "
+                f"{offset}; send it from there"
+            )
+        # `held` always ends at `offset`, and starts no earlier than what is stored.
+        held: list[bytes] = []
+        wanted_bytes = 0
+        for piece in pieces:
+            held.append(piece[max(0, file.stored_bytes - offset) :])
+            offset += len(piece)
+            if offset - file.stored_bytes >= max(_STRETCH_BYTES, wanted_bytes):
+                data, held = b"".join(held), []
+                file, records = self._store(file, data, more_follows=True)
+                held, wanted_bytes = [_rest(data, offset, file)], records.wanted_bytes
+        while True:
+            data = b"".join(held)
+            expected = file.stored_bytes
+            file, records = self._store(file, data, more_follows=False)
+            if file.stored_bytes == expected + records.used_bytes:
+                end = records.unreadable_end
+                return file, end and end._replace(offset=file.stored_bytes)
+            held = [_rest(data, offset, file)]
+
+    def _store(self, file: EventFile, data: bytes, more_follows: bool) -> tuple[EventFile, Records]:
+        """Store what follows `file.stored_bytes`, unless another sender has got there first."""
+        records = read_records(data, more_follows)
+        if not (used := records.used_bytes):
+            return file, records
+        batch, damage = read_events(records, lambda tag: self._series_of(file.trial_id, tag))
+        noted = [
+            Damage(file.stored_bytes + at, reason)
+            for at, reason in damage[: _DAMAGE_KEPT - len(file.damage)]
+        ]
+        grown = replace(
+            file,
+            stored_bytes=file.stored_bytes + used,
+            head=(file.head + data[: min(used, _EDGE_BYTES)])[:_EDGE_BYTES],
+            tail=(file.tail + data[max(0, used - _EDGE_BYTES) : used])[-_EDGE_BYTES:],
+            damage_count=file.damage_count + len(damage),
+            damage=(*file.damage, *noted),
+        )
+        with self._catalog.write() as connection:
+            row = appending.take_writer(connection, file.trial_id, True, file.name, file.generation)
+            if row.position != file.stored_bytes:
+                return _file(row), records
+            appending.append(
+                connection,
+                row,
+                batch,
+                position=grown.stored_bytes,
+                head=grown.head,
+                tail=grown.tail,
+                damage_count=grown.damage_count,
+                damage_json=json.dumps(grown.damage),
+            )
+        if noted:
+            log.info("trial %d: %r is damaged at byte %d: %s", file.trial_id, file.name, *noted[0])
+        return grown, records
+
+    def _series_of(self, trial_id: int, tag: str) -> SeriesKey | None:
+        query = sa.select(series.c.kind, series.c.plugin).filter_by(
+            trial_id=trial_id, tag_digest=tag_digest(tag)
+        )
+        with self._catalog.read() as connection:
+            row = connection.execute(query.order_by(series.c.id.desc())).first()
+        return SeriesKey(tag, SeriesKind(row.kind), row.plugin) if row else None
+
+
+def _rest(data: bytes, end_offset: int, file: EventFile) -> bytes:
+    return data[len(data) - max(0, end_offset - file.stored_bytes) :]
+
+
+def _file(row: sa.Row[Any]) -> EventFile:
+    return EventFile(
+        row.trial_id,
+        row.name,
+        row.generation,
+        row.position,
+        row.head,
+        row.tail,
+        row.damage_count,
+        tuple(Damage(*each) for each in json.loads(row.damage_json)),
+    )

@@ -1,0 +1,194 @@
+"""Finding and checking the records of an event file, most of them in bulk.
+
+A record is a 64-bit length, its checksum, the payload and its checksum, all little-endian. A
+checksum is CRC-32C, rotated and offset.
+"""
+
+import functools
+import re
+import struct
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from google_crc32c import value as crc32c
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from tensorloft._limits import EVENT_RECORD_BYTES, MIB
+
+HEADER_BYTES: Final = 12
+_FRAME_BYTES: Final = 16
+_HEADER: Final = struct.Struct("<QI")
+_OFFSET: Final = 0xA282EAD8
+# Longer records are few for their bytes, so they are taken one by one.
+_SHORT_BYTES: Final = 1 << 14
+_SCANNED_BYTES: Final = 32 * MIB
+_LEAST_IN_BULK: Final = 16
+# The top of any length below 4 GiB.
+_END_OF_LENGTH: Final = re.compile(rb"[^\0](?=\0\0\0\0)")
+
+
+class Damage(NamedTuple):
+    offset: int
+    reason: str
+
+
+class Table(NamedTuple):
+    """Sound records of one length: where each begins, and its payload as a row."""
+
+    offsets: NDArray[np.intp]
+    payloads: NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Records:
+    """What a stretch of a file holds. Offsets count from the start of the stretch."""
+
+    tables: list[Table]
+    singles: list[tuple[int, bytes]]
+    """The other sound records, each with its offset."""
+    damage: list[Damage]
+    used_bytes: int
+    """Where the next stretch must start."""
+    wanted_bytes: int
+    """The length of the record that starts there, if its header has come."""
+    unreadable_end: Damage | None
+
+
+def read_records(data: bytes, more_follows: bool = False) -> Records:
+    """Split `data`, which starts where a record should.
+
+    Args:
+        more_follows: Pass over bytes at the end that start no record, rather than leave them.
+    """
+    starts, lengths = _short_records(data)
+    # Each of these is not followed at once by another, and so ends a chain.
+    breaks = np.flatnonzero(
+        np.append(starts[:-1] + lengths[:-1] + _FRAME_BYTES != starts[1:], True)
+    )
+    chained = np.zeros(len(starts), bool)
+    singles, damage = [], []
+    at, wanted_bytes, unreadable_end = 0, 0, None
+    while at + HEADER_BYTES <= len(data):
+        first = int(starts.searchsorted(at))
+        if first < len(starts) and starts[first] == at:
+            last = breaks[breaks.searchsorted(first)]
+            chained[first:last] = True
+            at = int(starts[last])
+        length = _length_at(data, at)
+        if length is None or length > EVENT_RECORD_BYTES.maximum:
+            lost = Damage(at, _header_fault(length))
+            following = _next_record(data, at + 1, len(data))
+            if following is None and not (more_follows and at == 0):
+                unreadable_end = lost
+                break
+            damage.append(lost)
+            at = len(data) - HEADER_BYTES + 1 if following is None else following
+            continue
+        end = at + length + _FRAME_BYTES
+        if end > len(data):
+            wanted_bytes = end - at
+            break
+        payload = data[at + HEADER_BYTES : end - 4]
+        if _masked(crc32c(payload)) == int.from_bytes(data[end - 4 : end], "little"):
+            singles.append((at, payload))
+            at = end
+        else:
+            damage.append(_bad_payload(at))
+            # If its writer died in it and another carried on, records start inside it.
+            at = _next_record(data, at + HEADER_BYTES, end) or end
+    tables = []
+    for offsets, rows in _by_length(data, starts[chained], lengths[chained]):
+        sound = _sound(rows)
+        if not sound.all():
+            damage += map(_bad_payload, offsets[~sound].tolist())
+            offsets, rows = offsets[sound], rows[sound]
+        tables.append(Table(offsets, rows[:, :-4]))
+    return Records(tables, singles, sorted(damage), at, wanted_bytes, unreadable_end)
+
+
+def _masked(crc: Any) -> Any:
+    return ((crc >> 15 | crc << 17) + _OFFSET) & 0xFFFFFFFF
+
+
+def _length_at(data: bytes, at: int) -> int | None:
+    length, expected = _HEADER.unpack_from(data, at)
+    return length if _masked(crc32c(data[at : at + 8])) == expected else None
+
+
+def _next_record(data: bytes, start: int, stop: int) -> int | None:
+    for top in _END_OF_LENGTH.finditer(data, start, stop + 8):
+        for at in range(max(start, top.start() - 3), min(stop, top.end())):
+            if at + HEADER_BYTES <= len(data) and _length_at(data, at) is not None:
+                return at
+    return None
+
+
+def _header_fault(length: int | None) -> str:
+    if length is None:
+        return "no record starts here"
+    limit = EVENT_RECORD_BYTES
+    return f"a record of {length:,} bytes is past the limit on {limit.what}, {limit.maximum:,}"
+
+
+def _bad_payload(at: int) -> Damage:
+    return Damage(at, "the record fails its checksum")
+
+
+@functools.cache
+def _header_checksums() -> NDArray[np.uint32]:
+    crcs = [crc32c(length.to_bytes(8, "little")) for length in range(_SHORT_BYTES)]
+    checksums: NDArray[np.uint32] = _masked(np.array(crcs, np.uint32))
+    return checksums
+
+
+def _at_every_byte(data: bytes, dtype: str) -> NDArray[Any]:
+    count = max(0, len(data) - np.dtype(dtype).itemsize + 1)
+    return np.ndarray((count,), dtype, data, strides=(1,))
+
+
+def _short_records(data: bytes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the offset and length of all that looks like a whole short record, even in another."""
+    found = [np.empty(0, np.intp)]
+    every = np.frombuffer(data, np.uint8)
+    # Only a long record makes a stretch longer than this, and that record comes first.
+    for start in range(max(0, len(data) - _SCANNED_BYTES), len(data) - _FRAME_BYTES, MIB // 4):
+        zero = every[start : start + MIB // 4 + 8] == 0
+        pair = zero[:-1] & zero[1:]
+        shaped = pair[2:-5] & pair[4:-3] & pair[6:-1] & ~pair[:-7]
+        found.append(np.flatnonzero(shaped) + start)
+    starts = np.concatenate(found)
+    lengths = _at_every_byte(data, "<u2")[starts].astype(np.intp)
+    whole = (lengths < _SHORT_BYTES) & (starts + lengths <= len(data) - _FRAME_BYTES)
+    starts, lengths = starts[whole], lengths[whole]
+    sound = _at_every_byte(data, "<u4")[starts + 8] == _header_checksums()[lengths]
+    return starts[sound], lengths[sound]
+
+
+def _by_length(data: bytes, starts: NDArray[np.intp], lengths: NDArray[np.intp]) -> list[Table]:
+    """Group records by length. Each row is a copy of a payload and its checksum."""
+    if not len(starts):
+        return []
+    every = np.frombuffer(data, np.uint8)
+    order = np.argsort(lengths.astype(np.uint16), kind="stable")
+    groups = []
+    for members in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+        offsets = starts[members]
+        windows = sliding_window_view(every, int(lengths[members[0]]) + 4)
+        groups.append(Table(offsets, windows[offsets + HEADER_BYTES]))
+    return groups
+
+
+def _sound(rows: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Say which rows' payloads match their checksums, which this overwrites."""
+    crcs = rows[:, -4:].view("<u4")[:, 0]
+    rotated = crcs - np.uint32(_OFFSET)
+    crcs[:] = rotated >> 17 | rotated << 15
+    # Any payload that is followed by its own plain CRC moves a running CRC in the same way as any
+    # other of its length. So all are sound if together they give the CRC of as many blank ones.
+    blank = bytes(rows.shape[1] - 4)
+    blank += crc32c(blank).to_bytes(4, "little")
+    if len(rows) >= _LEAST_IN_BULK and crc32c(rows.tobytes()) == crc32c(blank * len(rows)):
+        return np.ones(len(rows), bool)
+    return np.array([crc32c(row.tobytes()) for row in rows]) == crc32c(blank)

@@ -1,0 +1,58 @@
+"""Choosing the points that stand for a long series."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.intp]
+
+
+def evenly(count: int, most: int) -> Indices:
+    """Return at most `most` ascending indices, with the last and, room allowing, the first."""
+    kept = max(0, min(count, most))
+    return np.linspace(count - 1, 0, kept).round().astype(np.intp)[::-1]
+
+
+def keeping_extremes(values: NDArray[np.float64], most: int) -> Indices:
+    """Return at most `most` ascending indices that draw nearly the same curve as all do.
+
+    They are the first and last points and each bucket's least and greatest. Up to a quarter of
+    the room goes to NaN and infinities, and a tenth to the sharpest corners, which keeps spikes
+    that share a bucket with a taller one.
+    """
+    count = len(values)
+    if count <= most or most <= 2:
+        return evenly(count, most)
+    kept = [evenly(count, 2)]
+    room = most - 2
+    finite = np.isfinite(values)
+    if not finite.all():
+        kept.append(_not_finite(values, max(min(room, 3), room // 4)))
+        room -= len(kept[-1])
+    if corners := room // 10:
+        with np.errstate(all="ignore"):
+            bend = np.abs(np.diff(values, 2))
+        bend[~np.isfinite(bend)] = 0
+        sharpest = np.argpartition(bend, -corners)[-corners:]
+        kept.append(sharpest[bend[sharpest] > 0] + 1)
+        room -= len(kept[-1])
+    if buckets := room // 2:
+        starts = np.arange(buckets) * count // buckets
+        # Shorter buckets repeat their last index, so that all have one width.
+        ends = np.append(starts[1:], count)
+        grid = np.minimum(starts[:, None] + np.arange(-(-count // buckets)), ends[:, None] - 1)
+        kept.append(starts + np.where(finite, values, np.inf)[grid].argmin(axis=1))
+        kept.append(starts + np.where(finite, values, -np.inf)[grid].argmax(axis=1))
+    chosen = np.sort(np.concatenate(kept))
+    return chosen[np.diff(chosen, prepend=-1) > 0]
+
+
+def _not_finite(values: NDArray[np.float64], most: int) -> Indices:
+    """Share `most` between NaN and the two infinities, so that a rare one is not crowded out."""
+    masks = np.isnan(values), values == np.inf, values == -np.inf
+    kept = []
+    for done, found in enumerate(sorted(map(np.flatnonzero, masks), key=len)):
+        share = -(-most // (len(masks) - done))
+        # From the first, which is where a run went wrong.
+        kept.append(found[::-1][evenly(len(found), share)])
+        most -= len(kept[-1])
+    return np.concatenate(kept)

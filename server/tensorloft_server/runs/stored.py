@@ -1,0 +1,146 @@
+"""The series that were logged, as a source for boards."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from tensorloft._errors import NotFound
+from tensorloft._limits import MIB
+from tensorloft_server.runs import sampling
+from tensorloft_server.runs.batch import tag_digest
+from tensorloft_server.runs.columns import Columns, checksum, joined
+from tensorloft_server.runs.curves import Curves, damaged
+from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, V
+from tensorloft_server.runs.tables import items, series
+from tensorloft_server.storage.catalog import Catalog, batches
+
+_BLOB_KEY: Final = re.compile(r"logged-([0-9]{1,18})-([0-9]{1,18})-([0-9]{1,9})")
+_MOST_TAGS_LOOKED_UP: Final = 100
+
+
+class StoredSeries:
+    """A `SeriesSource`."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def plugins(self, trial_ids: Sequence[int]) -> set[str]:
+        query = sa.select(series.c.plugin).distinct()
+        with self._catalog.read() as connection:
+            return {
+                plugin
+                for part in batches(list(trial_ids))
+                for plugin in connection.scalars(query.where(series.c.trial_id.in_(part)))
+            }
+
+    def list_series(self, kind: SeriesKind, selection: Selection) -> list[SeriesInfo]:
+        wanted = series.c["summary_metadata", "max_step", "max_wall_time", "max_length"]
+        with self._catalog.read() as connection:
+            rows = selected(connection, kind, selection, *wanted)
+        return [SeriesInfo(row.trial_id, row.tag.decode(), *row[3:]) for row in rows]
+
+    def read_scalars(self, selection: Selection, most_points: int) -> list[Points[float]]:
+        found = []
+        with self._catalog.read() as connection:
+            curves = Curves(connection)
+            for row in selected(connection, SeriesKind.SCALAR, selection):
+                points = curves.of(row.trial_id, row.id).sample(most_points)
+                found.append(_points(row, points, points.values.tolist()))
+        return found
+
+    def read_tensors(self, selection: Selection, most_points: int) -> list[Points[bytes]]:
+        found = []
+        with self._catalog.read() as connection:
+            for row, points, numbers in _spread(
+                connection, SeriesKind.TENSOR, selection, most_points
+            ):
+                stored = _items(connection, row.id, numbers, items.c.checksum, items.c.data)
+                tensors = {each.number: each.data for each in stored if _is_sound(each)}
+                if len(tensors) < len(numbers):
+                    raise damaged(connection, row.id)
+                found.append(_points(row, points, [tensors[number] for number in numbers]))
+        return found
+
+    def read_blob_keys(self, selection: Selection, most_points: int) -> list[Points[list[str]]]:
+        found = []
+        with self._catalog.read() as connection:
+            for row, points, numbers in _spread(
+                connection, SeriesKind.BLOBS, selection, most_points
+            ):
+                keys = defaultdict(list)
+                for number, position in sorted(
+                    _items(connection, row.id, numbers, items.c.position)
+                ):
+                    keys[number].append(f"logged-{row.id}-{number}-{position}")
+                found.append(_points(row, points, [keys[number] for number in numbers]))
+        return found
+
+    def read_blob(self, trial_ids: Sequence[int], key: str) -> Iterator[bytes]:
+        missing = NotFound("these trials have no such blob; reload the board")
+        if not (parts := _BLOB_KEY.fullmatch(key)):
+            raise missing
+        series_id, number, position = map(int, parts.groups())
+        owner = sa.select(series.c.trial_id).where(series.c.id == series_id)
+        query = sa.select(items.c.checksum, items.c.data).filter_by(
+            series_id=series_id, number=number, position=position
+        )
+        with self._catalog.read() as connection:
+            ours = connection.scalar(owner) in trial_ids
+            if not (row := connection.execute(query).first() if ours else None):
+                raise missing
+            if not _is_sound(row):
+                raise damaged(connection, series_id)
+        data = row.data
+        return (data[start : start + MIB] for start in range(0, len(data), MIB))
+
+
+def selected(
+    connection: sa.Connection, kind: SeriesKind, selection: Selection, *more: sa.ColumnElement[Any]
+) -> list[sa.Row[Any]]:
+    """Return the `id`, `trial_id` and `tag` of each series selected, and `more`, oldest first."""
+    if "\0" in selection.plugin:
+        return []
+    query = sa.select(series.c.id, series.c.trial_id, series.c.tag, *more).filter_by(
+        kind=int(kind), plugin=selection.plugin
+    )
+    tags = None if selection.tags is None else {tag.encode() for tag in selection.tags}
+    if selection.tags is not None and len(selection.tags) <= _MOST_TAGS_LOOKED_UP:
+        query = query.where(series.c.tag_digest.in_([tag_digest(tag) for tag in selection.tags]))
+    rows = [
+        row
+        for part in batches(list(selection.trial_ids))
+        for row in connection.execute(query.where(series.c.trial_id.in_(part)))
+        if tags is None or row.tag in tags
+    ]
+    return sorted(rows, key=lambda row: row.id)
+
+
+def _spread(
+    connection: sa.Connection, kind: SeriesKind, selection: Selection, most_points: int
+) -> Iterator[tuple[sa.Row[Any], Columns, list[int]]]:
+    """Yield each series, an even sample of its points, and the numbers of their items."""
+    curves = Curves(connection)
+    for row in selected(connection, kind, selection):
+        points = joined(list(curves.of(row.trial_id, row.id).blocks()))
+        points = points[sampling.evenly(len(points), most_points)]
+        yield row, points, points.values.astype(int).tolist()
+
+
+def _items(
+    connection: sa.Connection, series_id: int, numbers: list[int], *wanted: sa.ColumnElement[Any]
+) -> Iterator[sa.Row[Any]]:
+    query = sa.select(items.c.number, *wanted).where(items.c.series_id == series_id)
+    for part in batches(numbers):
+        yield from connection.execute(query.where(items.c.number.in_(part)))
+
+
+def _is_sound(item: sa.Row[Any]) -> bool:
+    return bool(checksum(item.data) == item.checksum)
+
+
+def _points(row: sa.Row[Any], points: Columns, values: Sequence[V]) -> Points[V]:
+    steps, wall_times = points.steps.tolist(), points.wall_times.tolist()
+    return Points(row.trial_id, row.tag.decode(), steps, wall_times, values)

@@ -1,0 +1,115 @@
+"""Messages of `RunService` to and from the service's values."""
+
+import time
+from dataclasses import asdict
+
+import numpy as np
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from tensorloft._errors import InvalidInput
+from tensorloft._runs.hparams import decode_hparams, encode_hparams
+from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft_server.runs import summaries
+from tensorloft_server.runs.columns import Columns
+from tensorloft_server.runs.files import EventFile
+from tensorloft_server.runs.gathering import Gathering
+from tensorloft_server.runs.queries import TrialSummary
+from tensorloft_server.runs.records import Damage
+from tensorloft_server.runs.service import Experiment, LoggedBatch, Trial
+
+
+def encode_experiment(experiment: Experiment) -> pb.Experiment:
+    return pb.Experiment(
+        id=experiment.id,
+        name=experiment.name,
+        workspace_id=experiment.workspace_id,
+        create_time=_timestamp(experiment.created_us),
+        trial_count=experiment.trial_count,
+    )
+
+
+def encode_trial(trial: Trial) -> pb.Trial:
+    return pb.Trial(
+        id=trial.id,
+        name=trial.name,
+        experiment_id=trial.experiment_id,
+        experiment_name=trial.experiment_name,
+        create_time=_timestamp(trial.created_us),
+        update_time=_timestamp(trial.updated_us),
+    )
+
+
+def encode_damage(damage: Damage) -> pb.EventDamage:
+    return pb.EventDamage(offset=damage.offset, reason=damage.reason)
+
+
+def encode_file(file: EventFile) -> pb.EventFile:
+    return pb.EventFile(**{**vars(file), "damage": map(encode_damage, file.damage)})
+
+
+def encode_points(tag: str, points: Columns) -> pb.ScalarPoints:
+    return pb.ScalarPoints(
+        tag=tag,
+        steps=points.steps.tolist(),
+        values=points.values.tolist(),
+        wall_times=points.wall_times.tolist(),
+    )
+
+
+def encode_summary(summary: TrialSummary) -> pb.TrialSummary:
+    return pb.TrialSummary(
+        trial=encode_trial(summary.trial),
+        hparams=encode_hparams(summary.hparams),
+        scalars=[pb.ScalarSummary(**asdict(each)) for each in summary.scalars],
+    )
+
+
+def decode_batch(request: pb.LogRequest) -> LoggedBatch:
+    now, points = time.time(), Gathering()
+    for place, scalars in enumerate(request.scalars):
+        count = len(scalars.steps)
+        if len(scalars.values) != count or len(scalars.wall_times) not in (0, count):
+            raise InvalidInput(
+                f"scalar {scalars.tag[:80]!r} has {count} steps, {len(scalars.values)} values and "
+                f"{len(scalars.wall_times)} wall times; give as many of each"
+            )
+        wall_times = list(scalars.wall_times) or [now] * count
+        columns = Columns.of(list(scalars.steps), wall_times, list(scalars.values))
+        points.add_scalars(summaries.scalar(_tag(scalars.tag), 0.0), columns, np.full(count, place))
+    for place, media in enumerate(request.media):
+        points.add(_decode_media(media), media.step, media.wall_time or now, place)
+    return LoggedBatch(
+        request.trial_id,
+        request.writer_id,
+        request.sequence,
+        request.begin_time,
+        points,
+        decode_hparams(request.hparams),
+    )
+
+
+def _decode_media(media: pb.MediaPoint) -> summaries.Datum:
+    tag, form = _tag(media.tag), media.WhichOneof("value")
+    if form == "text":
+        return summaries.text(tag, media.text)
+    if form == "image":
+        return summaries.image(tag, media.image.width, media.image.height, media.image.encoded)
+    if form is None:
+        raise InvalidInput(f"the point of {tag[:80]!r} has no histogram, image or text; give one")
+    edges, counts = np.array(media.histogram.edges), np.array(media.histogram.counts)
+    fits = len(edges) == len(counts) + bool(len(counts)) and (edges[:-1] <= edges[1:]).all()
+    if not (fits and np.isfinite(edges).all() and np.isfinite(counts).all()):
+        raise InvalidInput(
+            f"histogram {tag[:80]!r} needs finite counts, and one more edge than counts, ascending"
+        )
+    return summaries.histogram(tag, edges, counts)
+
+
+def _tag(tag: str) -> str:
+    if not tag:
+        raise InvalidInput("a tag is empty; give one")
+    return tag
+
+
+def _timestamp(time_us: int) -> Timestamp:
+    return Timestamp(seconds=time_us // 1_000_000, nanos=time_us % 1_000_000 * 1000)
