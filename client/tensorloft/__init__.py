@@ -34,6 +34,7 @@ _HOMES = {
     "HostCallback": "_trees.callbacks",
     "Loft": "_loft",
     "TensorRow": "_formats.table",
+    "Shard": "_tensors.shards",
     "TensorTable": "_formats.table",
     "connect": "_loft",
 }
@@ -42,6 +43,9 @@ if TYPE_CHECKING:
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorRow, TensorTable
     from tensorloft._loft import Loft, connect
+    from tensorloft._tensors.dlpack import DLPackTensor
+    from tensorloft._tensors.shards import Shard
+    from tensorloft._trees.callbacks import HostCallback
 else:
 
     def __getattr__(name: str) -> object:
@@ -60,8 +64,10 @@ __all__ = [
     "AlreadyExists",
     "Conflict",
     "CorruptData",
+    "DLPackTensor",
     "DeadlineExceeded",
     "GgufHeader",
+    "HostCallback",
     "InternalError",
     "InvalidInput",
     "LimitExceeded",
@@ -70,6 +76,7 @@ __all__ = [
     "PermissionDenied",
     "ProgramError",
     "QuotaExceeded",
+    "Shard",
     "StorageFull",
     "TensorRow",
     "TensorTable",

@@ -33,6 +33,11 @@ class DType:
         """The size of one cell of `grid`."""
         return self.block_bytes if self.kind == "plain" else 1
 
+    @property
+    def bits(self) -> int:
+        """The width of one value of a plain or packed type, padding included."""
+        return self.block_bytes * 8 // self.block_values
+
     def grid(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Return the shape of the stored bytes, in cells, which pieces and slices refer to."""
         if self.kind == "plain":
@@ -67,7 +72,8 @@ _NUMPY_NAMES: Final = (
 )
 _ML_NAMES: Final = (
     *("bfloat16", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn"),
-    *("float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e5m3fnu"),
+    *("float8_e8m0fnu", "complex32", "bcomplex32"),
 )
 _SUB_BYTE_BITS: Final = {
     "float6_e2m3fn": 6,
@@ -77,6 +83,8 @@ _SUB_BYTE_BITS: Final = {
     "uint4": 4,
     "int2": 2,
     "uint2": 2,
+    "int1": 1,
+    "uint1": 1,
 }
 _PLAIN_GGUF_IDS: Final = {
     "float32": 0,
@@ -131,6 +139,10 @@ def _table() -> dict[str, DType]:
             rows.append(
                 DType(f"{name}_packed", "packed", block_bits // bits, block_bits // 8, numpy)
             )
+    # These names mean x86's extended precision. Other machines can only carry the bytes.
+    extended = np.finfo(np.longdouble).nmant == 63 and np.dtype(np.longdouble).itemsize == 16
+    for name, size in ("float128", 16), ("complex256", 32):
+        rows.append(DType(name, "plain", 1, size, np.dtype(name if extended else f"V{size}")))
     for name, (gguf_id, values, size) in _QUANTISED.items():
         rows.append(DType(name, "quantised", values, size, np.dtype(np.uint8), gguf_id))
     return {row.name: row for row in rows}
@@ -140,6 +152,23 @@ DTYPES: Final[Mapping[str, DType]] = _table()
 BY_GGUF_ID: Final[Mapping[int, DType]] = {
     row.gguf_id: row for row in DTYPES.values() if row.gguf_id is not None
 }
+_BY_NUMPY: Final = {
+    numpy: row
+    for row in DTYPES.values()
+    if row.kind == "plain" and row.numpy.type is not np.void
+    for numpy in (row.numpy, row.numpy.newbyteorder())
+}
+
+
+def dtype_of(numpy: np.dtype[Any]) -> DType:
+    """Return the plain type that holds a NumPy dtype of either byte order."""
+    try:
+        return _BY_NUMPY[numpy]
+    except KeyError:
+        raise InvalidInput(
+            f"an array of dtype {str(numpy)[:80]} cannot be stored; convert it to a numeric dtype "
+            "or to a list"
+        ) from None
 
 
 def dtype_named(name: str) -> DType:

@@ -1,6 +1,6 @@
 """Flat byte buffers, aligned so that every framework can adopt them without a copy."""
 
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -20,3 +20,10 @@ def aligned_empty(size_bytes: int) -> Bytes:
     spare = np.empty(size_bytes + ALIGNMENT, np.uint8)
     start = -spare.__array_interface__["data"][0] % ALIGNMENT
     return spare[start : start + size_bytes]
+
+
+def aligned_copy(array: npt.NDArray[Any]) -> Bytes:
+    """Return the bytes of an array of any layout, in C order."""
+    data = aligned_empty(array.nbytes)
+    np.copyto(np.ndarray(array.shape, array.dtype, data), array)
+    return data

@@ -9,13 +9,12 @@ from typing import Any, Final
 from tensorloft._errors import InvalidInput
 from tensorloft._limits import NAME_BYTES
 from tensorloft._trees import treedefs
-from tensorloft._trees.literals import decode_literal
+from tensorloft._trees.literals import decode_literal, encode_literal
 from tensorloft._trees.paths import Key, as_key
 from tensorloft.proto.v1 import manifest_pb2
 
 Kind = manifest_pb2.NodeKind.ValueType
 
-PLAIN: Final = manifest_pb2.NODE_KIND_UNSPECIFIED
 DICT: Final = manifest_pb2.NODE_KIND_DICT
 DEFAULT_DICT: Final = manifest_pb2.NODE_KIND_DEFAULT_DICT
 COUNTER: Final = manifest_pb2.NODE_KIND_COUNTER
@@ -23,12 +22,10 @@ ORDERED_DICT: Final = manifest_pb2.NODE_KIND_ORDERED_DICT
 NAMED_TUPLE: Final = manifest_pb2.NODE_KIND_NAMED_TUPLE
 RECORD: Final = manifest_pb2.NODE_KIND_RECORD
 NAMESPACE: Final = manifest_pb2.NODE_KIND_NAMESPACE
-SEQUENCE: Final = manifest_pb2.NODE_KIND_SEQUENCE
 DEQUE: Final = manifest_pb2.NODE_KIND_DEQUE
 
 SORTED_KINDS: Final = frozenset({DICT, DEFAULT_DICT, COUNTER})
-_POSITIONAL_KINDS: Final = frozenset({SEQUENCE, DEQUE})
-_KINDS: Final = frozenset(manifest_pb2.NodeKind.values()) - {PLAIN}
+_KINDS: Final = frozenset(manifest_pb2.NodeKind.values()) - {manifest_pb2.NODE_KIND_UNSPECIFIED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +50,16 @@ def is_field_name(name: object) -> bool:
     )
 
 
+def append_annotation(manifest: manifest_pb2.Manifest, node: int, annotation: Annotation) -> None:
+    message = manifest.annotations.add(
+        node=node, kind=annotation.kind, type_name=annotation.type_name, order=annotation.order
+    )
+    if annotation.keys:
+        message.keys.extend(map(encode_literal, annotation.keys))
+    for name, value in annotation.attributes.items():
+        message.attributes.add(name=name, value=encode_literal(value))
+
+
 def decode_annotation(
     message: manifest_pb2.NodeAnnotation, node_type: treedefs.NodeType, arity: int
 ) -> Annotation:
@@ -64,7 +71,7 @@ def decode_annotation(
         raise InvalidInput(f"{manifest_pb2.NodeKind.Name(kind)} does not fit that type of node")
     NAME_BYTES.check(len(type_name.encode()), "its type name")
 
-    key_count = 0 if node_type == treedefs.DICT or kind in _POSITIONAL_KINDS else arity
+    key_count = 0 if node_type == treedefs.DICT or kind == DEQUE else arity
     if len(message.keys) != key_count:
         raise InvalidInput(f"it has {len(message.keys)} keys where {key_count} are due")
     keys = tuple([as_key(decode_literal(key)) for key in message.keys])

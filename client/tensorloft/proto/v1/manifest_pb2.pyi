@@ -29,7 +29,7 @@ class _NodeKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     NODE_KIND_UNSPECIFIED: _NodeKind.ValueType  # 0
     NODE_KIND_DICT: _NodeKind.ValueType  # 1
-    """A dict, or a mapping of the user's class."""
+    """A dict whose keys are not all strings, or were not inserted in sorted order."""
     NODE_KIND_DEFAULT_DICT: _NodeKind.ValueType  # 2
     """The attribute "default_factory" names a built-in type, such as "list"."""
     NODE_KIND_COUNTER: _NodeKind.ValueType  # 3
@@ -43,9 +43,7 @@ class _NodeKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """
     NODE_KIND_NAMESPACE: _NodeKind.ValueType  # 7
     """An object that is a bag of attributes. The keys are strings."""
-    NODE_KIND_SEQUENCE: _NodeKind.ValueType  # 8
-    """A JAX node whose children have no names."""
-    NODE_KIND_DEQUE: _NodeKind.ValueType  # 9
+    NODE_KIND_DEQUE: _NodeKind.ValueType  # 8
     """The attribute "maxlen" is its bound."""
 
 class NodeKind(_NodeKind, metaclass=_NodeKindEnumTypeWrapper):
@@ -53,7 +51,7 @@ class NodeKind(_NodeKind, metaclass=_NodeKindEnumTypeWrapper):
 
 NODE_KIND_UNSPECIFIED: NodeKind.ValueType  # 0
 NODE_KIND_DICT: NodeKind.ValueType  # 1
-"""A dict, or a mapping of the user's class."""
+"""A dict whose keys are not all strings, or were not inserted in sorted order."""
 NODE_KIND_DEFAULT_DICT: NodeKind.ValueType  # 2
 """The attribute "default_factory" names a built-in type, such as "list"."""
 NODE_KIND_COUNTER: NodeKind.ValueType  # 3
@@ -67,9 +65,7 @@ The attributes are its static fields.
 """
 NODE_KIND_NAMESPACE: NodeKind.ValueType  # 7
 """An object that is a bag of attributes. The keys are strings."""
-NODE_KIND_SEQUENCE: NodeKind.ValueType  # 8
-"""A JAX node whose children have no names."""
-NODE_KIND_DEQUE: NodeKind.ValueType  # 9
+NODE_KIND_DEQUE: NodeKind.ValueType  # 8
 """The attribute "maxlen" is its bound."""
 global___NodeKind = NodeKind
 
@@ -132,11 +128,11 @@ class NodeAnnotation(google.protobuf.message.Message):
     """The node's position in `PyTreeDefProto.nodes`."""
     kind: global___NodeKind.ValueType
     type_name: builtins.str
-    """The name of the user's class, if it was one. A label only: nothing is looked up by it."""
+    """The class of a NAMED_TUPLE or RECORD. A label only: nothing is looked up by it."""
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Literal]:
         """The children's keys or field names, all different. A DICT node has its own, and the children
-        of a SEQUENCE or DEQUE are known by position.
+        of a DEQUE are known by position.
         """
 
     @property
