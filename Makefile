@@ -7,7 +7,7 @@ PYTHON ?= $(or $(shell for each in python3 python3.13 python3.12 python3.11 pyth
 
 BIN := $(abspath $(VENV))/bin
 UV := "$(BIN)/uv" --quiet
-PINNED := $(UV) pip install --require-hashes
+PINNED := $(UV) pip install --require-hashes --no-deps
 CODEGEN := .tools/codegen
 RELEASED_PROTOS := proto/released.binpb
 GROUPS := bootstrap test lint peers fuzz
@@ -29,14 +29,14 @@ install: $(VENV)/.tensorloft ## Set up the server and the `tensorloft` command i
 run: install ## Serve a demo.
 	@"$(BIN)/tensorloft" serve --demo $(ARGS)
 
-test: install $(VENV)/.test ## Run the tests; one that needs something missing says so and skips.
+test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests; one that needs something missing says so and skips.
 	"$(BIN)/pytest" $(ARGS)
 
 soak: install $(VENV)/.test ## Run the long and the multi-gigabyte tests.
 	"$(BIN)/pytest" -m soak --timeout 3600 $(ARGS)
 
 fuzz: install $(VENV)/.test $(VENV)/.fuzz ## Fuzz the parsers.
-	"$(BIN)/python" -m tests.fuzz $(ARGS)
+	"$(BIN)/python" -m fuzz $(ARGS)
 
 bench: peers ## Measure Tensorloft beside its peers.
 	"$(BIN)/python" -m benchmarks $(ARGS)
@@ -77,6 +77,7 @@ pins: $(VENV)/.bootstrap ## Bring requirements/ up to date with pyproject.toml; 
 	for group in $(GROUPS); do \
 		$(COMPILE) --generate-hashes -c "$(VENV)/all.txt" --group $$group \
 			-o requirements/$$group.txt || exit; done
+	$(COMPILE) --generate-hashes --group oracle --no-deps -o requirements/oracle.txt
 	$(COMPILE) --generate-hashes --group codegen $(ARGS) -o requirements/codegen.txt
 
 $(VENV)/.bootstrap: requirements/bootstrap.txt
@@ -85,7 +86,7 @@ $(VENV)/.bootstrap: requirements/bootstrap.txt
 	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --require-hashes -r $<
 	@touch $@
 
-$(addprefix $(VENV)/.,server test lint peers fuzz): $(VENV)/.%: requirements/%.txt $(VENV)/.bootstrap
+$(addprefix $(VENV)/.,server test oracle lint peers fuzz): $(VENV)/.%: requirements/%.txt $(VENV)/.bootstrap
 	@$(PINNED) --python "$(BIN)/python" -r $<
 	@touch $@
 

@@ -61,6 +61,9 @@ class Connection:
         if workspace:
             self._metadata += ((WORKSPACE_HEADER, quote(workspace, safe="", errors="replace")),)
         self._tls = _tls_credentials(credentials)
+        self._options: list[tuple[str, Any]] = [*_CHANNEL_OPTIONS]
+        if credentials.tls_name:
+            self._options.append(("grpc.ssl_target_name_override", credentials.tls_name))
         self._preferred = credentials.addresses[0]
         self._stubs: dict[object, Any] = {}
         self._closed = False
@@ -176,9 +179,9 @@ class Connection:
                 raise InvalidInput("this connection is closed; call tensorloft.connect() again")
             if address not in self._channels:
                 self._channels[address] = (
-                    grpc.secure_channel(address, self._tls, _CHANNEL_OPTIONS)
+                    grpc.secure_channel(address, self._tls, self._options)
                     if self._tls
-                    else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+                    else grpc.insecure_channel(address, self._options)
                 )
             return self._channels[address]
 
@@ -240,7 +243,12 @@ def _typed(error: grpc.RpcError, address: str) -> TensorloftError:
         return InvalidInput(f"the server at {address} lacks this call; upgrade it ({details})")
     if status == "INTERNAL" and "serializing" in details:
         return InvalidInput(f"a message to or from {address} is malformed ({details})")
+    if "handshake" in details.lower() or "verification" in details.lower():
+        return Unavailable(
+            f"cannot agree on TLS with {address}; check that it uses TLS, that its certificate "
+            f"has that name, and that the CA file vouches for it ({details})"
+        )
     return Unavailable(
-        f"cannot reach a Tensorloft server at {address}; check that it is running, and that this "
-        f"is its gRPC port ({details})"
+        f"cannot reach a Tensorloft server at {address}; check that it is running, that this is "
+        f"its gRPC port, and whether it needs grpcs:// ({details})"
     )

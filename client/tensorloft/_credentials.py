@@ -29,6 +29,8 @@ class Credentials:
     token: str | None = field(repr=False)
     tls: bool
     ca_file: Path | None
+    tls_name: str | None = None
+    """The name to expect on the certificate, if not the address's own."""
 
 
 def default_data_folder() -> Path:
@@ -69,6 +71,7 @@ def find_credentials(
     address: str | Sequence[str] | None,
     token: str | None,
     ca_file: str | os.PathLike[str] | None,
+    tls_name: str | None = None,
 ) -> Credentials:
     """Fill what is missing from the environment, a saved login, then a local server's file.
 
@@ -79,6 +82,7 @@ def find_credentials(
     token = unquoted(token) or unquoted(os.environ.get("TENSORLOFT_TOKEN"))
     token = re.sub(r"(?i)^bearer\s+", "", token)
     authority = os.fspath(ca_file or unquoted(os.environ.get("TENSORLOFT_CA_FILE")))
+    tls_name = trimmed(tls_name) or unquoted(os.environ.get("TENSORLOFT_TLS_NAME"))
     local_file = default_data_folder() / CONNECTION_FILE
     for path in login_file(), local_file:
         if where and token:
@@ -88,6 +92,7 @@ def find_credentials(
             where = where or saved["address"]
             token = token or trimmed(saved.get("token"))
             authority = authority or saved.get("ca_file") or ""
+            tls_name = tls_name or saved.get("tls_name")
     if not where:
         raise Unavailable(
             f"no server was found: {local_file} does not exist. Start one with `tensorloft serve`, "
@@ -97,7 +102,8 @@ def find_credentials(
         raise InvalidInput("the token has characters that no token has; copy it again")
     addresses, tls = parse_addresses(where)
     ca_path = Path(authority).expanduser() if authority else None
-    return Credentials(addresses, token or None, tls or ca_path is not None, ca_path)
+    tls = tls or bool(ca_path or tls_name)
+    return Credentials(addresses, token or None, tls, ca_path, tls_name or None)
 
 
 def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:

@@ -51,6 +51,7 @@ def connect(
     lane: str = "auto",
     *,
     ca_file: str | os.PathLike[str] | None = None,
+    tls_name: str | None = None,
     retry_s: float = 2.0,
 ) -> Loft:
     """Return a client. Nothing is sent until its first call.
@@ -65,10 +66,12 @@ def connect(
             them that works.
         ca_file: PEM certificates to trust instead of the system's; implies TLS. The default is
             `TENSORLOFT_CA_FILE`.
+        tls_name: The name to expect on the certificate, where the address is a tunnel or an IP
+            address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
         retry_s: How long a call keeps trying a server that is down or busy.
     """
     chosen = trimmed(
         os.environ.get("TENSORLOFT_WORKSPACE") if workspace is None else str(workspace)
     )
-    credentials = find_credentials(address, token, ca_file)
+    credentials = find_credentials(address, token, ca_file, tls_name)
     return Loft(Connection(credentials, chosen or None, retry_s), lane)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from tensorloft._settings import Settings
-from tensorloft_server import datafolder
+from tensorloft_server import datafolder, tls
 from tensorloft_server.domains import Domains
 from tensorloft_server.rpc.listener import RpcListener
 from tensorloft_server.runtime import Endpoints, Runtime
@@ -37,7 +37,7 @@ def running(settings: Settings) -> Iterator[Server]:
         blobs = open_blobs(settings.data, settings.blobs, settings.s3_public_url)
         catalog = open_catalog(settings.data, settings.database)
         resources.callback(catalog.close)
-        endpoints = Endpoints(settings, rpc.port, web.port)
+        endpoints = Endpoints(settings, rpc.port, web.port, tls.certified_name(settings))
         runtime = Runtime(settings, open_store(catalog, blobs), endpoints)
         listeners.callback(runtime.stopping.set)
         listeners.callback(runtime.readiness.drain)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from tensorloft._settings import Settings
-from tensorloft_server import datafolder, logs
+from tensorloft_server import datafolder, logs, tls
 from tensorloft_server.app import running
 from tensorloft_server.welcome import welcome
 
@@ -30,8 +30,8 @@ def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
             "http": endpoints.http,
             "token": server.admin_token,
         }
-        if settings.tls_cert:
-            connection["ca_file"] = str((settings.tls_ca or settings.tls_cert).resolve())
+        if endpoints.tls_name:
+            connection |= {"ca_file": str(tls.roots_file(settings)), "tls_name": endpoints.tls_name}
         with welcome(connection, settings, paths, demo) as greet:
             datafolder.announce(settings.data, connection)
             log.info("serving gRPC on %s and HTTP on %s", endpoints.address, endpoints.http)

@@ -23,6 +23,8 @@ class Endpoints:
     settings: Settings
     port: int
     http_port: int
+    tls_name: str | None = None
+    """With TLS, a name on the certificate, which the addresses below need not be."""
 
     @property
     def tls(self) -> bool:

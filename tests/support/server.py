@@ -75,7 +75,7 @@ class ServerProcess:
         return self.log_path.read_text(errors="replace")
 
     def connect(self, **options):
-        defaults = {"token": self.token, "ca_file": self.connection.get("ca_file")}
+        defaults = {name: self.connection.get(name) for name in ("token", "ca_file", "tls_name")}
         return tensorloft.connect(self.address, **{**defaults, **options})
 
     def cli(self, *arguments, workspace=None, check=True, input=None, env=None):
@@ -85,6 +85,7 @@ class ServerProcess:
             "TENSORLOFT_TOKEN": self.token,
             "TENSORLOFT_WORKSPACE": workspace or "",
             "TENSORLOFT_CA_FILE": self.connection.get("ca_file", ""),
+            "TENSORLOFT_TLS_NAME": self.connection.get("tls_name", ""),
         }
         done = subprocess.run(
             [*self.command, *map(str, arguments)],

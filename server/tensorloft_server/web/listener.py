@@ -6,7 +6,6 @@ Domain services block, so routes call them through `asyncio.to_thread`.
 import asyncio
 import logging
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -19,13 +18,12 @@ from aiohttp.typedefs import Handler
 from tensorloft._errors import (
     Conflict,
     InternalError,
-    InvalidInput,
     TensorloftError,
     Unavailable,
     wire_error,
 )
 from tensorloft._settings import Settings
-from tensorloft_server import logs, metrics
+from tensorloft_server import logs, metrics, tls
 from tensorloft_server.domains import Domains
 from tensorloft_server.runtime import join_address
 from tensorloft_server.web import auth, blobs, operations, proxy
@@ -107,7 +105,7 @@ class WebListener:
     """Binds when it is made, and answers from `start`."""
 
     def __init__(self, settings: Settings) -> None:
-        self._tls = _tls_context(settings)
+        self._tls = tls.server_context(settings)
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         try:
             self._socket = socket.create_server((settings.host, settings.http_port), family=family)
@@ -153,18 +151,3 @@ class WebListener:
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not (settings.tls_cert or settings.tls_key):
-        return None
-    if not (settings.tls_cert and settings.tls_key):
-        raise InvalidInput("TLS needs both --tls-cert and --tls-key")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except OSError as error:
-        raise InvalidInput(
-            f"--tls-cert and --tls-key are not a matching, unencrypted PEM pair ({error})"
-        ) from None
-    return context
