@@ -39,6 +39,8 @@ EVENT_RECORD_BYTES: Final = Limit("bytes of an event record", 256 * MIB)
 LOGGED_VALUE_BYTES: Final = Limit("bytes of one logged image, text or histogram", 12 * MIB)
 HPARAMS_BYTES: Final = Limit("bytes of a trial's hyperparameters", MIB)
 PROGRAM_OPS: Final = Limit("ops in a program", 10_000)
+BOARD_SOURCES: Final = Limit("experiments and trials that one board names", 1000)
+BOARD_FILTER_VALUES: Final = Limit("values in the filters of a list of boards", 1000)
 REQUEST_BYTES: Final = Limit("bytes of one gRPC request message", 16 * MIB)
 
 LIMITS: Final = tuple(value for value in list(globals().values()) if isinstance(value, Limit))

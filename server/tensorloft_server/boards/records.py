@@ -23,9 +23,9 @@ _ENDS: Final = {State.TERMINATING, State.TERMINATED}
 NEXT_STATES: Final[Mapping[State, Set[State]]] = {
     State.QUEUED: {State.STARTING, State.TERMINATED},
     State.PULLING: {State.STARTING, State.RUNNING, *_ENDS},
-    State.STARTING: {State.PULLING, State.RUNNING, *_ENDS},
-    # A board whose worker went with its server starts again, under the same address.
-    State.RUNNING: {State.STARTING, *_ENDS},
+    # A board whose worker went with its server queues again, under the same address.
+    State.STARTING: {State.QUEUED, State.PULLING, State.RUNNING, *_ENDS},
+    State.RUNNING: {State.QUEUED, State.PULLING, State.STARTING, *_ENDS},
     State.TERMINATING: {State.TERMINATED},
     State.TERMINATED: set(),
 }

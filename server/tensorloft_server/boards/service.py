@@ -1,17 +1,179 @@
 """The rules of boards."""
 
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Final
+from urllib.parse import urlencode
+
+from tensorloft._errors import NotFound, Unavailable
+from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.service import Access
+from tensorloft_server.boards import history, launch, ledger
+from tensorloft_server.boards.launch import Launch, Launcher
+from tensorloft_server.boards.listing import BoardFilter, Order, Search
+from tensorloft_server.boards.records import SHARED_POOL, Board, LogLine, State
+from tensorloft_server.boards.shares import Shares
+from tensorloft_server.boards.supervisor import Supervisor
+from tensorloft_server.boards.trust import Trust
+from tensorloft_server.boards.view import View
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime import Runtime
 
+_READY_WAIT_S: Final = 10
+_KILL_WAIT_S: Final = 5
+
 
 class Boards:
+    """A board in a workspace where the caller has no role is `NotFound`."""
+
     def __init__(self, runtime: Runtime, access: Access, runs: Runs, programs: Programs) -> None:
-        self._runtime = runtime
+        self._endpoints = runtime.endpoints
+        self._access = access
+        self._runs = runs
+        self._programs = programs
+        self._ledger = ledger.Ledger(runtime)
+        self._trust = Trust(runtime)
+        self._supervisor = Supervisor(runtime, self._ledger, self._trust)
+        self._launcher = Launcher(runtime.settings, runs, self._supervisor.pools)
+        self.pools = self._supervisor.pools
+        self.shares = Shares(runtime, access, self._ledger)
+        self.route = self._supervisor.route
+
+    may_manage = staticmethod(ledger.may_manage)
 
     def start(self) -> None:
         """Begin background work. Both listeners are up."""
+        self._supervisor.start()
 
     def stop(self) -> None:
-        """End background work. Both listeners are down."""
+        """End background work and this replica's workers. Both listeners are down."""
+        self._supervisor.stop()
+
+    def launch(self, caller: Caller, wanted: Launch, wait: bool = False) -> Board:
+        """Make a board in the call's workspace. For `wait`, see `get`."""
+        request_id = launch.check_request_id(wanted.request_id)
+        board, touched = self._launcher.draft(caller, wanted)
+        with self._ledger.change() as change:
+            if earlier := launch.launched_before(change, board, request_id):
+                board = earlier
+            else:
+                self._launcher.check_quota(change, board)
+                launch.insert(change, board, touched, request_id)
+                if board.pool == SHARED_POOL:
+                    board = self._supervisor.shared.admit(change, board)
+        if board.state is State.RUNNING:
+            return board
+        self._supervisor.wake()
+        return self.get(caller, board.id, wait=True) if wait else board
+
+    def get(self, caller: Caller, board_id: str, wait: bool = False) -> Board:
+        """With `wait`, give the board a few seconds to answer or to end."""
+        settled = State.RUNNING, State.TERMINATED
+        return self._await(caller, board_id, settled, _READY_WAIT_S if wait else 0)
+
+    def list(
+        self,
+        caller: Caller,
+        wanted: BoardFilter,
+        order: Order,
+        page_size: int = 0,
+        page_token: str = "",
+    ) -> tuple[builtins.list[Board], str]:
+        with self._ledger.read() as connection:
+            return Search(connection, caller, wanted).page(order, page_size, page_token)
+
+    def count(self, caller: Caller, wanted: BoardFilter) -> int:
+        with self._ledger.read() as connection:
+            return Search(connection, caller, wanted).count()
+
+    def slice(
+        self, caller: Caller, wanted: BoardFilter, order: Order, offset: int, limit: int | None
+    ) -> builtins.list[Board]:
+        """Page by position, for clients that must. Unlike `list`, it slows as records gather."""
+        with self._ledger.read() as connection:
+            return Search(connection, caller, wanted).slice(order, offset, limit)
+
+    def kill(self, caller: Caller, board_id: str) -> Board:
+        with self._ledger.change() as change:
+            board = ledger.managed(change.connection, caller, board_id)
+            if board.live:
+                board = change.end(board, f"killed by {caller.username}")
+        if board.state is State.TERMINATING:
+            self._supervisor.wake()
+            with suppress(Unavailable):  # The kill stands, whether or not we see it through.
+                return self._await(caller, board.id, [State.TERMINATED], _KILL_WAIT_S)
+        return board
+
+    def set_priority(self, caller: Caller, board_id: str, priority: int) -> Board:
+        with self._ledger.change() as change:
+            board = ledger.require_live(ledger.managed(change.connection, caller, board_id))
+            if launch.check_priority(priority) != board.priority:
+                change.note(board, f"{caller.username} set the priority to {priority}")
+            return change.update(board, priority=priority)
+
+    def logs(
+        self,
+        caller: Caller,
+        board_id: str,
+        follow: bool = False,
+        tail: int = 0,
+        after_id: int = 0,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> Iterator[builtins.list[LogLine]]:
+        """Yield batches of lines. With `follow`, block for more while the board is not over and
+        `wanted()` is true."""
+        board = self.get(caller, board_id)
+        allowed = self._while_allowed(caller, board.workspace_id, wanted)
+        return history.log_lines(self._ledger, board.id, follow, tail, after_id, allowed)
+
+    def watch(
+        self,
+        caller: Caller,
+        board_id: str = "",
+        cursor: str = "",
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> Iterator[tuple[Sequence[Board], str]]:
+        """Yield the live boards and then each change of state, each batch with its cursor."""
+        board = self.get(caller, board_id) if board_id else None
+        workspace_id = board.workspace_id if board else caller.require(Role.VIEWER)
+        allowed = self._while_allowed(caller, workspace_id, wanted)
+        only = board.id if board else None
+        return history.changes(self._ledger, workspace_id, only, cursor, allowed)
+
+    def login_link(self, caller: Caller, board_id: str) -> str:
+        path = self.get(caller, board_id).service_address
+        query = urlencode({"code": self._access.login_code(caller), "next": path}, safe="/")
+        return f"{self._endpoints.public_http}/login/once?{query}"
+
+    def view(self, credential: str | None) -> View:
+        """Return what the holder of a board's credential may read."""
+        board = self._ledger.find(self._trust.board_id(credential))
+        if board is None or not board.live:
+            raise NotFound("the board has ended; launch a new one")
+        trials = self._runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
+        return View(board, trials, (self._runs.source, self._programs.source))
+
+    def _await(
+        self, caller: Caller, board_id: str, states: Sequence[State], timeout_s: float
+    ) -> Board:
+        for _ in self._ledger.turns(timeout_s):
+            with self._ledger.read() as connection:
+                board = ledger.visible(connection, caller, board_id)
+            if board.state in states or not timeout_s:
+                break
+        return board
+
+    def _while_allowed(
+        self, caller: Caller, workspace_id: int, wanted: Callable[[], bool]
+    ) -> Callable[[], bool]:
+        """A stream can outlast its caller's role, so that is checked again as it goes."""
+
+        def allowed() -> bool:
+            self._access.caller_for(caller.user_id).require(Role.VIEWER, workspace_id)
+            return wanted()
+
+        return allowed

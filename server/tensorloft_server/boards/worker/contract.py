@@ -1,6 +1,5 @@
 """What the server tells a worker when it starts it, and with each request."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,13 +9,16 @@ MODULE: Final = "tensorloft_server.boards.worker"
 CONFIG_VARIABLE: Final = "TENSORLOFT_WORKER"
 SECRET_HEADER: Final = "Tensorloft-Worker-Secret"
 TICKET_HEADER: Final = "Tensorloft-Ticket"
+REFUSED_STATUS: Final = 401
+"""The answer to a request without the secret. TensorBoard itself never gives it."""
+LONGEST_LINE_BYTES: Final = 64 << 10
 READY_LINE: Final = "TensorBoard is ready on port "
 """Printed, with the port, once the worker answers. It does not listen before that."""
 
 
 class _Json:
-    def to_json(self: "WorkerConfig | Ticket") -> str:  # type: ignore[misc]
-        return json.dumps(dataclasses.asdict(self))
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
 
     @classmethod
     def from_json(cls, text: str) -> Self:

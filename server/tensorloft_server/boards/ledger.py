@@ -1,0 +1,177 @@
+"""Reading records, changing them together with their logs, and waiting for changes."""
+
+import json
+import math
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from tensorloft._errors import Conflict, NotFound, PermissionDenied, Unavailable
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.tables import users
+from tensorloft_server.boards.records import NEXT_STATES, SHARED_POOL, Board, State
+from tensorloft_server.boards.tables import board_log, boards
+from tensorloft_server.runtime import Runtime
+from tensorloft_server.storage.schema import now_us
+
+RECORDS: Final = sa.select(boards, users.c.name.label("username"), users.c.display_name).join(users)
+_BY_ID: Final = RECORDS.where(boards.c.id == sa.bindparam("id"))
+_UUID: Final = re.compile(r"[0-9a-f-]{36}")
+_POLL_S: Final = 0.25
+"""How soon a change made by another replica is noticed."""
+_LINE_CHARACTERS: Final = 2000
+_LARGEST_IDLE_SLACK_US: Final = 10_000_000
+
+
+def decode(row: sa.Row[Any]) -> Board:
+    """Return the board in a row of `RECORDS`."""
+    fields = row._asdict()
+    del fields["request_id"]
+    for name in "experiment_ids", "trial_ids", "arguments":
+        fields[name] = tuple(json.loads(fields.pop(f"{name}_json")))
+    fields["state"] = State(fields["state"])
+    return Board(**fields)
+
+
+def find(connection: sa.Connection, board_id: str) -> Board | None:
+    board_id = board_id.strip().lower()
+    row = _UUID.fullmatch(board_id) and connection.execute(_BY_ID, {"id": board_id}).first()
+    return decode(row) if row else None
+
+
+def visible(connection: sa.Connection, caller: Caller, board_id: str) -> Board:
+    """Return a board in whose workspace the caller has a role, or raise `NotFound`."""
+    board = find(connection, board_id)
+    if board is None or not caller.has(Role.VIEWER, board.workspace_id):
+        raise NotFound(f"tensorboard {board_id[:80]!r} not found; see `tensorloft board list`")
+    return board
+
+
+def may_manage(caller: Caller, board: Board) -> bool:
+    return caller.user_id == board.user_id or caller.has(Role.ADMIN, board.workspace_id)
+
+
+def managed(connection: sa.Connection, caller: Caller, board_id: str) -> Board:
+    """Return a board that the caller may kill, share or move in its queue."""
+    board = visible(connection, caller, board_id)
+    if not may_manage(caller, board):
+        raise PermissionDenied(
+            f"board {board.id} belongs to {board.username}; ask them, or an admin of its workspace"
+        )
+    return board
+
+
+def require_live(board: Board) -> Board:
+    if not board.live:
+        raise Conflict(f"board {board.id} has ended ({board.exit_status}); launch a new one")
+    return board
+
+
+def idle_deadline_us(board: Board) -> int | None:
+    """Return when a board that is used now becomes idle.
+
+    The slack lets most requests leave the deadline as it is, and so write nothing.
+    """
+    timeout_us = board.idle_timeout_us
+    slack_us = min(timeout_us // 10, _LARGEST_IDLE_SLACK_US)
+    return now_us() + timeout_us + slack_us if timeout_us else None
+
+
+class Change:
+    """One transaction on boards, while no replica has another."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self.connection = connection
+
+    def current(self, seen: Board) -> Board | None:
+        """Return the present record, if what was decided from `seen` still holds for it."""
+        board = find(self.connection, seen.id)
+        same = board and (board.state, board.replica_id) == (seen.state, seen.replica_id)
+        return board if same else None
+
+    def update(self, board: Board, **values: Any) -> Board:
+        self.connection.execute(boards.update().where(boards.c.id == board.id), values)
+        return replace(board, **values)
+
+    def advance(
+        self, board: Board, state: State, text: str, level: str = "INFO", **values: Any
+    ) -> Board:
+        """Move a board to `state`, and say why in its log."""
+        assert state in NEXT_STATES[board.state], f"{board.state.name} to {state.name}"
+        idle_at_us = idle_deadline_us(board) if state is State.RUNNING else None
+        if state is State.TERMINATED:
+            values.update(ended_us=now_us(), replica_id=None, worker_address="")
+        self.note(board, text, level, state=state)
+        return self.update(board, state=state, idle_at_us=idle_at_us, **values)
+
+    def end(self, board: Board, exit_status: str, level: str = "INFO") -> Board:
+        """End a live board: at once, unless it has a worker to be removed first."""
+        exit_status = _storable(exit_status)
+        has_worker = board.pool != SHARED_POOL and board.state is not State.QUEUED
+        state = State.TERMINATING if has_worker else State.TERMINATED
+        return self.advance(board, state, exit_status, level, exit_status=exit_status)
+
+    def note(
+        self,
+        board: Board,
+        text: str,
+        level: str = "INFO",
+        source: str = "server",
+        state: State | None = None,
+    ) -> None:
+        line = {"level": level, "source": source, "text": _storable(text), "state": state}
+        self.connection.execute(
+            board_log.insert(), {"board_id": board.id, "time_us": now_us(), **line}
+        )
+
+
+class Ledger:
+    def __init__(self, runtime: Runtime) -> None:
+        self._catalog = runtime.catalog
+        self._stopping = runtime.stopping
+        self._changed = threading.Condition()
+        self._changes = 0
+        self.read = self._catalog.read
+
+    def find(self, board_id: str) -> Board | None:
+        with self.read() as connection:
+            return find(connection, board_id)
+
+    def where(self, *conditions: sa.ColumnElement[bool]) -> list[Board]:
+        with self.read() as connection:
+            return [decode(row) for row in connection.execute(RECORDS.where(*conditions))]
+
+    @contextmanager
+    def change(self) -> Iterator[Change]:
+        # One lock keeps quotas and queues exact, and makes log lines appear in the order of their
+        # ids, which is what lets a reader resume from the last id that it saw.
+        with self._catalog.write() as connection:
+            self._catalog.lock(connection, "boards")
+            yield Change(connection)
+        with self._changed:
+            self._changes += 1
+            self._changed.notify_all()
+
+    def turns(self, timeout_s: float = math.inf) -> Iterator[None]:
+        """Yield at once, and again whenever a record may have changed, until the time is up."""
+        deadline = time.monotonic() + timeout_s
+        while True:
+            seen = self._changes
+            yield
+            if self._stopping.is_set():
+                raise Unavailable("the server is stopping; try again")
+            if time.monotonic() >= deadline:
+                return
+            with self._changed:
+                if self._changes == seen:
+                    self._changed.wait(_POLL_S)
+
+
+def _storable(text: str) -> str:
+    return text[:_LINE_CHARACTERS].replace("\0", "\\x00").encode(errors="replace").decode()

@@ -1,0 +1,240 @@
+"""Driving each board that has a worker of its own to the state that its record asks for.
+
+Every turn starts from the database and from what the pool observes, so a turn can be cut off
+anywhere. One replica at a time holds a board's lease; any replica takes one that has run out.
+"""
+
+import logging
+import math
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._errors import TensorloftError, Unavailable
+from tensorloft_server.boards.ledger import Change, Ledger
+from tensorloft_server.boards.pools.base import Phase, Pool, WorkerSpec, WorkerStatus
+from tensorloft_server.boards.records import Board, State
+from tensorloft_server.boards.tables import board_log, boards
+from tensorloft_server.boards.trust import Trust
+from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.storage.schema import now_us
+
+log = logging.getLogger(__name__)
+
+_TURN_S: Final = 1.0
+_SWEEP_S: Final = 30.0
+"""How often a replica that holds no board asks its pool for orphans."""
+_LOG_LINES: Final = 10_000
+"""A worker's output is dropped once its board's log is this long."""
+_PLACED: Final = (State.PULLING, State.STARTING, State.RUNNING, State.TERMINATING)
+_STATE_OF: Final = {
+    Phase.PULLING: State.PULLING,
+    Phase.STARTING: State.STARTING,
+    Phase.READY: State.RUNNING,
+}
+_WORDS_FOR: Final = {
+    State.PULLING: "pulling the image",
+    State.STARTING: "waiting for the worker",
+    State.RUNNING: "ready",
+}
+
+
+@dataclass
+class _Wait:
+    """A worker that does not answer yet, and the last reason that was logged for it."""
+
+    since: float = field(default_factory=time.monotonic)
+    detail: str = ""
+
+
+class Reconciler:
+    def __init__(self, runtime: Runtime, ledger: Ledger, trust: Trust, pool: Pool) -> None:
+        self.pool = pool
+        self._ledger = ledger
+        self._trust = trust
+        self._replica_id = runtime.replica_id
+        self._lease_us = round(runtime.settings.board_lease_s * 1e6)
+        self._start_timeout_s = runtime.settings.board_start_timeout_s
+        interval_s = min(_TURN_S, runtime.settings.board_lease_s / 5)
+        self._turns = Periodic(f"the {pool.name} pool", interval_s, self._turn)
+        self._waits: dict[str, _Wait] = {}
+        self._swept_at = -math.inf
+
+    def start(self) -> None:
+        self._turns.start()
+        self._turns.wake()
+
+    def wake(self) -> None:
+        self._turns.wake()
+
+    def stop(self) -> None:
+        self._turns.stop()
+        self.pool.close()
+
+    def _turn(self) -> None:
+        present = self._present()
+        self._renew([board for board in present if board.replica_id == self._replica_id])
+        if self._claim(present) or self._sweep_is_due(present):
+            # A record names its worker before that is started. With the pool read first, a worker
+            # that no record names is therefore an orphan, and not another replica's newest.
+            workers = self.pool.observe()
+            present = self._present()
+            self._swept_at = time.monotonic()
+            named = {board.worker_id for board in present}
+            self._waits = {key: wait for key, wait in self._waits.items() if key in named}
+            for orphan in workers.keys() - named:
+                self.pool.stop(orphan)
+            for board in present:
+                if board.replica_id == self._replica_id:
+                    self._drive(board, workers)
+
+    def _present(self) -> list[Board]:
+        unfinished = boards.c.state.in_([State.QUEUED, *_PLACED])
+        return self._ledger.where(boards.c.pool == self.pool.name, unfinished)
+
+    def _sweep_is_due(self, present: Sequence[Board]) -> bool:
+        return (
+            self.pool.local  # Asking costs nothing.
+            or any(board.replica_id == self._replica_id for board in present)
+            or time.monotonic() - self._swept_at > _SWEEP_S
+        )
+
+    def _renew(self, held: Sequence[Board]) -> None:
+        if any(board.lease_until_us - now_us() < self._lease_us * 2 / 3 for board in held):
+            ours = boards.c.id.in_([board.id for board in held])
+            renewal = boards.update().where(ours, boards.c.replica_id == self._replica_id)
+            with self._ledger.change() as change:
+                change.connection.execute(renewal, {"lease_until_us": now_us() + self._lease_us})
+
+    def _claim(self, present: Sequence[Board]) -> bool:
+        """Take what no replica holds, as far as there is room. Return whether any was taken."""
+        free = [
+            board
+            for board in present
+            if board.replica_id != self._replica_id and board.lease_until_us < now_us()
+        ]
+        free.sort(key=lambda board: (board.state is State.QUEUED, board.priority, board.started_us))
+        with self._ledger.read() as connection:
+            full = bool(free) and self._is_full(connection)
+        taken = False
+        for seen in free:
+            if full and seen.state is State.QUEUED:
+                break
+            with self._ledger.change() as change:
+                board = change.current(seen)
+                if board and board.lease_until_us < now_us():
+                    taken |= self._take(change, board)
+                full = self._is_full(change.connection)
+        return taken
+
+    def _is_full(self, connection: sa.Connection) -> bool:
+        placed = sa.select(sa.func.count()).where(
+            boards.c.pool == self.pool.name, boards.c.state.in_(_PLACED)
+        )
+        if self.pool.local:
+            placed = placed.where(boards.c.replica_id == self._replica_id)
+        return (connection.scalar(placed) or 0) >= self.pool.capacity
+
+    def _take(self, change: Change, board: Board) -> bool:
+        lease = {"replica_id": self._replica_id, "lease_until_us": now_us() + self._lease_us}
+        if board.state is State.TERMINATING or (board.worker_id and not self.pool.local):
+            change.update(board, **lease)
+            return True
+        if board.state is not State.QUEUED:
+            lost = {"worker_id": "", "worker_place": "", "worker_address": "", "replica_id": None}
+            text = "its worker went with the server that ran it; waiting for a new one"
+            board = change.advance(board, State.QUEUED, text, "WARNING", **lost)
+        if self._is_full(change.connection):
+            return False
+        change.advance(board, State.STARTING, "given a place in the pool", **lease)
+        return True
+
+    def _drive(self, board: Board, workers: Mapping[str, WorkerStatus]) -> None:
+        status = workers.get(board.worker_id)
+        if status:
+            self._store_output(board)
+        if board.state is State.TERMINATING:
+            self._remove(board)
+        elif status is None and board.state is State.STARTING and not board.worker_place:
+            self._start_worker(board)
+        elif status is None:
+            self._fail(board, f"its worker, {board.worker_place}, has disappeared")
+        elif status.phase is Phase.FAILED:
+            self._fail(board, status.detail)
+        else:
+            self._report(board, status)
+
+    def _start_worker(self, seen: Board) -> None:
+        # A new id each time: a start that seemed to fail may yet leave a worker, now an orphan.
+        worker_id = str(uuid.uuid4())
+        wait = self._waits[worker_id] = self._waits.get(seen.worker_id) or _Wait()
+        config, fingerprint = self._trust.new_worker(worker_id, seen.arguments)
+        with self._ledger.change() as change:
+            if not (board := change.current(seen)):
+                return
+            board = change.update(board, worker_id=worker_id, worker_fingerprint=fingerprint)
+        try:
+            self.pool.start(WorkerSpec(worker_id, board.id, config))
+        except Unavailable as error:
+            self._keep_waiting(board, wait, str(error))
+        except TensorloftError as error:
+            self._fail(board, str(error))
+
+    def _report(self, seen: Board, status: WorkerStatus) -> None:
+        state = _STATE_OF[status.phase]
+        found = {"worker_place": status.place, "worker_address": status.address}
+        board: Board | None = seen
+        if state is not seen.state or any(getattr(seen, key) != found[key] for key in found):
+            with self._ledger.change() as change:
+                if board := change.current(seen):
+                    if status.place != board.worker_place:
+                        change.note(board, f"the worker is {status.place}")
+                    board = change.update(board, **found)
+                    if state is not board.state:
+                        board = change.advance(board, state, _WORDS_FOR[state])
+        if state is State.RUNNING:
+            self._waits.pop(seen.worker_id, None)
+        elif board:
+            wait = self._waits.setdefault(board.worker_id, _Wait())
+            self._keep_waiting(board, wait, status.detail)
+
+    def _keep_waiting(self, board: Board, wait: _Wait, detail: str) -> None:
+        if time.monotonic() - wait.since > self._start_timeout_s:
+            cause = f"the worker did not answer within {self._start_timeout_s:g} s"
+            self._fail(board, f"{cause}: {detail}" if detail else cause)
+        elif detail and detail != wait.detail:
+            with self._ledger.change() as change:
+                change.note(board, detail, "WARNING")
+            wait.detail = detail
+
+    def _fail(self, seen: Board, cause: str) -> None:
+        log.warning("board %s crashed: %s", seen.id, cause)
+        with self._ledger.change() as change:
+            if not (board := change.current(seen)):
+                return
+            board = change.end(board, f"crashed: {cause}", "ERROR")
+        self._remove(board)
+
+    def _remove(self, seen: Board) -> None:
+        if seen.worker_id:
+            self.pool.stop(seen.worker_id)
+        with self._ledger.change() as change:
+            if board := change.current(seen):
+                change.advance(board, State.TERMINATED, "the worker has been removed")
+        self.wake()  # Its place is free.
+
+    def _store_output(self, board: Board) -> None:
+        if lines := self.pool.output(board.worker_id):
+            stored = sa.select(sa.func.count()).where(board_log.c.board_id == board.id)
+            with self._ledger.change() as change:
+                room = max(_LOG_LINES - (change.connection.scalar(stored) or 0), 0)
+                for line in lines[:room]:
+                    level = line.partition(":")[0]
+                    known = level if level in ("WARNING", "ERROR") else "INFO"
+                    change.note(board, line.removeprefix(f"{known}: "), known, "worker")
+                if 0 < room <= len(lines):
+                    change.note(board, "the log is full; the worker's output is no longer kept")

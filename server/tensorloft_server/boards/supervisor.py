@@ -1,0 +1,108 @@
+"""The live side of boards on this replica: its pools, idleness, and the way to each worker."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Final
+
+from tensorloft._errors import StorageFull, TensorloftError
+from tensorloft_server.boards.ledger import Ledger, idle_deadline_us
+from tensorloft_server.boards.pools.registry import dedicated_pools
+from tensorloft_server.boards.pools.shared import SharedPool
+from tensorloft_server.boards.reconciler import Reconciler
+from tensorloft_server.boards.records import SHARED_POOL, Board, State
+from tensorloft_server.boards.tables import boards
+from tensorloft_server.boards.trust import Trust
+from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.storage.schema import now_us
+
+log = logging.getLogger(__name__)
+
+_IDLE_TURN_S: Final = 1.0
+_REPLICA_FILE: Final = "replica-id"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to send one request to a board's worker."""
+
+    address: str
+    fingerprint: bytes | None
+    """With TLS, the SHA-256 of the only certificate to accept."""
+    headers: Mapping[str, str] = field(repr=False)
+
+
+class Supervisor:
+    def __init__(self, runtime: Runtime, ledger: Ledger, trust: Trust) -> None:
+        self._runtime = runtime
+        self._ledger = ledger
+        self._trust = trust
+        self.shared = SharedPool(runtime, ledger, trust)
+        self._reconcilers = {
+            pool.name: Reconciler(runtime, ledger, trust, pool)
+            for pool in dedicated_pools(runtime, self.wake)
+        }
+        self.pools = (SHARED_POOL, *self._reconcilers)
+        self._idleness = Periodic("ending idle boards", _IDLE_TURN_S, self._end_idle_boards)
+
+    def start(self) -> None:
+        # The data folder has one server at a time, so the last one to use it is certainly gone,
+        # and its boards need not wait for their leases to run out.
+        marker = self._runtime.settings.data / _REPLICA_FILE
+        with suppress(OSError, ValueError):
+            self._release(marker.read_text(encoding="ascii").strip("\0"))
+        with suppress(OSError):
+            marker.write_text(self._runtime.replica_id, encoding="ascii")
+        for part in self.shared, self._idleness, *self._reconcilers.values():
+            part.start()
+
+    def stop(self) -> None:
+        for part in self.shared, self._idleness, *self._reconcilers.values():
+            part.stop()
+        self._release(self._runtime.replica_id)
+
+    def wake(self) -> None:
+        for reconciler in self._reconcilers.values():
+            reconciler.wake()
+
+    def route(self, board: Board) -> Route | None:
+        """Count a request as use of the board, and return its way, or None if there is none yet."""
+        if board.state is not State.RUNNING:
+            return None
+        self._touch(board)
+        endpoints = self._runtime.endpoints
+        if board.pool == SHARED_POOL:
+            if not (worker := self.shared.worker()):
+                return None
+            headers = self._trust.headers(worker.id, board.id, endpoints.address)
+            return Route(worker.address, worker.fingerprint, headers)
+        reconciler = self._reconcilers.get(board.pool)
+        ours = reconciler and reconciler.pool.local and board.replica_id == self._runtime.replica_id
+        provider = endpoints.address if ours else endpoints.peer_address
+        headers = self._trust.headers(board.worker_id, board.id, provider)
+        return Route(board.worker_address, board.worker_fingerprint, headers)
+
+    def _touch(self, seen: Board) -> None:
+        if seen.idle_at_us is not None and seen.idle_at_us - now_us() < seen.idle_timeout_us:
+            with suppress(StorageFull), self._ledger.change() as change:
+                if board := change.current(seen):
+                    change.update(board, idle_at_us=idle_deadline_us(board))
+
+    def _end_idle_boards(self) -> None:
+        if idle := self._ledger.where(boards.c.idle_at_us < now_us()):
+            with self._ledger.change() as change:
+                for board in filter(None, map(change.current, idle)):
+                    if board.idle_at_us is not None and board.idle_at_us < now_us():
+                        change.end(board, f"idle: no request for {board.idle_timeout_s:g} s")
+            self.wake()
+
+    def _release(self, replica_id: str) -> None:
+        """Let any replica take that one's boards now. If this fails, their leases run out."""
+        held = boards.c.state.in_(set(State) - {State.TERMINATED}), boards.c.pool != SHARED_POOL
+        theirs = boards.update().where(*held, boards.c.replica_id == replica_id)
+        try:
+            with self._ledger.change() as change:
+                change.connection.execute(theirs, {"lease_until_us": 0})
+        except TensorloftError as error:
+            log.warning("could not hand over boards: %s", error)
