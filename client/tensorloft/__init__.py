@@ -29,6 +29,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
 _HOMES = {
     "Batch": "programs._questions",
+    "Boards": "_boards.client",
     "DLPackTensor": "_tensors.dlpack",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_trees.callbacks",
@@ -40,6 +41,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from tensorloft._boards.client import Boards
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorRow, TensorTable
     from tensorloft._loft import Loft, connect
@@ -62,6 +64,7 @@ else:
 
 __all__ = [
     "AlreadyExists",
+    "Boards",
     "Conflict",
     "CorruptData",
     "DLPackTensor",

@@ -34,6 +34,8 @@ def log_lines(
         with ledger.read() as connection:
             skipped = lines.order_by(board_log.c.id.desc()).offset(tail).limit(1)
             after_id = max(after_id, connection.scalar(skipped) or 0)
+    if follow:
+        yield []  # The caller learns that the stream is open, even if there is nothing new.
     for _ in ledger.turns():
         while True:
             with ledger.read() as connection:
