@@ -2,7 +2,10 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from typing import Any, Final
+
+import sqlalchemy as sa
 
 from tensorloft._errors import InvalidInput
 
@@ -32,6 +35,17 @@ def after_key(token: str, *kinds: type[int] | type[str]) -> tuple[Any, ...] | No
     except (ValueError, TypeError, RecursionError):
         pass
     raise InvalidInput("page_token is not from this listing; start again without one")
+
+
+def page_by_id(
+    connection: sa.Connection, query: sa.Select[Any], key: sa.Column[int], size: int, token: str
+) -> tuple[Sequence[sa.Row[Any]], str]:
+    """Return one page of `query` in the order of `key`, and the next page's token or ""."""
+    most = page_size(size)
+    if after := after_key(token, int):
+        query = query.where(key > sa.literal(after[0], sa.BigInteger))
+    rows = connection.execute(query.order_by(key).limit(most + 1)).all()
+    return rows[:most], page_token(rows[most - 1]._mapping[key]) if len(rows) > most else ""
 
 
 def _storable(part: int | str) -> bool:

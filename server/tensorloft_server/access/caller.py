@@ -27,6 +27,8 @@ class Caller:
     """By workspace id."""
     workspace_id: int
     """The workspace that the call acts on. The caller may have no role in it: use `require`."""
+    token_id: int | None = None
+    """The token that the call came with."""
 
     def has(self, role: Role, workspace_id: int | None = None) -> bool:
         chosen = self.workspace_id if workspace_id is None else workspace_id

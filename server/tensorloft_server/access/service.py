@@ -1,64 +1,206 @@
-"""The rules of access."""
+"""Getting in: the first admin, logins, and the check on every call."""
 
-import hashlib
 import secrets
+from dataclasses import dataclass, field
+from typing import Final
+from urllib.parse import urlencode
 
 import sqlalchemy as sa
 
-from tensorloft._errors import AlreadyExists, NotFound, Unauthenticated
-from tensorloft._limits import check_name
-from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller
-from tensorloft_server.access.tables import tokens, users, workspaces
+from tensorloft._access.secrets import read_secret
+from tensorloft._errors import InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
+from tensorloft_server.access.names import folded
+from tensorloft_server.access.passwords import Passwords, prehash
+from tensorloft_server.access.tables import (
+    TokenKind,
+    login_codes,
+    members,
+    tokens,
+    users,
+    workspaces,
+)
+from tensorloft_server.access.tokens import Tokens, digest, issue, unexpired
+from tensorloft_server.access.users import FIRST_ADMIN_ID, User, Users, as_user, new_user, user_row
+from tensorloft_server.access.workspaces import (
+    Workspaces,
+    new_workspace,
+    unknown_workspace,
+    workspace_key,
+)
 from tensorloft_server.runtime import Runtime
+from tensorloft_server.storage.schema import now_us
+
+_CODE_LIFETIME_US: Final = 30 * 60 * 10**6
+# Run on every call, so it is one statement, built once. It gives a row for each role.
+_CALLER: Final = (
+    sa.select(
+        users.c.id,
+        users.c.name,
+        users.c.display_name,
+        users.c.is_admin,
+        tokens.c.id.label("token_id"),
+        tokens.c.expires_us,
+        members.c.workspace_id,
+        members.c.role,
+        sa.select(workspaces.c.id)
+        .where(
+            (workspaces.c.id == sa.bindparam("wanted_id"))
+            | (workspaces.c.folded_name == sa.bindparam("wanted_name"))
+        )
+        .scalar_subquery()
+        .label("chosen_id"),
+    )
+    .select_from(tokens.join(users).outerjoin(members))
+    .where(tokens.c.digest == sa.bindparam("digest"), users.c.active)
+)
+
+
+@dataclass(frozen=True)
+class Login:
+    user: User
+    token: str = field(repr=False)
+    expires_us: int | None
 
 
 class Access:
+    """Nothing is cached, so a revoked token or role is refused at once by every replica."""
+
     def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._catalog = runtime.catalog
+        self._passwords = Passwords(self._catalog)
+        self.login_lifetime_s = runtime.settings.login_days * 86_400
+        self.users = Users(self._catalog, self._passwords)
+        self.tokens = Tokens(self._catalog)
+        self.workspaces = Workspaces(self._catalog)
 
     def bootstrap(self, saved_token: str | None) -> str:
-        """Make workspace 1 and the first admin if need be, and return a token of an admin."""
+        """Make workspace 1 and the first admin if need be, and return a token of that admin."""
+        first_password = self._first_password_hash()
         with self._catalog.write() as connection:
             self._catalog.lock(connection, "bootstrap")
-            if not connection.scalar(sa.select(users.c.id)):
-                connection.execute(workspaces.insert().values(name="default"))
+            if not connection.scalar(sa.select(users.c.id).limit(1)):
+                # PostgreSQL's counters outlive a failed first start, so the ids are put right.
+                for table, values in (
+                    (workspaces, new_workspace("default")),
+                    (users, new_user("admin", is_admin=True)),
+                ):
+                    connection.execute(table.insert().values(values))
+                    connection.execute(table.update().values(id=1))
+            if first_password:
+                unset = users.c.id == FIRST_ADMIN_ID, users.c.password_hash.is_(None)
                 connection.execute(
-                    users.insert().values(name="admin", display_name="", is_admin=True)
+                    users.update().where(*unset).values(password_hash=first_password)
                 )
-            known = sa.select(tokens.c.id).where(tokens.c.digest == _digest(saved_token or ""))
-            if saved_token and connection.scalar(known):
+            known = sa.select(tokens.c.user_id).where(
+                tokens.c.digest == digest(saved_token or ""), unexpired()
+            )
+            if saved_token and connection.scalar(known) == FIRST_ADMIN_ID:
                 return saved_token
-            token = f"tl_{secrets.token_urlsafe(32)}"
-            connection.execute(tokens.insert().values(user_id=1, digest=_digest(token)))
-            return token
+            where = f"connection.json of {self._runtime.endpoints.peer_address}"
+            return issue(connection, FIRST_ADMIN_ID, TokenKind.SERVER, where, None).secret
 
     def authenticate(self, token: str | None, workspace: str | None = None) -> Caller:
         """Return who holds `token`, acting on the workspace with that name or id."""
         if not token:
             raise Unauthenticated("no token was sent; run `tensorloft login`")
+        wanted_id, name = workspace_key(workspace) if workspace else (DEFAULT_WORKSPACE_ID, None)
         with self._catalog.read() as connection:
-            user = connection.execute(
-                sa.select(users).join(tokens).where(tokens.c.digest == _digest(token))
-            ).first()
-            if user is None:
-                raise Unauthenticated("the token is not valid; run `tensorloft login`")
-            workspace_id: int | None = DEFAULT_WORKSPACE_ID
-            if workspace:
-                named = sa.select(workspaces.c.id).where(workspaces.c.name == workspace)
-                workspace_id = connection.scalar(named)
-        if workspace_id is None:
-            raise NotFound(f"workspace {workspace!r} not found")
-        return Caller(user.id, user.name, user.display_name, user.is_admin, {}, workspace_id)
+            rows = connection.execute(
+                _CALLER, {"digest": digest(token), "wanted_id": wanted_id, "wanted_name": name}
+            ).all()
+        if not rows:
+            raise Unauthenticated("the token is wrong or was revoked; run `tensorloft login`")
+        user_id, username, display_name, is_admin, token_id, expires_us, _, _, chosen_id = rows[0]
+        if expires_us is not None and expires_us <= now_us():
+            raise Unauthenticated("the token has expired; run `tensorloft login`")
+        if chosen_id is None:
+            raise unknown_workspace(workspace or "")
+        roles = {row.workspace_id: Role(row.role) for row in rows if row.role}
+        return Caller(user_id, username, display_name, is_admin, roles, chosen_id, token_id)
 
-    def create_workspace(self, caller: Caller, name: str) -> int:
-        caller.require_admin()
-        insert = self._catalog.insert(workspaces).values(name=check_name(name, "workspace"))
+    def login(self, username: str, password: str, origin: str, prehashed: bool = False) -> Login:
+        """Trade a password for a token, which is described as `origin`.
+
+        Raises `QuotaExceeded` while the name must wait after failures.
+        """
+        name = folded(username, "user")
+        with self._catalog.read() as connection:
+            row = user_row(connection, username)
+        stored_hash = row.password_hash if row else None
+        presented = password if prehashed else prehash(password)
+        if self._passwords.verify(name, stored_hash, presented) and row:
+            if not row.active:
+                raise PermissionDenied(f"user {row.name!r} is not active; ask an admin")
+            # The password may have been replaced while it was being checked.
+            unchanged = users.select().filter_by(id=row.id, password_hash=stored_hash, active=True)
+            with self._catalog.write() as connection:
+                if row := connection.execute(unchanged.with_for_update(read=True)).first():
+                    return self._begin(connection, as_user(row), origin)
+        raise Unauthenticated("invalid credentials: the user name or the password is wrong")
+
+    def logout(self, caller: Caller) -> None:
+        """Revoke the caller's token if a login gave it. Others may be in use elsewhere."""
         with self._catalog.write() as connection:
-            made = connection.scalar(insert.on_conflict_do_nothing().returning(workspaces.c.id))
-        if made is None:
-            raise AlreadyExists(f"workspace {name!r} exists")
-        return int(made)
+            connection.execute(
+                tokens.delete().filter_by(id=caller.token_id, kind=TokenKind.LOGIN.value)
+            )
+
+    def login_code(self, caller: Caller) -> str:
+        """Return a code that `redeem` accepts once, on any replica, for half an hour."""
+        code, now = secrets.token_urlsafe(24), now_us()
+        with self._catalog.write() as connection:
+            held = sa.select(tokens.c.id).filter_by(id=caller.token_id).with_for_update(read=True)
+            if connection.scalar(held) is None:
+                raise Unauthenticated("the token was revoked; run `tensorloft login`")
+            connection.execute(login_codes.delete().where(login_codes.c.expires_us < now))
+            connection.execute(
+                login_codes.insert().values(
+                    digest=digest(code),
+                    token_id=caller.token_id,
+                    expires_us=now + _CODE_LIFETIME_US,
+                )
+            )
+        return code
+
+    def login_link(self, caller: Caller, path: str = "/") -> str:
+        """Return a URL that logs a browser in as the caller, once, and leads to `path`."""
+        if not is_local_path(path):
+            raise InvalidInput(f"{path[:80]!r} is not a path on this server; begin it with one /")
+        query = urlencode({"code": self.login_code(caller), "next": path}, safe="/")
+        return f"{self._runtime.endpoints.public_http}/login/once?{query}"
+
+    def redeem(self, code: str) -> Login:
+        """Trade a login code for a login, which does not outlast the token that asked for it."""
+        spend = login_codes.delete().where(
+            login_codes.c.digest == digest(code), login_codes.c.expires_us > now_us()
+        )
+        with self._catalog.write() as connection:
+            token_id = connection.scalar(spend.returning(login_codes.c.token_id))
+            owner = sa.select(users, tokens.c.expires_us).join(tokens)
+            row = connection.execute(owner.where(tokens.c.id == token_id, unexpired())).first()
+            if row is None:
+                raise Unauthenticated("this link has been used or has expired; ask for a new one")
+            return self._begin(connection, as_user(row), "login link", row.expires_us)
+
+    def _begin(
+        self, connection: sa.Connection, user: User, origin: str, latest_us: int | None = None
+    ) -> Login:
+        lifetime_s = self.login_lifetime_s
+        if latest_us is not None:
+            lifetime_s = min(lifetime_s, (latest_us - now_us()) / 1e6)
+        issued = issue(connection, user.id, TokenKind.LOGIN, origin, lifetime_s)
+        return Login(user, issued.secret, issued.token.expires_us)
+
+    def _first_password_hash(self) -> str | None:
+        path = self._runtime.settings.admin_password_file
+        if path is None:
+            return None
+        return self._passwords.hash(read_secret(path.read_bytes(), f"the password in {path}"))
 
 
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
+def is_local_path(path: str) -> bool:
+    """Whether no browser would take `path` for an address on another host."""
+    plain = path.isprintable() and "\\" not in path
+    return plain and path.startswith("/") and not path.startswith("//")

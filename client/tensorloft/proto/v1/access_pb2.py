@@ -22,21 +22,100 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensorloft/proto/v1/access.proto\x12\rtensorloft.v1\"%\n\tWorkspace\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\"&\n\x16\x43reateWorkspaceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"F\n\x17\x43reateWorkspaceResponse\x12+\n\tworkspace\x18\x01 \x01(\x0b\x32\x18.tensorloft.v1.Workspace2q\n\rAccessService\x12`\n\x0f\x43reateWorkspace\x12%.tensorloft.v1.CreateWorkspaceRequest\x1a&.tensorloft.v1.CreateWorkspaceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tensorloft/proto/v1/access.proto\x12\rtensorloft.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9c\x01\n\x04User\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x14\n\x0c\x64isplay_name\x18\x03 \x01(\t\x12\r\n\x05\x61\x64min\x18\x04 \x01(\x08\x12\x0e\n\x06\x61\x63tive\x18\x05 \x01(\x08\x12\x14\n\x0chas_password\x18\x06 \x01(\x08\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xc4\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x10\n\x08username\x18\x02 \x01(\t\x12&\n\x04kind\x18\x03 \x01(\x0e\x32\x18.tensorloft.v1.TokenKind\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"y\n\tWorkspace\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.tensorloft.v1.Role\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"d\n\x06Member\x12\x0f\n\x07user_id\x18\x01 \x01(\x05\x12\x10\n\x08username\x18\x02 \x01(\t\x12\x14\n\x0c\x64isplay_name\x18\x03 \x01(\t\x12!\n\x04role\x18\x04 \x01(\x0e\x32\x13.tensorloft.v1.Role\"\x19\n\x17GetServerVersionRequest\"+\n\x18GetServerVersionResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\"2\n\x0cLoginRequest\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"r\n\rLoginResponse\x12\r\n\x05token\x18\x01 \x01(\t\x12!\n\x04user\x18\x02 \x01(\x0b\x32\x13.tensorloft.v1.User\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x0f\n\rLogoutRequest\"\x10\n\x0eLogoutResponse\"\x17\n\x15GetCurrentUserRequest\";\n\x16GetCurrentUserResponse\x12!\n\x04user\x18\x01 \x01(\x0b\x32\x13.tensorloft.v1.User\"&\n\x16\x43reateLoginLinkRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\"&\n\x17\x43reateLoginLinkResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\"~\n\x11\x43reateUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08password\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0c\x64isplay_name\x18\x03 \x01(\t\x12\r\n\x05\x61\x64min\x18\x04 \x01(\x08\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x0b\n\t_password\"7\n\x12\x43reateUserResponse\x12!\n\x04user\x18\x01 \x01(\x0b\x32\x13.tensorloft.v1.User\"9\n\x10ListUsersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"P\n\x11ListUsersResponse\x12\"\n\x05users\x18\x01 \x03(\x0b\x32\x13.tensorloft.v1.User\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x8f\x01\n\x11UpdateUserRequest\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x19\n\x0c\x64isplay_name\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05\x61\x64min\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x06\x61\x63tive\x18\x04 \x01(\x08H\x02\x88\x01\x01\x42\x0f\n\r_display_nameB\x08\n\x06_adminB\t\n\x07_active\"7\n\x12UpdateUserResponse\x12!\n\x04user\x18\x01 \x01(\x0b\x32\x13.tensorloft.v1.User\"R\n\x12SetPasswordRequest\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\x12\x18\n\x10\x63urrent_password\x18\x03 \x01(\t\"\x15\n\x13SetPasswordResponse\"w\n\x12\x43reateTokenRequest\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\nlifetime_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x04 \x01(\tB\r\n\x0b_lifetime_s\"J\n\x13\x43reateTokenResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x14.tensorloft.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"^\n\x11ListTokensRequest\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08\x65veryone\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"S\n\x12ListTokensResponse\x12$\n\x06tokens\x18\x01 \x03(\x0b\x32\x14.tensorloft.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"&\n\x12RevokeTokenRequest\x12\x10\n\x08token_id\x18\x01 \x01(\x03\"\x15\n\x13RevokeTokenResponse\":\n\x16\x43reateWorkspaceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"F\n\x17\x43reateWorkspaceResponse\x12+\n\tworkspace\x18\x01 \x01(\x0b\x32\x18.tensorloft.v1.Workspace\">\n\x15ListWorkspacesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"_\n\x16ListWorkspacesResponse\x12,\n\nworkspaces\x18\x01 \x03(\x0b\x32\x18.tensorloft.v1.Workspace\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"9\n\x16RenameWorkspaceRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"F\n\x17RenameWorkspaceResponse\x12+\n\tworkspace\x18\x01 \x01(\x0b\x32\x18.tensorloft.v1.Workspace\"Z\n\x10SetMemberRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x10\n\x08username\x18\x02 \x01(\t\x12!\n\x04role\x18\x03 \x01(\x0e\x32\x13.tensorloft.v1.Role\"\x13\n\x11SetMemberResponse\":\n\x13RemoveMemberRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x10\n\x08username\x18\x02 \x01(\t\"\x16\n\x14RemoveMemberResponse\"N\n\x12ListMembersRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"V\n\x13ListMembersResponse\x12&\n\x07members\x18\x01 \x03(\x0b\x32\x15.tensorloft.v1.Member\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*N\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_VIEWER\x10\x01\x12\x0f\n\x0bROLE_EDITOR\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03*h\n\tTokenKind\x12\x1a\n\x16TOKEN_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10TOKEN_KIND_LOGIN\x10\x01\x12\x12\n\x0eTOKEN_KIND_API\x10\x02\x12\x15\n\x11TOKEN_KIND_SERVER\x10\x03\x32\xad\x0c\n\rAccessService\x12\x63\n\x10GetServerVersion\x12&.tensorloft.v1.GetServerVersionRequest\x1a\'.tensorloft.v1.GetServerVersionResponse\x12\x42\n\x05Login\x12\x1b.tensorloft.v1.LoginRequest\x1a\x1c.tensorloft.v1.LoginResponse\x12\x45\n\x06Logout\x12\x1c.tensorloft.v1.LogoutRequest\x1a\x1d.tensorloft.v1.LogoutResponse\x12]\n\x0eGetCurrentUser\x12$.tensorloft.v1.GetCurrentUserRequest\x1a%.tensorloft.v1.GetCurrentUserResponse\x12`\n\x0f\x43reateLoginLink\x12%.tensorloft.v1.CreateLoginLinkRequest\x1a&.tensorloft.v1.CreateLoginLinkResponse\x12Q\n\nCreateUser\x12 .tensorloft.v1.CreateUserRequest\x1a!.tensorloft.v1.CreateUserResponse\x12N\n\tListUsers\x12\x1f.tensorloft.v1.ListUsersRequest\x1a .tensorloft.v1.ListUsersResponse\x12Q\n\nUpdateUser\x12 .tensorloft.v1.UpdateUserRequest\x1a!.tensorloft.v1.UpdateUserResponse\x12T\n\x0bSetPassword\x12!.tensorloft.v1.SetPasswordRequest\x1a\".tensorloft.v1.SetPasswordResponse\x12T\n\x0b\x43reateToken\x12!.tensorloft.v1.CreateTokenRequest\x1a\".tensorloft.v1.CreateTokenResponse\x12Q\n\nListTokens\x12 .tensorloft.v1.ListTokensRequest\x1a!.tensorloft.v1.ListTokensResponse\x12T\n\x0bRevokeToken\x12!.tensorloft.v1.RevokeTokenRequest\x1a\".tensorloft.v1.RevokeTokenResponse\x12`\n\x0f\x43reateWorkspace\x12%.tensorloft.v1.CreateWorkspaceRequest\x1a&.tensorloft.v1.CreateWorkspaceResponse\x12]\n\x0eListWorkspaces\x12$.tensorloft.v1.ListWorkspacesRequest\x1a%.tensorloft.v1.ListWorkspacesResponse\x12`\n\x0fRenameWorkspace\x12%.tensorloft.v1.RenameWorkspaceRequest\x1a&.tensorloft.v1.RenameWorkspaceResponse\x12N\n\tSetMember\x12\x1f.tensorloft.v1.SetMemberRequest\x1a .tensorloft.v1.SetMemberResponse\x12W\n\x0cRemoveMember\x12\".tensorloft.v1.RemoveMemberRequest\x1a#.tensorloft.v1.RemoveMemberResponse\x12T\n\x0bListMembers\x12!.tensorloft.v1.ListMembersRequest\x1a\".tensorloft.v1.ListMembersResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorloft.proto.v1.access_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WORKSPACE']._serialized_start=51
-  _globals['_WORKSPACE']._serialized_end=88
-  _globals['_CREATEWORKSPACEREQUEST']._serialized_start=90
-  _globals['_CREATEWORKSPACEREQUEST']._serialized_end=128
-  _globals['_CREATEWORKSPACERESPONSE']._serialized_start=130
-  _globals['_CREATEWORKSPACERESPONSE']._serialized_end=200
-  _globals['_ACCESSSERVICE']._serialized_start=202
-  _globals['_ACCESSSERVICE']._serialized_end=315
+  _globals['_ROLE']._serialized_start=2974
+  _globals['_ROLE']._serialized_end=3052
+  _globals['_TOKENKIND']._serialized_start=3054
+  _globals['_TOKENKIND']._serialized_end=3158
+  _globals['_USER']._serialized_start=85
+  _globals['_USER']._serialized_end=241
+  _globals['_TOKEN']._serialized_start=244
+  _globals['_TOKEN']._serialized_end=440
+  _globals['_WORKSPACE']._serialized_start=442
+  _globals['_WORKSPACE']._serialized_end=563
+  _globals['_MEMBER']._serialized_start=565
+  _globals['_MEMBER']._serialized_end=665
+  _globals['_GETSERVERVERSIONREQUEST']._serialized_start=667
+  _globals['_GETSERVERVERSIONREQUEST']._serialized_end=692
+  _globals['_GETSERVERVERSIONRESPONSE']._serialized_start=694
+  _globals['_GETSERVERVERSIONRESPONSE']._serialized_end=737
+  _globals['_LOGINREQUEST']._serialized_start=739
+  _globals['_LOGINREQUEST']._serialized_end=789
+  _globals['_LOGINRESPONSE']._serialized_start=791
+  _globals['_LOGINRESPONSE']._serialized_end=905
+  _globals['_LOGOUTREQUEST']._serialized_start=907
+  _globals['_LOGOUTREQUEST']._serialized_end=922
+  _globals['_LOGOUTRESPONSE']._serialized_start=924
+  _globals['_LOGOUTRESPONSE']._serialized_end=940
+  _globals['_GETCURRENTUSERREQUEST']._serialized_start=942
+  _globals['_GETCURRENTUSERREQUEST']._serialized_end=965
+  _globals['_GETCURRENTUSERRESPONSE']._serialized_start=967
+  _globals['_GETCURRENTUSERRESPONSE']._serialized_end=1026
+  _globals['_CREATELOGINLINKREQUEST']._serialized_start=1028
+  _globals['_CREATELOGINLINKREQUEST']._serialized_end=1066
+  _globals['_CREATELOGINLINKRESPONSE']._serialized_start=1068
+  _globals['_CREATELOGINLINKRESPONSE']._serialized_end=1106
+  _globals['_CREATEUSERREQUEST']._serialized_start=1108
+  _globals['_CREATEUSERREQUEST']._serialized_end=1234
+  _globals['_CREATEUSERRESPONSE']._serialized_start=1236
+  _globals['_CREATEUSERRESPONSE']._serialized_end=1291
+  _globals['_LISTUSERSREQUEST']._serialized_start=1293
+  _globals['_LISTUSERSREQUEST']._serialized_end=1350
+  _globals['_LISTUSERSRESPONSE']._serialized_start=1352
+  _globals['_LISTUSERSRESPONSE']._serialized_end=1432
+  _globals['_UPDATEUSERREQUEST']._serialized_start=1435
+  _globals['_UPDATEUSERREQUEST']._serialized_end=1578
+  _globals['_UPDATEUSERRESPONSE']._serialized_start=1580
+  _globals['_UPDATEUSERRESPONSE']._serialized_end=1635
+  _globals['_SETPASSWORDREQUEST']._serialized_start=1637
+  _globals['_SETPASSWORDREQUEST']._serialized_end=1719
+  _globals['_SETPASSWORDRESPONSE']._serialized_start=1721
+  _globals['_SETPASSWORDRESPONSE']._serialized_end=1742
+  _globals['_CREATETOKENREQUEST']._serialized_start=1744
+  _globals['_CREATETOKENREQUEST']._serialized_end=1863
+  _globals['_CREATETOKENRESPONSE']._serialized_start=1865
+  _globals['_CREATETOKENRESPONSE']._serialized_end=1939
+  _globals['_LISTTOKENSREQUEST']._serialized_start=1941
+  _globals['_LISTTOKENSREQUEST']._serialized_end=2035
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=2037
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=2120
+  _globals['_REVOKETOKENREQUEST']._serialized_start=2122
+  _globals['_REVOKETOKENREQUEST']._serialized_end=2160
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=2162
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=2183
+  _globals['_CREATEWORKSPACEREQUEST']._serialized_start=2185
+  _globals['_CREATEWORKSPACEREQUEST']._serialized_end=2243
+  _globals['_CREATEWORKSPACERESPONSE']._serialized_start=2245
+  _globals['_CREATEWORKSPACERESPONSE']._serialized_end=2315
+  _globals['_LISTWORKSPACESREQUEST']._serialized_start=2317
+  _globals['_LISTWORKSPACESREQUEST']._serialized_end=2379
+  _globals['_LISTWORKSPACESRESPONSE']._serialized_start=2381
+  _globals['_LISTWORKSPACESRESPONSE']._serialized_end=2476
+  _globals['_RENAMEWORKSPACEREQUEST']._serialized_start=2478
+  _globals['_RENAMEWORKSPACEREQUEST']._serialized_end=2535
+  _globals['_RENAMEWORKSPACERESPONSE']._serialized_start=2537
+  _globals['_RENAMEWORKSPACERESPONSE']._serialized_end=2607
+  _globals['_SETMEMBERREQUEST']._serialized_start=2609
+  _globals['_SETMEMBERREQUEST']._serialized_end=2699
+  _globals['_SETMEMBERRESPONSE']._serialized_start=2701
+  _globals['_SETMEMBERRESPONSE']._serialized_end=2720
+  _globals['_REMOVEMEMBERREQUEST']._serialized_start=2722
+  _globals['_REMOVEMEMBERREQUEST']._serialized_end=2780
+  _globals['_REMOVEMEMBERRESPONSE']._serialized_start=2782
+  _globals['_REMOVEMEMBERRESPONSE']._serialized_end=2804
+  _globals['_LISTMEMBERSREQUEST']._serialized_start=2806
+  _globals['_LISTMEMBERSREQUEST']._serialized_end=2884
+  _globals['_LISTMEMBERSRESPONSE']._serialized_start=2886
+  _globals['_LISTMEMBERSRESPONSE']._serialized_end=2972
+  _globals['_ACCESSSERVICE']._serialized_start=3161
+  _globals['_ACCESSSERVICE']._serialized_end=4742
 # @@protoc_insertion_point(module_scope)

@@ -29,8 +29,11 @@ class AccessServiceStub(object):
     """Users, tokens and workspaces.
 
     Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace named, percent-encoded, in `tensorloft-workspace`, or else on workspace 1. A failure
-    carries a machine-readable reason in the trailer `tensorloft-reason`.
+    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
+    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+
+    Names of users and workspaces match whatever their letter case. Spaces around a name or a
+    password are no part of it. Listings are oldest first.
     """
 
     def __init__(self, channel):
@@ -39,10 +42,95 @@ class AccessServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.GetServerVersion = channel.unary_unary(
+                '/tensorloft.v1.AccessService/GetServerVersion',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetServerVersionRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetServerVersionResponse.FromString,
+                _registered_method=True)
+        self.Login = channel.unary_unary(
+                '/tensorloft.v1.AccessService/Login',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginResponse.FromString,
+                _registered_method=True)
+        self.Logout = channel.unary_unary(
+                '/tensorloft.v1.AccessService/Logout',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutResponse.FromString,
+                _registered_method=True)
+        self.GetCurrentUser = channel.unary_unary(
+                '/tensorloft.v1.AccessService/GetCurrentUser',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetCurrentUserRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetCurrentUserResponse.FromString,
+                _registered_method=True)
+        self.CreateLoginLink = channel.unary_unary(
+                '/tensorloft.v1.AccessService/CreateLoginLink',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateLoginLinkRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateLoginLinkResponse.FromString,
+                _registered_method=True)
+        self.CreateUser = channel.unary_unary(
+                '/tensorloft.v1.AccessService/CreateUser',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateUserRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateUserResponse.FromString,
+                _registered_method=True)
+        self.ListUsers = channel.unary_unary(
+                '/tensorloft.v1.AccessService/ListUsers',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListUsersRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListUsersResponse.FromString,
+                _registered_method=True)
+        self.UpdateUser = channel.unary_unary(
+                '/tensorloft.v1.AccessService/UpdateUser',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserResponse.FromString,
+                _registered_method=True)
+        self.SetPassword = channel.unary_unary(
+                '/tensorloft.v1.AccessService/SetPassword',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetPasswordRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetPasswordResponse.FromString,
+                _registered_method=True)
+        self.CreateToken = channel.unary_unary(
+                '/tensorloft.v1.AccessService/CreateToken',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateTokenRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateTokenResponse.FromString,
+                _registered_method=True)
+        self.ListTokens = channel.unary_unary(
+                '/tensorloft.v1.AccessService/ListTokens',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListTokensRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListTokensResponse.FromString,
+                _registered_method=True)
+        self.RevokeToken = channel.unary_unary(
+                '/tensorloft.v1.AccessService/RevokeToken',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RevokeTokenRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RevokeTokenResponse.FromString,
+                _registered_method=True)
         self.CreateWorkspace = channel.unary_unary(
                 '/tensorloft.v1.AccessService/CreateWorkspace',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateWorkspaceRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateWorkspaceResponse.FromString,
+                _registered_method=True)
+        self.ListWorkspaces = channel.unary_unary(
+                '/tensorloft.v1.AccessService/ListWorkspaces',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListWorkspacesRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListWorkspacesResponse.FromString,
+                _registered_method=True)
+        self.RenameWorkspace = channel.unary_unary(
+                '/tensorloft.v1.AccessService/RenameWorkspace',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.FromString,
+                _registered_method=True)
+        self.SetMember = channel.unary_unary(
+                '/tensorloft.v1.AccessService/SetMember',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberResponse.FromString,
+                _registered_method=True)
+        self.RemoveMember = channel.unary_unary(
+                '/tensorloft.v1.AccessService/RemoveMember',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RemoveMemberRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RemoveMemberResponse.FromString,
+                _registered_method=True)
+        self.ListMembers = channel.unary_unary(
+                '/tensorloft.v1.AccessService/ListMembers',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersResponse.FromString,
                 _registered_method=True)
 
 
@@ -50,14 +138,160 @@ class AccessServiceServicer(object):
     """Users, tokens and workspaces.
 
     Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace named, percent-encoded, in `tensorloft-workspace`, or else on workspace 1. A failure
-    carries a machine-readable reason in the trailer `tensorloft-reason`.
+    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
+    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+
+    Names of users and workspaces match whatever their letter case. Spaces around a name or a
+    password are no part of it. Listings are oldest first.
     """
 
-    def CreateWorkspace(self, request, context):
-        """Makes an empty workspace. Needs a server admin.
+    def GetServerVersion(self, request, context):
+        """Tells which release the server runs. Needs no token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Login(self, request, context):
+        """Trades a password for a token that lasts as long as the server's `--login-days`. Needs no
+        token. Each call gives a token of its own.
+
+        UNAUTHENTICATED: the name or the password is wrong; the reply does not say which.
+        PERMISSION_DENIED: the password is right, but the user is disabled.
+        RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Logout(self, request, context):
+        """Revokes the call's own token if a login gave it, and leaves any other kind alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCurrentUser(self, request, context):
+        """Describes the holder of the call's token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateLoginLink(self, request, context):
+        """Makes a URL that logs a browser in as the caller. It works once, for half an hour, and only
+        while the call's token does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateUser(self, request, context):
+        """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+        `request_id` returns the user that the first call made.
 
         ALREADY_EXISTS: the name is taken.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsers(self, request, context):
+        """Lists every user, disabled ones too. Needs a server admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateUser(self, request, context):
+        """Changes the fields that are set. Users may change their own display name; all else needs a
+        server admin. Disabling a user revokes their tokens for good. Safe to retry.
+
+        FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPassword(self, request, context):
+        """Replaces a password and ends the user's logins, apart from the call's own. API tokens stay.
+        Another user's needs a server admin.
+
+        PERMISSION_DENIED: `current_password` is wrong, as it is on a retry of a call that succeeded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateToken(self, request, context):
+        """Makes an API token, which can do all that its user can. The secret is in this reply alone. A
+        retry with the same `request_id` revokes the token that the first call made. A token for
+        another user needs a server admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTokens(self, request, context):
+        """Lists the tokens that still work, without their secrets. Others' need a server admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeToken(self, request, context):
+        """Ends a token: the next call with it is refused by every replica.
+
+        NOT_FOUND: it is revoked already, or is another's and the caller is no server admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateWorkspace(self, request, context):
+        """Makes an empty workspace with no members. Needs a server admin. A retry with the same
+        `request_id` returns the workspace that the first call made.
+
+        ALREADY_EXISTS: the name is taken.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWorkspaces(self, request, context):
+        """Lists the workspaces in which the caller has a role.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenameWorkspace(self, request, context):
+        """Renames a workspace. Needs its admin. Safe to retry when the workspace is given by id.
+
+        ALREADY_EXISTS: the name is taken.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetMember(self, request, context):
+        """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
+        retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveMember(self, request, context):
+        """Takes away a user's role in a workspace, if they have one. Needs its admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListMembers(self, request, context):
+        """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
+        workspace without being listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -66,10 +300,95 @@ class AccessServiceServicer(object):
 
 def add_AccessServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetServerVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetServerVersion,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetServerVersionRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetServerVersionResponse.SerializeToString,
+            ),
+            'Login': grpc.unary_unary_rpc_method_handler(
+                    servicer.Login,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginResponse.SerializeToString,
+            ),
+            'Logout': grpc.unary_unary_rpc_method_handler(
+                    servicer.Logout,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutResponse.SerializeToString,
+            ),
+            'GetCurrentUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCurrentUser,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetCurrentUserRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.GetCurrentUserResponse.SerializeToString,
+            ),
+            'CreateLoginLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateLoginLink,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateLoginLinkRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateLoginLinkResponse.SerializeToString,
+            ),
+            'CreateUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateUser,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateUserRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateUserResponse.SerializeToString,
+            ),
+            'ListUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsers,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListUsersRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListUsersResponse.SerializeToString,
+            ),
+            'UpdateUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateUser,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserResponse.SerializeToString,
+            ),
+            'SetPassword': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPassword,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetPasswordRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetPasswordResponse.SerializeToString,
+            ),
+            'CreateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateToken,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateTokenRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateTokenResponse.SerializeToString,
+            ),
+            'ListTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTokens,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListTokensRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListTokensResponse.SerializeToString,
+            ),
+            'RevokeToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeToken,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RevokeTokenRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RevokeTokenResponse.SerializeToString,
+            ),
             'CreateWorkspace': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateWorkspace,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateWorkspaceRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateWorkspaceResponse.SerializeToString,
+            ),
+            'ListWorkspaces': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWorkspaces,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListWorkspacesRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListWorkspacesResponse.SerializeToString,
+            ),
+            'RenameWorkspace': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenameWorkspace,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.SerializeToString,
+            ),
+            'SetMember': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetMember,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberResponse.SerializeToString,
+            ),
+            'RemoveMember': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveMember,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RemoveMemberRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RemoveMemberResponse.SerializeToString,
+            ),
+            'ListMembers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListMembers,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -83,9 +402,336 @@ class AccessService(object):
     """Users, tokens and workspaces.
 
     Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace named, percent-encoded, in `tensorloft-workspace`, or else on workspace 1. A failure
-    carries a machine-readable reason in the trailer `tensorloft-reason`.
+    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
+    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+
+    Names of users and workspaces match whatever their letter case. Spaces around a name or a
+    password are no part of it. Listings are oldest first.
     """
+
+    @staticmethod
+    def GetServerVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/GetServerVersion',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.GetServerVersionRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.GetServerVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Login(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/Login',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Logout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/Logout',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCurrentUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/GetCurrentUser',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.GetCurrentUserRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.GetCurrentUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateLoginLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/CreateLoginLink',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateLoginLinkRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateLoginLinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/CreateUser',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateUserRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/ListUsers',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListUsersRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListUsersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/UpdateUser',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPassword(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/SetPassword',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetPasswordRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetPasswordResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/CreateToken',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateTokenRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/ListTokens',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListTokensRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListTokensResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/RevokeToken',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.RevokeTokenRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def CreateWorkspace(request,
@@ -104,6 +750,141 @@ class AccessService(object):
             '/tensorloft.v1.AccessService/CreateWorkspace',
             tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateWorkspaceRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_access__pb2.CreateWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWorkspaces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/ListWorkspaces',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListWorkspacesRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListWorkspacesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenameWorkspace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/RenameWorkspace',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetMember(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/SetMember',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveMember(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/RemoveMember',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.RemoveMemberRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.RemoveMemberResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListMembers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/ListMembers',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,44 +21,447 @@ class AccessServiceStub:
     """Users, tokens and workspaces.
 
     Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace named, percent-encoded, in `tensorloft-workspace`, or else on workspace 1. A failure
-    carries a machine-readable reason in the trailer `tensorloft-reason`.
+    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
+    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+
+    Names of users and workspaces match whatever their letter case. Spaces around a name or a
+    password are no part of it. Listings are oldest first.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    GetServerVersion: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.GetServerVersionRequest,
+        tensorloft.proto.v1.access_pb2.GetServerVersionResponse,
+    ]
+    """Tells which release the server runs. Needs no token."""
+
+    Login: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.LoginRequest,
+        tensorloft.proto.v1.access_pb2.LoginResponse,
+    ]
+    """Trades a password for a token that lasts as long as the server's `--login-days`. Needs no
+    token. Each call gives a token of its own.
+
+    UNAUTHENTICATED: the name or the password is wrong; the reply does not say which.
+    PERMISSION_DENIED: the password is right, but the user is disabled.
+    RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
+    """
+
+    Logout: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.LogoutRequest,
+        tensorloft.proto.v1.access_pb2.LogoutResponse,
+    ]
+    """Revokes the call's own token if a login gave it, and leaves any other kind alone."""
+
+    GetCurrentUser: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.GetCurrentUserRequest,
+        tensorloft.proto.v1.access_pb2.GetCurrentUserResponse,
+    ]
+    """Describes the holder of the call's token."""
+
+    CreateLoginLink: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.CreateLoginLinkRequest,
+        tensorloft.proto.v1.access_pb2.CreateLoginLinkResponse,
+    ]
+    """Makes a URL that logs a browser in as the caller. It works once, for half an hour, and only
+    while the call's token does.
+    """
+
+    CreateUser: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.CreateUserRequest,
+        tensorloft.proto.v1.access_pb2.CreateUserResponse,
+    ]
+    """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+    `request_id` returns the user that the first call made.
+
+    ALREADY_EXISTS: the name is taken.
+    """
+
+    ListUsers: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListUsersRequest,
+        tensorloft.proto.v1.access_pb2.ListUsersResponse,
+    ]
+    """Lists every user, disabled ones too. Needs a server admin."""
+
+    UpdateUser: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.UpdateUserRequest,
+        tensorloft.proto.v1.access_pb2.UpdateUserResponse,
+    ]
+    """Changes the fields that are set. Users may change their own display name; all else needs a
+    server admin. Disabling a user revokes their tokens for good. Safe to retry.
+
+    FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+    """
+
+    SetPassword: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetPasswordRequest,
+        tensorloft.proto.v1.access_pb2.SetPasswordResponse,
+    ]
+    """Replaces a password and ends the user's logins, apart from the call's own. API tokens stay.
+    Another user's needs a server admin.
+
+    PERMISSION_DENIED: `current_password` is wrong, as it is on a retry of a call that succeeded.
+    """
+
+    CreateToken: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.CreateTokenRequest,
+        tensorloft.proto.v1.access_pb2.CreateTokenResponse,
+    ]
+    """Makes an API token, which can do all that its user can. The secret is in this reply alone. A
+    retry with the same `request_id` revokes the token that the first call made. A token for
+    another user needs a server admin.
+    """
+
+    ListTokens: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListTokensRequest,
+        tensorloft.proto.v1.access_pb2.ListTokensResponse,
+    ]
+    """Lists the tokens that still work, without their secrets. Others' need a server admin."""
+
+    RevokeToken: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.RevokeTokenRequest,
+        tensorloft.proto.v1.access_pb2.RevokeTokenResponse,
+    ]
+    """Ends a token: the next call with it is refused by every replica.
+
+    NOT_FOUND: it is revoked already, or is another's and the caller is no server admin.
+    """
+
     CreateWorkspace: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.CreateWorkspaceRequest,
         tensorloft.proto.v1.access_pb2.CreateWorkspaceResponse,
     ]
-    """Makes an empty workspace. Needs a server admin.
+    """Makes an empty workspace with no members. Needs a server admin. A retry with the same
+    `request_id` returns the workspace that the first call made.
 
     ALREADY_EXISTS: the name is taken.
+    """
+
+    ListWorkspaces: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListWorkspacesRequest,
+        tensorloft.proto.v1.access_pb2.ListWorkspacesResponse,
+    ]
+    """Lists the workspaces in which the caller has a role."""
+
+    RenameWorkspace: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.RenameWorkspaceRequest,
+        tensorloft.proto.v1.access_pb2.RenameWorkspaceResponse,
+    ]
+    """Renames a workspace. Needs its admin. Safe to retry when the workspace is given by id.
+
+    ALREADY_EXISTS: the name is taken.
+    """
+
+    SetMember: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetMemberRequest,
+        tensorloft.proto.v1.access_pb2.SetMemberResponse,
+    ]
+    """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
+    retry.
+    """
+
+    RemoveMember: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.RemoveMemberRequest,
+        tensorloft.proto.v1.access_pb2.RemoveMemberResponse,
+    ]
+    """Takes away a user's role in a workspace, if they have one. Needs its admin."""
+
+    ListMembers: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListMembersRequest,
+        tensorloft.proto.v1.access_pb2.ListMembersResponse,
+    ]
+    """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
+    workspace without being listed.
     """
 
 class AccessServiceAsyncStub:
     """Users, tokens and workspaces.
 
     Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace named, percent-encoded, in `tensorloft-workspace`, or else on workspace 1. A failure
-    carries a machine-readable reason in the trailer `tensorloft-reason`.
+    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
+    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+
+    Names of users and workspaces match whatever their letter case. Spaces around a name or a
+    password are no part of it. Listings are oldest first.
+    """
+
+    GetServerVersion: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.GetServerVersionRequest,
+        tensorloft.proto.v1.access_pb2.GetServerVersionResponse,
+    ]
+    """Tells which release the server runs. Needs no token."""
+
+    Login: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.LoginRequest,
+        tensorloft.proto.v1.access_pb2.LoginResponse,
+    ]
+    """Trades a password for a token that lasts as long as the server's `--login-days`. Needs no
+    token. Each call gives a token of its own.
+
+    UNAUTHENTICATED: the name or the password is wrong; the reply does not say which.
+    PERMISSION_DENIED: the password is right, but the user is disabled.
+    RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
+    """
+
+    Logout: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.LogoutRequest,
+        tensorloft.proto.v1.access_pb2.LogoutResponse,
+    ]
+    """Revokes the call's own token if a login gave it, and leaves any other kind alone."""
+
+    GetCurrentUser: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.GetCurrentUserRequest,
+        tensorloft.proto.v1.access_pb2.GetCurrentUserResponse,
+    ]
+    """Describes the holder of the call's token."""
+
+    CreateLoginLink: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.CreateLoginLinkRequest,
+        tensorloft.proto.v1.access_pb2.CreateLoginLinkResponse,
+    ]
+    """Makes a URL that logs a browser in as the caller. It works once, for half an hour, and only
+    while the call's token does.
+    """
+
+    CreateUser: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.CreateUserRequest,
+        tensorloft.proto.v1.access_pb2.CreateUserResponse,
+    ]
+    """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+    `request_id` returns the user that the first call made.
+
+    ALREADY_EXISTS: the name is taken.
+    """
+
+    ListUsers: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListUsersRequest,
+        tensorloft.proto.v1.access_pb2.ListUsersResponse,
+    ]
+    """Lists every user, disabled ones too. Needs a server admin."""
+
+    UpdateUser: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.UpdateUserRequest,
+        tensorloft.proto.v1.access_pb2.UpdateUserResponse,
+    ]
+    """Changes the fields that are set. Users may change their own display name; all else needs a
+    server admin. Disabling a user revokes their tokens for good. Safe to retry.
+
+    FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+    """
+
+    SetPassword: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetPasswordRequest,
+        tensorloft.proto.v1.access_pb2.SetPasswordResponse,
+    ]
+    """Replaces a password and ends the user's logins, apart from the call's own. API tokens stay.
+    Another user's needs a server admin.
+
+    PERMISSION_DENIED: `current_password` is wrong, as it is on a retry of a call that succeeded.
+    """
+
+    CreateToken: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.CreateTokenRequest,
+        tensorloft.proto.v1.access_pb2.CreateTokenResponse,
+    ]
+    """Makes an API token, which can do all that its user can. The secret is in this reply alone. A
+    retry with the same `request_id` revokes the token that the first call made. A token for
+    another user needs a server admin.
+    """
+
+    ListTokens: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListTokensRequest,
+        tensorloft.proto.v1.access_pb2.ListTokensResponse,
+    ]
+    """Lists the tokens that still work, without their secrets. Others' need a server admin."""
+
+    RevokeToken: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.RevokeTokenRequest,
+        tensorloft.proto.v1.access_pb2.RevokeTokenResponse,
+    ]
+    """Ends a token: the next call with it is refused by every replica.
+
+    NOT_FOUND: it is revoked already, or is another's and the caller is no server admin.
     """
 
     CreateWorkspace: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.CreateWorkspaceRequest,
         tensorloft.proto.v1.access_pb2.CreateWorkspaceResponse,
     ]
-    """Makes an empty workspace. Needs a server admin.
+    """Makes an empty workspace with no members. Needs a server admin. A retry with the same
+    `request_id` returns the workspace that the first call made.
 
     ALREADY_EXISTS: the name is taken.
+    """
+
+    ListWorkspaces: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListWorkspacesRequest,
+        tensorloft.proto.v1.access_pb2.ListWorkspacesResponse,
+    ]
+    """Lists the workspaces in which the caller has a role."""
+
+    RenameWorkspace: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.RenameWorkspaceRequest,
+        tensorloft.proto.v1.access_pb2.RenameWorkspaceResponse,
+    ]
+    """Renames a workspace. Needs its admin. Safe to retry when the workspace is given by id.
+
+    ALREADY_EXISTS: the name is taken.
+    """
+
+    SetMember: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetMemberRequest,
+        tensorloft.proto.v1.access_pb2.SetMemberResponse,
+    ]
+    """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
+    retry.
+    """
+
+    RemoveMember: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.RemoveMemberRequest,
+        tensorloft.proto.v1.access_pb2.RemoveMemberResponse,
+    ]
+    """Takes away a user's role in a workspace, if they have one. Needs its admin."""
+
+    ListMembers: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListMembersRequest,
+        tensorloft.proto.v1.access_pb2.ListMembersResponse,
+    ]
+    """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
+    workspace without being listed.
     """
 
 class AccessServiceServicer(metaclass=abc.ABCMeta):
     """Users, tokens and workspaces.
 
     Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace named, percent-encoded, in `tensorloft-workspace`, or else on workspace 1. A failure
-    carries a machine-readable reason in the trailer `tensorloft-reason`.
+    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
+    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+
+    Names of users and workspaces match whatever their letter case. Spaces around a name or a
+    password are no part of it. Listings are oldest first.
     """
+
+    @abc.abstractmethod
+    def GetServerVersion(
+        self,
+        request: tensorloft.proto.v1.access_pb2.GetServerVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.GetServerVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.GetServerVersionResponse]]:
+        """Tells which release the server runs. Needs no token."""
+
+    @abc.abstractmethod
+    def Login(
+        self,
+        request: tensorloft.proto.v1.access_pb2.LoginRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.LoginResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.LoginResponse]]:
+        """Trades a password for a token that lasts as long as the server's `--login-days`. Needs no
+        token. Each call gives a token of its own.
+
+        UNAUTHENTICATED: the name or the password is wrong; the reply does not say which.
+        PERMISSION_DENIED: the password is right, but the user is disabled.
+        RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
+        """
+
+    @abc.abstractmethod
+    def Logout(
+        self,
+        request: tensorloft.proto.v1.access_pb2.LogoutRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.LogoutResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.LogoutResponse]]:
+        """Revokes the call's own token if a login gave it, and leaves any other kind alone."""
+
+    @abc.abstractmethod
+    def GetCurrentUser(
+        self,
+        request: tensorloft.proto.v1.access_pb2.GetCurrentUserRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.GetCurrentUserResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.GetCurrentUserResponse]]:
+        """Describes the holder of the call's token."""
+
+    @abc.abstractmethod
+    def CreateLoginLink(
+        self,
+        request: tensorloft.proto.v1.access_pb2.CreateLoginLinkRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.CreateLoginLinkResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.CreateLoginLinkResponse]]:
+        """Makes a URL that logs a browser in as the caller. It works once, for half an hour, and only
+        while the call's token does.
+        """
+
+    @abc.abstractmethod
+    def CreateUser(
+        self,
+        request: tensorloft.proto.v1.access_pb2.CreateUserRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.CreateUserResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.CreateUserResponse]]:
+        """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+        `request_id` returns the user that the first call made.
+
+        ALREADY_EXISTS: the name is taken.
+        """
+
+    @abc.abstractmethod
+    def ListUsers(
+        self,
+        request: tensorloft.proto.v1.access_pb2.ListUsersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.ListUsersResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.ListUsersResponse]]:
+        """Lists every user, disabled ones too. Needs a server admin."""
+
+    @abc.abstractmethod
+    def UpdateUser(
+        self,
+        request: tensorloft.proto.v1.access_pb2.UpdateUserRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.UpdateUserResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.UpdateUserResponse]]:
+        """Changes the fields that are set. Users may change their own display name; all else needs a
+        server admin. Disabling a user revokes their tokens for good. Safe to retry.
+
+        FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+        """
+
+    @abc.abstractmethod
+    def SetPassword(
+        self,
+        request: tensorloft.proto.v1.access_pb2.SetPasswordRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.SetPasswordResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.SetPasswordResponse]]:
+        """Replaces a password and ends the user's logins, apart from the call's own. API tokens stay.
+        Another user's needs a server admin.
+
+        PERMISSION_DENIED: `current_password` is wrong, as it is on a retry of a call that succeeded.
+        """
+
+    @abc.abstractmethod
+    def CreateToken(
+        self,
+        request: tensorloft.proto.v1.access_pb2.CreateTokenRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.CreateTokenResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.CreateTokenResponse]]:
+        """Makes an API token, which can do all that its user can. The secret is in this reply alone. A
+        retry with the same `request_id` revokes the token that the first call made. A token for
+        another user needs a server admin.
+        """
+
+    @abc.abstractmethod
+    def ListTokens(
+        self,
+        request: tensorloft.proto.v1.access_pb2.ListTokensRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.ListTokensResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.ListTokensResponse]]:
+        """Lists the tokens that still work, without their secrets. Others' need a server admin."""
+
+    @abc.abstractmethod
+    def RevokeToken(
+        self,
+        request: tensorloft.proto.v1.access_pb2.RevokeTokenRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.RevokeTokenResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.RevokeTokenResponse]]:
+        """Ends a token: the next call with it is refused by every replica.
+
+        NOT_FOUND: it is revoked already, or is another's and the caller is no server admin.
+        """
 
     @abc.abstractmethod
     def CreateWorkspace(
@@ -66,9 +469,57 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.access_pb2.CreateWorkspaceRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.access_pb2.CreateWorkspaceResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.CreateWorkspaceResponse]]:
-        """Makes an empty workspace. Needs a server admin.
+        """Makes an empty workspace with no members. Needs a server admin. A retry with the same
+        `request_id` returns the workspace that the first call made.
 
         ALREADY_EXISTS: the name is taken.
+        """
+
+    @abc.abstractmethod
+    def ListWorkspaces(
+        self,
+        request: tensorloft.proto.v1.access_pb2.ListWorkspacesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.ListWorkspacesResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.ListWorkspacesResponse]]:
+        """Lists the workspaces in which the caller has a role."""
+
+    @abc.abstractmethod
+    def RenameWorkspace(
+        self,
+        request: tensorloft.proto.v1.access_pb2.RenameWorkspaceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.RenameWorkspaceResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.RenameWorkspaceResponse]]:
+        """Renames a workspace. Needs its admin. Safe to retry when the workspace is given by id.
+
+        ALREADY_EXISTS: the name is taken.
+        """
+
+    @abc.abstractmethod
+    def SetMember(
+        self,
+        request: tensorloft.proto.v1.access_pb2.SetMemberRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.SetMemberResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.SetMemberResponse]]:
+        """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
+        retry.
+        """
+
+    @abc.abstractmethod
+    def RemoveMember(
+        self,
+        request: tensorloft.proto.v1.access_pb2.RemoveMemberRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.RemoveMemberResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.RemoveMemberResponse]]:
+        """Takes away a user's role in a workspace, if they have one. Needs its admin."""
+
+    @abc.abstractmethod
+    def ListMembers(
+        self,
+        request: tensorloft.proto.v1.access_pb2.ListMembersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.ListMembersResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.ListMembersResponse]]:
+        """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
+        workspace without being listed.
         """
 
 def add_AccessServiceServicer_to_server(servicer: AccessServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,0 +1,160 @@
+"""Workspaces, and who has which role in them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from tensorloft._credentials import trimmed
+from tensorloft._errors import AlreadyExists, InvalidInput, NotFound
+from tensorloft_server import paging
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.names import clean_name, folded, stored_request_id
+from tensorloft_server.access.tables import members, users, workspaces
+from tensorloft_server.access.users import existing_user
+from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.schema import now_us
+
+
+@dataclass(frozen=True)
+class Workspace:
+    id: int
+    name: str
+    role: Role
+    """The caller's."""
+    created_us: int
+
+
+@dataclass(frozen=True)
+class Member:
+    user_id: int
+    username: str
+    display_name: str
+    role: Role
+
+
+class Workspaces:
+    """A `workspace` argument is a name or an id, or empty for the workspace of the call."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def create(self, caller: Caller, name: str, request_id: str = "") -> Workspace:
+        caller.require_admin()
+        values = {**new_workspace(name), "request_id": stored_request_id(request_id)}
+        with self._catalog.write() as connection:
+            row = self._holder(connection, name)
+            if row is None:
+                insert = workspaces.insert().values(values)
+                row = connection.execute(insert.returning(workspaces)).one()
+            elif not request_id or row.request_id != request_id:
+                raise _taken(row)
+        return _as_workspace(caller, row)
+
+    def get(self, caller: Caller, workspace: str = "") -> Workspace:
+        with self._catalog.read() as connection:
+            return _as_workspace(caller, _allowed(connection, caller, workspace, Role.VIEWER))
+
+    def page(self, caller: Caller, page_size: int, page_token: str) -> tuple[list[Workspace], str]:
+        """List the workspaces in which the caller has a role, oldest first."""
+        with self._catalog.read() as connection:
+            rows, token = paging.page_by_id(
+                connection, _visible(caller), workspaces.c.id, page_size, page_token
+            )
+        return [_as_workspace(caller, row) for row in rows], token
+
+    def visible(self, caller: Caller) -> list[Workspace]:
+        """Return all the pages of `page`."""
+        with self._catalog.read() as connection:
+            rows = connection.execute(_visible(caller).order_by(workspaces.c.id))
+            return [_as_workspace(caller, row) for row in rows]
+
+    def rename(self, caller: Caller, workspace: str, name: str) -> Workspace:
+        with self._catalog.write() as connection:
+            row = _allowed(connection, caller, workspace, Role.ADMIN)
+            holder = self._holder(connection, name)
+            if holder and holder.id != row.id:
+                raise _taken(holder)
+            update = workspaces.update().where(workspaces.c.id == row.id).values(_names(name))
+            return _as_workspace(caller, connection.execute(update.returning(workspaces)).one())
+
+    def set_role(self, caller: Caller, workspace: str, username: str, role: Role | None) -> None:
+        """Give a user `role`, or with None take theirs away."""
+        with self._catalog.write() as connection:
+            key = {
+                "workspace_id": _allowed(connection, caller, workspace, Role.ADMIN).id,
+                "user_id": existing_user(connection, username).id,
+            }
+            if role is None:
+                connection.execute(members.delete().filter_by(**key))
+                return
+            insert = self._catalog.insert(members).values(role=role.value, **key)
+            connection.execute(
+                insert.on_conflict_do_update(index_elements=list(key), set_={"role": role.value})
+            )
+
+    def members(
+        self, caller: Caller, workspace: str, page_size: int, page_token: str
+    ) -> tuple[list[Member], str]:
+        columns = users.c.id, users.c.name, users.c.display_name, members.c.role
+        with self._catalog.read() as connection:
+            workspace_id = _allowed(connection, caller, workspace, Role.VIEWER).id
+            query = sa.select(*columns).join(members).where(members.c.workspace_id == workspace_id)
+            rows, token = paging.page_by_id(connection, query, users.c.id, page_size, page_token)
+        return [Member(row.id, row.name, row.display_name, Role(row.role)) for row in rows], token
+
+    def _holder(self, connection: sa.Connection, name: str) -> sa.Row[Any] | None:
+        """Return the workspace that has `name`; until the transaction ends, no other takes it."""
+        self._catalog.lock(connection, "workspace names")
+        named = workspaces.select().filter_by(folded_name=_names(name)["folded_name"])
+        return connection.execute(named).first()
+
+
+def new_workspace(name: str) -> dict[str, object]:
+    return {**_names(name), "created_us": now_us()}
+
+
+def workspace_key(workspace: str) -> tuple[int | None, str | None]:
+    """Return the id or the folded name that `workspace` spells; the other is None."""
+    text = trimmed(workspace)
+    if _is_number(text) and len(text) <= 10 and int(text) < 2**31:
+        return int(text), None
+    return None, folded(text, "workspace")
+
+
+def unknown_workspace(workspace: str) -> NotFound:
+    return NotFound(f"workspace {workspace!r} not found; see `tensorloft workspace list`")
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit()
+
+
+def _names(name: str) -> dict[str, str]:
+    if _is_number(trimmed(name)):
+        raise InvalidInput(f"the workspace name {name!r} would read as an id; add a letter to it")
+    return {"name": clean_name(name, "workspace"), "folded_name": folded(name, "workspace")}
+
+
+def _taken(holder: sa.Row[Any]) -> AlreadyExists:
+    return AlreadyExists(f"workspace {holder.name!r} exists; choose another name")
+
+
+def _visible(caller: Caller) -> sa.Select[Any]:
+    query = workspaces.select()
+    return query if caller.is_admin else query.where(workspaces.c.id.in_(list(caller.roles)))
+
+
+def _allowed(connection: sa.Connection, caller: Caller, workspace: str, role: Role) -> sa.Row[Any]:
+    workspace_id, name = workspace_key(workspace or str(caller.workspace_id))
+    matches = workspaces.c.folded_name == name if name else workspaces.c.id == workspace_id
+    row = connection.execute(workspaces.select().where(matches)).first()
+    if row is None:
+        raise unknown_workspace(workspace)
+    caller.require(role, row.id)
+    return row
+
+
+def _as_workspace(caller: Caller, row: sa.Row[Any]) -> Workspace:
+    role = Role.ADMIN if caller.is_admin else caller.roles[row.id]
+    return Workspace(row.id, row.name, role, row.created_us)

@@ -1,0 +1,150 @@
+"""HTML pages: their templates, their headers, and the forms that come back from them."""
+
+import functools
+import hmac
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Final
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from multidict import MultiDict
+
+from tensorloft import __version__
+from tensorloft._errors import (
+    InvalidInput,
+    PermissionDenied,
+    TensorloftError,
+    Unauthenticated,
+    wire_error,
+)
+from tensorloft._units import human_bytes
+from tensorloft_server.storage.schema import now_us
+from tensorloft_server.web import auth
+
+if TYPE_CHECKING:
+    import jinja2
+
+_HEADERS: Final = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_SPANS_S: Final = (("day", 86_400), ("hour", 3600), ("minute", 60))
+
+
+def render(
+    request: web.Request, template: str, status: int = 200, **values: object
+) -> web.Response:
+    """Answer with a template, which extends `base.html`.
+
+    Besides `values` it gets `root`, to put before each of our paths, `csrf`, for a form's hidden
+    field of that name, and `me`, the `Caller` if `auth.caller_of` found one.
+    """
+    text = (
+        _templates()
+        .get_template(template)
+        .render(
+            root=auth.local_url(request, ""),
+            csrf=auth.csrf_token(request),
+            me=auth.known_caller(request),
+            **values,
+        )
+    )
+    body = text.encode(errors="replace")
+    return web.Response(
+        body=body, status=status, content_type="text/html", charset="utf-8", headers=_HEADERS
+    )
+
+
+def page(handler: Handler) -> Handler:
+    """Wrap a route so that its typed errors are pages too, and a stranger is asked to log in."""
+
+    @functools.wraps(handler)
+    async def answer(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except Unauthenticated:
+            return auth.needs_login(request)
+        except TensorloftError as error:
+            status = HTTPStatus(wire_error(error).http_status)
+            heading = status.phrase.capitalize()
+            return render(request, "error.html", status, heading=heading, problem=error)
+
+    return answer
+
+
+async def read_form(request: web.Request) -> MultiDict[str]:
+    """Return a form's fields, unless another site's page sent it."""
+    auth.refuse_other_sites(request)
+    try:
+        fields = await request.post()
+    except (ValueError, LookupError):
+        raise InvalidInput("the form is malformed; reload the page and send it again") from None
+    return MultiDict((name, value) for name, value in fields.items() if isinstance(value, str))
+
+
+async def check_form(request: web.Request) -> MultiDict[str]:
+    """Like `read_form`, for a logged-in user, whose form must also carry the page's `csrf`."""
+    form = await read_form(request)
+    sent = form.get("csrf", "").encode(errors="replace")
+    genuine = hmac.compare_digest(sent, auth.csrf_token(request).encode())
+    if not (genuine or auth.bearer_token(request)):
+        raise PermissionDenied("this form is from an earlier login; reload the page and try again")
+    return form
+
+
+@functools.cache
+def _templates() -> "jinja2.Environment":
+    import jinja2  # A server that shows no page starts without it.
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals["release"] = __version__
+    templates.filters.update(
+        bytes=human_bytes,
+        counted=_counted,
+        number=_number,
+        relative=_relative,
+        sentence=_sentence,
+        utc=_utc,
+    )
+    return templates
+
+
+def _counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.5g}".replace("nan", "NaN")
+
+
+def _relative(time_us: int) -> str:
+    ahead_s = (time_us - now_us()) / 1e6
+    for unit, length_s in _SPANS_S:
+        if abs(ahead_s) >= length_s:
+            span = _counted(round(abs(ahead_s) / length_s), unit)
+            return f"in {span}" if ahead_s > 0 else f"{span} ago"
+    return "within a minute" if ahead_s > 0 else "just now"
+
+
+def _sentence(error: object) -> str:
+    text = str(error)
+    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+
+
+def _utc(time_us: int) -> str:
+    return datetime.fromtimestamp(time_us // 10**6, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
