@@ -50,7 +50,7 @@ class Boards:
             idle_timeout_s: The board ends after this long without a request. None is the pool's
                 default, and 0 is never.
             description: By default, the names of what it shows.
-            priority: Its place in the queue of a full pool, from 1 (first) to 99. The default is 42.
+            priority: Its place in the queue of a full pool, from 1 (first) to 99; 42 by default.
             tensorboard_args: `--samples_per_plugin` and `--window_title`; not in the shared pool.
             wait: Return once the board answers, however long it is queued.
 
@@ -146,8 +146,8 @@ class Boards:
 
     def url(self, board_id: str) -> str:
         """Return a short-lived link that logs a browser in as you, once, and opens the board."""
-        return self._stub.CreateLoginLink(
-            pb.CreateLoginLinkRequest(tensorboard_id=_id(board_id))
+        return self._stub.CreateTensorboardLink(
+            pb.CreateTensorboardLinkRequest(tensorboard_id=_id(board_id))
         ).url
 
     def logs(

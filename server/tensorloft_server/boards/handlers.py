@@ -116,11 +116,11 @@ class BoardHandlers:
         ):
             yield pb.ReadTensorboardLogsResponse(lines=map(_encode_line, lines))
 
-    def CreateLoginLink(
-        self, request: pb.CreateLoginLinkRequest, context: grpc.ServicerContext
-    ) -> pb.CreateLoginLinkResponse:
+    def CreateTensorboardLink(
+        self, request: pb.CreateTensorboardLinkRequest, context: grpc.ServicerContext
+    ) -> pb.CreateTensorboardLinkResponse:
         url = self._boards.login_link(current_caller(), request.tensorboard_id)
-        return pb.CreateLoginLinkResponse(url=url)
+        return pb.CreateTensorboardLinkResponse(url=url)
 
     def CreateShareLink(
         self, request: pb.CreateShareLinkRequest, context: grpc.ServicerContext

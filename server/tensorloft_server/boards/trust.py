@@ -5,10 +5,11 @@ request brings a short-lived credential for one board, which it passes on to the
 """
 
 import datetime
-import ssl
+import re
 from typing import Final
 
 from tensorloft._errors import Unauthenticated
+from tensorloft_server import tls
 from tensorloft_server.boards.worker.contract import (
     SECRET_HEADER,
     TICKET_HEADER,
@@ -19,16 +20,17 @@ from tensorloft_server.runtime import Runtime
 
 _CREDENTIAL: Final = "board credential"
 _CREDENTIAL_LIFETIME_S: Final = 300
+_CERTIFICATE: Final = re.compile("-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.S)
 
 
 class Trust:
     def __init__(self, runtime: Runtime) -> None:
-        settings = runtime.settings
         self._signer = runtime.signer
-        self._roots_pem = self._server_name = ""
-        if settings.tls_cert:
-            self._roots_pem = _certificates((settings.tls_ca or settings.tls_cert).read_bytes())
-            self._server_name = _name_on(settings.tls_cert.read_bytes())
+        self._server_name = runtime.endpoints.tls_name or ""
+        roots = tls.roots_file(runtime.settings)
+        # Certificates only: the same file may hold the server's key.
+        found = _CERTIFICATE.findall(roots.read_text(encoding="latin-1")) if roots else []
+        self._roots_pem = "".join(f"{each}\n" for each in found)
 
     def new_worker(
         self, worker_id: str, arguments: tuple[str, ...] = ()
@@ -51,29 +53,6 @@ class Trust:
 
     def _secret(self, worker_id: str) -> str:
         return self._signer.sign("worker secret", worker_id)
-
-
-def _certificates(pem: bytes) -> str:
-    """Return the certificates alone, as the same file may hold the server's key."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives.serialization import Encoding
-
-    found = x509.load_pem_x509_certificates(pem)
-    return "".join(ssl.DER_cert_to_PEM_cert(each.public_bytes(Encoding.DER)) for each in found)
-
-
-def _name_on(pem: bytes) -> str:
-    """Return a name that the certificate is good for. Workers dial an address that may not be."""
-    from cryptography import x509
-
-    certificate = x509.load_pem_x509_certificate(pem)
-    try:
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except x509.ExtensionNotFound:
-        common = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
-        return str(common[0].value) if common else ""
-    found = [*names.get_values_for_type(x509.DNSName), *names.get_values_for_type(x509.IPAddress)]
-    return str(found[0]).replace("*", "board") if found else ""
 
 
 def _new_identity(worker_id: str) -> tuple[str, bytes]:

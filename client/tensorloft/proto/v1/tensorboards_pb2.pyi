@@ -455,7 +455,7 @@ class ReadTensorboardLogsResponse(google.protobuf.message.Message):
 global___ReadTensorboardLogsResponse = ReadTensorboardLogsResponse
 
 @typing.final
-class CreateLoginLinkRequest(google.protobuf.message.Message):
+class CreateTensorboardLinkRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TENSORBOARD_ID_FIELD_NUMBER: builtins.int
@@ -467,10 +467,10 @@ class CreateLoginLinkRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["tensorboard_id", b"tensorboard_id"]) -> None: ...
 
-global___CreateLoginLinkRequest = CreateLoginLinkRequest
+global___CreateTensorboardLinkRequest = CreateTensorboardLinkRequest
 
 @typing.final
-class CreateLoginLinkResponse(google.protobuf.message.Message):
+class CreateTensorboardLinkResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     URL_FIELD_NUMBER: builtins.int
@@ -482,7 +482,7 @@ class CreateLoginLinkResponse(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["url", b"url"]) -> None: ...
 
-global___CreateLoginLinkResponse = CreateLoginLinkResponse
+global___CreateTensorboardLinkResponse = CreateTensorboardLinkResponse
 
 @typing.final
 class ShareLink(google.protobuf.message.Message):

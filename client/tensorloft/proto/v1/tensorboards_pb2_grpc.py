@@ -73,10 +73,10 @@ class TensorboardServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.ReadTensorboardLogsRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.ReadTensorboardLogsResponse.FromString,
                 _registered_method=True)
-        self.CreateLoginLink = channel.unary_unary(
-                '/tensorloft.v1.TensorboardService/CreateLoginLink',
-                request_serializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateLoginLinkRequest.SerializeToString,
-                response_deserializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateLoginLinkResponse.FromString,
+        self.CreateTensorboardLink = channel.unary_unary(
+                '/tensorloft.v1.TensorboardService/CreateTensorboardLink',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateTensorboardLinkRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateTensorboardLinkResponse.FromString,
                 _registered_method=True)
         self.CreateShareLink = channel.unary_unary(
                 '/tensorloft.v1.TensorboardService/CreateShareLink',
@@ -173,7 +173,7 @@ class TensorboardServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def CreateLoginLink(self, request, context):
+    def CreateTensorboardLink(self, request, context):
         """Returns a short-lived link that logs a browser in as the caller, once, and opens the board.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -250,10 +250,10 @@ def add_TensorboardServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.ReadTensorboardLogsRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.ReadTensorboardLogsResponse.SerializeToString,
             ),
-            'CreateLoginLink': grpc.unary_unary_rpc_method_handler(
-                    servicer.CreateLoginLink,
-                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateLoginLinkRequest.FromString,
-                    response_serializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateLoginLinkResponse.SerializeToString,
+            'CreateTensorboardLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateTensorboardLink,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateTensorboardLinkRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateTensorboardLinkResponse.SerializeToString,
             ),
             'CreateShareLink': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateShareLink,
@@ -475,7 +475,7 @@ class TensorboardService(object):
             _registered_method=True)
 
     @staticmethod
-    def CreateLoginLink(request,
+    def CreateTensorboardLink(request,
             target,
             options=(),
             channel_credentials=None,
@@ -488,9 +488,9 @@ class TensorboardService(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/tensorloft.v1.TensorboardService/CreateLoginLink',
-            tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateLoginLinkRequest.SerializeToString,
-            tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateLoginLinkResponse.FromString,
+            '/tensorloft.v1.TensorboardService/CreateTensorboardLink',
+            tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateTensorboardLinkRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_tensorboards__pb2.CreateTensorboardLinkResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -95,9 +95,9 @@ class TensorboardServiceStub:
     With `follow` the stream ends when the board has; after UNAVAILABLE, resume with `after_id`.
     """
 
-    CreateLoginLink: grpc.UnaryUnaryMultiCallable[
-        tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkRequest,
-        tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkResponse,
+    CreateTensorboardLink: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkRequest,
+        tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkResponse,
     ]
     """Returns a short-lived link that logs a browser in as the caller, once, and opens the board."""
 
@@ -210,9 +210,9 @@ class TensorboardServiceAsyncStub:
     With `follow` the stream ends when the board has; after UNAVAILABLE, resume with `after_id`.
     """
 
-    CreateLoginLink: grpc.aio.UnaryUnaryMultiCallable[
-        tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkRequest,
-        tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkResponse,
+    CreateTensorboardLink: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkRequest,
+        tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkResponse,
     ]
     """Returns a short-lived link that logs a browser in as the caller, once, and opens the board."""
 
@@ -340,11 +340,11 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
-    def CreateLoginLink(
+    def CreateTensorboardLink(
         self,
-        request: tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkRequest,
+        request: tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkRequest,
         context: _ServicerContext,
-    ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.CreateLoginLinkResponse]]:
+    ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.CreateTensorboardLinkResponse]]:
         """Returns a short-lived link that logs a browser in as the caller, once, and opens the board."""
 
     @abc.abstractmethod

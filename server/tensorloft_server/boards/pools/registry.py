@@ -15,4 +15,8 @@ def dedicated_pools(runtime: Runtime, changed: Callable[[], None]) -> list[Pool]
     peer_host = urlsplit(runtime.endpoints.peer_http).hostname or settings.host
     hosts = () if runtime.catalog.is_sqlite else (settings.host, peer_host)
     pools: list[Pool] = [ProcessPool(settings.process_pool_size, changed, *hosts)]
+    if settings.kubernetes_image:
+        from tensorloft_server.boards.pools.kubernetes import KubernetesPool  # A slow import.
+
+        pools.append(KubernetesPool(runtime))
     return pools
