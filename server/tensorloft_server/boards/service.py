@@ -5,8 +5,8 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Final
-from urllib.parse import urlencode
 
 from tensorloft._errors import NotFound, Unavailable
 from tensorloft_server.access.caller import Caller, Role
@@ -31,7 +31,6 @@ class Boards:
     """A board in a workspace where the caller has no role is `NotFound`."""
 
     def __init__(self, runtime: Runtime, access: Access, runs: Runs, programs: Programs) -> None:
-        self._endpoints = runtime.endpoints
         self._access = access
         self._runs = runs
         self._programs = programs
@@ -69,6 +68,21 @@ class Boards:
             return board
         self._supervisor.wake()
         return self.get(caller, board.id, wait=True) if wait else board
+
+    def relaunch(self, caller: Caller, board_id: str, request_id: str = "") -> Board:
+        """Launch a board of the caller's own like that one, on those of its sources that remain."""
+        old = self.get(caller, board_id)
+        remaining = self._runs.trials_of(old.workspace_id, old.experiment_ids, old.trial_ids)
+        wanted = Launch.like(old, request_id)
+        if remaining:
+            experiment_ids = {trial.experiment_id for trial in remaining}
+            trial_ids = {trial.id for trial in remaining}
+            wanted = replace(
+                wanted,
+                experiment_ids=[each for each in old.experiment_ids if each in experiment_ids],
+                trial_ids=[each for each in old.trial_ids if each in trial_ids],
+            )
+        return self.launch(replace(caller, workspace_id=old.workspace_id), wanted)
 
     def get(self, caller: Caller, board_id: str, wait: bool = False) -> Board:
         """With `wait`, give the board a few seconds to answer or to end."""
@@ -145,9 +159,7 @@ class Boards:
         return history.changes(self._ledger, workspace_id, only, cursor, allowed)
 
     def login_link(self, caller: Caller, board_id: str) -> str:
-        path = self.get(caller, board_id).service_address
-        query = urlencode({"code": self._access.login_code(caller), "next": path}, safe="/")
-        return f"{self._endpoints.public_http}/login/once?{query}"
+        return self._access.login_link(caller, self.get(caller, board_id).service_address)
 
     def view(self, credential: str | None) -> View:
         """Return what the holder of a board's credential may read."""

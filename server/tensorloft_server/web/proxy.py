@@ -1,9 +1,247 @@
-"""The authenticating proxy in front of every board."""
+"""The authenticating proxy in front of every board, and the pages of a board that is not up."""
 
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Final
+
+import aiohttp
 from aiohttp import web
+from yarl import URL
 
+from tensorloft._errors import (
+    DeadlineExceeded,
+    LimitExceeded,
+    NotFound,
+    Unauthenticated,
+    Unavailable,
+)
+from tensorloft_server.access.caller import Role
+from tensorloft_server.boards.records import Board, State
+from tensorloft_server.boards.supervisor import Route
+from tensorloft_server.boards.worker.contract import REFUSED_STATUS
 from tensorloft_server.domains import Domains
+from tensorloft_server.web import auth, pages
+
+_SESSION: Final = web.AppKey("board workers", aiohttp.ClientSession)
+_PAGE_PATHS: Final = ("", "index.html")
+_PAGE_WAIT_S: Final = 5
+"""How long a browser waits for a worker before it gets a page that says so."""
+_DATA_WAIT_S: Final = 45
+"""Long enough for another replica to take a board over."""
+_RETRY_S: Final = 0.02
+_LONGEST_RETRY_S: Final = 0.25
+_TIMEOUT: Final = aiohttp.ClientTimeout(sock_connect=5, sock_read=150)
+_WHOLE_BYTES: Final = 1 << 20
+# Nothing else passes: not a user's credentials, nor a header that would choose the experiment.
+_REQUEST_HEADERS: Final = ("Accept-Encoding", "Content-Type", "X-TensorBoard-Feature-Flags")
+_RESPONSE_HEADERS: Final = (
+    "Content-Disposition",
+    "Content-Encoding",
+    "Content-Length",
+    "Content-Type",
+    "Expires",
+)
+_SCRIPT_TYPES: Final = ("application/javascript", "text/javascript")
+# What was logged, an SVG for one, is served from the console's origin and must not run there.
+_SANDBOX: Final = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """A request to a board, from someone who may see it."""
+
+    request: web.Request
+    find: Callable[[], Board]
+    """Checks that right again, and returns the board's present record. It blocks."""
+
+    @property
+    def parts(self) -> list[str]:
+        """`proxy` or `share`, the id or token, and the path within the board, still encoded."""
+        return self.request.rel_url.raw_path.split("/", 3)[1:]
+
+    @property
+    def prefix(self) -> str:
+        return auth.local_url(self.request, "/{}/{}".format(*self.parts))
+
+    @property
+    def is_page(self) -> bool:
+        return self.parts[2] in _PAGE_PATHS
 
 
 def install(app: web.Application, domains: Domains) -> None:
-    pass
+    app.cleanup_ctx.append(_session)
+    for root, handler in ("/proxy/{board_id}", _as_user), ("/share/{token}", _by_link):
+        app.router.add_get(root, _add_slash)
+        # TensorBoard changes nothing. It uses POST for queries that are too long for a URL.
+        app.router.add_get(root + "/{path:.*}", handler)
+        app.router.add_post(root + "/{path:.*}", handler)
+    app.router.add_post("/boards/{board_id}/relaunch", pages.page(_relaunch))
+
+
+async def _session(app: web.Application) -> AsyncIterator[None]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=_TIMEOUT,
+        auto_decompress=False,
+        skip_auto_headers=_REQUEST_HEADERS,
+    ) as app[_SESSION]:
+        yield
+
+
+async def _add_slash(request: web.Request) -> web.Response:
+    """TensorBoard's URLs are relative, and would leave the prefix without it."""
+    query = request.rel_url.raw_query_string
+    return auth.redirect(request, f"{request.rel_url.raw_path}/{'?' * bool(query)}{query}")
+
+
+async def _as_user(request: web.Request) -> web.StreamResponse:
+    async def answer(request: web.Request) -> web.StreamResponse:
+        caller, boards = await auth.caller_of(request), request.app[auth.DOMAINS].boards
+        find = partial(boards.get, caller, request.match_info["board_id"])
+        return await _answer(_Visit(request, find))
+
+    wants_page = request.match_info["path"] in _PAGE_PATHS
+    return await (pages.page(answer) if wants_page else answer)(request)
+
+
+async def _by_link(request: web.Request) -> web.StreamResponse:
+    shares = request.app[auth.DOMAINS].boards.shares
+    visit = _Visit(request, partial(shares.board, request.match_info["token"]))
+    try:
+        return await _answer(visit)
+    except Unauthenticated as error:
+        if not visit.is_page:
+            raise
+        return pages.render(request, "boards/bad_link.html", 401, problem=error)
+
+
+async def _answer(visit: _Visit) -> web.StreamResponse:
+    """Forward the request, waiting out a worker that is starting or is being replaced."""
+    request, domains = visit.request, visit.request.app[auth.DOMAINS]
+
+    def locate() -> tuple[Board, Route | None]:
+        board = visit.find()
+        return board, domains.boards.route(board)
+
+    for_person = visit.is_page and "text/html" in request.headers.get("Accept", "")
+    deadline = time.monotonic() + (_PAGE_WAIT_S if for_person else _DATA_WAIT_S)
+    pause_s = _RETRY_S
+    while True:
+        board, route = await asyncio.to_thread(locate)
+        if route and (response := await _forward(visit, route)) is not None:
+            return response
+        in_queue = board.state is State.QUEUED and pause_s >= _LONGEST_RETRY_S
+        if not board.live or in_queue or time.monotonic() > deadline:
+            return _not_up(visit, board)
+        if domains.runtime.stopping.is_set():
+            raise Unavailable("the server is stopping; try again")
+        await asyncio.sleep(pause_s)
+        pause_s = min(pause_s * 1.25, _LONGEST_RETRY_S)
+
+
+async def _forward(visit: _Visit, route: Route) -> web.StreamResponse | None:
+    """Return the worker's response, or None if no worker was there to give one."""
+    request = visit.request
+    try:
+        body = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise LimitExceeded("the request's body is too large; ask for fewer runs") from None
+    url = URL.build(
+        scheme="https" if route.fingerprint else "http",
+        authority=route.address,
+        path=f"/{visit.parts[2]}",
+        query_string=request.rel_url.raw_query_string,
+        encoded=True,
+    )
+    try:
+        async with request.app[_SESSION].request(
+            request.method,
+            url,
+            headers={**_picked(request.headers, _REQUEST_HEADERS), **route.headers},
+            data=body or None,
+            allow_redirects=False,
+            ssl=_pinned(route.fingerprint) if route.fingerprint else True,
+        ) as reply:
+            if reply.status == REFUSED_STATUS:
+                return None  # Another worker has the port that this one had.
+            headers = _response_headers(visit, reply)
+            if (reply.content_length or 0) <= _WHOLE_BYTES:
+                return web.Response(status=reply.status, headers=headers, body=await reply.read())
+            return await _stream(request, reply, headers)
+    except aiohttp.SocketTimeoutError:
+        raise DeadlineExceeded("the board's worker did not answer in time; try again") from None
+    except aiohttp.ClientError:
+        return None
+
+
+async def _stream(
+    request: web.Request, reply: aiohttp.ClientResponse, headers: Mapping[str, str]
+) -> web.StreamResponse:
+    response = web.StreamResponse(status=reply.status, headers=headers)
+    try:
+        await response.prepare(request)
+        async for piece in reply.content.iter_any():
+            await response.write(piece)
+    except aiohttp.ClientError:
+        response.force_close()  # The body is short of its length, which tells the browser.
+    return response
+
+
+@lru_cache(maxsize=256)
+def _pinned(fingerprint: bytes) -> aiohttp.Fingerprint:
+    """aiohttp reuses a connection only for the same object."""
+    return aiohttp.Fingerprint(fingerprint)
+
+
+def _picked(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
+    return {name: headers[name] for name in names if name in headers and headers[name].isascii()}
+
+
+def _response_headers(visit: _Visit, reply: aiohttp.ClientResponse) -> dict[str, str]:
+    headers = _picked(reply.headers, _RESPONSE_HEADERS)
+    caching = reply.headers.get("Cache-Control", "no-cache")
+    headers["Cache-Control"] = caching if "private" in caching else f"private, {caching}"
+    headers["X-Content-Type-Options"] = "nosniff"
+    headers["Referrer-Policy"] = "same-origin"  # A share link's address is its secret.
+    if visit.is_page and (policy := reply.headers.get("Content-Security-Policy")):
+        headers["Content-Security-Policy"] = policy
+    elif reply.content_type not in _SCRIPT_TYPES:  # TensorBoard's own, some run as web workers.
+        headers["Content-Security-Policy"] = _SANDBOX
+    if location := reply.headers.get("Location"):
+        headers["Location"] = visit.prefix + location if location.startswith("/") else location
+    return headers
+
+
+def _not_up(visit: _Visit, board: Board) -> web.Response:
+    if not visit.is_page:
+        if board.live:
+            state = "unreachable" if board.state is State.RUNNING else board.state.name.lower()
+            raise Unavailable(f"board {board.id} is {state}; try again")
+        raise NotFound(f"board {board.id} has ended ({board.exit_status}); launch a new one")
+    if board.live:
+        response = pages.render(visit.request, "boards/waiting.html", 503, board=board)
+        response.headers["Retry-After"] = "1"
+        return response
+    caller = auth.known_caller(visit.request)
+    return pages.render(
+        visit.request,
+        "boards/ended.html",
+        410,
+        board=board,
+        may_launch=caller and caller.has(Role.EDITOR, board.workspace_id),
+        request_id=uuid.uuid4().hex,
+    )
+
+
+async def _relaunch(request: web.Request) -> web.Response:
+    caller, boards = await auth.caller_of(request), request.app[auth.DOMAINS].boards
+    request_id = (await pages.check_form(request)).get("request_id", "")
+    board = await asyncio.to_thread(
+        boards.relaunch, caller, request.match_info["board_id"], request_id
+    )
+    return auth.redirect(request, board.service_address)
