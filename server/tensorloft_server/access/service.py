@@ -120,6 +120,22 @@ class Access:
         roles = {row.workspace_id: Role(row.role) for row in rows if row.role}
         return Caller(user_id, username, display_name, is_admin, roles, chosen_id, token_id)
 
+    def caller_for(self, user_id: int, token_id: int = 0) -> Caller:
+        """Return a user's present roles, for what outlasts the call that began it.
+
+        Raises `Unauthenticated` once the user is inactive, or the token, if given, is not valid.
+        """
+        query = sa.select(users, members.c.workspace_id, members.c.role).outerjoin(members)
+        if token_id:
+            query = query.where(sa.exists().where(tokens.c.id == token_id, unexpired()))
+        with self._catalog.read() as connection:
+            rows = connection.execute(query.where(users.c.id == user_id, users.c.active)).all()
+        if not rows:
+            raise Unauthenticated("the token has expired or was revoked; run `tensorloft login`")
+        user, roles = rows[0], {row.workspace_id: Role(row.role) for row in rows if row.role}
+        identity = user.id, user.name, user.display_name, user.is_admin
+        return Caller(*identity, roles, DEFAULT_WORKSPACE_ID, token_id)
+
     def login(self, username: str, password: str, origin: str, prehashed: bool = False) -> Login:
         """Trade a password for a token, which is described as `origin`.
 

@@ -8,13 +8,14 @@ import grpc
 from tensorloft._errors import InvalidInput
 from tensorloft.proto.v1 import tensorboards_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.boards import provider
 from tensorloft_server.boards.launch import Launch
 from tensorloft_server.boards.listing import BoardFilter, Order, SortKey
 from tensorloft_server.boards.records import LogLine
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.shares import Share
-from tensorloft_server.boards.wire import encode_board, encode_time
+from tensorloft_server.boards.wire import encode_board
 
 _SORT_KEYS: Final = {
     pb.ListTensorboardsRequest.SORT_BY_UNSPECIFIED: SortKey.START_TIME,
@@ -55,7 +56,7 @@ class BoardHandlers:
                 priority=board.priority,
                 tensorboard_args=board.arguments,
             ),
-            end_time=None if board.ended_us is None else encode_time(board.ended_us),
+            end_time=timestamp(board.ended_us),
         )
 
     def ListTensorboards(
@@ -149,7 +150,7 @@ class BoardHandlers:
 
 
 def _encode_line(line: LogLine) -> pb.TensorboardLogLine:
-    time = encode_time(line.time_us)
+    time = timestamp(line.time_us)
     return pb.TensorboardLogLine(
         id=line.id, time=time, level=line.level, source=line.source, text=line.text
     )
@@ -161,8 +162,8 @@ def _encode_share(share: Share) -> pb.ShareLink:
         tensorboard_id=share.board_id,
         url=share.url,
         username=share.username,
-        create_time=encode_time(share.created_us),
-        expire_time=encode_time(share.expires_us),
+        create_time=timestamp(share.created_us),
+        expire_time=timestamp(share.expires_us),
     )
 
 

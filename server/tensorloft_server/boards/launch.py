@@ -164,10 +164,6 @@ def check_priority(priority: int) -> int:
     return priority
 
 
-def check_request_id(request_id: str) -> str | None:
-    return check_name(request_id, "request") if request_id else None
-
-
 def launched_before(change: Change, board: Board, request_id: str | None) -> Board | None:
     """Return the board that an earlier try of this request made."""
     query = RECORDS.where(boards.c.user_id == board.user_id, boards.c.request_id == request_id)

@@ -12,6 +12,7 @@ from tensorloft._errors import InvalidInput
 from tensorloft._limits import BOARD_FILTER_VALUES
 from tensorloft_server import paging
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.names import folded
 from tensorloft_server.access.tables import users
 from tensorloft_server.boards.ledger import RECORDS, decode
 from tensorloft_server.boards.records import Board, State
@@ -112,8 +113,8 @@ class Search:
         if wanted.states and State.TERMINATED not in states:  # Live boards are few.
             values["state"] = states
         if wanted.users or wanted.user_ids:
-            names = [name.strip() for name in wanted.users if "\0" not in name]
-            named = self._connection.scalars(sa.select(users.c.id).where(users.c.name.in_(names)))
+            is_named = users.c.folded_name.in_([folded(name, "user") for name in wanted.users])
+            named = self._connection.scalars(sa.select(users.c.id).where(is_named))
             values["user_id"] = {*_ids(wanted.user_ids), *named}
         if wanted.workspace_ids or not wanted.all_workspaces:
             chosen = wanted.workspace_ids or [caller.workspace_id]

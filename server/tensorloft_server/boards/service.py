@@ -10,6 +10,7 @@ from typing import Final
 
 from tensorloft._errors import NotFound, Unavailable
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
 from tensorloft_server.boards import history, launch, ledger
 from tensorloft_server.boards.launch import Launch, Launcher
@@ -54,7 +55,7 @@ class Boards:
 
     def launch(self, caller: Caller, wanted: Launch, wait: bool = False) -> Board:
         """Make a board in the call's workspace. For `wait`, see `get`."""
-        request_id = launch.check_request_id(wanted.request_id)
+        request_id = stored_request_id(wanted.request_id)
         board, touched = self._launcher.draft(caller, wanted)
         with self._ledger.change() as change:
             if earlier := launch.launched_before(change, board, request_id):
@@ -182,10 +183,11 @@ class Boards:
     def _while_allowed(
         self, caller: Caller, workspace_id: int, wanted: Callable[[], bool]
     ) -> Callable[[], bool]:
-        """A stream can outlast its caller's role, so that is checked again as it goes."""
+        """A stream can outlast its caller's token or role, so they are checked again as it goes."""
 
         def allowed() -> bool:
-            self._access.caller_for(caller.user_id).require(Role.VIEWER, workspace_id)
+            present = self._access.caller_for(caller.user_id, caller.token_id)
+            present.require(Role.VIEWER, workspace_id)
             return wanted()
 
         return allowed

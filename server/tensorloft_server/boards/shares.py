@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from tensorloft._errors import InvalidInput, NotFound, Unauthenticated
 from tensorloft_server import paging
 from tensorloft_server.access.caller import Caller
+from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
 from tensorloft_server.access.tables import users
-from tensorloft_server.boards.launch import YEAR_S, check_request_id
+from tensorloft_server.boards.launch import YEAR_S
 from tensorloft_server.boards.ledger import Ledger, managed, require_live, visible
 from tensorloft_server.boards.records import Board
 from tensorloft_server.boards.tables import board_shares
@@ -55,7 +56,7 @@ class Shares:
             key = {
                 "board_id": board.id,
                 "user_id": caller.user_id,
-                "request_id": check_request_id(request_id) or uuid.uuid4().hex,
+                "request_id": stored_request_id(request_id) or uuid.uuid4().hex,
             }
             query = _SHARES.where(*(board_shares.c[name] == value for name, value in key.items()))
             if change.connection.execute(query).first() is None:

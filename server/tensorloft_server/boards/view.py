@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tensorloft_server.boards.records import Board
-from tensorloft_server.runs.names import Trial
+from tensorloft_server.runs.service import Trial
 from tensorloft_server.runs.source import Selection, SeriesSource
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Final
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
 from tensorloft.proto.determined.container.v1 import container_pb2
 from tensorloft.proto.determined.task.v1 import task_pb2
 from tensorloft.proto.determined.tensorboard.v1.tensorboard_pb2 import Tensorboard
+from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.boards.records import Board, State
 
 _CONTAINER_STATES: Final[Mapping[State, container_pb2.State.ValueType]] = {
@@ -17,10 +16,6 @@ _CONTAINER_STATES: Final[Mapping[State, container_pb2.State.ValueType]] = {
     State.TERMINATING: container_pb2.STATE_RUNNING,
     State.TERMINATED: container_pb2.STATE_TERMINATED,
 }
-
-
-def encode_time(time_us: int) -> Timestamp:
-    return Timestamp(seconds=time_us // 1_000_000, nanos=time_us % 1_000_000 * 1000)
 
 
 def encode_board(board: Board) -> Tensorboard:
@@ -34,7 +29,7 @@ def encode_board(board: Board) -> Tensorboard:
         id=board.id,
         description=board.description,
         state=task_pb2.State.ValueType(board.state),
-        start_time=encode_time(board.started_us),
+        start_time=timestamp(board.started_us),
         container=container,
         experiment_ids=board.experiment_ids,
         trial_ids=board.trial_ids,
