@@ -183,7 +183,24 @@ def _read_part(file: SourceFile) -> GgufPart:
                 f"{file.path} is truncated: the tensor {tensor.name!r} ends at byte {end:,}, past "
                 f"the end of the file at {file.size_bytes:,}; download it again"
             )
+    _check_q8_1(file, header)
     return GgufPart(file, header)
+
+
+def _check_q8_1(file: SourceFile, header: GgufHeader) -> None:
+    """Refuse blocks of the size that ggml once had, as reading them would drop their last bytes."""
+    filled = sorted((each for each in header.tensors if each.size_bytes), key=lambda t: t.offset)
+    bounds = [*(each.offset for each in filled), file.size_bytes - header.data_offset]
+    alignment = alignment_of(header.metadata, str(file.path))
+    for tensor, end in zip(filled, bounds[1:], strict=True):
+        room = end - tensor.offset
+        padded = round_up(tensor.size_bytes, alignment)
+        if BY_GGUF_ID[tensor.type_id].name == "Q8_1" and room > padded:
+            raise InvalidInput(
+                f"the Q8_1 tensor {tensor.name!r} of {file.path} takes {room:,} bytes, but ggml's "
+                f"36-byte blocks make {tensor.size_bytes:,} (the gguf package assumes 40); "
+                "quantise it to Q8_0"
+            )
 
 
 def _check_splits(parts: list[GgufPart]) -> None:

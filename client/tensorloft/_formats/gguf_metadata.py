@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any, Final, Self
 
 from tensorloft._errors import InvalidInput
@@ -115,8 +115,14 @@ class Cursor:
 
 
 def encode_string(text: str) -> bytes:
-    raw = text.encode(errors="surrogatepass")
+    raw = text.encode(errors="replace")
     return _LENGTH.pack(len(raw)) + raw
+
+
+def _encode_value(kind: int, value: Any) -> bytes:
+    if kind == STRING:
+        return struct.pack("<I", kind) + encode_string(value)
+    return struct.pack("<I" + _STRUCT_CODES[kind], kind, value)
 
 
 class GgufMetadata(Mapping[str, Any]):
@@ -157,13 +163,10 @@ class GgufMetadata(Mapping[str, Any]):
     def type_of(self, key: str) -> int:
         return int.from_bytes(self._typed_values[key][:4], "little")
 
-    def with_value(self, key: str, kind: int, value: Any) -> Self:
-        """Return a copy with one more string or number."""
-        if kind == STRING:
-            raw = encode_string(value)
-        else:
-            raw = struct.pack("<" + _STRUCT_CODES[kind], value)
-        return type(self)({**self._typed_values, key: struct.pack("<I", kind) + raw})
+    def with_values(self, pairs: Iterable[tuple[str, int, Any]]) -> Self:
+        """Return a copy with more strings or numbers, each given as its key, type and value."""
+        added = {key: _encode_value(kind, value) for key, kind, value in pairs}
+        return type(self)(self._typed_values | added)
 
     def without(self, keys: Collection[str]) -> Self:
         return type(self)({key: raw for key, raw in self._typed_values.items() if key not in keys})

@@ -1,0 +1,152 @@
+"""`push`, `pull` and `show`."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Final
+
+import click
+
+from tensorloft._cli.connect import with_loft
+from tensorloft._cli.output import byte_progress, json_option, print_json, print_table, printable
+from tensorloft._units import human_bytes
+
+if TYPE_CHECKING:
+    from tensorloft._formats.table import TensorTable
+    from tensorloft._loft import Loft
+    from tensorloft._trees.outline import Outline
+    from tensorloft._trees.versions import Version
+
+_SIZE: Final = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SHOWN_CHARACTERS: Final = 80
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := _SIZE.fullmatch(text)):
+        raise click.BadParameter(f"{text!r} is not a size such as 5GB or 512MiB")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    unit_bytes: int = (1024 if match[3] else 1000) ** power
+    return round(float(match[1]) * unit_bytes)
+
+
+@click.command("push")
+@click.argument("path", type=click.Path(readable=False))
+@click.argument("name", required=False)
+@click.option("--step", type=int, help="The training step that the weights are from.")
+@with_loft
+def push_command(loft: "Loft", path: str, name: str | None, step: int | None) -> None:
+    """Store a weights file as a new version of the tree NAME.
+
+    PATH is a safetensors, GGUF, .npy, .npz or PyTorch file, a shard index, or a folder with one
+    model. NAME defaults to the file's stem or the folder's name.
+    """
+    from tensorloft._formats.detect import default_name
+
+    name = default_name(path) if name is None else name
+    with byte_progress(f"Pushing {name}") as report:
+        version = loft.push(path, name, step=step, progress=report)
+    click.echo(
+        f"Stored {printable(version.ref)}: {human_bytes(version.size_bytes)}, of which "
+        f"{human_bytes(version.sent_bytes)} had to be sent."
+    )
+
+
+@click.command("pull")
+@click.argument("ref")
+@click.argument("file", type=click.Path(readable=False))
+@click.option("--path", metavar="NAME", help="Write only this part, such as model or layers.0.")
+@click.option("--shard-size", metavar="SIZE", callback=_size, help="Cut into files, such as 5GB.")
+@click.option("--dequantize", is_flag=True, help="Write quantised tensors as float32.")
+@with_loft
+def pull_command(
+    loft: "Loft", ref: str, file: str, path: str | None, shard_size: int | None, dequantize: bool
+) -> None:
+    """Write a version to a weights file.
+
+    FILE ends in .safetensors, .gguf, .npz or .npy. A folder (end it in /) gets the shards or splits
+    that the model was pushed in.
+    """
+    keys: tuple[object, ...] = ()
+    if path is not None:
+        opened = loft._open(ref)
+        ref, keys = opened.version.ref, _path_named(opened.outline, path.strip())
+    with byte_progress(f"Pulling {ref}") as report:
+        written = loft.pull(
+            ref, file, path=keys, shard_bytes=shard_size, dequantize=dequantize, progress=report
+        )
+    for each in written:
+        click.echo(f"Wrote {printable(str(each))} ({human_bytes(each.stat().st_size)}).")
+
+
+def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
+    """Return the path whose flat name is `name`. Its keys may have dots of their own."""
+    found, pending = [], [(outline.root, f"{name}.")]
+    while pending:
+        node, rest = pending.pop()
+        if not rest:
+            found.append(outline.path_of(node))
+        for key, child in zip(outline.keys(node), outline.children(node), strict=True):
+            if rest.startswith(f"{key}."):
+                pending.append((child, rest.removeprefix(f"{key}.")))
+    if len(found) > 1:
+        raise click.BadParameter(f"{name!r} may mean {found[0]} or {found[1]}", param_hint="--path")
+    return found[0] if found else (name,)  # Pulling that fails, and tells what there is.
+
+
+@click.command("show")
+@click.argument("ref")
+@json_option
+@with_loft
+def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
+    """Show a version, and its tensors in the order that a step reads them."""
+    from tensorloft._formats.table import table_of
+
+    opened = loft._open(ref)
+    table = table_of(opened.outline)
+    rows = [table.tensors[index] for index in table.read_order()]
+    if as_json:
+        fields = ("name", "dtype", "shape", "dims", "type_id", "size_bytes")
+        print_json([{field: getattr(row, field) for field in fields} for row in rows])
+        return
+    _print_facts(opened.version, opened.outline, table)
+    if rows:
+        click.echo()
+        cells = [(row.name, row.dtype, row.shape, human_bytes(row.size_bytes)) for row in rows]
+        print_table(("TENSOR", "DTYPE", "SHAPE", "SIZE"), cells, right={"SIZE"})
+    if values := _plain_leaves(opened.outline):
+        click.echo()
+        print_table(("LEAF", "VALUE"), values)
+
+
+def _print_facts(version: "Version", outline: "Outline", table: "TensorTable") -> None:
+    facts = {
+        "Version": version.ref,
+        "Created": f"{version.created.astimezone():%Y-%m-%d %H:%M:%S}",
+        "Step": version.step,
+        "Size": human_bytes(version.size_bytes),
+        "Tensors": f"{len(table.tensors):,}",
+        "Blocks": table.blocks or None,
+        "Format": outline.manifest.origin.format or None,
+        "Metadata": json.dumps(version.metadata, ensure_ascii=False) if version.metadata else None,
+    }
+    for label, value in facts.items():
+        if value is not None:
+            click.echo(f"{label:<9} {printable(str(value))}")
+
+
+def _plain_leaves(outline: "Outline") -> list[tuple[str, str]]:
+    from tensorloft._trees.literals import decode_literal
+
+    rows = []
+    for name, leaf in zip(outline.flat_names(), outline.manifest.leaves, strict=True):
+        if leaf.HasField("callback"):
+            rows.append((name, "a host callback"))
+        elif leaf.HasField("literal"):
+            try:
+                text = repr(decode_literal(leaf.literal))
+            except ValueError:  # Python will not spell out an integer of thousands of digits.
+                text = "a very large number"
+            cut = len(text) > _SHOWN_CHARACTERS
+            rows.append((name, f"{text[:_SHOWN_CHARACTERS]}..." if cut else text))
+    return rows

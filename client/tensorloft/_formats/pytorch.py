@@ -1,0 +1,67 @@
+"""PyTorch's files, which are pickles, read only by its restricted unpickler."""
+
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from tensorloft._errors import InvalidInput
+from tensorloft._formats.detect import PICKLE_ADVICE
+from tensorloft._formats.disk import SourceFile
+from tensorloft._formats.shards import ShardIndex
+from tensorloft._trees.encode import encode_tree
+from tensorloft._trees.sources import EncodedTree
+
+# Earlier releases can be made to run code in spite of `weights_only` (CVE-2025-32434).
+_OLDEST_SAFE_TORCH: Final = "2.6"
+
+
+def read_pytorch(files: Sequence[SourceFile], index: ShardIndex | None = None) -> EncodedTree:
+    """Return the tree that one file holds, or the state dict that several shards make up."""
+    states = [_load(file) for file in files]
+    if index is None:
+        encoded = encode_tree(states[0])
+    else:
+        for file, state in zip(files, states, strict=True):
+            if not isinstance(state, Mapping):
+                raise InvalidInput(f"the shard {file.path} is not a state dict; push it by itself")
+        kept = index.select(states)
+        encoded = encode_tree(OrderedDict(item for part in kept for item in part.items()))
+        encoded.manifest.origin.part_tensor_counts.extend(map(len, kept))
+        encoded.manifest.origin.index_metadata_json = index.metadata_json
+    encoded.manifest.origin.format = "torch"
+    return encoded
+
+
+def _load(file: SourceFile) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise InvalidInput(
+            f"{file.path} is a PyTorch pickle, which only PyTorch can read safely; install torch, "
+            "or push the model as safetensors"
+        ) from None
+    if torch.__version__ < _OLDEST_SAFE_TORCH:  # It compares as a version, not as text.
+        raise InvalidInput(
+            f"PyTorch {torch.__version__} cannot read {file.path} safely; upgrade to "
+            f"{_OLDEST_SAFE_TORCH} or later, or push the model as safetensors"
+        )
+    mappable = file.head.startswith(b"PK")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(str(file.path), "cpu", weights_only=True, mmap=mappable)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise _refusal(file, error) from None
+
+
+def _refusal(file: SourceFile, error: Exception) -> InvalidInput:
+    # PyTorch's own text advises turning the protection off, so it is not passed on.
+    if "weights_only" not in str(error):
+        cause = str(error).partition("\n")[0][:200] or type(error).__name__
+        return InvalidInput(f"{file.path} is truncated or damaged ({cause}); save it again")
+    named = re.search(r"GLOBAL (\S+)", str(error))
+    return InvalidInput(
+        f"{file.path} is a pickle of more than weights{f' (it names {named[1]})' if named else ''}"
+        f", which weights_only=True refuses: {PICKLE_ADVICE}"
+    )

@@ -1,0 +1,206 @@
+"""safetensors: a length, a JSON header, and then the tensors' bytes with no gaps."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, Final, NamedTuple
+
+from tensorloft._errors import InvalidInput
+from tensorloft._formats.contents import FileTensor, flat_tree
+from tensorloft._formats.disk import FileRange, NumberedName, SourceFile
+from tensorloft._formats.export import Export
+from tensorloft._formats.json_text import json_object
+from tensorloft._formats.shards import ShardIndex, encode_index
+from tensorloft._formats.staging import Staging
+from tensorloft._formats.table import TensorRow
+from tensorloft._limits import HEADER_BYTES, TREE_NODES
+from tensorloft._tensors.dtypes import DTYPES, DType
+from tensorloft._trees.sources import EncodedTree
+from tensorloft.proto.v1.manifest_pb2 import FileOrigin
+
+_DTYPE_NAMES: Final = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F6_E2M3": "float6_e2m3fn_packed",
+    "F6_E3M2": "float6_e3m2fn_packed",
+    "F4": "float4_e2m1fn_packed",
+}
+_CODES: Final = {name: code for code, name in _DTYPE_NAMES.items()}
+_METADATA: Final = "__metadata__"
+_LENGTH_BYTES: Final = 8
+
+
+class _Contents(NamedTuple):
+    tensors: dict[str, FileTensor]
+    metadata: dict[str, str] | None
+
+
+def holds(dtype: DType) -> bool:
+    return dtype.name in _CODES
+
+
+def read_safetensors(files: Sequence[SourceFile], index: ShardIndex | None = None) -> EncodedTree:
+    """Return the tensors of one file, or of all the shards of a model."""
+    shards = [_read_file(file) for file in files]
+    origin = FileOrigin(format="safetensors")
+    if any(shard.metadata is not None for shard in shards):
+        merged: dict[str, str] = {}
+        for shard in shards:
+            merged |= {k: v for k, v in (shard.metadata or {}).items() if k not in merged}
+        origin.safetensors_metadata_json = json.dumps(merged)
+    if index is None:
+        return flat_tree(shards[0].tensors, origin)
+    kept = index.select([shard.tensors for shard in shards])
+    origin.part_tensor_counts.extend(map(len, kept))
+    origin.index_metadata_json = index.metadata_json
+    return flat_tree({name: each for part in kept for name, each in part.items()}, origin)
+
+
+def _damaged(file: SourceFile, cause: str) -> InvalidInput:
+    return InvalidInput(f"{file.path} is damaged: {cause}; download or save it again")
+
+
+def _truncated(file: SourceFile, what: str, end: int) -> InvalidInput:
+    return InvalidInput(
+        f"{file.path} is truncated: {what} ends at byte {end:,}, past the end of the file at "
+        f"{file.size_bytes:,}; download or save it again"
+    )
+
+
+def _read_file(file: SourceFile) -> _Contents:
+    if file.size_bytes < _LENGTH_BYTES:
+        raise _truncated(file, "the length of its header", _LENGTH_BYTES)
+    header_bytes = int.from_bytes(file.head[:_LENGTH_BYTES], "little")
+    HEADER_BYTES.check(header_bytes, f"the header of {file.path} is too large: it")
+    data_offset = _LENGTH_BYTES + header_bytes
+    if data_offset > file.size_bytes:
+        raise _truncated(file, "its header", data_offset)
+    with file.open() as stream:
+        stream.seek(_LENGTH_BYTES)
+        header = json_object(stream.read(header_bytes), f"the header of {file.path}")
+    metadata = header.pop(_METADATA, None)
+    if metadata is not None and not _is_text_map(metadata):
+        raise _damaged(file, f"its {_METADATA} is not an object of strings")
+    TREE_NODES.check(len(header), str(file.path))
+    tensors, spans = {}, []
+    for name, entry in header.items():
+        dtype, shape, start, end = _read_entry(file, name, entry)
+        tensors[name] = FileTensor(dtype, shape, FileRange(file, data_offset + start, end - start))
+        spans.append((data_offset + start, data_offset + end, name))
+    _check_spans(file, data_offset, spans)
+    return _Contents(tensors, metadata)
+
+
+def _is_text_map(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(each, str) for each in value.values())
+
+
+def _is_counts(value: Any) -> bool:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < 1 << 64 for n in value)
+
+
+def _read_entry(file: SourceFile, name: str, entry: Any) -> tuple[DType, tuple[int, ...], int, int]:
+    tensor = f"the tensor {name[:200]!r}"
+    if not isinstance(entry, dict):
+        raise _damaged(file, f"the entry of {tensor} is not an object")
+    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(code, str) or code not in _DTYPE_NAMES:
+        raise InvalidInput(
+            f"{tensor} of {file.path} has the unknown dtype {code!r:.80}; the known ones are "
+            f"{', '.join(_DTYPE_NAMES)}"
+        )
+    if shape is None or not _is_counts(shape):
+        raise _damaged(file, f"the shape of {tensor}, {shape!r:.80}, is not a list of counts")
+    if not offsets or not _is_counts(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
+        raise _damaged(file, f"the data_offsets of {tensor}, {offsets!r:.80}, are not a range")
+    dtype, (start, end) = DTYPES[_DTYPE_NAMES[code]], offsets
+    size_bytes = dtype.checked_size_bytes(shape, f"{tensor} of {file.path}")
+    if math.prod(shape) % dtype.block_values:
+        raise _damaged(file, f"{tensor}, {code} of shape {shape}, does not end on a byte")
+    if end - start != size_bytes:
+        raise _damaged(
+            file,
+            f"the size of {tensor} disagrees with its shape: {code} {shape} takes {size_bytes:,} "
+            f"bytes, but its data_offsets span {end - start:,}",
+        )
+    return dtype, tuple(shape), start, end
+
+
+def _check_spans(file: SourceFile, data_offset: int, spans: list[tuple[int, int, str]]) -> None:
+    covered, previous, gap = data_offset, "", None
+    for start, end, name in sorted(spans):
+        if start == end:
+            continue
+        if start < covered:
+            raise _damaged(file, f"the tensors {previous[:200]!r} and {name[:200]!r} overlap")
+        if end > file.size_bytes:
+            raise _truncated(file, f"the tensor {name[:200]!r}", end)
+        if start > covered:
+            gap = gap or f"a gap of {start - covered:,} bytes lies before the tensor {name[:200]!r}"
+        covered, previous = end, name
+    if gap:  # Reported last, as a tensor that overlaps another also leaves a gap where it was.
+        raise _damaged(file, gap)
+    if covered < file.size_bytes:
+        raise _damaged(file, f"{file.size_bytes - covered:,} trailing bytes belong to no tensor")
+
+
+def write_safetensors(
+    export: Export, parts: Sequence[Sequence[TensorRow]], staging: Staging, name: str
+) -> None:
+    """Write the file `name`, or shards and their index if `name` is an index's."""
+    for row in export.rows:
+        if row.name == _METADATA:
+            raise InvalidInput(f"safetensors keeps the name {_METADATA} for itself; use .npz")
+        if math.prod(row.dims) % DTYPES[row.dtype].block_values:
+            raise InvalidInput(
+                f"the tensor {row.name!r} does not end on a byte, as safetensors requires; pad it"
+            )
+    metadata = _metadata(export)
+    if not name.lower().endswith(".json"):
+        with staging.create(name) as file:
+            _write_file(file, export, parts[0], metadata)
+        return
+    stem, _, suffix = name[: -len(".index.json")].rpartition(".")
+    numbered = NumberedName(stem, 1, len(parts), f".{suffix}")
+    shards = {numbered.spell(number): rows for number, rows in enumerate(parts, 1)}
+    for shard, rows in shards.items():
+        with staging.create(shard) as file:
+            _write_file(file, export, rows, metadata)
+    with staging.create(name) as file:
+        file.write(encode_index(shards, export.origin.index_metadata_json))
+
+
+def _metadata(export: Export) -> dict[str, str] | None:
+    notes = export.notes()
+    if not notes and not export.origin.safetensors_metadata_json:
+        return None
+    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in notes.items()}
+
+
+def _write_file(
+    file: IO[bytes], export: Export, rows: Sequence[TensorRow], metadata: Mapping[str, str] | None
+) -> None:
+    # Widest first, so that each tensor is aligned and readers can map it.
+    laid_out = sorted(rows, key=lambda row: -DTYPES[row.dtype].cell_bytes)
+    offsets, end = {}, 0
+    for row in laid_out:
+        offsets[row.name] = (end, end := end + row.size_bytes)
+    header: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
+    for row in rows:
+        entry = {"dtype": _CODES[row.dtype], "shape": row.shape, "data_offsets": offsets[row.name]}
+        header[row.name] = entry
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    text += b" " * (-len(text) % 8)
+    HEADER_BYTES.check(len(text), f"the safetensors header of {export.ref}")
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for _, chunks in export.data(laid_out):
+        file.writelines(chunks)

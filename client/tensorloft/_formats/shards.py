@@ -1,0 +1,97 @@
+"""The index of a sharded model, such as `model.safetensors.index.json`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any, Self, TypeVar
+
+from tensorloft._errors import InvalidInput
+from tensorloft._formats.disk import SourceFile, sibling
+from tensorloft._formats.json_text import json_object
+from tensorloft._formats.table import TensorRow
+from tensorloft._limits import HEADER_BYTES
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class ShardIndex:
+    shards: Sequence[Path]
+    homes: Mapping[str, Path] = field(default_factory=dict)
+    """The shard of each tensor that the index lists."""
+    metadata_json: str = ""
+
+    @classmethod
+    def read(cls, file: SourceFile) -> Self:
+        subject = f"the index {file.path}"
+        HEADER_BYTES.check(file.size_bytes, subject)
+        with file.open() as stream:
+            index = json_object(stream.read(), subject)
+        weight_map, metadata = index.get("weight_map"), index.get("metadata")
+        if not weight_map or not isinstance(weight_map, dict):
+            raise InvalidInput(
+                f'{file.path} is no shard index: it has no "weight_map" from tensors to files; '
+                "name the weights file or its folder"
+            )
+        found: dict[str, Path] = {}
+        for name, entry in weight_map.items():
+            if not isinstance(entry, str):
+                raise InvalidInput(f"{subject} gives {name[:200]!r} no file name: {entry!r:.80}")
+            if entry not in found:
+                found[entry] = _find_shard(file.path, entry)
+        return cls(
+            sorted(set(found.values()), key=lambda path: str(path).casefold()),
+            {name: found[entry] for name, entry in weight_map.items()},
+            json.dumps(metadata) if isinstance(metadata, dict) else "",
+        )
+
+    def select(self, contents: Sequence[Mapping[str, _Value]]) -> list[dict[str, _Value]]:
+        """Given what each shard holds, return what each adds to the model.
+
+        A tensor that the index omits is kept. For one that is in two shards, the index decides.
+        """
+        held = dict(zip(self.shards, contents, strict=True))
+        for name, shard in self.homes.items():
+            if name not in held[shard]:
+                raise InvalidInput(
+                    f"the index says that the tensor {name[:200]!r} is in {shard}, but it is "
+                    "missing there; download the index and the shards again"
+                )
+        homes = dict(self.homes)
+        for shard, tensors in held.items():
+            for name in tensors:
+                if homes.setdefault(name, shard) != shard and name not in self.homes:
+                    raise InvalidInput(
+                        f"the tensor {name!r:.200} is in both {homes[name]} and {shard}, and no "
+                        "index says which is right; remove the duplicate"
+                    )
+        return [
+            {name: value for name, value in tensors.items() if homes[name] == shard}
+            for shard, tensors in held.items()
+        ]
+
+
+def _find_shard(index: Path, entry: str) -> Path:
+    # Judged by its text, not by where it resolves to, as a cache links each shard to elsewhere.
+    # Windows's rules know both separators, and drives too.
+    relative = PureWindowsPath(entry.strip())
+    if relative.anchor or ".." in relative.parts or not relative.parts:
+        raise InvalidInput(
+            f"the index {index} names {entry[:200]!r}, which is outside its folder; shards must "
+            "lie beside their index"
+        )
+    if not entry.strip().isprintable() or not (shard := sibling(index, relative.as_posix())):
+        raise InvalidInput(
+            f"the index {index} names the shard {entry[:200]!r}, which is missing; put all of "
+            "them in its folder"
+        )
+    return shard
+
+
+def encode_index(shards: Mapping[str, Sequence[TensorRow]], metadata_json: str) -> bytes:
+    metadata: dict[str, Any] = json_object(metadata_json or "{}", "the stored index's metadata")
+    metadata["total_size"] = sum(row.size_bytes for rows in shards.values() for row in rows)
+    weight_map = {row.name: shard for shard, rows in shards.items() for row in rows}
+    index = {"metadata": metadata, "weight_map": weight_map}
+    return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,0 +1,110 @@
+"""From the name that `pull` was given to the files that it writes."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from tensorloft._errors import InvalidInput
+from tensorloft._formats import gguf, npy, safetensors
+from tensorloft._formats.disk import NumberedName, PathName, as_local_path
+from tensorloft._formats.export import Export
+from tensorloft._formats.staging import Staging, staged
+from tensorloft._formats.table import TensorRow
+from tensorloft._tensors.dtypes import DType, dtype_named
+
+_Parts = Sequence[Sequence[TensorRow]]
+
+
+class _Writer(NamedTuple):
+    holds: Callable[[DType], bool]
+    write: Callable[[Export, _Parts, Staging, str], None]
+
+
+_WRITERS: Final = {
+    ".safetensors": _Writer(safetensors.holds, safetensors.write_safetensors),
+    ".gguf": _Writer(gguf.holds, gguf.write_gguf),
+    ".npz": _Writer(npy.holds, npy.write_npz),
+    ".npy": _Writer(npy.holds, npy.write_npy),
+}
+_INDEX: Final = ".index.json"
+
+
+def write_weights(export: Export, file: PathName, shard_bytes: int | None = None) -> list[Path]:
+    """Write the format that the name of `file` asks for, and return the files written."""
+    target = as_local_path(file)
+    if shard_bytes is not None and (not isinstance(shard_bytes, int) or shard_bytes < 1):
+        raise InvalidInput(f"shard_bytes must be a positive whole number, not {shard_bytes!r:.80}")
+    if is_folder := _names_folder(file, target):
+        target /= "model.gguf" if export.origin.format == "gguf" else "model.safetensors"
+    has_index = target.name.lower().endswith(f".safetensors{_INDEX}")
+    suffix = ".safetensors" if has_index else target.suffix.lower()
+    _check_format(export, target, suffix)
+    if shard_bytes and suffix not in (".safetensors", ".gguf"):
+        raise InvalidInput(f"{suffix} files have no shards; use .safetensors or .gguf")
+
+    parts: _Parts = [export.rows]
+    if shard_bytes:
+        parts = _cut_by_size(export.rows, shard_bytes)
+    elif is_folder or has_index or _names_split(export, target):
+        parts = _cut_as_pushed(export)
+    name = target.name
+    if suffix == ".safetensors" and len(parts) > 1 and not has_index:
+        if target.exists():
+            raise InvalidInput(f"readers would take {target} instead of the shards; remove it")
+        name += _INDEX
+    with staged(target.parent) as staging:
+        _WRITERS[suffix].write(export, parts, staging, name)
+    return staging.paths
+
+
+def _names_folder(file: PathName, target: Path) -> bool:
+    if os.fsdecode(file).endswith(("/", os.sep)):
+        return True
+    return target.suffix.lower() not in _WRITERS and os.path.isdir(target)
+
+
+def _names_split(export: Export, target: Path) -> bool:
+    numbered = NumberedName.parse(target.name)
+    if not numbered or numbered.suffix.lower() != ".gguf":
+        return False
+    return numbered.total == len(export.origin.part_tensor_counts)
+
+
+def _check_format(export: Export, target: Path, suffix: str) -> None:
+    if suffix not in _WRITERS:
+        raise InvalidInput(
+            f"cannot tell a format to write from the name {target.name!r}; end it in "
+            f"{', '.join(_WRITERS)}, or in / for a folder"
+        )
+    for row in export.rows:
+        if _WRITERS[suffix].holds(dtype := dtype_named(row.dtype)):
+            continue
+        remedies = [f"use {other}" for other, writer in _WRITERS.items() if writer.holds(dtype)]
+        if dtype.kind == "quantised":
+            remedies.append("dequantize it")
+        raise InvalidInput(
+            f"the tensor {row.name!r} of {export.ref} is {dtype.name}, which a {suffix} file "
+            f"cannot hold; {' or '.join(remedies[:2]) or 'load it with `loft.load` instead'}"
+        )
+
+
+def _cut_by_size(rows: Sequence[TensorRow], shard_bytes: int) -> _Parts:
+    parts: list[list[TensorRow]] = [[]]
+    filled = 0
+    for row in rows:
+        if parts[-1] and filled + row.size_bytes > shard_bytes:
+            parts.append([])
+            filled = 0
+        parts[-1].append(row)
+        filled += row.size_bytes
+    return parts
+
+
+def _cut_as_pushed(export: Export) -> _Parts:
+    counts = export.origin.part_tensor_counts
+    if not counts or sum(counts) != len(export.rows) or len(counts) > 99_999:
+        return [export.rows]
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [export.rows[start:end] for start, end in bounds]
