@@ -120,7 +120,7 @@ class Access:
         roles = {row.workspace_id: Role(row.role) for row in rows if row.role}
         return Caller(user_id, username, display_name, is_admin, roles, chosen_id, token_id)
 
-    def caller_for(self, user_id: int, token_id: int = 0) -> Caller:
+    def caller_for(self, user_id: int, token_id: int | None = None) -> Caller:
         """Return a user's present roles, for what outlasts the call that began it.
 
         Raises `Unauthenticated` once the user is inactive, or the token, if given, is not valid.
