@@ -1,0 +1,279 @@
+"""`sync`, `scalars`, `experiment` and `trial`."""
+
+import itertools
+import json
+import math
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Final
+
+import click
+
+from tensorloft._cli.connect import with_loft
+from tensorloft._cli.output import byte_progress, json_option, print_json, print_table, printable
+from tensorloft._errors import NotFound
+
+if TYPE_CHECKING:
+    from tensorloft import Loft, Scalars, TrialSummary
+
+_FORMULA_STARTS: Final = ("=", "+", "-", "@")
+_ROWS_A_WRITE: Final = 10_000
+_yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+
+_Curves = Iterable[tuple[str, str, "Scalars"]]
+
+
+@click.command()
+@click.argument("logdir", type=click.Path())
+@click.option("--experiment", "-e", help="Experiment name.  [default: the folder's name]")
+@click.option("--follow", "-f", is_flag=True, help="Keep sending what is added, until Ctrl-C.")
+@with_loft
+def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool) -> None:
+    """Send the event files under LOGDIR to the server. Nothing is ever stored twice."""
+    told = set()
+
+    def notice(text: str) -> None:
+        if text not in told:
+            told.add(text)
+            click.echo(f"Warning: {printable(text)}", err=True)
+
+    with byte_progress("Sending") as progress:
+        synced = loft.sync(logdir, experiment, notice=notice, progress=progress)
+    trials = f"{len(synced.trials)} trial{'' if len(synced.trials) == 1 else 's'}"
+    click.echo(f"Experiment {printable(synced.name)} (id {synced.id}) is up to date: {trials}.")
+    if follow:
+        click.echo("Following; Ctrl-C stops.", err=True)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            loft.sync(logdir, synced.name, follow=True, notice=notice)
+
+
+@click.command()
+@click.argument("experiment")
+@click.option("--trial", "trials", multiple=True, help="Only this trial; may be repeated.")
+@click.option("--tag", "tags", multiple=True, help="Only this tag; may be repeated.")
+@click.option("--raw", is_flag=True, help="Every point, in the order written.")
+@click.option("--min-step", type=int, help="The first step to include.")
+@click.option("--max-step", type=int, help="The last step to include.")
+@click.option("--samples", type=int, help="At most this many points a curve, with its extremes.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["csv", "json"], case_sensitive=False),
+    default="csv",
+    show_default=True,
+)
+@json_option
+@with_loft
+def scalars_command(
+    loft: "Loft",
+    experiment: str,
+    trials: Sequence[str],
+    tags: Sequence[str],
+    raw: bool,
+    form: str,
+    as_json: bool,
+    **bounds: int | None,
+) -> None:
+    """Print the scalars of EXPERIMENT: trial, tag, step, wall_time and value for each point."""
+    chosen: Iterable[str | None] = dict.fromkeys(trials) or [None]
+    listed = [each for trial in chosen for each in loft.series(experiment, trial)]
+    found = sorted((each.trial, each.tag) for each in listed if each.plugin == "scalars")
+    _require(tags, [tag for _, tag in found], experiment)
+    curves = (
+        (trial, tag, loft.scalars(experiment, trial, tag, raw, **bounds))
+        for trial, tag in found
+        if not tags or tag in tags
+    )
+    first = list(itertools.islice(curves, 1))  # A refused query then prints nothing.
+    lines = _json_lines if as_json or form == "json" else _csv_lines
+    for text in lines(itertools.chain(first, curves)):
+        sys.stdout.buffer.write(text.encode())
+    sys.stdout.flush()
+
+
+@click.group()
+def experiment_command() -> None:
+    """List, rank, rename and delete experiments."""
+
+
+@experiment_command.command("list")
+@json_option
+@with_loft
+def list_experiments(loft: "Loft", as_json: bool) -> None:
+    """List the workspace's experiments."""
+    experiments = loft.experiments()
+    if as_json:
+        return print_json([asdict(each) for each in experiments])
+    return print_table(
+        ["ID", "NAME", "TRIALS", "CREATED"],
+        [(each.id, each.name, len(each.trials), each.created) for each in experiments],
+        right=["ID", "TRIALS"],
+        empty="No experiments yet; `tensorloft sync LOGDIR` makes one.",
+    )
+
+
+@experiment_command.command()
+@click.argument("experiment")
+@click.argument("tag")
+@click.option(
+    "--mode",
+    type=click.Choice(["min", "max"], case_sensitive=False),
+    default="min",
+    show_default=True,
+    help="Whether less or more is better.",
+)
+@click.option("--last", is_flag=True, help="Rank by the last value, not the best one.")
+@json_option
+@with_loft
+def rank(loft: "Loft", experiment: str, tag: str, mode: str, last: bool, as_json: bool) -> None:
+    """List the trials of EXPERIMENT by the scalar TAG, best first, with their hyperparameters."""
+    summaries = loft.summary(experiment, tag)
+    if not any(each.scalars for each in summaries):
+        listed = loft.series(experiment)
+        _require([tag], [each.tag for each in listed if each.plugin == "scalars"], experiment)
+    measure = "last" if last else {"min": "least", "max": "greatest"}[mode]
+
+    def badness(summary: "TrialSummary") -> tuple[bool, float]:
+        value = getattr(summary.scalars.get(tag), measure, math.nan)
+        return (True, 0) if math.isnan(value) else (False, value if mode == "min" else -value)
+
+    summaries.sort(key=badness)
+    if as_json:
+        return print_json([asdict(each) for each in summaries])
+    fields = "last", "least", "greatest", "last_step"
+    names = sorted({name for each in summaries for name in each.hparams})
+    numbers = [field.upper().replace("_", " ") for field in fields]
+    rows = [
+        [
+            each.name,
+            *(getattr(each.scalars.get(tag), field, None) for field in fields),
+            *map(each.hparams.get, names),
+        ]
+        for each in summaries
+    ]
+    return print_table(["TRIAL", *numbers, *map(printable, names)], rows, right=numbers)
+
+
+@experiment_command.command("rename")
+@click.argument("name")
+@click.argument("new_name")
+@with_loft
+def rename_experiment(loft: "Loft", name: str, new_name: str) -> None:
+    """Rename an experiment. Its id, boards and checkpoints stay."""
+    click.echo(f"Renamed to {printable(loft.rename_experiment(name, new_name).name)}.")
+
+
+@experiment_command.command("delete")
+@click.argument("name")
+@_yes_option
+@with_loft
+def delete_experiment(loft: "Loft", name: str, yes: bool) -> None:
+    """Delete an experiment and all that its trials logged. Checkpoints stay."""
+    _confirm(yes, f"experiment {printable(name)}, with {len(loft.experiment(name).trials)} trials")
+    loft.delete_experiment(name)
+    click.echo(f"Deleted {printable(name)}.")
+
+
+@click.group()
+def trial_command() -> None:
+    """List, rename and delete trials."""
+
+
+@trial_command.command("list")
+@click.argument("experiment", required=False)
+@json_option
+@with_loft
+def list_trials(loft: "Loft", experiment: str | None, as_json: bool) -> None:
+    """List the trials of EXPERIMENT, or of every experiment."""
+    experiments = loft.experiments() if experiment is None else [loft.experiment(experiment)]
+    trials = [trial for each in experiments for trial in each.trials]
+    if as_json:
+        return print_json([asdict(each) for each in trials])
+    return print_table(
+        ["ID", "EXPERIMENT", "NAME", "UPDATED"],
+        [(each.id, each.experiment, each.name, each.updated) for each in trials],
+        right=["ID"],
+        empty="No trials yet.",
+    )
+
+
+@trial_command.command("rename")
+@click.argument("experiment")
+@click.argument("name")
+@click.argument("new_name")
+@with_loft
+def rename_trial(loft: "Loft", experiment: str, name: str, new_name: str) -> None:
+    """Rename a trial. Its id, boards and checkpoints stay."""
+    click.echo(f"Renamed to {printable(loft.rename_trial(experiment, name, new_name).name)}.")
+
+
+@trial_command.command("delete")
+@click.argument("experiment")
+@click.argument("name")
+@_yes_option
+@with_loft
+def delete_trial(loft: "Loft", experiment: str, name: str, yes: bool) -> None:
+    """Delete a trial and all that it logged. Checkpoints stay."""
+    _confirm(yes, f"trial {printable(name)}, with {len(loft.series(experiment, name))} series")
+    loft.delete_trial(experiment, name)
+    click.echo(f"Deleted {printable(name)}.")
+
+
+def _confirm(yes: bool, what: str) -> None:
+    if not yes and sys.stdin.isatty():
+        click.confirm(f"Delete {what}, for good?", abort=True, err=True)
+
+
+def _require(tags: Sequence[str], present: Sequence[str], experiment: str) -> None:
+    if unknown := sorted(set(tags) - set(present)):
+        others = sorted(set(present))
+        shown = ", ".join(map(repr, others[:8])) + (" and more" if len(others) > 8 else "")
+        raise NotFound(
+            f"no trial chosen from {experiment!r} has the scalar {unknown[0]!r}; they have "
+            f"{shown or 'none yet'}"
+        )
+
+
+def _rows(curve: "Scalars") -> Iterator[Iterator[tuple[int, float, float]]]:
+    for start in range(0, len(curve), _ROWS_A_WRITE):
+        columns = curve.steps, curve.wall_times, curve.values
+        yield zip(*(each[start : start + _ROWS_A_WRITE].tolist() for each in columns), strict=True)
+
+
+def _csv_lines(curves: _Curves) -> Iterator[str]:
+    yield "trial,tag,step,wall_time,value\n"
+    for trial, tag, curve in curves:
+        names = f"{_csv_text(trial)},{_csv_text(tag)}"
+        for rows in _rows(curve):
+            yield "".join([f"{names},{step},{time!r},{value!r}\n" for step, time, value in rows])
+
+
+def _csv_text(text: str) -> str:
+    """Quote a cell, with an apostrophe first if a spreadsheet would run it as a formula."""
+    if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")):
+        text = "'" + text
+    text = printable(text) if sys.stdout.isatty() else text
+    return '"' + text.replace('"', '""') + '"' if any(c in text for c in ',;"\t\r\n') else text
+
+
+def _json_lines(curves: _Curves) -> Iterator[str]:
+    """Yield one array, a point a line."""
+    before = "[\n"
+    for trial, tag, curve in curves:
+        names = f'"trial": {json.dumps(trial)}, "tag": {json.dumps(tag)}'
+        for rows in _rows(curve):
+            yield before + ",\n".join(
+                f'{{{names}, "step": {step}, "wall_time": {_json_number(time)}, '
+                f'"value": {_json_number(value)}}}'
+                for step, time, value in rows
+            )
+            before = ",\n"
+    yield "[]\n" if before == "[\n" else "\n]\n"
+
+
+def _json_number(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'"{json.dumps(value)}"'
