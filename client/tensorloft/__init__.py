@@ -31,12 +31,19 @@ _HOMES = {
     "Batch": "programs._questions",
     "Boards": "_boards.client",
     "DLPackTensor": "_tensors.dlpack",
+    "Experiment": "_runs.records",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_trees.callbacks",
     "Loft": "_loft",
-    "TensorRow": "_formats.table",
+    "ScalarSummary": "_runs.records",
+    "Scalars": "_runs.records",
+    "SeriesInfo": "_runs.records",
     "Shard": "_tensors.shards",
+    "TensorRow": "_formats.table",
     "TensorTable": "_formats.table",
+    "Trial": "_runs.trial",
+    "TrialInfo": "_runs.records",
+    "TrialSummary": "_runs.records",
     "connect": "_loft",
 }
 
@@ -45,6 +52,15 @@ if TYPE_CHECKING:
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorRow, TensorTable
     from tensorloft._loft import Loft, connect
+    from tensorloft._runs.records import (
+        Experiment,
+        Scalars,
+        ScalarSummary,
+        SeriesInfo,
+        TrialInfo,
+        TrialSummary,
+    )
+    from tensorloft._runs.trial import Trial
     from tensorloft._tensors.dlpack import DLPackTensor
     from tensorloft._tensors.shards import Shard
     from tensorloft._trees.callbacks import HostCallback
@@ -69,6 +85,7 @@ __all__ = [
     "CorruptData",
     "DLPackTensor",
     "DeadlineExceeded",
+    "Experiment",
     "GgufHeader",
     "HostCallback",
     "InternalError",
@@ -79,11 +96,17 @@ __all__ = [
     "PermissionDenied",
     "ProgramError",
     "QuotaExceeded",
+    "ScalarSummary",
+    "Scalars",
+    "SeriesInfo",
     "Shard",
     "StorageFull",
     "TensorRow",
     "TensorTable",
     "TensorloftError",
+    "Trial",
+    "TrialInfo",
+    "TrialSummary",
     "Unauthenticated",
     "Unavailable",
     "connect",
