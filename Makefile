@@ -9,6 +9,7 @@ BIN := $(abspath $(VENV))/bin
 UV := "$(BIN)/uv" --quiet
 PINNED := $(UV) pip install --require-hashes --no-deps
 CODEGEN := .tools/codegen
+DETERMINED := .tools/determined
 RELEASED_PROTOS := proto/released.binpb
 GROUPS := bootstrap test lint peers fuzz
 COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate
@@ -61,7 +62,8 @@ release-protos: ## At a release: record the protos that `buf breaking` holds lat
 	env buf build --exclude-source-info --exclude-imports --output $(RELEASED_PROTOS)
 
 # torch goes through pip, unhashed, so that a machine can offer its own build of that version.
-peers: install $(VENV)/.test $(VENV)/.peers ## Add torch and the others that tests compare with.
+peers: install $(VENV)/.test $(VENV)/.peers $(DETERMINED)/.ready ## Add torch and the other peers.
+	ln -sf "$(CURDIR)/$(DETERMINED)/bin/det" "$(BIN)/det"
 	"$(BIN)/python" -m pip install --quiet --no-compile torch==2.13.0
 
 programs: ## Add the programs that lint and deployment tests use; needs micromamba.
@@ -79,6 +81,7 @@ pins: $(VENV)/.bootstrap ## Bring requirements/ up to date with pyproject.toml; 
 			-o requirements/$$group.txt || exit; done
 	$(COMPILE) --generate-hashes --group oracle --no-deps -o requirements/oracle.txt
 	$(COMPILE) --generate-hashes --group codegen $(ARGS) -o requirements/codegen.txt
+	$(COMPILE) --generate-hashes --group determined -o requirements/determined.txt
 
 $(VENV)/.bootstrap: requirements/bootstrap.txt
 	@echo "Setting up $(VENV), which is done once."
@@ -94,8 +97,8 @@ $(VENV)/.tensorloft: pyproject.toml $(VENV)/.server
 	@$(UV) pip install --python "$(BIN)/python" --no-deps --no-build-isolation --editable .
 	@touch $@
 
-# The generator is an old release, which has no wheels for newer Pythons.
-$(CODEGEN)/.ready: requirements/codegen.txt $(VENV)/.bootstrap
-	@$(UV) venv --clear --python '>=3.11,<3.14' $(CODEGEN)
-	@$(PINNED) --python $(CODEGEN) -r $<
+# These are old releases, which need dependencies of their own and have no wheels for new Pythons.
+$(CODEGEN)/.ready $(DETERMINED)/.ready: .tools/%/.ready: requirements/%.txt $(VENV)/.bootstrap
+	@$(UV) venv --clear --python '>=3.11,<3.14' $(@D)
+	@$(PINNED) --python $(@D) -r $<
 	@touch $@

@@ -1,5 +1,6 @@
 """Real PostgreSQL and S3 servers, on loopback, that a test can stop and start again."""
 
+import http.client
 import os
 import secrets
 import shutil
@@ -16,8 +17,6 @@ import psycopg
 from tests.support import needs
 from tests.support.server import wait_for
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
 
 def free_port():
     """For a program that cannot be given port 0."""
@@ -25,17 +24,20 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def fetch(url, token=None, **headers):
+def fetch(url, token=None, tls=None, **headers):
     """Return the status and the body of a GET; the status is None if nothing answers."""
     if token:
         headers["Authorization"] = f"Bearer {token}"
+    direct = urllib.request.OpenerDirector()  # No proxy, no redirect, and no raising on a status.
+    direct.add_handler(
+        urllib.request.HTTPSHandler(context=tls)
+        if url.startswith("https:")
+        else urllib.request.HTTPHandler()
+    )
     try:
-        with _DIRECT.open(urllib.request.Request(url, headers=headers), timeout=60) as response:
+        with direct.open(urllib.request.Request(url, headers=headers), timeout=60) as response:
             return response.status, response.read()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, error.read()
-    except OSError:
+    except (OSError, http.client.HTTPException):
         return None, b""
 
 

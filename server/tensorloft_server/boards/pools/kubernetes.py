@@ -50,6 +50,8 @@ class KubernetesPool:
         self._api = client.CoreV1Api(client.ApiClient(_configuration()))
         self._seen: dict[str, WorkerStatus] = {}
         self._logs: dict[str, _LogPosition] = {}
+        with suppress(Unavailable):  # An outage passes; a missing permission should stop the start.
+            self.observe()
 
     def start(self, spec: WorkerSpec) -> None:
         with suppress(AlreadyExists):  # The reply to an earlier try was lost.
