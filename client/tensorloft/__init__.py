@@ -28,6 +28,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
 _HOMES = {
+    "Access": "_access.client",
     "Batch": "programs._questions",
     "Boards": "_boards.client",
     "DLPackTensor": "_tensors.dlpack",
@@ -48,6 +49,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from tensorloft._access.client import Access
     from tensorloft._boards.client import Boards
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorRow, TensorTable
@@ -79,6 +81,7 @@ else:
 
 
 __all__ = [
+    "Access",
     "AlreadyExists",
     "Boards",
     "Conflict",

@@ -1,7 +1,17 @@
 """Users, tokens and workspaces."""
 
+from typing import TYPE_CHECKING
+
 from tensorloft._base import LoftBase
+
+if TYPE_CHECKING:
+    from tensorloft._access.client import Access
 
 
 class AccessMethods(LoftBase):
-    pass
+    @property
+    def access(self) -> "Access":
+        """Manages users, tokens and workspaces."""
+        from tensorloft._access.client import Access
+
+        return Access(self._connection)

@@ -34,9 +34,9 @@ COMMANDS: Final = {
         "compute": ("programs", "Evaluate an expression on the server."),
     },
     "Access": {
-        "login": ("access", "Log in to a server and remember it."),
-        "logout": ("access", "Revoke and forget the saved login."),
-        "whoami": ("access", "Show who the server takes you for."),
+        "login": ("login", "Log in to a server and remember it."),
+        "logout": ("login", "Revoke and forget the saved login."),
+        "whoami": ("login", "Show who the server takes you for."),
         "user": ("access", "Manage users."),
         "token": ("access", "Manage tokens."),
         "workspace": ("access", "Manage workspaces and their members."),

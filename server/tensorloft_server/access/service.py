@@ -1,8 +1,9 @@
 """Getting in: the first admin, logins, and the check on every call."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 from urllib.parse import urlencode
 
 import sqlalchemy as sa
@@ -32,27 +33,26 @@ from tensorloft_server.runtime import Runtime
 from tensorloft_server.storage.schema import now_us
 
 _CODE_LIFETIME_US: Final = 30 * 60 * 10**6
-# Run on every call, so it is one statement, built once. It gives a row for each role.
-_CALLER: Final = (
+_ROLES: Final = (
     sa.select(
-        users.c.id,
-        users.c.name,
-        users.c.display_name,
-        users.c.is_admin,
+        *users.c["id", "name", "display_name", "is_admin"], *members.c["workspace_id", "role"]
+    )
+    .select_from(users.outerjoin(members))
+    .where(users.c.active)
+)
+_CHOSEN_WORKSPACE: Final = sa.select(workspaces.c.id).where(
+    (workspaces.c.id == sa.bindparam("wanted_id"))
+    | (workspaces.c.folded_name == sa.bindparam("wanted_name"))
+)
+# Run on every call, so it is one statement, built once.
+_BEARER: Final = (
+    _ROLES.join(tokens, tokens.c.user_id == users.c.id)
+    .add_columns(
         tokens.c.id.label("token_id"),
         tokens.c.expires_us,
-        members.c.workspace_id,
-        members.c.role,
-        sa.select(workspaces.c.id)
-        .where(
-            (workspaces.c.id == sa.bindparam("wanted_id"))
-            | (workspaces.c.folded_name == sa.bindparam("wanted_name"))
-        )
-        .scalar_subquery()
-        .label("chosen_id"),
+        _CHOSEN_WORKSPACE.scalar_subquery().label("chosen_id"),
     )
-    .select_from(tokens.join(users).outerjoin(members))
-    .where(tokens.c.digest == sa.bindparam("digest"), users.c.active)
+    .where(tokens.c.digest == sa.bindparam("digest"))
 )
 
 
@@ -108,17 +108,30 @@ class Access:
         wanted_id, name = workspace_key(workspace) if workspace else (DEFAULT_WORKSPACE_ID, None)
         with self._catalog.read() as connection:
             rows = connection.execute(
-                _CALLER, {"digest": digest(token), "wanted_id": wanted_id, "wanted_name": name}
+                _BEARER, {"digest": digest(token), "wanted_id": wanted_id, "wanted_name": name}
             ).all()
         if not rows:
             raise Unauthenticated("the token is wrong or was revoked; run `tensorloft login`")
-        user_id, username, display_name, is_admin, token_id, expires_us, _, _, chosen_id = rows[0]
-        if expires_us is not None and expires_us <= now_us():
+        first = rows[0]
+        if first.expires_us is not None and first.expires_us <= now_us():
             raise Unauthenticated("the token has expired; run `tensorloft login`")
-        if chosen_id is None:
+        if first.chosen_id is None:
             raise unknown_workspace(workspace or "")
-        roles = {row.workspace_id: Role(row.role) for row in rows if row.role}
-        return Caller(user_id, username, display_name, is_admin, roles, chosen_id, token_id)
+        return _as_caller(rows, first.chosen_id, first.token_id)
+
+    def caller_for(self, user_id: int, token_id: int | None = None) -> Caller:
+        """Return a user with their present roles, for what outlasts the call that began it.
+
+        Raises `Unauthenticated` if they are disabled, or if `token_id` no longer works.
+        """
+        query = _ROLES.where(users.c.id == user_id)
+        if token_id is not None:
+            query = query.where(sa.exists().where(tokens.c.id == token_id, unexpired()))
+        with self._catalog.read() as connection:
+            rows = connection.execute(query).all()
+        if not rows:
+            raise Unauthenticated("the user or their token is no longer valid; log in again")
+        return _as_caller(rows, DEFAULT_WORKSPACE_ID, token_id)
 
     def caller_for(self, user_id: int, token_id: int | None = None) -> Caller:
         """Return a user's present roles, for what outlasts the call that began it.
@@ -220,3 +233,12 @@ def is_local_path(path: str) -> bool:
     """Whether no browser would take `path` for an address on another host."""
     plain = path.isprintable() and "\\" not in path
     return plain and path.startswith("/") and not path.startswith("//")
+
+
+def _as_caller(rows: Sequence[sa.Row[Any]], workspace_id: int, token_id: int | None) -> Caller:
+    """`rows` are one user's, from `_ROLES`."""
+    user = rows[0]
+    roles = {row.workspace_id: Role(row.role) for row in rows if row.role}
+    return Caller(
+        user.id, user.name, user.display_name, user.is_admin, roles, workspace_id, token_id
+    )

@@ -1,0 +1,255 @@
+"""`tensorloft user`, `token` and `workspace`."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC
+from typing import TYPE_CHECKING, Any, Final
+
+import click
+
+from tensorloft._cli.connect import with_loft
+from tensorloft._cli.login import password_stdin_option, piped_secret
+from tensorloft._cli.output import json_option, print_json, print_table, printable
+from tensorloft._units import duration_s
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+    from tensorloft import Loft
+
+_SHORT_PASSWORD: Final = 8
+_HEADINGS: Final = {"create_time": "created", "expire_time": "expires"}
+_ROLES: Final = click.Choice(["viewer", "editor", "admin"], case_sensitive=False)
+
+
+@click.group("user")
+def user_command() -> None:
+    """Manage users. All but changing your own password or display name needs a server admin."""
+
+
+@user_command.command("add")
+@click.argument("name")
+@click.option("--admin", is_flag=True, help="Make a server admin.")
+@password_stdin_option
+@click.option("--no-password", is_flag=True, help="Make a user who gets in by token alone.")
+@click.option("--display-name", default="", help="The name that people see.")
+@with_loft
+def add_user(
+    loft: "Loft", name: str, admin: bool, password_stdin: bool, no_password: bool, display_name: str
+) -> None:
+    """Add a user, who is an editor of workspace 1.
+
+    On a terminal this asks for a password. Elsewhere there is none without --password-stdin.
+    """
+    if password_stdin and no_password:
+        raise click.UsageError("give --password-stdin or --no-password, but not both")
+    wanted = password_stdin or (sys.stdin.isatty() and not no_password)
+    password = _new_password(password_stdin) if wanted else None
+    user = loft.access.add_user(name, password, admin=admin, display_name=display_name)
+    _say(f"Added {'admin' if user.admin else 'user'} {user.name}.")
+    if password is None:
+        click.echo(
+            "They have no password: see `tensorloft user password` and `tensorloft token create`.",
+            err=True,
+        )
+
+
+@user_command.command("list")
+@json_option
+@with_loft
+def list_users(loft: "Loft", as_json: bool) -> None:
+    """List users."""
+    columns = "id", "name", "display_name", "admin", "active", "has_password", "create_time"
+    _print_listing(loft.access.users(), columns, as_json, "No users.")
+
+
+@user_command.command("edit")
+@click.argument("name")
+@click.option("--display-name", help="The name that people see.")
+@click.option("--admin/--no-admin", default=None, help="Whether they are a server admin.")
+@click.option("--enable/--disable", "active", default=None, help="Disabling revokes their tokens.")
+@with_loft
+def edit_user(
+    loft: "Loft", name: str, display_name: str | None, admin: bool | None, active: bool | None
+) -> None:
+    """Change a user. Users are disabled and never deleted, so that records keep their owners."""
+    if (display_name, admin, active) == (None, None, None):
+        raise click.UsageError("nothing to change; give at least one option")
+    user = loft.access.update_user(name, display_name=display_name, admin=admin, active=active)
+    state = "an active" if user.active else "a disabled"
+    _say(f"{user.name} is {state} {'admin' if user.admin else 'user'}.")
+
+
+@user_command.command("password")
+@click.argument("name", default="")
+@password_stdin_option
+@click.option("--current", envvar="TENSORLOFT_CURRENT_PASSWORD", hidden=True)
+@with_loft
+def set_password(loft: "Loft", name: str, password_stdin: bool, current: str | None) -> None:
+    """Set the password of NAME, or your own, and end its other logins.
+
+    Unless you are a server admin this asks for the current one, which a script can give as
+    TENSORLOFT_CURRENT_PASSWORD.
+    """
+    if not (password_stdin or sys.stdin.isatty()):
+        raise click.UsageError("there is no terminal to ask on; give --password-stdin")
+    me = loft.access.whoami()
+    if me.has_password and not (me.admin or current or password_stdin):
+        current = click.prompt("Current password", hide_input=True, err=True)
+    loft.access.set_password(_new_password(password_stdin), username=name, current=current or "")
+    _say(f"Set the password of {name or me.name}.")
+
+
+@click.group("token")
+def token_command() -> None:
+    """Manage tokens. A token can do all that its user can."""
+
+
+@token_command.command("create")
+@click.argument("description", default="")
+@click.option("--user", "username", default="", help="Whose it is; needs a server admin.")
+@click.option("--expires-in", metavar="DURATION", help="Such as 12h or 90d.  [default: never]")
+@json_option
+@with_loft
+def create_token(
+    loft: "Loft", description: str, username: str, expires_in: str | None, as_json: bool
+) -> None:
+    """Make a token and print it. It cannot be shown again."""
+    lifetime_s = None if expires_in is None else duration_s(expires_in)
+    made = loft.access.create_token(description, username=username, lifetime_s=lifetime_s)
+    if as_json:
+        print_json({**_fields(made.token), "secret": made.secret})
+        return
+    click.echo(made.secret)
+    click.echo(f"That is token {made.token.id}. Keep it: it cannot be shown again.", err=True)
+
+
+@token_command.command("list")
+@click.option("--user", "username", default="", help="Another user's; needs a server admin.")
+@click.option("--all", "everyone", is_flag=True, help="Every user's; needs a server admin.")
+@json_option
+@with_loft
+def list_tokens(loft: "Loft", username: str, everyone: bool, as_json: bool) -> None:
+    """List the tokens that still work, logins among them."""
+    columns = "id", "username", "kind", "description", "create_time", "expire_time"
+    _print_listing(loft.access.tokens(username, everyone=everyone), columns, as_json, "No tokens.")
+
+
+@token_command.command("revoke")
+@click.argument("token_ids", metavar="ID...", type=int, nargs=-1, required=True)
+@with_loft
+def revoke_tokens(loft: "Loft", token_ids: Sequence[int]) -> None:
+    """End tokens at once."""
+    for token_id in token_ids:
+        loft.access.revoke_token(token_id)
+        _say(f"Revoked token {token_id}.")
+
+
+@click.group("workspace")
+def workspace_command() -> None:
+    """Manage workspaces and their members. WORKSPACE is a name or an id."""
+
+
+@workspace_command.command("add")
+@click.argument("name")
+@with_loft
+def add_workspace(loft: "Loft", name: str) -> None:
+    """Add an empty workspace. Needs a server admin."""
+    made = loft.access.add_workspace(name)
+    _say(f"Added workspace {made.name}, with id {made.id}.")
+
+
+@workspace_command.command("list")
+@json_option
+@with_loft
+def list_workspaces(loft: "Loft", as_json: bool) -> None:
+    """List the workspaces in which you have a role."""
+    columns = "id", "name", "role", "create_time"
+    _print_listing(loft.access.workspaces(), columns, as_json, "You have no role in any workspace.")
+
+
+@workspace_command.command("rename")
+@click.argument("chosen", metavar="WORKSPACE")
+@click.argument("name")
+@with_loft
+def rename_workspace(loft: "Loft", chosen: str, name: str) -> None:
+    """Give a workspace another name."""
+    renamed = loft.access.rename_workspace(name, workspace=chosen)
+    _say(f"Workspace {renamed.id} is now {renamed.name}.")
+
+
+@workspace_command.command("members")
+@click.argument("chosen", metavar="[WORKSPACE]", default="")
+@json_option
+@with_loft
+def list_members(loft: "Loft", chosen: str, as_json: bool) -> None:
+    """List who has a role in a workspace. Server admins need none."""
+    columns = "user_id", "username", "display_name", "role"
+    _print_listing(loft.access.members(chosen), columns, as_json, "No members.")
+
+
+@workspace_command.command("grant")
+@click.argument("chosen", metavar="WORKSPACE")
+@click.argument("user")
+@click.argument("role", type=_ROLES)
+@with_loft
+def grant(loft: "Loft", chosen: str, user: str, role: str) -> None:
+    """Give a user a role in a workspace, in place of any that they had."""
+    loft.access.grant(user, role, workspace=chosen)
+    _say(f"{user} has the {role} role in workspace {chosen}.")
+
+
+@workspace_command.command("revoke")
+@click.argument("chosen", metavar="WORKSPACE")
+@click.argument("user")
+@with_loft
+def revoke(loft: "Loft", chosen: str, user: str) -> None:
+    """Take away a user's role in a workspace."""
+    loft.access.remove_member(user, workspace=chosen)
+    _say(f"{user} has no role in workspace {chosen}.")
+
+
+def _new_password(piped: bool) -> str:
+    password: str = (
+        piped_secret("password")
+        if piped
+        else click.prompt("New password", hide_input=True, confirmation_prompt=True, err=True)
+    )
+    if len(password) < _SHORT_PASSWORD:
+        click.echo(f"Warning: under {_SHORT_PASSWORD} characters are easy to guess.", err=True)
+    return password
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def _fields(message: "Message") -> Mapping[str, Any]:
+    """Return a message's fields, with times as datetimes and enums as one word."""
+    values = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type:
+            value = value.ToDatetime(UTC) if message.HasField(field.name) else None
+        elif field.enum_type:
+            value = field.enum_type.values_by_number[value].name.rpartition("_")[2].lower()
+        values[field.name] = value
+    return values
+
+
+def _print_listing(
+    messages: Iterable["Message"], columns: Sequence[str], as_json: bool, empty: str
+) -> None:
+    records = [_fields(message) for message in messages]
+    if as_json:
+        print_json(records)
+        return
+    headings = [_HEADINGS.get(name, name).replace("_", " ").upper() for name in columns]
+    rows = ([_cell(record[name]) for name in columns] for record in records)
+    print_table(headings, rows, right={"ID", "USER ID"}, empty=empty)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "never" if value is None else value
