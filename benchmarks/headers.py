@@ -1,0 +1,40 @@
+"""Parsing the header of a GGUF model with a large vocabulary."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gguf
+
+from benchmarks.harness import Bench, Contestant, Ratio, Row
+from tensorloft import GgufHeader, TensorTable
+from tests.formats.files import floats, write_gguf
+
+TOKENS = [f"Ġtoken{number}" for number in range(150_000)]
+TENSORS = {
+    f"blk.{n}.{name}.weight": floats(2, 8) for n in range(32) for name in ("attn_q", "ffn_up")
+}
+
+
+def _describe(writer: gguf.GGUFWriter) -> None:
+    writer.add_token_list(TOKENS)
+    writer.add_token_types([1] * len(TOKENS))
+
+
+def _has_tensors(parsed: Any) -> None:
+    assert [tensor.name for tensor in parsed.tensors] == list(TENSORS)
+
+
+def _has_tokens(metadata: dict[str, Any]) -> None:
+    assert metadata["tokenizer.ggml.tokens"] == TOKENS
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    path = write_gguf(bench.scratch / "model.gguf", TENSORS, blocks=32, describe=_describe)
+    table, decoded, reader = bench.race(
+        Contestant("TensorTable.of_gguf", lambda: TensorTable.of_gguf(path), _has_tensors),
+        Contestant("GgufHeader.read", lambda: dict(GgufHeader.read(path).metadata), _has_tokens),
+        Contestant("GGUFReader", lambda: gguf.GGUFReader(path), _has_tensors),
+        rounds=min(bench.rounds, 3),
+    )
+    yield Ratio("Parse a GGUF header of 150,000 tokens", table, reader, target=20)
+    yield Ratio("The same, and decode every token", decoded, reader, target=20)

@@ -1,0 +1,70 @@
+"""Treedefs and the manifests around them. One that is accepted must be safe for all its readers."""
+
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
+import jax.tree_util
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorloft._trees.pieces import checked_pieces
+
+from tensorloft import InvalidInput
+from tensorloft._formats.export import Export
+from tensorloft._formats.table import table_of
+from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._tensors.memory import Bytes, aligned_empty
+from tensorloft._trees.decode import decode_tree
+from tensorloft._trees.encode import encode_tree
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.sources import Wanted
+from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Manifest
+
+_MOST_BYTES = 1 << 20
+
+
+def seeds() -> list[bytes]:
+    array = np.zeros((2, 3), np.float32)
+    trees = [
+        {"a": [array, None, (1.5,)], "b": {"a": np.int8(1), "": "text"}},
+        OrderedDict(z=namedtuple("Pair", "x y")(array, 2**70), a={1: b"", (2, "k"): {3, 4}}),
+        [Counter("ab"), defaultdict(list, k=1j), deque([1], 3), SimpleNamespace(v=True)],
+        make_dataclass("State", ["step", "w"])(1, array),
+    ]
+    manifests = [encode_tree(tree).manifest for tree in trees]
+    for manifest in manifests:
+        for piece in (piece for leaf in manifest.leaves for piece in leaf.tensor.pieces):
+            piece.digest = bytes([len(manifest.SerializeToString()) % 256]) * 32
+    manifests[0].origin.CopyFrom(FileOrigin(format="safetensors", table_order=[3, 0]))
+    del (pieces := manifests[-1].leaves[1].tensor.pieces)[:]
+    for row in range(2):
+        pieces.add(digest=bytes(32), start=[row, 0], shape=[1, 3])
+    return [manifest.SerializeToString() for manifest in manifests]
+
+
+def check(data: bytes) -> None:
+    try:
+        outline = Outline(Manifest.FromString(data))
+    except (DecodeError, InvalidInput):
+        return
+    manifest, registry = outline.manifest, jax.tree_util.default_registry
+    canonical = outline.canonical_treedef().SerializeToString()
+    treedef = jax.tree_util.PyTreeDef.deserialize_using_proto(registry, canonical)
+    numbers = list(range(len(manifest.leaves)))
+    assert jax.tree_util.tree_leaves(treedef.unflatten(numbers)) == numbers
+    assert treedef.serialize_using_proto() == canonical
+    for number, path in enumerate(outline.paths):
+        assert outline.leaf_number(path) == number
+        Outline(outline.subtree(path[:1])[0])
+
+    def fetch(wanted: Sequence[Wanted]) -> list[Bytes]:
+        tensors = [manifest.leaves[each.leaf_number].tensor for each in wanted]
+        return [aligned_empty(dtype_named(t.dtype).size_bytes(t.shape)) for t in tensors]
+
+    with suppress(InvalidInput):
+        if checked_pieces(outline)[1] <= _MOST_BYTES:
+            decode_tree(outline, fetch)
+        table_of(outline).read_order()
+        Export("t@1", outline, lambda _: iter(())).notes()
