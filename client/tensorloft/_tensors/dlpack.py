@@ -37,6 +37,8 @@ class _Held:
     dtype: abi.DataType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    producer: Any = None
+    """Kept for a tensor on an accelerator, which only its own library can copy."""
 
 
 class _Release:
@@ -87,8 +89,11 @@ class DLPackTensor:
             self._held = _hold_array(source)
         elif isinstance(source, DLPackTensor):
             self._held = source._tensor
+        elif abi.is_capsule(source):
+            self._held = _consume(source)
         else:
-            self._held = _consume(source if abi.is_capsule(source) else _export(source))
+            held = _consume(_export(source))
+            self._held = held if held.device.is_host else replace(held, producer=source)
 
     @property
     def _tensor(self) -> _Held:
@@ -150,7 +155,7 @@ class DLPackTensor:
         return bool(self.flags & abi.IS_SUBBYTE_TYPE_PADDED)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device
+        return self.device.device_type, self.device.device_id
 
     def __dlpack__(
         self,
@@ -167,7 +172,10 @@ class DLPackTensor:
         """
         held = self._tensor
         versioned = max_version is not None and max_version[0] >= 1
-        if dl_device is not None and tuple(dl_device) != held.device:
+        moved = dl_device is not None and tuple(dl_device) != held.device
+        if held.producer is not None and (moved or copy):
+            return held.producer.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)
+        if moved:
             raise BufferError(f"the tensor is on device {tuple(held.device)} and cannot be moved")
         if self.is_subbyte_type_padded and not versioned:
             raise BufferError(f"a legacy capsule cannot describe padded {held.dtype} values")
@@ -198,7 +206,7 @@ class DLPackTensor:
 def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[Any]]:
     """Return any producer's stored dtype, its shape in values, and its grid in host memory."""
     held = DLPackTensor(producer)._tensor
-    if held.device.device_type not in abi.HOST_DEVICE_TYPES:
+    if not held.device.is_host:
         held = _consume(_export(producer, dl_device=abi.CPU))
     dtype = abi.stored_dtype(held.dtype, padded=bool(held.flags & abi.IS_SUBBYTE_TYPE_PADDED))
     lanes, shape = held.dtype.lanes, held.shape
@@ -296,7 +304,7 @@ def _c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _elements(held: _Held) -> npt.NDArray[Any]:
     """View the elements as opaque items, or as flat bytes if they are fractions of a byte."""
-    if held.device.device_type not in abi.HOST_DEVICE_TYPES:
+    if not held.device.is_host:
         raise BufferError(f"the tensor is on device {tuple(held.device)}, not in host memory")
     padded = held.flags & abi.IS_SUBBYTE_TYPE_PADDED
     bits = held.dtype.lanes * (max(held.dtype.bits, 8) if padded else held.dtype.bits)

@@ -87,10 +87,13 @@ class Device(NamedTuple):
     """1 for the CPU, 2 for CUDA, and so on."""
     device_id: int
 
+    @property
+    def is_host(self) -> bool:
+        """Whether it is the CPU, or CUDA's or ROCm's pinned memory."""
+        return self.device_type in (1, 3, 11)
+
 
 CPU: Final = Device(1, 0)
-HOST_DEVICE_TYPES: Final = frozenset({1, 3, 11})
-"""The CPU, and CUDA's and ROCm's pinned memory."""
 
 
 class DataType(NamedTuple):

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Final
 
 import numpy as np
@@ -27,6 +27,14 @@ class Conversion:
     dtype_name: str
     shape: tuple[int, ...]
     convert: Callable[[Bytes], Any]
+
+
+def values_shape(tensor: Any) -> tuple[int, ...]:
+    """Return any framework's shape counted in values, as it is stored."""
+    shape = tuple(tensor.shape)
+    if str(tensor.dtype) != f"torch.{TORCH_FLOAT4}":
+        return shape
+    return (*shape[:-1], 2 * shape[-1]) if shape else (2,)
 
 
 def import_framework(framework: str) -> Any:
@@ -105,8 +113,17 @@ def _to_torch(torch: Any, name: str, numpy: np.dtype[Any], shape: tuple[int, ...
     )
 
 
+@cache
+def _jax_has(jax: Any, name: str) -> bool:
+    try:  # JAX names some dtypes that its devices refuse.
+        jax.device_put(np.zeros(1, DTYPES[name].numpy))
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
 def _check_jax_holds(jax: Any, name: str) -> None:
-    if not hasattr(jax.numpy, name):
+    if not _jax_has(jax, name):
         raise InvalidInput(f"JAX cannot hold this {name} tensor; use framework='numpy'")
     held = jax.dtypes.canonicalize_dtype(DTYPES[name].numpy)
     if held.name != name:

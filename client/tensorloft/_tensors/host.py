@@ -9,8 +9,9 @@ import numpy.typing as npt
 from tensorloft._errors import InvalidInput
 from tensorloft._tensors.dlpack import host_cells
 from tensorloft._tensors.dlpack_abi import is_capsule
-from tensorloft._tensors.dtypes import DTYPES, DType, dtype_named, dtype_of
-from tensorloft._tensors.frameworks import TORCH_FLOAT4
+from tensorloft._tensors.dtensors import is_distributed, is_first_replica, local_shard
+from tensorloft._tensors.dtypes import DType, dtype_named, dtype_of
+from tensorloft._tensors.frameworks import TORCH_FLOAT4, values_shape
 from tensorloft._tensors.shards import Shard, box_of_slices, grid_box
 
 
@@ -71,6 +72,9 @@ def _from_numpy(value: npt.NDArray[Any] | np.generic) -> HostTensor:
 
 
 def _from_torch(torch: Any, tensor: Any) -> HostTensor:
+    if is_distributed(tensor):
+        local = _from_shard(local_shard(tensor))
+        return local if is_first_replica(tensor) else local._replace(parts=())
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidInput(
             "a sparse, nested or quantised PyTorch tensor cannot be stored; save a dense one, or "
@@ -79,14 +83,11 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
     if tensor.is_meta:
         raise InvalidInput("a tensor on the meta device has no values to save")
     name = str(tensor.dtype).removeprefix("torch.")
-    dtype, shape = DTYPES["float4_e2m1fn_packed"], tuple(tensor.shape)
-    if name == TORCH_FLOAT4:
-        shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-    else:
-        dtype = dtype_named(name)
+    dtype = dtype_named("float4_e2m1fn_packed" if name == TORCH_FLOAT4 else name)
     try:
         if dtype.numpy.isbuiltin == 1:
-            return HostTensor(dtype, shape, (Part(tensor.numpy(force=True)),))
+            cells = tensor.numpy(force=True)
+            return HostTensor(dtype, cells.shape, (Part(cells),))
         carrier = getattr(torch, f"int{8 * dtype.cell_bytes}")
         cells = tensor.detach().resolve_conj().resolve_neg().view(carrier).numpy(force=True)
     except (RuntimeError, TypeError, ValueError) as error:
@@ -94,7 +95,7 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
             f"the {type(tensor).__name__} cannot be read as a plain tensor: {error}"
         ) from error
     cells = cells.view(dtype.numpy) if dtype.kind == "plain" else np.atleast_1d(cells)
-    return HostTensor(dtype, shape, (Part(cells),))
+    return HostTensor(dtype, values_shape(tensor), (Part(cells),))
 
 
 def _from_jax(jax: Any, array: Any) -> HostTensor:

@@ -77,7 +77,7 @@ class _Planner:
         self._dequantize = dequantize
         self._plain: dict[Stored, Reading] = {}
         # Where `like` shows no array, such as at a step that is still 0, its other arrays decide.
-        shown = {template_framework(leaf) for leaf in template.leaves.values()} - {None, "numpy"}
+        shown = template.frameworks - {None, "numpy"}
         self._implied = shown.pop() if framework == "numpy" and len(shown) == 1 else None
 
     def plan(self, leaf: Leaf, example: Any) -> Reading:

@@ -70,12 +70,9 @@ class _LeafEncoder:
             return self._tensor(tensor)
         if isinstance(value, HostCallback):
             return _serialised(Leaf(callback=value.to_proto()))
-        remedy = (
-            "wrap it in tensorloft.HostCallback to store it as code"
-            if callable(value)
-            else "convert it to arrays, numbers, strings or bytes, or to a container of those"
+        raise InvalidInput(
+            f"a value of type {type(value).__name__} cannot be stored; {_remedy(value)}"
         )
-        raise InvalidInput(f"a value of type {type(value).__name__} cannot be stored; {remedy}")
 
     def _tensor(self, tensor: HostTensor) -> bytes:
         parts = [part for part in tensor.parts if part.cells.size]
@@ -87,6 +84,14 @@ class _LeafEncoder:
         for part in parts:
             self.sources.append(_source(part.cells, self._capture))
         return description
+
+
+def _remedy(value: object) -> str:
+    if hasattr(value, "state_dict"):
+        return "save its state_dict() instead"
+    if callable(value):
+        return "wrap it in tensorloft.HostCallback to store it as code"
+    return "convert it to arrays, numbers, strings or bytes, or to a container of those"
 
 
 def _serialised(leaf: Leaf) -> bytes:

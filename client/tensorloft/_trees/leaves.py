@@ -7,8 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorloft._errors import InvalidInput
+from tensorloft._tensors.dtensors import distributed_like, is_distributed, local_shard
 from tensorloft._tensors.dtypes import DType, dtype_named
-from tensorloft._tensors.frameworks import TORCH_FLOAT4, Conversion, conversion, import_framework
+from tensorloft._tensors.frameworks import (
+    TORCH_FLOAT4,
+    Conversion,
+    conversion,
+    import_framework,
+    values_shape,
+)
 from tensorloft._tensors.host import framework_of
 from tensorloft._tensors.memory import Bytes
 from tensorloft._tensors.shards import Shard, box_of_slices, grid_box
@@ -66,6 +73,12 @@ def reading_like(stored: Stored, example: Any, framework: str, dequantize: bool)
     if isinstance(example, Shard):
         return _shard_reading(stored, example, framework, dequantize)
     own = template_framework(example)
+    if framework == "torch" and is_distributed(example):
+        part = _shard_reading(stored, local_shard(example), framework, dequantize)
+        return Reading(
+            lambda *data: _tracked_like(distributed_like(part.make(*data).array, example), example),
+            part.boxes,
+        )
     if hasattr(example, "dtype"):
         if own != "jax" or not _is_key(example):
             stored = stored._replace(prng_impl="")
@@ -131,9 +144,11 @@ def _check_alike(stored: Stored, example: Any, framework: str, dequantize: bool)
 
 
 def _placed_in_torch(tensor: Any, example: Any) -> Any:
+    return _tracked_like(tensor if example.is_meta else tensor.to(example.device), example)
+
+
+def _tracked_like(tensor: Any, example: Any) -> Any:
     torch = sys.modules["torch"]
-    if not example.is_meta:
-        tensor = tensor.to(example.device)
     if isinstance(example, torch.nn.Parameter):
         return torch.nn.Parameter(tensor, example.requires_grad)
     return tensor.requires_grad_(example.requires_grad and example.is_leaf)
@@ -172,14 +187,14 @@ def _jax_reading(stored: Stored, example: Any, whole: Conversion) -> Reading:
 
 
 def _shard_reading(stored: Stored, shard: Shard, framework: str, dequantize: bool) -> Reading:
-    if isinstance(shard.array, Shard) or not hasattr(shard.array, "shape"):
+    if isinstance(shard.array, Shard) or not hasattr(shard.array, "dtype"):
         raise InvalidInput(f"a shard must hold an array, not a {type(shard.array).__name__}")
     if tuple(shard.shape) != stored.shape:
         raise InvalidInput(
             f"the tree has shape {stored.shape} where `like` has a shard of a tensor of shape "
             f"{tuple(shard.shape)}; correct `like`"
         )
-    extent = tuple(shard.array.shape)
+    extent = values_shape(shard.array)
     box = Box(*grid_box(stored.dtype, shard.start, extent, stored.shape))
     part = reading_like(stored._replace(shape=extent), shard.array, framework, dequantize)
     boxes = [

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorloft._errors import InvalidInput
 from tensorloft._trees.containers import Container, split
+from tensorloft._trees.leaves import template_framework
 from tensorloft._trees.outline import Outline
 from tensorloft._trees.paths import Key, format_keys, format_path, located
 from tensorloft._trees.treedefs import LEAF, NONE
@@ -18,6 +19,8 @@ class Template:
     builders: dict[int, Callable[[list[Any]], Any]] = field(default_factory=dict)
     """Each takes the children in their stored order."""
     leaves: dict[int, Any] = field(default_factory=dict)
+    frameworks: set[str | None] = field(default_factory=set)
+    """Those whose arrays or states it holds."""
 
 
 def match_template(outline: Outline, like: object) -> Template:
@@ -35,22 +38,25 @@ def match_template(outline: Outline, like: object) -> Template:
         stored = outline.types[node]
         if container is None and stored == LEAF:
             template.leaves[node] = value
+            template.frameworks.add(template_framework(value))
             continue
         if container is None or stored == LEAF or (stored == NONE) != (value is None):
             held = {LEAF: "a leaf", NONE: "None"}.get(stored, "a container")
             given = "None" if value is None else f"a value of type {type(value).__name__}"
-            raise mismatch(outline, node, f"the tree has {held} where `like` has {given}")
+            raise _mismatch(outline, node, f"the tree has {held} where `like` has {given}")
         positions = _positions(outline, node, container)
         template.builders[node] = _builder(container, positions)
         children = outline.children(node)
-        wanted = _open_optimizer_state(container)
-        pending += reversed(
-            [(children[i], child) for i, child in zip(positions, wanted, strict=True)]
-        )
+        examples = container.children
+        if _is_new_optimizer(container):
+            examples = (examples[0], ...)
+            template.frameworks.add("torch")
+        pairs = [(children[i], child) for i, child in zip(positions, examples, strict=True)]
+        pending += reversed(pairs)
     return template
 
 
-def mismatch(outline: Outline, node: int, cause: str) -> InvalidInput:
+def _mismatch(outline: Outline, node: int, cause: str) -> InvalidInput:
     return InvalidInput(
         f"`like` does not match at {format_path(outline.path_of(node))}: {cause}; correct it, or "
         "put `...` there to take what is stored"
@@ -81,10 +87,8 @@ def _builder(container: Container, positions: Sequence[int]) -> Callable[[list[A
     return lambda children: container.rebuild([children[i] for i in positions])
 
 
-def _open_optimizer_state(container: Container) -> Sequence[Any]:
-    """A new PyTorch optimizer has no state until its first step, so it cannot show its shape."""
-    if len(container.keys) == 2 and list(container.keys) == ["param_groups", "state"]:
-        groups, state = container.children
-        if isinstance(state, dict) and not state:
-            return groups, ...
-    return container.children
+def _is_new_optimizer(container: Container) -> bool:
+    """A PyTorch optimizer has no state until its first step, so it cannot show its shape."""
+    if len(container.keys) != 2 or list(container.keys) != ["param_groups", "state"]:
+        return False
+    return isinstance(container.children[1], dict) and not container.children[1]
