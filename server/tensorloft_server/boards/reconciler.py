@@ -8,6 +8,7 @@ import logging
 import math
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
@@ -45,7 +46,7 @@ _WORDS_FOR: Final = {
 
 @dataclass
 class _Wait:
-    """A worker that does not answer yet, and the last reason that was logged for it."""
+    """A board that waits on its pool, and the last reason that was logged for it."""
 
     since: float = field(default_factory=time.monotonic)
     detail: str = ""
@@ -61,7 +62,7 @@ class Reconciler:
         self._start_timeout_s = runtime.settings.board_start_timeout_s
         interval_s = min(_TURN_S, runtime.settings.board_lease_s / 5)
         self._turns = Periodic(f"the {pool.name} pool", interval_s, self._turn)
-        self._waits: dict[str, _Wait] = {}
+        self._waits: defaultdict[str, _Wait] = defaultdict(_Wait)
         self._swept_at = -math.inf
 
     def start(self) -> None:
@@ -78,19 +79,29 @@ class Reconciler:
     def _turn(self) -> None:
         present = self._present()
         self._renew([board for board in present if board.replica_id == self._replica_id])
-        if self._claim(present) or self._sweep_is_due(present):
-            # A record names its worker before that is started. With the pool read first, a worker
-            # that no record names is therefore an orphan, and not another replica's newest.
+        if not (self._claim(present) or self._sweep_is_due(present)):
+            return
+        self._swept_at = time.monotonic()
+        try:
             workers = self.pool.observe()
-            present = self._present()
-            self._swept_at = time.monotonic()
-            named = {board.worker_id for board in present}
-            self._waits = {key: wait for key, wait in self._waits.items() if key in named}
-            for orphan in workers.keys() - named:
-                self.pool.stop(orphan)
-            for board in present:
-                if board.replica_id == self._replica_id:
-                    self._drive(board, workers)
+        except TensorloftError as error:
+            self._tell_of_outage(str(error))
+            raise
+        # A record names its worker before that is started. With the pool read first, a worker that
+        # no record names is therefore an orphan, and not another replica's newest.
+        present = self._present()
+        for orphan in workers.keys() - {board.worker_id for board in present}:
+            self.pool.stop(orphan)
+        held = {board.id: board for board in present if board.replica_id == self._replica_id}
+        for board_id in self._waits.keys() - held.keys():
+            del self._waits[board_id]
+        for board in held.values():
+            self._drive(board, workers)
+
+    def _tell_of_outage(self, cause: str) -> None:
+        for board in self._present():
+            if board.replica_id == self._replica_id and board.state is not State.RUNNING:
+                self._keep_waiting(board, cause)
 
     def _present(self) -> list[Board]:
         unfinished = boards.c.state.in_([State.QUEUED, *_PLACED])
@@ -171,7 +182,6 @@ class Reconciler:
     def _start_worker(self, seen: Board) -> None:
         # A new id each time: a start that seemed to fail may yet leave a worker, now an orphan.
         worker_id = str(uuid.uuid4())
-        wait = self._waits[worker_id] = self._waits.get(seen.worker_id) or _Wait()
         config, fingerprint = self._trust.new_worker(worker_id, seen.arguments)
         with self._ledger.change() as change:
             if not (board := change.current(seen)):
@@ -180,7 +190,7 @@ class Reconciler:
         try:
             self.pool.start(WorkerSpec(worker_id, board.id, config))
         except Unavailable as error:
-            self._keep_waiting(board, wait, str(error))
+            self._keep_waiting(board, str(error))
         except TensorloftError as error:
             self._fail(board, str(error))
 
@@ -197,13 +207,13 @@ class Reconciler:
                     if state is not board.state:
                         board = change.advance(board, state, _WORDS_FOR[state])
         if state is State.RUNNING:
-            self._waits.pop(seen.worker_id, None)
+            self._waits.pop(seen.id, None)
         elif board:
-            wait = self._waits.setdefault(board.worker_id, _Wait())
-            self._keep_waiting(board, wait, status.detail)
+            self._keep_waiting(board, status.detail)
 
-    def _keep_waiting(self, board: Board, wait: _Wait, detail: str) -> None:
-        if time.monotonic() - wait.since > self._start_timeout_s:
+    def _keep_waiting(self, board: Board, detail: str) -> None:
+        wait = self._waits[board.id]
+        if board.live and time.monotonic() - wait.since > self._start_timeout_s:
             cause = f"the worker did not answer within {self._start_timeout_s:g} s"
             self._fail(board, f"{cause}: {detail}" if detail else cause)
         elif detail and detail != wait.detail:
