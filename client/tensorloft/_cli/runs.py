@@ -14,7 +14,7 @@ import click
 
 from tensorloft._cli.connect import with_loft
 from tensorloft._cli.output import byte_progress, json_option, print_json, print_table, printable
-from tensorloft._errors import NotFound
+from tensorloft._errors import NotFound, StorageFull, Unavailable
 
 if TYPE_CHECKING:
     from tensorloft import Loft, Scalars, TrialSummary
@@ -40,15 +40,17 @@ def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool
             told.add(text)
             click.echo(f"Warning: {printable(text)}", err=True)
 
-    with byte_progress("Sending") as progress:
-        synced = loft.sync(logdir, experiment, notice=notice, progress=progress)
-    trials = f"{len(synced.trials)} trial{'' if len(synced.trials) == 1 else 's'}"
-    click.echo(f"Experiment {printable(synced.name)} (id {synced.id}) is up to date: {trials}.")
+    # Following goes on to wait for a server that is away.
+    with suppress(*([Unavailable, StorageFull] if follow else [])):
+        with byte_progress("Sending") as progress:
+            synced = loft.sync(logdir, experiment, notice=notice, progress=progress)
+        trials = _counted(len(synced.trials), "trial")
+        click.echo(f"Experiment {printable(synced.name)} (id {synced.id}) is up to date: {trials}.")
     if follow:
-        click.echo("Following; Ctrl-C stops.", err=True)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            loft.sync(logdir, synced.name, follow=True, notice=notice)
+            click.echo("Following; Ctrl-C stops.", err=True)
+            loft.sync(logdir, experiment, follow=True, notice=notice)
 
 
 @click.command()
@@ -173,7 +175,8 @@ def rename_experiment(loft: "Loft", name: str, new_name: str) -> None:
 @with_loft
 def delete_experiment(loft: "Loft", name: str, yes: bool) -> None:
     """Delete an experiment and all that its trials logged. Checkpoints stay."""
-    _confirm(yes, f"experiment {printable(name)}, with {len(loft.experiment(name).trials)} trials")
+    trials = _counted(len(loft.experiment(name).trials), "trial")
+    _confirm(yes, f"experiment {printable(name)}, with {trials}")
     loft.delete_experiment(name)
     click.echo(f"Deleted {printable(name)}.")
 
@@ -221,6 +224,10 @@ def delete_trial(loft: "Loft", experiment: str, name: str, yes: bool) -> None:
     _confirm(yes, f"trial {printable(name)}, with {len(loft.series(experiment, name))} series")
     loft.delete_trial(experiment, name)
     click.echo(f"Deleted {printable(name)}.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _confirm(yes: bool, what: str) -> None:

@@ -83,9 +83,8 @@ class RunMethods(LoftBase):
         )
         if follow:
             sync.follow()
-        else:
-            sync.open()
-            sync.send_changes()
+            return sync.experiment()
+        sync.send_changes()
         return self.experiment(experiment)
 
     def experiments(self) -> list[Experiment]:

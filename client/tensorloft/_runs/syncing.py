@@ -12,7 +12,7 @@ from tensorloft._connection import Connection
 from tensorloft._errors import Conflict, InvalidInput, NotFound, StorageFull, Unavailable
 from tensorloft._limits import MIB, check_name
 from tensorloft._runs.logdir import EventFile, find_runs, storable
-from tensorloft._runs.records import pages
+from tensorloft._runs.records import Experiment, decode_experiment, decode_trial, pages
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
@@ -40,18 +40,20 @@ class Sync:
         self._progress = progress
         self._lock = threading.Lock()
         self._told: set[str] = set()
+        self._opened: pb.Experiment | None = None
         self._trials: dict[str, pb.Trial] = {}
         self._sent: dict[str, list[EventFile]] = {}
         self._done_bytes = self._total_bytes = 0
 
-    def open(self) -> None:
-        """Make the experiment, and learn which trials it has."""
-        self._stub.OpenExperiment(pb.OpenExperimentRequest(name=self._experiment))
-        request = pb.ListTrialsRequest(experiment=self._experiment, page_size=1000)
-        for page in pages(self._stub.ListTrials, request):
-            self._trials.update({trial.name: trial for trial in page.trials})
+    def experiment(self) -> Experiment:
+        """Return the experiment as last seen, since the server may be stopping as well."""
+        opened = self._opened or self._open()
+        trials = sorted(self._trials.values(), key=lambda trial: trial.id)
+        return decode_experiment(opened, list(map(decode_trial, trials)))
 
     def send_changes(self) -> None:
+        if self._opened is None:
+            self._open()
         runs = [run for run in find_runs(self._logdir, self._notice) if self._is_nameable(run[0])]
         if not runs:
             self._notice(f"{self._logdir} has no event files yet")
@@ -71,12 +73,9 @@ class Sync:
 
     def follow(self) -> None:
         """Send changes until stopped, through any outage."""
-        opened = away = False
+        away = False
         while not self._stop.is_set():
             try:
-                if not opened:
-                    self.open()
-                    opened = True
                 self.send_changes()
                 away = False
             except (Unavailable, StorageFull) as error:
@@ -84,6 +83,15 @@ class Sync:
                     self._tell(f"waiting for the server: {error}")
                 away = True
             self._stop.wait(_POLL_S)
+
+    def _open(self) -> pb.Experiment:
+        """Make the experiment, and learn which trials it has."""
+        opened = self._stub.OpenExperiment(pb.OpenExperimentRequest(name=self._experiment))
+        request = pb.ListTrialsRequest(experiment=self._experiment, page_size=1000)
+        for page in pages(self._stub.ListTrials, request):
+            self._trials.update({trial.name: trial for trial in page.trials})
+        self._opened = opened.experiment
+        return opened.experiment
 
     def _trial(self, name: str) -> pb.Trial:
         if name not in self._trials:

@@ -11,10 +11,11 @@ import sqlalchemy as sa
 from tensorloft._errors import Conflict, InvalidInput
 from tensorloft._limits import MIB, check_name
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.paging import page_by_id
 from tensorloft_server.runs import appending
 from tensorloft_server.runs.batch import SeriesKey, tag_digest
 from tensorloft_server.runs.events import read_events
-from tensorloft_server.runs.names import experiment_by_id, page_of, trial_by_id
+from tensorloft_server.runs.names import experiment_by_id, trial_by_id
 from tensorloft_server.runs.records import Damage, Records, read_records
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials, writers
@@ -55,7 +56,7 @@ class EventFiles:
         with self._catalog.read() as connection:
             experiment_by_id(connection, caller, experiment_id)
             size = min(page_size, _MOST_FILES_A_PAGE)
-            rows, token = page_of(connection, query, writers.c.id, size, page_token)
+            rows, token = page_by_id(connection, query, writers.c.id, size, page_token)
         return [_file(row) for row in rows], token
 
     def append(

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from tensorloft._errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._limits import check_name
-from tensorloft_server import paging
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.paging import page_by_id
 from tensorloft_server.runs.tables import experiments, trials
 from tensorloft_server.storage.catalog import Catalog, batches
 from tensorloft_server.storage.schema import now_us
@@ -82,7 +82,7 @@ class Names:
     ) -> tuple[list[Experiment], str]:
         query = _EXPERIMENTS.where(experiments.c.workspace_id == caller.require(Role.VIEWER))
         with self._catalog.read() as connection:
-            rows, token = page_of(connection, query, experiments.c.id, page_size, page_token)
+            rows, token = page_by_id(connection, query, experiments.c.id, page_size, page_token)
         return [Experiment(*row) for row in rows], token
 
     def list_trials(
@@ -98,7 +98,7 @@ class Names:
             query = _TRIALS.where(experiments.c.workspace_id == caller.require(Role.VIEWER))
             if experiment or trial:
                 query = query.where(trials_named(connection, caller, experiment, trial))
-            rows, token = page_of(connection, query, trials.c.id, page_size, page_token)
+            rows, token = page_by_id(connection, query, trials.c.id, page_size, page_token)
         return [Trial(*row) for row in rows], token
 
     def open_experiment(self, caller: Caller, name: str) -> Experiment:
@@ -188,21 +188,6 @@ def trials_named(
     if trial:
         return trials.c.id == trial_id_of(connection, caller, experiment, trial)
     return trials.c.experiment_id == experiment_id_of(connection, caller, experiment)
-
-
-def page_of(
-    connection: sa.Connection,
-    query: sa.Select[Any],
-    key: sa.Column[int],
-    page_size: int,
-    page_token: str,
-) -> tuple[Sequence[sa.Row[Any]], str]:
-    """Return one page of `query`, whose first column is `key`, and the next page's token."""
-    size = paging.page_size(page_size)
-    if after := paging.after_key(page_token, int):
-        query = query.where(key > sa.literal(after[0], sa.BigInteger))
-    rows = connection.execute(query.order_by(key).limit(size + 1)).all()
-    return rows[:size], paging.page_token(rows[size - 1][0]) if len(rows) > size else ""
 
 
 def not_among(noun: str, name: str, place: str, others: Iterable[str]) -> NotFound:

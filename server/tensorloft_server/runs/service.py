@@ -96,7 +96,7 @@ class Runs(names.Names):
             query = query.where(names.trials_named(connection, caller, experiment, trial))
             # Half the usual most, since a tag may have 4 KiB and a response 4 MiB.
             size = min(page_size, 500)
-            rows, token = names.page_of(connection, query, series.c.id, size, page_token)
+            rows, token = paging.page_by_id(connection, query, series.c.id, size, page_token)
         entries = [
             SeriesEntry(trial_id, name, tag.decode(), SeriesKind(kind), plugin, count)
             for _, trial_id, tag, kind, plugin, count, name in rows

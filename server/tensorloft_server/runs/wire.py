@@ -4,11 +4,11 @@ import time
 from dataclasses import asdict
 
 import numpy as np
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from tensorloft._errors import InvalidInput
 from tensorloft._runs.hparams import decode_hparams, encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.runs import summaries
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.runs.files import EventFile
@@ -23,7 +23,7 @@ def encode_experiment(experiment: Experiment) -> pb.Experiment:
         id=experiment.id,
         name=experiment.name,
         workspace_id=experiment.workspace_id,
-        create_time=_timestamp(experiment.created_us),
+        create_time=timestamp(experiment.created_us),
         trial_count=experiment.trial_count,
     )
 
@@ -34,8 +34,8 @@ def encode_trial(trial: Trial) -> pb.Trial:
         name=trial.name,
         experiment_id=trial.experiment_id,
         experiment_name=trial.experiment_name,
-        create_time=_timestamp(trial.created_us),
-        update_time=_timestamp(trial.updated_us),
+        create_time=timestamp(trial.created_us),
+        update_time=timestamp(trial.updated_us),
     )
 
 
@@ -109,7 +109,3 @@ def _tag(tag: str) -> str:
     if not tag:
         raise InvalidInput("a tag is empty; give one")
     return tag
-
-
-def _timestamp(time_us: int) -> Timestamp:
-    return Timestamp(seconds=time_us // 1_000_000, nanos=time_us % 1_000_000 * 1000)

@@ -1,0 +1,137 @@
+"""Ingest, a board's first curves and `trial.log`, beside TensorBoard and tensorboardX."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from tensorboardX import SummaryWriter
+
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, peak_mb
+from tensorloft import Experiment, Loft
+from tests.support import events
+from tests.support.server import ServerProcess, wait_for
+
+RUNS = [f"run{number:02}" for number in range(20)]
+TAGS = ["loss", "accuracy", "lr", "grad_norm", "tokens_per_s"]
+STEPS = 20_000
+LOGGED = 20_000
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    logs, tenfold = bench.scratch / "logs", bench.scratch / "tenfold"
+    _write_logs(logs, tenfold)
+    with bench.server() as server, server.connect() as loft:
+        ingest, board, stock = bench.race(
+            _ingest(loft, logs, len(RUNS)), _board(server, loft, logs), _stock(logs)
+        )
+        yield Ratio("Ingest 2,000,000 scalars, durable", ingest, stock, target=1, aim=3)
+        yield Ratio("Launch a board on them, to one curve of each run", board, stock, 10, 30)
+        ours, peer = bench.race(_log(loft), _add_scalar(bench.scratch / "written"))
+        yield Ratio(f"trial.log, {LOGGED:,} calls, time in the caller", ours, peer, 3, 10)
+    with bench.server() as server, server.connect() as loft:
+        small, large = bench.race(
+            _ingest(loft, logs, len(RUNS)),
+            _ingest(loft, tenfold, 10 * len(RUNS)),
+            rounds=min(bench.rounds, 3),
+        )
+        growth = large.median_s / small.median_s
+        yield Bound("Ingest 20,000,000 scalars, against 2,000,000", growth, 12, "times")
+        yield Bound("Server's peak memory meanwhile", peak_mb(server.process.pid), 500, "MB")
+
+
+def _write_logs(logs: Path, tenfold: Path) -> None:
+    """Write the runs as PyTorch does, an event a scalar, and link each ten times in `tenfold`."""
+    random = np.random.default_rng(0)
+    for name in RUNS:
+        records = [
+            events.scalar(step, value, tag, events.T0 + step / 7)
+            for step, values in enumerate(random.random((STEPS, len(TAGS))).tolist())
+            for tag, value in zip(TAGS, values, strict=True)
+        ]
+        path = events.append(logs / name, events.opening() + b"".join(records))
+        for copy in range(10):
+            (tenfold / f"{name}-{copy}").mkdir(parents=True)
+            os.link(path, tenfold / f"{name}-{copy}" / path.name)
+
+
+def _ingest(loft: Loft, logs: Path, runs: int) -> Contestant:
+    def check(experiment: Experiment) -> None:
+        counts = [each.point_count for each in loft.series(experiment.name)]
+        assert counts == [STEPS] * runs * len(TAGS)
+        curve = loft.scalars(experiment.name, experiment.trials[-1].name, TAGS[-1])
+        assert curve.steps.tolist() == list(range(STEPS))
+
+    # Nothing is deleted, so each round writes to new pages of the database.
+    names = (f"{logs.name}-{number}" for number in itertools.count())
+    return Contestant("tensorloft", lambda: loft.sync(logs, next(names)), check)
+
+
+def _is_complete(board: events.Board, run_name: str) -> bool:
+    status, body = board.get("plugin/scalars/scalars", run=run_name, tag=TAGS[0])
+    return status == 200 and json.loads(body)[-1][1] == STEPS - 1
+
+
+def _board(server: ServerProcess, loft: Loft, logs: Path) -> Contestant:
+    experiment = loft.sync(logs, "shown")
+
+    def work() -> bool:
+        board = events.launch_board(server, loft, experiment)
+        return all(_is_complete(board, name) for name in RUNS)
+
+    def check(complete: bool) -> None:
+        assert complete
+
+    return Contestant("tensorloft", work, check)
+
+
+def _stock(logs: Path) -> Contestant:
+    running = ExitStack()
+
+    def work() -> None:
+        board = running.enter_context(events.stock_tensorboard(logs))
+        for name in RUNS:
+            wait_for(lambda name=name: _is_complete(board, name), 600, "complete curves")
+
+    return Contestant("TensorBoard (Rust loader)", work, lambda _: running.close())
+
+
+def _log(loft: Loft) -> Contestant:
+    trials = []
+
+    def work() -> None:
+        trial = trials[-1]
+        for step in range(LOGGED):
+            trial.log({"loss": 1 / (step + 1)}, step=step)
+
+    def check(_: None) -> None:
+        trials[-1].close()
+        assert len(loft.scalars("logged", trials[-1].name, "loss")) == LOGGED
+
+    def prepare() -> None:
+        trials.append(loft.trial("logged", f"trial{len(trials)}"))
+
+    return Contestant("tensorloft", work, check, prepare)
+
+
+def _add_scalar(folder: Path) -> Contestant:
+    writers = []
+
+    def work() -> None:
+        writer = writers[-1]
+        for step in range(LOGGED):
+            writer.add_scalar("loss", 1 / (step + 1), step)
+
+    def check(_: None) -> None:
+        writers[-1].close()
+        (path,) = Path(writers[-1].logdir).iterdir()
+        assert path.read_bytes().count(b"\n\x04loss\x15") == LOGGED
+
+    def prepare() -> None:
+        # With its default queue of 10, the caller would wait for the writing thread.
+        writers.append(SummaryWriter(str(folder / str(len(writers))), max_queue=2 * LOGGED))
+
+    return Contestant("tensorboardX", work, check, prepare)
