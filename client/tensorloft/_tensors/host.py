@@ -34,7 +34,7 @@ class HostTensor(NamedTuple):
 
 def framework_of(value: object) -> str | None:
     """Return the framework whose array `value` is, importing none."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         return "numpy"
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and isinstance(value, torch.Tensor):
@@ -44,10 +44,14 @@ def framework_of(value: object) -> str | None:
     return None
 
 
+def is_prng_key(value: Any) -> bool:
+    """Whether a JAX array, or a description of one, has typed keys."""
+    dtypes = sys.modules["jax"].dtypes
+    return not isinstance(value.dtype, np.dtype) and dtypes.issubdtype(value.dtype, dtypes.prng_key)
+
+
 def to_host(value: Any) -> HostTensor | None:
     """Return None if `value` is no tensor. Only one that is on an accelerator is copied."""
-    if type(value) is np.ndarray:
-        return HostTensor(dtype_of(value.dtype), value.shape, (Part(value),))
     match framework_of(value):
         case "numpy":
             return _from_numpy(value)
@@ -64,7 +68,7 @@ def to_host(value: Any) -> HostTensor | None:
 
 
 def _from_numpy(value: npt.NDArray[Any] | np.generic) -> HostTensor:
-    if isinstance(value, np.ma.MaskedArray):
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
         raise InvalidInput("a masked array would lose its mask; save `.data` and `.mask` instead")
     array = np.asarray(value)
     is_scalar = isinstance(value, np.generic)
@@ -103,7 +107,7 @@ def _from_jax(jax: Any, array: Any) -> HostTensor:
         raise InvalidInput("a traced JAX value has no data; save outside jit, grad and vmap")
     if array.is_deleted():
         raise InvalidInput("the JAX array was deleted or donated; save the one that replaced it")
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_prng_key(array):
         impl = jax.random.key_impl(array)
         if not isinstance(impl, str):
             raise InvalidInput("keys of a custom generator cannot be stored; save their key_data")

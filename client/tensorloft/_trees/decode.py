@@ -16,6 +16,7 @@ from tensorloft._trees.leaves import (
     Stored,
     plain_reading,
     reading_like,
+    signature,
     template_framework,
 )
 from tensorloft._trees.literals import decode_literal
@@ -75,7 +76,7 @@ class _Planner:
         self._framework = framework
         self._trust_callbacks = trust_callbacks
         self._dequantize = dequantize
-        self._plain: dict[Stored, Reading] = {}
+        self._readings: dict[object, Reading] = {}  # Most tensors of a tree are read alike.
         # Where `like` shows no array, such as at a step that is still 0, its other arrays decide.
         shown = template.frameworks - {None, "numpy"}
         self._implied = shown.pop() if framework == "numpy" and len(shown) == 1 else None
@@ -91,15 +92,16 @@ class _Planner:
                 )
             return Reading(lambda: value, ())
         stored = Stored.of(leaf.tensor)
+        key = (stored, signature(example) if own else None)
+        reading = self._readings.get(key)
+        if reading is None:
+            reading = self._readings[key] = self._tensor_reading(stored, example, own)
+        return reading
+
+    def _tensor_reading(self, stored: Stored, example: object, own: str | None) -> Reading:
         if own:
             framework = own if self._framework == "numpy" else self._framework
             return reading_like(stored, example, framework, self._dequantize)
-        reading = self._plain.get(stored)
-        if reading is None:
-            reading = self._plain[stored] = self._plain_reading(stored)
-        return reading
-
-    def _plain_reading(self, stored: Stored) -> Reading:
         if self._implied:
             with contextlib.suppress(InvalidInput):  # The caller asked for no more than NumPy.
                 return plain_reading(stored, self._implied, self._dequantize)

@@ -63,6 +63,17 @@ class _LeafEncoder:
         self._descriptions: dict[object, bytes] = {}
 
     def encode(self, value: object) -> bytes:
+        if type(value) is not np.ndarray or not value.size:
+            return self._any_leaf(value)
+        # The commonest leaf by far, so a repeat of its description skips the general route.
+        description = self._descriptions.get((value.dtype, value.shape))
+        if description is None:
+            description = self._descriptions[value.dtype, value.shape] = self._any_leaf(value)
+        else:
+            self.sources.append(_source(value, self._capture))
+        return description
+
+    def _any_leaf(self, value: object) -> bytes:
         if isinstance(value, _LITERAL_TYPES) and not isinstance(value, np.number):
             return _serialised(Leaf(literal=encode_literal(value)))
         tensor = to_host(value)

@@ -1,7 +1,7 @@
 """For each stored tensor: which bytes a load needs, and what it makes of them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from tensorloft._tensors.frameworks import (
     import_framework,
     values_shape,
 )
-from tensorloft._tensors.host import framework_of
+from tensorloft._tensors.host import framework_of, is_prng_key
 from tensorloft._tensors.memory import Bytes
 from tensorloft._tensors.shards import Shard, box_of_slices, grid_box
 from tensorloft._trees.sources import Box
@@ -50,12 +50,28 @@ class Reading(NamedTuple):
 
 def template_framework(example: object) -> str | None:
     """Return the framework that a leaf of `like=` asks for, or None if it is a placeholder."""
+    if framework := framework_of(example):
+        return framework
     if isinstance(example, Shard):
         return template_framework(example.array)
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(example, jax.ShapeDtypeStruct | jax.sharding.Sharding):
         return "jax"
-    return framework_of(example)
+    return None
+
+
+def signature(example: Any) -> Hashable:
+    """Return a key that is equal for leaves of `like=` that `reading_like` treats alike."""
+    kind = type(example)
+    if kind is np.ndarray:
+        return example.dtype, example.shape
+    match framework_of(example):
+        case "torch" if not is_distributed(example):
+            tracked = example.requires_grad and example.is_leaf
+            return kind, example.dtype, example.shape, example.device, tracked
+        case "jax":
+            return kind, example.dtype, example.shape, example.sharding, example.committed
+    return id(example)
 
 
 def plain_reading(stored: Stored, framework: str, dequantize: bool) -> Reading:
@@ -80,7 +96,7 @@ def reading_like(stored: Stored, example: Any, framework: str, dequantize: bool)
             part.boxes,
         )
     if hasattr(example, "dtype"):
-        if own != "jax" or not _is_key(example):
+        if own != "jax" or not is_prng_key(example):
             stored = stored._replace(prng_impl="")
         _check_alike(stored, example, own or framework, dequantize)
     result = _conversion(stored, framework, dequantize)
@@ -123,11 +139,6 @@ def _as_saved(jax: Any, stored: Stored, array: Any) -> Any:
             array, new_dtype=array.dtype, weak_type=True, sharding=None
         )
     return array
-
-
-def _is_key(example: Any) -> bool:
-    jax = sys.modules["jax"]
-    return bool(jax.dtypes.issubdtype(example.dtype, jax.dtypes.prng_key))
 
 
 def _check_alike(stored: Stored, example: Any, framework: str, dequantize: bool) -> None:
