@@ -133,22 +133,6 @@ class Access:
             raise Unauthenticated("the user or their token is no longer valid; log in again")
         return _as_caller(rows, DEFAULT_WORKSPACE_ID, token_id)
 
-    def caller_for(self, user_id: int, token_id: int | None = None) -> Caller:
-        """Return a user's present roles, for what outlasts the call that began it.
-
-        Raises `Unauthenticated` once the user is inactive, or the token, if given, is not valid.
-        """
-        query = sa.select(users, members.c.workspace_id, members.c.role).outerjoin(members)
-        if token_id:
-            query = query.where(sa.exists().where(tokens.c.id == token_id, unexpired()))
-        with self._catalog.read() as connection:
-            rows = connection.execute(query.where(users.c.id == user_id, users.c.active)).all()
-        if not rows:
-            raise Unauthenticated("the token has expired or was revoked; run `tensorloft login`")
-        user, roles = rows[0], {row.workspace_id: Role(row.role) for row in rows if row.role}
-        identity = user.id, user.name, user.display_name, user.is_admin
-        return Caller(*identity, roles, DEFAULT_WORKSPACE_ID, token_id)
-
     def login(self, username: str, password: str, origin: str, prehashed: bool = False) -> Login:
         """Trade a password for a token, which is described as `origin`.
 
@@ -216,10 +200,9 @@ class Access:
     def _begin(
         self, connection: sa.Connection, user: User, origin: str, latest_us: int | None = None
     ) -> Login:
-        lifetime_s = self.login_lifetime_s
-        if latest_us is not None:
-            lifetime_s = min(lifetime_s, (latest_us - now_us()) / 1e6)
-        issued = issue(connection, user.id, TokenKind.LOGIN, origin, lifetime_s)
+        issued = issue(
+            connection, user.id, TokenKind.LOGIN, origin, self.login_lifetime_s, latest_us=latest_us
+        )
         return Login(user, issued.secret, issued.token.expires_us)
 
     def _first_password_hash(self) -> str | None:

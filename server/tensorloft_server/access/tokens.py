@@ -67,7 +67,9 @@ class Tokens:
                 same_call = tokens.c.user_id == user.id, tokens.c.request_id == request_id
                 connection.execute(tokens.delete().where(*same_call))
             label = clean_label(description, "token")
-            return issue(connection, user.id, TokenKind.API, label, lifetime_s, request_id or None)
+            return issue(
+                connection, user.id, TokenKind.API, label, lifetime_s, request_id=request_id or None
+            )
 
     def page(
         self, caller: Caller, username: str, page_size: int, page_token: str, everyone: bool = False
@@ -99,9 +101,13 @@ def issue(
     kind: TokenKind,
     description: str,
     lifetime_s: float | None,
+    *,
+    latest_us: int | None = None,
     request_id: str | None = None,
 ) -> IssuedToken:
+    """Make a token that expires after `lifetime_s` or at `latest_us`, whichever is first."""
     secret, now = f"tl_{secrets.token_urlsafe(32)}", now_us()
+    ends_us = latest_us, lifetime_s and now + round(lifetime_s * 1e6)
     connection.execute(tokens.delete().where(tokens.c.expires_us < now - _KEEP_EXPIRED_US))
     insert = tokens.insert().values(
         user_id=user_id,
@@ -110,7 +116,7 @@ def issue(
         description=description,
         request_id=request_id,
         created_us=now,
-        expires_us=None if lifetime_s is None else now + round(lifetime_s * 1e6),
+        expires_us=min(filter(None, ends_us), default=None),
     )
     token_id = connection.scalar(insert.returning(tokens.c.id))
     row = connection.execute(_WITH_OWNER.where(tokens.c.id == token_id)).one()

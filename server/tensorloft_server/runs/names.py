@@ -77,6 +77,14 @@ class Names:
                     found.update({row[0]: Trial(*row) for row in connection.execute(query)})
         return [found[each] for each in sorted(found)]
 
+    def experiment_counts(self) -> dict[int, int]:
+        """Return how many experiments each workspace has, by its id, unchecked."""
+        query = sa.select(experiments.c.workspace_id, sa.func.count())
+        with self._catalog.read() as connection:
+            return dict(
+                connection.execute(query.group_by(experiments.c.workspace_id)).tuples().all()
+            )
+
     def list_experiments(
         self, caller: Caller, page_size: int = 0, page_token: str = ""
     ) -> tuple[list[Experiment], str]:

@@ -22,16 +22,11 @@ def install(app: web.Application, domains: Domains) -> None:
 
 
 async def caller_of(request: web.Request, workspace: str | None = None) -> Caller:
-    """Return who sent `request`, or raise `Unauthenticated`.
-
-    Browsers attach cookies to other sites' requests too, so with a cookie any method but GET and
-    HEAD is `PermissionDenied` unless it comes from one of our own pages.
-    """
-    token = bearer_token(request) or _session(request)
-    caller = await asyncio.to_thread(request.app[DOMAINS].access.authenticate, token, workspace)
+    """Return who sent `request`, or raise `Unauthenticated`, or as `refuse_forgery` does."""
+    access = request.app[DOMAINS].access
+    caller = await asyncio.to_thread(access.authenticate, token_of(request), workspace)
     request[_CALLER] = caller
-    if request.method not in ("GET", "HEAD") and not bearer_token(request):
-        refuse_other_sites(request)
+    refuse_forgery(request)
     return caller
 
 
@@ -40,9 +35,19 @@ def known_caller(request: web.Request) -> Caller | None:
     return request.get(_CALLER)
 
 
+def token_of(request: web.Request) -> str | None:
+    return bearer_token(request) or _session(request)
+
+
 def bearer_token(request: web.Request) -> str | None:
     scheme, _, token = request.headers.get("Authorization", "").strip().partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None
+
+
+def refuse_forgery(request: web.Request) -> None:
+    """Browsers attach cookies to other sites' requests too, so those may change nothing."""
+    if request.method not in ("GET", "HEAD") and not bearer_token(request):
+        refuse_other_sites(request)
 
 
 def refuse_other_sites(request: web.Request) -> None:
