@@ -8,7 +8,7 @@ import random
 import subprocess
 import sys
 import types
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,7 @@ def test_any_tree_comes_back_as_it_was(tree):
     [
         {"a/b": 1, "/a": 2, "a.b": 3, "a": {"b": 4}, "../x": 5, "": 6, "\0": 7},
         {0: "int", "0": "str", b"0": "bytes", (0,): "tuple", 0.5: "float", None: "none"},
+        [{1: 0}, {True: 0}, {1.0: 0}, {0.0: 0}, {-0.0: 0}, deque([0], 1), deque([0], 2)],
         {"empty": [Empty(), [], (), {}, None], "rows": [{"a": 1}, {"a": 2}, {}]},
         [True, 1, 1.0, -0.0, float("inf"), float("nan"), 1j, 2**127, -(2**63) - 1, "é", b"\xff"],
         [np.float64(0.5), np.array(0.5), 0.5, np.bool(True), True],

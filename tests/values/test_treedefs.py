@@ -120,8 +120,11 @@ def texts(*names):
 
 
 MALFORMED_ANNOTATIONS = {
-    "no such node": ({"node": 3, "kind": "NODE_KIND_DEQUE"}, "has no node"),
-    "on a leaf": ({"node": 0, "kind": "NODE_KIND_DEQUE"}, "does not fit"),
+    "no such node": ({"nodes": [3], "kind": "NODE_KIND_DEQUE"}, "not there"),
+    "no node": ({"nodes": [], "kind": "NODE_KIND_DEQUE"}, "has no node"),
+    "one node twice": ({"nodes": [2, 2], "kind": "NODE_KIND_DEQUE"}, "annotated twice"),
+    "unlike nodes": ({"nodes": [2, 0], "kind": "NODE_KIND_DEQUE"}, "differ in type or arity"),
+    "on a leaf": ({"nodes": [0], "kind": "NODE_KIND_DEQUE"}, "does not fit"),
     "no kind": ({}, "kind 0 is unknown"),
     "kind from the future": ({"kind": 99}, "newer Tensorloft"),
     "too few keys": ({"kind": "NODE_KIND_DICT", "keys": texts("a")}, "1 keys where 2"),
@@ -153,7 +156,7 @@ def test_a_malformed_annotation_is_refused_with_its_cause(case):
     fields, cause = MALFORMED_ANNOTATIONS[case]
 
     with pytest.raises(InvalidInput, match=cause):
-        Outline(manifest_of([A_LEAF, A_LEAF, (TUPLE, 2)], annotations=[{"node": 2, **fields}]))
+        Outline(manifest_of([A_LEAF, A_LEAF, (TUPLE, 2)], annotations=[{"nodes": [2], **fields}]))
 
 
 @pytest.mark.parametrize(

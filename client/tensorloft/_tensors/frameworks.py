@@ -85,7 +85,7 @@ def conversion(
 
 def _to_numpy(dtype: DType, shape: tuple[int, ...], dequantize: bool) -> Conversion:
     if dtype.kind == "plain":
-        return Conversion(dtype.name, shape, partial(np.ndarray, shape, dtype.numpy))
+        return Conversion(dtype.name, shape, lambda data: np.ndarray(shape, dtype.numpy, data))
     if dtype.kind == "packed":
         return Conversion(dtype.numpy.name, shape, partial(unpack, dtype=dtype, shape=shape))
     if dequantize:

@@ -3,8 +3,8 @@
 import keyword
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Final
+from types import MappingProxyType
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from tensorloft._errors import InvalidInput
 from tensorloft._limits import NAME_BYTES
@@ -13,7 +13,7 @@ from tensorloft._trees.literals import decode_literal, encode_literal
 from tensorloft._trees.paths import Key, as_key
 from tensorloft.proto.v1 import manifest_pb2
 
-Kind = manifest_pb2.NodeKind.ValueType
+Kind: TypeAlias = manifest_pb2.NodeKind.ValueType
 
 DICT: Final = manifest_pb2.NODE_KIND_DICT
 DEFAULT_DICT: Final = manifest_pb2.NODE_KIND_DEFAULT_DICT
@@ -28,15 +28,14 @@ SORTED_KINDS: Final = frozenset({DICT, DEFAULT_DICT, COUNTER})
 _KINDS: Final = frozenset(manifest_pb2.NodeKind.values()) - {manifest_pb2.NODE_KIND_UNSPECIFIED}
 
 
-@dataclass(frozen=True, slots=True)
-class Annotation:
+class Annotation(NamedTuple):
     """A checked `NodeAnnotation`."""
 
     kind: Kind
     type_name: str = ""
     keys: tuple[Key, ...] = ()
     order: Sequence[int] = ()
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = MappingProxyType({})
 
 
 def is_field_name(name: object) -> bool:
@@ -50,20 +49,33 @@ def is_field_name(name: object) -> bool:
     )
 
 
-def append_annotation(manifest: manifest_pb2.Manifest, node: int, annotation: Annotation) -> None:
-    message = manifest.annotations.add(
-        node=node, kind=annotation.kind, type_name=annotation.type_name, order=annotation.order
-    )
-    if annotation.keys:
-        message.keys.extend(map(encode_literal, annotation.keys))
-    for name, value in annotation.attributes.items():
-        message.attributes.add(name=name, value=encode_literal(value))
+class AnnotationWriter:
+    """Writes each description once, with all the nodes that it fits: a model's layers repeat."""
+
+    def __init__(self) -> None:
+        self._groups: dict[object, tuple[Annotation, list[int]]] = {}
+
+    def add(self, node: int, node_type: treedefs.NodeType, arity: int, note: Annotation) -> None:
+        values = [encode_literal(value).SerializeToString() for value in note.attributes.values()]
+        # As text, because 1, 1.0 and True are equal but are not the same key.
+        children = (arity, repr(note.keys), *note.order)
+        alike = (node_type, note.kind, note.type_name, children, *note.attributes, *values)
+        self._groups.setdefault(alike, (note, []))[1].append(node)
+
+    def write(self, manifest: manifest_pb2.Manifest) -> None:
+        for note, nodes in self._groups.values():
+            message = manifest.annotations.add(
+                nodes=nodes, kind=note.kind, type_name=note.type_name, order=note.order
+            )
+            message.keys.extend(map(encode_literal, note.keys))
+            for name, value in note.attributes.items():
+                message.attributes.add(name=name, value=encode_literal(value))
 
 
 def decode_annotation(
     message: manifest_pb2.NodeAnnotation, node_type: treedefs.NodeType, arity: int
 ) -> Annotation:
-    """Check an untrusted annotation against its node, or raise `InvalidInput`."""
+    """Check an untrusted annotation against a node, or raise `InvalidInput`."""
     kind, type_name = message.kind, message.type_name
     if kind not in _KINDS:
         raise InvalidInput(f"its kind {kind} is unknown; a newer Tensorloft may have written it")

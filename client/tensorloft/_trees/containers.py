@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import dataclasses
+import functools
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -80,21 +81,37 @@ def _other_class(value: Any) -> Container | None:
 
 
 def _mapping(value: Mapping[Any, Any]) -> Container:
-    given, children = list(value), list(value.values())
-    keys = list(map(as_key, given))
-    if type(value) is not dict or keys != given:
-        _check_distinct(keys)
-    kind, attributes = _mapping_kind(value)
-    order: list[int] = []
-    if kind != kinds.ORDERED_DICT and not _is_sorted(positions := _sorted_positions(keys)):
-        order = sorted(range(len(keys)), key=positions.__getitem__)
-        keys, children = [keys[i] for i in positions], [children[i] for i in positions]
+    given, children = tuple(value), list(value.values())
+    kind, attributes = (kinds.DICT, {}) if type(value) is dict else _mapping_kind(value)
+    is_small = len(given) <= _SMALL_DICT_KEYS and set(map(type, given)) == {str}
+    keys, positions, order = (_arrange_small if is_small else _arrange)(given, kind)
+    if order:
+        children = [children[i] for i in positions]
 
     def rebuild(new: list[Any]) -> Any:
         items = dict(zip(given, [new[i] for i in order] if order else new, strict=True))
         return items if type(value) is dict else _refilled(value, items)
 
     return _keyed(kind, keys, children, rebuild, order, attributes)
+
+
+def _arrange(
+    given: tuple[Any, ...], kind: kinds.Kind
+) -> tuple[Sequence[Key], Sequence[int], Sequence[int]]:
+    """Return the keys in stored order and, if that is another, the permutation and its inverse."""
+    keys = tuple(map(as_key, given))
+    if len(set(keys)) != len(keys):
+        repeated = Counter(keys).most_common(1)[0][0]
+        raise InvalidInput(f"two keys would both be stored as {repeated!r}; change one of them")
+    if kind == kinds.ORDERED_DICT or _is_sorted(positions := _sorted_positions(keys)):
+        return keys, (), ()
+    order = sorted(range(len(keys)), key=positions.__getitem__)
+    return tuple([keys[i] for i in positions]), positions, order
+
+
+# A model has thousands of dicts with the same few names.
+_SMALL_DICT_KEYS: Final = 32
+_arrange_small: Final = functools.lru_cache(256)(_arrange)
 
 
 def _keyed(
@@ -105,7 +122,7 @@ def _keyed(
     order: Sequence[int],
     attributes: Mapping[str, Any],
 ) -> Container:
-    if kind == kinds.ORDERED_DICT or not all(type(key) is str for key in keys):
+    if kind == kinds.ORDERED_DICT or set(map(type, keys)) - {str}:
         annotation = Annotation(kind, "", tuple(keys), order, attributes)
         return Container(TUPLE, keys, children, rebuild, annotation)
     if kind == kinds.DICT and not order:
@@ -132,12 +149,6 @@ def _mapping_kind(value: Mapping[Any, Any]) -> tuple[kinds.Kind, dict[str, Any]]
         names = [name for name, made in DEFAULT_FACTORIES.items() if made is value.default_factory]
         return kinds.DEFAULT_DICT, {"default_factory": names[0]} if names else {}
     return kinds.COUNTER if isinstance(value, Counter) else kinds.DICT, {}
-
-
-def _check_distinct(keys: Sequence[Key]) -> None:
-    if len(set(keys)) != len(keys):
-        repeated = Counter(keys).most_common(1)[0][0]
-        raise InvalidInput(f"two keys would both be stored as {repeated!r}; change one of them")
 
 
 def _sorted_positions(keys: Sequence[Any]) -> list[int]:

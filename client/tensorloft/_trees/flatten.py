@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorloft._errors import InvalidInput, LimitExceeded
 from tensorloft._limits import TREE_DEPTH, TREE_NODES
-from tensorloft._trees.annotations import append_annotation
+from tensorloft._trees.annotations import AnnotationWriter
 from tensorloft._trees.containers import Container, split
 from tensorloft._trees.outline import Outline
 from tensorloft._trees.paths import Key, format_path, located
@@ -32,14 +32,16 @@ def flatten_tree(
             f"the tree is past the limit on {TREE_DEPTH.what}, {TREE_DEPTH.maximum}, below "
             f"{format_path(walk.path[:10])}; flatten it, or see whether it contains itself"
         )
-    walk.treedef.write(walk.manifest.treedef)
-    return walk.manifest, walk.leaves
+    manifest = Manifest()
+    walk.treedef.write(manifest.treedef)
+    walk.annotations.write(manifest)
+    return manifest, walk.leaves
 
 
 class _Walk:
     def __init__(self, convert: Callable[[Any], Any]) -> None:
-        self.manifest = Manifest()
         self.treedef = TreeDefWriter()
+        self.annotations = AnnotationWriter()
         self.leaves: list[Any] = []
         self.path: list[Key] = []
         self._convert = convert
@@ -76,10 +78,11 @@ class _Walk:
         return True
 
     def _add(self, container: Container) -> None:
+        node_type, arity = container.node_type, len(container.children)
         if container.annotation is not None:
-            append_annotation(self.manifest, len(self.treedef), container.annotation)
-        keys: Any = tuple(container.keys) if container.node_type == DICT else ()
-        self.treedef.add(container.node_type, len(container.children), keys)
+            self.annotations.add(len(self.treedef), node_type, arity, container.annotation)
+        keys: Any = tuple(container.keys) if node_type == DICT else ()
+        self.treedef.add(node_type, arity, keys)
 
 
 def build_tree(

@@ -1,7 +1,7 @@
 """For each stored tensor: which bytes a load needs, and what it makes of them."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ def template_framework(example: object) -> str | None:
     return None
 
 
-def signature(example: Any) -> Hashable:
+def signature(example: Any) -> object:
     """Return a key that is equal for leaves of `like=` that `reading_like` treats alike."""
     kind = type(example)
     if kind is np.ndarray:

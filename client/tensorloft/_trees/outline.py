@@ -8,7 +8,12 @@ from typing import Final, cast, overload
 
 from tensorloft._errors import InvalidInput, NotFound
 from tensorloft._limits import MANIFEST_BYTES, TREE_DEPTH, TREE_NODES
-from tensorloft._trees.annotations import NAMED_TUPLE, Annotation, decode_annotation
+from tensorloft._trees.annotations import (
+    NAMED_TUPLE,
+    Annotation,
+    AnnotationWriter,
+    decode_annotation,
+)
 from tensorloft._trees.literals import decode_literal
 from tensorloft._trees.paths import Key, Path, as_key, as_path, format_keys, format_path, located
 from tensorloft._trees.treedefs import (
@@ -88,10 +93,12 @@ class Outline:
         first = self._first_node(top)
         part = Manifest(leaves=self.manifest.leaves[numbers.start : numbers.stop])
         self._treedef_between(first, top).write(part.treedef)
-        for annotation in self.manifest.annotations:
-            if first <= annotation.node <= top:
-                part.annotations.append(annotation)
-                part.annotations[-1].node -= first
+        annotations = AnnotationWriter()
+        for node in range(first, top + 1):
+            if node in self.annotations:
+                arity = len(self.children(node))
+                annotations.add(node - first, self.types[node], arity, self.annotations[node])
+        annotations.write(part)
         return part, numbers
 
     def flat_names(self) -> list[str]:
@@ -108,6 +115,12 @@ class Outline:
             total += len(name)  # Keys are stored once, so names can be far larger than the tree.
             MANIFEST_BYTES.check(total, "the list of the tree's flat names")
         return list(numbers)
+
+    def canonical_treedef(self) -> PyTreeDefProto:
+        """The treedef as JAX would write it, however its sender numbered the strings."""
+        treedef = PyTreeDefProto()
+        self._treedef_between(0, self.root).write(treedef)
+        return treedef
 
     def _read_nodes(self) -> None:
         treedef = self.manifest.treedef
@@ -146,19 +159,25 @@ class Outline:
             raise _malformed(f"it has {len(roots)} roots where a tree has one")
 
     def _read_annotations(self) -> None:
-        previous = -1
         for message in self.manifest.annotations:
-            node = message.node
-            if not previous < node <= self.root:
-                raise _malformed(f"the annotation of node {node} is out of order or has no node")
-            previous = node
+            nodes = message.nodes[:]
+            if not nodes or max(nodes) > self.root:
+                raise _malformed("an annotation has no node, or one that is not there")
+            forms = {(self.types[node], len(self.children(node))) for node in nodes}
             try:
-                annotation = decode_annotation(message, self.types[node], len(self.children(node)))
+                if len(forms) > 1:
+                    raise InvalidInput("its nodes differ in type or arity")
+                annotation = decode_annotation(message, *forms.pop())
             except InvalidInput as error:
-                raise type(error)(f"the annotation of node {node} is malformed: {error}") from None
-            self.annotations[node] = annotation
-            if annotation.keys:
-                self._keys[node] = annotation.keys
+                raise type(error)(
+                    f"the annotation of node {nodes[0]} is malformed: {error}"
+                ) from None
+            for node in nodes:
+                if node in self.annotations:
+                    raise _malformed(f"node {node} is annotated twice")
+                self.annotations[node] = annotation
+                if annotation.keys:
+                    self._keys[node] = annotation.keys
 
     def _check_leaves(self) -> None:
         leaves = self.manifest.leaves
@@ -227,12 +246,6 @@ class Outline:
             keys = cast("tuple[str, ...]", self._keys[node]) if node_type == DICT else ()
             writer.add(node_type, len(self.children(node)), keys)
         return writer
-
-    def canonical_treedef(self) -> PyTreeDefProto:
-        """The treedef as JAX would write it, however its sender numbered the strings."""
-        treedef = PyTreeDefProto()
-        self._treedef_between(0, self.root).write(treedef)
-        return treedef
 
 
 class _Paths(Sequence[Path]):

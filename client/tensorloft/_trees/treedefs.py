@@ -1,7 +1,7 @@
 """Writing a `PyTreeDefProto` exactly as JAX does."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, TypeAlias
 
 from tensorloft.proto.jax import pytree_pb2
 
@@ -11,7 +11,7 @@ NONE: Final = pytree_pb2.PY_TREE_KIND_NONE
 TUPLE: Final = pytree_pb2.PY_TREE_KIND_TUPLE
 DICT: Final = pytree_pb2.PY_TREE_KIND_DICT
 
-NodeType = pytree_pb2.PyTreeNodeType.ValueType
+NodeType: TypeAlias = pytree_pb2.PyTreeNodeType.ValueType
 
 
 class TreeDefWriter:

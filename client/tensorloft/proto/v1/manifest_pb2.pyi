@@ -89,8 +89,8 @@ class Manifest(google.protobuf.message.Message):
 
     @property
     def annotations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeAnnotation]:
-        """What `treedef` cannot say about its nodes, in rising order of `node`. A tree of lists, tuples
-        and dicts with sorted string keys needs none.
+        """What `treedef` cannot say about its nodes. A tree of lists, tuples and dicts with sorted string
+        keys needs none.
         """
 
     @property
@@ -118,17 +118,21 @@ class NodeAnnotation(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NODE_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     TYPE_NAME_FIELD_NUMBER: builtins.int
     KEYS_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
-    node: builtins.int
-    """The node's position in `PyTreeDefProto.nodes`."""
     kind: global___NodeKind.ValueType
     type_name: builtins.str
     """The class of a NAMED_TUPLE or RECORD. A label only: nothing is looked up by it."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The positions in `PyTreeDefProto.nodes` of the nodes that this describes, which have the same
+        type and arity. A node has at most one annotation.
+        """
+
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Literal]:
         """The children's keys or field names, all different. A DICT node has its own, and the children
@@ -146,14 +150,14 @@ class NodeAnnotation(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        node: builtins.int = ...,
+        nodes: collections.abc.Iterable[builtins.int] | None = ...,
         kind: global___NodeKind.ValueType = ...,
         type_name: builtins.str = ...,
         keys: collections.abc.Iterable[global___Literal] | None = ...,
         order: collections.abc.Iterable[builtins.int] | None = ...,
         attributes: collections.abc.Iterable[global___Attribute] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "keys", b"keys", "kind", b"kind", "node", b"node", "order", b"order", "type_name", b"type_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "keys", b"keys", "kind", b"kind", "nodes", b"nodes", "order", b"order", "type_name", b"type_name"]) -> None: ...
 
 global___NodeAnnotation = NodeAnnotation
 
