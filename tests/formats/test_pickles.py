@@ -7,6 +7,7 @@ import pytest
 from safetensors import safe_open
 
 from tensorloft import InvalidInput
+from tensorloft._formats.readers import read_weights
 from tests.formats.files import read_all, safetensors_bytes
 from tests.support import needs
 
@@ -69,6 +70,14 @@ def test_a_pytorch_file_cut_short_is_refused(tmp_path, torch, zipped):
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(InvalidInput, match="truncated or damaged"):
         read_all(path)
+
+
+def test_a_pytorch_file_overwritten_during_a_push_is_noticed(tmp_path, torch):
+    torch.save(torch.ones(9000), tmp_path / "m.pt")
+    with read_weights(tmp_path / "m.pt") as encoded:
+        torch.save(torch.ones(1), tmp_path / "m.pt")
+        with pytest.raises(InvalidInput, match="changed while it was being read"):
+            list(encoded.sources[0].chunks())
 
 
 def test_a_pytorch_that_is_absent_or_unsafe_is_not_used(tmp_path, torch, monkeypatch):

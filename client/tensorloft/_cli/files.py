@@ -87,8 +87,8 @@ def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
         if not rest:
             found.append(outline.path_of(node))
         for key, child in zip(outline.keys(node), outline.children(node), strict=True):
-            if rest.startswith(f"{key}."):
-                pending.append((child, rest.removeprefix(f"{key}.")))
+            if rest.startswith(f"{key!s}."):
+                pending.append((child, rest.removeprefix(f"{key!s}.")))
     if len(found) > 1:
         raise click.BadParameter(f"{name!r} may mean {found[0]} or {found[1]}", param_hint="--path")
     return found[0] if found else (name,)  # Pulling that fails, and tells what there is.

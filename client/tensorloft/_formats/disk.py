@@ -119,12 +119,16 @@ class SourceFile:
             try:
                 yield file
             except InvalidInput:
-                self._check_unchanged(file)  # If it did change, that is the truer cause.
+                self._compare(os.fstat(file.fileno()))  # A change would be the truer cause.
                 raise
-            self._check_unchanged(file)
+            self._compare(os.fstat(file.fileno()))
 
-    def _check_unchanged(self, file: IO[bytes]) -> None:
-        if _identity(os.fstat(file.fileno())) != self.identity:
+    def check_unchanged(self) -> None:
+        with reading(self.path):
+            self._compare(self.path.stat())
+
+    def _compare(self, status: os.stat_result) -> None:
+        if _identity(status) != self.identity:
             raise InvalidInput(
                 f"{self.path} changed while it was being read; try again once it is complete"
             )

@@ -86,7 +86,8 @@ class Cursor:
         else:
             self.require(self.at + 12 * count)
             for _ in range(count):
-                self.skip_values(*self.numbers("I"), *self.numbers("Q"), depth + 1)
+                (inner_kind,), (inner_count,) = self.numbers("I"), self.numbers("Q")
+                self.skip_values(inner_kind, inner_count, depth + 1)
 
     def _skip_strings(self, count: int) -> None:
         # A vocabulary has hundreds of thousands, so this loop is most of the time of a parse.

@@ -87,13 +87,10 @@ def read_npy(file: SourceFile) -> EncodedTree:
     return single_leaf(entry, FileOrigin(format="npy"))
 
 
-@contextmanager
-def open_archive(file: SourceFile) -> Iterator[zipfile.ZipFile]:
-    with file.open() as stream:
-        with _unzipping(str(file.path)):
-            archive = zipfile.ZipFile(stream)
-        with archive:
-            yield archive
+def open_archive(file: SourceFile) -> zipfile.ZipFile:
+    """Each member has a checksum, which also shows a change to the file while it is open."""
+    with _unzipping(str(file.path)):
+        return zipfile.ZipFile(file.path)
 
 
 @contextmanager

@@ -119,6 +119,7 @@ def _place(name: str, root: str) -> _Place | None:
         return _Place(_AFTER, 0, (_AFTER_RANKS[name],))
     if not (match := _BLOCK.fullmatch(name)):
         return None
+    rank: tuple[int, ...] | None
     if match[1] == "blk":
         rank = (_GGUF_RANKS[match[3]],) if match[3] in _GGUF_RANKS else None
     else:

@@ -3,7 +3,8 @@
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Final
 
 from tensorloft._errors import InvalidInput
@@ -11,10 +12,31 @@ from tensorloft._formats.detect import PICKLE_ADVICE
 from tensorloft._formats.disk import SourceFile
 from tensorloft._formats.shards import ShardIndex
 from tensorloft._trees.encode import encode_tree
-from tensorloft._trees.sources import EncodedTree
+from tensorloft._trees.sources import ByteSource, EncodedTree
 
 # Earlier releases can be made to run code in spite of `weights_only` (CVE-2025-32434).
 _OLDEST_SAFE_TORCH: Final = "2.6"
+
+
+@dataclass(frozen=True, slots=True)
+class _Mapped:
+    """A tensor in a mapping of files, which `torch.save` would overwrite in place."""
+
+    source: ByteSource
+    files: Sequence[SourceFile]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.source.size_bytes
+
+    def chunks(self) -> Iterator[memoryview]:
+        self._check()  # Touching a mapping past the end of its file kills the process.
+        yield from self.source.chunks()
+        self._check()
+
+    def _check(self) -> None:
+        for file in self.files:
+            file.check_unchanged()
 
 
 def read_pytorch(files: Sequence[SourceFile], index: ShardIndex | None = None) -> EncodedTree:
@@ -31,7 +53,7 @@ def read_pytorch(files: Sequence[SourceFile], index: ShardIndex | None = None) -
         encoded.manifest.origin.part_tensor_counts.extend(map(len, kept))
         encoded.manifest.origin.index_metadata_json = index.metadata_json
     encoded.manifest.origin.format = "torch"
-    return encoded
+    return EncodedTree(encoded.manifest, [_Mapped(each, files) for each in encoded.sources])
 
 
 def _load(file: SourceFile) -> Any:
