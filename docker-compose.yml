@@ -72,6 +72,7 @@ services:
       - -ip=127.0.0.1
       - -volume.max=0
       - -master.volumeSizeLimitMB=1024
+      - -master.volumePreallocate=false
       - -master.telemetry=false
       - -s3
       - -s3.ip.bind=0.0.0.0

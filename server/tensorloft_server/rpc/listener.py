@@ -1,7 +1,7 @@
 """The gRPC server: its port, threads, services, health and reflection."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Final
+from typing import Any, Final
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -74,8 +74,9 @@ class RpcListener:
     def start(self, domains: Domains) -> None:
         services = all_services(domains)
         names = [each.descriptor.full_name for each in services]
+        descriptor: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
         mirror = RpcService(
-            reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"],
+            descriptor,
             reflection.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME]),
             public={"ServerReflectionInfo"},
         )
