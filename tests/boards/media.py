@@ -46,4 +46,4 @@ def write_sweep(folder):
                 writer.add_histogram("weights", rng.normal(step * rate, 1, 500), step, max_bins=30)
             writer.add_text("notes", f"The rate is **{rate}**.", 0)
             writer.add_hparams({"rate": rate}, {"final": float(np.exp(-rate * 30))}, name="end")
-    write_images(folder / "pictures", sample=noise(0), drawing=SVG)
+    write_images(folder / "pictures", sample=noise(0))

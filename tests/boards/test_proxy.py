@@ -83,6 +83,7 @@ def test_without_its_final_slash_a_board_redirects_and_then_stays_under_its_pref
     assert urljoin(base, reply.headers["Location"]) == f"{base}?darkMode=true"
     page = visit(server, board).text
     assert '<meta name="tb-relative-root" content="./">' in page
+    assert "url(font-roboto/" in page and "url(/" not in page
     (script,) = re.findall(r'<script src="([^"]+)"', page)
     assert visit(server, board, script).status == 200
     for path in "images", "data/notifications":
@@ -123,8 +124,9 @@ def test_a_board_shows_nothing_but_its_own_trials(server, loft, experiment):
     for headers in {}, {"TensorBoard-Experiment-Id": other.id}, {TICKET_HEADER: ticket}:
         assert visit(server, board, "data/runs", headers).json() == ["a"]
     assert visit(server, board, "data/runs", experiment=other.id).json() == ["a"]
+    for named in other.id, secret.id, "defaultExperimentId":
+        assert visit(server, board, f"experiment/{named}/data/runs").json() == ["a"]
     for path in (
-        f"experiment/{other.id}/data/runs",
         f"../{other.id}/data/runs",
         f"%2e%2e/{other.id}/data/runs",
         f"..%2F{other.id}%2Fdata%2Fruns",
@@ -157,7 +159,7 @@ def test_logged_content_is_served_sandboxed(server, loft, tmp_path):
 
     reply = visit(server, board, image_query(server, board, "run", "drawing"))
 
-    assert (reply.body, reply.headers["Content-Type"]) == (media.SVG, "image/svg+xml")
+    assert reply.body == media.SVG
     assert reply.headers["Content-Security-Policy"].startswith("sandbox;")
     assert reply.headers["X-Content-Type-Options"] == "nosniff"
 

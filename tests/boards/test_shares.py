@@ -21,10 +21,8 @@ def test_a_share_link_shows_one_board_and_opens_nothing_else(server, loft, board
     assert page.status == 200 and "Set-Cookie" not in page.headers
     assert page.headers["Referrer-Policy"] == "same-origin"
     assert request(url[:-1]).headers["Location"] == f"/share/{token}/"
-    assert request(f"{url}data/runs", headers={"TensorBoard-Experiment-Id": other.id}).json() == [
-        "a",
-        "b",
-    ]
+    steering = {"TensorBoard-Experiment-Id": other.id}
+    assert request(f"{url}experiment/{other.id}/data/runs", None, steering).json() == ["a", "b"]
     assert request(f"{url}../../proxy/{other.id}/data/runs").status == 404
     assert visit(server, board, "data/runs", token=token).status == 401
     assert request(f"{server.http}/share/{token[:-2]}/data/runs").status == 401

@@ -1,6 +1,5 @@
 """`tensorloft board`."""
 
-import re
 import webbrowser
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ import click
 from tensorloft._cli.connect import with_loft
 from tensorloft._cli.output import json_option, print_json, print_table, printable
 from tensorloft._errors import InvalidInput, NotFound
+from tensorloft._units import duration_s
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -21,21 +21,6 @@ if TYPE_CHECKING:
 
 _SHORT_ID: Final = 8
 _UUID_LENGTH: Final = 36
-_SECONDS_IN: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-class _Duration(click.ParamType):
-    name = "duration"
-
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> float:
-        match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([smhd]?)", str(value).strip().lower())
-        if not match:
-            self.fail(
-                f"{value!r} is not a duration; write one like 90s, 10m, 12h or 7d", param, ctx
-            )
-        return float(match[1]) * _SECONDS_IN[match[2]]
 
 
 @click.group("board")
@@ -53,7 +38,8 @@ def board_command() -> None:
 @click.option("--description", default="", help="By default, the names of what it shows.")
 @click.option(
     "--idle-timeout",
-    type=_Duration(),
+    type=duration_s,
+    metavar="DURATION",
     help="End after this long unused; 0 is never.  [default: never if shared, else 5m]",
 )
 @click.option("--priority", type=int, help="1 leaves the queue first, 99 last.  [default: 42]")
@@ -235,7 +221,9 @@ def priority(loft: "Loft", board: str, priority: int) -> None:
 
 @board_command.command()
 @click.argument("board")
-@click.option("--expires-in", type=_Duration(), help="At most 365d.  [default: 7d]")
+@click.option(
+    "--expires-in", type=duration_s, metavar="DURATION", help="At most 365d.  [default: 7d]"
+)
 @json_option
 @with_loft
 def share(loft: "Loft", board: str, expires_in: float | None, as_json: bool) -> None:

@@ -5,6 +5,7 @@ import gc
 import hmac
 import io
 import logging
+import re
 import socket
 import ssl
 import sys
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _THREADS: Final = 16
 _BODY_BYTES: Final = 16 << 20
+# TensorBoard's page puts a placeholder there in some of its URLs. Only the ticket counts.
+_EXPERIMENT: Final = re.compile(r"^/experiment/[^/]*(?=/)")
 
 
 def serve(config: WorkerConfig) -> None:
@@ -65,6 +68,7 @@ async def _listen(config: WorkerConfig, app: WSGIApplication) -> None:
 
 
 def _environ(request: web.Request, body: bytes, ticket: Ticket) -> dict[str, Any]:
+    path = unquote_to_bytes(request.rel_url.raw_path).decode("latin-1")
     headers = {
         f"HTTP_{name.upper().replace('-', '_')}": value
         for name, value in request.headers.items()
@@ -72,11 +76,10 @@ def _environ(request: web.Request, body: bytes, ticket: Ticket) -> dict[str, Any
     }
     return {
         **headers,
-        # With this set, TensorBoard looks for no experiment in the URL either.
         "HTTP_TENSORBOARD_EXPERIMENT_ID": ticket.board_id,
         "REQUEST_METHOD": request.method,
         "SCRIPT_NAME": "",
-        "PATH_INFO": unquote_to_bytes(request.rel_url.raw_path).decode("latin-1"),
+        "PATH_INFO": _EXPERIMENT.sub("", path),
         "QUERY_STRING": request.rel_url.raw_query_string,
         "CONTENT_TYPE": request.headers.get("Content-Type", ""),
         "CONTENT_LENGTH": str(len(body)),

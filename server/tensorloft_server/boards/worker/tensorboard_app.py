@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import io
 import ssl
+import zipfile
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -69,9 +71,22 @@ def build(arguments: Sequence[str], roots_pem: str) -> WSGIApplication:
     }
     provider = grpc_provider.GrpcDataProvider("Tensorloft", _TicketedStub(roots_pem))
     app: WSGIApplication = application.TensorBoardWSGIApp(
-        flags, [core, *_PLUGINS], provider, assets.get_default_assets_zip_provider()
+        flags, [core, *_PLUGINS], provider, _assets
     )
     return app
+
+
+def _assets() -> io.BytesIO:
+    """Return TensorBoard's static files as a ZIP, made fit to be served under a prefix."""
+    result = io.BytesIO()
+    stock = assets.get_default_assets_zip_provider()
+    with stock() as file, zipfile.ZipFile(file) as source, zipfile.ZipFile(result, "w") as target:
+        for name in source.namelist():
+            if name == "index.html":
+                target.writestr(name, source.read(name).replace(b"url(/font-", b"url(font-"))
+            elif not name.startswith("tf-imports/"):  # The debugger's editor: 7 MB to compress.
+                target.writestr(name, source.read(name))
+    return result
 
 
 class _TicketedStub:
