@@ -38,7 +38,7 @@ class _Held:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     producer: Any = None
-    """Kept for a tensor on an accelerator, which only its own library can copy."""
+    """Kept for a tensor on an accelerator, which only its own library can copy or wait for."""
 
 
 class _Release:
@@ -92,6 +92,7 @@ class DLPackTensor:
         elif abi.is_capsule(source):
             self._held = _consume(source)
         else:
+            source = resolved(source)
             held = _consume(_export(source))
             self._held = held if held.device.is_host else replace(held, producer=source)
 
@@ -165,7 +166,7 @@ class DLPackTensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Return a capsule that shares the memory. `stream` is not waited on.
+        """Return a capsule that shares the memory.
 
         It holds a copy only where sharing is unsafe: negative strides abort PyTorch, and a legacy
         capsule cannot say read-only. As the protocol demands, refusals are `BufferError`s.
@@ -173,8 +174,14 @@ class DLPackTensor:
         held = self._tensor
         versioned = max_version is not None and max_version[0] >= 1
         moved = dl_device is not None and tuple(dl_device) != held.device
-        if held.producer is not None and (moved or copy):
-            return held.producer.__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)
+        if held.producer is not None and (moved or copy or stream not in (None, -1)):
+            asked = {
+                "stream": stream,
+                "max_version": max_version,
+                "dl_device": dl_device,
+                "copy": copy,
+            }
+            return held.producer.__dlpack__(**{k: v for k, v in asked.items() if v is not None})
         if moved:
             raise BufferError(f"the tensor is on device {tuple(held.device)} and cannot be moved")
         if self.is_subbyte_type_padded and not versioned:
@@ -222,15 +229,19 @@ def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[An
     return dtype, shape, elements[..., None].view(cell).reshape(dtype.grid(shape))
 
 
+def resolved(producer: Any) -> Any:
+    """PyTorch will not export a gradient or a lazy conjugate, and drops a lazy negation."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(producer, torch.Tensor):
+        return producer
+    return producer.detach().resolve_conj().resolve_neg()
+
+
 def _export(producer: Any, **request: object) -> object:
     if not hasattr(producer, "__dlpack__"):
         raise InvalidInput(
             f"a value of type {type(producer).__name__} is neither a DLPack producer nor a capsule"
         )
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(producer, torch.Tensor):
-        # PyTorch refuses to export the first two, and silently drops the third.
-        producer = producer.detach().resolve_conj().resolve_neg()
     try:
         try:
             return producer.__dlpack__(max_version=abi.MAX_VERSION, **request)

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tensorloft._errors import InvalidInput
-from tensorloft._tensors.dlpack import host_cells
+from tensorloft._tensors.dlpack import host_cells, resolved
 from tensorloft._tensors.dlpack_abi import is_capsule
 from tensorloft._tensors.dtensors import is_distributed, is_first_replica, local_shard
 from tensorloft._tensors.dtypes import DType, dtype_named, dtype_of
@@ -90,16 +90,25 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
     dtype = dtype_named("float4_e2m1fn_packed" if name == TORCH_FLOAT4 else name)
     try:
         if dtype.numpy.isbuiltin == 1:
-            cells = tensor.numpy(force=True)
+            cells = _torch_cells(torch, resolved(tensor))
             return HostTensor(dtype, cells.shape, (Part(cells),))
         carrier = getattr(torch, f"int{8 * dtype.cell_bytes}")
-        cells = tensor.detach().resolve_conj().resolve_neg().view(carrier).numpy(force=True)
-    except (RuntimeError, TypeError, ValueError) as error:
+        cells = _torch_cells(torch, resolved(tensor).view(carrier))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidInput(
             f"the {type(tensor).__name__} cannot be read as a plain tensor: {error}"
         ) from error
     cells = cells.view(dtype.numpy) if dtype.kind == "plain" else np.atleast_1d(cells)
     return HostTensor(dtype, values_shape(tensor), (Part(cells),))
+
+
+def _torch_cells(torch: Any, tensor: Any) -> npt.NDArray[Any]:
+    if type(tensor) is not torch.Tensor:
+        return np.asarray(tensor.numpy(force=True))  # This refuses a subclass with no memory.
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("its storage has been freed")
+    # Not `numpy()`, after which the caller's tensor could never be resized again.
+    return np.from_dlpack(tensor.cpu())
 
 
 def _from_jax(jax: Any, array: Any) -> HostTensor:

@@ -74,6 +74,8 @@ class _LeafEncoder:
         return description
 
     def _any_leaf(self, value: object) -> bytes:
+        if isinstance(value, str | bytes):
+            MANIFEST_BYTES.check(len(value), "the value, which could be saved as a uint8 array,")
         if isinstance(value, _LITERAL_TYPES) and not isinstance(value, np.number):
             return _serialised(Leaf(literal=encode_literal(value)))
         tensor = to_host(value)

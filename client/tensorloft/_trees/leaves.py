@@ -171,14 +171,21 @@ def _jax_reading(stored: Stored, example: Any, whole: Conversion) -> Reading:
     # An array that JAX placed by default must stay free to move, or it could not meet sharded ones.
     if sharding is None or not getattr(example, "committed", True):
         return Reading(whole.convert)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        # `jax.eval_shape` names the axes but not the devices, which are the current mesh's.
+        mesh = jax.sharding.get_mesh()
+        if mesh.empty:
+            return Reading(whole.convert)
+        sharding = jax.sharding.NamedSharding(mesh, sharding.spec)
     try:
-        indices = sharding.addressable_devices_indices_map(whole.shape)
+        sharding.shard_shape(whole.shape)
     except (IndexError, ValueError) as error:
         raise InvalidInput(
             f"the sharding in `like` cannot divide a tensor of shape {whole.shape}: {error}"
         ) from None
-    if stored.dtype.kind != "plain" or stored.prng_impl:
+    if stored.dtype.kind != "plain":
         return Reading(lambda data: jax.device_put(whole.convert(data), sharding))
+    indices = sharding.addressable_devices_indices_map(stored.shape)
     boxes = sorted({Box(*box_of_slices(index, stored.shape)) for index in indices.values()})
 
     def make(*data: Bytes) -> Any:

@@ -93,12 +93,11 @@ class Outline:
         first = self._first_node(top)
         part = Manifest(leaves=self.manifest.leaves[numbers.start : numbers.stop])
         self._treedef_between(first, top).write(part.treedef)
-        annotations = AnnotationWriter()
-        for node in range(first, top + 1):
-            if node in self.annotations:
-                arity = len(self.children(node))
-                annotations.add(node - first, self.types[node], arity, self.annotations[node])
-        annotations.write(part)
+        for annotation in self.manifest.annotations:
+            if nodes := [node - first for node in annotation.nodes if first <= node <= top]:
+                part.annotations.append(annotation)
+                part.annotations[-1].nodes[:] = nodes
+        part.annotations.sort(key=lambda annotation: annotation.nodes[0])
         return part, numbers
 
     def flat_names(self) -> list[str]:

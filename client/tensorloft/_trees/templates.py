@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tensorloft._errors import InvalidInput
@@ -45,7 +46,7 @@ def match_template(outline: Outline, like: object) -> Template:
             given = "None" if value is None else f"a value of type {type(value).__name__}"
             raise _mismatch(outline, node, f"the tree has {held} where `like` has {given}")
         positions = _positions(outline, node, container)
-        template.builders[node] = _builder(container, positions)
+        template.builders[node] = partial(_rebuild, outline, node, container, positions)
         children = outline.children(node)
         examples = container.children
         if _is_new_optimizer(container):
@@ -83,8 +84,13 @@ def _positions(outline: Outline, node: int, container: Container) -> Sequence[in
     )
 
 
-def _builder(container: Container, positions: Sequence[int]) -> Callable[[list[Any]], Any]:
-    return lambda children: container.rebuild([children[i] for i in positions])
+def _rebuild(
+    outline: Outline, node: int, container: Container, positions: Sequence[int], children: list[Any]
+) -> Any:
+    try:
+        return container.rebuild([children[i] for i in positions])
+    except (TypeError, ValueError) as error:
+        raise _mismatch(outline, node, f"its class refuses the stored items ({error})") from error
 
 
 def _is_new_optimizer(container: Container) -> bool:
