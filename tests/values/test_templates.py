@@ -148,6 +148,15 @@ def test_a_mismatch_gives_its_path_before_any_bytes_are_read(stored, like, cause
     assert not hasattr(encoded, "asked")
 
 
+def test_a_class_that_cannot_be_made_from_its_items_gives_its_path():
+    class Span(tuple):
+        def __new__(cls, low, high):
+            return super().__new__(cls, (low, high))
+
+    with pytest.raises(InvalidInput, match="at span: its class refuses the stored items"):
+        round_trip({"span": Span(1, 2)}, like={"span": Span(0, 0)})
+
+
 def test_a_shard_in_a_template_reads_its_box_alone():
     whole = np.arange(24.0).reshape(4, 6)
     stored = Encoded(whole)

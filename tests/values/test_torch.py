@@ -100,6 +100,20 @@ def test_an_optimizer_that_has_not_stepped_is_a_template_for_one_that_has():
     torch.testing.assert_close(restored["state"], trained.state_dict()["state"], rtol=0, atol=0)
 
 
+def test_saving_leaves_a_tensor_as_resizable_as_it_was():
+    tensors = [torch.ones(2), torch.ones(2, dtype=torch.bfloat16)]
+
+    encode_tree(tensors)
+
+    assert [tensor.resize_(100).numel() for tensor in tensors] == [100, 100]
+
+
+def freed():
+    tensor = torch.ones(2)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -108,6 +122,7 @@ def test_an_optimizer_that_has_not_stepped_is_a_template_for_one_that_has():
         (lambda: torch.nn.UninitializedParameter(), "UninitializedParameter cannot be read"),
         (lambda: torch.empty(2, dtype=torch.bits8), "unknown dtype 'bits8'"),
         (lambda: torch.nn.Linear(1, 1), "state_dict"),
+        (freed, "storage has been freed"),
     ],
 )
 def test_what_holds_no_plain_values_is_refused_with_its_path(make, cause):

@@ -8,12 +8,7 @@ from typing import Final, cast, overload
 
 from tensorloft._errors import InvalidInput, NotFound
 from tensorloft._limits import MANIFEST_BYTES, TREE_DEPTH, TREE_NODES
-from tensorloft._trees.annotations import (
-    NAMED_TUPLE,
-    Annotation,
-    AnnotationWriter,
-    decode_annotation,
-)
+from tensorloft._trees.annotations import NAMED_TUPLE, Annotation, decode_annotation
 from tensorloft._trees.literals import decode_literal
 from tensorloft._trees.paths import Key, Path, as_key, as_path, format_keys, format_path, located
 from tensorloft._trees.treedefs import (
