@@ -10,17 +10,21 @@ UV := "$(BIN)/uv" --quiet
 PINNED := $(UV) pip install --require-hashes --no-deps
 CODEGEN := .tools/codegen
 DETERMINED := .tools/determined
+FLOOR := .tools/floor
+CLIENT_TESTS := tests/values tests/formats tests/trees tests/test_credentials.py
 RELEASED_PROTOS := proto/released.binpb
 GROUPS := bootstrap test lint peers fuzz
 COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate
 
 export PATH := $(BIN):$(CURDIR)/.tools/programs/bin:$(PATH)
 export UV_SYSTEM_CERTS ?= 1
+# uv leaves compiling to the first import; were that not kept, every start would take seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help install run test lint format stubs pins bench soak fuzz peers programs release-protos
+.PHONY: help install run test lint format stubs pins bench soak fuzz peers programs floor release-protos
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
@@ -70,6 +74,12 @@ programs: ## Add the programs that lint and deployment tests use; needs micromam
 	micromamba create --quiet --yes --override-channels --channel conda-forge \
 		--prefix "$(CURDIR)/.tools/programs" --file requirements/programs.txt
 
+floor: install $(VENV)/.test ## Test a client with the oldest dependencies allowed, on a new server.
+	$(UV) venv --clear --python "$(BIN)/python" $(FLOOR)
+	$(COMPILE) --resolution lowest-direct --no-deps pyproject.toml -o $(FLOOR)/oldest.txt
+	$(UV) pip install --python $(FLOOR) -c $(FLOOR)/oldest.txt --editable '.[gguf]' --group floor
+	TEST_SERVER_PYTHON="$(BIN)/python" $(FLOOR)/bin/pytest $(or $(ARGS),$(CLIENT_TESTS))
+
 # One resolution constrains every file, so that any of them can be installed together.
 pins: $(VENV)/.bootstrap ## Bring requirements/ up to date with pyproject.toml; ARGS=-U upgrades.
 	cat $(GROUPS:%=requirements/%.txt) requirements/server.txt > "$(VENV)/all.txt"
@@ -95,6 +105,7 @@ $(addprefix $(VENV)/.,server test oracle lint peers fuzz): $(VENV)/.%: requireme
 
 $(VENV)/.tensorloft: pyproject.toml $(VENV)/.server
 	@$(UV) pip install --python "$(BIN)/python" --no-deps --no-build-isolation --editable .
+	@"$(BIN)/python" -c 'import tensorloft_server.main'
 	@touch $@
 
 # These are old releases, which need dependencies of their own and have no wheels for new Pythons.
