@@ -35,7 +35,9 @@ _HOMES = {
     "Experiment": "_runs.records",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_trees.callbacks",
+    "LazyTensor": "_trees.lazy",
     "Loft": "_loft",
+    "Version": "_trees.versions",
     "ScalarSummary": "_runs.records",
     "Scalars": "_runs.records",
     "SeriesInfo": "_runs.records",
@@ -66,6 +68,8 @@ if TYPE_CHECKING:
     from tensorloft._tensors.dlpack import DLPackTensor
     from tensorloft._tensors.shards import Shard
     from tensorloft._trees.callbacks import HostCallback
+    from tensorloft._trees.lazy import LazyTensor
+    from tensorloft._trees.versions import Version
 else:
 
     def __getattr__(name: str) -> object:
@@ -93,6 +97,7 @@ __all__ = [
     "HostCallback",
     "InternalError",
     "InvalidInput",
+    "LazyTensor",
     "LimitExceeded",
     "Loft",
     "NotFound",
@@ -112,5 +117,6 @@ __all__ = [
     "TrialSummary",
     "Unauthenticated",
     "Unavailable",
+    "Version",
     "connect",
 ]

@@ -31,6 +31,7 @@ MANIFEST_BYTES: Final = Limit("bytes of a tree's structure and non-tensor leaves
 METADATA_BYTES: Final = Limit("bytes of a version's metadata", 64 * KIB)
 TENSOR_RANK: Final = Limit("axes of a tensor", 32)
 TENSOR_BYTES: Final = Limit("bytes of a tensor", 1024 * GIB)
+RANKS: Final = Limit("processes that save one version", 65_536)
 NAME_BYTES: Final = Limit("bytes of a name", 512)
 KEY_BYTES: Final = Limit("bytes of a key or tag", 4 * KIB)
 PASSWORD_BYTES: Final = Limit("bytes of a password", KIB)

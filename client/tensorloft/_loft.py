@@ -12,6 +12,8 @@ from tensorloft._connection import Connection
 from tensorloft._credentials import find_credentials, trimmed
 from tensorloft._formats.methods import FileMethods
 from tensorloft._runs.methods import RunMethods
+from tensorloft._trees.background import SaveQueue
+from tensorloft._trees.lanes.choice import LaneChoice
 from tensorloft._trees.methods import TreeMethods
 from tensorloft.programs._questions import QuestionMethods
 
@@ -23,8 +25,9 @@ class Loft(
 
     def __init__(self, connection: Connection, lane: str) -> None:
         self._connection = connection
+        self._lanes = LaneChoice(connection, lane)
+        self._saves = SaveQueue()
         self._on_close = []
-        self._lane = lane
 
     def close(self) -> None:
         """Finish the saves and logs that are under way, then disconnect."""
@@ -32,6 +35,7 @@ class Loft(
             stack.callback(self._connection.close)
             while self._on_close:
                 stack.callback(self._on_close.pop(0))
+            stack.callback(self._saves.finish)
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,232 @@
-"""The RPCs of trees."""
+"""`TreeService`."""
 
-from tensorloft_server.access.calls import RpcService
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from grpc import ServicerContext as Context
+from xxhash import xxh3_64_intdigest
+
+from tensorloft._errors import InvalidInput
+from tensorloft._limits import MANIFEST_BYTES
+from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._trees.framing import MESSAGE_BYTES, framed
+from tensorloft._trees.paths import decode_path, format_path
+from tensorloft.proto.jax import pytree_pb2
+from tensorloft.proto.v1 import trees_pb2 as pb
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
+from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.trees import wire
+from tensorloft_server.trees.outlines import parse_manifest
+from tensorloft_server.trees.packs import Cutter
+from tensorloft_server.trees.ranks import Rank
+from tensorloft_server.trees.retention import Metric
 from tensorloft_server.trees.service import Trees
+from tensorloft_server.trees.versions import NewVersion
+from tensorloft_server.trees.wire import encode_version
+
+
+class TreeHandlers:
+    def __init__(self, trees: Trees) -> None:
+        self._trees = trees
+
+    def ListTrees(self, request: pb.ListTreesRequest, context: Context) -> pb.ListTreesResponse:
+        found, token = self._trees.list_trees(
+            current_caller(), request.prefix, request.page_size, request.page_token
+        )
+        return pb.ListTreesResponse(newest=map(encode_version, found), next_page_token=token)
+
+    def ListVersions(
+        self, request: pb.ListVersionsRequest, context: Context
+    ) -> pb.ListVersionsResponse:
+        page = request.page_size, request.page_token
+        found, token = (
+            self._trees.list_of_trial(current_caller(), request.trial_id, *page)
+            if request.HasField("trial_id")
+            else self._trees.list_versions(current_caller(), request.name, *page)
+        )
+        return pb.ListVersionsResponse(versions=map(encode_version, found), next_page_token=token)
+
+    def GetVersion(self, request: pb.GetVersionRequest, context: Context) -> pb.GetVersionResponse:
+        version = self._trees.resolve(current_caller(), request.ref)
+        return pb.GetVersionResponse(version=encode_version(version))
+
+    def GetBestVersion(
+        self, request: pb.GetBestVersionRequest, context: Context
+    ) -> pb.GetBestVersionResponse:
+        version, value = self._trees.best(
+            current_caller(), request.trial_id, _metric(request.metric)
+        )
+        return pb.GetBestVersionResponse(version=encode_version(version), value=value)
+
+    def GetTreeDef(self, request: pb.GetTreeDefRequest, context: Context) -> pb.GetTreeDefResponse:
+        version = self._trees.resolve(current_caller(), request.ref)
+        treedef = self._trees.outline(version).manifest.treedef
+        return pb.GetTreeDefResponse(version=encode_version(version), treedef=treedef)
+
+    def GetTensorTable(
+        self, request: pb.GetTensorTableRequest, context: Context
+    ) -> Iterator[pb.GetTensorTableResponse]:
+        version = self._trees.resolve(current_caller(), request.ref)
+        return wire.encode_table(version, self._trees.outline(version))
+
+    def ReadTensor(
+        self, request: pb.ReadTensorRequest, context: Context
+    ) -> Iterator[pb.ReadTensorResponse]:
+        version = self._trees.resolve(current_caller(), request.ref)
+        outline, path = self._trees.outline(version), decode_path(request.path)
+        number = outline.leaf_number(path)
+        leaf = Leaf()
+        leaf.CopyFrom(outline.manifest.leaves[number])
+        if not leaf.HasField("tensor"):
+            raise InvalidInput(
+                f"{format_path(path)} of {version.ref} is no tensor; load it instead"
+            )
+        leaf.tensor.ClearField("pieces")
+        dtype = dtype_named(leaf.tensor.dtype)
+        selection, shape = wire.decode_slices(request.slices, dtype.grid(leaf.tensor.shape))
+        size_bytes = math.prod(shape) * dtype.cell_bytes
+        yield pb.ReadTensorResponse(
+            header=pb.TensorHeader(
+                version=encode_version(version), leaf=leaf, shape=shape, size_bytes=size_bytes
+            )
+        )
+        if not request.header_only:
+            cutter = Cutter(self._trees.loads.read(version, number, selection))
+            while data := b"".join(cutter.take(MESSAGE_BYTES)):
+                yield pb.ReadTensorResponse(data=data, checksum=xxh3_64_intdigest(data))
+
+    def SaveTensor(self, request: pb.SaveTensorRequest, context: Context) -> pb.SaveTensorResponse:
+        new = self._describe(request.version)
+        size_bytes = dtype_named(request.dtype).checked_size_bytes(request.shape, "the tensor")
+        if size_bytes != len(request.data):
+            raise InvalidInput(
+                f"`data` has {len(request.data):,} bytes, but {request.dtype} values in the shape "
+                f"{tuple(request.shape)} take {size_bytes:,}"
+            )
+        manifest = Manifest()
+        manifest.treedef.nodes.add(type=pytree_pb2.PY_TREE_KIND_LEAF)
+        tensor = manifest.leaves.add(tensor={"dtype": request.dtype, "shape": request.shape}).tensor
+        caller = current_caller()
+        with self._trees.writing(caller, new.name, request.request_id, new.trial_id) as draft:
+            if size_bytes:
+                tensor.pieces.add(digest=draft.add([request.data]))
+            version = draft.commit(manifest, new.step, new.metadata_json)
+        return pb.SaveTensorResponse(version=encode_version(version))
+
+    def PlanSave(self, request: pb.PlanSaveRequest, context: Context) -> pb.PlanSaveResponse:
+        upload_id, missing = self._trees.saves.plan(
+            current_caller(), request.upload_id, wire.decode_digests(request.digests)
+        )
+        return pb.PlanSaveResponse(upload_id=upload_id, missing=missing)
+
+    def UploadPieces(self, requests: Iterator[bytes], context: Context) -> pb.UploadPiecesResponse:
+        first, chunks = wire.header_and_data(pb.UploadPiecesRequest, requests)
+        header = first.header
+        digests = wire.decode_digests(header.digests)
+        self._trees.saves.upload(
+            current_caller(), header.upload_id, digests, header.sizes_bytes[:], chunks
+        )
+        return pb.UploadPiecesResponse()
+
+    def CommitSave(self, requests: Iterator[bytes], context: Context) -> pb.CommitSaveResponse:
+        first, chunks = wire.header_and_data(pb.CommitSaveRequest, requests)
+        header, saves, cutter = first.header, self._trees.saves, Cutter(chunks)
+        new = self._describe(header.version)
+        MANIFEST_BYTES.check(header.manifest_size_bytes, "the manifest")
+        data = b"".join(cutter.take(header.manifest_size_bytes))
+        if len(data) < header.manifest_size_bytes or not cutter.is_spent():
+            raise InvalidInput(
+                f"the manifest is not of the {header.manifest_size_bytes:,} bytes that the header "
+                "gives, so it may have been cut short; send it again"
+            )
+        manifest = parse_manifest(data)
+        if header.HasField("rank"):
+            version = saves.commit_rank(header.upload_id, new, _rank(header.rank), manifest)
+        else:
+            ids = header.upload_id, header.request_id
+            version = saves.commit(*ids, new, manifest, unless_stored=header.unless_stored)
+        return pb.CommitSaveResponse(version=encode_version(version) if version else None)
+
+    def AwaitRanks(self, request: pb.AwaitRanksRequest, context: Context) -> pb.AwaitRanksResponse:
+        version, missing = self._trees.saves.poll_ranks(
+            request.upload_id, self._describe(request.version), _rank(request.rank)
+        )
+        return pb.AwaitRanksResponse(
+            version=encode_version(version) if version else None, missing_ranks=missing
+        )
+
+    def AbortSave(self, request: pb.AbortSaveRequest, context: Context) -> pb.AbortSaveResponse:
+        self._trees.saves.abort(current_caller(), request.upload_id)
+        return pb.AbortSaveResponse()
+
+    def PlanLoad(
+        self, request: pb.PlanLoadRequest, context: Context
+    ) -> Iterator[pb.PlanLoadResponse]:
+        loads = self._trees.loads
+        version = self._trees.resolve(current_caller(), request.ref)
+        manifest, _ = self._trees.outline(version).subtree(decode_path(request.path))
+        yield pb.PlanLoadResponse(
+            header=pb.PlanHeader(
+                version=encode_version(version),
+                blob_folder=str(loads.blob_folder or "").encode(errors="replace").decode(),
+                store_id=loads.store_id,
+                url_host_is_guess=loads.url_host_is_guess,
+            )
+        )
+        data = manifest.SerializeToString()
+        for at in range(0, len(data), MESSAGE_BYTES):
+            yield pb.PlanLoadResponse(manifest=data[at : at + MESSAGE_BYTES])
+        found = loads.plan(version, manifest)
+        for pieces in wire.encode_locations(found, partial(loads.access, version)):
+            yield pb.PlanLoadResponse(pieces=pieces)
+
+    def ReadBlob(self, request: pb.ReadBlobRequest, context: Context) -> Iterator[bytes]:
+        return framed(
+            self._trees.loads.read_blob(
+                current_caller(), request.ticket, request.offset, request.size_bytes
+            )
+        )
+
+    def DeleteVersions(
+        self, request: pb.DeleteVersionsRequest, context: Context
+    ) -> pb.DeleteVersionsResponse:
+        count = self._trees.delete(
+            current_caller(), request.ref, request.all_versions, request.request_id
+        )
+        return pb.DeleteVersionsResponse(deleted_count=count)
+
+    def PruneVersions(
+        self, request: pb.PruneVersionsRequest, context: Context
+    ) -> pb.PruneVersionsResponse:
+        count = self._trees.prune(
+            current_caller(),
+            request.name,
+            request.trial_id if request.HasField("trial_id") else None,
+            request.keep_last,
+            request.keep_best,
+            _metric(request.metric),
+        )
+        return pb.PruneVersionsResponse(deleted_count=count)
+
+    def _describe(self, message: pb.NewVersion) -> NewVersion:
+        return self._trees.saves.describe(
+            current_caller(),
+            message.name,
+            message.step if message.HasField("step") else None,
+            message.metadata_json,
+            message.trial_id if message.HasField("trial_id") else None,
+        )
+
+
+def _metric(message: pb.Metric) -> Metric:
+    return Metric(message.tag, message.maximize)
+
+
+def _rank(message: pb.Rank) -> Rank:
+    return Rank(message.save_id, message.index, message.count)
 
 
 def services(trees: Trees) -> list[RpcService]:
-    return []
+    descriptor = pb.DESCRIPTOR.services_by_name["TreeService"]
+    return [RpcService(descriptor, TreeHandlers(trees), unparsed={"UploadPieces", "CommitSave"})]

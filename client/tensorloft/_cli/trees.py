@@ -1,0 +1,60 @@
+"""`tensorloft ls` and `tensorloft rm`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from tensorloft._cli.connect import with_loft
+from tensorloft._cli.output import json_option, print_json, print_table, printable
+from tensorloft._errors import NotFound
+from tensorloft._units import human_bytes
+
+if TYPE_CHECKING:
+    from tensorloft import Loft, Version
+
+
+@click.command("ls")
+@click.argument("name", default="")
+@json_option
+@with_loft
+def ls_command(loft: "Loft", name: str, as_json: bool) -> None:
+    """List each tree's newest version.
+
+    With NAME, list the versions of that tree, or else the trees whose names begin so.
+    """
+    found = _listing(loft, name)
+    if as_json:
+        print_json([{"ref": version.ref, **asdict(version)} for version in found])
+        return
+    print_table(
+        ["REF", "STEP", "LEAVES", "SIZE", "SAVED"],
+        ([v.ref, v.step, v.leaf_count, human_bytes(v.size_bytes), v.created] for v in found),
+        right={"STEP", "LEAVES", "SIZE"},
+        empty="There are no trees yet. Store one with `tensorloft push FILE NAME`.",
+    )
+
+
+def _listing(loft: "Loft", name: str) -> list["Version"]:
+    if not name:
+        return loft.trees()
+    if "@" in name:
+        return [loft.version(name)]
+    try:
+        return loft.versions(name)
+    except NotFound:
+        if found := loft.trees(name):
+            return found
+        raise
+
+
+@click.command("rm")
+@click.argument("refs", nargs=-1, required=True, metavar="REF...")
+@click.option("--all", "all_versions", is_flag=True, help="Delete every version of a bare name.")
+@with_loft
+def rm_command(loft: "Loft", refs: tuple[str, ...], all_versions: bool) -> None:
+    """Delete the version NAME@N, or with --all the whole tree NAME."""
+    for ref in refs:
+        count = loft.delete(ref, all_versions)
+        what = f"{count} version{'s' * (count != 1)} of " * all_versions
+        click.echo(f"Deleted {what}{printable(ref)}")

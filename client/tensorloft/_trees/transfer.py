@@ -1,0 +1,104 @@
+"""Bringing pieces over one lane, in few requests, on several threads, each block verified."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Final
+
+from tensorloft._limits import KIB, MIB
+from tensorloft._parallel import CORES, each_in_parallel
+from tensorloft._tensors.memory import ALIGNMENT, Bytes, aligned_copy, aligned_empty
+from tensorloft._trees.blocks import blocks_match
+from tensorloft._trees.lanes.base import Lane, StalePlan
+from tensorloft._trees.plans import Location
+from tensorloft.proto.v1.trees_pb2 import Blob
+
+# Neighbouring pieces arrive in one buffer, and stay there as views. That earns huge pages and
+# saves a copy, but one array then keeps its neighbours' memory, so the buffer is kept modest.
+_SPAN_BYTES: Final = 16 * MIB
+_LARGEST_GAP_BYTES: Final = 64 * KIB
+_THREADS: Final = min(max(CORES, 3), 8)
+
+
+def transfer(
+    lane: Lane, blobs: Sequence[Blob], wanted: Iterable[Location], arrived: dict[Location, Bytes]
+) -> None:
+    """Add the pieces to `arrived`, leaving out those that are gone or fail their checksums."""
+    tasks: list[Callable[[], None]] = []
+    large: list[_LargePiece] = []
+    for span in _spans(sorted(wanted)):
+        blob = blobs[span[0].blob_number]
+        if span[0].size_bytes <= _SPAN_BYTES:
+            tasks.append(partial(_bring_span, lane, blob, span, arrived))
+        else:
+            large.append(_LargePiece(lane, blob, span[0]))
+            tasks += large[-1].tasks
+    each_in_parallel(_run, tasks, _THREADS)
+    arrived.update({piece.location: piece.data for piece in large if piece.is_whole})
+
+
+def _run(task: Callable[[], None]) -> None:
+    with suppress(StalePlan):
+        task()
+
+
+def _spans(in_order: Iterable[Location]) -> Iterator[list[Location]]:
+    span: list[Location] = []
+    end = 0
+    for each in in_order:
+        if span and (
+            each.blob_number != span[0].blob_number
+            or each.offset - end > _LARGEST_GAP_BYTES
+            or each.offset + each.size_bytes - span[0].offset > _SPAN_BYTES
+        ):
+            yield span
+            span = []
+        span.append(each)
+        end = each.offset + each.size_bytes
+    if span:
+        yield span
+
+
+def _bring_span(
+    lane: Lane, blob: Blob, span: Sequence[Location], arrived: dict[Location, Bytes]
+) -> None:
+    start = span[0].offset
+    size_bytes = span[-1].offset + span[-1].size_bytes - start
+    buffer = lane.map(blob, start, size_bytes)
+    if buffer is None:
+        buffer = aligned_empty(size_bytes)
+        lane.read(blob, start, buffer.data)
+    has_gaps = size_bytes > 1.05 * sum(each.size_bytes + ALIGNMENT for each in span)
+    view = buffer.data
+    for each in span:
+        place = slice(each.offset - start, each.offset - start + each.size_bytes)
+        if blocks_match(view[place], each.block_bytes, each.checksums):
+            arrived[each] = aligned_copy(buffer[place]) if has_gaps else buffer[place]
+
+
+class _LargePiece:
+    """A piece with a buffer to itself, which several threads fill and check."""
+
+    def __init__(self, lane: Lane, blob: Blob, location: Location) -> None:
+        self.location = location
+        self._lane = lane
+        self._blob = blob
+        mapped = None
+        with suppress(StalePlan):  # Its tasks will then find the same.
+            mapped = lane.map(blob, location.offset, location.size_bytes)
+        self._is_mapped = mapped is not None
+        self.data = aligned_empty(location.size_bytes) if mapped is None else mapped
+        step = max(_SPAN_BYTES, location.block_bytes)
+        self._lacking = set(range(0, location.size_bytes, step))
+        self.tasks = [partial(self._bring, start, step) for start in sorted(self._lacking)]
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._lacking
+
+    def _bring(self, start: int, size_bytes: int) -> None:
+        part = self.data.data[start : start + size_bytes]
+        if not self._is_mapped:
+            self._lane.read(self._blob, self.location.offset + start, part)
+        if blocks_match(part, self.location.block_bytes, self.location.checksums, start):
+            self._lacking.remove(start)

@@ -1,0 +1,162 @@
+"""Loading: plans that say where pieces lie, ranges of blobs, and tensors that the server cuts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Final
+
+from tensorloft._errors import CorruptData, NotFound, TensorloftError, Unauthenticated
+from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._trees.blocks import View
+from tensorloft._trees.framing import MESSAGE_BYTES
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.paths import format_path
+from tensorloft._trees.pieces import box_of
+from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.runtime import Runtime
+from tensorloft_server.storage.blobs import MissingBlob
+from tensorloft_server.storage.catalog import batches
+from tensorloft_server.trees import contents, versions
+from tensorloft_server.trees.contents import Content, Unreadable
+from tensorloft_server.trees.cutting import Selection, StoredPiece, cut
+from tensorloft_server.trees.outlines import Outlines
+from tensorloft_server.trees.versions import StoredVersion
+
+BLOB_ROUTE: Final = "/blobs"
+_TICKET: Final = "blob ticket"
+_TICKET_LIFETIME_S: Final = 900
+_LARGEST_OFFSET: Final = 1 << 62
+
+
+@dataclass(frozen=True)
+class BlobAccess:
+    key: str
+    ticket: str
+    url: str
+
+
+class Loads:
+    def __init__(self, runtime: Runtime, outlines: Outlines) -> None:
+        self._runtime = runtime
+        self._catalog = runtime.catalog
+        self._blobs = runtime.blobs
+        self._outlines = outlines
+        self.store_id = runtime.store.id
+        self.blob_folder = self._blobs.local_path("")
+        self.url_host_is_guess = bool(self.blob_folder) and not runtime.settings.public_url
+
+    def plan(self, version: StoredVersion, manifest: Manifest) -> Iterator[list[Content]]:
+        """Yield where each piece of the version's `manifest` lies, in leaf order."""
+        digests = [piece.digest for leaf in manifest.leaves for piece in leaf.tensor.pieces[:]]
+        for batch in batches(digests):
+            yield self._locate(version, batch)
+
+    def access(self, version: StoredVersion, key: str) -> BlobAccess:
+        """Return the ways to read a blob. All that it holds is of the version's workspace."""
+        claim = [version.workspace_id, key]
+        ticket = self._runtime.signer.sign(_TICKET, claim, _TICKET_LIFETIME_S)
+        url = self._blobs.signed_url(key, _TICKET_LIFETIME_S)
+        return BlobAccess(
+            key, ticket, url or f"{self._runtime.endpoints.public_http}{BLOB_ROUTE}/{ticket}"
+        )
+
+    def file_of(self, ticket: str) -> Path:
+        _, key = self._runtime.signer.verify(_TICKET, ticket)
+        path = self._blobs.local_path(key)
+        if path is None:
+            raise NotFound("this server keeps no blobs as files; use the URL in the plan")
+        return path
+
+    def read_blob(
+        self, caller: Caller, ticket: str, offset: int, size_bytes: int
+    ) -> Iterator[bytes]:
+        caller.require(Role.VIEWER)
+        try:
+            workspace_id, key = self._runtime.signer.verify(_TICKET, ticket)
+        except Unauthenticated as error:  # The caller's own token is good.
+            raise NotFound(str(error)) from None
+        caller.require(Role.VIEWER, workspace_id)
+        offset, size_bytes = (min(each, _LARGEST_OFFSET - 1) for each in (offset, size_bytes))
+        try:
+            yield from self._blobs.read(key, offset, size_bytes, MESSAGE_BYTES)
+        except MissingBlob:
+            raise NotFound("the blob has gone; plan the load again") from None
+
+    def read(
+        self, version: StoredVersion, leaf_number: int, selection: Selection | None
+    ) -> Iterator[View]:
+        """Yield the verified bytes of a tensor, or of a selection of it."""
+        outline = self._outlines.of(version)
+        pieces = outline.manifest.leaves[leaf_number].tensor.pieces
+        found = self._locate(version, [piece.digest for piece in pieces])
+        return self._cut(version, outline, leaf_number, found, selection)
+
+    def read_each(
+        self, version: StoredVersion, leaf_numbers: Sequence[int]
+    ) -> Iterator[Iterator[View]]:
+        outline = self._outlines.of(version)
+        for batch in batches(leaf_numbers):
+            tensors = [outline.manifest.leaves[number].tensor for number in batch]
+            found = iter(self._locate(version, [p.digest for each in tensors for p in each.pieces]))
+            for number, tensor in zip(batch, tensors, strict=True):
+                own = list(islice(found, len(tensor.pieces)))
+                yield self._cut(version, outline, number, own, None)
+
+    def _cut(
+        self,
+        version: StoredVersion,
+        outline: Outline,
+        leaf_number: int,
+        found: Sequence[Content],
+        selection: Selection | None,
+    ) -> Iterator[View]:
+        tensor = outline.manifest.leaves[leaf_number].tensor
+        dtype = dtype_named(tensor.dtype)
+        grid = dtype.grid(tensor.shape)
+        pieces = [
+            StoredPiece(box_of(piece, grid), each.block_bytes, self._reader(version, each))
+            for piece, each in zip(tensor.pieces, found, strict=True)
+        ]
+        try:
+            yield from cut(pieces, dtype.cell_bytes, selection or tuple(map(range, grid)))
+        except Unreadable as error:
+            with suppress(TensorloftError):  # The damage is the news, even on a full disk.
+                contents.mark(self._catalog, [error.content], damaged=True)
+            raise CorruptData(
+                f"the tensor {format_path(outline.paths[leaf_number])} of {version.ref} is "
+                f"damaged: {error}. Saving the same values again mends it, and `tensorloft fsck "
+                "--deep` finds all damage"
+            ) from None
+
+    def _reader(
+        self, version: StoredVersion, content: Content
+    ) -> Callable[[int, int], Iterator[bytes]]:
+        """Return a `StoredPiece.read` that follows the content when the collector moves it."""
+
+        def read(start: int, end: int) -> Iterator[bytes]:
+            nonlocal content
+            while True:
+                try:
+                    for chunk in contents.read_blocks(self._blobs, content, start, end):
+                        yield chunk
+                        start += len(chunk)
+                    return
+                except Unreadable:
+                    tried, [content] = content, self._locate(version, [content.digest])
+                    if content.blob_id == tried.blob_id:
+                        raise
+
+        return read
+
+    def _locate(self, version: StoredVersion, digests: Sequence[bytes]) -> list[Content]:
+        with self._catalog.read() as connection:
+            found = contents.locate(connection, version.workspace_id, digests)
+            if not all(digest in found for digest in digests):
+                versions.check_exists(connection, version)
+                raise CorruptData(
+                    f"the database has lost pieces of {version.ref}; restore a backup"
+                )
+        return [found[digest] for digest in digests]

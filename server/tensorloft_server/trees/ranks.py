@@ -1,0 +1,207 @@
+"""One version from several processes: each commits a part, and the last of them joins the parts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._errors import Conflict, InvalidInput
+from tensorloft._limits import RANKS
+from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.paths import format_path
+from tensorloft._trees.pieces import box_of
+from tensorloft._trees.sources import Box
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
+from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.trees import versions
+from tensorloft_server.trees.leases import Lease, Leases
+from tensorloft_server.trees.outlines import check_manifest
+from tensorloft_server.trees.tables import rank_parts
+from tensorloft_server.trees.versions import NewVersion, StoredVersion
+
+_FAILURE_CHARACTERS: Final = 2000
+
+
+@dataclass(frozen=True)
+class Rank:
+    save_id: str
+    index: int
+    count: int
+
+    def __post_init__(self) -> None:
+        RANKS.check(self.count, "the save")
+        if not self.save_id or not 0 <= self.index < self.count:
+            raise InvalidInput(
+                f"rank {self.index} of {self.count} cannot save; give a rank from 0, below the "
+                "number of ranks, and a save id that they all share"
+            )
+
+    def request_key(self, new: NewVersion) -> bytes:
+        return versions.key_of("ranks", new.workspace_id, new.name, new.step, self.save_id)
+
+
+class RankedSaves:
+    def __init__(self, catalog: Catalog, leases: Leases) -> None:
+        self._catalog = catalog
+        self._leases = leases
+
+    def commit(
+        self, lease: Lease, new: NewVersion, rank: Rank, manifest: Manifest
+    ) -> StoredVersion | None:
+        """Keep this rank's part. If it is the last, publish the version and return it."""
+        key = rank.request_key(new)
+        data = check_manifest(manifest, complete=False).data
+        fingerprint = new.fingerprint(data)
+        with self._leases.transaction() as connection:
+            self._catalog.lock(connection, key.hex())
+            if made := versions.made_by(connection, key, fingerprint, rank.index):
+                self._leases.end(connection, lease)
+                return made
+            self._leases.renew(connection, lease)
+            connection.execute(rank_parts.delete().where(_of(key), rank_parts.c.rank == rank.index))
+            connection.execute(
+                rank_parts.insert().values(
+                    request_key=key,
+                    rank=rank.index,
+                    rank_count=rank.count,
+                    lease_id=lease.id,
+                    fingerprint=fingerprint,
+                    metadata_json=new.metadata_json,
+                    manifest=data,
+                )
+            )
+            if self._missing(connection, key, rank):
+                return None
+        try:
+            return self._publish(key, new, rank, lease)
+        except InvalidInput as error:
+            with self._leases.transaction() as connection:
+                failure = str(error)[:_FAILURE_CHARACTERS]
+                connection.execute(rank_parts.update().where(_of(key)).values(failure=failure))
+            raise
+
+    def poll(
+        self, lease: Lease, new: NewVersion, rank: Rank
+    ) -> tuple[StoredVersion | None, list[int]]:
+        """Return the version if it has appeared, or else the ranks that are still to commit."""
+        key = rank.request_key(new)
+        with self._catalog.read() as connection:
+            if made := versions.made_by(connection, key, None):
+                return made, []
+            own = connection.execute(
+                sa.select(rank_parts.c.lease_id, rank_parts.c.failure).where(
+                    _of(key), rank_parts.c.rank == rank.index
+                )
+            ).first()
+            if own is None or own.lease_id != lease.id:
+                raise Conflict(
+                    f"the part of rank {rank.index} has expired, or another process with that "
+                    "rank has replaced it; save it again"
+                )
+            if own.failure:
+                raise InvalidInput(own.failure)
+            missing = self._missing(connection, key, rank)
+            is_due = self._leases.is_due(connection, lease)
+        if is_due:
+            with self._leases.transaction() as connection:
+                if not versions.made_by(connection, key, None):
+                    self._leases.renew(connection, lease)
+        return None, missing
+
+    def _missing(self, connection: sa.Connection, key: bytes, rank: Rank) -> list[int]:
+        parts = connection.execute(
+            sa.select(rank_parts.c.rank, rank_parts.c.rank_count).where(_usable(key))
+        ).all()
+        for other, count in parts:
+            if count != rank.count:
+                raise InvalidInput(
+                    f"rank {other} says that {count} ranks are saving, and rank {rank.index} says "
+                    f"{rank.count}; give all the same world size"
+                )
+        return sorted(set(range(rank.count)) - {other for other, _ in parts})
+
+    def _publish(
+        self, key: bytes, new: NewVersion, rank: Rank, lease: Lease
+    ) -> StoredVersion | None:
+        in_order = sa.select().where(_usable(key)).order_by(rank_parts.c.rank)
+        listing = in_order.add_columns(
+            rank_parts.c.lease_id, rank_parts.c.fingerprint, rank_parts.c.metadata_json
+        )
+        with self._catalog.read() as connection:
+            parts = connection.execute(listing).all()
+            if len(parts) < rank.count:
+                return None
+            one_by_one = in_order.add_columns(rank_parts.c.manifest).execution_options(yield_per=1)
+            joined = join(map(Manifest.FromString, connection.scalars(one_by_one)))
+        manifest = check_manifest(joined)
+        with self._leases.transaction() as connection:
+            self._catalog.lock(connection, key.hex())
+            if connection.execute(listing).all() != parts:
+                return None  # A rank has given up, or the one that changed them is publishing.
+            ended = (Lease(part.lease_id, lease.workspace_id) for part in parts)
+            return versions.insert(
+                self._catalog,
+                connection,
+                replace(new, metadata_json=parts[0].metadata_json),
+                manifest,
+                request_key=key,
+                fingerprints=b"".join(part.fingerprint for part in parts),
+                sent_bytes=sum(self._leases.end(connection, each) for each in ended),
+            )
+
+
+def join(parts: Iterable[Manifest]) -> Manifest:
+    """Return one manifest with every rank's pieces. A box that several ranks hold counts once."""
+    joined = Manifest()
+    digests: dict[tuple[int, Box], bytes] = {}
+    for rank, part in enumerate(parts):
+        if rank == 0:
+            joined.CopyFrom(part)
+            for leaf in joined.leaves:
+                _drop_pieces(leaf)
+            blank = [leaf.SerializeToString(deterministic=True) for leaf in joined.leaves]
+        if part.treedef != joined.treedef or part.annotations != joined.annotations:
+            raise InvalidInput(
+                f"the trees of rank 0 and rank {rank} have different structures; every rank must "
+                "give the same keys"
+            )
+        for number, leaf in enumerate(part.leaves):
+            agrees = not leaf.HasField("tensor") or _add_pieces(joined, number, leaf, digests)
+            if not agrees or _drop_pieces(leaf) != blank[number]:
+                raise InvalidInput(
+                    f"rank {rank} and an earlier one disagree at "
+                    f"{format_path(Outline(joined).paths[number])}; what several ranks hold must "
+                    "be equal, so save what differs as a `Shard`"
+                )
+    return joined
+
+
+def _add_pieces(
+    joined: Manifest, number: int, leaf: Leaf, digests: dict[tuple[int, Box], bytes]
+) -> bool:
+    grid = dtype_named(leaf.tensor.dtype).grid(leaf.tensor.shape)
+    for piece in leaf.tensor.pieces:
+        place = number, box_of(piece, grid)
+        if place not in digests:
+            digests[place] = piece.digest
+            joined.leaves[number].tensor.pieces.append(piece)
+        elif digests[place] != piece.digest:
+            return False
+    return True
+
+
+def _drop_pieces(leaf: Leaf) -> bytes:
+    """Remove the leaf's pieces, and return the rest of it serialised."""
+    if leaf.HasField("tensor"):
+        leaf.tensor.ClearField("pieces")
+    return leaf.SerializeToString(deterministic=True)
+
+
+def _of(key: bytes) -> sa.ColumnElement[bool]:
+    return rank_parts.c.request_key == key
+
+
+def _usable(key: bytes) -> sa.ColumnElement[bool]:
+    return sa.and_(_of(key), rank_parts.c.failure.is_(None))

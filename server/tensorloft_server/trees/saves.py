@@ -1,0 +1,154 @@
+"""Saving: say what is lacking, take those pieces, and publish the version in one transaction."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+
+import sqlalchemy as sa
+
+from tensorloft._errors import InvalidInput, NotFound
+from tensorloft._limits import TENSOR_BYTES
+from tensorloft._tensors.memory import aligned
+from tensorloft._trees.blocks import DIGESTS_PER_CALL, View
+from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.runs.service import Runs
+from tensorloft_server.runtime import Runtime
+from tensorloft_server.storage.catalog import batches
+from tensorloft_server.trees import versions
+from tensorloft_server.trees.contents import select_by_digest
+from tensorloft_server.trees.leases import Lease, Leases
+from tensorloft_server.trees.outlines import check_manifest
+from tensorloft_server.trees.packs import Cutter, Packs
+from tensorloft_server.trees.ranks import Rank, RankedSaves
+from tensorloft_server.trees.tables import blobs, contents
+from tensorloft_server.trees.versions import NewVersion, StoredVersion
+
+
+class Saves:
+    def __init__(self, runtime: Runtime, runs: Runs, leases: Leases, packs: Packs) -> None:
+        self._catalog = runtime.catalog
+        self._blobs = runtime.blobs
+        self._runs = runs
+        self._leases = leases
+        self._packs = packs
+        self._ranked = RankedSaves(runtime.catalog, leases)
+
+    def describe(
+        self, caller: Caller, name: str, step: int | None, metadata_json: str, trial_id: int | None
+    ) -> NewVersion:
+        """Check what the caller says of a version, and that they may save it."""
+        new = NewVersion(caller.require(Role.EDITOR), name, step, metadata_json, trial_id)
+        if trial_id is not None and self._runs.trial(caller, trial_id).workspace_id != (
+            new.workspace_id
+        ):
+            raise NotFound(f"trial {trial_id} is not in this workspace")
+        return new
+
+    def plan(
+        self, caller: Caller, upload_id: str, digests: Sequence[bytes]
+    ) -> tuple[str, list[int]]:
+        """Return the upload's id, and the positions of the digests that it must send."""
+        workspace_id = caller.require(Role.EDITOR)
+        query = sa.select(contents.c.digest, contents.c.blob_id).where(~contents.c.damaged)
+        with self._leases.transaction() as connection:
+            if upload_id:
+                lease = Lease(upload_id, workspace_id)
+                self._leases.renew(connection, lease)
+            else:
+                lease = self._leases.begin(connection, workspace_id)
+            rows = select_by_digest(connection, query, workspace_id, digests)
+            holders = {row[0]: row[1] for row in rows}
+            sound = self._sound_blobs(connection, sorted(set(holders.values())))
+            self._leases.pin(connection, lease, sound)
+        return lease.id, [n for n, digest in enumerate(digests) if holders.get(digest) not in sound]
+
+    def upload(
+        self,
+        caller: Caller,
+        upload_id: str,
+        digests: Sequence[bytes],
+        sizes: Sequence[int],
+        chunks: Iterable[View],
+    ) -> None:
+        """Store the pieces whose bytes `chunks` has back to back, all or none."""
+        lease = Lease(upload_id, caller.require(Role.EDITOR))
+        if not 0 < len(digests) == len(sizes) <= DIGESTS_PER_CALL or not all(sizes):
+            raise InvalidInput(
+                f"an upload has from 1 to {DIGESTS_PER_CALL:,} pieces, each with a digest and a "
+                f"size above 0; this one has {len(digests):,} digests and {len(sizes):,} sizes"
+            )
+        TENSOR_BYTES.check(sum(sizes), "the upload")
+        cutter = Cutter(chunks)
+        with self._packs.writing(lease, sum(map(aligned, sizes))) as pack:
+            for digest, size_bytes in zip(digests, sizes, strict=True):
+                found, arrived_bytes = pack.add(cutter.take(size_bytes), size_bytes)
+                if arrived_bytes < size_bytes:
+                    raise InvalidInput(
+                        f"the upload was cut short, {arrived_bytes:,} bytes into a piece of "
+                        f"{size_bytes:,}; nothing of it was stored, so send it again"
+                    )
+                if found != digest:
+                    raise InvalidInput(
+                        f"the bytes sent for piece {digest.hex()} have another digest. If a tensor "
+                        "changed during the save, use `save_async`, which copies it first"
+                    )
+            if not cutter.is_spent():
+                raise InvalidInput("the upload has more bytes than the sizes in its header add to")
+
+    def commit(
+        self,
+        upload_id: str,
+        request_id: str,
+        new: NewVersion,
+        manifest: Manifest,
+        *,
+        unless_stored: bool = False,
+    ) -> StoredVersion:
+        checked = check_manifest(manifest)
+        key = versions.key_of("save", new.workspace_id, request_id or secrets.token_hex())
+        fingerprint = new.fingerprint(checked.data)
+        with self._leases.transaction() as connection:
+            self._catalog.lock(connection, f"tree {new.workspace_id} {new.name}")
+            sent_bytes = self._leases.end(connection, Lease(upload_id, new.workspace_id))
+            made = versions.made_by(connection, key, fingerprint)
+            if unless_stored:
+                made = made or versions.with_manifest(connection, new, checked)
+            return made or versions.insert(
+                self._catalog,
+                connection,
+                new,
+                checked,
+                request_key=key,
+                fingerprints=fingerprint,
+                sent_bytes=sent_bytes,
+            )
+
+    def commit_rank(
+        self, upload_id: str, new: NewVersion, rank: Rank, manifest: Manifest
+    ) -> StoredVersion | None:
+        return self._ranked.commit(Lease(upload_id, new.workspace_id), new, rank, manifest)
+
+    def poll_ranks(
+        self, upload_id: str, new: NewVersion, rank: Rank
+    ) -> tuple[StoredVersion | None, list[int]]:
+        return self._ranked.poll(Lease(upload_id, new.workspace_id), new, rank)
+
+    def abort(self, caller: Caller, upload_id: str) -> None:
+        lease = Lease(upload_id, caller.require(Role.EDITOR))
+        with self._leases.transaction() as connection:
+            self._leases.end(connection, lease)
+
+    def _sound_blobs(self, connection: sa.Connection, blob_ids: Sequence[int]) -> set[int]:
+        """Leave out, and mark, the blobs whose files are gone or short.
+
+        A save must not rest on those, and a look at a file costs next to nothing.
+        """
+        sound = set(blob_ids)
+        for batch in batches(blob_ids):
+            for blob in connection.execute(sa.select(blobs).where(blobs.c.id.in_(batch))).all():
+                path = self._blobs.local_path(blob.key)
+                if path and not (path.is_file() and path.stat().st_size >= blob.size_bytes):
+                    sound.remove(blob.id)
+                    in_blob = contents.update().where(contents.c.blob_id == blob.id)
+                    connection.execute(in_blob.values(damaged=True))
+        return sound
