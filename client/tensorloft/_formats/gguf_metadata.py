@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any, Final, Self
 
 from tensorloft._errors import InvalidInput
-from tensorloft._limits import GGUF_PAIRS, HEADER_BYTES, KEY_BYTES, MIB
+from tensorloft._limits import GGUF_VALUES, HEADER_BYTES, KEY_BYTES, MIB
 
 UINT16: Final = 2
 UINT32: Final = 4
@@ -30,6 +30,7 @@ class Cursor:
         self._stream = stream
         self._size_bytes = size_bytes
         self._data = bytearray()
+        self._value_count = 0
 
     @classmethod
     def over(cls, data: bytes, subject: str) -> Self:
@@ -50,6 +51,10 @@ class Cursor:
                 f"{self.subject} is truncated: its header needs at least {end:,} bytes and there "
                 f"are {self._size_bytes:,}; download it again"
             )
+
+    def expect_values(self, count: int) -> None:
+        self._value_count += count
+        GGUF_VALUES.check(self._value_count, f"the header of {self.subject} is too large: it")
 
     def skip(self, size_bytes: int) -> int:
         """Step over bytes and return where they start."""
@@ -84,7 +89,7 @@ class Cursor:
         elif depth == _MAX_ARRAY_DEPTH:
             raise self.damaged(f"its arrays are nested more than {_MAX_ARRAY_DEPTH} deep")
         else:
-            self.require(self.at + 12 * count)
+            self.expect_values(count)
             for _ in range(count):
                 (inner_kind,), (inner_count,) = self.numbers("I"), self.numbers("Q")
                 self.skip_values(inner_kind, inner_count, depth + 1)
@@ -134,7 +139,7 @@ class GgufMetadata(Mapping[str, Any]):
 
     @classmethod
     def read(cls, cursor: Cursor, count: int) -> Self:
-        GGUF_PAIRS.check(count, f"the header of {cursor.subject} is too large: it")
+        cursor.expect_values(count)
         typed_values = {}
         for _ in range(count):
             key = cursor.name("key")
