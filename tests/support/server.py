@@ -11,6 +11,8 @@ from pathlib import Path
 import tensorloft
 
 COMMAND = (sys.executable, "-m", "tensorloft")
+# `make floor` runs clients on dependencies that are too old for the server.
+_SERVER_COMMAND = (os.environ.get("TEST_SERVER_PYTHON", sys.executable), *COMMAND[1:])
 
 
 def wait_for(condition, timeout_s=60, what="the condition"):
@@ -25,7 +27,7 @@ def wait_for(condition, timeout_s=60, what="the condition"):
 class ServerProcess:
     """Starts on free ports and keeps them over restarts. Its output goes to `log_path`."""
 
-    def __init__(self, data, *arguments, env=None, command=COMMAND):
+    def __init__(self, data, *arguments, env=None, command=None):
         self.data = Path(data)
         self.arguments = [str(each) for each in arguments]
         self.env = env or {}
@@ -40,7 +42,14 @@ class ServerProcess:
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
-                [*self.command, "serve", "--data", str(self.data), *ports, *self.arguments],
+                [
+                    *(self.command or _SERVER_COMMAND),
+                    "serve",
+                    "--data",
+                    str(self.data),
+                    *ports,
+                    *self.arguments,
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -88,7 +97,7 @@ class ServerProcess:
             "TENSORLOFT_TLS_NAME": self.connection.get("tls_name", ""),
         }
         done = subprocess.run(
-            [*self.command, *map(str, arguments)],
+            [*(self.command or COMMAND), *map(str, arguments)],
             input=input or "",
             capture_output=True,
             text=True,
