@@ -96,12 +96,14 @@ def launch_board(server, loft, experiment):
 
 
 @contextmanager
-def stock_tensorboard(logdir, *flags):
-    """Run `tensorboard --logdir` with its default, Rust, loader."""
-    command = [sys.executable, "-m", "tensorboard.main", "--logdir", logdir, "--load_fast=true"]
+def stock_tensorboard(logdir, rust=True):
+    """Run `tensorboard --logdir` with its default loader, or else with the one in Python."""
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", logdir]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", "0", *flags], stdout=log, stderr=log
+            [*command, "--host", "127.0.0.1", "--port", "0", f"--load_fast={str(rust).lower()}"],
+            stdout=log,
+            stderr=log,
         )
 
         def announced():

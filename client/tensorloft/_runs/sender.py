@@ -101,13 +101,13 @@ class Sender:
                     self._abandon()
                 else:
                     raise Unavailable(
-                        f"{self._unsent():,} points of {self._label} are not stored after "
-                        f"{self._patience_s:g} s, and are kept to be sent later: {self._cause()}"
+                        f"nothing was stored for {self._patience_s:g} s, with "
+                        f"{self._counted(self._unsent())} kept to be sent later: {self._cause()}"
                     )
             loss, self._loss = self._loss, None
             lost_points, self._lost_points = self._lost_points, 0
         if loss:
-            raise type(loss)(f"gave up on {lost_points:,} points of {self._label}: {loss}")
+            raise type(loss)(f"gave up on {self._counted(lost_points)}: {loss}")
 
     def close(self, since: float) -> None:
         """Flush for the last time: the connection is about to close."""
@@ -206,12 +206,15 @@ class Sender:
     def _unsent(self) -> int:
         return self._backlog.points() + sum(batch.points for batch in self._batches)
 
+    def _counted(self, points: int) -> str:
+        return f"{points:,} point{'' if points == 1 else 's'} of {self._label}"
+
     def _cause(self) -> TensorloftError:
         return self._outage or Unavailable("the server does not answer; check that it is running")
 
     def _lose(self, points: int, cause: TensorloftError, always_say: bool = False) -> None:
         if always_say or self._loss is None:
-            log.error("gave up on %d points of %s: %s", points, self._label, cause)
+            log.error("gave up on %s: %s", self._counted(points), cause)
         self._loss = self._loss or cause
         self._lost_points += points
 

@@ -88,16 +88,16 @@ class Sync:
         """Make the experiment, and learn which trials it has."""
         opened = self._stub.OpenExperiment(pb.OpenExperimentRequest(name=self._experiment))
         request = pb.ListTrialsRequest(experiment=self._experiment, page_size=1000)
-        for page in pages(self._stub.ListTrials, request):
-            self._trials.update({trial.name: trial for trial in page.trials})
+        listed = pages(self._stub.ListTrials, request)
+        self._trials = {trial.name: trial for page in listed for trial in page.trials}
         self._opened = opened.experiment
         return opened.experiment
 
     def _trial(self, name: str) -> pb.Trial:
-        if name not in self._trials:
+        if (trial := self._trials.get(name)) is None:
             request = pb.OpenTrialRequest(experiment=self._experiment, name=name)
-            self._trials[name] = self._stub.OpenTrial(request).trial
-        return self._trials[name]
+            trial = self._trials[name] = self._stub.OpenTrial(request).trial
+        return trial
 
     def _send_run(self, name: str, files: list[EventFile]) -> None:
         if self._is_cut_short():
@@ -105,7 +105,7 @@ class Sync:
         # If the trial was deleted, or the store restored from a backup, ask for it afresh.
         with suppress(NotFound, Conflict):
             return self._connection.retrying(partial(self._send_files, name, files))
-        del self._trials[name]
+        self._open()
         return self._connection.retrying(partial(self._send_files, name, files))
 
     def _send_files(self, name: str, files: list[EventFile]) -> None:

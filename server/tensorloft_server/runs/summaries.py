@@ -101,12 +101,15 @@ def scalar(tag: str, value: float) -> Datum:
     return _datum(tag, SCALARS_PLUGIN, value)
 
 
-def histogram(tag: str, edges: ArrayLike, counts: ArrayLike) -> Datum:
+def histogram(
+    tag: str, edges: ArrayLike, counts: ArrayLike, dtype: int = types_pb2.DT_DOUBLE
+) -> Datum:
     """Return buckets as rows of left edge, right edge and count."""
-    edges = np.asarray(edges, "<f8")
-    rows = np.stack([edges[:-1], edges[1:], np.asarray(counts, "<f8")], axis=1)
+    edges = np.asarray(edges, np.float64)
+    with np.errstate(all="ignore"):
+        rows = np.stack([edges[:-1], edges[1:], counts], axis=1).astype(_NUMBERS[dtype][0])
     tensor = tensor_pb2.TensorProto(
-        dtype=types_pb2.DT_DOUBLE,
+        dtype=dtype,
         tensor_shape={"dim": [{"size": size} for size in rows.shape]},
         tensor_content=rows.tobytes(),
     )
@@ -161,10 +164,11 @@ def _old_histogram(
     counts = np.array(buckets, np.float64)
     filled = np.flatnonzero(counts > 0)
     if not len(filled):
-        return histogram(tag, [], [])
+        return histogram(tag, [], [], types_pb2.DT_FLOAT)
     # The outer limits may be the largest floats, so the data's own extremes replace them.
     first, last = int(filled[0]), int(filled[-1])
-    return histogram(tag, [least, *limits[first:last], greatest], counts[first : last + 1])
+    edges = [least, *limits[first:last], greatest]
+    return histogram(tag, edges, counts[first : last + 1], types_pb2.DT_FLOAT)
 
 
 def _from_tensor(tag: str, value: Any, earlier: Callable[[str], SeriesKey | None]) -> Datum | None:
