@@ -1,6 +1,6 @@
 """A program's constants and inputs as `ProgramValue` messages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Final
@@ -23,6 +23,23 @@ class Ref:
     """A stored tree, where a string would be only text."""
 
     text: str
+
+
+def refs_in(value: object) -> Iterator[Ref]:
+    if isinstance(value, Ref):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from refs_in(item)
+
+
+def substitute(value: Any, replacement: Callable[[Ref], Any]) -> Any:
+    """Return a decoded value with something else in place of each ref."""
+    if isinstance(value, list | tuple):
+        return type(value)(substitute(item, replacement) for item in value)
+    if isinstance(value, dict):
+        return {key: substitute(item, replacement) for key, item in value.items()}
+    return replacement(value) if isinstance(value, Ref) else value
 
 
 def encode_value(value: object, depth: int = 0) -> ProgramValue:

@@ -1,0 +1,100 @@
+"""The server's side of a run: serving the sandbox what it asks for, and taking its result."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+from tensorloft._errors import ProgramError
+from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.sources import Box
+from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
+from tensorloft_server.programs.machine.link import Kind, Link
+from tensorloft_server.trees.drafts import Draft
+from tensorloft_server.trees.service import Trees
+from tensorloft_server.trees.versions import StoredVersion
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tensors_read: int
+    bytes_read: int
+    manifest: bytes = b""
+    """Of a result that was sent."""
+    version: StoredVersion | None = None
+    """Of one that was saved."""
+
+
+class Run:
+    """The sandbox can reach only `versions`, by ref, which the caller has been allowed to read."""
+
+    def __init__(self, link: Link, trees: Trees, versions: Mapping[str, StoredVersion]) -> None:
+        self._link = link
+        self._trees = trees
+        self._version_ids = {ref: version.id for ref, version in versions.items()}
+        self._versions = {version.id: version for version in versions.values()}
+        self._read: set[tuple[int, int]] = set()
+        self._bytes_read = 0
+        self._last: tuple[Kind, bytes] | None = None
+        self._digests: list[bytes] = []
+
+    def begin(self, request: RunProgramRequest, timeout_s: float) -> None:
+        job = {"timeout_s": timeout_s, "version_ids": self._version_ids}
+        self._link.send(Kind.JOB, json.dumps(job).encode())
+        self._link.send(Kind.REQUEST, request.SerializeToString())
+
+    def data(self) -> Iterator[bytes]:
+        """Yield the bytes of the result's tensors, until the run ends."""
+        while not self._last:
+            yield from self._tensor()
+
+    def store(self, draft: Draft) -> None:
+        """Add the result's tensors to `draft`, until the run ends."""
+        while not self._last:
+            chunks = self._tensor()
+            if first := next(chunks, None):
+                self._digests.append(draft.add(chain([first], chunks)))
+
+    def outcome(self, draft: Draft | None = None) -> Outcome:
+        """Raise the run's error, or else commit `draft` if there is one."""
+        assert self._last
+        kind, payload = self._last
+        if kind == Kind.FAILED:
+            raise ProgramError(payload.decode())
+        if draft is None:
+            return Outcome(len(self._read), self._bytes_read, manifest=payload)
+        manifest, digests = Manifest.FromString(payload), iter(self._digests)
+        for leaf in manifest.leaves:
+            for piece in leaf.tensor.pieces:
+                piece.digest = piece.digest or next(digests)
+        return Outcome(len(self._read), self._bytes_read, version=draft.commit(manifest))
+
+    def _tensor(self) -> Iterator[bytes]:
+        while True:
+            kind, payload = self._link.receive()
+            if kind == Kind.DATA:
+                yield payload
+            elif kind == Kind.OUTLINE:
+                outline = self._trees.outline(self._versions[json.loads(payload)])
+                self._link.send(Kind.OUTLINE, outline.manifest.SerializeToString())
+            elif kind == Kind.READ:
+                self._serve(*json.loads(payload))
+            else:
+                self._last = None if kind == Kind.END_OF_TENSOR else (kind, payload)
+                return
+
+    def _serve(self, version_id: int, leaf_number: int, rows: tuple[int, int] | None) -> None:
+        version = self._versions[version_id]
+        box = rows and _box_of_rows(self._trees.outline(version), leaf_number, *rows)
+        self._read.add((version_id, leaf_number))
+        for chunk in self._trees.read(version, leaf_number, box):
+            self._link.write(chunk)
+            self._bytes_read += len(chunk)
+
+
+def _box_of_rows(outline: Outline, leaf_number: int, start: int, count: int) -> Box:
+    tensor = outline.manifest.leaves[leaf_number].tensor
+    _, *inner = dtype_named(tensor.dtype).grid(tensor.shape)
+    return Box((start, *(0 for _ in inner)), (count, *inner))
