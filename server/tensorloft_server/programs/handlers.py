@@ -1,8 +1,96 @@
 """The RPCs of programs."""
 
-from tensorloft_server.access.calls import RpcService
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from tensorloft._trees.framing import MESSAGE_BYTES, framed
+from tensorloft._trees.paths import decode_path
+from tensorloft.programs._answers import encode_diff, encode_stats
+from tensorloft.proto.v1 import programs_pb2 as pb
+from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.programs.running import Outcome
 from tensorloft_server.programs.service import Programs
+from tensorloft_server.trees.wire import encode_version
+
+M = TypeVar("M", bound=Message)
+
+
+class ProgramHandlers:
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+
+    def GetStats(
+        self, request: pb.GetStatsRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.GetStatsResponse]:
+        path = decode_path(request.path)
+        found = self._programs.stats(current_caller(), request.ref, path, context.is_active)
+        return (pb.GetStatsResponse(tensors=page) for page in _pages(map(encode_stats, found)))
+
+    def Diff(
+        self, request: pb.DiffRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.DiffResponse]:
+        caller = current_caller()
+        found = self._programs.diff(caller, request.ref_a, request.ref_b, context.is_active)
+        return (pb.DiffResponse(leaves=page) for page in _pages(map(encode_diff, found)))
+
+    def GetLastFinite(
+        self, request: pb.GetLastFiniteRequest, context: grpc.ServicerContext
+    ) -> pb.GetLastFiniteResponse:
+        version = self._programs.last_finite(current_caller(), request.trial_id, context.is_active)
+        return pb.GetLastFiniteResponse(version=encode_version(version))
+
+    def GetFirstNonfinite(
+        self, request: pb.GetFirstNonfiniteRequest, context: grpc.ServicerContext
+    ) -> pb.GetFirstNonfiniteResponse:
+        caller = current_caller()
+        version = self._programs.first_nonfinite(caller, request.trial_id, context.is_active)
+        return pb.GetFirstNonfiniteResponse(version=encode_version(version))
+
+    def RunProgram(
+        self, request: pb.RunProgramRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.RunProgramResponse | bytes]:
+        outcomes: list[Outcome] = []
+
+        def data(parts: Iterable[bytes | Outcome]) -> Iterator[bytes]:
+            for part in parts:
+                if isinstance(part, Outcome):
+                    outcomes.append(part)
+                else:
+                    yield part
+
+        with closing(self._programs.run(current_caller(), request, context.is_active)) as parts:
+            yield from framed(data(parts))
+        yield from _encode_outcome(*outcomes)
+
+
+def _encode_outcome(outcome: Outcome) -> Iterator[pb.RunProgramResponse]:
+    for start in range(0, len(outcome.manifest), MESSAGE_BYTES):
+        yield pb.RunProgramResponse(manifest=outcome.manifest[start : start + MESSAGE_BYTES])
+    yield pb.RunProgramResponse(
+        outcome=pb.ProgramOutcome(
+            tensors_read=outcome.tensors_read,
+            bytes_read=outcome.bytes_read,
+            version=outcome.version and encode_version(outcome.version),
+        )
+    )
+
+
+def _pages(rows: Iterable[M]) -> Iterator[list[M]]:
+    page: list[M] = []
+    size_bytes = 0
+    for row in rows:
+        page.append(row)
+        size_bytes += row.ByteSize()
+        if size_bytes >= MESSAGE_BYTES // 4:
+            yield page
+            page, size_bytes = [], 0
+    if page:
+        yield page
 
 
 def services(programs: Programs) -> list[RpcService]:
-    return []
+    return [RpcService(pb.DESCRIPTOR.services_by_name["ProgramService"], ProgramHandlers(programs))]

@@ -30,30 +30,34 @@ class Outcome:
 class Run:
     """The sandbox can reach only `versions`, by ref, which the caller has been allowed to read."""
 
-    def __init__(self, link: Link, trees: Trees, versions: Mapping[str, StoredVersion]) -> None:
-        self._link = link
+    def __init__(
+        self,
+        trees: Trees,
+        versions: Mapping[str, StoredVersion],
+        request: RunProgramRequest,
+        timeout_s: float,
+    ) -> None:
         self._trees = trees
-        self._version_ids = {ref: version.id for ref, version in versions.items()}
         self._versions = {version.id: version for version in versions.values()}
+        self._request = request
+        version_ids = {ref: version.id for ref, version in versions.items()}
+        self._job = {"timeout_s": timeout_s, "version_ids": version_ids}
         self._read: set[tuple[int, int]] = set()
         self._bytes_read = 0
         self._last: tuple[Kind, bytes] | None = None
         self._digests: list[bytes] = []
 
-    def begin(self, request: RunProgramRequest, timeout_s: float) -> None:
-        job = {"timeout_s": timeout_s, "version_ids": self._version_ids}
-        self._link.send(Kind.JOB, json.dumps(job).encode())
-        self._link.send(Kind.REQUEST, request.SerializeToString())
-
-    def data(self) -> Iterator[bytes]:
-        """Yield the bytes of the result's tensors, until the run ends."""
+    def sending(self, link: Link) -> Iterator[bytes]:
+        """Run to the end, yielding the bytes of the result's tensors."""
+        self._begin(link)
         while not self._last:
-            yield from self._tensor()
+            yield from self._tensor(link)
 
-    def store(self, draft: Draft) -> None:
-        """Add the result's tensors to `draft`, until the run ends."""
+    def saving(self, link: Link, draft: Draft) -> None:
+        """Run to the end, adding the result's tensors to `draft`."""
+        self._begin(link)
         while not self._last:
-            chunks = self._tensor()
+            chunks = self._tensor(link)
             if first := next(chunks, None):
                 self._digests.append(draft.add(chain([first], chunks)))
 
@@ -71,26 +75,31 @@ class Run:
                 piece.digest = piece.digest or next(digests)
         return Outcome(len(self._read), self._bytes_read, version=draft.commit(manifest))
 
-    def _tensor(self) -> Iterator[bytes]:
+    def _begin(self, link: Link) -> None:
+        link.send(Kind.JOB, json.dumps(self._job).encode())
+        link.send(Kind.REQUEST, self._request.SerializeToString())
+
+    def _tensor(self, link: Link) -> Iterator[bytes]:
+        """Answer the sandbox until it has sent its next tensor, or has finished."""
         while True:
-            kind, payload = self._link.receive()
+            kind, payload = link.receive()
             if kind == Kind.DATA:
                 yield payload
             elif kind == Kind.OUTLINE:
                 outline = self._trees.outline(self._versions[json.loads(payload)])
-                self._link.send(Kind.OUTLINE, outline.manifest.SerializeToString())
+                link.send(Kind.OUTLINE, outline.manifest.SerializeToString())
             elif kind == Kind.READ:
-                self._serve(*json.loads(payload))
+                self._serve(link, *json.loads(payload))
             else:
                 self._last = None if kind == Kind.END_OF_TENSOR else (kind, payload)
                 return
 
-    def _serve(self, version_id: int, leaf_number: int, rows: tuple[int, int] | None) -> None:
+    def _serve(self, link: Link, version_id: int, leaf_number: int, rows: tuple[int, int] | None) -> None:
         version = self._versions[version_id]
         box = rows and _box_of_rows(self._trees.outline(version), leaf_number, *rows)
         self._read.add((version_id, leaf_number))
         for chunk in self._trees.read(version, leaf_number, box):
-            self._link.write(chunk)
+            link.write(chunk)
             self._bytes_read += len(chunk)
 
 

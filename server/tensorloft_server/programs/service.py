@@ -1,16 +1,122 @@
 """The rules of programs."""
 
+from collections.abc import Callable, Generator, Iterator
+from typing import Final, TypeAlias
+
+from tensorloft._errors import NotFound, Unavailable
+from tensorloft._trees.paths import Path
+from tensorloft.programs._answers import LeafDiff, TensorStats
+from tensorloft.programs._requests import decode_call
+from tensorloft.programs._values import refs_in
+from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.programs.running import Outcome, Run
+from tensorloft_server.programs.sandboxes import Sandboxes
+from tensorloft_server.programs.scans import Scans
+from tensorloft_server.programs.series import CheckpointSeries
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime import Periodic, Runtime
 from tensorloft_server.trees.service import Trees
+from tensorloft_server.trees.versions import StoredVersion
+
+Wanted: TypeAlias = Callable[[], bool]
+"""Says whether the caller is still waiting. Work ends soon after it turns false."""
+
+_REAP_EVERY_S: Final = 15
+
+
+def _always() -> bool:
+    return True
 
 
 class Programs:
+    """The generators block while they are iterated, and raise their errors then."""
+
     def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
         self._runtime = runtime
+        self._runs = runs
+        self._trees = trees
+        self._sandboxes = Sandboxes(runtime.settings)
+        self._reaper = Periodic("sandbox-reaper", _REAP_EVERY_S, self._sandboxes.end_idle)
+        self.source = CheckpointSeries(runtime.catalog, trees, self._scans(_always))
 
     def start(self) -> None:
         """Begin background work. Both listeners are up."""
+        self._reaper.start()
 
     def stop(self) -> None:
         """End background work. Both listeners are down."""
+        self._reaper.stop()
+        self._sandboxes.end_idle(0)
+        self.source.stop()
+
+    def stats(
+        self, caller: Caller, ref: str, path: Path = (), wanted: Wanted = _always
+    ) -> Iterator[TensorStats]:
+        version = self._trees.resolve(caller, ref)
+        for where, tensor, found in self._scans(wanted).summaries(version, path):
+            figures = found.min, found.max, found.mean, found.std, found.norm
+            shape = tuple(tensor.shape[:])
+            yield TensorStats(where, tensor.dtype, shape, *figures, found.nan_count, found.inf_count)
+
+    def diff(
+        self, caller: Caller, ref_a: str, ref_b: str, wanted: Wanted = _always
+    ) -> Iterator[LeafDiff]:
+        a, b = self._trees.resolve(caller, ref_a), self._trees.resolve(caller, ref_b)
+        yield from self._scans(wanted).differences(a, b)
+
+    def last_finite(self, caller: Caller, trial_id: int, wanted: Wanted = _always) -> StoredVersion:
+        return self._find(caller, trial_id, wanted, finite=True)
+
+    def first_nonfinite(
+        self, caller: Caller, trial_id: int, wanted: Wanted = _always
+    ) -> StoredVersion:
+        return self._find(caller, trial_id, wanted, finite=False)
+
+    def run(
+        self, caller: Caller, request: RunProgramRequest, wanted: Wanted = _always
+    ) -> Generator[bytes | Outcome, None, None]:
+        """Yield the bytes of the result's tensors, unless it is being saved, and then the outcome."""
+        workspace_id = caller.require(Role.EDITOR if request.save_as else Role.VIEWER)
+        check, versions = self._checker(wanted), {}
+        for ref in refs_in([each.value for each in decode_call(request).arguments]):
+            if ref.text not in versions:
+                check()
+                versions[ref.text] = self._trees.resolve(caller, ref.text)
+        run = Run(self._trees, versions, request, self._runtime.settings.program_timeout_s)
+        if not request.save_as:
+            with self._sandboxes.borrow(workspace_id, check) as link:
+                yield from run.sending(link)
+            yield run.outcome()
+            return
+        with self._trees.writing(caller, request.save_as, request.request_id) as draft:
+            with self._sandboxes.borrow(workspace_id, check) as link:
+                run.saving(link, draft)
+            outcome = run.outcome(draft)
+        yield outcome
+
+    def _find(self, caller: Caller, trial_id: int, wanted: Wanted, finite: bool) -> StoredVersion:
+        trial, scans = self._runs.trial(caller, trial_id), self._scans(wanted)
+        versions = self._trees.of_trials([trial.id])
+        for version in reversed(versions) if finite else versions:
+            try:
+                if scans.is_finite(version) == finite:
+                    return version
+            except NotFound:  # It was pruned meanwhile.
+                continue
+        if not versions:
+            raise NotFound(f"the trial {trial.name!r} has no versions; save one with trial.save")
+        found = "a NaN or an infinity" if finite else "only finite values"
+        raise NotFound(f"every version of the trial {trial.name!r} has {found}")
+
+    def _scans(self, wanted: Wanted) -> Scans:
+        return Scans(self._runtime.catalog, self._trees, self._checker(wanted))
+
+    def _checker(self, wanted: Wanted) -> Callable[[], None]:
+        def check() -> None:
+            if self._runtime.stopping.is_set():
+                raise Unavailable("the server is stopping; try again")
+            if not wanted():
+                raise Unavailable("the call was cancelled")
+
+        return check

@@ -48,20 +48,20 @@ class Summary:
         numbers.append(np.frombuffer(data, f"<u{itemsize}", offset=_HEAD.size))
         return cls(*numbers)
 
-    def buckets(self, most: int) -> Values:
-        """Return rows of left edge, right edge and count, evenly from the least to the greatest."""
+    def histogram(self, buckets: int) -> tuple[Values, Values]:
+        """Return even edges from the least value to the greatest, and about how many lie between."""
         if not self.count:
-            return np.zeros((0, 3))
+            return np.zeros(0), np.zeros(0)
         if self.min == self.max:
-            return np.array([[self.min, self.max, self.count]], np.float64)
+            return np.array([self.min, self.max]), np.array([self.count])
         with np.errstate(over="ignore"):
             known = np.ldexp(self.first_bin + np.arange(len(self.bins) + 1.0), self.bin_exponent)
-        along = np.linspace(0, 1, most + 1)
+        along = np.linspace(0, 1, buckets + 1)
         edges = (1 - along) * self.min + along * self.max
         totals = np.append(0, np.cumsum(self.bins, dtype=np.float64))
         below = np.interp(edges, known.clip(self.min, self.max), totals).round()
         below[[0, -1]] = 0, self.count
-        return np.column_stack([edges[:-1], edges[1:], np.diff(below)])
+        return edges, np.diff(below)
 
 
 def summarise(tensor: Tensor, chunks: Chunks) -> Summary:

@@ -1,0 +1,162 @@
+"""`tensorloft stats`, `diff` and `compute`."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import click
+import numpy as np
+
+from tensorloft._cli.connect import with_loft
+from tensorloft._cli.output import json_option, print_json, print_table, printable
+from tensorloft._credentials import trimmed
+from tensorloft._errors import InvalidInput
+from tensorloft._loft import Loft
+from tensorloft._trees.flatten import flatten_tree
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.paths import Path
+from tensorloft._units import human_bytes
+from tensorloft.programs._answers import LeafDiff, TensorStats
+from tensorloft.programs._questions import Batch
+
+
+@click.command("stats")
+@click.argument("ref")
+@click.option("--nonfinite", is_flag=True, help="Only the tensors with a NaN or an infinity.")
+@json_option
+@with_loft
+def stats_command(loft: Loft, ref: str, nonfinite: bool, as_json: bool) -> None:
+    """Summarise each tensor of a version. NaN and infinities are counted apart from the rest."""
+    rows = [
+        each for each in loft.stats(ref).values() if not nonfinite or each.nan_count + each.inf_count
+    ]
+    if as_json:
+        _print_records(rows)
+        return
+    figures = ["MIN", "MAX", "MEAN", "STD", "NORM", "NAN", "INF"]
+    print_table(
+        ["TENSOR", "DTYPE", "SHAPE", *figures],
+        [
+            [_name(row.path), row.dtype, list(row.shape), *dataclasses.astuple(row)[3:]]
+            for row in rows
+        ],
+        right=figures,
+        empty="Every value is finite." if nonfinite else "The version has no tensors.",
+    )
+
+
+@click.command("diff")
+@click.argument("ref_a")
+@click.argument("ref_b")
+@json_option
+@with_loft
+def diff_command(loft: Loft, ref_a: str, ref_b: str, as_json: bool) -> None:
+    """Show the leaves that were added, removed or changed from REF_A to REF_B."""
+    rows = loft.diff(ref_a, ref_b).values()
+    if as_json:
+        _print_records(rows)
+        return
+    figures = ["MAX ABS", "MEAN ABS", "NORM", "RELATIVE", "CHANGED", "NONFINITE"]
+    print_table(
+        ["LEAF", "STATUS", "WHAT", *figures],
+        [
+            [
+                _name(row.path),
+                row.status,
+                " -> ".join(dict.fromkeys(filter(None, [row.before, row.after]))),
+                *dataclasses.astuple(row)[4:],
+            ]
+            for row in rows
+        ],
+        right=figures,
+        empty="No leaf differs.",
+    )
+
+
+# An expression may begin with a minus sign.
+@click.command("compute", context_settings={"ignore_unknown_options": True})
+@click.argument("expression")
+@click.argument("bindings", nargs=-1, metavar="NAME=REF...")
+@click.option("--batch", multiple=True, metavar="NAME", help="Run once for each ref of NAME.")
+@click.option("--map-leaves", is_flag=True, help="Evaluate for each tensor of the trees.")
+@click.option("--save-as", metavar="TREE", help="Save the result as a version; do not print it.")
+@json_option
+@with_loft
+def compute_command(
+    loft: Loft,
+    expression: str,
+    bindings: tuple[str, ...],
+    batch: tuple[str, ...],
+    map_leaves: bool,
+    save_as: str | None,
+    as_json: bool,
+) -> None:
+    """Evaluate a Python expression on the server, with NumPy as np.
+
+    A NAME that is given more than once is a list of trees.
+
+    \b
+    tensorloft compute 'norm(b["w"] - a["w"])' a=model@1 b=model@2
+    tensorloft compute 'sum(m) / len(m)' m=model@1 m=model@2 --map-leaves --save-as mean
+    """
+    result = loft.compute(expression, _inputs(bindings, batch), save_as, map_leaves)
+    if as_json:
+        ref = result.version and result.version.ref
+        print_json({"value": _plain(result.value), "tensors_read": result.tensors_read, "ref": ref})
+    elif result.version:
+        click.echo(f"Saved {printable(result.version.ref)} ({human_bytes(result.version.size_bytes)})")
+    else:
+        _print_value(result.value)
+
+
+def _inputs(bindings: Iterable[str], batch: Iterable[str]) -> dict[str, object]:
+    refs: dict[str, list[str]] = {}
+    for binding in bindings:
+        name, equals, ref = map(trimmed, binding.partition("="))
+        if not (equals and name.isidentifier()):
+            raise InvalidInput(f"{binding!r} is not an option or NAME=REF, as in a=model@3")
+        refs.setdefault(name, []).append(ref)
+    inputs: dict[str, object] = {name: each if each[1:] else each[0] for name, each in refs.items()}
+    for name in map(trimmed, batch):
+        if name not in refs:
+            raise InvalidInput(f"--batch {name} has no refs; add {name}=REF for each member")
+        inputs[name] = Batch(refs[name])
+    return inputs
+
+
+def _name(path: Path) -> str:
+    return ".".join(map(str, path)) or "(root)"
+
+
+def _print_records(rows: Iterable[TensorStats | LeafDiff]) -> None:
+    print_json([{"name": _name(row.path), **_plain(row)} for row in rows])
+
+
+def _print_value(value: object) -> None:
+    """Print a single value bare, and a tree as a row for each leaf."""
+    manifest, leaves = flatten_tree(value)
+    if not leaves or leaves[0] is value:
+        click.echo(printable(str(value), keep_lines=True))
+        return
+    for _ in leaves:
+        manifest.leaves.add().literal.SetInParent()
+    rows = zip(map(_name, Outline(manifest).paths), leaves, strict=True)
+    print_table(["LEAF", "VALUE"], [(name, " ".join(str(leaf).split())) for name, leaf in rows])
+
+
+def _plain(value: Any) -> Any:
+    """Return `value` as what JSON can hold."""
+    if isinstance(value, np.ndarray | np.generic):
+        listed = value.tolist()
+        return str(listed) if isinstance(listed, np.generic) else _plain(listed)
+    if isinstance(value, SimpleNamespace):
+        return _plain(vars(value))
+    if dataclasses.is_dataclass(value):
+        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float | str | None) else str(value)
