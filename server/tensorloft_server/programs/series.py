@@ -94,7 +94,7 @@ class CheckpointSeries:
             SeriesInfo(
                 each.trial_id,
                 each.tag,
-                each.datum(-1).key.metadata,
+                each.datum(-1).summary_metadata,
                 each.steps[-1],
                 max(each.wall_times),
             )
