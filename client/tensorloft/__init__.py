@@ -31,11 +31,13 @@ _HOMES = {
     "Access": "_access.client",
     "Batch": "programs._questions",
     "Boards": "_boards.client",
+    "Computation": "programs._answers",
     "DLPackTensor": "_tensors.dlpack",
     "Experiment": "_runs.records",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_trees.callbacks",
     "LazyTensor": "_trees.lazy",
+    "LeafDiff": "programs._answers",
     "Loft": "_loft",
     "Version": "_trees.versions",
     "ScalarSummary": "_runs.records",
@@ -43,6 +45,7 @@ _HOMES = {
     "SeriesInfo": "_runs.records",
     "Shard": "_tensors.shards",
     "TensorRow": "_formats.table",
+    "TensorStats": "programs._answers",
     "TensorTable": "_formats.table",
     "Trial": "_runs.trial",
     "TrialInfo": "_runs.records",
@@ -70,6 +73,8 @@ if TYPE_CHECKING:
     from tensorloft._trees.callbacks import HostCallback
     from tensorloft._trees.lazy import LazyTensor
     from tensorloft._trees.versions import Version
+    from tensorloft.programs._answers import Computation, LeafDiff, TensorStats
+    from tensorloft.programs._questions import Batch
 else:
 
     def __getattr__(name: str) -> object:
@@ -87,7 +92,9 @@ else:
 __all__ = [
     "Access",
     "AlreadyExists",
+    "Batch",
     "Boards",
+    "Computation",
     "Conflict",
     "CorruptData",
     "DLPackTensor",
@@ -98,6 +105,7 @@ __all__ = [
     "InternalError",
     "InvalidInput",
     "LazyTensor",
+    "LeafDiff",
     "LimitExceeded",
     "Loft",
     "NotFound",
@@ -110,6 +118,7 @@ __all__ = [
     "Shard",
     "StorageFull",
     "TensorRow",
+    "TensorStats",
     "TensorTable",
     "TensorloftError",
     "Trial",

@@ -168,7 +168,7 @@ class Boards:
         if board is None or not board.live:
             raise NotFound("the board has ended; launch a new one")
         trials = self._runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
-        return View(board, trials, (self._runs.source,))
+        return View(board, trials, (self._runs.source, self._programs.source))
 
     def _await(
         self, caller: Caller, board_id: str, states: Sequence[State], timeout_s: float
