@@ -1,5 +1,6 @@
 import importlib.metadata
 import json
+import re
 import subprocess
 import sys
 
@@ -150,3 +151,9 @@ def test_ten_thousand_ops_are_the_most():
         decode_program(with_ops(10_001))
     with pytest.raises(InvalidInput, match="ops in a program"):
         compile_program(f"[{'x + x, ' * 10_000}]", ["x"])
+
+
+def test_the_manual_lists_every_function_and_method():
+    words = set(re.findall(r"\w+", (needs.ROOT / "docs/programs.md").read_text(encoding="utf-8")))
+    listed = _primitives.NAMES - {*_primitives.OPERATORS, *_primitives.UPDATES}
+    assert {name.rpartition(".")[2] for name in listed} - words <= {*_primitives.PLAIN_DTYPES}

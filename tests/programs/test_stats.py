@@ -132,7 +132,7 @@ def test_a_diff_reads_nothing_of_equal_tensors_and_answers_are_kept_by_content(
 
 def test_a_workspace_gets_no_answer_from_anothers_cache(small_server, small_loft, without_blobs):
     tree = np.random.default_rng(2).normal(size=50)
-    small_loft.access.create_workspace("other")
+    small_loft.access.add_workspace("other")
     with small_server.connect(workspace="other") as other:
         small_loft.stats(small_loft.save("private", tree))
         other.save("private", tree)
@@ -142,7 +142,7 @@ def test_a_workspace_gets_no_answer_from_anothers_cache(small_server, small_loft
 
 def test_saving_computes_nothing_and_deleting_drops_what_was_kept(small_server, small_loft):
     def rows():
-        with sqlite3.connect(next(small_server.data.glob("*.sqlite*[!lm]"))) as catalog:
+        with sqlite3.connect(small_server.data / "catalog.sqlite") as catalog:
             return catalog.execute("SELECT count(*) FROM tensor_answers").fetchone()[0]
 
     before = rows()
