@@ -1,0 +1,139 @@
+"""Asking the server about SmolLM2, beside loading its file and using NumPy."""
+
+import select
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+import tensorloft
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row
+from tests.support import needs
+from tests.support.server import ServerProcess
+
+TENSOR = "model.layers.7.mlp.down_proj.weight"
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    server: Any
+
+    def handle(self) -> None:
+        with socket.create_connection(self.server.target) as upstream:
+            other = {self.request: upstream, upstream: self.request}
+            while True:
+                for end in select.select(list(other), [], [])[0]:
+                    if not (data := end.recv(1 << 16)):
+                        return
+                    self.server.sizes_bytes.append(len(data))
+                    other[end].sendall(data)
+
+
+@contextmanager
+def _metered(server: ServerProcess) -> Iterator[tuple[tensorloft.Loft, list[int]]]:
+    """Yield a client whose every TCP byte is counted, both ways, and the counts."""
+    relay: Any = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Relay)
+    relay.target, relay.sizes_bytes, relay.daemon_threads = ("127.0.0.1", server.port), [], True
+    threading.Thread(target=relay.serve_forever, daemon=True).start()
+    address = f"127.0.0.1:{relay.server_address[1]}"
+    with relay, tensorloft.connect(address, server.token, lane="grpc") as loft:
+        try:
+            yield loft, relay.sizes_bytes
+        finally:
+            relay.shutdown()
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    with safetensors.safe_open(path, "numpy") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _numpy_stats(path: Path) -> dict[str, tuple[float, ...]]:
+    """In float32, which favours NumPy: the server works in float64."""
+    found = {}
+    for name, stored in _load(path).items():
+        values = stored.astype(np.float32)
+        figures = values.min(), values.max(), values.mean(), values.std(), np.linalg.norm(values)
+        found[name] = (*figures, values.size - np.count_nonzero(np.isfinite(values)))
+    return found
+
+
+def _collatz(n: int) -> int:
+    steps = 0
+    while n != 1:
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+        steps += 1
+    return steps
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    path = needs.model_folder() / "model.safetensors"
+    weights = _load(path)
+    assert weights[TENSOR].dtype == ml_dtypes.bfloat16
+    expected_std, tensor_count = weights[TENSOR].astype(np.float64).std(), len(weights)
+    del weights
+
+    def is_right(std: float, tensors: int = tensor_count) -> None:
+        assert tensors == tensor_count
+        assert np.isclose(std, expected_std, rtol=1e-4)
+
+    def has_stats(found: Any) -> None:
+        is_right(found[TENSOR].std, len(found))
+
+    with bench.server() as server, server.connect() as loft:
+        version = loft.push(path, "smollm2")
+        with _metered(server) as (metered, sizes_bytes):
+            result = metered.compute(f"m[{TENSOR!r}].astype(float).std()", {"m": version})
+        is_right(result.value)
+        assert result.tensors_read == 1
+        share = 100 * sum(sizes_bytes) / version.size_bytes
+        yield Bound("Moved by a question about one tensor of SmolLM2", share, 0.1, "% of it")
+
+        loft.access.add_workspace("cold")
+        with server.connect(workspace="cold") as cold:
+            cold.push(path, "smollm2")
+            copies = count()
+
+            def copy_anew() -> None:
+                """What was kept of a version goes with it."""
+                if next(copies):
+                    cold.delete("copy", all_versions=True)
+                cold.compute("m", {"m": "smollm2"}, save_as="copy")
+
+            repeated, first, peer = bench.race(
+                Contestant("stats, repeated", lambda: loft.stats(version), has_stats),
+                Contestant("stats, first", lambda: cold.stats("copy"), has_stats, copy_anew),
+                Contestant(
+                    "safetensors and NumPy",
+                    lambda: _numpy_stats(path),
+                    lambda found: is_right(found[TENSOR][3], len(found)),
+                ),
+            )
+        yield Ratio("Statistics of SmolLM2, repeated", repeated, peer, target=20)
+        yield Ratio("Statistics of SmolLM2, the first time", first, peer)
+
+        numbers = range(1, 201)
+
+        def has_steps(found: list[int]) -> None:
+            assert found == [_collatz(n) for n in numbers]
+
+        together, apart = bench.race(
+            Contestant(
+                "one Batch",
+                lambda: loft.compute(_collatz, {"n": tensorloft.Batch(numbers)}).value,
+                has_steps,
+            ),
+            Contestant(
+                "a call each",
+                lambda: [loft.compute(_collatz, {"n": n}).value for n in numbers],
+                has_steps,
+            ),
+        )
+        yield Ratio("A data-dependent loop for 200 members", together, apart)
