@@ -14,25 +14,33 @@ from tests.programs.oracle import assert_same, define, in_python, interpreter_of
 
 # Random programs over a vector v, a scalar s and a count n, which decides loops and recursion.
 vectors = st.deferred(
-    lambda: st.just("v")
-    | st.builds("({} {} {})".format, vectors, st.sampled_from("+-*/"), vectors | scalars)
-    | st.builds(
-        "{}({})".format, st.sampled_from(["np.tanh", "abs", "np.sqrt", "-", "np.floor"]), vectors
+    lambda: (
+        st.just("v")
+        | st.builds("({} {} {})".format, vectors, st.sampled_from("+-*/"), vectors | scalars)
+        | st.builds(
+            "{}({})".format,
+            st.sampled_from(["np.tanh", "abs", "np.sqrt", "-", "np.floor"]),
+            vectors,
+        )
+        | st.builds("{}[::-1]".format, vectors)
+        | st.builds("np.where(v > {}, {}, v)".format, scalars, vectors)
     )
-    | st.builds("{}[::-1]".format, vectors)
-    | st.builds("np.where(v > {}, {}, v)".format, scalars, vectors)
 )
 scalars = st.deferred(
-    lambda: st.sampled_from(["s", "n", "0.5", "3", "np.float32(1.5)", "v[n % 2]"])
-    | st.builds("({}).{}()".format, vectors, st.sampled_from(["sum", "mean", "std"]))
-    | st.builds("({} {} {})".format, scalars, st.sampled_from("+-*"), scalars)
-    | st.builds("(v @ {})".format, vectors)
-    | st.builds("({} if {} else {})".format, scalars, conditions, scalars)
+    lambda: (
+        st.sampled_from(["s", "n", "0.5", "3", "np.float32(1.5)", "v[n % 2]"])
+        | st.builds("({}).{}()".format, vectors, st.sampled_from(["sum", "mean", "std"]))
+        | st.builds("({} {} {})".format, scalars, st.sampled_from("+-*"), scalars)
+        | st.builds("(v @ {})".format, vectors)
+        | st.builds("({} if {} else {})".format, scalars, conditions, scalars)
+    )
 )
 conditions = st.deferred(
-    lambda: st.sampled_from(["n % 2", "n > 2", "(v > 0).any()", "np.isfinite(v).all()"])
-    | st.builds("{} < {}".format, scalars, scalars)
-    | st.builds("({} {} {})".format, conditions, st.sampled_from(["and", "or"]), conditions)
+    lambda: (
+        st.sampled_from(["n % 2", "n > 2", "(v > 0).any()", "np.isfinite(v).all()"])
+        | st.builds("{} < {}".format, scalars, scalars)
+        | st.builds("({} {} {})".format, conditions, st.sampled_from(["and", "or"]), conditions)
+    )
 )
 
 

@@ -156,7 +156,9 @@ def test_each_lambda_of_a_line_is_told_from_the_others():
 
 
 def test_a_function_from_python_dash_c_compiles():
-    script = "import tensorloft.programs as p\ndef f(x):\n  return x @ x\nprint(p.compile_program(f))"
+    script = (
+        "import tensorloft.programs as p\ndef f(x):\n  return x @ x\nprint(p.compile_program(f))"
+    )
     done = subprocess.run([sys.executable, "-c", script, "word"], capture_output=True, text=True)
     assert "matmul(x, x)" in done.stdout, done.stderr
 

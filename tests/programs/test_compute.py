@@ -120,9 +120,7 @@ def test_indexing_a_tensor_reads_only_its_rows(loft, index, rows):
 
 
 def test_a_result_larger_than_a_message_arrives_whole_and_writable(loft):
-    whole, turned = loft.compute(
-        "[np.arange(1e6), np.arange(1e6).reshape(1000, -1).T]", {}
-    ).value
+    whole, turned = loft.compute("[np.arange(1e6), np.arange(1e6).reshape(1000, -1).T]", {}).value
     np.testing.assert_array_equal(turned.T.ravel(), whole)
     assert whole[-1] == 999_999
     assert whole.flags.writeable

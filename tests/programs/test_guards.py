@@ -72,7 +72,12 @@ def test_an_endless_loop_or_one_endless_op_ends_at_the_time_limit(start_server):
 
 @pytest.mark.parametrize(
     "greedy",
-    ["np.ones(10**12)", "np.ones(100 << 17)", "[0] * 10**9", "[np.ones(9999) for _ in range(9999)]"],
+    [
+        "np.ones(10**12)",
+        "np.ones(100 << 17)",
+        "[0] * 10**9",
+        "[np.ones(9999) for _ in range(9999)]",
+    ],
 )
 def test_a_huge_allocation_ends_that_run_alone(small_loft, greedy):
     with pytest.raises(ProgramError, match="limit of 96 MiB"):
@@ -118,7 +123,9 @@ def test_a_sandbox_holds_no_credentials_and_no_way_to_the_store(small_server, sm
 
 def test_runs_past_the_bound_wait_their_turn(small_server, small_loft):
     with ThreadPoolExecutor(8) as pool:
-        runs = [pool.submit(small_loft.compute, "sum(range(n))", {"n": 10**5 + n}) for n in range(8)]
+        runs = [
+            pool.submit(small_loft.compute, "sum(range(n))", {"n": 10**5 + n}) for n in range(8)
+        ]
         most = 0
         while not all(run.done() for run in runs):
             most = max(most, len(sandboxes(small_server)))

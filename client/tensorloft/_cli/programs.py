@@ -30,7 +30,9 @@ from tensorloft.programs._questions import Batch
 def stats_command(loft: Loft, ref: str, nonfinite: bool, as_json: bool) -> None:
     """Summarise each tensor of a version. NaN and infinities are counted apart from the rest."""
     rows = [
-        each for each in loft.stats(ref).values() if not nonfinite or each.nan_count + each.inf_count
+        each
+        for each in loft.stats(ref).values()
+        if not nonfinite or each.nan_count + each.inf_count
     ]
     if as_json:
         _print_records(rows)
@@ -106,7 +108,9 @@ def compute_command(
         ref = result.version and result.version.ref
         print_json({"value": _plain(result.value), "tensors_read": result.tensors_read, "ref": ref})
     elif result.version:
-        click.echo(f"Saved {printable(result.version.ref)} ({human_bytes(result.version.size_bytes)})")
+        click.echo(
+            f"Saved {printable(result.version.ref)} ({human_bytes(result.version.size_bytes)})"
+        )
     else:
         _print_value(result.value)
 

@@ -98,7 +98,11 @@ class GraphBuilder:
     ) -> Iterator[tuple[str, Loop]]:
         """Repeat what is written meanwhile for each item, which is in the variable yielded."""
         sequence = self.apply(node, "sequence", iterable)
-        length, position, one = self.apply(node, "len", sequence), self.constant(0), self.constant(1)
+        length, position, one = (
+            self.apply(node, "len", sequence),
+            self.constant(0),
+            self.constant(1),
+        )
         with self.loop(otherwise) as loop:
             self.unless(node, self.apply(node, "lt", position, length), loop.exhausted)
             item = self.apply(node, "getitem", sequence, position)

@@ -18,11 +18,29 @@ from tensorloft.programs._sources import Source
 from tensorloft.programs._values import encode_value
 
 OPERATOR_NAMES: Final[dict[type[ast.AST], str]] = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod",
-    ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitXor: "xor",
-    ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and_", ast.BitOr: "or_",
-    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not_", ast.Eq: "eq",
-    ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.Mod: "mod",
+    ast.FloorDiv: "floordiv",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitXor: "xor",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.USub: "neg",
+    ast.UAdd: "pos",
+    ast.Invert: "invert",
+    ast.Not: "not_",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
 }
 _NAME_BY_ID: Final = {
     id(function): name
@@ -67,7 +85,9 @@ class Expressions:
             case ast.Subscript() | ast.Attribute():
                 return self._lookup(node)
             case ast.Slice():
-                bounds = [each or ast.Constant(None) for each in (node.lower, node.upper, node.step)]
+                bounds = [
+                    each or ast.Constant(None) for each in (node.lower, node.upper, node.step)
+                ]
                 return apply(node, "slice", *self._values(bounds))
             case ast.Tuple():
                 return apply(node, "make_tuple", *self._values(node.elts))

@@ -20,9 +20,7 @@ def _from(module: object, prefix: str, listed: str) -> dict[str, Callable[..., A
 
 _ARITHMETIC: Final = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor"
 
-OPERATORS: Final = _from(
-    operator, "", f"{_ARITHMETIC} neg pos invert not_ truth eq ne lt le gt ge"
-)
+OPERATORS: Final = _from(operator, "", f"{_ARITHMETIC} neg pos invert not_ truth eq ne lt le gt ge")
 UPDATES: Final = _from(
     operator, "", " ".join(f"i{name.rstrip('_')}" for name in _ARITHMETIC.split())
 )

@@ -31,7 +31,11 @@ MODULES: Final[Mapping[str, Any]] = {
 
 _EXPRESSION_NAMES: Final[Mapping[str, Any]] = {
     **{name.rpartition(".")[2]: each for name, each in FUNCTIONS.items() if name.startswith("np.")},
-    "inf": np.inf, "nan": np.nan, "pi": np.pi, "np": np, **MODULES,
+    "inf": np.inf,
+    "nan": np.nan,
+    "pi": np.pi,
+    "np": np,
+    **MODULES,
     **vars(builtins),
 }
 _NOTEBOOK_FLAGS: Final = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

@@ -94,7 +94,9 @@ class Run:
                 self._last = None if kind == Kind.END_OF_TENSOR else (kind, payload)
                 return
 
-    def _serve(self, link: Link, version_id: int, leaf_number: int, rows: tuple[int, int] | None) -> None:
+    def _serve(
+        self, link: Link, version_id: int, leaf_number: int, rows: tuple[int, int] | None
+    ) -> None:
         version = self._versions[version_id]
         box = rows and _box_of_rows(self._trees.outline(version), leaf_number, *rows)
         self._read.add((version_id, leaf_number))

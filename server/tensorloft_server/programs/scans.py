@@ -71,7 +71,9 @@ class Scans:
         unmatched = {path: number for number, path in enumerate(outline_b.paths)}
         pairs = ((path, n, unmatched.pop(path, None)) for n, path in enumerate(outline_a.paths))
         unequal = (
-            (path, n, m) for path, n, m in pairs if m is None or not _equal(leaves_a[n], leaves_b[m])
+            (path, n, m)
+            for path, n, m in pairs
+            if m is None or not _equal(leaves_a[n], leaves_b[m])
         )
         for batch in _batched(unequal):
             comparable = [

@@ -147,7 +147,10 @@ class CheckpointSeries:
         for trial_id, name, step, created_us, summary in self._select(
             query.order_by(versions.c.id), selection.trial_ids
         ):
-            groups[trial_id, name][step] = created_us / 1e6, summary  # The last save of a step wins.
+            groups[trial_id, name][step] = (
+                created_us / 1e6,
+                summary,
+            )  # The last save of a step wins.
         for (trial_id, name), by_step in groups.items():
             steps = sorted(by_step)
             wall_times, encoded = zip(*(by_step[step] for step in steps), strict=True)

@@ -57,7 +57,9 @@ class Programs:
         for where, tensor, found in self._scans(wanted).summaries(version, path):
             figures = found.min, found.max, found.mean, found.std, found.norm
             shape = tuple(tensor.shape[:])
-            yield TensorStats(where, tensor.dtype, shape, *figures, found.nan_count, found.inf_count)
+            yield TensorStats(
+                where, tensor.dtype, shape, *figures, found.nan_count, found.inf_count
+            )
 
     def diff(
         self, caller: Caller, ref_a: str, ref_b: str, wanted: Wanted = _always

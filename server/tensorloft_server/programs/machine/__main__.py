@@ -69,7 +69,10 @@ def _limit_memory(memory_bytes: int) -> None:
 def _run(link: Link, version_ids: dict[str, int], memory_bytes: int) -> tuple[Kind, bytes]:
     request = RunProgramRequest.FromString(link.receive()[1])
     try:
-        inputs, results = Inputs(link, version_ids, memory_bytes), Results(link, bool(request.save_as))
+        inputs, results = (
+            Inputs(link, version_ids, memory_bytes),
+            Results(link, bool(request.save_as)),
+        )
         manifest = Job(decode_call(request), inputs, results).run(request.map_leaves)
         return Kind.DONE, manifest.SerializeToString()
     except ProgramError as error:
