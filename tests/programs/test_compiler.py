@@ -88,8 +88,9 @@ def updates_keep_the_dtype(t):
 
 def imports_inside(t):
     """Docstrings and annotations are skipped."""
-    import numpy.linalg as la
     from math import floor
+
+    import numpy.linalg as la
 
     size: float = la.norm(t["w"])
     return floor(size)
@@ -120,7 +121,7 @@ FUNCTIONS = [
     lambda t: {key: t[key].size for key in t if key.startswith(("w", "h"))},
     lambda t: [i * v for i, each in enumerate(t["layers"]) for v in each["k"] if v > 0],
     lambda t: (sum(each["k"] for each in t["layers"]), sum([1, 2], 3), max(i for i in range(3))),
-    lambda t: (any(1 / x > 0 for x in (1, 0)), all(x > 0 for x in t["b"]), [t for t in (1, 2)]),
+    lambda t: (any(1 / x > 0 for x in (1, 0)), all(x > 0 for x in t["b"]), [-t for t in (1, 2)]),
     lambda t: np.stack([a + b for a, b in zip(t["w"], reversed(t["w"]), strict=True)]),
     lambda t: {"layer.0.w": 1, "layer.1.w": 2}[f"layer.{t['step'] % 2:d}.w"],
     lambda t: (shifted(t["b"]), shifted(t["step"], times=3), shifted(by=2, x=1)),
@@ -166,7 +167,7 @@ def test_a_function_from_python_dash_c_compiles():
 def test_a_function_with_no_source_is_refused_with_advice():
     names = {}
     exec("def f(x):\n    return x", names)
-    with pytest.raises(ProgramError, match="no source for f.*expression string"):
+    with pytest.raises(ProgramError, match=r"no source for f.*expression string"):
         compile_program(names["f"])
 
 

@@ -56,7 +56,7 @@ class QuestionMethods(LoftBase):
         return ByPath((each.path, each) for each in found)
 
     def diff(self, ref_a: str | Version, ref_b: str | Version) -> dict[Path, LeafDiff]:
-        """Return the leaves that were added, removed or changed on the way from one to the other."""
+        """Return the leaves that were added, removed or changed from the first to the second."""
         request = pb.DiffRequest(ref_a=ref_text(ref_a), ref_b=ref_text(ref_b))
         responses = self._connection.stub(ProgramServiceStub).Diff(request)
         found = (decode_diff(each) for response in responses for each in response.leaves)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 
 from tensorloft._errors import ProgramError
@@ -11,7 +12,7 @@ from tensorloft._trees.outline import Outline
 from tensorloft._trees.sources import Box
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
-from tensorloft_server.programs.machine.link import Kind, Link
+from tensorloft_server.programs.machine.link import OUTLINES_KEPT, Kind, Link
 from tensorloft_server.trees.drafts import Draft
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.versions import StoredVersion
@@ -39,6 +40,8 @@ class Run:
     ) -> None:
         self._trees = trees
         self._versions = {version.id: version for version in versions.values()}
+        # Held here, so that reading from several large trees in turn parses each only once.
+        self._outline = lru_cache(OUTLINES_KEPT)(trees.outline)
         self._request = request
         version_ids = {ref: version.id for ref, version in versions.items()}
         self._job = {"timeout_s": timeout_s, "version_ids": version_ids}
@@ -86,7 +89,7 @@ class Run:
             if kind == Kind.DATA:
                 yield payload
             elif kind == Kind.OUTLINE:
-                outline = self._trees.outline(self._versions[json.loads(payload)])
+                outline = self._outline(self._versions[json.loads(payload)])
                 link.send(Kind.OUTLINE, outline.manifest.SerializeToString())
             elif kind == Kind.READ:
                 self._serve(link, *json.loads(payload))
@@ -98,7 +101,8 @@ class Run:
         self, link: Link, version_id: int, leaf_number: int, rows: tuple[int, int] | None
     ) -> None:
         version = self._versions[version_id]
-        box = rows and _box_of_rows(self._trees.outline(version), leaf_number, *rows)
+        outline = self._outline(version)
+        box = _box_of_rows(outline, leaf_number, *rows) if rows else None
         self._read.add((version_id, leaf_number))
         for chunk in self._trees.read(version, leaf_number, box):
             link.write(chunk)

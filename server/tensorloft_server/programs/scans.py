@@ -3,6 +3,7 @@
 import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Final, TypeVar
 
 import numpy as np
@@ -53,9 +54,8 @@ class Scans:
             found = {}
             try:
                 for (key, (each, _, tensor)), chunks in zip(unknown.items(), reads, strict=True):
-                    found[key] = summarise(tensor, chunks).encode()
-            except InvalidInput as error:
-                raise located(error, each) from None
+                    with _at(each):
+                        found[key] = summarise(tensor, chunks).encode()
             finally:  # A caller who gives up and asks again does not begin again.
                 cache.remember(self._catalog, found, version)
             known |= found
@@ -110,12 +110,11 @@ class Scans:
         reads_b = self._read_each(b, [m for _, _, m in unknown.values()])
         found = {}
         try:
-            for key, (path, n, m) in unknown.items():  # noqa: B007
+            for key, (path, n, m) in unknown.items():
                 blocks_a = blocks_of(leaves_a[n].tensor, next(reads_a))
                 blocks_b = blocks_of(leaves_b[m].tensor, next(reads_b))
-                found[key] = measure(zip(blocks_a, blocks_b, strict=True)).encode()
-        except InvalidInput as error:
-            raise located(error, path) from None
+                with _at(path):
+                    found[key] = measure(zip(blocks_a, blocks_b, strict=True)).encode()
         finally:
             cache.remember(self._catalog, found, a, b)
         known |= found
@@ -128,6 +127,14 @@ class Scans:
         for chunk in chunks:
             self._check()
             yield chunk
+
+
+@contextmanager
+def _at(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:  # A quantised type that cannot be decoded.
+        raise located(error, path) from None
 
 
 def _batched(items: Iterator[T]) -> Iterable[list[T]]:

@@ -78,7 +78,7 @@ class Programs:
     def run(
         self, caller: Caller, request: RunProgramRequest, wanted: Wanted = _always
     ) -> Generator[bytes | Outcome, None, None]:
-        """Yield the bytes of the result's tensors, unless it is being saved, and then the outcome."""
+        """Yield the bytes of the result's tensors, unless it is saved, and then the outcome."""
         workspace_id = caller.require(Role.EDITOR if request.save_as else Role.VIEWER)
         check, versions = self._checker(wanted), {}
         for ref in refs_in([each.value for each in decode_call(request).arguments]):

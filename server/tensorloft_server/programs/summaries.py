@@ -33,7 +33,7 @@ class Summary:
     std: float = math.nan
     norm: float = 0.0
     bin_exponent: int = _LEAST_EXPONENT
-    """Bins are 2 to this power wide and start at multiples of that, so wider ones hold them whole."""
+    """Bins are 2 to this power wide and start at multiples of that, so that they nest."""
     first_bin: int = 0
     bins: Values = field(default_factory=lambda: np.zeros(0, np.int64))
 
@@ -49,7 +49,7 @@ class Summary:
         return cls(*numbers)
 
     def histogram(self, buckets: int) -> tuple[Values, Values]:
-        """Return even edges from the least value to the greatest, and about how many lie between."""
+        """Return even edges from the least value to the greatest, and the counts between them."""
         if not self.count:
             return np.zeros(0), np.zeros(0)
         if self.min == self.max:

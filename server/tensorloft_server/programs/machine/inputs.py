@@ -14,7 +14,7 @@ from tensorloft._trees.outline import Outline
 from tensorloft.programs._values import Ref
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.programs.machine.lazy import Array, Lazy, Shelf
-from tensorloft_server.programs.machine.link import Kind, Link
+from tensorloft_server.programs.machine.link import OUTLINES_KEPT, Kind, Link
 
 
 class StoredTensor:
@@ -48,8 +48,7 @@ class Inputs:
         self._link = link
         self._version_ids = version_ids
         self._shelf = Shelf(memory_bytes)
-        # A batch may name thousands of versions, of which a group needs only its own.
-        self.outline: Callable[[Ref], Outline] = lru_cache(maxsize=64)(self._fetch_outline)
+        self.outline: Callable[[Ref], Outline] = lru_cache(OUTLINES_KEPT)(self._fetch_outline)
 
     def tree(self, ref: Ref) -> Any:
         outline = self.outline(ref)

@@ -6,6 +6,9 @@ import struct
 from collections.abc import Callable
 from typing import Final
 
+OUTLINES_KEPT: Final = 64
+"""By each end. A batch may name thousands of versions, of which a group needs only its own."""
+
 _HEADER: Final = struct.Struct("<BQ")
 
 
