@@ -176,7 +176,7 @@ def test_shards_cut_another_way_make_no_difference(loft):
         for rank in range(2)
     ]
     with ThreadPoolExecutor(2) as pool:
-        ranks = {"rank_count": 2, "save_id": "both"}
+        ranks = {"world_size": 2, "save_id": "both"}
         list(pool.map(lambda save: loft.save("m", save[0], rank=save[1], **ranks), saves))
     assert loft.diff("m@1", "m@2") == {}
     assert figures(loft.stats("m@2")[()]) == numpy_figures(whole)

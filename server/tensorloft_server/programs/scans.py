@@ -121,7 +121,7 @@ class Scans:
         return {n: Distance.decode(known[key]) for key, (_, n, _) in zip(keys, pairs, strict=True)}
 
     def _read_each(self, version: StoredVersion, numbers: Sequence[int]) -> Iterator[Chunks]:
-        return (self._checked(self._trees.read(version, number)) for number in numbers)
+        return map(self._checked, self._trees.read_each(version, numbers) if numbers else ())
 
     def _checked(self, chunks: Chunks) -> Chunks:
         for chunk in chunks:
