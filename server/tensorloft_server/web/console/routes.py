@@ -5,12 +5,29 @@ from typing import Final
 
 from aiohttp import web
 
+from tensorloft._errors import Unauthenticated
 from tensorloft_server.domains import Domains
-from tensorloft_server.web.console import login
+from tensorloft_server.web import auth
+from tensorloft_server.web.console import account, boards, experiments, login, trees
+from tensorloft_server.web.console.visits import Visit, view
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 
 
 def install(app: web.Application, domains: Domains) -> None:
     app.router.add_static("/static", _STATIC)
-    app.add_routes(login.routes)
+    app.router.add_get("/", _front_door)
+    for part in login, account, boards, experiments, trees:
+        app.add_routes(part.routes)
+
+
+async def _front_door(request: web.Request) -> web.StreamResponse:
+    try:
+        return await _home(request)
+    except Unauthenticated:  # Even a client that is no browser is shown where to go.
+        return auth.redirect(request, "/login")
+
+
+@view
+def _home(visit: Visit) -> web.Response:
+    return visit.redirect("boards" if visit.workspaces else "/account")
