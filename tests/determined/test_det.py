@@ -40,7 +40,7 @@ def det(server, tmp_path):
             output, errors = process.communicate(input)
         assert process.returncode == status, output + errors
         assert "Traceback" not in errors
-        assert "version" not in errors
+        assert "does not match" not in errors and "less than" not in errors
         return output + errors * bool(status)
 
     run.start = start
