@@ -50,7 +50,7 @@ class Team:
             self.upload_id = trees.PlanSave(trees_pb2.PlanSaveRequest()).upload_id
             plan = list(trees.PlanLoad(trees_pb2.PlanLoadRequest(ref=self.ref)))
         self.manifest = b"".join(part.manifest for part in plan)
-        self.blob = next(blob for part in plan for blob in part.pieces.blobs)
+        self.blob = next(blob for part in plan for blob in part.pieces.new_blobs)
 
     def shows_in(self, data):
         return self.name.encode() in data or self.board_id.encode() in data
@@ -64,7 +64,8 @@ class Team:
             admin.scalars(self.name, self.name, self.name).steps.tolist(),
             [(each.ref, each.trial_id) for each in admin.trees() + admin.versions(self.tree)],
             [(each.id, each.exit_status) for each in admin.boards.list()],
-            [line.text for line in admin.boards.logs(self.board_id) if "-" in line.text],
+            admin.boards.shares(self.board_id),
+            [line for line in admin.boards.logs(self.board_id) if "priority" in line.text],
             admin.access.members(),
             admin.access.tokens(self.editor_name),
         )

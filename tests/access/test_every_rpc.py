@@ -52,7 +52,7 @@ def commit(t):
 
 
 def program(t):
-    inputs = [{"name": "a", "value": {"stored": {"ref": t.ref}}}]
+    inputs = [{"name": "a", "value": {"ref": t.ref}}]
     return {"program": encode_program(compile_program("a", ["a"])), "inputs": inputs}
 
 

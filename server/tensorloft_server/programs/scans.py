@@ -84,16 +84,18 @@ class Scans:
             distances = self._distances(a, b, comparable)
             for path, n, m in batch:
                 if m is None:
-                    yield LeafDiff(path, "removed", _describe(leaves_a[n]), "")
+                    yield LeafDiff(path, "removed", describe_leaf(leaves_a[n]), "")
                     continue
                 before, after = leaves_a[n], leaves_b[m]
                 distance = distances.get(n) or _between_numbers(before, after)
                 if n in distances and distances[n].same_bits and _same_dtype(before, after):
                     continue
                 figures = distance[:-1] if distance else ()
-                yield LeafDiff(path, "changed", _describe(before), _describe(after), *figures)
+                yield LeafDiff(
+                    path, "changed", describe_leaf(before), describe_leaf(after), *figures
+                )
         for path, number in unmatched.items():
-            yield LeafDiff(path, "added", "", _describe(leaves_b[number]))
+            yield LeafDiff(path, "added", "", describe_leaf(leaves_b[number]))
 
     def _distances(
         self, a: StoredVersion, b: StoredVersion, pairs: Sequence[tuple[Path, int, int]]
@@ -162,7 +164,7 @@ def _between_numbers(a: Leaf, b: Leaf) -> Distance | None:
     return measure([(np.array([decode_literal(a.literal)]), np.array([decode_literal(b.literal)]))])
 
 
-def _describe(leaf: Leaf) -> str:
+def describe_leaf(leaf: Leaf) -> str:
     if leaf.HasField("tensor"):
         return f"{leaf.tensor.dtype}{leaf.tensor.shape[:]}"
     if leaf.HasField("callback"):
