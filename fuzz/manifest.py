@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import jax.tree_util
 import numpy as np
 from google.protobuf.message import DecodeError
-from tensorloft._trees.pieces import checked_pieces
 
 from tensorloft import InvalidInput
 from tensorloft._formats.export import Export
@@ -19,6 +18,7 @@ from tensorloft._tensors.memory import Bytes, aligned_empty
 from tensorloft._trees.decode import decode_tree
 from tensorloft._trees.encode import encode_tree
 from tensorloft._trees.outline import Outline
+from tensorloft._trees.pieces import checked_pieces
 from tensorloft._trees.sources import Wanted
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Manifest
 

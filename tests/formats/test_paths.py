@@ -56,12 +56,9 @@ def test_a_folder_stands_for_its_model(tmp_path, names):
 
 
 def test_logs_are_not_taken_for_a_checkpoint(tmp_path):
-    (events := tmp_path / "events.out.tfevents.1.host").write_bytes(
-        b"\x18" + bytes(7) + b"\xa3\x7f"
-    )
+    (events := tmp_path / "events.out.tfevents.1.host").write_bytes(b"\x18" + bytes(7) + b"{\x7f")
     (config := tmp_path / "config.json").write_text("{}")
-    assert not any(map(is_checkpoint, (tmp_path, events, tmp_path / "absent")))
-    assert not is_checkpoint(config)
+    assert not any(map(is_checkpoint, (tmp_path, events, config, tmp_path / "absent")))
 
 
 @pytest.mark.parametrize(

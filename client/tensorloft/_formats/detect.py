@@ -111,7 +111,10 @@ def is_checkpoint(path: PathName) -> bool:
         local = as_local_path(path)
         if os.path.isdir(local):
             return bool(_weights_files(local))
-        return bool(_suffix(local) or format_of(SourceFile.at(local)))
+        if _suffix(local) or local.name.lower().endswith(_PICKLE_SUFFIXES):
+            return True
+        # An event file also starts with a 64-bit length, and its checksum may start with "{".
+        return "tfevents" not in local.name and format_of(SourceFile.at(local)) != "index"
     except TensorloftError:
         return False
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorloft._trees.methods import TreeMethods
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.versions import Version
 
 if TYPE_CHECKING:
     from tensorloft._formats.table import TensorTable
-    from tensorloft._trees.versions import Version
 
 
 class FileMethods(TreeMethods):
@@ -21,7 +22,7 @@ class FileMethods(TreeMethods):
         step: int | None = None,
         metadata: Mapping[str, Any] | None = None,
         progress: Callable[[int, int], None] | None = None,
-    ) -> "Version":
+    ) -> Version:
         """Store a weights file as a new version of the tree `name`, with the file's own metadata.
 
         safetensors, GGUF and `.npz` become a flat dict, `.npy` one array, and a PyTorch file the
@@ -42,7 +43,7 @@ class FileMethods(TreeMethods):
                 name, encoded, step=step, metadata=metadata, progress=progress
             )
 
-    def _import_once(self, path: str | os.PathLike[str], name: str) -> "Version":
+    def _import_once(self, path: str | os.PathLike[str], name: str) -> Version:
         """Push, unless some version of `name` already holds just this."""
         from tensorloft._formats.readers import read_weights
 
@@ -51,7 +52,7 @@ class FileMethods(TreeMethods):
 
     def pull(
         self,
-        ref: "str | Version",
+        ref: str | Version,
         file: str | os.PathLike[str],
         *,
         path: object = (),
@@ -78,7 +79,6 @@ class FileMethods(TreeMethods):
         """
         from tensorloft._formats.export import Export
         from tensorloft._formats.writers import write_weights
-        from tensorloft._trees.outline import Outline
 
         opened = self._open(ref)
         manifest, numbers = opened.outline.subtree(path)
@@ -92,13 +92,13 @@ class FileMethods(TreeMethods):
         )
         return write_weights(export, file, shard_bytes)
 
-    def table(self, ref: "str | Version") -> "TensorTable":
+    def table(self, ref: str | Version) -> "TensorTable":
         """Return the names, dims and types of a version's tensors, without moving their data."""
         from tensorloft._formats.table import table_of
 
         return table_of(self._open(ref).outline)
 
-    def file_metadata(self, ref: "str | Version") -> Mapping[str, Any]:
+    def file_metadata(self, ref: str | Version) -> Mapping[str, Any]:
         """Return the metadata of the safetensors or GGUF file that a version was pushed from."""
         from tensorloft._formats.export import origin_metadata
 

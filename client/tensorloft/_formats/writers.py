@@ -13,6 +13,7 @@ from tensorloft._formats.export import Export
 from tensorloft._formats.staging import Staging, staged
 from tensorloft._formats.table import TensorRow
 from tensorloft._tensors.dtypes import DType, dtype_named
+from tensorloft._trees.versions import whole_number
 
 _Parts = Sequence[Sequence[TensorRow]]
 
@@ -34,8 +35,8 @@ _INDEX: Final = ".index.json"
 def write_weights(export: Export, file: PathName, shard_bytes: int | None = None) -> list[Path]:
     """Write the format that the name of `file` asks for, and return the files written."""
     target = as_local_path(file)
-    if shard_bytes is not None and (not isinstance(shard_bytes, int) or shard_bytes < 1):
-        raise InvalidInput(f"shard_bytes must be a positive whole number, not {shard_bytes!r:.80}")
+    if shard_bytes is not None:
+        shard_bytes = whole_number(shard_bytes, "the size of a shard", range(1, 2**63))
     if is_folder := _names_folder(file, target):
         target /= "model.gguf" if export.origin.format == "gguf" else "model.safetensors"
     has_index = target.name.lower().endswith(f".safetensors{_INDEX}")
