@@ -53,14 +53,14 @@ def test_runs_of_several_experiments_have_distinct_names(server, loft):
 
 
 def test_odd_names_and_values_come_through(server, loft):
-    run, tags = "é 100% <b>&+?#", ["a,b", "timing(s)/gen", "mean@1", "a/../b", "%2F", "损失" * 600]
+    run, tags = "é 100% <b>&+?#", ["a,b", "timing(s)/gen", "mean@1", "a/../b", "%2F", "损失" * 680]
     with loft.trial("odd", run) as trial:
         for step, value in enumerate([1.0, math.nan, math.inf]):
             trial.log(dict.fromkeys(tags, value), step=step)
     board = loft.boards.launch(trial_ids=[trial.id])
 
     assert set(visit(server, board, "data/plugin/scalars/tags").json()[run]) == set(tags)
-    for tag in tags[:-1]:
+    for tag in tags:
         assert curve(server, board, run, tag) == [1.0, "NaN", "Infinity"]
 
 

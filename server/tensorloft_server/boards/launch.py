@@ -22,6 +22,9 @@ from tensorloft_server.storage.schema import now_us
 DEFAULT_PRIORITY: Final = 42
 YEAR_S: Final = 365 * 86400
 _DESCRIPTION_CHARACTERS: Final = 100
+_BY_REQUEST: Final = RECORDS.where(
+    boards.c.user_id == sa.bindparam("user_id"), boards.c.request_id == sa.bindparam("request_id")
+)
 # TensorBoard's other flags choose files and ports, or tune a loader that is not used here.
 _ARGUMENT_VALUES: Final = {
     "--samples_per_plugin": (
@@ -113,7 +116,7 @@ class Launcher:
             sa.select(sa.func.count()).where(
                 boards.c.pool.in_(pools),
                 boards.c.state.in_(LIVE_STATES),
-                boards.c.user_id == board.user_id,
+                boards.c.user_id + 0 == board.user_id,  # Not by the index of all their records.
             )
         )
         if (live or 0) >= most:
@@ -166,8 +169,8 @@ def check_priority(priority: int) -> int:
 
 def launched_before(change: Change, board: Board, request_id: str | None) -> Board | None:
     """Return the board that an earlier try of this request made."""
-    query = RECORDS.where(boards.c.user_id == board.user_id, boards.c.request_id == request_id)
-    row = change.connection.execute(query).first() if request_id else None
+    key = {"user_id": board.user_id, "request_id": request_id}
+    row = change.connection.execute(_BY_REQUEST, key).first() if request_id else None
     earlier = decode(row) if row else None
     if earlier and Launch.like(earlier) != Launch.like(board):
         raise InvalidInput(f"request id {request_id!r} has launched another board; use a new one")
@@ -175,7 +178,7 @@ def launched_before(change: Change, board: Board, request_id: str | None) -> Boa
 
 
 def insert(change: Change, board: Board, touched: Collection[int], request_id: str | None) -> None:
-    row = {name: getattr(board, name, None) for name in boards.c.keys()}  # noqa: SIM118
+    row = {name: value for name, value in vars(board).items() if name in boards.c}
     for name in "experiment_ids", "trial_ids", "arguments":
         row[f"{name}_json"] = json.dumps(getattr(board, name))
     change.connection.execute(boards.insert(), {**row, "request_id": request_id})

@@ -22,6 +22,7 @@ from tensorloft_server.storage.schema import now_us
 
 RECORDS: Final = sa.select(boards, users.c.name.label("username"), users.c.display_name).join(users)
 _BY_ID: Final = RECORDS.where(boards.c.id == sa.bindparam("id"))
+_UPDATE: Final = boards.update().where(boards.c.id == sa.bindparam("board_id"))
 _UUID: Final = re.compile(r"[0-9a-f-]{36}")
 _POLL_S: Final = 0.25
 """How soon a change made by another replica is noticed."""
@@ -96,7 +97,7 @@ class Change:
         return board if same else None
 
     def update(self, board: Board, **values: Any) -> Board:
-        self.connection.execute(boards.update().where(boards.c.id == board.id), values)
+        self.connection.execute(_UPDATE, {"board_id": board.id, **values})
         return replace(board, **values)
 
     def advance(

@@ -5,7 +5,6 @@ anywhere. One replica at a time holds a board's lease; any replica takes one tha
 """
 
 import logging
-import math
 import time
 import uuid
 from collections import defaultdict
@@ -63,7 +62,7 @@ class Reconciler:
         interval_s = min(_TURN_S, runtime.settings.board_lease_s / 5)
         self._turns = Periodic(f"the {pool.name} pool", interval_s, self._turn)
         self._waits: defaultdict[str, _Wait] = defaultdict(_Wait)
-        self._swept_at = -math.inf
+        self._next_sweep = 0.0
 
     def start(self) -> None:
         self._turns.start()
@@ -78,10 +77,11 @@ class Reconciler:
 
     def _turn(self) -> None:
         present = self._present()
-        self._renew([board for board in present if board.replica_id == self._replica_id])
-        if not (self._claim(present) or self._sweep_is_due(present)):
+        ours = self._held(present)
+        self._renew(ours)
+        if not (self._claim(present) or ours or time.monotonic() > self._next_sweep):
             return
-        self._swept_at = time.monotonic()
+        self._next_sweep = time.monotonic() + (0 if ours else _SWEEP_S)
         try:
             workers = self.pool.observe()
         except TensorloftError as error:
@@ -92,27 +92,23 @@ class Reconciler:
         present = self._present()
         for orphan in workers.keys() - {board.worker_id for board in present}:
             self.pool.stop(orphan)
-        held = {board.id: board for board in present if board.replica_id == self._replica_id}
-        for board_id in self._waits.keys() - held.keys():
+        ours = self._held(present)
+        for board_id in self._waits.keys() - {board.id for board in ours}:
             del self._waits[board_id]
-        for board in held.values():
+        for board in ours:
             self._drive(board, workers)
 
     def _tell_of_outage(self, cause: str) -> None:
-        for board in self._present():
-            if board.replica_id == self._replica_id and board.state is not State.RUNNING:
+        for board in self._held(self._present()):
+            if board.state is not State.RUNNING:
                 self._keep_waiting(board, cause)
 
     def _present(self) -> list[Board]:
         unfinished = boards.c.state.in_([State.QUEUED, *_PLACED])
         return self._ledger.where(boards.c.pool == self.pool.name, unfinished)
 
-    def _sweep_is_due(self, present: Sequence[Board]) -> bool:
-        return (
-            self.pool.local  # Asking costs nothing.
-            or any(board.replica_id == self._replica_id for board in present)
-            or time.monotonic() - self._swept_at > _SWEEP_S
-        )
+    def _held(self, present: Sequence[Board]) -> list[Board]:
+        return [board for board in present if board.replica_id == self._replica_id]
 
     def _renew(self, held: Sequence[Board]) -> None:
         if any(board.lease_until_us - now_us() < self._lease_us * 2 / 3 for board in held):
@@ -128,9 +124,11 @@ class Reconciler:
             for board in present
             if board.replica_id != self._replica_id and board.lease_until_us < now_us()
         ]
+        if not free:
+            return False
         free.sort(key=lambda board: (board.state is State.QUEUED, board.priority, board.started_us))
         with self._ledger.read() as connection:
-            full = bool(free) and self._is_full(connection)
+            full = self._is_full(connection)
         taken = False
         for seen in free:
             if full and seen.state is State.QUEUED:

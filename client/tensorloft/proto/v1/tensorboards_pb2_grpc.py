@@ -124,7 +124,7 @@ class TensorboardServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListTensorboards(self, request, context):
-        """Returns one page of records. The time taken does not grow with the number of records.
+        """Returns one page of records. Every filter is indexed in every order, so old records cost little.
 
         PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
         """

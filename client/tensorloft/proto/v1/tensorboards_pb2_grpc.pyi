@@ -49,7 +49,7 @@ class TensorboardServiceStub:
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsRequest,
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse,
     ]
-    """Returns one page of records. The time taken does not grow with the number of records.
+    """Returns one page of records. Every filter is indexed in every order, so old records cost little.
 
     PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
     """
@@ -164,7 +164,7 @@ class TensorboardServiceAsyncStub:
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsRequest,
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse,
     ]
-    """Returns one page of records. The time taken does not grow with the number of records.
+    """Returns one page of records. Every filter is indexed in every order, so old records cost little.
 
     PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
     """
@@ -285,7 +285,7 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse]]:
-        """Returns one page of records. The time taken does not grow with the number of records.
+        """Returns one page of records. Every filter is indexed in every order, so old records cost little.
 
         PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
         """

@@ -29,6 +29,7 @@ from tensorboard.plugins.pr_curve.pr_curves_plugin import PrCurvesPlugin
 from tensorboard.plugins.scalar.scalars_plugin import ScalarsPlugin
 from tensorboard.plugins.text.text_plugin import TextPlugin
 
+from tensorloft_server.boards.worker import fast_json
 from tensorloft_server.boards.worker.contract import Ticket
 
 ticket: Final[ContextVar[Ticket]] = ContextVar("ticket")
@@ -61,6 +62,7 @@ _CHANNEL_OPTIONS: Final = (
 
 
 def build(arguments: Sequence[str], roots_pem: str) -> WSGIApplication:
+    fast_json.install()
     core = CorePluginLoader()
     parser = argparse.ArgumentParser()
     core.define_flags(parser)
