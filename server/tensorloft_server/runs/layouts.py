@@ -69,9 +69,9 @@ def split(table: Table) -> Iterator[tuple[int, bytes, Repeats | None]]:
         if alike.all():
             yield from _families(offsets, rows, layout)
             return
-        yield from _families(offsets[alike], rows[alike], layout)
-        misses += 4 * np.count_nonzero(alike) < len(rows)
-        offsets, rows = offsets[~alike], rows[~alike]
+        yield from _families(offsets[alike], rows.compress(alike, axis=0), layout)
+        misses += 4 * int(np.count_nonzero(alike)) < len(rows)
+        offsets, rows = offsets[~alike], rows.compress(~alike, axis=0)
     for offset, row in zip(offsets.tolist(), rows, strict=True):
         yield offset, row.tobytes(), None
 
@@ -99,7 +99,7 @@ def _families(
         steps |= (rows[:, column] & 0x7F).astype(np.int64) << 7 * place
     wall_times = rows[:, layout.wall_time].view("<f8")[:, 0]
     numbers = [rows[:, span].view(f"<f{span.stop - span.start}")[:, 0] for span in layout.numbers]
-    letters = np.ascontiguousarray(np.hstack([rows[:, span] for span in layout.tags]).T)
+    letters = np.ascontiguousarray(np.vstack([rows[:, span].T for span in layout.tags]))
     letters = letters[(letters != letters[:, :1]).any(axis=1)]
     order = np.lexsort(letters) if len(letters) else np.arange(len(rows))
     letters = letters[:, order]

@@ -12,7 +12,6 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 from google_crc32c import value as crc32c
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tensorloft._limits import EVENT_RECORD_BYTES, MIB
@@ -149,14 +148,17 @@ def _at_every_byte(data: bytes, dtype: str) -> NDArray[Any]:
 
 
 def _short_records(data: bytes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Return the offset and length of all that looks like a whole short record, even in another."""
+    """Return the offset and length of what looks like a whole short record, even inside another.
+
+    It need not find them all, and so passes over lengths that are a multiple of 256.
+    """
     found = [np.empty(0, np.intp)]
     every = np.frombuffer(data, np.uint8)
     # Only a long record makes a stretch longer than this, and that record comes first.
     for start in range(max(0, len(data) - _SCANNED_BYTES), len(data) - _FRAME_BYTES, MIB // 4):
         zero = every[start : start + MIB // 4 + 8] == 0
         pair = zero[:-1] & zero[1:]
-        shaped = pair[2:-5] & pair[4:-3] & pair[6:-1] & ~pair[:-7]
+        shaped = pair[2:-5] & pair[4:-3] & pair[6:-1] & ~zero[:-8]
         found.append(np.flatnonzero(shaped) + start)
     starts = np.concatenate(found)
     lengths = _at_every_byte(data, "<u2")[starts].astype(np.intp)
@@ -170,13 +172,12 @@ def _by_length(data: bytes, starts: NDArray[np.intp], lengths: NDArray[np.intp])
     """Group records by length. Each row is a copy of a payload and its checksum."""
     if not len(starts):
         return []
-    every = np.frombuffer(data, np.uint8)
     order = np.argsort(lengths.astype(np.uint16), kind="stable")
     groups = []
     for members in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
         offsets = starts[members]
-        windows = sliding_window_view(every, int(lengths[members[0]]) + 4)
-        groups.append(Table(offsets, windows[offsets + HEADER_BYTES]))
+        rows = _at_every_byte(data, f"V{lengths[members[0]] + 4}")[offsets + HEADER_BYTES]
+        groups.append(Table(offsets, rows.view(np.uint8).reshape(len(rows), -1)))
     return groups
 
 
@@ -191,4 +192,5 @@ def _sound(rows: NDArray[np.uint8]) -> NDArray[np.bool_]:
     blank += crc32c(blank).to_bytes(4, "little")
     if len(rows) >= _LEAST_IN_BULK and crc32c(rows.tobytes()) == crc32c(blank * len(rows)):
         return np.ones(len(rows), bool)
-    return np.array([crc32c(row.tobytes()) for row in rows]) == crc32c(blank)
+    residue = crc32c(blank)
+    return np.array([crc32c(row.tobytes()) == residue for row in rows])
