@@ -24,6 +24,7 @@ from tensorloft._errors import (
 )
 from tensorloft._settings import Settings
 from tensorloft_server import logs, metrics, tls
+from tensorloft_server.boards.worker.contract import LONGEST_LINE_BYTES
 from tensorloft_server.domains import Domains
 from tensorloft_server.runtime import join_address
 from tensorloft_server.web import auth, blobs, operations, proxy
@@ -130,6 +131,7 @@ class WebListener:
                 build_app(domains),
                 access_log=None,
                 handler_cancellation=True,
+                max_line_size=LONGEST_LINE_BYTES,
                 shutdown_timeout=domains.runtime.settings.grace_s,
             )
             await self._runner.setup()

@@ -12,6 +12,7 @@ TICKET_HEADER: Final = "Tensorloft-Ticket"
 REFUSED_STATUS: Final = 401
 """The answer to a request without the secret. TensorBoard itself never gives it."""
 LONGEST_LINE_BYTES: Final = 64 << 10
+"""Room in a URL for the longest tag, percent-encoded."""
 READY_LINE: Final = "TensorBoard is ready on port "
 """Printed, with the port, once the worker answers. It does not listen before that."""
 
