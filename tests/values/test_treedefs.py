@@ -13,6 +13,8 @@ from tensorloft._trees.paths import as_path, decode_path, encode_path, format_pa
 from tensorloft._trees.treedefs import DICT, LEAF, LIST, NONE, TUPLE
 from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, PathKey, Tensor
+from tensorloft.proto.v1.trees_pb2 import CommitSaveRequest
+from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 from tests.values.trees import Encoded, Point, exactly, jax_writable_trees, keys, round_trip, trees
 
 
@@ -33,6 +35,14 @@ def manifest_of(nodes, strings=(), annotations=()):
         treedef.nodes.add(type=node_type, arity=arity, dict_keys={"str_id": ids} if ids else None)
     leaves = [Leaf(literal={"integer": 0}) for node in nodes if node[0] == LEAF]
     return Manifest(treedef=treedef, leaves=leaves, annotations=annotations)
+
+
+def commit(loft, manifest):
+    """Send a manifest as a stock stub would, past the library's own checks."""
+    data = manifest.SerializeToString()
+    header = {"version": {"name": "tree"}, "manifest_size_bytes": len(data)}
+    requests = [CommitSaveRequest(header=header), CommitSaveRequest(manifest=data)]
+    loft._connection.stub(TreeServiceStub).CommitSave(iter(requests))
 
 
 @settings(max_examples=200)
@@ -106,13 +116,16 @@ MALFORMED_TREEDEFS = {
 
 
 @pytest.mark.parametrize("case", MALFORMED_TREEDEFS)
-def test_a_malformed_treedef_is_refused_with_its_cause(case):
+def test_a_malformed_treedef_is_refused_with_its_cause_by_client_and_server(loft, case):
     nodes, strings, cause = MALFORMED_TREEDEFS[case]
     stored = Encoded(None)
     stored.manifest = manifest_of(nodes, strings)
 
     with pytest.raises(InvalidInput, match=cause):
         stored.load()
+    with pytest.raises(InvalidInput, match=cause):
+        commit(loft, stored.manifest)
+    assert not loft.trees()
 
 
 def texts(*names):
@@ -192,11 +205,13 @@ def test_any_treedef_that_is_accepted_means_the_same_to_jax(nodes):
     assert read_by_jax(manifest.treedef).unflatten(numbers) == build_tree(outline, numbers)
 
 
-def test_a_treedef_written_another_way_has_jaxs_own_form():
+def test_a_treedef_written_another_way_is_served_in_jaxs_own_form(loft):
     manifest = manifest_of([(DICT, 0), A_LEAF, (DICT, 2, 2, 0)], ["b", "unused", "a"])
     manifest.treedef.nodes[0].dict_keys.SetInParent()
 
-    canonical = Outline(manifest).canonical_treedef().SerializeToString()
+    commit(loft, manifest)
+
+    canonical = loft.treedef("tree").SerializeToString()
 
     assert canonical == jax.tree.structure({"a": {}, "b": 0}).serialize_using_proto()
 
@@ -237,10 +252,10 @@ def test_more_than_a_million_nodes_are_refused_on_both_sides():
 
 
 @pytest.mark.soak
-def test_a_million_nodes_at_depth_200_make_the_round_trip():
+def test_a_million_nodes_at_depth_200_make_the_round_trip(loft):
     tree = nested(199, list(range(1_000_000 - 200)))
 
-    assert round_trip(tree) == tree
+    assert loft.load(loft.save("deep", tree)) == tree
 
 
 def test_a_missing_path_says_what_is_there():

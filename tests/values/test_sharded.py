@@ -1,0 +1,39 @@
+"""Arrays that frameworks spread over devices and processes."""
+
+import socket
+
+import numpy as np
+
+from tests.support import needs
+
+
+def test_jax_arrays_are_saved_by_shard_and_read_by_the_boxes_that_a_sharding_needs(run_job):
+    eight_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=8"}
+
+    (found,) = run_job("jax_shardings", [], env=eight_devices)
+
+    assert found["pieces"] == [[[0, 0], [4, 12]], [[4, 0], [4, 12]]]
+    assert found["read"] == [[[0, column], [8, 3]] for column in (0, 3, 6, 9)]
+    assert "cannot divide a tensor of shape (8, 12)" in found["refusal"]
+
+
+def test_two_jax_processes_save_their_rows_and_read_their_columns(run_job):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    two_devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+
+    held = run_job("jax_ranks", [0, address], [1, address], env=two_devices)
+
+    halves = np.hsplit(np.arange(32).reshape(4, 8), 2)
+    assert held == [[half.tolist()] * 2 for half in halves]
+
+
+def test_two_torch_processes_save_dtensors_and_an_fsdp_model(run_job, loft, tmp_path):
+    needs.module("torch")
+    meeting = tmp_path / "meeting"
+
+    outputs = run_job("torch_ranks", [0, meeting], [1, meeting], env={"GLOO_SOCKET_IFNAME": "lo"})
+
+    assert all(saved == restored for saved, restored in outputs)
+    whole = [array.tolist() for array in loft.load("spread", path="cuts")]
+    assert whole == [np.arange(15).reshape(5, 3).tolist(), [[1]]] * 3
