@@ -24,6 +24,7 @@ def run_job(server, workspace, tmp_path):
     """
     settings = {
         "JAX_PLATFORMS": "cpu",
+        "no_proxy": "127.0.0.1",
         "TENSORLOFT_ADDRESS": server.address,
         "TENSORLOFT_TOKEN": server.token,
         "TENSORLOFT_WORKSPACE": workspace,
