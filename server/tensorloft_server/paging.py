@@ -8,6 +8,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from tensorloft._errors import InvalidInput
+from tensorloft_server.storage.catalog import AnyRow
 
 _DEFAULT_PAGE: Final = 100
 _LARGEST_PAGE: Final = 1000
@@ -39,7 +40,7 @@ def after_key(token: str, *kinds: type[int] | type[str]) -> tuple[Any, ...] | No
 
 def page_by_id(
     connection: sa.Connection, query: sa.Select[Any], key: sa.Column[int], size: int, token: str
-) -> tuple[Sequence[sa.Row[Any]], str]:
+) -> tuple[Sequence[AnyRow], str]:
     """Return one page of `query` in the order of `key`, and the next page's token or ""."""
     most = page_size(size)
     if after := after_key(token, int):

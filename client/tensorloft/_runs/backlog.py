@@ -39,7 +39,8 @@ class Backlog:
     def batches(self) -> list[Batch]:
         """Return at least one batch. The requests do not yet say whose they are."""
         cut = [Batch(pb.LogRequest(hparams=encode_hparams(self.hparams)), len(self.hparams))]
-        for part in *self._columns(), *self.media:
+        parts: list[pb.ScalarPoints | pb.MediaPoint] = [*self._columns(), *self.media]
+        for part in parts:
             if cut[-1].size_bytes >= BATCH_BYTES:
                 cut.append(Batch(pb.LogRequest()))
             if isinstance(part, pb.ScalarPoints):

@@ -12,7 +12,7 @@ from tensorloft._errors import NotFound
 from tensorloft_server.runs.batch import Batch, NewPoints, latest, tag_digest
 from tensorloft_server.runs.columns import Columns, checksum, joined, pack, unpack
 from tensorloft_server.runs.tables import chunks, items, series, trials, writers
-from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.catalog import AnyRow, batches
 from tensorloft_server.storage.schema import now_us
 
 # Small appends are stored as they come and merged every so often, so each point is rewritten a
@@ -49,14 +49,14 @@ _OPEN_CHUNKS: Final = sa.select(*chunks.c["id", "series_id", "checksum", "data"]
 
 def find_writer(
     connection: sa.Connection, trial_id: int, is_file: bool, name: str, generation: int
-) -> sa.Row[Any] | None:
+) -> AnyRow | None:
     key = {"trial_id": trial_id, "is_file": is_file, "name": name, "generation": generation}
     return connection.execute(_FIND_WRITER, key).first()
 
 
 def take_writer(
     connection: sa.Connection, trial_id: int, is_file: bool, name: str, generation: int = 0
-) -> sa.Row[Any]:
+) -> AnyRow:
     """Return the writer's row, made if new, with its trial locked until the transaction ends."""
     if not connection.execute(_TOUCH_TRIAL, {"row": trial_id, "updated_us": now_us()}).rowcount:
         raise NotFound(f"trial {trial_id} was deleted; open it again to start it afresh")
@@ -67,7 +67,7 @@ def take_writer(
     return connection.execute(writers.insert().returning(writers), key | blank).one()
 
 
-def append(connection: sa.Connection, writer: sa.Row[Any], batch: Batch, **progress: Any) -> None:
+def append(connection: sa.Connection, writer: AnyRow, batch: Batch, **progress: Any) -> None:
     """Store `batch`, and set the columns in `progress` on the writer from `take_writer`."""
     added, counters, new_items = {}, [], []
     rows = _series_rows(connection, writer.trial_id, batch.series)
@@ -102,10 +102,10 @@ def append(connection: sa.Connection, writer: sa.Row[Any], batch: Batch, **progr
 
 def _series_rows(
     connection: sa.Connection, trial_id: int, wanted: Sequence[NewPoints]
-) -> list[sa.Row[Any]]:
+) -> list[AnyRow]:
     keys = [(tag_digest(new.key.tag), int(new.key.kind), new.key.plugin) for new in wanted]
 
-    def find() -> dict[tuple[Any, ...], sa.Row[Any]]:
+    def find() -> dict[tuple[Any, ...], AnyRow]:
         return {
             row[:3]: row
             for part in batches([key[0] for key in keys])

@@ -1,7 +1,7 @@
 """Looking for damage in stored series."""
 
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Final
 
 import sqlalchemy as sa
 
@@ -10,7 +10,7 @@ from tensorloft_server.runs.columns import checksum, unpack
 from tensorloft_server.runs.curves import describe
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import chunks, items, series
-from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.catalog import AnyRow, Catalog
 
 _SERIES_A_SNAPSHOT: Final = 200
 
@@ -42,7 +42,7 @@ def find_damage(catalog: Catalog, deep: bool) -> Iterator[str]:
         after = rows[-1].id
 
 
-def _miscount(row: sa.Row[Any]) -> str:
+def _miscount(row: AnyRow) -> str:
     is_tensor = row.kind == SeriesKind.TENSOR
     found = min(row.in_chunks, row.item_count) if is_tensor else row.in_chunks
     return "" if found == row.point_count else f"has {found} of its {row.point_count} points"

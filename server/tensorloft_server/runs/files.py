@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Final
 
 import sqlalchemy as sa
 
@@ -19,7 +19,7 @@ from tensorloft_server.runs.names import experiment_by_id, trial_by_id
 from tensorloft_server.runs.records import Damage, Records, read_records
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials, writers
-from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.catalog import AnyRow, Catalog
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ def _rest(data: bytes, end_offset: int, file: EventFile) -> bytes:
     return data[len(data) - max(0, end_offset - file.stored_bytes) :]
 
 
-def _file(row: sa.Row[Any]) -> EventFile:
+def _file(row: AnyRow) -> EventFile:
     return EventFile(
         row.trial_id,
         row.name,

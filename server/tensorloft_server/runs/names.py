@@ -42,6 +42,13 @@ _EXPERIMENTS: Final = sa.select(
     sa.select(sa.func.count()).where(trials.c.experiment_id == experiments.c.id).scalar_subquery(),
 )
 _TRIALS: Final = sa.select(trials, experiments.c.name, experiments.c.workspace_id).join(experiments)
+_TRIALS_AMONG: Final = [
+    _TRIALS.where(
+        experiments.c.workspace_id == sa.bindparam("workspace_id"),
+        column.in_(sa.bindparam("ids", expanding=True)),
+    )
+    for column in (trials.c.experiment_id, trials.c.id)
+]
 _TRIAL_BY_ID: Final = _TRIALS.where(trials.c.id == sa.bindparam("id"))
 
 
@@ -69,12 +76,10 @@ class Names:
         """Return the trials of these experiments and these trials, oldest first, unchecked."""
         found = {}
         with self._catalog.read() as connection:
-            for column, ids in (trials.c.experiment_id, experiment_ids), (trials.c.id, trial_ids):
+            for query, ids in zip(_TRIALS_AMONG, (experiment_ids, trial_ids), strict=True):
                 for part in batches(list(ids)):
-                    query = _TRIALS.where(
-                        experiments.c.workspace_id == workspace_id, column.in_(part)
-                    )
-                    found.update({row[0]: Trial(*row) for row in connection.execute(query)})
+                    rows = connection.execute(query, {"workspace_id": workspace_id, "ids": part})
+                    found.update({row[0]: Trial(*row) for row in rows})
         return [found[each] for each in sorted(found)]
 
     def experiment_counts(self) -> dict[int, int]:

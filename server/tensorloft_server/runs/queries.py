@@ -92,7 +92,7 @@ def read_page(curve: Curve, query: ScalarQuery) -> tuple[Columns, str]:
 
 def values_at(curve: Curve, steps: Collection[int]) -> dict[int, float]:
     wanted = np.array(sorted(steps), np.int64)
-    found = {}
+    found: dict[int, float] = {}
     for block in curve.blocks(min(steps), max(steps)):
         points = block[np.isin(block.steps, wanted)]
         found.update(zip(points.steps.tolist(), points.values.tolist(), strict=True))

@@ -23,6 +23,7 @@ _OFFSET: Final = 0xA282EAD8
 # Longer records are few for their bytes, so they are taken one by one.
 _SHORT_BYTES: Final = 1 << 14
 _SCANNED_BYTES: Final = 32 * MIB
+_BLOCK_BYTES: Final = MIB // 4  # Small enough to stay in the processor's cache.
 _LEAST_IN_BULK: Final = 16
 # The top of any length below 4 GiB.
 _END_OF_LENGTH: Final = re.compile(rb"[^\0](?=\0\0\0\0)")
@@ -150,22 +151,24 @@ def _at_every_byte(data: bytes, dtype: str) -> NDArray[Any]:
 def _short_records(data: bytes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Return the offset and length of what looks like a whole short record, even inside another.
 
-    It need not find them all, and so passes over lengths that are a multiple of 256.
+    A few lengths are missed, which only sends their records the slow way.
     """
-    found = [np.empty(0, np.intp)]
-    every = np.frombuffer(data, np.uint8)
+    found = [np.empty((2, 0), np.intp)]
+    every, headers = np.frombuffer(data, np.uint8), _at_every_byte(data, f"V{HEADER_BYTES}")
+    last = len(data) - _FRAME_BYTES
     # Only a long record makes a stretch longer than this, and that record comes first.
-    for start in range(max(0, len(data) - _SCANNED_BYTES), len(data) - _FRAME_BYTES, MIB // 4):
-        zero = every[start : start + MIB // 4 + 8] == 0
+    for block in range(max(0, len(data) - _SCANNED_BYTES), last, _BLOCK_BYTES):
+        zero = every[block : min(block + _BLOCK_BYTES, last) + 9] == 0
         pair = zero[:-1] & zero[1:]
         shaped = pair[2:-5] & pair[4:-3] & pair[6:-1] & ~zero[:-8]
-        found.append(np.flatnonzero(shaped) + start)
-    starts = np.concatenate(found)
-    lengths = _at_every_byte(data, "<u2")[starts].astype(np.intp)
-    whole = (lengths < _SHORT_BYTES) & (starts + lengths <= len(data) - _FRAME_BYTES)
-    starts, lengths = starts[whole], lengths[whole]
-    sound = _at_every_byte(data, "<u4")[starts + 8] == _header_checksums()[lengths]
-    return starts[sound], lengths[sound]
+        # The byte before a one-byte length looks like the start of a two-byte one.
+        starts = np.flatnonzero(shaped[:-1] > shaped[1:]) + block
+        lengths, _, checksums = headers[starts].view("<u4").reshape(-1, 3).T
+        sound = _header_checksums().take(lengths, mode="clip") == checksums
+        sound &= (lengths < _SHORT_BYTES) & (starts + lengths <= last)
+        found.append(np.stack([starts[sound], lengths[sound]]))
+    starts, lengths = np.concatenate(found, axis=1)
+    return starts, lengths
 
 
 def _by_length(data: bytes, starts: NDArray[np.intp], lengths: NDArray[np.intp]) -> list[Table]:

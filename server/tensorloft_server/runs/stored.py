@@ -1,5 +1,6 @@
 """The series that were logged, as a source for boards."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from tensorloft_server.runs.columns import Columns, checksum, joined
 from tensorloft_server.runs.curves import Curves, damaged
 from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, V
 from tensorloft_server.runs.tables import items, series
-from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _BLOB_KEY: Final = re.compile(r"logged-([0-9]{1,18})-([0-9]{1,18})-([0-9]{1,9})")
 _MOST_TAGS_LOOKED_UP: Final = 100
@@ -37,7 +38,7 @@ class StoredSeries:
             }
 
     def list_series(self, kind: SeriesKind, selection: Selection) -> list[SeriesInfo]:
-        wanted = series.c["summary_metadata", "max_step", "max_wall_time", "max_length"]
+        wanted = "summary_metadata", "max_step", "max_wall_time", "max_length"
         with self._catalog.read() as connection:
             rows = selected(connection, kind, selection, *wanted)
         return [SeriesInfo(row.trial_id, row.tag.decode(), *row[3:]) for row in rows]
@@ -98,29 +99,39 @@ class StoredSeries:
 
 
 def selected(
-    connection: sa.Connection, kind: SeriesKind, selection: Selection, *more: sa.ColumnElement[Any]
-) -> list[sa.Row[Any]]:
-    """Return the `id`, `trial_id` and `tag` of each series selected, and `more`, oldest first."""
+    connection: sa.Connection, kind: SeriesKind, selection: Selection, *more: str
+) -> list[AnyRow]:
+    """Return the `id`, `trial_id`, `tag` and `more` columns of each series selected, oldest first."""
     if "\0" in selection.plugin:
         return []
-    query = sa.select(series.c.id, series.c.trial_id, series.c.tag, *more).filter_by(
-        kind=int(kind), plugin=selection.plugin
-    )
     tags = None if selection.tags is None else {tag.encode() for tag in selection.tags}
+    values: dict[str, Any] = {"kind": int(kind), "plugin": selection.plugin}
     if selection.tags is not None and len(selection.tags) <= _MOST_TAGS_LOOKED_UP:
-        query = query.where(series.c.tag_digest.in_([tag_digest(tag) for tag in selection.tags]))
+        values["digests"] = [tag_digest(tag) for tag in selection.tags]
+    query = _selecting(more, by_tag="digests" in values)
     rows = [
         row
         for part in batches(list(selection.trial_ids))
-        for row in connection.execute(query.where(series.c.trial_id.in_(part)))
+        for row in connection.execute(query, {**values, "trial_ids": part})
         if tags is None or row.tag in tags
     ]
     return sorted(rows, key=lambda row: row.id)
 
 
+@functools.cache
+def _selecting(more: tuple[str, ...], by_tag: bool) -> sa.Executable:
+    query = sa.select(*series.c["id", "trial_id", "tag", *more]).where(
+        series.c.kind == sa.bindparam("kind"),
+        series.c.plugin == sa.bindparam("plugin"),
+        series.c.trial_id.in_(sa.bindparam("trial_ids", expanding=True)),
+    )
+    tagged = series.c.tag_digest.in_(sa.bindparam("digests", expanding=True))
+    return query.where(tagged) if by_tag else query
+
+
 def _spread(
     connection: sa.Connection, kind: SeriesKind, selection: Selection, most_points: int
-) -> Iterator[tuple[sa.Row[Any], Columns, list[int]]]:
+) -> Iterator[tuple[AnyRow, Columns, list[int]]]:
     """Yield each series, an even sample of its points, and the numbers of their items."""
     curves = Curves(connection)
     for row in selected(connection, kind, selection):
@@ -131,16 +142,16 @@ def _spread(
 
 def _items(
     connection: sa.Connection, series_id: int, numbers: list[int], *wanted: sa.ColumnElement[Any]
-) -> Iterator[sa.Row[Any]]:
+) -> Iterator[AnyRow]:
     query = sa.select(items.c.number, *wanted).where(items.c.series_id == series_id)
     for part in batches(numbers):
         yield from connection.execute(query.where(items.c.number.in_(part)))
 
 
-def _is_sound(item: sa.Row[Any]) -> bool:
+def _is_sound(item: AnyRow) -> bool:
     return bool(checksum(item.data) == item.checksum)
 
 
-def _points(row: sa.Row[Any], points: Columns, values: Sequence[V]) -> Points[V]:
+def _points(row: AnyRow, points: Columns, values: Sequence[V]) -> Points[V]:
     steps, wall_times = points.steps.tolist(), points.wall_times.tolist()
     return Points(row.trial_id, row.tag.decode(), steps, wall_times, values)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -18,6 +18,7 @@ from tensorloft._errors import CorruptData, InvalidInput, StorageFull, Tensorlof
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+AnyRow: TypeAlias = "sa.Row[*tuple[Any, ...]]"
 
 _WAIT_S: Final = 30
 _IN_CLAUSE_VALUES: Final = 10_000
