@@ -39,6 +39,9 @@ _HOMES = {
     "LazyTensor": "_trees.lazy",
     "LeafDiff": "programs._answers",
     "Loft": "_loft",
+    "Collected": "_admin.methods",
+    "Damage": "_admin.methods",
+    "Usage": "_admin.methods",
     "Version": "_trees.versions",
     "ScalarSummary": "_runs.records",
     "Scalars": "_runs.records",
@@ -55,6 +58,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tensorloft._access.client import Access
+    from tensorloft._admin.methods import Collected, Damage, Usage
     from tensorloft._boards.client import Boards
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorRow, TensorTable
@@ -94,10 +98,12 @@ __all__ = [
     "AlreadyExists",
     "Batch",
     "Boards",
+    "Collected",
     "Computation",
     "Conflict",
     "CorruptData",
     "DLPackTensor",
+    "Damage",
     "DeadlineExceeded",
     "Experiment",
     "GgufHeader",
@@ -126,6 +132,7 @@ __all__ = [
     "TrialSummary",
     "Unauthenticated",
     "Unavailable",
+    "Usage",
     "Version",
     "connect",
 ]

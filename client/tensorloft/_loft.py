@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from tensorloft._access.methods import AccessMethods
-from tensorloft._admin import AdminMethods
+from tensorloft._admin.methods import AdminMethods
 from tensorloft._boards.methods import BoardMethods
 from tensorloft._connection import Connection
 from tensorloft._credentials import find_credentials, trimmed

@@ -47,7 +47,7 @@ def running(settings: Settings) -> Iterator[Server]:
         datafolder.save_token(settings.data, admin_token)
         rpc.start(domains)
         web.start(domains)
-        for domain in domains.runs, domains.programs, domains.boards:
+        for domain in domains.runs, domains.programs, domains.boards, domains.admin:
             resources.callback(domain.stop)
             domain.start()
         runtime.readiness.start()

@@ -1,6 +1,7 @@
 """The domain services, which gRPC, the JSON gateway and the console all call."""
 
 from tensorloft_server.access.service import Access
+from tensorloft_server.admin.service import Admin
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
@@ -16,3 +17,4 @@ class Domains:
         self.trees = Trees(runtime, self.runs)
         self.programs = Programs(runtime, self.runs, self.trees)
         self.boards = Boards(runtime, self.access, self.runs, self.programs)
+        self.admin = Admin(runtime, self.runs, self.trees)

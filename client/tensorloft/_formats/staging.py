@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from tensorloft._durability import sync_folder
 from tensorloft._errors import InvalidInput, StorageFull
 
 
@@ -40,11 +41,7 @@ class Staging:
         for path, temporary in self._temporaries.items():
             temporary.replace(path)
         with suppress(OSError):  # Not every system can sync a folder.
-            descriptor = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_folder(self._folder)
 
     def _discard(self) -> None:
         for temporary in self._temporaries.values():

@@ -13,6 +13,7 @@ from tensorloft._limits import REQUEST_BYTES
 from tensorloft._settings import Settings
 from tensorloft_server.access import handlers as access
 from tensorloft_server.access.calls import RpcService
+from tensorloft_server.admin import handlers as admin
 from tensorloft_server.boards import handlers as boards
 from tensorloft_server.boards.determined import handlers as determined
 from tensorloft_server.domains import Domains
@@ -41,6 +42,7 @@ def all_services(domains: Domains) -> list[RpcService]:
         *runs.services(domains.runs),
         *trees.services(domains.trees),
         *programs.services(domains.programs),
+        *admin.services(domains.admin),
         *boards.services(domains.boards),
         *determined.services(domains.runtime, domains.access, domains.runs, domains.boards),
     ]

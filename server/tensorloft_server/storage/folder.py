@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
+from tensorloft._durability import sync_folder
 from tensorloft._errors import StorageFull, Unavailable
 from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob
 
@@ -107,15 +108,6 @@ class _FileWriter:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self._descriptor, rest) :]
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the folder's entries survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _unfinished(path: Path) -> Path:

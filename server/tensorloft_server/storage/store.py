@@ -85,6 +85,15 @@ def open_store(catalog: Catalog, blobs: BlobStore) -> Store:
     return Store(store_id, secret, catalog, blobs)
 
 
+def is_vacant(catalog: Catalog, blobs: BlobStore) -> bool:
+    """Say whether neither belongs to a store yet."""
+    with catalog.read() as connection:
+        is_made = sa.inspect(connection).has_table(schema.store.name)
+        if is_made and connection.execute(sa.select(schema.store.c.id)).first():
+            return False
+    return _marked_store_id(blobs) is None
+
+
 def write_marker(blobs: BlobStore, store_id: str) -> None:
     with blobs.create(MARKER_KEY) as marker:
         marker.write(json.dumps({"id": store_id, "format_version": FORMAT_VERSION}).encode())

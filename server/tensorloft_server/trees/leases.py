@@ -14,7 +14,7 @@ from typing import Final
 import sqlalchemy as sa
 
 from tensorloft._errors import Conflict, TensorloftError
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime import Periodic, Runtime
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.tables import leases, pins
 
@@ -83,12 +83,15 @@ class Leases:
 
     @contextmanager
     def held(self, workspace_id: int | None) -> Iterator[Lease]:
-        """Hold a lease for the server's own work, which must `keep_alive`."""
+        """Hold a lease for the server's own work, however long that takes."""
         with self.transaction() as connection:
             lease = self.begin(connection, workspace_id)
+        renewing = Periodic("renewing a lease", self._idle_s / 4, lambda: self.keep_alive(lease))
+        renewing.start()
         try:
             yield lease
         finally:
+            renewing.stop()
             with suppress(TensorloftError), self.transaction() as connection:
                 self.end(connection, lease)  # Failing that, it expires.
 

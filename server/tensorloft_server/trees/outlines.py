@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from typing import Final
+from weakref import WeakValueDictionary
 
 import sqlalchemy as sa
 from blake3 import blake3
@@ -43,6 +44,7 @@ class Outlines:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._kept: OrderedDict[int, tuple[Outline, int]] = OrderedDict()
+        self._in_use: WeakValueDictionary[int, Outline] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def of(self, version: StoredVersion) -> Outline:
@@ -50,10 +52,12 @@ class Outlines:
         with self._lock:
             if version.id in self._kept:
                 self._kept.move_to_end(version.id)
-                return self._kept[version.id][0]
+            if outline := self._in_use.get(version.id):
+                return outline
         data = self.stored_bytes(version)
         outline = Outline(Manifest.FromString(data))
         with self._lock:
+            self._in_use[version.id] = outline
             self._kept[version.id] = outline, len(data)
             while len(self._kept) > _MOST_KEPT or (
                 len(self._kept) > 1 and sum(size for _, size in self._kept.values()) > _KEPT_BYTES

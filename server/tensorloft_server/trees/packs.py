@@ -4,6 +4,7 @@ The order is what makes a save durable: the blob's row, then its bytes and their
 then the rows of its contents. A crash leaves garbage that the collector knows, and nothing worse.
 """
 
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from tensorloft_server.trees.leases import Lease, Leases
 from tensorloft_server.trees.tables import blobs, contents
 
 BLOB_FOLDER: Final = "packs"
+BLOB_KEY: Final = re.compile(f"{BLOB_FOLDER}/[0-9a-f]/[0-9a-f]{{32}}")
 _BUFFER_BYTES: Final = 128 * KIB
 
 

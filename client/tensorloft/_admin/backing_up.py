@@ -1,0 +1,83 @@
+"""Receiving a backup from the server."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tensorloft._admin.backup_folder import LIST_FILE, BackupFile, BackupFolder
+from tensorloft._errors import CorruptData, InvalidInput, Unavailable
+from tensorloft._trees.upload import Progress
+from tensorloft.proto.v1 import admin_pb2 as pb
+from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
+
+
+def back_up(stub: AdminServiceStub, path: Path, progress: Progress | None) -> int:
+    old = BackupFolder.at(path)
+    if not old.store_id and _has_other_files(path):
+        raise InvalidInput(f"{path} has other files in it; give a new or an empty folder")
+    held = [key for key, file in old.blobs.items() if old.has(file)]
+    responses = stub.Backup(pb.BackupRequest(store_id=old.store_id, held_blob_keys=held))
+    header = next(responses).header
+    old.store_id = header.store_id
+    old.save_list()
+    new = BackupFolder(path, header.store_id)
+    done_bytes = 0
+
+    def receive(name: str) -> BackupFile:
+        end = pb.BackupResponse()
+
+        def chunks() -> Iterator[bytes]:
+            nonlocal done_bytes, end
+            for end in responses:
+                if not (data := end.data):
+                    return
+                yield data
+                done_bytes += len(data)
+                if progress:
+                    progress(done_bytes, header.total_bytes)
+
+        file = new.write(name, chunks())
+        if file.xxh3_128 != end.end.hex():
+            raise CorruptData(f"{name} was damaged on its way here; run the backup again")
+        return file
+
+    try:
+        for response in responses:
+            if response.HasField("summary"):
+                break
+            if not (key := response.start.blob_key):
+                new.catalog = receive(f"catalog-{secrets.token_hex(4)}.sqlite")
+            elif response.start.held:
+                new.blobs[key] = old.blobs[key]
+            else:
+                new.blobs[key] = receive(f"blobs/{key}")
+        else:
+            raise Unavailable("the backup was cut short; run it again, and it will go on from here")
+    except BaseException:
+        with suppress(OSError):  # The old backup stands, and the next try need not repeat these.
+            old.blobs |= new.blobs
+            old.save_list()
+            _remove_unlisted(old)
+        raise
+    new.save_list()
+    _remove_unlisted(new)
+    if damaged := response.summary.damaged_piece_count:
+        raise CorruptData(
+            f"the backup is complete, but {damaged:,} pieces were already damaged in the store; "
+            "`tensorloft fsck --deep` names their tensors"
+        )
+    return done_bytes
+
+
+def _has_other_files(path: Path) -> bool:
+    harmless = {"lost+found", f"{LIST_FILE}.part"}
+    names = (each.name for each in path.iterdir()) if path.exists() else ()
+    return any(name not in harmless and not name.startswith(".") for name in names)
+
+
+def _remove_unlisted(backup: BackupFolder) -> None:
+    listed = {backup.path / file.name for file in (backup.catalog, *backup.blobs.values()) if file}
+    for path in *backup.path.glob("catalog-*.sqlite*"), *backup.path.glob("blobs/packs/*/*"):
+        if path not in listed:
+            path.unlink()

@@ -1,0 +1,109 @@
+"""The commands that care for the store."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tensorloft._cli.connect import with_loft
+from tensorloft._cli.output import byte_progress, json_option, print_json, print_table
+from tensorloft._cli.serve import server_module, setting_options
+from tensorloft._errors import CorruptData
+from tensorloft._settings import Settings
+from tensorloft._units import human_bytes
+
+if TYPE_CHECKING:
+    from tensorloft import Loft
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command("usage")
+@json_option
+@with_loft
+def usage_command(loft: "Loft", as_json: bool) -> None:
+    """Report the space that trees take, and what sharing tensors saves."""
+    rows = loft.usage()
+    if as_json:
+        print_json([{**asdict(r), "saved_bytes": r.logical_bytes - r.live_bytes} for r in rows])
+        return
+    columns = ["WORKSPACE", "TREES", "VERSIONS", "SIZE", "SHARED", "STORED", "GARBAGE"]
+    lines = []
+    for row in rows:
+        shared, garbage = row.logical_bytes - row.live_bytes, row.stored_bytes - row.live_bytes
+        sizes = map(human_bytes, (row.logical_bytes, shared, row.stored_bytes, garbage))
+        lines.append([row.workspace, row.tree_count, row.version_count, *sizes])
+    print_table(columns, lines, right=columns[1:])
+
+
+@click.command("gc")
+@json_option
+@with_loft
+def gc_command(loft: "Loft", as_json: bool) -> None:
+    """Reclaim now the space of deleted versions and abandoned uploads."""
+    done = loft.gc()
+    if as_json:
+        print_json(asdict(done))
+    elif done.paused:
+        click.echo("A backup is being taken, so blobs stay until it has ended.")
+    else:
+        click.echo(
+            f"Freed {human_bytes(done.freed_bytes)}. Blobs removed: {done.removed_blob_count}; "
+            f"packs rewritten: {done.rewritten_pack_count}; abandoned uploads: "
+            f"{done.abandoned_upload_count}."
+        )
+
+
+@click.command("fsck")
+@click.option("--deep", is_flag=True, help="Read and hash every stored byte.")
+@json_option
+@with_loft
+def fsck_command(loft: "Loft", deep: bool, as_json: bool) -> None:
+    """Check stored data, and name what is damaged. Damage gives exit status 1."""
+    with byte_progress("Checking") as progress:
+        found = loft.fsck(deep, progress=progress)
+    if as_json:
+        print_json([asdict(each) for each in found])
+    elif found:
+        rows = ([each.workspace, each.ref, each.tensor, each.problem] for each in found)
+        print_table(["WORKSPACE", "VERSION", "TENSOR", "PROBLEM"], rows)
+    else:
+        click.echo("No damage found." + " For a check of every byte, add --deep." * (not deep))
+    if found:
+        raise CorruptData(
+            "the store is damaged. Saving or pushing the same values again mends a tensor in every "
+            "version that has it; otherwise restore a backup, or delete those versions"
+        )
+
+
+@click.command("backup")
+@click.argument("folder", type=_FOLDER, metavar="DIR")
+@with_loft
+def backup_command(loft: "Loft", folder: Path) -> None:
+    """Copy a live server's whole store into DIR, or bring the backup there up to date."""
+    with byte_progress("Backing up") as progress:
+        copied_bytes = loft.backup(folder, progress=progress)
+    click.echo(f"Backed up to {click.format_filename(folder)}: {human_bytes(copied_bytes)} copied.")
+
+
+@click.command("restore")
+@click.argument("folder", type=_FOLDER, metavar="DIR")
+@setting_options("data", "database", "blobs")
+def restore_command(folder: Path, **target: Any) -> None:
+    """Make a new store from the backup in DIR, where `serve` with these options would find it."""
+    with byte_progress("Restoring") as progress:
+        server_module("offline").restore(folder, Settings(**target), progress)
+    click.echo("Restored. Start it with `tensorloft serve` and the same options.")
+
+
+@click.command("move")
+@setting_options("data", "database", "blobs")
+@click.option("--to-database", required=True, help="A new database, as for `serve --database`.")
+@click.option("--to-blobs", required=True, help="A new blob store, as for `serve --blobs`.")
+def move_command(to_database: str, to_blobs: str, **source: Any) -> None:
+    """Copy a stopped server's store to another database and blob store. The old one is kept."""
+    target = Settings(data=source["data"], database=to_database, blobs=to_blobs)
+    with byte_progress("Moving") as progress:
+        server_module("offline").move(Settings(**source), target, progress)
+    click.echo("Moved. Start it with `tensorloft serve --database ... --blobs ...`.")

@@ -1,0 +1,1 @@
+"""Care of the store: space, collection, checking, backup and moving."""

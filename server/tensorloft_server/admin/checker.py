@@ -1,0 +1,136 @@
+"""Checking a store: its blobs against its catalog, and the catalog against itself."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._errors import CorruptData, InvalidInput, NotFound
+from tensorloft._limits import MIB
+from tensorloft._trees.outline import Outline
+from tensorloft._trees.paths import format_path
+from tensorloft._trees.pieces import checked_pieces
+from tensorloft_server.access.tables import workspaces
+from tensorloft_server.admin.scanning import USED_BLOBS, scan
+from tensorloft_server.runs.service import Runs
+from tensorloft_server.runtime import Runtime
+from tensorloft_server.trees import contents as stored
+from tensorloft_server.trees import versions
+from tensorloft_server.trees.contents import Content
+from tensorloft_server.trees.outlines import parse_manifest
+from tensorloft_server.trees.packs import BLOB_FOLDER
+from tensorloft_server.trees.service import Trees
+from tensorloft_server.trees.tables import blobs, contents, version_contents
+from tensorloft_server.trees.tables import versions as version_rows
+from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
+
+_REPORT_EVERY_BYTES: Final = 64 * MIB
+_FOUND_EARLIER: Final = "an earlier read or check found it damaged"
+
+
+@dataclass(frozen=True)
+class Checked:
+    checked_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Damage:
+    problem: str
+    workspace: str = ""
+    ref: str = ""
+    tensor: str = ""
+
+
+class Checker:
+    def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
+        self._catalog = runtime.catalog
+        self._blobs = runtime.blobs
+        self._runs = runs
+        self._outlines = trees.outlines
+
+    def check(self, deep: bool) -> Iterator[Checked | Damage]:
+        yield from self._check_database(deep)
+        problems: dict[Content, str] = {}
+        yield from self._check_blobs(deep, problems)
+        yield from self._check_versions(deep, {each.id: text for each, text in problems.items()})
+        yield from map(Damage, self._runs.check(deep))
+
+    def _check_database(self, deep: bool) -> list[Damage]:
+        if not self._catalog.is_sqlite:
+            return []  # PostgreSQL checks its own pages as it reads them.
+        with self._catalog.read() as connection:
+            check = connection.exec_driver_sql(f"PRAGMA {'integrity' if deep else 'quick'}_check")
+            lines = [line for line in check.scalars() if line != "ok"]
+            dangling = connection.exec_driver_sql("PRAGMA foreign_key_check").scalars()
+            lines += [f"rows of {table} refer to nothing" for table in sorted(set(dangling))]
+        return [Damage(f"the database is damaged, so restore a backup: {line}") for line in lines]
+
+    def _check_blobs(self, deep: bool, problems: dict[Content, str]) -> Iterator[Checked]:
+        """Mark what is damaged. A piece that the collector moves meanwhile is not marked."""
+        with self._catalog.read() as connection:
+            rows = connection.execute(USED_BLOBS.order_by(blobs.c.id)).all()
+        sizes = {info.key: info.size_bytes for info in self._blobs.list(BLOB_FOLDER)}
+        total_bytes, checked_bytes, reported_bytes = sum(row.size_bytes for row in rows), 0, 0
+        for blob in rows:
+            size_bytes = sizes.get(blob.key, 0)
+            if not deep and size_bytes >= blob.size_bytes:
+                continue
+            with self._catalog.read() as connection:
+                found = stored.in_blob(connection, blob.id)
+            if deep:
+                for chunk in scan(self._blobs, found, blob.size_bytes, problems):
+                    checked_bytes += len(chunk)
+                    if checked_bytes - reported_bytes > _REPORT_EVERY_BYTES:
+                        reported_bytes = checked_bytes
+                        yield Checked(checked_bytes, total_bytes)
+                sound = [each for each in found if each.damaged and each not in problems]
+                stored.mark(self._catalog, sound, damaged=False)
+            else:
+                lost = (each for each in found if each.blob_offset + each.size_bytes > size_bytes)
+                problems |= dict.fromkeys(lost, stored.SHORT if size_bytes else stored.MISSING)
+            stored.mark(self._catalog, [each for each in found if each in problems], damaged=True)
+        yield Checked(total_bytes, total_bytes)
+
+    def _check_versions(self, deep: bool, problems: dict[int, str]) -> Iterator[Damage]:
+        damaged: dict[int, dict[bytes, str]] = defaultdict(dict)
+        with self._catalog.read() as connection:
+            names = dict(connection.execute(sa.select(workspaces.c.id, workspaces.c.name)).all())
+            uses = sa.select(version_contents, contents.c.digest).join_from(
+                version_contents, contents
+            )
+            for use in connection.execute(uses.where(contents.c.damaged)):
+                damaged[use.version_id][use.digest] = problems.get(use.content_id, _FOUND_EARLIER)
+            every = versions.select(connection, ALL_VERSIONS.order_by(version_rows.c.id))
+        for version in every:
+            if not deep and version.id not in damaged:
+                continue
+            place = names[version.workspace_id], version.ref
+            try:
+                outline = Outline(parse_manifest(self._outlines.stored_bytes(version)))
+                lost = self._unlinked(version, outline) if deep else {}
+            except NotFound:
+                continue
+            except (CorruptData, InvalidInput) as error:
+                yield Damage(str(error), *place)
+                continue
+            lost |= damaged[version.id]
+            for number, leaf in enumerate(outline.manifest.leaves if lost else ()):
+                texts = (lost[piece.digest] for piece in leaf.tensor.pieces if piece.digest in lost)
+                if problem := next(texts, None):
+                    yield Damage(problem, *place, format_path(outline.paths[number]))
+
+    def _unlinked(self, version: StoredVersion, outline: Outline) -> dict[bytes, str]:
+        query = sa.select(contents.c.digest, contents.c.size_bytes).join(version_contents)
+        with self._catalog.read() as connection:
+            versions.check_exists(connection, version)
+            linked = set(
+                map(
+                    tuple,
+                    connection.execute(query.where(version_contents.c.version_id == version.id)),
+                )
+            )
+        needed, _ = checked_pieces(outline)
+        return {digest: "the database has lost its piece" for digest, _ in needed.items() - linked}

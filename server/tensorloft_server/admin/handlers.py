@@ -1,0 +1,76 @@
+"""`AdminService`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+
+from grpc import ServicerContext as Context
+from xxhash import xxh3_128
+
+from tensorloft._trees.blocks import View
+from tensorloft._trees.framing import framed
+from tensorloft.proto.v1 import admin_pb2 as pb
+from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.admin.checker import Checked
+from tensorloft_server.admin.service import Admin
+from tensorloft_server.storage.store import FORMAT_VERSION
+
+
+class AdminHandlers:
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
+
+    def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
+        rows = self._admin.usage(current_caller())
+        return pb.GetUsageResponse(workspaces=[pb.WorkspaceUsage(**asdict(row)) for row in rows])
+
+    def CollectGarbage(
+        self, request: pb.CollectGarbageRequest, context: Context
+    ) -> pb.CollectGarbageResponse:
+        return pb.CollectGarbageResponse(**asdict(self._admin.collect(current_caller())))
+
+    def CheckStore(
+        self, request: pb.CheckStoreRequest, context: Context
+    ) -> Iterator[pb.CheckStoreResponse]:
+        progress = Checked(0, 0)
+        for event in self._admin.check(current_caller(), request.deep):
+            if isinstance(event, Checked):
+                progress = event
+            damage = [] if event is progress else [pb.Damage(**asdict(event))]
+            yield pb.CheckStoreResponse(**asdict(progress), damage=damage)
+
+    def Backup(
+        self, request: pb.BackupRequest, context: Context
+    ) -> Iterator[pb.BackupResponse | bytes]:
+        held = set(request.held_blob_keys)
+        with self._admin.backup(current_caller(), request.store_id, held) as snapshot:
+            yield pb.BackupResponse(
+                header=pb.BackupHeader(
+                    store_id=self._admin.store_id,
+                    format_version=FORMAT_VERSION,
+                    total_bytes=snapshot.total_bytes,
+                )
+            )
+            yield from _file("", snapshot.catalog_file())
+            for key in snapshot.blobs.held_keys:
+                yield pb.BackupResponse(start=pb.BackupFile(blob_key=key, held=True))
+            for key, _, chunks in snapshot.blobs:
+                yield from _file(key, chunks)
+        yield pb.BackupResponse(
+            summary=pb.BackupSummary(damaged_piece_count=len(snapshot.blobs.problems))
+        )
+
+
+def _file(key: str, chunks: Iterable[View]) -> Iterator[pb.BackupResponse | bytes]:
+    hasher = xxh3_128()
+
+    def hashed(chunk: View) -> View:
+        hasher.update(chunk)
+        return chunk
+
+    yield pb.BackupResponse(start=pb.BackupFile(blob_key=key))
+    yield from framed(map(hashed, chunks))
+    yield pb.BackupResponse(end=hasher.digest())
+
+
+def services(admin: Admin) -> list[RpcService]:
+    return [RpcService(pb.DESCRIPTOR.services_by_name["AdminService"], AdminHandlers(admin))]

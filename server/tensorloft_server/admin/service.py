@@ -1,0 +1,111 @@
+"""The rules of the store's care."""
+
+import logging
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from tensorloft._errors import Conflict
+from tensorloft._units import human_bytes
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.tables import workspaces
+from tensorloft_server.admin import backups
+from tensorloft_server.admin.checker import Checked, Checker, Damage
+from tensorloft_server.admin.collector import Collected, Collector
+from tensorloft_server.runs.service import Runs
+from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.trees import tables
+from tensorloft_server.trees.service import Trees
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Usage:
+    workspace_id: int
+    workspace: str
+    tree_count: int
+    version_count: int
+    logical_bytes: int
+    live_bytes: int
+    stored_bytes: int
+
+
+class Admin:
+    def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
+        self.store_id = runtime.store.id
+        self._runtime = runtime
+        self._leases = trees.leases
+        self._checker = Checker(runtime, runs, trees)
+        self._collector = Collector(runtime, trees)
+        self._collecting = threading.Lock()
+        self._background = Periodic(
+            "collecting garbage", runtime.settings.gc_interval_s, lambda: self._collect(False)
+        )
+        backups.clear_scratch(runtime.settings.data)
+
+    def start(self) -> None:
+        if self._runtime.settings.gc_interval_s:
+            self._background.start()
+
+    def stop(self) -> None:
+        self._background.stop()
+
+    def usage(self, caller: Caller) -> list[Usage]:
+        def total(value: sa.ColumnElement[Any], owner: sa.Table) -> sa.Select[Any]:
+            return sa.select(sa.func.coalesce(value, 0)).where(
+                owner.c.workspace_id == workspaces.c.id
+            )
+
+        versions, contents = tables.versions.c, tables.contents.c
+        of_versions = (
+            total(value, tables.trees).join_from(tables.versions, tables.trees)
+            for value in (
+                sa.func.count(versions.tree_id.distinct()),
+                sa.func.count(versions.id),
+                sa.func.sum(versions.size_bytes),
+            )
+        )
+        is_used = sa.exists().where(tables.version_contents.c.content_id == contents.id)
+        figures = (
+            *of_versions,
+            total(sa.func.sum(contents.size_bytes), tables.contents).where(is_used),
+            total(sa.func.sum(tables.blobs.c.size_bytes), tables.blobs),
+        )
+        query = sa.select(
+            workspaces.c.id, workspaces.c.name, *(f.scalar_subquery() for f in figures)
+        )
+        if not caller.is_admin:
+            query = query.where(workspaces.c.id == caller.require(Role.VIEWER))
+        with self._runtime.catalog.read() as connection:
+            rows = connection.execute(query.order_by(workspaces.c.id)).all()
+        return [Usage(row[0], row[1], *map(int, row[2:])) for row in rows]
+
+    def collect(self, caller: Caller) -> Collected:
+        caller.require_admin()
+        return self._collect(True)
+
+    def check(self, caller: Caller, deep: bool) -> Iterator[Checked | Damage]:
+        caller.require_admin()
+        return self._checker.check(deep)
+
+    def backup(
+        self, caller: Caller, store_id: str, held: Collection[str]
+    ) -> AbstractContextManager[backups.Snapshot]:
+        """Return a snapshot for a caller who has the blobs `held` of the store `store_id`."""
+        caller.require_admin()
+        if store_id not in ("", self.store_id):
+            raise Conflict("that folder has the backup of another store; give an empty folder")
+        return backups.snapshot(self._runtime, self._leases, held)
+
+    def _collect(self, asked: bool) -> Collected:
+        # Unasked, it leaves unknown blobs alone: someone may have put back an old database.
+        with self._collecting:
+            done = self._collector.collect(strays=asked)
+        if done.removed_blob_count:
+            log.info("collected %s of garbage", human_bytes(done.freed_bytes))
+        return done
