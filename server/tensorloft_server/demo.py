@@ -104,4 +104,4 @@ def _picture(layers: Layers) -> npt.NDArray[np.uint8]:
     axis = np.linspace(-3.2, 3.2, 96, dtype=np.float32)
     plane = np.stack(np.meshgrid(axis, axis), axis=-1)
     share = np.nan_to_num(_forward(layers, plane)[-1]).clip(-1, 1) / 2 + 0.5
-    return (share * [255, 150, 40] + (1 - share) * [40, 110, 200]).astype(np.uint8)
+    return np.asarray(share * [255, 150, 40] + (1 - share) * [40, 110, 200], np.uint8)

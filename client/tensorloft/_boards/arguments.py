@@ -51,7 +51,7 @@ def state_name(state: int) -> str:
 
 def states(values: Any) -> list[task_pb2.State.ValueType]:
     """Each is a number, a name such as "running" or "STATE_RUNNING", or "live"."""
-    names = []
+    names: list[str] = []
     for value in several(values):
         name = state_name(value) if isinstance(value, int) else str(value).strip().lower()
         names += LIVE_STATES if name == "live" else [name.removeprefix("state_")]

@@ -31,6 +31,8 @@ def in_thread(work: Callable[[], T], *, daemon: bool) -> Future[T]:
 class SaveQueue:
     """Runs saves one after another. The interpreter waits for them before it exits."""
 
+    _pending: list[Future[Any]]
+
     def __init__(self) -> None:
         self._forget()
 
@@ -70,4 +72,4 @@ class SaveQueue:
     def _forget(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._pending: list[Future[Any]] = []
+        self._pending = []

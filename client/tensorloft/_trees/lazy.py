@@ -68,7 +68,7 @@ class LazyTensor:
         axes = [range(s, s + 1) if isinstance(s, int) else s for s in steps if s is not None]
         values = self._read([axis if axis.step > 0 else axis[::-1] for axis in axes])
         if any(axis.step < 0 for axis in axes):
-            values = np.flip(values, [n for n, axis in enumerate(axes) if axis.step < 0]).copy()
+            values = np.flip(values, tuple(n for n, a in enumerate(axes) if a.step < 0)).copy()
         kept = (step for step in steps if not isinstance(step, int))
         return values.reshape([1 if step is None else len(step) for step in kept])
 

@@ -29,7 +29,7 @@ from tensorloft._trees.versions import (
 )
 from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto
 from tensorloft.proto.v1 import trees_pb2 as pb
-from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Literal, Manifest
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
 _PAGE_SIZE = 1000
@@ -138,7 +138,7 @@ class TreeMethods(LoftBase):
     def treedef(self, ref: str | Version) -> PyTreeDefProto:
         """Return the version's structure: JAX's own bytes, for any tree that JAX can write."""
         treedef = self._trees.GetTreeDef(pb.GetTreeDefRequest(ref=ref_text(ref))).treedef
-        leaves = [{"literal": {}}] * sum(node.type == LEAF for node in treedef.nodes)
+        leaves = [Leaf(literal=Literal())] * sum(node.type == LEAF for node in treedef.nodes)
         Outline(Manifest(treedef=treedef, leaves=leaves))  # JAX crashes on a malformed one.
         return treedef
 

@@ -33,7 +33,7 @@ def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[byt
     """
     sizes: dict[bytes, int] = {}
     total_bytes = 0
-    known: dict[tuple[str | int, ...], int] = {}
+    known: dict[tuple[object, ...], int] = {}
     for number, leaf in enumerate(outline.manifest.leaves):
         if not leaf.HasField("tensor"):
             continue

@@ -35,7 +35,8 @@ def fetch_plan(connection: Connection, ref: str, path: Path) -> Plan:
     def attempt() -> Plan:
         responses = connection.stub(TreeServiceStub).PlanLoad(request)
         header = next(responses).header
-        manifest, blobs, locations = [], [], []
+        manifest, locations = [], []
+        blobs: list[pb.Blob] = []
         for response in responses:
             manifest.append(response.manifest)
             blobs += response.pieces.new_blobs

@@ -87,7 +87,7 @@ class QuestionMethods(LoftBase):
         request = pb.RunProgramRequest(
             inputs=[_encode_input(name, value) for name, value in inputs.items()],
             map_leaves=bool(map_leaves),
-            save_as=None if save_as is None else tree_name(save_as),
+            save_as="" if save_as is None else tree_name(save_as),
             request_id=new_request_id(),
         )
         program = function_or_expression

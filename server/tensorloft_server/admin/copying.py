@@ -63,7 +63,8 @@ def _last_id(connection: sa.Connection, table: sa.Table) -> int:
     else:
         counter = sa.select(sa.func.pg_sequence_last_value(_sequence(table)))
     greatest = sa.select(sa.func.max(table.autoincrement_column))
-    return max(connection.scalar(counter) or 0, connection.scalar(greatest) or 0)
+    found: list[Any] = [connection.scalar(counter), connection.scalar(greatest)]
+    return max(int(each or 0) for each in found)
 
 
 def _set_last_id(connection: sa.Connection, table: sa.Table, last: int) -> None:

@@ -10,7 +10,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 import sqlalchemy as sa
 
@@ -149,7 +149,8 @@ class Reconciler:
         return (connection.scalar(placed) or 0) >= self.pool.capacity
 
     def _take(self, change: Change, board: Board) -> bool:
-        lease = {"replica_id": self._replica_id, "lease_until_us": now_us() + self._lease_us}
+        until_us = now_us() + self._lease_us
+        lease: dict[str, Any] = {"replica_id": self._replica_id, "lease_until_us": until_us}
         if board.state is State.TERMINATING or (board.worker_id and not self.pool.local):
             change.update(board, **lease)
             return True

@@ -45,6 +45,8 @@ class Supervisor:
         }
         self.pools = (SHARED_POOL, *self._reconcilers)
         self._idleness = Periodic("ending idle boards", _IDLE_TURN_S, self._end_idle_boards)
+        self._parts: list[SharedPool | Periodic | Reconciler] = [self.shared, self._idleness]
+        self._parts += self._reconcilers.values()
 
     def start(self) -> None:
         # The data folder has one server at a time, so the last one to use it is certainly gone,
@@ -54,11 +56,11 @@ class Supervisor:
             self._release(marker.read_text(encoding="ascii").strip("\0"))
         with suppress(OSError):
             marker.write_text(self._runtime.replica_id, encoding="ascii")
-        for part in self.shared, self._idleness, *self._reconcilers.values():
+        for part in self._parts:
             part.start()
 
     def stop(self) -> None:
-        for part in self.shared, self._idleness, *self._reconcilers.values():
+        for part in self._parts:
             part.stop()
         self._release(self._runtime.replica_id)
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import grpc
 from google.protobuf.message import Message
-from tensorloft._trees.framing import MESSAGE_BYTES, framed
 
+from tensorloft._trees.framing import MESSAGE_BYTES, framed
 from tensorloft._trees.paths import decode_path
 from tensorloft.programs._answers import encode_diff, encode_stats
 from tensorloft.proto.v1 import programs_pb2 as pb
@@ -74,7 +74,7 @@ def _encode_outcome(outcome: Outcome) -> Iterator[pb.RunProgramResponse]:
         outcome=pb.ProgramOutcome(
             tensors_read=outcome.tensors_read,
             bytes_read=outcome.bytes_read,
-            version=outcome.version and encode_version(outcome.version),
+            version=encode_version(outcome.version) if outcome.version else None,
         )
     )
 

@@ -25,7 +25,8 @@ from tensorloft_server.programs.summaries import Summary, merge
 from tensorloft_server.programs.tables import checkpoint_groups
 from tensorloft_server.runs import sampling, summaries
 from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind
-from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft_server.runs.summaries import Datum
+from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.tables import versions
 from tensorloft_server.trees.versions import StoredVersion
@@ -39,12 +40,12 @@ _PATIENCE_S: Final = 2
 _RETRY_S: Final = 300
 
 
-def _histogram(summary: Summary) -> summaries.Datum:
+def _histogram(summary: Summary) -> Datum:
     return summaries.histogram("", *summary.histogram(_BUCKETS))
 
 
 # By plugin, each section of the board, and what it shows of a group.
-_SECTIONS: Final[Mapping[str, Mapping[str, Callable[[Summary], summaries.Datum]]]] = {
+_SECTIONS: Final[Mapping[str, Mapping[str, Callable[[Summary], Datum]]]] = {
     "scalars": {
         "checkpoint_norm": lambda each: summaries.scalar("", each.norm),
         "checkpoint_nonfinite": lambda each: summaries.scalar("", each.nan_count + each.inf_count),
@@ -57,12 +58,12 @@ _KINDS: Final = {"scalars": SeriesKind.SCALAR, "histograms": SeriesKind.TENSOR}
 class _Series(NamedTuple):
     trial_id: int
     tag: str
-    show: Callable[[Summary], summaries.Datum]
+    show: Callable[[Summary], Datum]
     steps: Sequence[int]
     wall_times: Sequence[float]
     summaries: Sequence[bytes]
 
-    def datum(self, position: int) -> summaries.Datum:
+    def datum(self, position: int) -> Datum:
         return self.show(Summary.decode(self.summaries[position]))
 
     def points(self, positions: Sequence[int], values: Sequence[Any]) -> Points[Any]:
@@ -159,7 +160,7 @@ class CheckpointSeries:
                 if tags is None or tag in tags:
                     yield _Series(trial_id, tag, show, steps, wall_times, encoded)
 
-    def _select(self, query: sa.Select[Any], trial_ids: Sequence[int]) -> list[sa.Row[Any]]:
+    def _select(self, query: AnySelect, trial_ids: Sequence[int]) -> list[AnyRow]:
         query = query.where(versions.c.step.is_not(None))
         with self._catalog.read() as connection:
             return [

@@ -49,7 +49,7 @@ _OPEN_CHUNKS: Final = sa.select(*chunks.c["id", "series_id", "checksum", "data"]
 
 def find_writer(
     connection: sa.Connection, trial_id: int, is_file: bool, name: str, generation: int
-) -> AnyRow | None:
+) -> "AnyRow | None":
     key = {"trial_id": trial_id, "is_file": is_file, "name": name, "generation": generation}
     return connection.execute(_FIND_WRITER, key).first()
 

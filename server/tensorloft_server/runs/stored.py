@@ -101,7 +101,7 @@ class StoredSeries:
 def selected(
     connection: sa.Connection, kind: SeriesKind, selection: Selection, *more: str
 ) -> list[AnyRow]:
-    """Return the `id`, `trial_id`, `tag` and `more` columns of each series selected, oldest first."""
+    """Return the `id`, `trial_id`, `tag` and `more` of each series selected, oldest first."""
     if "\0" in selection.plugin:
         return []
     tags = None if selection.tags is None else {tag.encode() for tag in selection.tags}

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 AnyRow: TypeAlias = "sa.Row[*tuple[Any, ...]]"
+AnySelect: TypeAlias = "sa.Select[*tuple[Any, ...]]"
 
 _WAIT_S: Final = 30
 _IN_CLAUSE_VALUES: Final = 10_000

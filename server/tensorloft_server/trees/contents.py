@@ -1,14 +1,14 @@
 """Contents, the distinct pieces of a workspace: where each lies, and reading it verified."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
 from tensorloft._trees.blocks import blocks_match
 from tensorloft._trees.framing import MESSAGE_BYTES
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob
-from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
 from tensorloft_server.trees.tables import blobs, contents
 
 
@@ -42,8 +42,8 @@ _CONTENTS: Final = sa.select(
 
 
 def select_by_digest(
-    connection: sa.Connection, query: sa.Select[Any], workspace_id: int, digests: Sequence[bytes]
-) -> Iterator[sa.Row[Any]]:
+    connection: sa.Connection, query: AnySelect, workspace_id: int, digests: Sequence[bytes]
+) -> Iterator[AnyRow]:
     """Run a query of `contents` for those of `digests` that the workspace has."""
     query = query.where(
         contents.c.workspace_id == workspace_id, contents.c.digest.in_(sa.bindparam("digests"))

@@ -48,7 +48,7 @@ def cut(pieces: Sequence[StoredPiece], cell_bytes: int, selection: Selection) ->
     for slab in _slabs(selection, cell_bytes):
         out = np.empty([len(axis) for axis in slab], f"V{cell_bytes}")
         near = (highs > [axis[0] for axis in slab]) & (lows <= [axis[-1] for axis in slab])
-        for number in np.flatnonzero(near.all(axis=1)):
+        for number in np.flatnonzero(near.all(axis=1)).tolist():
             piece = pieces[number]
             places = tuple(map(_places_within, slab, *piece.box))
             part = tuple(axis[place] for axis, place in zip(slab, places, strict=True))

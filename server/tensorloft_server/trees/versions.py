@@ -11,7 +11,7 @@ from blake3 import blake3
 from tensorloft._errors import AlreadyExists, Conflict, InvalidInput, NotFound
 from tensorloft._limits import METADATA_BYTES
 from tensorloft._trees.refs import Ref, tree_name
-from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.contents import select_by_digest
 from tensorloft_server.trees.tables import contents, manifests, trees, version_contents, versions
@@ -85,12 +85,12 @@ ALL_VERSIONS: Final = sa.select(
 ).join_from(versions, trees)
 
 
-def select(connection: sa.Connection, query: sa.Select[Any]) -> list[StoredVersion]:
+def select(connection: sa.Connection, query: AnySelect) -> list[StoredVersion]:
     """Run a query that was built from `ALL_VERSIONS`."""
     return [StoredVersion(*row) for row in connection.execute(query)]
 
 
-def named(workspace_id: int, name: str) -> sa.Select[Any]:
+def named(workspace_id: int, name: str) -> AnySelect:
     return ALL_VERSIONS.where(trees.c.workspace_id == workspace_id, trees.c.name == name)
 
 

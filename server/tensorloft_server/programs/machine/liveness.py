@@ -40,7 +40,8 @@ def plan(function: Function) -> list[Stretch]:
 
 
 def _stretch(function: Function, index: int, stretches: Sequence[Stretch]) -> Stretch:
-    block, condition = function.graph.block(index), None
+    block = function.graph.block(index)
+    condition: str | None = None
     match block.terminator:
         case BranchOp(condition, true_block, false_block):
             successors = [true_block, false_block]
