@@ -1,11 +1,6 @@
 """Asking the server about SmolLM2, beside loading its file and using NumPy."""
 
-import select
-import socket
-import socketserver
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,37 +12,9 @@ import safetensors
 import tensorloft
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row
 from tests.support import needs
-from tests.support.server import ServerProcess
+from tests.support.relay import Relay
 
 TENSOR = "model.layers.7.mlp.down_proj.weight"
-
-
-class _Relay(socketserver.BaseRequestHandler):
-    server: Any
-
-    def handle(self) -> None:
-        with socket.create_connection(self.server.target) as upstream:
-            other = {self.request: upstream, upstream: self.request}
-            while True:
-                for end in select.select(list(other), [], [])[0]:
-                    if not (data := end.recv(1 << 16)):
-                        return
-                    self.server.sizes_bytes.append(len(data))
-                    other[end].sendall(data)
-
-
-@contextmanager
-def _metered(server: ServerProcess) -> Iterator[tuple[tensorloft.Loft, list[int]]]:
-    """Yield a client whose every TCP byte is counted, both ways, and the counts."""
-    relay: Any = socketserver.ThreadingTCPServer(("127.0.0.1", 0), _Relay)
-    relay.target, relay.sizes_bytes, relay.daemon_threads = ("127.0.0.1", server.port), [], True
-    threading.Thread(target=relay.serve_forever, daemon=True).start()
-    address = f"127.0.0.1:{relay.server_address[1]}"
-    with relay, tensorloft.connect(address, server.token, lane="grpc") as loft:
-        try:
-            yield loft, relay.sizes_bytes
-        finally:
-            relay.shutdown()
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
@@ -89,11 +56,11 @@ def run(bench: Bench) -> Iterator[Row]:
 
     with bench.server() as server, server.connect() as loft:
         version = loft.push(path, "smollm2")
-        with _metered(server) as (metered, sizes_bytes):
+        with Relay(server) as relay, relay.connect() as metered:
             result = metered.compute(f"m[{TENSOR!r}].astype(float).std()", {"m": version})
         is_right(result.value)
         assert result.tensors_read == 1
-        share = 100 * sum(sizes_bytes) / version.size_bytes
+        share = 100 * relay.moved_bytes / version.size_bytes
         yield Bound("Moved by a question about one tensor of SmolLM2", share, 0.1, "% of it")
 
         loft.access.add_workspace("cold")

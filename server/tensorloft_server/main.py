@@ -1,6 +1,7 @@
 """The life of `tensorloft serve`, from its first log line to a signal."""
 
 import logging
+import os
 import resource
 import signal
 from collections.abc import Sequence
@@ -36,8 +37,7 @@ def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
             datafolder.announce(settings.data, connection)
             log.info("serving gRPC on %s and HTTP on %s", endpoints.address, endpoints.http)
             greet()
-            while True:
-                signal.pause()
+            _wait_for_a_signal()
     log.info("stopped")
 
 
@@ -47,6 +47,15 @@ def _allow_more_files() -> None:
     with suppress(ValueError, OSError):
         wanted = _FILES if hard == resource.RLIM_INFINITY else min(_FILES, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _wait_for_a_signal() -> None:
+    """`signal.pause` would sleep on if the system gave the signal to another thread."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    while True:
+        os.read(reader, 1)
 
 
 def _interrupt(number: int, _frame: object) -> None:
