@@ -156,7 +156,8 @@ def test_a_setting_is_read_however_it_was_typed(name, typed, meant, monkeypatch)
     [
         ("--host", "127.0.0.1:7070"),
         ("--public-url", "loft.example.test"),
-        ("--public-url", "https://example.test/loft"),
+        ("--public-url", "https://example.test/loft?a=b"),
+        ("--public-url", "https://example.test/../loft"),
         ("--grace-s", "nan"),
         ("--port", "tcp://10.0.0.1:7070"),
     ],

@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Final, TypeVar, cast
 from urllib.parse import quote
@@ -13,7 +14,7 @@ from urllib.parse import quote
 import grpc
 
 from tensorloft import _errors
-from tensorloft._credentials import Credentials
+from tensorloft._credentials import Credentials, read_pem
 from tensorloft._errors import DeadlineExceeded, InvalidInput, TensorloftError, Unavailable
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ T = TypeVar("T")
 WORKSPACE_HEADER: Final = "tensorloft-workspace"
 KEEPALIVE_MS: Final = 20_000
 _UNARY_TIMEOUT_S: Final = 120.0
+_AFTER_RETRY: Final = "An earlier try of this call got no answer."
 _CHANNEL_OPTIONS: Final = (
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even a loopback address.
     ("grpc.enable_retries", 0),  # Ours are below; gRPC's would buffer what is uploaded.
@@ -39,6 +41,16 @@ _FOR_REASON: Final = {wire.reason: kind for kind, wire in _errors.WIRE_ERRORS.it
 def new_request_id() -> str:
     """Return an id for one logical call, which lets the server recognise a retry of it."""
     return uuid.uuid4().hex
+
+
+@contextmanager
+def done_if_retried(kind: type[TensorloftError]) -> Iterator[None]:
+    """Take `kind` for success where it is what a removal says when its first reply was lost."""
+    try:
+        yield
+    except kind as error:
+        if _AFTER_RETRY not in getattr(error, "__notes__", ()):
+            raise
 
 
 class Connection:
@@ -97,6 +109,10 @@ class Connection:
                 if self._closed or left_s <= 0:
                     raise
                 time.sleep(min(left_s, random.uniform(0.5, 1) * 0.05 * 2 ** min(rounds, 4)))
+            except TensorloftError as error:
+                if failures:
+                    error.add_note(_AFTER_RETRY)
+                raise
 
     def close(self) -> None:
         self._closed = True
@@ -215,7 +231,7 @@ def _tls_credentials(credentials: Credentials) -> grpc.ChannelCredentials | None
     if not credentials.tls:
         return None
     try:
-        roots = credentials.ca_file.read_bytes() if credentials.ca_file else None
+        roots = read_pem(credentials.ca_file) if credentials.ca_file else None
     except OSError as error:
         raise InvalidInput(f"cannot read the CA file: {error}") from None
     if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:

@@ -1,5 +1,6 @@
 """Finding the server and the token when the caller does not give them."""
 
+import codecs
 import json
 import os
 import re
@@ -122,6 +123,11 @@ def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:
     if not addresses:
         raise InvalidInput(f"{text!r} names no server; write HOST:PORT")
     return tuple(dict.fromkeys(addresses)), tls
+
+
+def read_pem(path: Path) -> bytes:
+    """Return a PEM file without the byte-order mark that gRPC would take for damage."""
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def _same_server(one: str, other: str) -> bool:

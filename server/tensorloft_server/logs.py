@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Final
 
+from aiohttp.http import HttpProcessingError
+
 from tensorloft._settings import Settings
 
 REQUEST_ID_HEADER: Final = "x-request-id"
@@ -48,10 +50,19 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+def _without_clients_tracebacks(record: logging.LogRecord) -> bool:
+    """What is not HTTP, such as gRPC sent to the wrong port, is the caller's fault and not ours."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.exc_info = f"{record.msg}: it is not well-formed HTTP/1.1", None
+        record.levelno, record.levelname = logging.WARNING, "WARNING"
+    return True
+
+
 def configure(settings: Settings) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else _TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    logging.getLogger("aiohttp.server").addFilter(_without_clients_tracebacks)
     for package in "tensorloft", "tensorloft_server":
         logging.getLogger(package).setLevel(settings.log_level.upper())

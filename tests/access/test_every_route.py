@@ -105,7 +105,7 @@ def test_every_route_has_a_row(domains):
 def test_a_route_serves_those_who_may_use_it_and_nobody_else(server, team, outsider, route):
     needs, before = ROUTES[route], team.state()
 
-    def attempt(token, headers=None, **changed):
+    def attempt(token, headers=None, /, **changed):
         method, url, body, usual = request_for(route, team, **changed)
         return Visitor(server, token).send(method, url, body, {**usual, **(headers or {})})
 

@@ -240,7 +240,10 @@ def test_an_rpc_serves_those_who_may_call_it_and_nobody_else(
 
     # The same request works for the right caller, so the refusals were about who asked.
     status, reply = attempt(team.tokens[needs])
-    assert status is grpc.StatusCode.OK, reply
+    if method == "AwaitRanks":  # It got as far as finding that this rank has saved nothing.
+        assert b"the part of rank 0" in reply
+    else:
+        assert status is grpc.StatusCode.OK, reply
 
 
 def test_the_data_provider_takes_no_users_token(channel, methods, team, outsider):

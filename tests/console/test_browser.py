@@ -64,7 +64,7 @@ def test_a_user_logs_in_launches_a_board_sees_a_curve_and_kills_it(page, server,
     curve = page.locator("tf-scalar-card .line-plot .render-area path[d]").first
     curve.wait_for(state="attached")
     heights = [float(y) for y in re.findall(r",(-?[\d.]+)", curve.get_attribute("d"))]
-    assert len(heights) == 50
+    assert 40 < len(heights) <= 50  # Those far outside the chart are not drawn.
     assert heights == sorted(set(heights))  # The loss falls, and a screen's y points down.
 
     page.goto(f"/w/{workspace}/boards")

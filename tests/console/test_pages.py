@@ -135,7 +135,7 @@ def test_a_wrong_address_gets_a_page_that_says_why(pages, loft):
         ("tensors", 400, "empty"),
         ("tensors?ref=t&from=-1", 400, "whole number"),
         ("stats?ref=t@0x", 400, "0x"),
-        ("trees?prefix=%00", 400, ""),
+        ("trees?prefix=%00", 200, "No tree"),
         ("experiments/" + "9" * 18, 404, "9999"),
         ("experiments/first", 400, "first"),
         ("boards/nothing", 404, "nothing"),

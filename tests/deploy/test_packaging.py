@@ -165,7 +165,7 @@ def test_the_compose_stack_runs_on_the_images_install(image, tmp_path, monkeypat
             use_everything(server)
             first_admin = "user", "add", "ada", "--admin", "--password-stdin"
             run(*entrypoint, *first_admin, input="a long password\n", env=environment)
-            login = "login", server.address, "--username", "ada", "--password-stdin"
+            login = "login", "ada", "--address", server.address, "--password-stdin"
             elsewhere = {"PATH": environment["PATH"], "HOME": str(tmp_path / "home")}
             run(*entrypoint, *login, input="a long password\n", env=elsewhere)
             run(*entrypoint, "fsck", "--deep", env=elsewhere)

@@ -39,7 +39,10 @@ def test_everything_works_on_a_certificate_for_the_public_name_alone(start_serve
 
 
 def test_a_client_trusts_only_its_authority_and_the_right_name(start_server, issue, tmp_path):
-    server = start_server(*issue("127.0.0.1"), "--tls-ca", tmp_path / "ca.pem")
+    arguments = issue("127.0.0.1")
+    for path in arguments[1::2]:  # As Windows saves them.
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    server = start_server(*arguments, "--tls-ca", tmp_path / "ca.pem")
     trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
     use_everything(server, tls=ssl.create_default_context(cafile=tmp_path / "ca.pem"))
 

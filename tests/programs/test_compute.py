@@ -209,7 +209,7 @@ def test_a_stock_stub_runs_a_program_and_a_repeated_request_saves_once(server, w
         ("1 // m['step']", {"m": Batch(["m@2", "m@1"])}, {}, ProgramError, "member 1 .*m@1"),
         ("x @ x", {"x": "m"}, {"map_leaves": True}, ProgramError, r"leaf layers\[0\].w"),
         ("range(3)", {}, {}, ProgramError, "cannot be returned"),
-        ("m", {"m": "m@9"}, {}, NotFound, "m@9"),
+        ("m", {"m": "m@9"}, {}, NotFound, "no version 9"),
         ("a", {"a": Batch([1]), "b": Batch([1, 2])}, {}, InvalidInput, "1 and 2 members"),
         ("a", {"a": 1}, {"map_leaves": True}, InvalidInput, "needs a stored tree"),
         ("a", {"a": object()}, {}, InvalidInput, "input 'a' cannot be sent"),

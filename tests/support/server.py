@@ -37,8 +37,7 @@ class ServerProcess:
         self.process = None
 
     def start(self):
-        announcement = self.data / "connection.json"
-        announcement.unlink(missing_ok=True)
+        (self.data / "connection.json").unlink(missing_ok=True)
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
@@ -55,6 +54,10 @@ class ServerProcess:
                 stderr=log,
                 env={**os.environ, "TENSORLOFT_LAZY_SHARED_WORKER": "1", **self.env},
             )
+        return self.await_announcement()
+
+    def await_announcement(self):
+        announcement = self.data / "connection.json"
         wait_for(lambda: announcement.exists() or self.process.poll() is not None, 120, "a server")
         assert self.process.poll() is None, f"the server did not start:\n{self.log()}"
         self.connection = json.loads(announcement.read_text())

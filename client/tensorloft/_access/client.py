@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorloft._connection import Connection, new_request_id
-from tensorloft._errors import InvalidInput, NotFound
+from tensorloft._connection import Connection, done_if_retried, new_request_id
+from tensorloft._errors import InvalidInput, NotFound, Unauthenticated
 from tensorloft._limits import utf8
 from tensorloft.proto.v1 import access_pb2 as pb
 from tensorloft.proto.v1.access_pb2_grpc import AccessServiceStub
@@ -31,7 +31,8 @@ class Access:
 
     def logout(self) -> None:
         """Revoke this connection's token, if a login gave it."""
-        self._stub.Logout(pb.LogoutRequest())
+        with done_if_retried(Unauthenticated):
+            self._stub.Logout(pb.LogoutRequest())
 
     def login_link(self, path: str = "/") -> str:
         """Return a URL that logs a browser in, once, and leads to `path`."""
@@ -83,7 +84,8 @@ class Access:
     def revoke_token(self, token_id: int) -> None:
         if not 0 < token_id < 2**63:
             raise NotFound(f"token {token_id} not found; see `tensorloft token list`")
-        self._stub.RevokeToken(pb.RevokeTokenRequest(token_id=token_id))
+        with done_if_retried(NotFound):
+            self._stub.RevokeToken(pb.RevokeTokenRequest(token_id=token_id))
 
     def add_workspace(self, name: str) -> pb.Workspace:
         request = pb.CreateWorkspaceRequest(request_id=new_request_id(), **_texts(name=name))

@@ -28,6 +28,13 @@ def _origin(text: str) -> str:
     return origin
 
 
+def _base_url(text: str) -> str:
+    parts = re.fullmatch(r"([^/]*//[^/]*)((?:/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*)/*", text)
+    if not parts:
+        raise ValueError(f"{text!r} is not a base URL; write https://HOST or http://HOST:PORT/PATH")
+    return _origin(parts[1]) + parts[2]
+
+
 def _seconds(text: str) -> float:
     with suppress(ValueError):
         if 0 <= (seconds := float(text)) <= 86_400:
@@ -51,7 +58,7 @@ class CoreSettings:
         None, "The S3 endpoint as clients reach it, if not as the server does.", _origin
     )
     public_url: str | None = option(
-        None, "Base URL of the HTTP port as browsers reach it.", _origin
+        None, "Base URL of the HTTP port as browsers reach it.", _base_url
     )
     advertise_host: str | None = option(
         None, "Name by which replicas and pods reach this server.", _host

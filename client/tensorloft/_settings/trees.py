@@ -16,5 +16,5 @@ class TreeSettings:
         60.0, "Seconds of silence after which an upload may be collected.", click.FloatRange(0.1)
     )
     reserve_mb: int = option(
-        32, "Disk space that saves leave free, so that deletes have room.", click.IntRange(0)
+        32, "Disk space that saves leave free, for the database.", click.IntRange(0)
     )

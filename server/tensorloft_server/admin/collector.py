@@ -59,6 +59,7 @@ class Collector:
     def collect(self, *, strays: bool) -> Collected:
         """Run once. With `strays`, also remove the blobs that the catalog has never heard of."""
         done = Collected()
+        self._catalog.make_room()
         self._expire(done)
         self._forget_unused()
         self._remove_empty(done)  # First, so that rewriting has room.
@@ -66,6 +67,7 @@ class Collector:
             self._rewrite_sparse(done)
         if strays and not done.paused:
             self._remove_strays(done)
+        self._catalog.make_room()
         return done
 
     def _expire(self, done: Collected) -> None:

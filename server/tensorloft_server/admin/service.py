@@ -49,6 +49,7 @@ class Admin:
         backups.clear_scratch(runtime.settings.data)
 
     def start(self) -> None:
+        self._runtime.catalog.make_room()
         if self._runtime.settings.gc_interval_s:
             self._background.start()
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Generator, Iterator
 from typing import Final, TypeAlias
 
+from blake3 import blake3
+
 from tensorloft._errors import NotFound, Unavailable
 from tensorloft._trees.paths import Path
 from tensorloft.programs._answers import LeafDiff, TensorStats
@@ -80,6 +82,12 @@ class Programs:
     ) -> Generator[bytes | Outcome, None, None]:
         """Yield the bytes of the result's tensors, unless it is saved, and then the outcome."""
         workspace_id = caller.require(Role.EDITOR if request.save_as else Role.VIEWER)
+        # Before any ref is resolved: a bare name may now mean what the first try saved.
+        repeatable = request.save_as and request.request_id
+        request_id = blake3(request.SerializeToString()).hexdigest() if repeatable else ""
+        if request_id and (made := self._trees.saves.made_by(workspace_id, request_id)):
+            yield Outcome(0, 0, version=made)
+            return
         check, versions = self._checker(wanted), {}
         for ref in refs_in([each.value for each in decode_call(request).arguments]):
             if ref.text not in versions:
@@ -91,7 +99,7 @@ class Programs:
                 yield from run.sending(link)
             yield run.outcome()
             return
-        with self._trees.writing(caller, request.save_as, request.request_id) as draft:
+        with self._trees.writing(caller, request.save_as, request_id) as draft:
             with self._sandboxes.borrow(workspace_id, check) as link:
                 run.saving(link, draft)
             outcome = run.outcome(draft)

@@ -8,6 +8,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from tensorloft._connection import KEEPALIVE_MS
+from tensorloft._credentials import read_pem
 from tensorloft._errors import Conflict
 from tensorloft._limits import REQUEST_BYTES
 from tensorloft._settings import Settings
@@ -62,7 +63,7 @@ class RpcListener:
         address = join_address(settings.host, settings.port)
         try:
             if settings.tls_cert and settings.tls_key:
-                pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
+                pair = read_pem(settings.tls_key), read_pem(settings.tls_cert)
                 credentials = grpc.ssl_server_credentials([pair])
                 self.port = self._server.add_secure_port(address, credentials)
             else:

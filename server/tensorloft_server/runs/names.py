@@ -145,6 +145,7 @@ class Names:
     def delete_experiment(self, caller: Caller, experiment_id: int) -> None:
         """Delete it from the call's workspace, if it is there."""
         ours = experiments.c.workspace_id == caller.require(Role.EDITOR)
+        self._catalog.make_room()
         with self._catalog.write() as connection:
             connection.execute(experiments.delete().where(ours, experiments.c.id == experiment_id))
 
@@ -154,6 +155,7 @@ class Names:
             experiments.c.id == trials.c.experiment_id,
             experiments.c.workspace_id == caller.require(Role.EDITOR),
         )
+        self._catalog.make_room()
         with self._catalog.write() as connection:
             connection.execute(trials.delete().where(ours, trials.c.id == trial_id))
 

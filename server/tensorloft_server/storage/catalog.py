@@ -14,6 +14,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from tensorloft._credentials import trimmed
 from tensorloft._errors import CorruptData, InvalidInput, StorageFull, TensorloftError, Unavailable
+from tensorloft_server.storage.ballast import Ballast
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Catalog:
         self.url = _parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self._turn = threading.Lock()
+        self._ballast = Ballast(Path(self.url.database or "").parent) if self.is_sqlite else None
         if self.is_sqlite:
             self._writer = _sqlite_engine(self.url, "BEGIN IMMEDIATE", pool_size=1, max_overflow=0)
             self._reader = _sqlite_engine(self.url, "BEGIN", pool_size=8, max_overflow=24)
@@ -92,7 +94,14 @@ class Catalog:
         """Return an INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
         return sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)
 
+    def make_room(self) -> None:
+        """Call before deleting, so that it works on a full disk, and whenever space may be back."""
+        if self._ballast:
+            self._ballast.adjust()
+
     def close(self) -> None:
+        if self._ballast:
+            self._ballast.drop()
         self._reader.dispose()
         self._writer.dispose()
 

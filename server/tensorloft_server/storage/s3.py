@@ -15,7 +15,7 @@ import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from tensorloft._credentials import trimmed
+from tensorloft._credentials import read_pem, trimmed
 from tensorloft._errors import InvalidInput, StorageFull, TensorloftError, Unavailable
 from tensorloft._limits import MIB
 from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob
@@ -198,7 +198,7 @@ def _connect(bucket: str, prefix: str, config: dict[str, Any]) -> S3Store:
     options: Any = {"allow_http": endpoint.startswith("http://"), "timeout": "60s"}
     try:
         if authority := trimmed(os.environ.get("AWS_CA_BUNDLE")):
-            options["root_certificate"] = Path(authority).read_bytes()
+            options["root_certificate"] = read_pem(Path(authority))
         return S3Store(
             bucket,
             prefix=prefix.strip("/") or None,

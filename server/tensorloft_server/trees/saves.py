@@ -105,7 +105,7 @@ class Saves:
         unless_stored: bool = False,
     ) -> StoredVersion:
         checked = check_manifest(manifest)
-        key = versions.key_of("save", new.workspace_id, request_id or secrets.token_hex())
+        key = _request_key(new.workspace_id, request_id or secrets.token_hex())
         fingerprint = new.fingerprint(checked.data)
         with self._leases.transaction() as connection:
             self._catalog.lock(connection, f"tree {new.workspace_id} {new.name}")
@@ -122,6 +122,10 @@ class Saves:
                 fingerprints=fingerprint,
                 sent_bytes=sent_bytes,
             )
+
+    def made_by(self, workspace_id: int, request_id: str) -> StoredVersion | None:
+        with self._catalog.read() as connection:
+            return versions.made_by(connection, _request_key(workspace_id, request_id), None)
 
     def commit_rank(
         self, upload_id: str, new: NewVersion, rank: Rank, manifest: Manifest
@@ -152,3 +156,7 @@ class Saves:
                     in_blob = contents.update().where(contents.c.blob_id == blob.id)
                     connection.execute(in_blob.values(damaged=True))
         return sound
+
+
+def _request_key(workspace_id: int, request_id: str) -> bytes:
+    return versions.key_of("save", workspace_id, request_id)

@@ -137,6 +137,7 @@ class Trees:
             )
         key = versions.key_of(workspace_id, str(ref), request_id or secrets.token_hex())
         done = tables.deletions.c
+        self._catalog.make_room()
         with self.leases.transaction() as connection:
             self._catalog.lock(connection, key.hex())
             count = connection.scalar(sa.select(done.deleted_count).where(done.request_key == key))
@@ -173,6 +174,7 @@ class Trees:
         doomed = retention.surplus(self._runs, present, keep_last, keep_best, metric)
         if not doomed:
             return 0
+        self._catalog.make_room()
         with self.leases.transaction() as connection:
             return versions.remove(connection, [version.id for version in doomed])
 

@@ -316,7 +316,9 @@ class RunProgramRequest(google.protobuf.message.Message):
     save_as: builtins.str
     """Save the result as the next version of this tree, and do not send it."""
     request_id: builtins.str
-    """Chosen by the caller, once for each run that saves. A repeat with it adds no second version."""
+    """Chosen by the caller, once for each run that saves. A repeat of the request returns the
+    version that the first made, and reads nothing.
+    """
     @property
     def program(self) -> global___Program: ...
     @property

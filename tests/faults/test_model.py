@@ -1,0 +1,99 @@
+"""Any order of saves, deletions, collections and damage, against a dict of what should be there."""
+
+import contextlib
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import tensorloft
+from tensorloft._trees.lanes.choice import LANES
+from tests.support.trees import blob_bytes, blob_files, find_stored, flip, noise, same
+
+# Few, so that versions share them, and of unlike sizes, so that packs become mostly dead.
+TENSORS = [noise(seed, 256 << 2 * seed) for seed in range(6)]
+
+
+class Store(RuleBasedStateMachine):
+    def __init__(self, server, clients):
+        super().__init__()
+        self.server, self.clients, self.loft = server, clients, clients[0]
+        self.versions = {}
+        self.damaged = set()
+
+    def used(self):
+        return {number for tree in self.versions.values() for number in tree}
+
+    @rule(name=st.sampled_from("ab"), tree=st.lists(st.integers(0, 5), max_size=4))
+    def save(self, name, tree):
+        version = self.loft.save(name, [TENSORS[number] for number in tree])
+        lacked = set(tree) - (self.used() - self.damaged)
+        assert version.sent_bytes <= sum(TENSORS[number].nbytes for number in lacked)
+        assert version.ref not in self.versions
+        self.versions[version.ref] = tree
+        self.damaged -= set(tree)
+
+    @precondition(lambda self: self.versions)
+    @rule(data=st.data())
+    def delete(self, data):
+        ref = data.draw(st.sampled_from(list(self.versions)))
+        assert self.loft.delete(ref) == 1
+        del self.versions[ref]
+
+    @rule()
+    def collect(self):
+        self.loft.gc()
+        [usage] = self.loft.usage()
+        assert usage.live_bytes == sum(TENSORS[number].nbytes for number in self.used())
+        assert usage.stored_bytes == blob_bytes(self.server.data)
+        assert self.damaged or usage.stored_bytes <= 2 * (usage.live_bytes + 64 * len(TENSORS))
+
+    @precondition(lambda self: self.used() - self.damaged)
+    @rule(data=st.data())
+    def damage(self, data):
+        number = data.draw(st.sampled_from(sorted(self.used() - self.damaged)))
+        try:
+            place = find_stored(self.server.data, TENSORS[number])
+        except ValueError:  # A dead copy of it is still there too.
+            return
+        flip(*place)
+        self.damaged.add(number)
+        affected = {ref for ref, tree in self.versions.items() if self.damaged & set(tree)}
+        assert {each.ref for each in self.loft.fsck(deep=True)} == affected
+
+    @invariant()
+    def every_version_is_exact_or_says_that_it_is_damaged(self):
+        listed = [
+            each.ref for newest in self.loft.trees() for each in self.loft.versions(newest.name)
+        ]
+        assert sorted(listed) == sorted(self.versions)
+        for turn, (ref, tree) in enumerate(self.versions.items(), len(self.versions)):
+            is_damaged = self.damaged & set(tree)
+            with pytest.raises(tensorloft.CorruptData) if is_damaged else contextlib.nullcontext():
+                loaded = self.clients[turn % len(self.clients)].load(ref)
+                assert same(loaded, [TENSORS[number] for number in tree])
+
+    def teardown(self):
+        for version in self.loft.trees():
+            self.loft.delete(version.name, all_versions=True)
+        self.loft.gc()
+        assert blob_files(self.server.data) == []
+
+
+@pytest.mark.parametrize("examples", [12, pytest.param(300, marks=pytest.mark.soak)])
+def test_the_store_behaves_as_its_model(start_server, examples):
+    server = start_server()
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(server.connect(lane=lane)) for lane in LANES]
+        run_state_machine_as_test(
+            lambda: Store(server, clients),
+            settings=settings(max_examples=examples, stateful_step_count=30),
+        )
+    assert "Traceback" not in server.log()
