@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help install run test lint format stubs pins bench soak fuzz peers programs floor release-protos
+.PHONY: help install run test lint format stubs pins bench soak fuzz peers programs floor release
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
@@ -62,7 +62,10 @@ format: $(VENV)/.lint ## Format the code and sort its imports.
 stubs: $(CODEGEN)/.ready ## Generate tensorloft.proto from proto/.
 	$(CODEGEN)/bin/python scripts/generate_stubs.py
 
-release-protos: ## At a release: record the protos that `buf breaking` holds later ones to.
+release: install $(VENV)/.test ## Record the interface and a store, which later releases must keep.
+	env buf breaking --against $(RELEASED_PROTOS)
+	"$(BIN)/python" -m tests.promises.interface
+	"$(BIN)/python" -m tests.promises.freezing
 	env buf build --exclude-source-info --exclude-imports --output $(RELEASED_PROTOS)
 
 # torch goes through pip, unhashed, so that a machine can offer its own build of that version.

@@ -49,8 +49,12 @@ def done_if_retried(kind: type[TensorloftError]) -> Iterator[None]:
     try:
         yield
     except kind as error:
-        if _AFTER_RETRY not in getattr(error, "__notes__", ()):
+        if not was_retried(error):
             raise
+
+
+def was_retried(error: TensorloftError) -> bool:
+    return _AFTER_RETRY in getattr(error, "__notes__", ())
 
 
 class Connection:

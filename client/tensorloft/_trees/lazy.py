@@ -17,7 +17,7 @@ from tensorloft._trees.lanes.choice import LaneChoice
 from tensorloft._trees.paths import Path, format_path
 from tensorloft._trees.slices import describe_tensor, read_slice
 from tensorloft._trees.sources import Wanted
-from tensorloft._trees.versions import decode_version
+from tensorloft._trees.versions import Version, decode_version
 from tensorloft.proto.v1.trees_pb2 import Slice
 
 _Step = int | range | None
@@ -35,6 +35,11 @@ class LazyTensor:
     those values travel. A quantised tensor is its raw blocks, or float32 with `dequantize`.
     """
 
+    version: Version
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
     def __init__(
         self, connection: Connection, lanes: LaneChoice, ref: str, path: Path, dequantize: bool
     ) -> None:
@@ -45,10 +50,10 @@ class LazyTensor:
         self._dequantize = dequantize and self._stored.kind == "quantised"
         self.version = decode_version(header.version)
         self.path = path
-        self.shape: tuple[int, ...] = tuple(header.leaf.tensor.shape)
+        self.shape = tuple(header.leaf.tensor.shape)
         if self._stored.kind == "quantised" and not dequantize:
             self.shape, self._stored = self._stored.grid(self.shape), dtype_named("uint8")
-        self.dtype: np.dtype[Any] = np.dtype("float32") if self._dequantize else self._stored.numpy
+        self.dtype = np.dtype("float32") if self._dequantize else self._stored.numpy
 
     @property
     def ndim(self) -> int:

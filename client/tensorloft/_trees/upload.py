@@ -10,7 +10,7 @@ from typing import Any, Final, TypeAlias
 
 from blake3 import blake3
 
-from tensorloft._connection import Connection, new_request_id
+from tensorloft._connection import Connection, new_request_id, was_retried
 from tensorloft._errors import Conflict, DeadlineExceeded, TensorloftError, Unavailable
 from tensorloft._limits import KIB, MANIFEST_BYTES, MIB
 from tensorloft._parallel import CORES, each_in_parallel
@@ -78,11 +78,15 @@ class Upload:
         MANIFEST_BYTES.check(manifest.ByteSize(), "the tree")
         distinct = dict(zip(digests, sources, strict=True))
         data = manifest.SerializeToString()
+        attempts = _ATTEMPTS
         try:
-            for _ in range(_ATTEMPTS - 1):
-                with suppress(Conflict):  # The lease ran out, or a piece was found damaged.
+            while True:
+                try:
                     return self._attempt(distinct, data)
-            return self._attempt(distinct, data)
+                except Conflict as error:  # The lease ran out, or a piece was found damaged.
+                    attempts -= not was_retried(error)  # An outage is no sign that it will again.
+                    if not attempts:
+                        raise
         except Unavailable:
             raise
         except BaseException:

@@ -1,0 +1,162 @@
+"""One of everything that a store can hold, and all that a caller can then see of it."""
+
+import collections
+import dataclasses
+import io
+import operator
+import wave
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+
+import ml_dtypes
+import numpy as np
+from tensorboard.compat.proto import graph_pb2
+
+import tensorloft
+from tests.formats.files import Q, noise, write_gguf
+from tests.runs.test_on_boards import drawn
+from tests.support import events
+from tests.support.server import wait_for
+
+PASSWORD = "a frozen password"
+Point = collections.namedtuple("Point", "x y")
+
+
+@dataclasses.dataclass
+class State:
+    params: dict
+    step: int
+
+
+def every_kind_of_value():
+    import jax
+
+    kinds = bool, "int8", "uint64", "float16", "float64", "complex64", ml_dtypes.bfloat16
+    kinds += ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn, ml_dtypes.int4
+    return {
+        "tensors": [np.arange(6).reshape(2, 3).astype(kind) for kind in kinds],
+        "shapes": (np.array(-0.0), np.empty((0, 2)), np.float32(np.nan)),
+        "blocks": np.arange(600_000, dtype=np.uint32).astype(np.uint8),
+        "literals": [True, -(2**70), 0.1, 1j, "é", b"\0", {1, 2}, None],
+        "keys": collections.OrderedDict([("0", 1), (0, 2), ((1, "a"), 3), ("a.b", 4)]),
+        "classes": [Point(1, np.ones(2)), State({"w": np.ones(1)}, 7), collections.deque([1], 3)],
+        "prng": jax.random.key(0),
+        "callback": tensorloft.HostCallback(operator.neg),
+    }
+
+
+def fill(server, scratch):
+    with server.connect() as admin:
+        admin.access.add_workspace("team")
+        admin.access.add_user("ada", PASSWORD, display_name="Ada")
+        admin.access.grant("ada", "editor", workspace="team")
+        admin.access.add_user("gone")
+        admin.access.update_user("gone", active=False)
+        token = admin.access.create_token("for ever", username="ada").secret
+    with server.connect(token=token, workspace="team") as loft:
+        _fill_trees(loft, scratch)
+        _fill_runs(loft, scratch / "logs")
+        chosen = [each.id for each in loft.experiments()]
+        loft.boards.share(loft.boards.launch(chosen, description="live").id)
+        arguments = ["--window_title=ended"]
+        loft.boards.kill(loft.boards.launch(chosen, pool="process", tensorboard_args=arguments).id)
+    return token
+
+
+def _fill_trees(loft, scratch):
+    loft.save("values", every_kind_of_value(), step=2**40, metadata={"note": ["é", 1]})
+    loft.delete(loft.save("values", np.arange(99)))  # Garbage, and a number that is spent.
+
+    def save_shard(rank):
+        shard = tensorloft.Shard(np.full((2, 2), rank), (0, 2 * rank), (2, 4))
+        loft.save("sharded", {"w": shard}, rank=rank, world_size=2, save_id="job")
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(save_shard, range(2)))
+    tensors = {"token_embd.weight": (noise(2, 34), Q.Q8_0), "blk.0.attn_q.weight": np.eye(2)}
+    loft.push(write_gguf(scratch / "model.gguf", tensors, blocks=1), "gguf")
+    loft.pull("sharded", scratch / "model.safetensors")
+    loft.push(scratch / "model.safetensors", "safetensors")
+    loft.compute("t['w'] * 2", {"t": "sharded"}, save_as="computed")
+    loft.diff("sharded", loft.save("sharded", {"w": np.ones((2, 4))}))
+
+
+def _fill_runs(loft, logs):
+    with loft.trial("logged", "a") as trial:
+        trial.log_hparams({"lr": 0.1, "optimiser": "adam", "warm": True})
+        for step in range(3):
+            trial.log({"loss": [1 / 3, np.nan, np.inf][step]}, step=10 * step)
+            trial.log_histogram("weights", np.arange(9) * step, step)
+            trial.log_image("picture", np.eye(4) * step / 2, step)
+            trial.log_text("note", f"step **{step}**", step)
+            trial.save({"w": np.full(4, step, np.float32)}, step)
+            trial.flush()
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(16))
+    audio = {"sample_rate": 8000, "encoded_audio_string": sound.getvalue()}
+    graph = graph_pb2.GraphDef(node=[{"name": "x", "op": "Const"}]).SerializeToString()
+    first = events.curve((step, step / 2) for step in range(100))
+    first += events.summary(0, tag="sound", audio=audio) + events.record(graph_def=graph)
+    first += events.scalar(2**40, 1, "tokens")
+    events.append(logs / "resumed", first + events.scalar(100, 1)[:-1] + b"!")
+    events.append(logs / "resumed", events.curve([(50, -1), (51, -2)], events.T0 + 9), number=1)
+    loft.sync(logs, "synced", notice=lambda text: None)
+
+
+def observe(server, token, scratch):
+    """Return what is stored, as JSON can hold it, in words that do not change with a release."""
+    with server.connect(token=token, workspace="team") as loft, server.connect() as admin:
+        versions = [each for newest in loft.trees() for each in loft.versions(newest.name)]
+        [live] = loft.boards.list(states="live")
+        board = events.Board(server.http + live.service_address, token)
+        wait_for(lambda: "checkpoint_norm" in board.json("plugin/scalars/tags")["logged/a"])
+        seen = {
+            "users": [(u.id, u.name, u.display_name, u.active) for u in admin.access.users()],
+            "members": [(each.username, each.role) for each in loft.access.members()],
+            "tokens": [each.description for each in loft.access.tokens()][:1],
+            "hparams": [dict(each.hparams) for each in loft.summary("logged")],
+        }
+        for version in versions:
+            fields = "step", "size_bytes", "sent_bytes", "metadata", "trial_id", "created"
+            seen[version.ref] = [str(getattr(version, name)) for name in fields]
+            seen[version.ref, "tree"] = _described(loft.load(version))
+            seen[version.ref, "treedef"] = loft.treedef(version).SerializeToString()
+        for name in "gguf", "safetensors":
+            [path] = loft.pull(name, scratch / f"pulled.{name}")
+            seen[name] = path.read_bytes()
+        for experiment in loft.experiments():
+            seen[experiment.name] = [(each.id, each.name) for each in experiment.trials]
+            for series in loft.series(experiment.name):
+                place = experiment.name, series.trial, series.tag
+                seen[place] = series.plugin, series.point_count
+                for raw in (False, True) if series.plugin == "scalars" else ():
+                    curve = loft.scalars(*place, raw=raw)
+                    seen[*place, raw] = curve.steps, curve.values, curve.wall_times
+        for each in loft.boards.list():
+            fields = "description", "username", "resource_pool", "state", "exit_status"
+            seen[each.id] = [getattr(each, name) for name in fields], list(each.experiment_ids)
+            seen[each.id, "log"] = next(iter(loft.boards.logs(each.id))).text
+        # Points only: how TensorBoard lists and words them is its own affair.
+        for key, points in drawn(board).items():
+            if len(key) == 3 and key[0] in ("scalars", "histograms", "images", "audio", "text"):
+                seen[key] = points
+        seen["graph"] = board.bytes("plugin/graphs/graph", run="synced/resumed")
+    return {str(key): _described(value) for key, value in seen.items()}
+
+
+def _described(value):
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{value.dtype}{list(value.shape)} {_described(value.tobytes())}"
+    if isinstance(value, bytes):
+        return sha256(value).hexdigest()[:16]
+    if isinstance(value, tensorloft.HostCallback):
+        return _described(value.to_proto().SerializeToString())
+    if dataclasses.is_dataclass(value):
+        return [type(value).__name__, _described(vars(value))]
+    if isinstance(value, dict):
+        return [type(value).__name__, *([repr(k), _described(v)] for k, v in value.items())]
+    if isinstance(value, list | tuple | set | collections.deque):
+        return [type(value).__name__, *map(_described, value)]
+    return value if isinstance(value, str) else repr(value)

@@ -1,0 +1,127 @@
+"""The public interface as lines of text. `make release` records them in `interface.txt`.
+
+Each line is one thing that a program may rely on, so a later release keeps every line and may add.
+"""
+
+import dataclasses
+import enum
+import inspect
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+import tensorloft
+from tensorloft._cli.main import cli
+from tensorloft._errors import WIRE_ERRORS
+from tensorloft._settings import Settings
+from tensorloft_server.domains import Domains
+from tensorloft_server.runtime import Endpoints, Runtime
+from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
+from tensorloft_server.web.listener import build_app
+
+RECORD = Path(__file__).with_name("interface.txt")
+PROTOCOLS = {
+    *("__array__", "__call__", "__dlpack__", "__dlpack_device__", "__enter__", "__exit__"),
+    *("__getitem__", "__iter__", "__len__"),
+}
+# These come from a call, so how they are constructed is not promised.
+RETURNED = {
+    *("Access", "Boards", "Collected", "Computation", "Damage", "Experiment", "GgufHeader"),
+    *("LazyTensor", "LeafDiff", "Loft", "ScalarSummary", "Scalars", "SeriesInfo", "TensorStats"),
+    *("Trial", "TrialInfo", "TrialSummary", "Usage", "Version"),
+}
+
+
+def of_callable(name, function):
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    required = [
+        each.name
+        for each in parameters
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    yield f"python {name}({', '.join(required)})"
+    for position, each in enumerate(parameters):
+        place = position if each.kind is each.POSITIONAL_OR_KEYWORD else each.kind.name.lower()
+        default = "" if each.default is each.empty else f"={each.default!r}"
+        yield f"python {name} [{place}] {each.name}{default}"
+
+
+def of_class(name, kind):
+    if issubclass(kind, Exception):
+        bases = (base.__name__ for base in kind.__mro__[1:] if base.__module__ == "tensorloft")
+        yield from (f"python {name} is a {base}" for base in (*bases, "Exception"))
+        return
+    if kind.__name__ not in RETURNED and not issubclass(kind, enum.Enum):
+        yield from of_callable(name, kind)
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tensorloft")]
+    members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    for member in members:
+        if member.startswith("_") and member not in PROTOCOLS:
+            continue
+        value = getattr(kind, member, None)
+        is_field = dataclasses.is_dataclass(kind) and member in kind.__dataclass_fields__
+        if inspect.isroutine(value) and callable(value) and not (is_field or member in PROTOCOLS):
+            yield from of_callable(f"{name}.{member}", value)
+        else:
+            yield f"python {name}.{member}"
+
+
+def of_module(module):
+    for short in module.__all__:
+        name, value = f"{module.__name__}.{short}", getattr(module, short)
+        if inspect.isclass(value):
+            yield from of_class(name, value)
+        elif inspect.isfunction(value):
+            yield from of_callable(name, value)
+        else:
+            yield f"python {name}"
+
+
+def of_command(name, command):
+    required = [each.opts[0] for each in command.params if each.required]
+    yield f"command {name}" + "".join(f" {each.upper()}" for each in required)
+    arguments = [each for each in command.params if isinstance(each, click.Argument)]
+    for position, each in enumerate(arguments):
+        yield f"command {name} [{position}] {each.name}{'...' * (each.nargs < 0)}"
+    for each in set(command.params) - set(arguments):
+        for flag in *each.opts, *each.secondary_opts:
+            yield f"command {name} {flag}{' VALUE' * (not each.is_flag)}"
+        for choice in getattr(each.type, "choices", ()):
+            yield f"command {name} {each.opts[0]} {choice}"
+        if each.envvar:
+            yield f"command {name} ${each.envvar}"
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for child in command.list_commands(context):
+            yield from of_command(f"{name} {child}", command.get_command(context, child))
+
+
+def routes():
+    with tempfile.TemporaryDirectory() as name, closing(open_catalog(Path(name), None)) as catalog:
+        settings = Settings(data=Path(name))
+        store = open_store(catalog, open_blobs(Path(name), None))
+        app = build_app(Domains(Runtime(settings, store, Endpoints(settings, 0, 0))))
+    return (f"route {each.method} {each.resource.canonical}" for each in app.router.routes())
+
+
+def present():
+    return {
+        *of_module(tensorloft),
+        *of_module(tensorloft.programs),
+        *of_command("tensorloft", cli),
+        *routes(),
+        *(f"error {kind.__name__} {' '.join(map(str, row))}" for kind, row in WIRE_ERRORS.items()),
+    }
+
+
+def recorded():
+    return set(RECORD.read_text(encoding="utf-8").splitlines())
+
+
+if __name__ == "__main__":
+    if broken := sorted(recorded() - present()):
+        sys.exit("A release must keep these:\n" + "\n".join(broken))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(present())), encoding="utf-8")

@@ -1,0 +1,63 @@
+"""Stored data opens. The archives are never written again: a release can only add one."""
+
+import json
+import sqlite3
+import subprocess
+import tarfile
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from tensorloft_server.storage.schema import metadata
+from tests.promises import contents, freezing
+from tests.support.server import COMMAND
+
+ARCHIVES = sorted(freezing.FOLDER.glob("*.tar.xz"))
+# Work that is under way, and what lasts minutes.
+PASSING = {"leases", "pins", "rank_parts", "login_codes", "login_failures"}
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="tar")
+    return json.loads((folder / "seen.json").read_text())
+
+
+def test_the_present_schema_is_frozen_with_rows_in_every_table(tmp_path):
+    import tensorloft_server.domains  # noqa: F401  (Declares every table.)
+
+    assert freezing.present_archive() in ARCHIVES, "run `make release`"
+    unpack(freezing.present_archive(), tmp_path)
+    with closing(sqlite3.connect(tmp_path / "data/catalog.sqlite")) as database:
+        counts = {
+            t: database.execute(f"SELECT count(*) FROM {t}").fetchone() for t in metadata.tables
+        }
+    assert {table for table, count in counts.items() if count == (0,)} <= PASSING
+
+
+@pytest.mark.parametrize("source", ["data", "backup"])
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_a_released_store_opens_whole_and_takes_more(start_server, tmp_path, archive, source):
+    frozen, data = unpack(archive, tmp_path), tmp_path / "data"
+    if source == "backup":
+        data = tmp_path / "restored"
+        subprocess.run([*COMMAND, "restore", tmp_path / "backup", "--data", data], check=True)
+    server = start_server(data=data)
+    assert contents.observe(server, frozen["token"], tmp_path) == frozen["seen"]
+
+    with server.connect() as admin:
+        token = admin.access.login("ada", contents.PASSWORD)
+        assert admin.fsck(deep=True) == []
+        admin.gc()
+    with server.connect(token=token, workspace="team") as loft:
+        version = loft.save("values", contents.every_kind_of_value())
+        assert (version.number, version.sent_bytes) == (3, 0)
+        assert loft.diff("values@1", version) == {}
+        assert loft.diff("sharded@1", "sharded@2")[("w",)].max_abs == 1
+        assert loft.load("values@1", "callback", trust_callbacks=True)(2) == -2
+        with loft.trial("logged", "a") as trial:
+            trial.log({"loss": 0.25}, step=1)
+        losses = loft.scalars("logged", "a", "loss").values
+        assert np.array_equal(losses, [1 / 3, 0.25, np.nan, np.inf], equal_nan=True)
+    assert "Traceback" not in server.log()
