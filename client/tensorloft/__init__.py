@@ -29,15 +29,15 @@ __version__ = "0.1.0"
 # Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
 _HOMES = {
     "Access": "_access.client",
-    "Batch": "programs._questions",
+    "Batch": "_questions.calls",
     "Boards": "_boards.client",
-    "Computation": "programs._answers",
+    "Computation": "_questions.answers",
     "DLPackTensor": "_tensors.dlpack",
     "Experiment": "_runs.records",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_trees.callbacks",
     "LazyTensor": "_trees.lazy",
-    "LeafDiff": "programs._answers",
+    "LeafDiff": "_questions.answers",
     "Loft": "_loft",
     "Collected": "_admin.methods",
     "Damage": "_admin.methods",
@@ -48,7 +48,7 @@ _HOMES = {
     "SeriesInfo": "_runs.records",
     "Shard": "_tensors.shards",
     "TensorRow": "_formats.table",
-    "TensorStats": "programs._answers",
+    "TensorStats": "_questions.answers",
     "TensorTable": "_formats.table",
     "Trial": "_runs.trial",
     "TrialInfo": "_runs.records",
@@ -63,6 +63,8 @@ if TYPE_CHECKING:
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorRow, TensorTable
     from tensorloft._loft import Loft, connect
+    from tensorloft._questions.answers import Computation, LeafDiff, TensorStats
+    from tensorloft._questions.calls import Batch
     from tensorloft._runs.records import (
         Experiment,
         Scalars,
@@ -77,8 +79,6 @@ if TYPE_CHECKING:
     from tensorloft._trees.callbacks import HostCallback
     from tensorloft._trees.lazy import LazyTensor
     from tensorloft._trees.versions import Version
-    from tensorloft.programs._answers import Computation, LeafDiff, TensorStats
-    from tensorloft.programs._questions import Batch
 else:
 
     def __getattr__(name: str) -> object:

@@ -11,11 +11,11 @@ from tensorloft._boards.methods import BoardMethods
 from tensorloft._connection import Connection
 from tensorloft._credentials import find_credentials, trimmed
 from tensorloft._formats.methods import FileMethods
+from tensorloft._questions.methods import QuestionMethods
 from tensorloft._runs.methods import RunMethods
 from tensorloft._trees.background import SaveQueue
 from tensorloft._trees.lanes.choice import LaneChoice
 from tensorloft._trees.methods import TreeMethods
-from tensorloft.programs._questions import QuestionMethods
 
 
 class Loft(

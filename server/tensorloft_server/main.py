@@ -1,5 +1,6 @@
 """The life of `tensorloft serve`, from its first log line to a signal."""
 
+import gc
 import logging
 import os
 import resource
@@ -34,6 +35,7 @@ def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
         if endpoints.tls_name:
             connection |= {"ca_file": str(tls.roots_file(settings)), "tls_name": endpoints.tls_name}
         with welcome(connection, settings, paths, demo) as greet:
+            gc.freeze()  # Or each large tree would set off a walk through all that was imported.
             datafolder.announce(settings.data, connection)
             log.info("serving gRPC on %s and HTTP on %s", endpoints.address, endpoints.http)
             greet()

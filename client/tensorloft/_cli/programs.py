@@ -14,12 +14,12 @@ from tensorloft._cli.output import json_option, print_json, print_table, printab
 from tensorloft._credentials import trimmed
 from tensorloft._errors import InvalidInput
 from tensorloft._loft import Loft
+from tensorloft._questions.answers import LeafDiff, TensorStats
+from tensorloft._questions.calls import Batch
 from tensorloft._trees.flatten import flatten_tree
 from tensorloft._trees.outline import Outline
 from tensorloft._trees.paths import Path
 from tensorloft._units import human_bytes
-from tensorloft.programs._answers import LeafDiff, TensorStats
-from tensorloft.programs._questions import Batch
 
 
 @click.command("stats")

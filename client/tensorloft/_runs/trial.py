@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tensorloft._errors import TensorloftError
 from tensorloft._limits import HPARAMS_BYTES, LOGGED_VALUE_BYTES
+from tensorloft._questions.trial import TrialQuestions
 from tensorloft._runs import values as plain
 from tensorloft._runs.sender import Sender
 from tensorloft._trees.checkpoints import TrialCheckpoints
-from tensorloft.programs._trial import TrialQuestions
 from tensorloft.proto.v1 import runs_pb2 as pb
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, Final, Literal
 
-import ml_dtypes
 import numpy as np
 
 from tensorloft._errors import InvalidInput
@@ -24,9 +24,18 @@ class DType:
     kind: Literal["plain", "packed", "quantised"]
     block_values: int
     block_bytes: int
-    numpy: np.dtype[Any]
-    """What it loads as: the padded twin of a packed type, and raw bytes for a quantised one."""
+    numpy_name: str
     gguf_id: int | None = None
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """What it loads as: the padded twin of a packed type, and raw bytes for a quantised one."""
+        if self.numpy_name not in _ML_BYTES and self.numpy_name not in _SUB_BYTE_BITS:
+            return np.dtype(self.numpy_name)
+        import ml_dtypes  # Which can take a second, so only those who use its types wait.
+
+        numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.numpy_name))
+        return numpy
 
     @property
     def cell_bytes(self) -> int:
@@ -70,11 +79,13 @@ _NUMPY_NAMES: Final = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-_ML_NAMES: Final = (
-    *("bfloat16", "float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn"),
-    *("float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e5m3fnu"),
-    *("float8_e8m0fnu", "complex32", "bcomplex32"),
-)
+_FLOAT8_KINDS: Final = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e5m3fnu e8m0fnu"
+_ML_BYTES: Final = {
+    "bfloat16": 2,
+    **{f"float8_{kind}": 1 for kind in _FLOAT8_KINDS.split()},
+    "complex32": 4,
+    "bcomplex32": 4,
+}
 _SUB_BYTE_BITS: Final = {
     "float6_e2m3fn": 6,
     "float6_e3m2fn": 6,
@@ -131,20 +142,20 @@ _QUANTISED: Final = {
 
 def _table() -> dict[str, DType]:
     rows = []
-    for name in (*_NUMPY_NAMES, *_ML_NAMES, *_SUB_BYTE_BITS):
-        numpy = np.dtype(name if name in _NUMPY_NAMES else getattr(ml_dtypes, name))
-        rows.append(DType(name, "plain", 1, numpy.itemsize, numpy, _PLAIN_GGUF_IDS.get(name)))
+    sizes = {name: np.dtype(name).itemsize for name in _NUMPY_NAMES}
+    for name, size in (sizes | _ML_BYTES | dict.fromkeys(_SUB_BYTE_BITS, 1)).items():
+        rows.append(DType(name, "plain", 1, size, name, _PLAIN_GGUF_IDS.get(name)))
         if bits := _SUB_BYTE_BITS.get(name):
             block_bits = math.lcm(bits, 8)
             rows.append(
-                DType(f"{name}_packed", "packed", block_bits // bits, block_bits // 8, numpy)
+                DType(f"{name}_packed", "packed", block_bits // bits, block_bits // 8, name)
             )
     # These names mean x86's extended precision. Other machines can only carry the bytes.
     extended = np.finfo(np.longdouble).nmant == 63 and np.dtype(np.longdouble).itemsize == 16
     for name, size in ("float128", 16), ("complex256", 32):
-        rows.append(DType(name, "plain", 1, size, np.dtype(name if extended else f"V{size}")))
+        rows.append(DType(name, "plain", 1, size, name if extended else f"V{size}"))
     for name, (gguf_id, values, size) in _QUANTISED.items():
-        rows.append(DType(name, "quantised", values, size, np.dtype(np.uint8), gguf_id))
+        rows.append(DType(name, "quantised", values, size, "uint8", gguf_id))
     return {row.name: row for row in rows}
 
 
@@ -152,23 +163,18 @@ DTYPES: Final[Mapping[str, DType]] = _table()
 BY_GGUF_ID: Final[Mapping[int, DType]] = {
     row.gguf_id: row for row in DTYPES.values() if row.gguf_id is not None
 }
-_BY_NUMPY: Final = {
-    numpy: row
-    for row in DTYPES.values()
-    if row.kind == "plain" and row.numpy.type is not np.void
-    for numpy in (row.numpy, row.numpy.newbyteorder())
-}
 
 
+@cache
 def dtype_of(numpy: np.dtype[Any]) -> DType:
     """Return the plain type that holds a NumPy dtype of either byte order."""
-    try:
-        return _BY_NUMPY[numpy]
-    except KeyError:
+    row = DTYPES.get(numpy.name)
+    if row is None or numpy not in (row.numpy, row.numpy.newbyteorder()):
         raise InvalidInput(
             f"an array of dtype {str(numpy)[:80]} cannot be stored; convert it to a numeric dtype "
             "or to a list"
-        ) from None
+        )
+    return row
 
 
 def dtype_named(name: str) -> DType:

@@ -1,5 +1,8 @@
 """Flat byte buffers, aligned so that every framework can adopt them without a copy."""
 
+import mmap
+import sys
+from contextlib import suppress
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -9,6 +12,7 @@ Bytes: TypeAlias = npt.NDArray[np.uint8]
 """One-dimensional and contiguous."""
 
 ALIGNMENT: Final = 64
+_HUGE_PAGE_BYTES: Final = 2 << 20
 
 
 def aligned(size_bytes: int) -> int:
@@ -17,8 +21,20 @@ def aligned(size_bytes: int) -> int:
 
 
 def aligned_empty(size_bytes: int) -> Bytes:
+    if size_bytes >= 2 * _HUGE_PAGE_BYTES and sys.platform == "linux":
+        with suppress(OSError):
+            return _in_huge_pages(size_bytes)
     spare = np.empty(size_bytes + ALIGNMENT, np.uint8)
     start = -spare.__array_interface__["data"][0] % ALIGNMENT
+    return spare[start : start + size_bytes]
+
+
+def _in_huge_pages(size_bytes: int) -> Bytes:
+    """NumPy's arrays begin anywhere, so both their ends are faulted in by small pages."""
+    mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    spare = np.frombuffer(mapping, np.uint8)
+    start = -spare.__array_interface__["data"][0] % _HUGE_PAGE_BYTES
+    mapping.madvise(mmap.MADV_HUGEPAGE, start, size_bytes - size_bytes % _HUGE_PAGE_BYTES)
     return spare[start : start + size_bytes]
 
 

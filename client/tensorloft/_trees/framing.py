@@ -15,6 +15,10 @@ from tensorloft._trees.blocks import View
 MESSAGE_BYTES: Final = MIB
 _FIELD_1_BYTES_TAG: Final = 0x0A
 
+# glibc hands a freed block back to the system, to be faulted in again for the next message, unless
+# it has seen a larger one freed. See M_MMAP_THRESHOLD in mallopt(3).
+np.empty(8 * MESSAGE_BYTES, np.uint8)
+
 
 def _prefix(size_bytes: int) -> bytes:
     prefix = bytearray([_FIELD_1_BYTES_TAG])

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Final, TypeAlias
 
-from blake3 import blake3
-
 from tensorloft._connection import Connection, new_request_id, was_retried
 from tensorloft._errors import Conflict, DeadlineExceeded, TensorloftError, Unavailable
-from tensorloft._limits import KIB, MANIFEST_BYTES, MIB
-from tensorloft._parallel import CORES, each_in_parallel
+from tensorloft._limits import MANIFEST_BYTES, MIB
+from tensorloft._parallel import each_in_parallel
 from tensorloft._trees.blocks import DIGESTS_PER_CALL, PACK_BYTES
+from tensorloft._trees.digests import Digests
 from tensorloft._trees.framing import MESSAGE_BYTES, framed
 from tensorloft._trees.sources import ByteSource, EncodedTree
 from tensorloft._trees.versions import Version, decode_version
@@ -26,12 +25,10 @@ Progress: TypeAlias = Callable[[int, int], None]
 
 _SERVICE: Final = "/tensorloft.v1.TreeService"
 _STREAMS: Final = 4
-_HASH_THREADS: Final = min(CORES, 8)
-_SMALL_BYTES: Final = 64 * KIB  # Hashing less than this keeps the GIL, so threads would not help.
-_LARGE_BYTES: Final = 128 * MIB
 _SMALLEST_PACK_BYTES: Final = 8 * MIB
 _ATTEMPTS: Final = 3
 _ABORT_TIMEOUT_S: Final = 2.0
+_DIGESTS: Final = Digests()
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class Upload:
 
     def run(self) -> Version:
         manifest, sources = self._encoded.manifest, self._encoded.sources
-        digests = _digests(sources)
+        digests = _DIGESTS.of(sources)
         pieces = (piece for leaf in manifest.leaves for piece in leaf.tensor.pieces[:])
         for piece, digest in zip(pieces, digests, strict=True):
             piece.digest = digest
@@ -174,28 +171,6 @@ class Upload:
             with suppress(TensorloftError):  # It expires by itself.
                 request = pb.AbortSaveRequest(upload_id=self._header.upload_id)
                 self._stub.AbortSave(request, timeout=_ABORT_TIMEOUT_S)
-
-
-def _digests(sources: Sequence[ByteSource]) -> list[bytes]:
-    digests = [b""] * len(sources)
-
-    def digest(number: int, threads: int = 1) -> None:
-        hasher = blake3(max_threads=threads)
-        for chunk in sources[number].chunks():
-            hasher.update(chunk)
-        digests[number] = hasher.digest()
-
-    middling = []
-    for number, source in enumerate(sources):
-        if source.size_bytes < _SMALL_BYTES:
-            digest(number)
-        elif source.size_bytes >= _LARGE_BYTES:
-            digest(number, _HASH_THREADS)
-        else:
-            middling.append(number)
-    middling.sort(key=lambda number: -sources[number].size_bytes)
-    each_in_parallel(digest, middling, _HASH_THREADS)
-    return digests
 
 
 def _packs(

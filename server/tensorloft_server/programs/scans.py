@@ -9,9 +9,9 @@ from typing import Final, TypeVar
 import numpy as np
 
 from tensorloft._errors import InvalidInput
+from tensorloft._questions.answers import LeafDiff
 from tensorloft._trees.literals import decode_literal
 from tensorloft._trees.paths import Path, located
-from tensorloft.programs._answers import LeafDiff
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Tensor
 from tensorloft_server.programs import cache
 from tensorloft_server.programs.blocks import Chunks, blocks_of

@@ -6,10 +6,8 @@ from typing import Final, TypeAlias
 from blake3 import blake3
 
 from tensorloft._errors import NotFound, Unavailable
+from tensorloft._questions.answers import LeafDiff, TensorStats
 from tensorloft._trees.paths import Path
-from tensorloft.programs._answers import LeafDiff, TensorStats
-from tensorloft.programs._requests import decode_call
-from tensorloft.programs._values import refs_in
 from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.programs.running import Outcome, Run
@@ -81,6 +79,10 @@ class Programs:
         self, caller: Caller, request: RunProgramRequest, wanted: Wanted = _always
     ) -> Generator[bytes | Outcome, None, None]:
         """Yield the bytes of the result's tensors, unless it is saved, and then the outcome."""
+        # Late, since they import ml_dtypes, which would add a second to every start.
+        from tensorloft.programs._requests import decode_call
+        from tensorloft.programs._values import refs_in
+
         workspace_id = caller.require(Role.EDITOR if request.save_as else Role.VIEWER)
         # Before any ref is resolved: a bare name may now mean what the first try saved.
         repeatable = request.save_as and request.request_id

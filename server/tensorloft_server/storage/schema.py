@@ -22,6 +22,13 @@ store: Final = sa.Table(
 )
 
 
+class ShortBytes(sa.LargeBinary):
+    """For columns that are sent by the thousand: `LargeBinary` wraps each value for the driver."""
+
+    def bind_processor(self, dialect: sa.Dialect) -> None:
+        return None
+
+
 def now_us() -> int:
     """Microseconds since the epoch, which is how the catalog keeps every time."""
     return time.time_ns() // 1000

@@ -8,7 +8,7 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft_server.storage.schema import BigId, Text, metadata
+from tensorloft_server.storage.schema import BigId, ShortBytes, Text, metadata
 
 # A row outlives its versions, so that no number is used twice.
 trees: Final = sa.Table(
@@ -67,12 +67,12 @@ contents: Final = sa.Table(
     metadata,
     sa.Column("id", BigId, primary_key=True),
     sa.Column("workspace_id", sa.ForeignKey("workspaces.id"), nullable=False),
-    sa.Column("digest", sa.LargeBinary, nullable=False),
+    sa.Column("digest", ShortBytes, nullable=False),
     sa.Column("size_bytes", sa.BigInteger, nullable=False),
     sa.Column("blob_id", sa.ForeignKey("blobs.id"), nullable=False, index=True),
     sa.Column("blob_offset", sa.BigInteger, nullable=False),
     sa.Column("block_bytes", sa.Integer, nullable=False),
-    sa.Column("checksums", sa.LargeBinary, nullable=False),
+    sa.Column("checksums", ShortBytes, nullable=False),
     # Saves then send it again, and the row moves to the new copy.
     sa.Column("damaged", sa.Boolean, nullable=False),
     sa.UniqueConstraint("workspace_id", "digest"),

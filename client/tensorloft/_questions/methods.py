@@ -1,27 +1,13 @@
 """Questions that the server answers, so that the tensors need not come here."""
 
-import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorloft._base import LoftBase
-from tensorloft._connection import new_request_id
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import utf8
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._tensors.memory import Bytes, aligned_empty
-from tensorloft._trees.decode import decode_tree
-from tensorloft._trees.paths import Path, as_path, encode_path
-from tensorloft._trees.refs import tree_name
-from tensorloft._trees.sources import Wanted
-from tensorloft._trees.versions import Version, decode_version, ref_text
-from tensorloft.programs import Function, Program, compile_program, encode_program
-from tensorloft.programs._answers import (
+from tensorloft._questions.answers import (
     ByPath,
     Computation,
     LeafDiff,
@@ -29,22 +15,18 @@ from tensorloft.programs._answers import (
     decode_diff,
     decode_stats,
 )
-from tensorloft.programs._values import Ref, encode_value
+from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._tensors.memory import Bytes, aligned_empty
+from tensorloft._trees.decode import decode_tree
+from tensorloft._trees.paths import Path, as_path, encode_path
+from tensorloft._trees.sources import Wanted
+from tensorloft._trees.versions import Version, decode_version, ref_text
 from tensorloft.proto.v1 import programs_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft.proto.v1.programs_pb2_grpc import ProgramServiceStub
 
-
-@dataclass(frozen=True, init=False)
-class Batch:
-    """An input of `compute` that has a value for each run, where a plain list is one value."""
-
-    members: tuple[Any, ...]
-
-    def __init__(self, members: Iterable[Any]) -> None:
-        if isinstance(members, str | bytes | Mapping) or not isinstance(members, Iterable):
-            raise InvalidInput(f"a Batch takes a list of inputs, not a {type(members).__name__}")
-        object.__setattr__(self, "members", tuple(members))
+if TYPE_CHECKING:
+    from tensorloft.programs import Function, Program
 
 
 class QuestionMethods(LoftBase):
@@ -64,7 +46,7 @@ class QuestionMethods(LoftBase):
 
     def compute(
         self,
-        function_or_expression: Callable[..., Any] | str | Program | Function,
+        function_or_expression: "Callable[..., Any] | str | Program | Function",
         inputs: Mapping[str, Any],
         save_as: str | None = None,
         map_leaves: bool = False,
@@ -82,55 +64,10 @@ class QuestionMethods(LoftBase):
         Raises:
             ProgramError: It cannot be compiled, it failed, or it passed a limit of the server.
         """
-        if not isinstance(inputs, Mapping):
-            raise InvalidInput('inputs must be a dict by parameter name, such as {"a": "model@1"}')
-        request = pb.RunProgramRequest(
-            inputs=[_encode_input(name, value) for name, value in inputs.items()],
-            map_leaves=bool(map_leaves),
-            save_as="" if save_as is None else tree_name(save_as),
-            request_id=new_request_id(),
-        )
-        program = function_or_expression
-        if not isinstance(program, Program | Function):
-            program = compile_program(program, list(inputs))
-        request.program.CopyFrom(encode_program(program))
-        for name, default in _defaults(function_or_expression).items():
-            if name not in inputs:
-                request.inputs.add(name=name, value=encode_value(default))
+        from tensorloft._questions.calls import encode_call  # It brings the compiler.
+
+        request = encode_call(function_or_expression, inputs, save_as, map_leaves)
         return _computation(self._connection.stub(ProgramServiceStub).RunProgram(request))
-
-
-def _defaults(function: object) -> dict[str, object]:
-    if not isinstance(function, FunctionType):
-        return {}
-    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
-
-
-def _encode_input(name: str, value: object) -> pb.ProgramInput:
-    utf8(name, "an input's name")
-    try:
-        if isinstance(value, Batch):
-            members = [encode_value(_with_refs(member)) for member in value.members]
-            return pb.ProgramInput(name=name, batch=pb.ProgramValues(items=members))
-        return pb.ProgramInput(name=name, value=encode_value(_with_refs(value)))
-    except RecursionError:
-        raise InvalidInput(f"the input {name!r} is nested too deeply") from None
-    except InvalidInput as error:
-        raise type(error)(f"the input {name!r} cannot be sent: {error}") from None
-
-
-def _with_refs(value: object) -> object:
-    match value:
-        case str() | Version():
-            return Ref(ref_text(value))
-        case list():
-            return [_with_refs(item) for item in value]
-        case tuple():
-            return tuple(_with_refs(item) for item in value)
-        case dict():
-            return {key: _with_refs(item) for key, item in value.items()}
-    return value
 
 
 def _computation(responses: Iterable[pb.RunProgramResponse]) -> Computation:
