@@ -13,7 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tests.support.server import ServerProcess
+
+_WARMED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,9 @@ class Bench:
 def _time(contestant: Contestant) -> float:
     contestant.prepare()
     gc.collect()
+    # On a virtual machine, memory that has lain free can take many times longer to touch than the
+    # work itself, and chance decides who gets it. So every contestant finds some just freed.
+    np.empty(_WARMED_BYTES, np.uint8)[::4096] = 1
     started = time.perf_counter()
     result = contestant.work()
     taken = time.perf_counter() - started

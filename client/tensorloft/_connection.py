@@ -1,5 +1,6 @@
 """The channel behind every stub: credentials, deadlines, retries, failover and typed errors."""
 
+import itertools
 import os
 import random
 import threading
@@ -23,6 +24,9 @@ WORKSPACE_HEADER: Final = "tensorloft-workspace"
 KEEPALIVE_MS: Final = 20_000
 _UNARY_TIMEOUT_S: Final = 120.0
 _AFTER_RETRY: Final = "An earlier try of this call got no answer."
+# One TCP connection is slower than a few, so these take turns on that many.
+_BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces")
+_CHANNELS: Final = 3
 _CHANNEL_OPTIONS: Final = (
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even a loopback address.
     ("grpc.enable_retries", 0),  # Ours are below; gRPC's would buffer what is uploaded.
@@ -164,7 +168,7 @@ class Connection:
     ) -> Any:
         address = self._preferred
         try:
-            invoke = getattr(self._channel(address), shape)(method, **codecs)
+            invoke = getattr(self._channel(address, method), shape)(method, **codecs)
             return invoke(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
             raise self._failure(error, address, request) from None
@@ -173,7 +177,7 @@ class Connection:
         self, shape: str, method: str, codecs: dict[str, Any], request: Any, timeout: float | None
     ) -> Iterator[Any]:
         address = self._preferred
-        invoke = getattr(self._channel(address), shape)(method, **codecs)
+        invoke = getattr(self._channel(address, method), shape)(method, **codecs)
         responses = invoke(request, timeout=timeout, metadata=self._metadata)
         try:
             yield from responses
@@ -191,23 +195,25 @@ class Connection:
             self._preferred = addresses[(addresses.index(address) + 1) % len(addresses)]
         return failure
 
-    def _channel(self, address: str) -> grpc.Channel:
+    def _channel(self, address: str, method: str) -> grpc.Channel:
         if self._pid != os.getpid():
             self._forget_channels()  # A channel does not survive a fork.
         with self._lock:
             if self._closed:
                 raise InvalidInput("this connection is closed; call tensorloft.connect() again")
-            if address not in self._channels:
-                self._channels[address] = (
+            key = address, next(self._turns) if method.endswith(_BULK_METHODS) else 0
+            if key not in self._channels:
+                self._channels[key] = (
                     grpc.secure_channel(address, self._tls, self._options)
                     if self._tls
                     else grpc.insecure_channel(address, self._options)
                 )
-            return self._channels[address]
+            return self._channels[key]
 
     def _forget_channels(self) -> None:
         self._lock = threading.Lock()
-        self._channels: dict[str, grpc.Channel] = {}
+        self._channels: dict[tuple[str, int], grpc.Channel] = {}
+        self._turns = itertools.cycle(range(_CHANNELS))
         self._pid = os.getpid()
 
 

@@ -13,27 +13,34 @@ from tensorloft._trees.lanes.base import Lane, StalePlan
 from tensorloft._trees.plans import Location
 from tensorloft.proto.v1.trees_pb2 import Blob
 
-# Neighbouring pieces arrive in one buffer, and stay there as views. That earns huge pages and
-# saves a copy, but one array then keeps its neighbours' memory, so the buffer is kept modest.
-_SPAN_BYTES: Final = 16 * MIB
+# Neighbouring pieces arrive in one buffer, and stay there as views. That saves requests and a
+# copy, but one array then keeps its neighbours' memory, so a small one among large ones is copied.
+_SMALLEST_SPAN_BYTES: Final = 16 * MIB
+_LARGEST_SPAN_BYTES: Final = 64 * MIB
+_SMALL_BYTES: Final = 64 * KIB
 _LARGEST_GAP_BYTES: Final = 64 * KIB
-_THREADS: Final = min(max(CORES, 3), 8)
+_THREADS: Final = min(max(CORES, 4), 8)
 
 
 def transfer(
     lane: Lane, blobs: Sequence[Blob], wanted: Iterable[Location], arrived: dict[Location, Bytes]
 ) -> None:
     """Add the pieces to `arrived`, leaving out those that are gone or fail their checksums."""
-    tasks: list[Callable[[], None]] = []
+    tasks: list[tuple[int, Callable[[], None]]] = []
     large: list[_LargePiece] = []
-    for span in _spans(sorted(wanted)):
+    in_order = sorted(wanted)
+    share_bytes = sum(each.size_bytes for each in in_order) // _THREADS
+    span_bytes = min(max(share_bytes, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES)
+    for span in _spans(in_order, span_bytes):
         blob = blobs[span[0].blob_number]
-        if span[0].size_bytes <= _SPAN_BYTES:
-            tasks.append(partial(_bring_span, lane, blob, span, arrived))
+        if span[0].size_bytes <= span_bytes:
+            size_bytes = span[-1].offset + span[-1].size_bytes - span[0].offset
+            tasks.append((size_bytes, partial(_bring_span, lane, blob, span, arrived)))
         else:
-            large.append(_LargePiece(lane, blob, span[0]))
-            tasks += large[-1].tasks
-    each_in_parallel(_run, tasks, _THREADS)
+            large.append(_LargePiece(lane, blob, span[0], span_bytes))
+            tasks += [(span_bytes, task) for task in large[-1].tasks]
+    tasks.sort(key=lambda pair: -pair[0])  # So that the threads end together.
+    each_in_parallel(_run, [task for _, task in tasks], _THREADS)
     arrived.update({piece.location: piece.data for piece in large if piece.is_whole})
 
 
@@ -42,14 +49,14 @@ def _run(task: Callable[[], None]) -> None:
         task()
 
 
-def _spans(in_order: Iterable[Location]) -> Iterator[list[Location]]:
+def _spans(in_order: Iterable[Location], span_bytes: int) -> Iterator[list[Location]]:
     span: list[Location] = []
     end = 0
     for each in in_order:
         if span and (
             each.blob_number != span[0].blob_number
             or each.offset - end > _LARGEST_GAP_BYTES
-            or each.offset + each.size_bytes - span[0].offset > _SPAN_BYTES
+            or each.offset + each.size_bytes - span[0].offset > span_bytes
         ):
             yield span
             span = []
@@ -69,17 +76,19 @@ def _bring_span(
         buffer = aligned_empty(size_bytes)
         lane.read(blob, start, buffer.data)
     has_gaps = size_bytes > 1.05 * sum(each.size_bytes + ALIGNMENT for each in span)
+    largest_copied = _SMALL_BYTES if size_bytes > 4 * _SMALL_BYTES * len(span) else 0
     view = buffer.data
     for each in span:
         place = slice(each.offset - start, each.offset - start + each.size_bytes)
         if blocks_match(view[place], each.block_bytes, each.checksums):
-            arrived[each] = aligned_copy(buffer[place]) if has_gaps else buffer[place]
+            is_copied = has_gaps or each.size_bytes <= largest_copied
+            arrived[each] = aligned_copy(buffer[place]) if is_copied else buffer[place]
 
 
 class _LargePiece:
     """A piece with a buffer to itself, which several threads fill and check."""
 
-    def __init__(self, lane: Lane, blob: Blob, location: Location) -> None:
+    def __init__(self, lane: Lane, blob: Blob, location: Location, span_bytes: int) -> None:
         self.location = location
         self._lane = lane
         self._blob = blob
@@ -88,7 +97,7 @@ class _LargePiece:
             mapped = lane.map(blob, location.offset, location.size_bytes)
         self._is_mapped = mapped is not None
         self.data = aligned_empty(location.size_bytes) if mapped is None else mapped
-        step = max(_SPAN_BYTES, location.block_bytes)
+        step = max(span_bytes // location.block_bytes, 1) * location.block_bytes
         self._lacking = set(range(0, location.size_bytes, step))
         self.tasks = [partial(self._bring, start, step) for start in sorted(self._lacking)]
 
