@@ -39,6 +39,8 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
     save_file(model, file)
     orbax = _orbax()
     orbax.save(folder, model)
+    usual, compressed = ocp.PyTreeCheckpointer(), bench.scratch / "compressed"
+    usual.save(compressed, model)
     os.sync()
     with ExitStack() as stack:
         peers = stack.enter_context(transports.serving(raw))
@@ -46,10 +48,11 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
             lane: stack.enter_context(server.connect(lane=lane))
             for lane in ("grpc", "http", "local")
         }
-        grpc, http, local, safetensors, restore, *moves = bench.race(
+        grpc, http, local, safetensors, restore, as_usual, *moves = bench.race(
             *(loading(lane, partial(loft.load, "model"), model) for lane, loft in lanes.items()),
             loading("safetensors load_file", partial(load_file, file), model),
             loading("Orbax", partial(orbax.restore, folder), model),
+            loading("Orbax, default settings", partial(usual.restore, compressed), model),
             *(_moving("Arrow Flight", peers.by_flight, streams, model) for streams in STREAMS),
             *(_moving("Bare TCP", peers.by_tcp, streams, model) for streams in STREAMS),
         )
@@ -59,6 +62,7 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
     yield Ratio("Load the model, `http` lane", http, tcp, aim=0.9)
     yield Ratio("Load the model, `local` lane", local, safetensors, target=2, aim=4)
     yield Ratio("Load the model, `grpc` lane", grpc, restore, target=3, aim=5)
+    yield Ratio("Load the model, `grpc` lane", grpc, as_usual)
 
 
 def _saves(bench: Bench, loft: Loft, model: Tree) -> Iterator[Row]:

@@ -19,7 +19,7 @@ def model() -> Tree:
 
 
 def small_leaves(count: int) -> Tree:
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(count)
     return {f"leaf{number:05}": random.random(256, np.float32) for number in range(count)}
 
 

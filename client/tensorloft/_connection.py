@@ -24,9 +24,10 @@ WORKSPACE_HEADER: Final = "tensorloft-workspace"
 KEEPALIVE_MS: Final = 20_000
 _UNARY_TIMEOUT_S: Final = 120.0
 _AFTER_RETRY: Final = "An earlier try of this call got no answer."
-# One TCP connection is slower than a few, so these take turns on that many.
+# These take turns on channels of their own, where a stream's reader is not woken by another thread.
 _BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces")
-_CHANNELS: Final = 3
+_BULK_CHANNELS: Final = 2
+_BULK_OPTIONS: Final = (("SingleThreadedUnaryStream", 1),)
 _CHANNEL_OPTIONS: Final = (
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even a loopback address.
     ("grpc.enable_retries", 0),  # Ours are below; gRPC's would buffer what is uploaded.
@@ -201,19 +202,21 @@ class Connection:
         with self._lock:
             if self._closed:
                 raise InvalidInput("this connection is closed; call tensorloft.connect() again")
-            key = address, next(self._turns) if method.endswith(_BULK_METHODS) else 0
+            is_bulk = method.endswith(_BULK_METHODS)
+            key = address, next(self._turns) if is_bulk else 0
             if key not in self._channels:
+                options = [*self._options, *(_BULK_OPTIONS if is_bulk else ())]
                 self._channels[key] = (
-                    grpc.secure_channel(address, self._tls, self._options)
+                    grpc.secure_channel(address, self._tls, options)
                     if self._tls
-                    else grpc.insecure_channel(address, self._options)
+                    else grpc.insecure_channel(address, options)
                 )
             return self._channels[key]
 
     def _forget_channels(self) -> None:
         self._lock = threading.Lock()
         self._channels: dict[tuple[str, int], grpc.Channel] = {}
-        self._turns = itertools.cycle(range(_CHANNELS))
+        self._turns = itertools.cycle(range(1, _BULK_CHANNELS + 1))
         self._pid = os.getpid()
 
 

@@ -35,7 +35,9 @@ def serve(settings: Settings, paths: Sequence[Path], demo: bool) -> None:
         if endpoints.tls_name:
             connection |= {"ca_file": str(tls.roots_file(settings)), "tls_name": endpoints.tls_name}
         with welcome(connection, settings, paths, demo) as greet:
-            gc.freeze()  # Or each large tree would set off a walk through all that was imported.
+            # Or each large tree would set off many walks through all that was imported.
+            gc.freeze()
+            gc.set_threshold(20_000)
             datafolder.announce(settings.data, connection)
             log.info("serving gRPC on %s and HTTP on %s", endpoints.address, endpoints.http)
             greet()

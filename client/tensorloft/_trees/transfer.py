@@ -6,7 +6,7 @@ from functools import partial
 from typing import Final
 
 from tensorloft._limits import KIB, MIB
-from tensorloft._parallel import CORES, each_in_parallel
+from tensorloft._parallel import each_in_parallel
 from tensorloft._tensors.memory import ALIGNMENT, Bytes, aligned_copy, aligned_empty
 from tensorloft._trees.blocks import blocks_match
 from tensorloft._trees.lanes.base import Lane, StalePlan
@@ -19,7 +19,6 @@ _SMALLEST_SPAN_BYTES: Final = 16 * MIB
 _LARGEST_SPAN_BYTES: Final = 64 * MIB
 _SMALL_BYTES: Final = 64 * KIB
 _LARGEST_GAP_BYTES: Final = 64 * KIB
-_THREADS: Final = min(max(CORES, 4), 8)
 
 
 def transfer(
@@ -29,7 +28,7 @@ def transfer(
     tasks: list[tuple[int, Callable[[], None]]] = []
     large: list[_LargePiece] = []
     in_order = sorted(wanted)
-    share_bytes = sum(each.size_bytes for each in in_order) // _THREADS
+    share_bytes = sum(each.size_bytes for each in in_order) // lane.threads
     span_bytes = min(max(share_bytes, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES)
     for span in _spans(in_order, span_bytes):
         blob = blobs[span[0].blob_number]
@@ -40,7 +39,7 @@ def transfer(
             large.append(_LargePiece(lane, blob, span[0], span_bytes))
             tasks += [(span_bytes, task) for task in large[-1].tasks]
     tasks.sort(key=lambda pair: -pair[0])  # So that the threads end together.
-    each_in_parallel(_run, [task for _, task in tasks], _THREADS)
+    each_in_parallel(_run, [task for _, task in tasks], lane.threads)
     arrived.update({piece.location: piece.data for piece in large if piece.is_whole})
 
 

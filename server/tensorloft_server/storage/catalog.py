@@ -6,6 +6,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -113,6 +114,18 @@ def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
     """Cut `values` so that each part fits in an IN clause on both databases."""
     for start in range(0, len(values), _IN_CLAUSE_VALUES):
         yield values[start : start + _IN_CLAUSE_VALUES]
+
+
+def insert_many(
+    connection: sa.Connection, insert: sa.Insert, rows: Sequence[dict[str, Any]]
+) -> None:
+    """Run `insert` for rows that the driver takes as they are, with no work for each value."""
+    compiled = insert.compile(connection, column_keys=list(rows[0]))
+    common = dict(compiled.construct_params(rows[0]) or {})
+    filled: list[Any] = [common | row for row in rows]
+    if compiled.positiontup:
+        filled = list(map(itemgetter(*compiled.positiontup), filled))
+    connection.exec_driver_sql(compiled.string, filled)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tensorloft._trees.blocks import PieceHasher, View, block_bytes_for
 from tensorloft._units import human_bytes
 from tensorloft_server.runtime import Runtime
 from tensorloft_server.storage.blobs import BlobWriter
+from tensorloft_server.storage.catalog import insert_many
 from tensorloft_server.trees.contents import select_by_digest
 from tensorloft_server.trees.leases import Lease, Leases
 from tensorloft_server.trees.tables import blobs, contents
@@ -26,6 +27,7 @@ from tensorloft_server.trees.tables import blobs, contents
 BLOB_FOLDER: Final = "packs"
 BLOB_KEY: Final = re.compile(f"{BLOB_FOLDER}/[0-9a-f]/[0-9a-f]{{32}}")
 _BUFFER_BYTES: Final = 128 * KIB
+_MANY_ROWS: Final = 200
 
 
 class Pack:
@@ -125,7 +127,11 @@ class Packs:
             )
             if not digests:
                 return
-            connection.execute(upsert, [pack.rows[digest] for digest in digests])
+            rows = [pack.rows[digest] for digest in digests]
+            if len(rows) < _MANY_ROWS:  # Its statement is cached.
+                connection.execute(upsert, rows)
+            else:
+                insert_many(connection, upsert, rows)
             here = sa.select(sa.func.count()).where(contents.c.blob_id == blob_id)
             if connection.scalar(here) != len(digests):  # Another upload got there first.
                 query = sa.select(contents.c.blob_id).distinct()

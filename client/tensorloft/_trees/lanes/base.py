@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from tensorloft._parallel import CORES
 from tensorloft._tensors.memory import Bytes
 from tensorloft.proto.v1.trees_pb2 import Blob
 
@@ -19,6 +20,8 @@ class Lane(ABC):
     """Safe to share between threads. Its methods raise `StalePlan` and `LaneFailed`."""
 
     name: ClassVar[str]
+    threads: ClassVar[int] = min(max(CORES, 4), 8)
+    """How many ranges to bring at once."""
 
     @abstractmethod
     def read(self, blob: Blob, offset: int, into: memoryview) -> None:

@@ -9,6 +9,7 @@ from tensorloft.proto.v1 import trees_pb2 as pb
 
 class GrpcLane(Lane):
     name = "grpc"
+    threads = 2  # gRPC copies each message while it holds the GIL.
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
