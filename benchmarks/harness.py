@@ -17,8 +17,6 @@ import numpy as np
 
 from tests.support.server import ServerProcess
 
-_WARMED_BYTES = 1 << 30
-
 
 @dataclass(frozen=True)
 class Contestant:
@@ -99,7 +97,9 @@ class Bench:
         with ServerProcess(self.scratch / f"store{next(self._servers)}", *arguments) as server:
             yield server
 
-    def race(self, *contestants: Contestant, rounds: int | None = None) -> list[Timing]:
+    def race(
+        self, *contestants: Contestant, rounds: int | None = None, warm_gib: int = 1
+    ) -> list[Timing]:
         """Time each in turn, round after round, after a round that is not counted.
 
         The order turns from round to round, so that nobody always follows the same contestant.
@@ -108,18 +108,18 @@ class Bench:
         for number in range((rounds or self.rounds) + 1):
             order = list(enumerate(contestants))
             for index, contestant in order if number % 2 else reversed(order):
-                seconds[index].append(_time(contestant))
+                seconds[index].append(_time(contestant, warm_gib))
         return [
             Timing(each.name, taken[1:]) for each, taken in zip(contestants, seconds, strict=True)
         ]
 
 
-def _time(contestant: Contestant) -> float:
+def _time(contestant: Contestant, warm_gib: int) -> float:
     contestant.prepare()
     gc.collect()
     # On a virtual machine, memory that has lain free can take many times longer to touch than the
     # work itself, and chance decides who gets it. So every contestant finds some just freed.
-    np.empty(_WARMED_BYTES, np.uint8)[::4096] = 1
+    np.empty(warm_gib << 30, np.uint8)[::4096] = 1
     started = time.perf_counter()
     result = contestant.work()
     taken = time.perf_counter() - started

@@ -50,13 +50,14 @@ def _tenfold(model: Tree) -> Tree:
 def _growth(
     bench: Bench, server: ServerProcess, what: str, small: Tree, large: Tree, lanes: list[str]
 ) -> Iterator[Row]:
-    trees, rounds = {"small": small, "large": large}, min(bench.rounds, 3)
+    trees, rounds = {"small": small, "large": large}, min(bench.rounds, 5)
+    race = partial(bench.race, rounds=rounds, warm_gib=1 + 2 * workloads.size_bytes(large) // 2**30)
     with server.connect() as loft:
-        one, ten = bench.race(*(saving(loft, n, t, t) for n, t in trees.items()), rounds=rounds)
+        one, ten = race(*(saving(loft, n, t, t) for n, t in trees.items()))
     yield Bound(f"Save {what}", ten.median_s / one.median_s, 12, "times")
     for lane in lanes:
         with server.connect(lane=lane) as loft:
-            one, ten = bench.race(*(loading(n, partial(loft.load, n), t) for n, t in trees.items()))
+            one, ten = race(*(loading(n, partial(loft.load, n), t) for n, t in trees.items()))
         yield Bound(f"Load {what}, by `{lane}`", ten.median_s / one.median_s, 12, "times")
 
 

@@ -2,12 +2,12 @@
 
 import itertools
 import random
-import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import numpy as np
 import psutil
 import pytest
 
@@ -128,26 +128,23 @@ def test_ten_minutes_of_mixed_load_leave_memory_threads_and_descriptors_flat(
             loft.delete_trial("visit", trial.name)
 
     def gauges():
-        memory_bytes = threads = descriptors = 0
+        """The MB, threads and descriptors of the server, and then of its helpers together."""
+        found = np.zeros((2, 3))
         for each in process, *process.children():
             with suppress(psutil.NoSuchProcess):
-                memory_bytes += each.memory_info().rss
-                threads += each.num_threads()
-                descriptors += each.num_fds()
-        return memory_bytes / 1e6, threads, descriptors
+                own = each.memory_info().rss // 10**6, each.num_threads(), each.num_fds()
+                found[int(each is not process)] += own
+        return found.ravel()
 
     samples = []
     with running(*writers, visit) as check:
         while check() and len(samples) < 600:
             time.sleep(1)
             samples.append(gauges())
-    early, late = (
-        [statistics.median(column) for column in zip(*part, strict=True)]
-        for part in (samples[180:240], samples[-60:])
-    )
-    record_property("MB, threads, descriptors in minutes 4 and 10", (early, late))
+    minutes = np.median(np.reshape(samples, (10, 60, -1)), axis=1)
+    record_property("gauges by minute", minutes.T.tolist())
     record_property("saves, visits", (sum(each.step for each in writers), next(numbers)))
     for writer in writers:
         writer.finish()
-    assert all(after <= 1.1 * before for before, after in zip(early, late, strict=True))
+    assert (minutes[-1] <= 1.1 * minutes[3]).all(), minutes
     assert "Traceback" not in server.log()
