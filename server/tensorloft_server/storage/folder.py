@@ -1,9 +1,11 @@
 """Blobs as files in a folder."""
 
+import ctypes
 import errno
 import logging
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +19,10 @@ from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob
 log = logging.getLogger(__name__)
 
 _UNFINISHED: Final = ".part"
+_WRITEBACK_BYTES: Final = 8 << 20
+_LIBC: Final = ctypes.CDLL(None)
+_WHOLE: Final = ctypes.c_int64(0)
+_SYNC_FILE_RANGE_WRITE: Final = 2
 
 
 class FolderBlobs:
@@ -103,11 +109,17 @@ class FolderBlobs:
 class _FileWriter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._unsent_bytes = 0
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self._descriptor, rest) :]
+        self._unsent_bytes += len(data)
+        if self._unsent_bytes >= _WRITEBACK_BYTES and sys.platform == "linux":
+            # The disk starts now and not at the fsync, which still reports any failure.
+            _LIBC.sync_file_range(self._descriptor, _WHOLE, _WHOLE, _SYNC_FILE_RANGE_WRITE)
+            self._unsent_bytes = 0
 
 
 def _unfinished(path: Path) -> Path:
