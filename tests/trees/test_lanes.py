@@ -2,6 +2,8 @@ import gc
 import itertools
 import math
 import multiprocessing
+import socket
+from contextlib import ExitStack
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +11,9 @@ import psutil
 import pytest
 
 import tensorloft
+from tensorloft._trees.plans import fetch_plan
 from tests.support.relay import Relay
+from tests.support.server import wait_for
 from tests.support.services import fetch, free_port
 from tests.support.trees import MIB, noise, same
 
@@ -147,3 +151,36 @@ def test_a_forked_child_can_use_its_parents_client(loft):
     child.kill()
     assert child.exitcode == 0
     assert same(loft.load("t"), [noise(0)])
+
+
+def test_a_small_array_does_not_keep_its_large_neighbours(loft):
+    loft.save("t", [noise(0, 8 * MIB), noise(1)])
+    owner = loft.load("t")[1]
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    assert owner.nbytes < 2 * 4096
+
+
+def test_a_blobs_url_answers_any_range_and_outlives_callers_who_hang_up(start_server):
+    server, data = start_server(), noise(0, 48 * MIB).tobytes()
+    with server.connect() as loft:
+        loft.save("t", np.frombuffer(data, np.uint8))
+        [blob] = fetch_plan(loft._connection, "t", ()).blobs
+    assert fetch(blob.url) == (200, data)
+    for wanted, part in ("5-9", data[5:10]), ("-3", data[-3:]), (f"{len(data) - 1}-", data[-1:]):
+        assert fetch(blob.url, Range=f"bytes={wanted}") == (206, part)
+    for wrong in f"bytes={len(data)}-", "bytes=9-5", "lines=1-2":
+        assert fetch(blob.url, Range=wrong)[0] == 416
+
+    process = psutil.Process(server.process.pid)
+    before = process.num_fds()
+    request = f"GET /blobs/{blob.ticket} HTTP/1.1\r\nHost: x\r\nRange: bytes=0-\r\n\r\n".encode()
+    with ExitStack() as stalled:
+        for _ in range(20):
+            link = stalled.enter_context(socket.create_connection(("127.0.0.1", server.http_port)))
+            link.sendall(request)
+            assert link.recv(12) == b"HTTP/1.1 206"
+        assert fetch(blob.url, Range="bytes=0-") == (206, data)
+    wait_for(lambda: process.num_fds() <= before + 1, 20, "descriptors to be closed")
+    assert server.stop() == 0
+    assert "Traceback" not in server.log()

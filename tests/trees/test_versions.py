@@ -158,3 +158,13 @@ def test_ls_and_rm(one_lane, cli):
     cli("rm", "run/a", "--all")
     cli("rm", "run/b@1")
     assert listed() == []
+
+
+def test_an_array_that_is_saved_again_is_read_again(one_lane):
+    array = noise(0, MIB).view(np.uint8)
+    original = one_lane.save("t", array)
+    for place in 0, MIB // 2, -1:
+        array[place] ^= 1
+        assert same(one_lane.load(one_lane.save("t", array)), array)
+        array[place] ^= 1
+        assert one_lane.diff(original, one_lane.save("t", array)) == {}
