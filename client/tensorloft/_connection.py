@@ -23,6 +23,7 @@ T = TypeVar("T")
 WORKSPACE_HEADER: Final = "tensorloft-workspace"
 KEEPALIVE_MS: Final = 20_000
 _UNARY_TIMEOUT_S: Final = 120.0
+_UNREACHABLE: Final = "cannot reach a Tensorloft server at"
 _AFTER_RETRY: Final = "An earlier try of this call got no answer."
 # These take turns on channels of their own, where a stream's reader is not woken by another thread.
 _BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces")
@@ -191,6 +192,10 @@ class Connection:
         if isinstance(request, _Requests) and request.error:
             return request.error
         failure = _typed(error, address)
+        if self.credentials.is_from_login and str(failure).startswith(_UNREACHABLE):
+            failure = Unavailable(
+                f"{failure}. That is the saved login's, which `tensorloft logout` forgets"
+            )
         if isinstance(failure, Unavailable) and address == self._preferred:
             addresses = self.credentials.addresses
             self._preferred = addresses[(addresses.index(address) + 1) % len(addresses)]
@@ -278,6 +283,6 @@ def _typed(error: grpc.RpcError, address: str) -> TensorloftError:
             f"has that name, and that the CA file vouches for it ({details})"
         )
     return Unavailable(
-        f"cannot reach a Tensorloft server at {address}; check that it is running, that this is "
+        f"{_UNREACHABLE} {address}; check that it is running, that this is "
         f"its gRPC port, and whether it needs grpcs:// ({details})"
     )

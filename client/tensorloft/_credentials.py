@@ -32,6 +32,7 @@ class Credentials:
     ca_file: Path | None
     tls_name: str | None = None
     """The name to expect on the certificate, if not the address's own."""
+    is_from_login: bool = False
 
 
 def default_data_folder() -> Path:
@@ -85,11 +86,13 @@ def find_credentials(
     authority = os.fspath(ca_file or unquoted(os.environ.get("TENSORLOFT_CA_FILE")))
     tls_name = trimmed(tls_name) or unquoted(os.environ.get("TENSORLOFT_TLS_NAME"))
     local_file = default_data_folder() / CONNECTION_FILE
+    is_from_login = False
     for path in login_file(), local_file:
         if where and token:
             break
         saved = _read_saved(path)
         if saved and (not where or _same_server(where, saved["address"])):
+            is_from_login |= not where and path != local_file
             where = where or saved["address"]
             token = token or trimmed(saved.get("token"))
             authority = authority or saved.get("ca_file") or ""
@@ -104,7 +107,7 @@ def find_credentials(
     addresses, tls = parse_addresses(where)
     ca_path = Path(authority).expanduser() if authority else None
     tls = tls or bool(ca_path or tls_name)
-    return Credentials(addresses, token or None, tls, ca_path, tls_name or None)
+    return Credentials(addresses, token or None, tls, ca_path, tls_name or None, is_from_login)
 
 
 def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:

@@ -4,7 +4,7 @@ The blobs go first and the catalog last, in one transaction. So a copy that is c
 store behind, and can simply be run again.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,14 +12,14 @@ import sqlalchemy as sa
 
 import tensorloft_server.domains  # noqa: F401  (Declares every table.)
 from tensorloft._admin.backup_folder import BackupFolder
-from tensorloft._errors import Conflict, CorruptData, NotFound
+from tensorloft._errors import Conflict, CorruptData, InvalidInput, NotFound
 from tensorloft._settings import Settings
 from tensorloft._trees.blocks import View
 from tensorloft._trees.upload import Progress
 from tensorloft_server import datafolder
 from tensorloft_server.admin.backups import scratch_folder
 from tensorloft_server.admin.copying import copy_catalog
-from tensorloft_server.admin.scanning import BlobListing
+from tensorloft_server.admin.scanning import USED_BLOBS, BlobListing
 from tensorloft_server.storage import schema
 from tensorloft_server.storage.blobs import BlobStore
 from tensorloft_server.storage.catalog import Catalog
@@ -30,6 +30,9 @@ from tensorloft_server.storage.store import is_vacant, open_blobs, open_catalog,
 def restore(folder: Path, target: Settings, progress: Progress) -> None:
     """Make a new store from a backup, which is verified as it is read and left as it is."""
     backup = BackupFolder.complete(folder)
+    for place in target.data, open_blobs(target.data, target.blobs).local_path(""):
+        if place and place.resolve().is_relative_to(folder.resolve()):
+            raise InvalidInput(f"{place} is in the backup itself; restore it to another folder")
     with (
         datafolder.claimed(target.data),
         _vacant(target) as (catalog, blobs),
@@ -46,7 +49,12 @@ def restore(folder: Path, target: Settings, progress: Progress) -> None:
             )
             for key, each in backup.blobs.items():
                 write(key, each.size_bytes, backup.read_blob(key))
-            _finish(source, catalog, blobs)
+            _finish(source, catalog, blobs, backup.blobs)
+    if damaged := sum(each.damaged for each in backup.blobs.values()):
+        raise CorruptData(
+            f"the store is restored, but {damaged:,} of its blobs were damaged before they were "
+            "backed up; start it, and `tensorloft fsck --deep` names their tensors"
+        )
 
 
 def move(source: Settings, target: Settings, progress: Progress) -> None:
@@ -62,14 +70,16 @@ def move(source: Settings, target: Settings, progress: Progress) -> None:
         with _vacant(target) as (catalog, blobs):
             listing = BlobListing(old, old_blobs)
             write = _blob_writer(blobs, listing.size_bytes, progress)
+            copied = set()
             for key, size_bytes, chunks in listing:
                 write(key, size_bytes, chunks)
+                copied.add(key)
                 if listing.problems:
                     raise CorruptData(
                         f"the blob {key} is damaged, so nothing was moved; start the server, and "
                         "mend or delete what `tensorloft fsck --deep` names, then run `gc`"
                     )
-            _finish(old, catalog, blobs)
+            _finish(old, catalog, blobs, copied)
 
 
 @contextmanager
@@ -100,8 +110,10 @@ def _blob_writer(
     return write
 
 
-def _finish(source: Catalog, catalog: Catalog, blobs: BlobStore) -> None:
+def _finish(source: Catalog, catalog: Catalog, blobs: BlobStore, copied: Container[str]) -> None:
     with source.read() as reading, catalog.schema_change() as writing:
+        if not all(blob.key in copied for blob in reading.execute(USED_BLOBS).all()):
+            raise Conflict("the store changed while it was copied; stop every server that uses it")
         copy_catalog(reading, writing)
         writing.execute(schema.store.update().values(paired=False))
     open_store(catalog, blobs)

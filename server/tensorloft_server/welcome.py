@@ -59,8 +59,9 @@ def welcome(
             if commands:
                 lines.append("\nTry, in another terminal:")
                 lines += [f"  {_command(settings)} {shlex.join(each)}" for each in commands]
-            if boards:
-                lines.append("\nA link logs in one browser; `tensorloft board open` makes another.")
+            for board in list(boards.values())[-1:]:
+                again = f"tensorloft board open {board[:8]}"
+                lines.append(f"\nA link logs in one browser; `{again}` makes another.")
             if lines:
                 print(printable("\n".join(["", *lines, ""]), keep_lines=True), flush=True)
 
@@ -145,5 +146,5 @@ def _command(settings: Settings) -> str:
         os.path.relpath(script) if script.is_relative_to(Path.cwd()) else "tensorloft"
     )
     if "TENSORLOFT_DATA" in os.environ or settings.data != default_data_folder():
-        return f"TENSORLOFT_DATA={shlex.quote(str(settings.data))} {program}"
+        return f"TENSORLOFT_DATA={shlex.quote(str(settings.data.absolute()))} {program}"
     return program

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tensorloft
+from tensorloft._settings import Settings
 from tensorloft.proto.v1 import admin_pb2
+from tensorloft_server.offline import move
 from tests.deploy.usage import LOSSES, curve, use_everything
 from tests.support.backends import arguments_for
 from tests.support.server import COMMAND, wait_for
@@ -81,7 +83,7 @@ def test_a_second_backup_copies_only_new_blobs_and_drops_old_ones(start_server, 
 def test_nothing_is_collected_while_a_backup_is_taken(start_server):
     with start_server().connect() as loft:
         loft.save("t", noise(0, 64 * MIB))
-        backup = loft._admin.Backup(admin_pb2.BackupRequest())
+        backup = loft._admin.Backup([admin_pb2.BackupRequest()])
         next(backup)
         loft.delete("t@1")
         assert (loft.gc().paused, loft.gc().freed_bytes) == (True, 0)
@@ -98,10 +100,8 @@ def test_backup_and_restore_overwrite_nothing_and_pass_no_damage_on(start_server
         loft.backup(folder)
         with pytest.raises(tensorloft.Conflict, match="another store"):
             stranger.backup(folder)
-        flip(*find_stored(server.data, noise(0)))
-        with pytest.raises(tensorloft.CorruptData, match="already damaged"):
-            loft.backup(tmp_path / "damaged")
 
+    assert "backup itself" in offline("restore", folder, "--data", folder)
     assert "in use" in offline("restore", folder, "--data", other.data)
     other.stop()
     assert "already holds a store" in offline("restore", folder, "--data", other.data)
@@ -115,17 +115,56 @@ def test_backup_and_restore_overwrite_nothing_and_pass_no_damage_on(start_server
         assert same(loft.load("t"), noise(0))
 
 
+def test_a_damaged_copy_is_reported_until_a_later_backup_replaces_it(start_server, tmp_path):
+    server, folder = start_server(), tmp_path / "backup"
+    with server.connect() as loft:
+        loft.save("t", noise(0))
+        place = find_stored(server.data, noise(0))
+        flip(*place)
+        for _ in range(2):
+            with pytest.raises(tensorloft.CorruptData, match="already damaged"):
+                loft.backup(folder)
+        assert "restored, but 1 of" in offline("restore", folder, "--data", tmp_path / "first")
+        flip(*place)
+        loft.backup(folder)
+    assert not offline("restore", folder, "--data", tmp_path / "second")
+    assert find_stored(tmp_path / "second", noise(0))
+
+
+def test_one_backup_at_a_time_goes_into_a_folder(start_server, tmp_path):
+    refusals = []
+
+    def another(*_):
+        with pytest.raises(tensorloft.Conflict, match="under way") as raised:
+            loft.backup(tmp_path / "backup")
+        refusals.append(raised)
+
+    with start_server().connect() as loft:
+        loft.backup(tmp_path / "backup", progress=another)
+    assert refusals and not offline("restore", tmp_path / "backup", "--data", tmp_path / "new")
+
+
+def test_a_store_that_changes_is_not_moved(start_server, tmp_path):
+    server = start_server()
+    database, blobs = f"sqlite:///{server.data}/catalog.sqlite", str(server.data / "blobs")
+    source = Settings(data=tmp_path / "elsewhere", database=database, blobs=blobs)
+    (tmp_path / "new").mkdir()
+    with server.connect() as loft, pytest.raises(tensorloft.Conflict, match="changed"):
+        loft.save("t", noise(0))
+        move(source, Settings(data=tmp_path / "new"), lambda *_: loft.save("t", noise(1)))
+
+
 def test_a_laptops_store_moves_to_postgresql_and_s3(start_server, postgres_url, s3_arguments):
     laptop = start_server()
     ref, board = use_everything(laptop)
     with laptop.connect() as loft:
         tree = loft.load(ref)
         loft.delete_experiment(loft.trial("deleted", "a").experiment)
-    move = "move", "--data", laptop.data, "--to-database", postgres_url, "--to-blobs"
-    assert "in use" in offline(*move, s3_arguments[1])
+    moving = "move", "--data", laptop.data, "--to-database", postgres_url, "--to-blobs"
+    assert "in use" in offline(*moving, s3_arguments[1])
     laptop.stop()
-    assert not offline(*move, s3_arguments[1])
-    assert "already holds a store" in offline(*move, s3_arguments[1])
+    assert not offline(*moving, s3_arguments[1])
+    assert "already holds a store" in offline(*moving, s3_arguments[1])
 
     team = start_server("--database", postgres_url, *s3_arguments)
     assert curve(team.http, laptop.token, board) == LOSSES

@@ -193,7 +193,7 @@ def test_a_server_without_a_cluster_or_its_role_does_not_start(account, tmp_path
 def test_settings_that_describe_no_pod_are_refused(tmp_path):
     with pytest.raises(tensorloft.InvalidInput, match="--kubernetes-memory"):
         Pods(Settings(kubernetes_memory="2 GB"), "store")
-    for text in "containers: []", "- a list", "a: [":
+    for text in "containers: []", "- a list", "a: [", "nodeSelector:\n  pool:\xa0boards":
         (tmp_path / "pod.yaml").write_text(text)
         with pytest.raises(tensorloft.InvalidInput, match="--kubernetes-pod-spec"):
             Pods(Settings(kubernetes_pod_spec=tmp_path / "pod.yaml"), "store")

@@ -128,3 +128,15 @@ def test_a_damaged_manifest_is_named_and_can_be_deleted(start_server):
         assert [each.ref for each in loft.fsck(deep=True)] == ["t@1"]
         loft.delete("t@1")
         assert loft.fsck(deep=True) == []
+
+
+def test_a_blob_that_the_disk_cannot_read_is_damage_too(own_server, admin):
+    admin.save("t", noise(1))
+    path, _ = find_stored(own_server.data, noise(1))
+    path.unlink()
+    path.symlink_to("/proc/self/mem")  # Whose first page gives EIO.
+    assert [each.ref for each in admin.fsck(deep=True)] == ["t@1"]
+    with pytest.raises(tensorloft.CorruptData, match="cannot be read"):
+        admin.load("t")
+    assert admin.save("again", noise(1)).sent_bytes == 4096
+    assert same(admin.load("t"), noise(1))

@@ -139,3 +139,11 @@ def test_the_commands_take_a_part_and_a_shard_size_and_show_plain_values(loft, c
     failed = cli("pull", "t", tmp_path / "t.npz", "--path", "a.c", check=False)
     assert failed.returncode == 1
     assert "holds 'a.b'" in failed.stderr
+
+
+def test_one_file_is_not_written_beside_older_shards(loft, tmp_path):
+    loft.save("t", {"a": np.ones(6), "b": np.ones(6)})
+    written = loft.pull("t", tmp_path, shard_bytes=48)
+    with pytest.raises(InvalidInput, match="would take the shards"):
+        loft.pull("t", tmp_path)
+    assert set(tmp_path.iterdir()) == set(written)

@@ -229,3 +229,12 @@ def test_a_run_that_fails_part_way_saves_nothing(loft):
     with pytest.raises(ProgramError):
         loft.compute("x[0] * x @ x", {"x": "m"}, save_as="out", map_leaves=True)
     assert [each.name for each in loft.trees()] == ["m"]
+
+
+def test_a_mapped_array_of_no_axes_stays_an_array_and_a_scalar_a_scalar(loft):
+    version = loft.save("t", [np.array(3, np.float32), np.float32(5)])
+    mean = loft.compute("sum(w) / len(w)", {"w": [version] * 2}, map_leaves=True, save_as="mean")
+    assert [(type(each), each) for each in loft.load(mean.version)] == [
+        (np.ndarray, 3),
+        (np.float32, 5),
+    ]

@@ -3,6 +3,7 @@ import itertools
 import math
 import multiprocessing
 import socket
+import threading
 from contextlib import ExitStack
 
 import ml_dtypes
@@ -11,6 +12,8 @@ import psutil
 import pytest
 
 import tensorloft
+from tensorloft._trees.lanes.base import StalePlan
+from tensorloft._trees.lanes.grpc import GrpcLane
 from tensorloft._trees.plans import fetch_plan
 from tests.support.relay import Relay
 from tests.support.server import wait_for
@@ -184,3 +187,20 @@ def test_a_blobs_url_answers_any_range_and_outlives_callers_who_hang_up(start_se
     wait_for(lambda: process.num_fds() <= before + 1, 20, "descriptors to be closed")
     assert server.stop() == 0
     assert "Traceback" not in server.log()
+
+
+def test_a_tensor_that_outlasts_many_plans_is_fetched_once(server, workspace, monkeypatch):
+    read, used, lock = GrpcLane.read, set(), threading.Lock()
+
+    def read_once_a_plan(lane, blob, offset, into):
+        with lock:
+            if lane in used:
+                raise StalePlan  # As when its ticket has expired.
+            used.add(lane)
+        read(lane, blob, offset, into)
+
+    monkeypatch.setattr(GrpcLane, "read", read_once_a_plan)
+    monkeypatch.setattr("tensorloft._trees.transfer._LARGEST_SPAN_BYTES", MIB)
+    with server.connect(workspace=workspace, lane="grpc") as loft:
+        assert same(loft.load(loft.save("t", noise(0, 6 * MIB))), noise(0, 6 * MIB))
+    assert len(used) == 6

@@ -1,11 +1,16 @@
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tensorloft
 from tensorloft import Shard
+from tensorloft._trees import upload
+from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
 
 MATRIX = noise(0, 6 * MIB).reshape(1024, 1536)
@@ -87,3 +92,29 @@ def test_parts_that_do_not_fit_fail_every_rank(one_lane, trees, cause):
 def test_one_process_cannot_publish_part_of_a_tensor(one_lane):
     with pytest.raises(tensorloft.InvalidInput, match="world_size"):
         one_lane.save("t", rows(0, 2))
+
+
+def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, monkeypatch):
+    def save(rank, value):
+        shard = rows(2 * rank, 2 * rank + 2, value)
+        return one_lane.save("t", shard, rank=rank, world_size=2, save_id="job")
+
+    def while_it_waits(seconds):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as threads:
+            twin = threads.submit(save, 0, 222)
+            wait_for(is_replaced)
+            assert save(1, 333) == twin.result()
+
+    def is_replaced():
+        with suppress(tensorloft.Conflict):
+            return not ask(asked[0])
+        return True
+
+    ask, asked = one_lane._trees.AwaitRanks, []
+    monkeypatch.setattr(one_lane._trees, "AwaitRanks", lambda r: asked.append(r) or ask(r))
+    monkeypatch.setattr(
+        upload, "time", SimpleNamespace(monotonic=time.monotonic, sleep=while_it_waits)
+    )
+    with pytest.raises(tensorloft.AlreadyExists, match="from other values"):
+        save(0, 111)

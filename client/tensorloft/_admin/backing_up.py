@@ -1,24 +1,66 @@
 """Receiving a backup from the server."""
 
+import os
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Final
 
 from tensorloft._admin.backup_folder import LIST_FILE, BackupFile, BackupFolder
-from tensorloft._errors import CorruptData, InvalidInput, Unavailable
+from tensorloft._connection import Connection
+from tensorloft._errors import Conflict, CorruptData, InvalidInput, Unavailable
 from tensorloft._trees.upload import Progress
 from tensorloft.proto.v1 import admin_pb2 as pb
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
 
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
-def back_up(stub: AdminServiceStub, path: Path, progress: Progress | None) -> int:
-    old = BackupFolder.at(path)
-    if not old.store_id and _has_other_files(path):
+_KEYS_A_MESSAGE: Final = 20_000
+
+
+def back_up(connection: Connection, path: Path, progress: Progress | None) -> int:
+    is_a_store = (path / "blobs/store.json").exists()
+    if is_a_store or (not BackupFolder.at(path).store_id and _has_other_files(path)):
         raise InvalidInput(f"{path} has other files in it; give a new or an empty folder")
-    held = [key for key, file in old.blobs.items() if old.has(file)]
-    responses = stub.Backup(pb.BackupRequest(store_id=old.store_id, held_blob_keys=held))
-    header = next(responses).header
+    with _alone_in(path):
+        return _update(connection, BackupFolder.at(path), progress)
+
+
+@contextmanager
+def _alone_in(path: Path) -> Iterator[None]:
+    """Two backups at once would each remove the other's files."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path / ".lock", "wb", opener=partial(os.open, mode=0o600)) as lock:
+        try:
+            if sys.platform == "win32":
+                msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise Conflict(f"another backup into {path} is under way; wait for it") from None
+        yield
+
+
+def _update(connection: Connection, old: BackupFolder, progress: Progress | None) -> int:
+    path = old.path
+    held = [key for key, file in old.blobs.items() if old.has(file) and not file.damaged]
+    requests = [
+        pb.BackupRequest(store_id=old.store_id, held_blob_keys=held[at : at + _KEYS_A_MESSAGE])
+        for at in range(0, len(held) or 1, _KEYS_A_MESSAGE)
+    ]
+
+    def begin() -> tuple[pb.BackupHeader, Iterator[pb.BackupResponse]]:
+        stream = connection.stub(AdminServiceStub).Backup(iter(requests))
+        return next(stream).header, stream
+
+    header, responses = connection.retrying(begin)
     old.store_id = header.store_id
     old.save_list()
     new = BackupFolder(path, header.store_id)
@@ -38,9 +80,9 @@ def back_up(stub: AdminServiceStub, path: Path, progress: Progress | None) -> in
                     progress(done_bytes, header.total_bytes)
 
         file = new.write(name, chunks())
-        if file.xxh3_128 != end.end.hex():
+        if file.xxh3_128 != end.end.checksum.hex():
             raise CorruptData(f"{name} was damaged on its way here; run the backup again")
-        return file
+        return replace(file, damaged=end.end.damaged)
 
     try:
         for response in responses:

@@ -30,6 +30,8 @@ class BackupFile:
     """Its path in the folder."""
     size_bytes: int
     xxh3_128: str
+    damaged: bool = False
+    """It was so in the store already."""
 
     def __post_init__(self) -> None:
         _check_name(self.name)

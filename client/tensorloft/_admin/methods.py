@@ -87,7 +87,7 @@ class AdminMethods(LoftBase):
         """
         from tensorloft._admin.backing_up import back_up
 
-        return back_up(self._admin, Path(folder).expanduser(), progress)
+        return back_up(self._connection, Path(folder).expanduser(), progress)
 
     @property
     def _admin(self) -> AdminServiceStub:

@@ -55,6 +55,8 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
         if target.exists():
             raise InvalidInput(f"readers would take {target} instead of the shards; remove it")
         name += _INDEX
+    elif suffix == ".safetensors" and (index := target.with_name(name + _INDEX)).exists():
+        raise InvalidInput(f"readers would take the shards of {index} instead; remove them")
     with staged(target.parent) as staging:
         _WRITERS[suffix].write(export, parts, staging, name)
     return staging.paths

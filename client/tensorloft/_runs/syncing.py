@@ -112,6 +112,12 @@ class Sync:
         trial = self._trial(name)
         request = pb.ListEventFilesRequest(experiment_id=trial.experiment_id, trial_id=trial.id)
         stored = [each for page in pages(self._stub.ListEventFiles, request) for each in page.files]
+        if stored and not {each.name for each in stored} & {storable(f.path.name) for f in files}:
+            self._notice(
+                f"the trial {name!r} of {self._experiment!r} has event files from elsewhere, and "
+                f"those of {self._logdir} go on from them. Give another project another "
+                "experiment, with `tensorloft sync --experiment`, or another `serve --data`"
+            )
         unchanged, whole = self._sent.get(name, []), True
         for file in files:
             file_name = storable(file.path.name)

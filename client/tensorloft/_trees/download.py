@@ -21,7 +21,7 @@ from tensorloft._trees.pieces import box_of, whole
 from tensorloft._trees.plans import Location, Plan, fetch_plan
 from tensorloft._trees.slices import read_slice, slices_of, stream_slice
 from tensorloft._trees.sources import Box, Wanted
-from tensorloft._trees.transfer import transfer
+from tensorloft._trees.transfer import Transfer
 from tensorloft._trees.versions import decode_version
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
@@ -104,14 +104,15 @@ class Download:
     def _pieces(self, pieces: Sequence[int]) -> list[Bytes]:
         """Return the pieces' bytes. Those with the same content may be the same object."""
         found: dict[int, Bytes] = {}
-        lacking, fruitless = list(pieces), 0
+        lacking, fruitless, transfer = list(pieces), 0, Transfer()
         while lacking:
-            plan, before = self._plan, len(lacking)
+            plan, before, ranges = self._plan, len(lacking), transfer.finished_range_count
             arrived: dict[Location, Bytes] = {}
             failure = None
             with closing(self._lanes.open(plan.header)) as lane:
                 try:
-                    transfer(lane, plan.blobs, {plan.locations[each] for each in lacking}, arrived)
+                    wanted = {plan.locations[each] for each in lacking}
+                    transfer.bring(lane, plan.blobs, wanted, arrived)
                 except LaneFailed as error:
                     failure = error
             for piece in lacking:
@@ -119,7 +120,8 @@ class Download:
                     found[piece] = data
             if not (lacking := [piece for piece in lacking if piece not in found]):
                 break
-            fruitless = fruitless + 1 if len(lacking) == before else 1
+            has_gained = len(lacking) < before or transfer.finished_range_count > ranges
+            fruitless = 1 if has_gained else fruitless + 1
             if fruitless > 1:  # A fresh plan did no better.
                 if failure is None:
                     # If the piece is damaged, the server records that and names the tensor.

@@ -21,26 +21,45 @@ _SMALL_BYTES: Final = 64 * KIB
 _LARGEST_GAP_BYTES: Final = 64 * KIB
 
 
-def transfer(
-    lane: Lane, blobs: Sequence[Blob], wanted: Iterable[Location], arrived: dict[Location, Bytes]
-) -> None:
-    """Add the pieces to `arrived`, leaving out those that are gone or fail their checksums."""
-    tasks: list[tuple[int, Callable[[], None]]] = []
-    large: list[_LargePiece] = []
-    in_order = sorted(wanted)
-    share_bytes = sum(each.size_bytes for each in in_order) // lane.threads
-    span_bytes = min(max(share_bytes, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES)
-    for span in _spans(in_order, span_bytes):
-        blob = blobs[span[0].blob_number]
-        if span[0].size_bytes <= span_bytes:
-            size_bytes = span[-1].offset + span[-1].size_bytes - span[0].offset
-            tasks.append((size_bytes, partial(_bring_span, lane, blob, span, arrived)))
-        else:
-            large.append(_LargePiece(lane, blob, span[0], span_bytes))
-            tasks += [(span_bytes, task) for task in large[-1].tasks]
-    tasks.sort(key=lambda pair: -pair[0])  # So that the threads end together.
-    each_in_parallel(_run, [task for _, task in tasks], lane.threads)
-    arrived.update({piece.location: piece.data for piece in large if piece.is_whole})
+class Transfer:
+    """A large piece may take longer than a plan lasts, so what has come of it is kept."""
+
+    def __init__(self) -> None:
+        self._large: dict[tuple[str, int], _LargePiece] = {}
+
+    @property
+    def finished_range_count(self) -> int:
+        """Of the large pieces that were last asked for."""
+        return sum(piece.finished_count for piece in self._large.values() if not piece.is_mapped)
+
+    def bring(
+        self,
+        lane: Lane,
+        blobs: Sequence[Blob],
+        wanted: Iterable[Location],
+        arrived: dict[Location, Bytes],
+    ) -> None:
+        """Add the pieces to `arrived`, leaving out those that are gone or fail their checksums."""
+        tasks: list[tuple[int, Callable[[], None]]] = []
+        large: dict[Location, _LargePiece] = {}
+        begun, self._large = self._large, {}
+        in_order = sorted(wanted)
+        share_bytes = sum(each.size_bytes for each in in_order) // lane.threads
+        span_bytes = min(max(share_bytes, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES)
+        for span in _spans(in_order, span_bytes):
+            first, blob = span[0], blobs[span[0].blob_number]
+            size_bytes = span[-1].offset + span[-1].size_bytes - first.offset
+            if size_bytes <= span_bytes:
+                tasks.append((size_bytes, partial(_bring_span, lane, blob, span, arrived)))
+                continue
+            piece = begun.pop((blob.key, first.offset), None)
+            if piece is None or piece.is_mapped:
+                piece = _LargePiece(lane, blob, first, span_bytes)
+            large[first] = self._large[blob.key, first.offset] = piece
+            tasks += [(span_bytes, partial(piece.bring, lane, blob, at)) for at in piece.lacking]
+        tasks.sort(key=lambda pair: -pair[0])  # So that the threads end together.
+        each_in_parallel(_run, [task for _, task in tasks], lane.threads)
+        arrived.update({place: piece.data for place, piece in large.items() if not piece.lacking})
 
 
 def _run(task: Callable[[], None]) -> None:
@@ -88,25 +107,23 @@ class _LargePiece:
     """A piece with a buffer to itself, which several threads fill and check."""
 
     def __init__(self, lane: Lane, blob: Blob, location: Location, span_bytes: int) -> None:
-        self.location = location
-        self._lane = lane
-        self._blob = blob
+        self._location = location
         mapped = None
         with suppress(StalePlan):  # Its tasks will then find the same.
             mapped = lane.map(blob, location.offset, location.size_bytes)
-        self._is_mapped = mapped is not None
+        self.is_mapped = mapped is not None
         self.data = aligned_empty(location.size_bytes) if mapped is None else mapped
         step = max(span_bytes // location.block_bytes, 1) * location.block_bytes
-        self._lacking = set(range(0, location.size_bytes, step))
-        self.tasks = [partial(self._bring, start, step) for start in sorted(self._lacking)]
+        self._starts = range(0, location.size_bytes, step)
+        self.lacking = dict.fromkeys(self._starts)
 
     @property
-    def is_whole(self) -> bool:
-        return not self._lacking
+    def finished_count(self) -> int:
+        return len(self._starts) - len(self.lacking)
 
-    def _bring(self, start: int, size_bytes: int) -> None:
-        part = self.data.data[start : start + size_bytes]
-        if not self._is_mapped:
-            self._lane.read(self._blob, self.location.offset + start, part)
-        if blocks_match(part, self.location.block_bytes, self.location.checksums, start):
-            self._lacking.remove(start)
+    def bring(self, lane: Lane, blob: Blob, start: int) -> None:
+        part, location = self.data.data[start : start + self._starts.step], self._location
+        if not self.is_mapped:
+            lane.read(blob, location.offset + start, part)
+        if blocks_match(part, location.block_bytes, location.checksums, start):
+            del self.lacking[start]

@@ -102,7 +102,7 @@ class Upload:
         response = self._commit(manifest)
         if response.HasField("version"):
             return decode_version(response.version)
-        return self._await_ranks(manifest)
+        return self._await_ranks(manifest, response.receipt)
 
     def _plan(self, digests: Sequence[bytes]) -> list[bytes]:
         missing = []
@@ -146,11 +146,11 @@ class Upload:
         reply: bytes = call(chain([first.SerializeToString()], rest))
         return reply
 
-    def _await_ranks(self, manifest: bytes) -> Version:
+    def _await_ranks(self, manifest: bytes, receipt: bytes) -> Version:
         assert self._ranks
         header, began = self._header, time.monotonic()
         request = pb.AwaitRanksRequest(
-            upload_id=header.upload_id, version=header.version, rank=header.rank
+            upload_id=header.upload_id, version=header.version, rank=header.rank, receipt=receipt
         )
         while not (response := self._stub.AwaitRanks(request)).HasField("version"):
             waited_s = time.monotonic() - began

@@ -96,7 +96,9 @@ class Collector:
             for blob in batch:
                 self._blobs.delete(blob.key)
             with self._leases.transaction(collecting=True) as connection:
-                gone = blobs.delete().where(blobs.c.id.in_([blob.id for blob in batch]))
+                gone = blobs.delete().where(
+                    blobs.c.id.in_([blob.id for blob in batch]), _IS_UNPINNED
+                )
                 sizes = connection.scalars(gone.returning(blobs.c.size_bytes)).all()
             done.removed_blob_count += len(sizes)
             done.freed_bytes += sum(sizes)

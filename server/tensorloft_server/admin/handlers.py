@@ -1,7 +1,8 @@
 """`AdminService`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import asdict
+from itertools import chain
 
 from grpc import ServicerContext as Context
 from xxhash import xxh3_128
@@ -39,10 +40,11 @@ class AdminHandlers:
             yield pb.CheckStoreResponse(**asdict(progress), damage=damage)
 
     def Backup(
-        self, request: pb.BackupRequest, context: Context
+        self, requests: Iterator[pb.BackupRequest], context: Context
     ) -> Iterator[pb.BackupResponse | bytes]:
-        held = set(request.held_blob_keys)
-        with self._admin.backup(current_caller(), request.store_id, held) as snapshot:
+        first = next(requests, pb.BackupRequest())
+        held = (key for request in chain([first], requests) for key in request.held_blob_keys)
+        with self._admin.backup(current_caller(), first.store_id, held) as snapshot:
             yield pb.BackupResponse(
                 header=pb.BackupHeader(
                     store_id=self._admin.store_id,
@@ -50,18 +52,19 @@ class AdminHandlers:
                     total_bytes=snapshot.total_bytes,
                 )
             )
-            yield from _file("", snapshot.catalog_file())
+            yield from _file("", snapshot.catalog_file(), ())
             for key in snapshot.blobs.held_keys:
                 yield pb.BackupResponse(start=pb.BackupFile(blob_key=key, held=True))
             for key, _, chunks in snapshot.blobs:
-                yield from _file(key, chunks)
+                yield from _file(key, chunks, snapshot.blobs.problems)
         yield pb.BackupResponse(
             summary=pb.BackupSummary(damaged_piece_count=len(snapshot.blobs.problems))
         )
 
 
-def _file(key: str, chunks: Iterable[View]) -> Iterator[pb.BackupResponse | bytes]:
-    hasher = xxh3_128()
+def _file(key: str, chunks: Iterable[View], problems: Sized) -> Iterator[pb.BackupResponse | bytes]:
+    """`problems` grows as `chunks` finds them."""
+    hasher, known = xxh3_128(), len(problems)
 
     def hashed(chunk: View) -> View:
         hasher.update(chunk)
@@ -69,7 +72,9 @@ def _file(key: str, chunks: Iterable[View]) -> Iterator[pb.BackupResponse | byte
 
     yield pb.BackupResponse(start=pb.BackupFile(blob_key=key))
     yield from framed(map(hashed, chunks))
-    yield pb.BackupResponse(end=hasher.digest())
+    yield pb.BackupResponse(
+        end=pb.BackupFileEnd(checksum=hasher.digest(), damaged=len(problems) > known)
+    )
 
 
 def services(admin: Admin) -> list[RpcService]:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -95,13 +95,13 @@ class Admin:
         return self._checker.check(deep)
 
     def backup(
-        self, caller: Caller, store_id: str, held: Collection[str]
+        self, caller: Caller, store_id: str, held: Iterable[str]
     ) -> AbstractContextManager[backups.Snapshot]:
         """Return a snapshot for a caller who has the blobs `held` of the store `store_id`."""
         caller.require_admin()
         if store_id not in ("", self.store_id):
             raise Conflict("that folder has the backup of another store; give an empty folder")
-        return backups.snapshot(self._runtime, self._leases, held)
+        return backups.snapshot(self._runtime, self._leases, set(held))
 
     def _collect(self, asked: bool) -> Collected:
         # Unasked, it leaves unknown blobs alone: someone may have put back an old database.

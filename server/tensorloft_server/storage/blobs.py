@@ -11,6 +11,10 @@ class MissingBlob(Exception):
     """No blob has the key. Only the catalog can say whether that is a deletion or damage."""
 
 
+class UnreadableBlob(MissingBlob):
+    """The disk cannot give the bytes back, so they are as good as missing."""
+
+
 @dataclass(frozen=True)
 class BlobInfo:
     key: str

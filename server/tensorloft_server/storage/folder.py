@@ -14,7 +14,7 @@ from typing import Final
 
 from tensorloft._durability import sync_folder
 from tensorloft._errors import StorageFull, Unavailable
-from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob
+from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob, UnreadableBlob
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,11 @@ class FolderBlobs:
                         yield chunk
                     if len(chunk) < wanted:
                         return
+            except OSError as error:
+                if error.errno not in (errno.EIO, errno.EBADMSG):
+                    raise
+                log.warning("the blob %s cannot be read: %s", key, error)
+                raise UnreadableBlob(key) from error
             finally:
                 os.close(descriptor)
 

@@ -17,7 +17,7 @@ from alembic.script import ScriptDirectory
 from tensorloft._credentials import trimmed
 from tensorloft._errors import Conflict, CorruptData, InvalidInput
 from tensorloft_server.storage import schema
-from tensorloft_server.storage.blobs import BlobStore, MissingBlob
+from tensorloft_server.storage.blobs import BlobStore, MissingBlob, UnreadableBlob
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.folder import FolderBlobs
 
@@ -99,7 +99,7 @@ def write_marker(blobs: BlobStore, store_id: str) -> None:
         marker.write(json.dumps({"id": store_id, "format_version": FORMAT_VERSION}).encode())
 
 
-def migrate(connection: sa.Connection, target: str = "head") -> None:
+def migrate(connection: sa.Connection) -> None:
     config = Config()
     config.set_main_option("script_location", "tensorloft_migrations:.")
     config.attributes["connection"] = connection
@@ -118,7 +118,7 @@ def migrate(connection: sa.Connection, target: str = "head") -> None:
             f"the database has another program's table {taken[0]!r}; point --database at an "
             "empty one"
         )
-    command.upgrade(config, target)
+    command.upgrade(config, "head")
     if connection.dialect.name == "sqlite":
         broken = connection.exec_driver_sql("PRAGMA foreign_key_check").first()
         if broken:
@@ -130,6 +130,8 @@ def _marked_store_id(blobs: BlobStore) -> str | None:
         marker = json.loads(b"".join(blobs.read(MARKER_KEY, 0, 4096, 4096)))
         _check_format(marker["format_version"], "blob store")
         return str(marker["id"])
+    except UnreadableBlob:
+        raise CorruptData(f"{MARKER_KEY} among the blobs cannot be read; restore it") from None
     except MissingBlob:
         return None
     except (ValueError, KeyError, TypeError):

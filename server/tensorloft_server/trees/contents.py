@@ -32,7 +32,7 @@ class Unreadable(Exception):
         self.content = content
 
 
-MISSING: Final = "its blob is missing"
+MISSING: Final = "its blob is missing or cannot be read"
 SHORT: Final = "its blob is cut short"
 CHANGED: Final = "its bytes fail their checksum"
 

@@ -140,17 +140,21 @@ class TreeHandlers:
                 f"the manifest is not of the {header.manifest_size_bytes:,} bytes that the header "
                 "gives, so it may have been cut short; send it again"
             )
-        manifest = parse_manifest(data)
+        manifest, receipt = parse_manifest(data), b""
         if header.HasField("rank"):
-            version = saves.commit_rank(header.upload_id, new, _rank(header.rank), manifest)
+            version, receipt = saves.commit_rank(
+                header.upload_id, new, _rank(header.rank), manifest
+            )
         else:
             ids = header.upload_id, header.request_id
             version = saves.commit(*ids, new, manifest, unless_stored=header.unless_stored)
-        return pb.CommitSaveResponse(version=encode_version(version) if version else None)
+        return pb.CommitSaveResponse(
+            version=encode_version(version) if version else None, receipt=receipt
+        )
 
     def AwaitRanks(self, request: pb.AwaitRanksRequest, context: Context) -> pb.AwaitRanksResponse:
         version, missing = self._trees.saves.poll_ranks(
-            request.upload_id, self._describe(request.version), _rank(request.rank)
+            request.upload_id, self._describe(request.version), _rank(request.rank), request.receipt
         )
         return pb.AwaitRanksResponse(
             version=encode_version(version) if version else None, missing_ranks=missing

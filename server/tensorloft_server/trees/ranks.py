@@ -49,8 +49,8 @@ class RankedSaves:
 
     def commit(
         self, lease: Lease, new: NewVersion, rank: Rank, manifest: Manifest
-    ) -> StoredVersion | None:
-        """Keep this rank's part. If it is the last, publish the version and return it."""
+    ) -> tuple[StoredVersion | None, bytes]:
+        """Keep this rank's part. Return the version if it was the last, and its fingerprint."""
         key = rank.request_key(new)
         data = check_manifest(manifest, complete=False).data
         fingerprint = new.fingerprint(data)
@@ -58,7 +58,7 @@ class RankedSaves:
             self._catalog.lock(connection, key.hex())
             if made := versions.made_by(connection, key, fingerprint, rank.index):
                 self._leases.end(connection, lease)
-                return made
+                return made, fingerprint
             self._leases.renew(connection, lease)
             connection.execute(rank_parts.delete().where(_of(key), rank_parts.c.rank == rank.index))
             connection.execute(
@@ -73,9 +73,9 @@ class RankedSaves:
                 )
             )
             if self._missing(connection, key, rank):
-                return None
+                return None, fingerprint
         try:
-            return self._publish(key, new, rank, lease)
+            return self._publish(key, new, rank, lease), fingerprint
         except InvalidInput as error:
             with self._leases.transaction() as connection:
                 failure = str(error)[:_FAILURE_CHARACTERS]
@@ -83,12 +83,12 @@ class RankedSaves:
             raise
 
     def poll(
-        self, lease: Lease, new: NewVersion, rank: Rank
+        self, lease: Lease, new: NewVersion, rank: Rank, fingerprint: bytes
     ) -> tuple[StoredVersion | None, list[int]]:
         """Return the version if it has appeared, or else the ranks that are still to commit."""
         key = rank.request_key(new)
         with self._catalog.read() as connection:
-            if made := versions.made_by(connection, key, None):
+            if made := versions.made_by(connection, key, fingerprint, rank.index):
                 return made, []
             own = connection.execute(
                 sa.select(rank_parts.c.lease_id, rank_parts.c.failure).where(

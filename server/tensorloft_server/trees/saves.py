@@ -129,13 +129,13 @@ class Saves:
 
     def commit_rank(
         self, upload_id: str, new: NewVersion, rank: Rank, manifest: Manifest
-    ) -> StoredVersion | None:
+    ) -> tuple[StoredVersion | None, bytes]:
         return self._ranked.commit(Lease(upload_id, new.workspace_id), new, rank, manifest)
 
     def poll_ranks(
-        self, upload_id: str, new: NewVersion, rank: Rank
+        self, upload_id: str, new: NewVersion, rank: Rank, receipt: bytes
     ) -> tuple[StoredVersion | None, list[int]]:
-        return self._ranked.poll(Lease(upload_id, new.workspace_id), new, rank)
+        return self._ranked.poll(Lease(upload_id, new.workspace_id), new, rank, receipt)
 
     def abort(self, caller: Caller, upload_id: str) -> None:
         lease = Lease(upload_id, caller.require(Role.EDITOR))

@@ -11,6 +11,7 @@ from blake3 import blake3
 from tensorloft._errors import AlreadyExists, Conflict, InvalidInput, NotFound
 from tensorloft._limits import METADATA_BYTES
 from tensorloft._trees.refs import Ref, tree_name
+from tensorloft_server.runs.tables import trials
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.contents import select_by_digest
@@ -145,6 +146,10 @@ def insert(
     **row: Any,
 ) -> StoredVersion:
     """Add a version, with `request_key`, `fingerprints` and `sent_bytes` in `row`."""
+    if new.trial_id is not None:
+        trial = sa.select(trials.c.id).where(trials.c.id == new.trial_id)
+        if connection.scalar(trial.with_for_update(read=True, key_share=True)) is None:
+            raise NotFound(f"trial {new.trial_id} was deleted; open it again to start it afresh")
     content_ids = _content_ids(connection, new.workspace_id, manifest.piece_sizes)
     tree_id, number = connection.execute(
         catalog.insert(trees)

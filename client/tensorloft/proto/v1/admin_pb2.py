@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/admin.proto\x12\rtensorloft.v1\"\x11\n\x0fGetUsageRequest\"E\n\x10GetUsageResponse\x12\x31\n\nworkspaces\x18\x01 \x03(\x0b\x32\x1d.tensorloft.v1.WorkspaceUsage\"\xa5\x01\n\x0eWorkspaceUsage\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\ntree_count\x18\x03 \x01(\x03\x12\x15\n\rversion_count\x18\x04 \x01(\x03\x12\x15\n\rlogical_bytes\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x03\"\x17\n\x15\x43ollectGarbageRequest\"\x97\x01\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12removed_blob_count\x18\x02 \x01(\x03\x12\x1c\n\x14rewritten_pack_count\x18\x03 \x01(\x03\x12\x1e\n\x16\x61\x62\x61ndoned_upload_count\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x08\"!\n\x11\x43heckStoreRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\"g\n\x12\x43heckStoreResponse\x12\x15\n\rchecked_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12%\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x15.tensorloft.v1.Damage\"I\n\x06\x44\x61mage\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"9\n\rBackupRequest\x12\x16\n\x0eheld_blob_keys\x18\x01 \x03(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\"\xc3\x01\n\x0e\x42\x61\x63kupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.BackupHeaderH\x00\x12*\n\x05start\x18\x03 \x01(\x0b\x32\x19.tensorloft.v1.BackupFileH\x00\x12\r\n\x03\x65nd\x18\x04 \x01(\x0cH\x00\x12/\n\x07summary\x18\x05 \x01(\x0b\x32\x1c.tensorloft.v1.BackupSummaryH\x00\x42\x06\n\x04part\"M\n\x0c\x42\x61\x63kupHeader\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x02 \x01(\x05\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\",\n\nBackupFile\x12\x10\n\x08\x62lob_key\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\x08\",\n\rBackupSummary\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x01 \x01(\x03\x32\xd8\x02\n\x0c\x41\x64minService\x12K\n\x08GetUsage\x12\x1e.tensorloft.v1.GetUsageRequest\x1a\x1f.tensorloft.v1.GetUsageResponse\x12]\n\x0e\x43ollectGarbage\x12$.tensorloft.v1.CollectGarbageRequest\x1a%.tensorloft.v1.CollectGarbageResponse\x12S\n\nCheckStore\x12 .tensorloft.v1.CheckStoreRequest\x1a!.tensorloft.v1.CheckStoreResponse0\x01\x12G\n\x06\x42\x61\x63kup\x12\x1c.tensorloft.v1.BackupRequest\x1a\x1d.tensorloft.v1.BackupResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/admin.proto\x12\rtensorloft.v1\"\x11\n\x0fGetUsageRequest\"E\n\x10GetUsageResponse\x12\x31\n\nworkspaces\x18\x01 \x03(\x0b\x32\x1d.tensorloft.v1.WorkspaceUsage\"\xa5\x01\n\x0eWorkspaceUsage\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\ntree_count\x18\x03 \x01(\x03\x12\x15\n\rversion_count\x18\x04 \x01(\x03\x12\x15\n\rlogical_bytes\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x03\"\x17\n\x15\x43ollectGarbageRequest\"\x97\x01\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12removed_blob_count\x18\x02 \x01(\x03\x12\x1c\n\x14rewritten_pack_count\x18\x03 \x01(\x03\x12\x1e\n\x16\x61\x62\x61ndoned_upload_count\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x08\"!\n\x11\x43heckStoreRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\"g\n\x12\x43heckStoreResponse\x12\x15\n\rchecked_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12%\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x15.tensorloft.v1.Damage\"I\n\x06\x44\x61mage\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"9\n\rBackupRequest\x12\x16\n\x0eheld_blob_keys\x18\x01 \x03(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\"\xe1\x01\n\x0e\x42\x61\x63kupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.BackupHeaderH\x00\x12*\n\x05start\x18\x03 \x01(\x0b\x32\x19.tensorloft.v1.BackupFileH\x00\x12+\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x1c.tensorloft.v1.BackupFileEndH\x00\x12/\n\x07summary\x18\x05 \x01(\x0b\x32\x1c.tensorloft.v1.BackupSummaryH\x00\x42\x06\n\x04part\"M\n\x0c\x42\x61\x63kupHeader\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x02 \x01(\x05\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\",\n\nBackupFile\x12\x10\n\x08\x62lob_key\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\x08\"2\n\rBackupFileEnd\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x0c\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\",\n\rBackupSummary\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x01 \x01(\x03\x32\xda\x02\n\x0c\x41\x64minService\x12K\n\x08GetUsage\x12\x1e.tensorloft.v1.GetUsageRequest\x1a\x1f.tensorloft.v1.GetUsageResponse\x12]\n\x0e\x43ollectGarbage\x12$.tensorloft.v1.CollectGarbageRequest\x1a%.tensorloft.v1.CollectGarbageResponse\x12S\n\nCheckStore\x12 .tensorloft.v1.CheckStoreRequest\x1a!.tensorloft.v1.CheckStoreResponse0\x01\x12I\n\x06\x42\x61\x63kup\x12\x1c.tensorloft.v1.BackupRequest\x1a\x1d.tensorloft.v1.BackupResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,13 +50,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKUPREQUEST']._serialized_start=702
   _globals['_BACKUPREQUEST']._serialized_end=759
   _globals['_BACKUPRESPONSE']._serialized_start=762
-  _globals['_BACKUPRESPONSE']._serialized_end=957
-  _globals['_BACKUPHEADER']._serialized_start=959
-  _globals['_BACKUPHEADER']._serialized_end=1036
-  _globals['_BACKUPFILE']._serialized_start=1038
-  _globals['_BACKUPFILE']._serialized_end=1082
-  _globals['_BACKUPSUMMARY']._serialized_start=1084
-  _globals['_BACKUPSUMMARY']._serialized_end=1128
-  _globals['_ADMINSERVICE']._serialized_start=1131
-  _globals['_ADMINSERVICE']._serialized_end=1475
+  _globals['_BACKUPRESPONSE']._serialized_end=987
+  _globals['_BACKUPHEADER']._serialized_start=989
+  _globals['_BACKUPHEADER']._serialized_end=1066
+  _globals['_BACKUPFILE']._serialized_start=1068
+  _globals['_BACKUPFILE']._serialized_end=1112
+  _globals['_BACKUPFILEEND']._serialized_start=1114
+  _globals['_BACKUPFILEEND']._serialized_end=1164
+  _globals['_BACKUPSUMMARY']._serialized_start=1166
+  _globals['_BACKUPSUMMARY']._serialized_end=1210
+  _globals['_ADMINSERVICE']._serialized_start=1213
+  _globals['_ADMINSERVICE']._serialized_end=1559
 # @@protoc_insertion_point(module_scope)

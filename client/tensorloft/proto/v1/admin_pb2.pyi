@@ -180,12 +180,14 @@ global___Damage = Damage
 
 @typing.final
 class BackupRequest(google.protobuf.message.Message):
+    """The keys of all the messages count together."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HELD_BLOB_KEYS_FIELD_NUMBER: builtins.int
     STORE_ID_FIELD_NUMBER: builtins.int
     store_id: builtins.str
-    """The store that those came from. FAILED_PRECONDITION if it is not this one."""
+    """In the first message: the store that those came from. FAILED_PRECONDITION if it is not this one."""
     @property
     def held_blob_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Blobs that the caller has from an earlier backup. They are listed, and not sent again."""
@@ -214,12 +216,12 @@ class BackupResponse(google.protobuf.message.Message):
     END_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
     data: builtins.bytes
-    end: builtins.bytes
-    """The XXH3-128 hash of the file's `data`."""
     @property
     def header(self) -> global___BackupHeader: ...
     @property
     def start(self) -> global___BackupFile: ...
+    @property
+    def end(self) -> global___BackupFileEnd: ...
     @property
     def summary(self) -> global___BackupSummary: ...
     def __init__(
@@ -228,7 +230,7 @@ class BackupResponse(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         header: global___BackupHeader | None = ...,
         start: global___BackupFile | None = ...,
-        end: builtins.bytes = ...,
+        end: global___BackupFileEnd | None = ...,
         summary: global___BackupSummary | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["data", b"data", "end", b"end", "header", b"header", "part", b"part", "start", b"start", "summary", b"summary"]) -> builtins.bool: ...
@@ -278,6 +280,26 @@ class BackupFile(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["blob_key", b"blob_key", "held", b"held"]) -> None: ...
 
 global___BackupFile = BackupFile
+
+@typing.final
+class BackupFileEnd(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKSUM_FIELD_NUMBER: builtins.int
+    DAMAGED_FIELD_NUMBER: builtins.int
+    checksum: builtins.bytes
+    """The XXH3-128 hash of the file's `data`."""
+    damaged: builtins.bool
+    """The blob is damaged in the store. Do not offer this copy as held."""
+    def __init__(
+        self,
+        *,
+        checksum: builtins.bytes = ...,
+        damaged: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "damaged", b"damaged"]) -> None: ...
+
+global___BackupFileEnd = BackupFileEnd
 
 @typing.final
 class BackupSummary(google.protobuf.message.Message):

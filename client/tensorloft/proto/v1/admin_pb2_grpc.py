@@ -51,7 +51,7 @@ class AdminServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreResponse.FromString,
                 _registered_method=True)
-        self.Backup = channel.unary_stream(
+        self.Backup = channel.stream_stream(
                 '/tensorloft.v1.AdminService/Backup',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.BackupRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.BackupResponse.FromString,
@@ -87,7 +87,7 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Backup(self, request, context):
+    def Backup(self, request_iterator, context):
         """Streams the files of a backup: the catalog as it was at one instant, as an SQLite database
         whatever the server runs on, and every blob that it refers to. They hold the hashes of
         passwords and tokens, and the server's signing key.
@@ -114,7 +114,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreResponse.SerializeToString,
             ),
-            'Backup': grpc.unary_stream_rpc_method_handler(
+            'Backup': grpc.stream_stream_rpc_method_handler(
                     servicer.Backup,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.BackupRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.BackupResponse.SerializeToString,
@@ -214,7 +214,7 @@ class AdminService(object):
             _registered_method=True)
 
     @staticmethod
-    def Backup(request,
+    def Backup(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -224,8 +224,8 @@ class AdminService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/tensorloft.v1.AdminService/Backup',
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.BackupRequest.SerializeToString,

@@ -47,7 +47,7 @@ class AdminServiceStub:
     that the next save with the same bytes sends them again and mends every version that has them.
     """
 
-    Backup: grpc.UnaryStreamMultiCallable[
+    Backup: grpc.StreamStreamMultiCallable[
         tensorloft.proto.v1.admin_pb2.BackupRequest,
         tensorloft.proto.v1.admin_pb2.BackupResponse,
     ]
@@ -85,7 +85,7 @@ class AdminServiceAsyncStub:
     that the next save with the same bytes sends them again and mends every version that has them.
     """
 
-    Backup: grpc.aio.UnaryStreamMultiCallable[
+    Backup: grpc.aio.StreamStreamMultiCallable[
         tensorloft.proto.v1.admin_pb2.BackupRequest,
         tensorloft.proto.v1.admin_pb2.BackupResponse,
     ]
@@ -132,7 +132,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Backup(
         self,
-        request: tensorloft.proto.v1.admin_pb2.BackupRequest,
+        request_iterator: _MaybeAsyncIterator[tensorloft.proto.v1.admin_pb2.BackupRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.admin_pb2.BackupResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.admin_pb2.BackupResponse]]:
         """Streams the files of a backup: the catalog as it was at one instant, as an SQLite database

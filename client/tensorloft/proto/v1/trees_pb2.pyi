@@ -768,6 +768,9 @@ class CommitSaveResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     VERSION_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
+    receipt: builtins.bytes
+    """Then stands for what this rank has committed."""
     @property
     def version(self) -> global___Version:
         """Unset while other ranks are still to commit."""
@@ -776,9 +779,10 @@ class CommitSaveResponse(google.protobuf.message.Message):
         self,
         *,
         version: global___Version | None = ...,
+        receipt: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receipt", b"receipt", "version", b"version"]) -> None: ...
 
 global___CommitSaveResponse = CommitSaveResponse
 
@@ -789,8 +793,11 @@ class AwaitRanksRequest(google.protobuf.message.Message):
     UPLOAD_ID_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    RECEIPT_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
     """These three are as they were committed."""
+    receipt: builtins.bytes
+    """From the commit's response."""
     @property
     def version(self) -> global___NewVersion: ...
     @property
@@ -801,9 +808,10 @@ class AwaitRanksRequest(google.protobuf.message.Message):
         upload_id: builtins.str = ...,
         version: global___NewVersion | None = ...,
         rank: global___Rank | None = ...,
+        receipt: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["rank", b"rank", "version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["rank", b"rank", "upload_id", b"upload_id", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rank", b"rank", "receipt", b"receipt", "upload_id", b"upload_id", "version", b"version"]) -> None: ...
 
 global___AwaitRanksRequest = AwaitRanksRequest
 

@@ -247,6 +247,7 @@ class TreeServiceServicer(object):
 
         INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
         FAILED_PRECONDITION: the upload has expired; save this rank's part again.
+        ALREADY_EXISTS: the version was made with another process's part for this rank.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

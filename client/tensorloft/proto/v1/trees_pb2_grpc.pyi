@@ -135,6 +135,7 @@ class TreeServiceStub:
 
     INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
     FAILED_PRECONDITION: the upload has expired; save this rank's part again.
+    ALREADY_EXISTS: the version was made with another process's part for this rank.
     """
 
     AbortSave: grpc.UnaryUnaryMultiCallable[
@@ -299,6 +300,7 @@ class TreeServiceAsyncStub:
 
     INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
     FAILED_PRECONDITION: the upload has expired; save this rank's part again.
+    ALREADY_EXISTS: the version was made with another process's part for this rank.
     """
 
     AbortSave: grpc.aio.UnaryUnaryMultiCallable[
@@ -487,6 +489,7 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
 
         INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
         FAILED_PRECONDITION: the upload has expired; save this rank's part again.
+        ALREADY_EXISTS: the version was made with another process's part for this rank.
         """
 
     @abc.abstractmethod

@@ -154,6 +154,8 @@ def _with_cause(words: str, report: Mapping[str, Any]) -> str:
 def _further_fields(path: Path | None) -> Mapping[str, Any]:
     try:
         fields = (yaml.safe_load(path.read_bytes()) if path else None) or {}
+        if "\\xa0" in ascii(fields):
+            raise yaml.YAMLError("it has a no-break space; type an ordinary one")
     except yaml.YAMLError as error:
         raise InvalidInput(f"--kubernetes-pod-spec is not YAML: {error}") from None
     if not isinstance(fields, dict) or fields.keys() & {

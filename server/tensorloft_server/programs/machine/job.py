@@ -1,5 +1,6 @@
 """One run: its members, in groups that fit the memory, from their inputs to the result."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -116,7 +117,7 @@ class Job:
         return build_tree(
             template,
             (
-                next(computed)
+                _as_kind_of(each, next(computed))
                 if _is_mapped(each)
                 else self._results.spill(self._inputs.leaf(first, template, number))
                 for number, each in enumerate(template.manifest.leaves)
@@ -126,6 +127,15 @@ class Job:
 
 def _is_mapped(leaf: Leaf) -> bool:
     return leaf.HasField("tensor") and not leaf.tensor.prng_impl
+
+
+def _as_kind_of(original: Leaf, result: Any) -> Any:
+    """NumPy makes a scalar of an array of no axes, which PyTorch would not take back."""
+    was_array = not (original.tensor.shape or original.tensor.numpy_scalar)
+    if was_array and isinstance(result, Leaf) and result.tensor.numpy_scalar:
+        result = copy.deepcopy(result)
+        result.tensor.numpy_scalar = False
+    return result
 
 
 def _matching(outlines: dict[Ref, Outline], first: Ref, ref: Ref, mapped: list[int]) -> list[int]:
