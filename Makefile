@@ -66,7 +66,7 @@ release: install $(VENV)/.test ## Record the interface and a store, which later 
 	env buf breaking --against $(RELEASED_PROTOS)
 	"$(BIN)/python" -m tests.promises.interface
 	"$(BIN)/python" -m tests.promises.freezing
-	env buf build --exclude-source-info --exclude-imports --output $(RELEASED_PROTOS)
+	env buf build --exclude-source-info --output $(RELEASED_PROTOS)
 
 # torch goes through pip, unhashed, so that a machine can offer its own build of that version.
 peers: install $(VENV)/.test $(VENV)/.peers $(DETERMINED)/.ready ## Add torch and the other peers.
