@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import tensorloft
+from benchmarks.harness import peak_mb
 from tensorloft import _limits as limits
 from tensorloft import programs
 from tensorloft.proto.v1 import trees_pb2 as pb
@@ -23,13 +24,14 @@ pytestmark = pytest.mark.timeout(120)
 GIB = 1 << 30
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture
+def server(tmp_path_factory, record_property):
     if not psutil.LINUX:
         needs.missing("memory is capped through Linux's prlimit")
     with ServerProcess(tmp_path_factory.mktemp("capped") / "data") as capped:
         psutil.Process(capped.process.pid).rlimit(psutil.RLIMIT_DATA, (2 * GIB, 2 * GIB))
         yield capped
+        record_property("server MB", peak_mb(capped.process.pid))
     assert "Traceback" not in capped.log(), capped.log()
 
 
@@ -79,6 +81,7 @@ def test_the_limit_itself_works_and_one_more_is_refused_on_both_sides(loft, what
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(300)
 def test_a_million_tensors(loft):
     tree = list(np.arange(limits.TREE_NODES.maximum - 1).reshape(-1, 1))
     assert round_trip(loft, tree)
@@ -119,6 +122,16 @@ def test_an_event_record_of_256_mib(loft, tmp_path, excess):
     assert list(loft.scalars("large", ".", "loss").values) == [0.5]
     assert len(loft.series("large")) == 2 - excess
     assert ["past the limit" in text for text in notices[:1]] == [True] * excess
+
+
+def test_a_server_that_runs_out_of_memory_says_so_and_goes_on(server, loft, tmp_path):
+    events.append(tmp_path, events.record(graph_def=bytes(100 << 20)))
+    loft.sync(events.append(tmp_path / "warm", events.scalar(0, 1)).parent)  # Starts the threads.
+    process = psutil.Process(server.process.pid)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (250 << 20), 2 * GIB))
+    with pytest.raises(tensorloft.Unavailable, match="short of memory"):
+        loft.sync(tmp_path)
+    assert round_trip(loft, np.ones(3))
 
 
 @pytest.mark.parametrize(

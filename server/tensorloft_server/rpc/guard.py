@@ -18,6 +18,7 @@ from tensorloft._errors import (
     InternalError,
     InvalidInput,
     TensorloftError,
+    Unavailable,
     wire_error,
 )
 from tensorloft_server import logs, metrics
@@ -100,6 +101,12 @@ class Guard:
         except TensorloftError as error:
             outcome = wire_error(error).reason
             _abort(context, error)
+        except MemoryError:
+            outcome = "UNAVAILABLE"
+            log.warning("%s ran out of memory", method.name)
+            _abort(
+                context, Unavailable("the server is short of memory; try again, or give it more")
+            )
         except Exception:
             outcome = "INTERNAL"
             log.exception("%s failed", method.name)
