@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuzz import TARGETS
+from tests.support import needs
 
 NOTABLE = [
     b"\0" * 8,
@@ -33,6 +34,8 @@ EDITS = st.lists(
 
 @functools.cache
 def target(name):
+    if name == "events":  # The one parser that only the server has.
+        needs.module("tensorboard")
     module = import_module(f"fuzz.{name}")
     return module.check, module.seeds()
 
