@@ -39,8 +39,9 @@ def has_ended(process):
 
 
 @contextlib.contextmanager
-def spinning(server, function=forever):
-    """Start an endless run with a stock stub, and yield its call and its process."""
+def spinning(server, function=forever, cpu_s=0.3):
+    """Start an endless run with a stock stub. Yield its call and its process, once that has spent
+    `cpu_s` more than it had."""
     request = pb.RunProgramRequest(
         program=programs.encode_program(programs.compile_program(function))
     )
@@ -49,9 +50,13 @@ def spinning(server, function=forever):
         metadata = [("authorization", f"Bearer {server.token}")]
         call = ProgramServiceStub(channel).RunProgram(request, metadata=metadata)
         [process] = wait_for(
-            lambda: [p for p in sandboxes(server) if p.cpu_times().user > spent.get(p, 0.5) + 0.3]
+            lambda: [p for p in sandboxes(server) if p.cpu_times().user > spent.get(p, 0) + cpu_s]
         )
-        yield call, process
+        try:
+            yield call, process
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def test_an_endless_loop_or_one_endless_op_ends_at_the_time_limit(start_server):
@@ -62,12 +67,16 @@ def test_an_endless_loop_or_one_endless_op_ends_at_the_time_limit(start_server):
                 loft.compute(endless, {})
         assert loft.compute("1 + 1", {}).value == 2
 
-    # The sandbox of a server that is killed goes too, and well before its own time is up.
-    server.stop()
-    server.arguments = ["--program-timeout-s", "1000"]
-    with spinning(server.start(), "9 ** 9 ** 9") as (_, process):
+
+@pytest.mark.parametrize("moment", ["starting", "running"])
+def test_the_sandbox_of_a_killed_server_ends_well_before_its_time_is_up(start_server, moment):
+    server = start_server("--program-timeout-s", 1000)
+    if moment == "running":
+        with server.connect() as loft:
+            loft.compute("1", {})
+    with spinning(server, "9 ** 9 ** 9", 0.3 if moment == "running" else 0) as (_, process):
         server.kill()
-        wait_for(lambda: has_ended(process), what="the sandbox to end")
+        wait_for(lambda: has_ended(process), 30, "the sandbox to end")
 
 
 @pytest.mark.parametrize(

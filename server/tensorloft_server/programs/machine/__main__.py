@@ -9,6 +9,7 @@ import gc
 import json
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -49,6 +50,8 @@ def _end_with_the_server() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([0], [], [], 0)[0]:  # It closed already, and may have left a job behind.
+        sys.exit()
 
 
 def _limit_memory(memory_bytes: int) -> None:
