@@ -29,7 +29,7 @@ from tensorboard.plugins.pr_curve.pr_curves_plugin import PrCurvesPlugin
 from tensorboard.plugins.scalar.scalars_plugin import ScalarsPlugin
 from tensorboard.plugins.text.text_plugin import TextPlugin
 
-from tensorloft_server.boards.worker import fast_json
+from tensorloft_server.boards.worker import fast_json, fast_points
 from tensorloft_server.boards.worker.contract import Ticket
 
 ticket: Final[ContextVar[Ticket]] = ContextVar("ticket")
@@ -71,7 +71,7 @@ def build(arguments: Sequence[str], roots_pem: str) -> WSGIApplication:
     flags.samples_per_plugin = {
         plugin: count or _EVERY_POINT for plugin, count in (flags.samples_per_plugin or {}).items()
     }
-    provider = grpc_provider.GrpcDataProvider("Tensorloft", _TicketedStub(roots_pem))
+    provider = fast_points.Provider("Tensorloft", _TicketedStub(roots_pem))
     app: WSGIApplication = application.TensorBoardWSGIApp(
         flags, [core, *_PLUGINS], provider, _assets
     )
