@@ -20,7 +20,7 @@ SUITES: Final = ("trees", "scale", "headers", "runs", "boards", "questions", "st
 def line(row: Row) -> str:
     verdict = "" if row.met else " **missed**"
     if isinstance(row, Bound):
-        value = f"{row.value:.3g} {row.unit}{verdict}"
+        value = f"{row.value:{'.0f' if row.value >= 100 else '.3g'}} {row.unit}{verdict}"
         return f"| {row.work} | | | | {value} | at most {row.most:.4g} | |"
     goals = " | ".join("" if goal is None else f"{goal:g}" for goal in (row.target, row.aim))
     times = f"{row.ours} | {row.peer.name} | {row.peer}"
