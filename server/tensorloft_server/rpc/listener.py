@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tensorloft._connection import KEEPALIVE_MS
 from tensorloft._credentials import read_pem
 from tensorloft._errors import Conflict
-from tensorloft._limits import REQUEST_BYTES
+from tensorloft._limits import MIB, REQUEST_BYTES
 from tensorloft._settings import Settings
 from tensorloft_server.access import handlers as access
 from tensorloft_server.access.calls import RpcService
@@ -27,9 +27,14 @@ from tensorloft_server.trees import handlers as trees
 
 # The spare ones answer health checks, and refuse the calls that find no place.
 _THREADS: Final = sum(PLACES.values()) + 32
+_WINDOW_BYTES: Final = 4 * MIB
 _OPTIONS: Final = (
     ("grpc.so_reuseport", 0),  # A second server would otherwise share the port silently.
     ("grpc.max_receive_message_length", REQUEST_BYTES.maximum),
+    # Left to grow its windows, gRPC buffers uploads by the hundred megabytes when the disk lags.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", _WINDOW_BYTES),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
