@@ -5,6 +5,7 @@ A suite is a module of this package with `def run(bench: Bench) -> Iterator[Row]
 
 import gc
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -116,6 +117,7 @@ class Bench:
 
 def _time(contestant: Contestant, warm_gib: int) -> float:
     contestant.prepare()
+    os.sync()  # Or its first fsync would pay for what was written and deleted before it.
     gc.collect()
     # On a virtual machine, memory that has lain free can take many times longer to touch than the
     # work itself, and chance decides who gets it. So every contestant finds some just freed.
@@ -125,6 +127,10 @@ def _time(contestant: Contestant, warm_gib: int) -> float:
     taken = time.perf_counter() - started
     contestant.check(result)
     return taken
+
+
+def fastest(timings: list[Timing]) -> Timing:
+    return min(timings, key=lambda timing: timing.median_s)
 
 
 def peak_mb(pid: int | str = "self") -> float:

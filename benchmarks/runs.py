@@ -3,14 +3,15 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from tensorboardX import SummaryWriter
 
-from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, peak_mb
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, fastest, peak_mb
 from tensorloft import Experiment, Loft
 from tests.support import events
 from tests.support.server import ServerProcess, wait_for
@@ -20,16 +21,25 @@ TAGS = ["loss", "accuracy", "lr", "grad_norm", "tokens_per_s"]
 STEPS = 20_000
 LOGGED = 20_000
 
+Wait = Callable[[events.Board], None]
+"""Returns once the board has given the last point of each run's curve, or raises."""
+
 
 def run(bench: Bench) -> Iterator[Row]:
     logs, tenfold = bench.scratch / "logs", bench.scratch / "tenfold"
     _write_logs(logs, tenfold)
     with bench.server() as server, server.connect() as loft:
-        ingest, board, stock = bench.race(
-            _ingest(loft, logs, len(RUNS)), _board(server, loft, logs), _stock(logs)
+        shown = loft.sync(logs, "shown")
+        ingest, in_turn, at_once, *stocks = bench.race(
+            _ingest(loft, logs, len(RUNS)),
+            *(_board(server, loft, shown, wait) for wait in (_curves_in_turn, _curves_at_once)),
+            *(_stock(logs, wait) for wait in (_curves_in_turn, _curves_at_once)),
         )
+        stock = fastest(stocks)
         yield Ratio("Ingest 2,000,000 scalars, durable", ingest, stock, target=1, aim=3)
-        yield Ratio("Launch a board on them, to one curve of each run", board, stock, 10, 30)
+        work = "Launch a board on them, to one curve of each run"
+        yield Ratio(f"{work}, a request each", in_turn, stock, target=10, aim=30)
+        yield Ratio(f"{work}, in one request", at_once, stock, target=10, aim=30)
         ours, peer = bench.race(_log(loft), _add_scalar(bench.scratch / "written"))
         yield Ratio(f"trial.log, {LOGGED:,} calls, time in the caller", ours, peer, 3, 10)
     with bench.server() as server, server.connect() as loft:
@@ -70,33 +80,42 @@ def _ingest(loft: Loft, logs: Path, runs: int) -> Contestant:
     return Contestant("tensorloft", lambda: loft.sync(logs, next(names)), check)
 
 
-def _is_complete(board: events.Board, run_name: str) -> bool:
-    status, body = board.get("plugin/scalars/scalars", run=run_name, tag=TAGS[0])
-    return status == 200 and json.loads(body)[-1][1] == STEPS - 1
+def _curves_in_turn(board: events.Board) -> None:
+    """As the Scalars tab asks, though one after another."""
+
+    def is_complete(run_name: str) -> bool:
+        status, body = board.get("plugin/scalars/scalars", run=run_name, tag=TAGS[0])
+        return status == 200 and json.loads(body)[-1][1] == STEPS - 1
+
+    for name in RUNS:
+        wait_for(partial(is_complete, name), 600, "a complete curve")
 
 
-def _board(server: ServerProcess, loft: Loft, logs: Path) -> Contestant:
-    experiment = loft.sync(logs, "shown")
+def _curves_at_once(board: events.Board) -> None:
+    """As the Time Series tab asks, which is the one that a board opens on."""
+    wanted = json.dumps([{"plugin": "scalars", "tag": TAGS[0]}])
 
-    def work() -> bool:
-        board = events.launch_board(server, loft, experiment)
-        return all(_is_complete(board, name) for name in RUNS)
+    def are_complete() -> bool:
+        status, body = board.get("plugin/timeseries/timeSeries", requests=wanted)
+        curves = json.loads(body)[0].get("runToSeries", {}) if status == 200 else {}
+        return [each[-1]["step"] for each in curves.values()] == [STEPS - 1] * len(RUNS)
 
-    def check(complete: bool) -> None:
-        assert complete
-
-    return Contestant("tensorloft", work, check)
+    wait_for(are_complete, 600, "complete curves")
 
 
-def _stock(logs: Path) -> Contestant:
+def _board(server: ServerProcess, loft: Loft, shown: Experiment, wait: Wait) -> Contestant:
+    return Contestant(
+        "tensorloft", lambda: wait(events.launch_board(server, loft, shown)), lambda _: None
+    )
+
+
+def _stock(logs: Path, wait: Wait) -> Contestant:
     running = ExitStack()
-
-    def work() -> None:
-        board = running.enter_context(events.stock_tensorboard(logs))
-        for name in RUNS:
-            wait_for(lambda name=name: _is_complete(board, name), 600, "complete curves")
-
-    return Contestant("TensorBoard (Rust loader)", work, lambda _: running.close())
+    return Contestant(
+        "TensorBoard (Rust loader)",
+        lambda: wait(running.enter_context(events.stock_tensorboard(logs))),
+        lambda _: running.close(),
+    )
 
 
 def _log(loft: Loft) -> Contestant:

@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
-from benchmarks.harness import Bench, Contestant, Ratio, Row, Timing
+from benchmarks.harness import Bench, Contestant, Ratio, Row, fastest
 from benchmarks.workloads import Tree, assert_equal, loading, saving
 from tensorloft import Loft
 from tests.support.server import ServerProcess
@@ -56,7 +56,7 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
             *(_moving("Arrow Flight", peers.by_flight, streams, model) for streams in STREAMS),
             *(_moving("Bare TCP", peers.by_tcp, streams, model) for streams in STREAMS),
         )
-    flight, tcp = _fastest(moves[: len(STREAMS)]), _fastest(moves[len(STREAMS) :])
+    flight, tcp = fastest(moves[: len(STREAMS)]), fastest(moves[len(STREAMS) :])
     yield Ratio("Load the model, `grpc` lane", grpc, flight, target=0.7, aim=1)
     yield Ratio("Load the model, `http` lane", http, flight, target=1.1)
     yield Ratio("Load the model, `http` lane", http, tcp, aim=0.9)
@@ -108,10 +108,6 @@ def _moving(name: str, move: Callable[[int], np.ndarray], streams: int, model: T
         }
 
     return loading(f"{name}, {streams} stream{'s' * (streams > 1)}", load, model)
-
-
-def _fastest(timings: list[Timing]) -> Timing:
-    return min(timings, key=lambda timing: timing.median_s)
 
 
 def _orbax() -> ocp.Checkpointer:
