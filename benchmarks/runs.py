@@ -21,8 +21,8 @@ TAGS = ["loss", "accuracy", "lr", "grad_norm", "tokens_per_s"]
 STEPS = 20_000
 LOGGED = 20_000
 
-Wait = Callable[[events.Board], None]
-"""Returns once the board has given the last point of each run's curve, or raises."""
+Wait = Callable[[events.Board, float], None]
+"""Returns once the board has given every curve's last point, or raises after so many seconds."""
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -80,7 +80,7 @@ def _ingest(loft: Loft, logs: Path, runs: int) -> Contestant:
     return Contestant("tensorloft", lambda: loft.sync(logs, next(names)), check)
 
 
-def _curves_in_turn(board: events.Board) -> None:
+def _curves_in_turn(board: events.Board, timeout_s: float) -> None:
     """As the Scalars tab asks, though one after another."""
 
     def is_complete(run_name: str) -> bool:
@@ -88,10 +88,10 @@ def _curves_in_turn(board: events.Board) -> None:
         return status == 200 and json.loads(body)[-1][1] == STEPS - 1
 
     for name in RUNS:
-        wait_for(partial(is_complete, name), 600, "a complete curve")
+        wait_for(partial(is_complete, name), timeout_s, "a complete curve")
 
 
-def _curves_at_once(board: events.Board) -> None:
+def _curves_at_once(board: events.Board, timeout_s: float) -> None:
     """As the Time Series tab asks, which is the one that a board opens on."""
     wanted = json.dumps([{"plugin": "scalars", "tag": TAGS[0]}])
 
@@ -100,12 +100,13 @@ def _curves_at_once(board: events.Board) -> None:
         curves = json.loads(body)[0].get("runToSeries", {}) if status == 200 else {}
         return [each[-1]["step"] for each in curves.values()] == [STEPS - 1] * len(RUNS)
 
-    wait_for(are_complete, 600, "complete curves")
+    wait_for(are_complete, timeout_s, "complete curves")
 
 
 def _board(server: ServerProcess, loft: Loft, shown: Experiment, wait: Wait) -> Contestant:
+    """It is given no second try: its first answer must be complete."""
     return Contestant(
-        "tensorloft", lambda: wait(events.launch_board(server, loft, shown)), lambda _: None
+        "tensorloft", lambda: wait(events.launch_board(server, loft, shown), 0), lambda _: None
     )
 
 
@@ -113,7 +114,7 @@ def _stock(logs: Path, wait: Wait) -> Contestant:
     running = ExitStack()
     return Contestant(
         "TensorBoard (Rust loader)",
-        lambda: wait(running.enter_context(events.stock_tensorboard(logs))),
+        lambda: wait(running.enter_context(events.stock_tensorboard(logs)), 600),
         lambda _: running.close(),
     )
 

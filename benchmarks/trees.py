@@ -41,7 +41,6 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
     orbax.save(folder, model)
     usual, compressed = ocp.PyTreeCheckpointer(), bench.scratch / "compressed"
     usual.save(compressed, model)
-    os.sync()
     with ExitStack() as stack:
         peers = stack.enter_context(transports.serving(raw))
         lanes = {

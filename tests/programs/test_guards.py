@@ -39,18 +39,18 @@ def has_ended(process):
 
 
 @contextlib.contextmanager
-def spinning(server, function=forever, cpu_s=0.3):
-    """Start an endless run with a stock stub. Yield its call and its process, once that has spent
-    `cpu_s` more than it had."""
+def spinning(server, function=forever, new_cpu_s=0.8):
+    """Start an endless run with a stock stub. Yield its call and its process, once that is busy, or
+    if it is a new one, has spent `new_cpu_s`."""
     request = pb.RunProgramRequest(
         program=programs.encode_program(programs.compile_program(function))
     )
-    spent = {each: each.cpu_times().user for each in sandboxes(server)}
+    busy_s = {each: each.cpu_times().user + 0.3 for each in sandboxes(server)}
     with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
         metadata = [("authorization", f"Bearer {server.token}")]
         call = ProgramServiceStub(channel).RunProgram(request, metadata=metadata)
         [process] = wait_for(
-            lambda: [p for p in sandboxes(server) if p.cpu_times().user > spent.get(p, 0) + cpu_s]
+            lambda: [p for p in sandboxes(server) if p.cpu_times().user > busy_s.get(p, new_cpu_s)]
         )
         try:
             yield call, process
@@ -74,7 +74,7 @@ def test_the_sandbox_of_a_killed_server_ends_well_before_its_time_is_up(start_se
     if moment == "running":
         with server.connect() as loft:
             loft.compute("1", {})
-    with spinning(server, "9 ** 9 ** 9", 0.3 if moment == "running" else 0) as (_, process):
+    with spinning(server, "9 ** 9 ** 9", new_cpu_s=0) as (_, process):
         server.kill()
         wait_for(lambda: has_ended(process), 30, "the sandbox to end")
 
