@@ -11,7 +11,7 @@ PINNED := $(UV) pip install --require-hashes --no-deps
 CODEGEN := .tools/codegen
 DETERMINED := .tools/determined
 FLOOR := .tools/floor
-CLIENT_TESTS := tests/values tests/formats tests/trees tests/test_credentials.py
+CLIENT_TESTS := tests/client tests/server/trees
 RELEASED_PROTOS := proto/released.binpb
 GROUPS := bootstrap test lint peers fuzz
 COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate
@@ -108,7 +108,7 @@ $(addprefix $(VENV)/.,server test oracle lint peers fuzz): $(VENV)/.%: requireme
 
 $(VENV)/.tensorloft: pyproject.toml $(VENV)/.server
 	@$(UV) pip install --python "$(BIN)/python" --no-deps --no-build-isolation --editable .
-	@"$(BIN)/python" -c 'import tensorloft_server.main'
+	@"$(BIN)/python" -c 'import tensorloft_server.serve.main'
 	@touch $@
 
 # These are old releases, which need dependencies of their own and have no wheels for new Pythons.

@@ -10,8 +10,8 @@ import psutil
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row
 from tensorloft import Loft
 from tensorloft_server.storage.store import open_catalog
-from tests.boards.crowd import OWNERS, add_crowd
-from tests.boards.visits import curve, log_experiment, visit
+from tests.server.boards.crowd import OWNERS, add_crowd
+from tests.server.boards.visits import curve, log_experiment, visit
 from tests.support import events
 from tests.support.server import ServerProcess, wait_for
 

@@ -7,7 +7,7 @@ import gguf
 
 from benchmarks.harness import Bench, Contestant, Ratio, Row
 from tensorloft import GgufHeader, TensorTable
-from tests.formats.files import floats, write_gguf
+from tests.client.formats.files import floats, write_gguf
 
 TOKENS = [f"Ġtoken{number}" for number in range(150_000)]
 TENSORS = {

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from fuzz.weights import check_file
 from tensorloft import GgufHeader, InvalidInput, TensorTable
-from tests.formats.files import gguf_bytes, gguf_pair, gguf_string
+from tests.client.formats.files import gguf_bytes, gguf_pair, gguf_string
 
 
 def seeds() -> list[bytes]:

@@ -12,14 +12,14 @@ from google.protobuf.message import DecodeError
 
 from tensorloft import InvalidInput
 from tensorloft._formats.export import Export
-from tensorloft._formats.table import table_of
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._tensors.memory import Bytes, aligned_empty
-from tensorloft._trees.decode import decode_tree
-from tensorloft._trees.encode import encode_tree
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.pieces import checked_pieces
-from tensorloft._trees.sources import Wanted
+from tensorloft._values.manifests.decode import decode_tree
+from tensorloft._values.manifests.encode import encode_tree
+from tensorloft._values.manifests.pieces import checked_pieces
+from tensorloft._values.manifests.sources import LeafSelection
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.table import table_of
+from tensorloft._values.tensors.dtypes import dtype_named
+from tensorloft._values.tensors.memory import Bytes, aligned_empty
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Manifest
 
 _MOST_BYTES = 1 << 20
@@ -59,7 +59,7 @@ def check(data: bytes) -> None:
         assert outline.leaf_number(path) == number
         Outline(outline.subtree(path[:1])[0])
 
-    def fetch(wanted: Sequence[Wanted]) -> list[Bytes]:
+    def fetch(wanted: Sequence[LeafSelection]) -> list[Bytes]:
         tensors = [manifest.leaves[each.leaf_number].tensor for each in wanted]
         return [aligned_empty(dtype_named(t.dtype).size_bytes(t.shape)) for t in tensors]
 

@@ -8,9 +8,9 @@ from unittest import mock
 from tensorloft import InvalidInput
 from tensorloft._formats.export import Export
 from tensorloft._formats.readers import read_weights
-from tensorloft._formats.table import table_of
 from tensorloft._formats.writers import write_weights
-from tensorloft._trees.outline import Outline
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.table import table_of
 
 
 def _read(path: Path) -> tuple[Outline, dict[int, bytes]]:

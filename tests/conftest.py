@@ -62,7 +62,7 @@ def workspace(server):
     """The name of a new, empty workspace on the shared server."""
     name = f"w-{uuid.uuid4().hex[:12]}"
     with server.connect() as admin:
-        access = admin._connection.stub(access_pb2_grpc.AccessServiceStub)
+        access = admin._session.connection.stub(access_pb2_grpc.AccessServiceStub)
         access.CreateWorkspace(access_pb2.CreateWorkspaceRequest(name=name))
     return name
 

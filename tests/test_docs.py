@@ -13,7 +13,7 @@ import click
 import pytest
 
 from tensorloft._cli.main import cli
-from tensorloft._limits import LIMITS
+from tensorloft._core.limits import LIMITS
 from tests.support import needs
 
 PAGES = sorted([*needs.ROOT.glob("*.md"), *needs.ROOT.glob("docs/*.md")])

@@ -13,8 +13,8 @@ import pytest
 
 import tensorloft
 from benchmarks.harness import peak_mb
-from tensorloft import _limits as limits
 from tensorloft import programs
+from tensorloft._core import limits as limits
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tests.support import events, needs
 from tests.support.server import ServerProcess

@@ -6,7 +6,7 @@ The public names are those in `__all__`, in `tensorloft.programs` and under `ten
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from tensorloft._errors import (
+from tensorloft._core.errors import (
     AlreadyExists,
     Conflict,
     CorruptData,
@@ -23,49 +23,49 @@ from tensorloft._errors import (
     Unauthenticated,
     Unavailable,
 )
+from tensorloft._core.version import VERSION as _VERSION
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 # Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
 _HOMES = {
-    "Access": "_access.client",
-    "Batch": "_questions.calls",
-    "Boards": "_boards.client",
-    "Computation": "_questions.answers",
-    "DLPackTensor": "_tensors.dlpack",
-    "Experiment": "_runs.records",
+    "Access": "_api.access",
+    "Batch": "_api.program_calls",
+    "Boards": "_api.boards",
+    "Computation": "_api.analysis",
+    "DLPackTensor": "_values.tensors.dlpack",
+    "Experiment": "_api.run_records",
     "GgufHeader": "_formats.gguf_header",
-    "HostCallback": "_trees.callbacks",
-    "LazyTensor": "_trees.lazy",
-    "LeafDiff": "_questions.answers",
-    "Loft": "_loft",
-    "Collected": "_admin.methods",
-    "Damage": "_admin.methods",
-    "Usage": "_admin.methods",
-    "Version": "_trees.versions",
-    "ScalarSummary": "_runs.records",
-    "Scalars": "_runs.records",
-    "SeriesInfo": "_runs.records",
-    "Shard": "_tensors.shards",
-    "TensorRow": "_formats.table",
-    "TensorStats": "_questions.answers",
+    "HostCallback": "_values.manifests.callbacks",
+    "LazyTensor": "_api.lazy_tensor",
+    "LeafDiff": "_values.statistics",
+    "Loft": "_api.loft",
+    "Collected": "_api.admin",
+    "Damage": "_api.admin",
+    "Usage": "_api.admin",
+    "Version": "_values.versions",
+    "ScalarSummary": "_api.run_records",
+    "Scalars": "_api.run_records",
+    "SeriesInfo": "_api.run_records",
+    "Shard": "_values.tensors.shards",
+    "TensorRow": "_values.table",
+    "TensorStats": "_values.statistics",
     "TensorTable": "_formats.table",
-    "Trial": "_runs.trial",
-    "TrialInfo": "_runs.records",
-    "TrialSummary": "_runs.records",
-    "connect": "_loft",
+    "Trial": "_api.trial",
+    "TrialInfo": "_api.run_records",
+    "TrialSummary": "_api.run_records",
+    "connect": "_api.loft",
 }
 
 if TYPE_CHECKING:
-    from tensorloft._access.client import Access
-    from tensorloft._admin.methods import Collected, Damage, Usage
-    from tensorloft._boards.client import Boards
-    from tensorloft._formats.gguf_header import GgufHeader
-    from tensorloft._formats.table import TensorRow, TensorTable
-    from tensorloft._loft import Loft, connect
-    from tensorloft._questions.answers import Computation, LeafDiff, TensorStats
-    from tensorloft._questions.calls import Batch
-    from tensorloft._runs.records import (
+    from tensorloft._api.access import Access
+    from tensorloft._api.admin import Collected, Damage, Usage
+    from tensorloft._api.analysis import Computation
+    from tensorloft._api.boards import Boards
+    from tensorloft._api.lazy_tensor import LazyTensor
+    from tensorloft._api.loft import Loft, connect
+    from tensorloft._api.program_calls import Batch
+    from tensorloft._api.run_records import (
         Experiment,
         Scalars,
         ScalarSummary,
@@ -73,12 +73,15 @@ if TYPE_CHECKING:
         TrialInfo,
         TrialSummary,
     )
-    from tensorloft._runs.trial import Trial
-    from tensorloft._tensors.dlpack import DLPackTensor
-    from tensorloft._tensors.shards import Shard
-    from tensorloft._trees.callbacks import HostCallback
-    from tensorloft._trees.lazy import LazyTensor
-    from tensorloft._trees.versions import Version
+    from tensorloft._api.trial import Trial
+    from tensorloft._formats.gguf_header import GgufHeader
+    from tensorloft._formats.table import TensorTable
+    from tensorloft._values.manifests.callbacks import HostCallback
+    from tensorloft._values.statistics import LeafDiff, TensorStats
+    from tensorloft._values.table import TensorRow
+    from tensorloft._values.tensors.dlpack import DLPackTensor
+    from tensorloft._values.tensors.shards import Shard
+    from tensorloft._values.versions import Version
 else:
 
     def __getattr__(name: str) -> object:

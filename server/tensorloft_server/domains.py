@@ -3,9 +3,10 @@
 from tensorloft_server.access.service import Access
 from tensorloft_server.admin.service import Admin
 from tensorloft_server.boards.service import Boards
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees.service import Trees
 
 
@@ -13,8 +14,9 @@ class Domains:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.access = Access(runtime)
+        self.contents = Contents(runtime)
         self.runs = Runs(runtime)
-        self.trees = Trees(runtime, self.runs)
+        self.trees = Trees(runtime, self.contents, self.runs)
         self.programs = Programs(runtime, self.runs, self.trees)
         self.boards = Boards(runtime, self.access, self.runs, self.programs)
-        self.admin = Admin(runtime, self.runs, self.trees)
+        self.admin = Admin(runtime, self.contents, self.runs, self.trees)

@@ -6,7 +6,7 @@ import ssl
 import sys
 from urllib.parse import urlsplit
 
-from tensorloft._credentials import CONNECTION_FILE, default_data_folder
+from tensorloft._core.discovery import CONNECTION_FILE, default_data_folder
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tensorloft
-from tensorloft._settings import Settings
+from tensorloft._core.settings import Settings
 from tensorloft.proto.determined.task.v1 import task_pb2
 from tensorloft_server.boards.pools.pods import WORKER_LABEL, Pods
 from tests.deploy.cluster import NODE, Kubelet, container_environment, running_cluster

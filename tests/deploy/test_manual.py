@@ -6,7 +6,7 @@ import click
 from prometheus_client.metrics import MetricWrapperBase
 
 from tensorloft._cli.serve import serve_command
-from tensorloft_server import metrics
+from tensorloft_server.runtime import metrics
 from tests.support import needs
 
 PAGE = (needs.ROOT / "docs/deploy.md").read_text()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorloft._errors import WIRE_ERRORS
+from tensorloft._core.errors import WIRE_ERRORS
 from tensorloft_server.rpc.admission import PLACES
 from tests.support import needs
 

@@ -103,7 +103,7 @@ def _install(data):
 
 
 def _serve_again_and_again():
-    import tensorloft_server.main  # noqa: F401
+    import tensorloft_server.serve.main  # noqa: F401
     from tensorloft._cli.main import main
 
     data = Path(sys.argv[sys.argv.index("--data") + 1])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorloft
-from tensorloft._trees.lanes.choice import LANES
+from tensorloft._transport.lanes.choice import LANES
 from tests.support.server import ServerProcess
 from tests.support.trees import MIB, find_stored, flip, noise, same
 
@@ -50,7 +50,7 @@ def test_no_wrong_byte_is_returned_and_saving_again_heals(
     path, offset = find_stored(own_server.data, tree["layers"][0]["w"])
     HARMS[harm](path, offset + size_bytes - 5)
 
-    with own_server.connect(workspace=admin._connection.workspace, lane=lane) as loft:
+    with own_server.connect(workspace=admin._session.connection.workspace, lane=lane) as loft:
         for read in (
             lambda: loft.load("t"),
             lambda: loft.tensor("t", ("layers", 0, "w"))[-2:],

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 import tensorloft
-from tensorloft._trees.lanes.choice import LANES
+from tensorloft._transport.lanes.choice import LANES
 from tests.support.trees import blob_bytes, blob_files, find_stored, flip, noise, same
 
 # Few, so that versions share them, and of unlike sizes, so that packs become mostly dead.

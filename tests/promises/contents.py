@@ -13,8 +13,8 @@ import numpy as np
 from tensorboard.compat.proto import graph_pb2
 
 import tensorloft
-from tests.formats.files import Q, noise, write_gguf
-from tests.runs.test_on_boards import drawn
+from tests.client.formats.files import Q, noise, write_gguf
+from tests.server.runs.test_on_boards import drawn
 from tests.support import events
 from tests.support.server import wait_for
 

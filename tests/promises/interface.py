@@ -15,10 +15,11 @@ import click
 
 import tensorloft
 from tensorloft._cli.main import cli
-from tensorloft._errors import WIRE_ERRORS
-from tensorloft._settings import Settings
+from tensorloft._core.errors import WIRE_ERRORS
+from tensorloft._core.settings import Settings
 from tensorloft_server.domains import Domains
-from tensorloft_server.runtime import Endpoints, Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.endpoints import Endpoints
 from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
 from tensorloft_server.web.listener import build_app
 

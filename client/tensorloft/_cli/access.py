@@ -9,8 +9,9 @@ import click
 
 from tensorloft._cli.connect import with_loft
 from tensorloft._cli.login import password_stdin_option, piped_secret
-from tensorloft._cli.output import json_option, print_json, print_table, printable
-from tensorloft._units import duration_s
+from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.text import printable
+from tensorloft._core.units import duration_s
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import byte_progress, json_option, print_json, print_table
+from tensorloft._cli.output import json_option, print_json, print_table
 from tensorloft._cli.serve import server_module, setting_options
-from tensorloft._errors import CorruptData
-from tensorloft._settings import Settings
-from tensorloft._units import human_bytes
+from tensorloft._core.errors import CorruptData
+from tensorloft._core.progress import byte_progress
+from tensorloft._core.settings import Settings
+from tensorloft._core.units import human_bytes
 
 if TYPE_CHECKING:
     from tensorloft import Loft
@@ -81,7 +82,7 @@ def fsck_command(loft: "Loft", deep: bool, as_json: bool) -> None:
 @click.argument("folder", type=_FOLDER, metavar="DIR")
 @with_loft
 def backup_command(loft: "Loft", folder: Path) -> None:
-    """Copy a live server's whole store into DIR, or bring the backup there up to date."""
+    """Copy a live server's whole store into DIR, or fetch the backup there up to date."""
     with byte_progress("Backing up") as progress:
         copied_bytes = loft.backup(folder, progress=progress)
     click.echo(f"Backed up to {click.format_filename(folder)}: {human_bytes(copied_bytes)} copied.")

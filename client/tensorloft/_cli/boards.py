@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Final
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import json_option, print_json, print_table, printable
-from tensorloft._errors import InvalidInput, NotFound
-from tensorloft._units import duration_s
+from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.text import printable
+from tensorloft._core.units import duration_s
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -290,7 +291,7 @@ def _experiment_ids(loft: "Loft", experiments: Sequence[str]) -> list[int]:
 
 
 def _state(board: "Tensorboard") -> str:
-    from tensorloft._boards.arguments import state_name
+    from tensorloft._api.board_arguments import state_name
 
     return state_name(board.state)
 

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import byte_progress, json_option, print_json, print_table, printable
-from tensorloft._units import human_bytes
+from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.progress import byte_progress
+from tensorloft._core.text import printable
+from tensorloft._core.units import human_bytes
 
 if TYPE_CHECKING:
-    from tensorloft._formats.table import TensorTable
-    from tensorloft._loft import Loft
-    from tensorloft._trees.outline import Outline
-    from tensorloft._trees.versions import Version
+    from tensorloft._api.loft import Loft
+    from tensorloft._values.structure.outline import Outline
+    from tensorloft._values.table import Table
+    from tensorloft._values.versions import Version
 
 _SIZE: Final = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _SHOWN_CHARACTERS: Final = 80
@@ -69,7 +71,9 @@ def pull_command(
     """
     keys: tuple[object, ...] = ()
     if path is not None:
-        opened = loft._open(ref)
+        from tensorloft._api.loading import open_version
+
+        opened = open_version(loft._session, ref)
         ref, keys = opened.version.ref, _path_named(opened.outline, path.strip())
     with byte_progress(f"Pulling {ref}") as report:
         written = loft.pull(
@@ -100,9 +104,10 @@ def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
 @with_loft
 def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
     """Show a version, and its tensors in the order that a step reads them."""
-    from tensorloft._formats.table import table_of
+    from tensorloft._api.loading import open_version
+    from tensorloft._values.table import table_of
 
-    opened = loft._open(ref)
+    opened = open_version(loft._session, ref)
     table = table_of(opened.outline)
     rows = [table.tensors[index] for index in table.read_order()]
     if as_json:
@@ -119,7 +124,7 @@ def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
         print_table(("LEAF", "VALUE"), values)
 
 
-def _print_facts(version: "Version", outline: "Outline", table: "TensorTable") -> None:
+def _print_facts(version: "Version", outline: "Outline", table: "Table") -> None:
     facts = {
         "Version": version.ref,
         "Created": f"{version.created.astimezone():%Y-%m-%d %H:%M:%S}",
@@ -136,7 +141,7 @@ def _print_facts(version: "Version", outline: "Outline", table: "TensorTable") -
 
 
 def _plain_leaves(outline: "Outline") -> list[tuple[str, str]]:
-    from tensorloft._trees.literals import decode_literal
+    from tensorloft._values.structure.literals import decode_literal
 
     rows = []
     for name, leaf in zip(outline.flat_names(), outline.manifest.leaves, strict=True):

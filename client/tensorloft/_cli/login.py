@@ -8,17 +8,11 @@ from typing import Final
 import click
 
 import tensorloft
-from tensorloft._access.secrets import read_secret
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import printable
-from tensorloft._credentials import (
-    Credentials,
-    find_credentials,
-    login_file,
-    trimmed,
-    write_private,
-)
-from tensorloft._errors import TensorloftError, Unauthenticated
+from tensorloft._core.errors import TensorloftError, Unauthenticated
+from tensorloft._core.files import write_private
+from tensorloft._core.text import printable, read_secret, trimmed
+from tensorloft._transport.credentials import Credentials, find_credentials, login_file
 
 password_stdin_option: Final = click.option(
     "--password-stdin", is_flag=True, help="Read the password from standard input."
@@ -104,7 +98,7 @@ def whoami_command(loft: "tensorloft.Loft") -> None:
     """Show who the server takes you for."""
     me = loft.access.whoami()
     kind = "a server admin" if me.admin else "a user"
-    server = f"{loft._connection.address} (Tensorloft {loft.access.server_version()})"
+    server = f"{loft._session.connection.address} (Tensorloft {loft.access.server_version()})"
     click.echo(printable(f"{me.name}, {kind} of {server}"))
 
 

@@ -8,7 +8,7 @@ from typing import Final
 import click
 
 from tensorloft import __version__
-from tensorloft._errors import TensorloftError
+from tensorloft._core.errors import TensorloftError
 
 # Section: command: (module, summary). A module is imported only when its command runs, and holds
 # it as `NAME_command`.
@@ -81,7 +81,7 @@ def main() -> None:
     try:
         cli(prog_name="tensorloft")
     except (TensorloftError, OSError) as error:
-        from tensorloft._cli.output import printable
+        from tensorloft._core.text import printable
 
         click.echo(f"Error: {printable(str(error), keep_lines=True)}", err=True)
         sys.exit(1)

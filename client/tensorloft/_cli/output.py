@@ -2,21 +2,15 @@
 
 import json
 import math
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import click
 
+from tensorloft._core.text import printable
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
-
-
-def printable(text: str, keep_lines: bool = False) -> str:
-    """Spell out the characters that a terminal would act on."""
-    kept = "\n\t" if keep_lines else ""
-    return "".join(c if c.isprintable() or c in kept else ascii(c)[1:-1] for c in text)
 
 
 def _strict(value: Any) -> Any:
@@ -62,23 +56,3 @@ def print_table(
             padding = " " * (width - cell_len(cell))
             cells.append(padding + cell if column in right else cell + padding)
         click.secho("  ".join(cells).rstrip(), bold=number == 0 or None)
-
-
-@contextmanager
-def byte_progress(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `report(done_bytes, total_bytes)`, which draws a bar if stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done_bytes, total_bytes: None
-        return
-    from rich import console, progress
-
-    with progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-    ) as bar:
-        task = bar.add_task(printable(description), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -9,17 +9,17 @@ from typing import Any
 import click
 import numpy as np
 
+from tensorloft._api.loft import Loft
+from tensorloft._api.program_calls import Batch
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import json_option, print_json, print_table, printable
-from tensorloft._credentials import trimmed
-from tensorloft._errors import InvalidInput
-from tensorloft._loft import Loft
-from tensorloft._questions.answers import LeafDiff, TensorStats
-from tensorloft._questions.calls import Batch
-from tensorloft._trees.flatten import flatten_tree
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import Path
-from tensorloft._units import human_bytes
+from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.text import printable, trimmed
+from tensorloft._core.units import human_bytes
+from tensorloft._values.statistics import LeafDiff, TensorStats
+from tensorloft._values.structure.flatten import flatten_tree
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import Path
 
 
 @click.command("stats")

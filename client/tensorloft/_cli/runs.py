@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import byte_progress, json_option, print_json, print_table, printable
-from tensorloft._errors import NotFound, StorageFull, Unavailable
+from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.errors import NotFound, StorageFull, Unavailable
+from tensorloft._core.progress import byte_progress
+from tensorloft._core.text import printable
 
 if TYPE_CHECKING:
     from tensorloft import Loft, Scalars, TrialSummary

@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
-from tensorloft._credentials import unquoted
-from tensorloft._errors import InvalidInput
-from tensorloft._settings import Settings
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.settings import Settings
+from tensorloft._core.text import unquoted
 
 
 def server_module(name: str) -> ModuleType:
     """Import a module of the server, whose dependencies a plain install lacks."""
     try:
-        return import_module(f"tensorloft_server.{name}")
+        return import_module(f"tensorloft_server.serve.{name}")
     except ModuleNotFoundError as error:
         raise InvalidInput(
             f"this command needs the `server` extra ({error.name} is missing); install it with "
@@ -79,4 +79,6 @@ def serve_command(paths: tuple[Path, ...], demo: bool, **settings: Any) -> None:
     Each PATH that is a log folder is followed and gets a board; each that is a checkpoint is
     imported. Every option can also be set as TENSORLOFT_<OPTION>.
     """
-    server_module("main").serve(Settings(**settings), paths, demo)
+    from tensorloft._cli.serve_paths import classify_paths
+
+    server_module("main").serve(Settings(**settings), classify_paths(paths), demo)

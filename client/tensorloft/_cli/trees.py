@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import json_option, print_json, print_table, printable
-from tensorloft._errors import NotFound
-from tensorloft._units import human_bytes
+from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.errors import NotFound
+from tensorloft._core.text import printable
+from tensorloft._core.units import human_bytes
 
 if TYPE_CHECKING:
     from tensorloft import Loft, Version

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorloft._tensors.dtypes import DType
-from tensorloft._trees.encode import flat_manifest
-from tensorloft._trees.literals import encode_literal
-from tensorloft._trees.sources import ByteSource, EncodedTree
-from tensorloft._trees.treedefs import LEAF
+from tensorloft._values.manifests.encode import flat_manifest
+from tensorloft._values.manifests.sources import ByteSource, EncodedTree
+from tensorloft._values.structure.literals import encode_literal
+from tensorloft._values.structure.treedefs import LEAF
+from tensorloft._values.tensors.dtypes import DType
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Leaf, Manifest, Piece, Tensor
 
 

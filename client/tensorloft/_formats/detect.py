@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Final, Literal, TypeAlias
 
-from tensorloft._errors import InvalidInput, TensorloftError
+from tensorloft._core.errors import InvalidInput, TensorloftError
 from tensorloft._formats.disk import NumberedName, PathName, SourceFile, as_local_path, reading
 
 Format: TypeAlias = Literal["index", "safetensors", "gguf", "npy", "zip", "torch"]

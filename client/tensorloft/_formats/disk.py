@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Final, NamedTuple, Self, TypeAlias
 
-from tensorloft._errors import InvalidInput, NotFound
-from tensorloft._limits import MIB
+from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.limits import MIB
 
 PathName: TypeAlias = str | os.PathLike[str]
 

@@ -7,14 +7,14 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorloft._errors import CorruptData, InvalidInput
+from tensorloft._core.errors import CorruptData, InvalidInput
 from tensorloft._formats.gguf_metadata import ARRAY, Cursor, GgufMetadata
 from tensorloft._formats.json_text import json_object
-from tensorloft._formats.table import TensorRow, table_leaves, table_of
-from tensorloft._tensors.dtypes import DType, dtype_named
-from tensorloft._tensors.packing import to_floats
-from tensorloft._trees.literals import decode_literal
-from tensorloft._trees.outline import Outline
+from tensorloft._values.structure.literals import decode_literal
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.table import TensorRow, table_leaves, table_of
+from tensorloft._values.tensors.dtypes import DType, dtype_named
+from tensorloft._values.tensors.packing import to_floats
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 Fetch = Callable[[Sequence[int]], Iterator[memoryview]]

@@ -7,7 +7,7 @@ from typing import IO, Any, Final
 import numpy as np
 import numpy.typing as npt
 
-from tensorloft._limits import MIB
+from tensorloft._core.limits import MIB
 
 WINDOW_BYTES: Final = 16 * MIB
 

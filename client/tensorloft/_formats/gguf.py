@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any, Final
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import HEADER_BYTES
 from tensorloft._formats import gguf_metadata as types
 from tensorloft._formats.contents import FileTensor, flat_tree
 from tensorloft._formats.disk import FileRange, NumberedName, SourceFile
@@ -23,10 +24,10 @@ from tensorloft._formats.gguf_header import (
 )
 from tensorloft._formats.gguf_metadata import GgufMetadata, encode_string
 from tensorloft._formats.staging import Staging
-from tensorloft._formats.table import TensorRow, step_blocks
-from tensorloft._limits import HEADER_BYTES
-from tensorloft._tensors.dtypes import BY_GGUF_ID, DType
-from tensorloft._trees.sources import EncodedTree
+from tensorloft._formats.table import step_blocks
+from tensorloft._values.manifests.sources import EncodedTree
+from tensorloft._values.table import TensorRow
+from tensorloft._values.tensors.dtypes import BY_GGUF_ID, DType
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 _SPLIT_TYPES: Final = (types.UINT16, types.UINT16, types.INT32)

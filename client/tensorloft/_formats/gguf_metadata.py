@@ -5,8 +5,8 @@ import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any, Final, Self
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import GGUF_VALUES, HEADER_BYTES, KEY_BYTES, MIB
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import GGUF_VALUES, HEADER_BYTES, KEY_BYTES, MIB
 
 UINT16: Final = 2
 UINT32: Final = 4

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 
 
 def json_object(text: str | bytes, subject: str) -> dict[str, Any]:

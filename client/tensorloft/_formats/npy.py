@@ -16,16 +16,16 @@ from typing import IO, Any, Final
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import MANIFEST_BYTES, TREE_NODES
 from tensorloft._formats import fortran
 from tensorloft._formats.contents import Entry, FileTensor, flat_tree, single_leaf
 from tensorloft._formats.disk import SourceFile, read_chunks
 from tensorloft._formats.export import Export
 from tensorloft._formats.staging import Staging
-from tensorloft._formats.table import TensorRow
-from tensorloft._limits import MANIFEST_BYTES, TREE_NODES
-from tensorloft._tensors.dtypes import DTYPES, DType
-from tensorloft._trees.sources import EncodedTree
+from tensorloft._values.manifests.sources import EncodedTree
+from tensorloft._values.table import TensorRow
+from tensorloft._values.tensors.dtypes import DTYPES, DType
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 _SUFFIX: Final = ".npy"

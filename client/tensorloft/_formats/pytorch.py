@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft._formats.detect import PICKLE_ADVICE
 from tensorloft._formats.disk import SourceFile
 from tensorloft._formats.shards import ShardIndex
-from tensorloft._trees.encode import encode_tree
-from tensorloft._trees.sources import ByteSource, EncodedTree
+from tensorloft._values.manifests.encode import encode_tree
+from tensorloft._values.manifests.sources import ByteSource, EncodedTree
 
 # Earlier releases can be made to run code in spite of `weights_only` (CVE-2025-32434).
 _OLDEST_SAFE_TORCH: Final = "2.6"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft._formats.detect import format_of, main_file
 from tensorloft._formats.disk import NumberedName, PathName, SourceFile, as_local_path
 from tensorloft._formats.gguf import read_gguf
@@ -13,7 +13,7 @@ from tensorloft._formats.npy import open_archive, read_npy, read_npz
 from tensorloft._formats.pytorch import read_pytorch
 from tensorloft._formats.safetensors import read_safetensors
 from tensorloft._formats.shards import ShardIndex
-from tensorloft._trees.sources import EncodedTree
+from tensorloft._values.manifests.sources import EncodedTree
 
 
 @contextmanager

@@ -5,17 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Final, NamedTuple
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import HEADER_BYTES, TREE_NODES
 from tensorloft._formats.contents import FileTensor, flat_tree
 from tensorloft._formats.disk import FileRange, NumberedName, SourceFile
 from tensorloft._formats.export import Export
 from tensorloft._formats.json_text import json_object
 from tensorloft._formats.shards import ShardIndex, encode_index
 from tensorloft._formats.staging import Staging
-from tensorloft._formats.table import TensorRow
-from tensorloft._limits import HEADER_BYTES, TREE_NODES
-from tensorloft._tensors.dtypes import DTYPES, DType
-from tensorloft._trees.sources import EncodedTree
+from tensorloft._values.manifests.sources import EncodedTree
+from tensorloft._values.table import TensorRow
+from tensorloft._values.tensors.dtypes import DTYPES, DType
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 _DTYPE_NAMES: Final = {

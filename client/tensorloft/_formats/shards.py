@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self, TypeVar
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import HEADER_BYTES
 from tensorloft._formats.disk import SourceFile, sibling
 from tensorloft._formats.json_text import json_object
-from tensorloft._formats.table import TensorRow
-from tensorloft._limits import HEADER_BYTES
+from tensorloft._values.table import TensorRow
 
 _Value = TypeVar("_Value")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from tensorloft._durability import sync_folder
-from tensorloft._errors import InvalidInput, StorageFull
+from tensorloft._core.errors import InvalidInput, StorageFull
+from tensorloft._core.files import sync_folder
 
 
 class Staging:

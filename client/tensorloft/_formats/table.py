@@ -1,18 +1,16 @@
-"""The table of a model's tensors: their names, sizes and types, and the order of their use."""
+"""`TensorTable`, and building one from rows or from a GGUF header."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Final, Self
+from typing import Any, ClassVar, Final, Self
 
-from tensorloft._errors import InvalidInput
-from tensorloft._formats import order
+from tensorloft._core.errors import InvalidInput
 from tensorloft._formats.disk import PathName, SourceFile, as_local_path
 from tensorloft._formats.gguf_header import GgufHeader, gguf_dtype, read_parts, stored_bytes
-from tensorloft._tensors.dtypes import BY_GGUF_ID, dtype_named
-
-if TYPE_CHECKING:
-    from tensorloft._trees.outline import Outline
+from tensorloft._values import read_order
+from tensorloft._values.table import Table, TensorRow
+from tensorloft._values.tensors.dtypes import BY_GGUF_ID
 
 _BLOCK_KEYS: Final = ("general.architecture", ".block_count", ".nextn_predict_layers")
 _TYPE_IDS: Final = {
@@ -28,43 +26,11 @@ _TYPE_IDS: Final = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class TensorRow:
-    """One tensor of a `TensorTable`. It unpacks as `(name, dims, type_id)`."""
-
-    name: str
-    dims: tuple[int, ...]
-    """Innermost first, as GGUF lists them."""
-    dtype: str
-
-    @property
-    def type_id(self) -> int | None:
-        """GGUF's number for `dtype`, if it has one."""
-        return dtype_named(self.dtype).gguf_id
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Outermost first, as NumPy lists them."""
-        return self.dims[::-1]
-
-    @property
-    def size_bytes(self) -> int:
-        return dtype_named(self.dtype).size_bytes(self.shape)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.name, self.dims, self.type_id))
-
-
 @dataclass(frozen=True, repr=False)
-class TensorTable:
+class TensorTable(Table):
     """A model's tensors without their data. Tables with the same blocks and rows are equal."""
 
-    blocks: int
-    """How many blocks one step runs. Drafting blocks come after these and are not counted."""
-    tensors: tuple[TensorRow, ...]
-    """In table order: as the file listed them, or as the tree's leaves lie."""
-
-    BLOCK_READS: ClassVar[tuple[str, ...]] = order.BLOCK_READS
+    BLOCK_READS: ClassVar[tuple[str, ...]] = read_order.BLOCK_READS
 
     @classmethod
     def from_rows(cls, blocks: int, rows: Iterable[Iterable[Any]]) -> Self:
@@ -98,14 +64,6 @@ class TensorTable:
         """
         metadata, rows = _header_contents(header)
         return cls.from_rows(step_blocks(metadata, "the header"), rows)
-
-    def read_order(self) -> list[int]:
-        """Return each index of `tensors` once, in the order that a step first needs them.
-
-        That is the embeddings, each of the step's blocks as `BLOCK_READS` lists it, the output
-        norm and the head. What the step does not read follows, in table order.
-        """
-        return order.read_order([row.name for row in self.tensors], self.blocks)
 
     def __repr__(self) -> str:
         return f"<TensorTable of {len(self.tensors)} tensors, {self.blocks} blocks>"
@@ -176,24 +134,3 @@ def step_blocks(metadata: Mapping[str, Any], subject: str) -> int:
             "TensorTable.from_rows"
         )
     return max(0, _count(metadata[total], total) - _count(metadata.get(drafting, 0), drafting))
-
-
-def table_leaves(outline: "Outline") -> list[int]:
-    """Return the leaf number of each row of `table_of(outline)`."""
-    manifest = outline.manifest
-    tensors = [number for number, leaf in enumerate(manifest.leaves) if leaf.HasField("tensor")]
-    listed = list(manifest.origin.table_order)
-    # Any client may have written the origin, and a wrong order must not hide a tensor.
-    return listed if sorted(listed) == tensors else tensors
-
-
-def table_of(outline: "Outline") -> TensorTable:
-    """Return the table of a stored tree. Unlike a GGUF model's, it may hold any tensor."""
-    manifest, names = outline.manifest, outline.flat_names()
-    rows = []
-    for number in table_leaves(outline):
-        tensor = manifest.leaves[number].tensor
-        rows.append(TensorRow(names[number], tuple(reversed(tensor.shape)), tensor.dtype))
-    if manifest.origin.HasField("step_blocks"):
-        return TensorTable(manifest.origin.step_blocks, tuple(rows))
-    return TensorTable(order.count_blocks([row.name for row in rows]), tuple(rows))

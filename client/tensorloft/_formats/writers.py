@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.names import whole_number
 from tensorloft._formats import gguf, npy, safetensors
 from tensorloft._formats.disk import NumberedName, PathName, as_local_path
 from tensorloft._formats.export import Export
 from tensorloft._formats.staging import Staging, staged
-from tensorloft._formats.table import TensorRow
-from tensorloft._tensors.dtypes import DType, dtype_named
-from tensorloft._trees.versions import whole_number
+from tensorloft._values.table import TensorRow
+from tensorloft._values.tensors.dtypes import DType, dtype_named
 
 _Parts = Sequence[Sequence[TensorRow]]
 

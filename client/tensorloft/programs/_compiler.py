@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, Final
 
-from tensorloft._errors import ProgramError
-from tensorloft._limits import PROGRAM_OPS
+from tensorloft._core.errors import ProgramError
+from tensorloft._core.limits import PROGRAM_OPS
 from tensorloft.programs._builder import GraphBuilder, Loop
 from tensorloft.programs._expressions import ADVICE, OPERATOR_NAMES, Expressions, is_primitive
 from tensorloft.programs._nodes import Block, ControlFlowGraph, Function, Program

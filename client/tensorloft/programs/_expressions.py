@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorloft._errors import InvalidInput, ProgramError
+from tensorloft._core.errors import InvalidInput, ProgramError
 from tensorloft.programs import _primitives
 from tensorloft.programs._builder import GraphBuilder
 from tensorloft.programs._nodes import Block, Function, FunctionCallOp

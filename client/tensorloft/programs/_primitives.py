@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorloft._tensors.dtypes import DTYPES
+from tensorloft._values.tensors.dtypes import DTYPES
 
 
 def _from(module: object, prefix: str, listed: str) -> dict[str, Callable[..., Any]]:

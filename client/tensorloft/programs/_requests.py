@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorloft._errors import InvalidInput
-from tensorloft._trees.paths import format_keys
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.structure.paths import format_keys
 from tensorloft.programs._nodes import Function, names
 from tensorloft.programs._values import decode_value, refs_in
 from tensorloft.programs._wire import decode_program

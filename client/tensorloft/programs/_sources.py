@@ -18,7 +18,7 @@ from typing import Any, Final
 import ml_dtypes
 import numpy as np
 
-from tensorloft._errors import ProgramError
+from tensorloft._core.errors import ProgramError
 from tensorloft.programs._primitives import FUNCTIONS
 
 MODULES: Final[Mapping[str, Any]] = {

@@ -7,10 +7,11 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import REQUEST_BYTES, utf8
-from tensorloft._tensors.dtypes import DTYPES
-from tensorloft._trees.literals import decode_literal, encode_literal
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import REQUEST_BYTES
+from tensorloft._core.names import utf8
+from tensorloft._values.structure.literals import decode_literal, encode_literal
+from tensorloft._values.tensors.dtypes import DTYPES
 from tensorloft.programs._primitives import ABSTRACT_DTYPES, PLAIN_DTYPES
 from tensorloft.proto.v1.programs_pb2 import InlineArray, ProgramValue, ProgramValues
 

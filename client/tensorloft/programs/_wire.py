@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from tensorloft._errors import InvalidInput, ProgramError
-from tensorloft._limits import NAME_BYTES, PROGRAM_OPS
+from tensorloft._core.errors import InvalidInput, ProgramError
+from tensorloft._core.limits import NAME_BYTES, PROGRAM_OPS
 from tensorloft.programs import _primitives
 from tensorloft.programs._nodes import (
     Block,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
-from tensorloft._errors import PermissionDenied
+from tensorloft._core.errors import PermissionDenied
 
 DEFAULT_WORKSPACE_ID: Final = 1
 

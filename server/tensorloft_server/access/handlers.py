@@ -3,8 +3,8 @@
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
-import tensorloft
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.version import VERSION
 from tensorloft.proto.v1 import access_pb2 as pb
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.calls import RpcService, current_caller
@@ -24,7 +24,7 @@ class AccessHandlers:
     def GetServerVersion(
         self, request: pb.GetServerVersionRequest, context: grpc.ServicerContext
     ) -> pb.GetServerVersionResponse:
-        return pb.GetServerVersionResponse(version=tensorloft.__version__)
+        return pb.GetServerVersionResponse(version=VERSION)
 
     def Login(self, request: pb.LoginRequest, context: grpc.ServicerContext) -> pb.LoginResponse:
         login = self._access.login(request.username, request.password, "tensorloft login")

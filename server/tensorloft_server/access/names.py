@@ -2,9 +2,9 @@
 
 import unicodedata
 
-from tensorloft._credentials import trimmed
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import check_name
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.names import check_name
+from tensorloft._core.text import trimmed
 
 
 def clean_name(name: str, noun: str) -> str:

@@ -12,9 +12,10 @@ from typing import Final
 import argon2
 import sqlalchemy as sa
 
-from tensorloft._credentials import trimmed
-from tensorloft._errors import InvalidInput, QuotaExceeded, Unavailable
-from tensorloft._limits import PASSWORD_BYTES, utf8
+from tensorloft._core.errors import InvalidInput, QuotaExceeded, Unavailable
+from tensorloft._core.limits import PASSWORD_BYTES
+from tensorloft._core.names import utf8
+from tensorloft._core.text import trimmed
 from tensorloft_server.access.tables import login_failures
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 
 import sqlalchemy as sa
 
-from tensorloft._access.secrets import read_secret
-from tensorloft._errors import InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft._core.errors import InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft._core.text import read_secret
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.passwords import Passwords, prehash
@@ -29,7 +29,7 @@ from tensorloft_server.access.workspaces import (
     unknown_workspace,
     workspace_key,
 )
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.schema import now_us
 
 _CODE_LIFETIME_US: Final = 30 * 60 * 10**6

@@ -7,12 +7,12 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import Conflict, InvalidInput, NotFound
-from tensorloft_server import paging
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.access.names import clean_label, stored_request_id
 from tensorloft_server.access.tables import TokenKind, tokens, users
 from tensorloft_server.access.users import managed_user
+from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
 

@@ -6,12 +6,12 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import AlreadyExists, Conflict, NotFound, PermissionDenied
-from tensorloft_server import paging
+from tensorloft._core.errors import AlreadyExists, Conflict, NotFound, PermissionDenied
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
 from tensorloft_server.access.names import clean_label, clean_name, folded, stored_request_id
 from tensorloft_server.access.passwords import Passwords, forget_failures, prehash
 from tensorloft_server.access.tables import TokenKind, members, tokens, users
+from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog, batches
 from tensorloft_server.storage.schema import now_us
 

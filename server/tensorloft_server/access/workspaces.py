@@ -5,13 +5,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tensorloft._credentials import trimmed
-from tensorloft._errors import AlreadyExists, InvalidInput, NotFound
-from tensorloft_server import paging
+from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
+from tensorloft._core.text import trimmed
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import clean_name, folded, stored_request_id
 from tensorloft_server.access.tables import members, users, workspaces
 from tensorloft_server.access.users import existing_user
+from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
 

@@ -1,1 +1,1 @@
-"""Care of the store: space, collection, checking, backup and moving."""
+"""Administration of the store: usage, checking, backup and moving."""

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
-from tensorloft._trees.framing import MESSAGE_BYTES
+from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft_server.admin.copying import copy_catalog
-from tensorloft_server.admin.scanning import BlobListing
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.contents.leases import Leases
+from tensorloft_server.contents.scanning import BlobListing
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import BlobStore
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.store import open_catalog
-from tensorloft_server.trees.leases import Leases
 
 _SCRATCH: Final = "scratch"
 

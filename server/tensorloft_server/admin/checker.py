@@ -7,22 +7,23 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import CorruptData, InvalidInput, NotFound
-from tensorloft._limits import MIB
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import format_path
-from tensorloft._trees.pieces import checked_pieces
+from tensorloft._core.errors import CorruptData, InvalidInput, NotFound
+from tensorloft._core.limits import MIB
+from tensorloft._values.manifests.pieces import checked_pieces
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import format_path
 from tensorloft_server.access.tables import workspaces
-from tensorloft_server.admin.scanning import USED_BLOBS, scan
+from tensorloft_server.contents import pieces
+from tensorloft_server.contents.packs import BLOB_FOLDER
+from tensorloft_server.contents.pieces import Content
+from tensorloft_server.contents.scanning import USED_BLOBS, scan
+from tensorloft_server.contents.tables import blobs, contents
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
-from tensorloft_server.trees import contents as stored
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees import versions
-from tensorloft_server.trees.contents import Content
 from tensorloft_server.trees.outlines import parse_manifest
-from tensorloft_server.trees.packs import BLOB_FOLDER
 from tensorloft_server.trees.service import Trees
-from tensorloft_server.trees.tables import blobs, contents, version_contents
+from tensorloft_server.trees.tables import version_contents
 from tensorloft_server.trees.tables import versions as version_rows
 from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
 
@@ -79,7 +80,7 @@ class Checker:
             if not deep and size_bytes >= blob.size_bytes:
                 continue
             with self._catalog.read() as connection:
-                found = stored.in_blob(connection, blob.id)
+                found = pieces.in_blob(connection, blob.id)
             if deep:
                 for chunk in scan(self._blobs, found, blob.size_bytes, problems):
                     checked_bytes += len(chunk)
@@ -87,11 +88,11 @@ class Checker:
                         reported_bytes = checked_bytes
                         yield Checked(checked_bytes, total_bytes)
                 sound = [each for each in found if each.damaged and each not in problems]
-                stored.mark(self._catalog, sound, damaged=False)
+                pieces.mark(self._catalog, sound, damaged=False)
             else:
                 lost = (each for each in found if each.blob_offset + each.size_bytes > size_bytes)
-                problems |= dict.fromkeys(lost, stored.SHORT if size_bytes else stored.MISSING)
-            stored.mark(self._catalog, [each for each in found if each in problems], damaged=True)
+                problems |= dict.fromkeys(lost, pieces.SHORT if size_bytes else pieces.MISSING)
+            pieces.mark(self._catalog, [each for each in found if each in problems], damaged=True)
         yield Checked(total_bytes, total_bytes)
 
     def _check_versions(self, deep: bool, problems: dict[int, str]) -> Iterator[Damage]:

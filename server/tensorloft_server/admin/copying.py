@@ -5,10 +5,11 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._limits import MIB
+from tensorloft._core.limits import MIB
+from tensorloft_server.contents.tables import leases, pins
 from tensorloft_server.storage.schema import metadata
 from tensorloft_server.storage.store import migrate
-from tensorloft_server.trees.tables import leases, pins, rank_parts
+from tensorloft_server.trees.tables import rank_parts
 
 _UNDER_WAY: Final = (leases, pins, rank_parts)
 _BATCH_ROWS: Final = 2000

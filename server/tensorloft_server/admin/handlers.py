@@ -7,8 +7,8 @@ from itertools import chain
 from grpc import ServicerContext as Context
 from xxhash import xxh3_128
 
-from tensorloft._trees.blocks import View
-from tensorloft._trees.framing import framed
+from tensorloft._values.blocks import View
+from tensorloft._values.framing import framed
 from tensorloft.proto.v1 import admin_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.admin.checker import Checked

@@ -9,15 +9,18 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tensorloft._errors import Conflict
-from tensorloft._units import human_bytes
+from tensorloft._core.errors import Conflict
+from tensorloft._core.units import human_bytes
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.admin import backups
 from tensorloft_server.admin.checker import Checked, Checker, Damage
-from tensorloft_server.admin.collector import Collected, Collector
+from tensorloft_server.contents import tables as content_tables
+from tensorloft_server.contents.collector import Collected
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees import tables
 from tensorloft_server.trees.service import Trees
 
@@ -36,12 +39,13 @@ class Usage:
 
 
 class Admin:
-    def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
+    def __init__(self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees) -> None:
         self.store_id = runtime.store.id
         self._runtime = runtime
-        self._leases = trees.leases
+        self._leases = contents.leases
+        self._trees = trees
         self._checker = Checker(runtime, runs, trees)
-        self._collector = Collector(runtime, trees)
+        self._collector = contents.collector
         self._collecting = threading.Lock()
         self._background = Periodic(
             "collecting garbage", runtime.settings.gc_interval_s, lambda: self._collect(False)
@@ -62,7 +66,7 @@ class Admin:
                 owner.c.workspace_id == workspaces.c.id
             )
 
-        versions, contents = tables.versions.c, tables.contents.c
+        versions, contents = tables.versions.c, content_tables.contents.c
         of_versions = (
             total(value, tables.trees).join_from(tables.versions, tables.trees)
             for value in (
@@ -74,8 +78,8 @@ class Admin:
         is_used = sa.exists().where(tables.version_contents.c.content_id == contents.id)
         figures = (
             *of_versions,
-            total(sa.func.sum(contents.size_bytes), tables.contents).where(is_used),
-            total(sa.func.sum(tables.blobs.c.size_bytes), tables.blobs),
+            total(sa.func.sum(contents.size_bytes), content_tables.contents).where(is_used),
+            total(sa.func.sum(content_tables.blobs.c.size_bytes), content_tables.blobs),
         )
         query = sa.select(
             workspaces.c.id, workspaces.c.name, *(f.scalar_subquery() for f in figures)
@@ -107,6 +111,7 @@ class Admin:
         # Unasked, it leaves unknown blobs alone: someone may have put back an old database.
         with self._collecting:
             done = self._collector.collect(strays=asked)
+            self._trees.expire_deletion_records()
         if done.removed_blob_count:
             log.info("collected %s of garbage", human_bytes(done.freed_bytes))
         return done

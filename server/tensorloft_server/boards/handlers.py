@@ -5,7 +5,7 @@ from typing import Final
 
 import grpc
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft.proto.v1 import tensorboards_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.access.handlers import timestamp

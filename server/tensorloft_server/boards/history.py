@@ -6,11 +6,11 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput
-from tensorloft_server import paging
+from tensorloft._core.errors import InvalidInput
 from tensorloft_server.boards.ledger import RECORDS, Ledger, decode, find
 from tensorloft_server.boards.records import Board, LogLine, State
 from tensorloft_server.boards.tables import board_log, boards
+from tensorloft_server.storage import paging
 
 _BATCH: Final = 200
 _LAST_ID: Final = sa.select(sa.func.coalesce(sa.func.max(board_log.c.id), 0))

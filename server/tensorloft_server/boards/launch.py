@@ -9,9 +9,10 @@ from typing import Final, Self
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput, NotFound, QuotaExceeded
-from tensorloft._limits import BOARD_SOURCES, KEY_BYTES, check_name, utf8
-from tensorloft._settings import Settings
+from tensorloft._core.errors import InvalidInput, NotFound, QuotaExceeded
+from tensorloft._core.limits import BOARD_SOURCES, KEY_BYTES
+from tensorloft._core.names import check_name, utf8
+from tensorloft._core.settings import Settings
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.boards.ledger import RECORDS, Change, decode
 from tensorloft_server.boards.records import LIVE_STATES, SHARED_POOL, Board, State

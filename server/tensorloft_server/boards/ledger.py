@@ -12,12 +12,12 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import Conflict, NotFound, PermissionDenied, Unavailable
+from tensorloft._core.errors import Conflict, NotFound, PermissionDenied, Unavailable
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.tables import users
 from tensorloft_server.boards.records import NEXT_STATES, SHARED_POOL, Board, State
 from tensorloft_server.boards.tables import board_log, boards
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.schema import now_us
 
 RECORDS: Final = sa.select(boards, users.c.name.label("username"), users.c.display_name).join(users)

@@ -8,15 +8,15 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import BOARD_FILTER_VALUES
-from tensorloft_server import paging
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import BOARD_FILTER_VALUES
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.tables import users
 from tensorloft_server.boards.ledger import RECORDS, decode
 from tensorloft_server.boards.records import Board, State
 from tensorloft_server.boards.tables import board_experiments, boards
+from tensorloft_server.storage import paging
 
 
 class SortKey(enum.Enum):

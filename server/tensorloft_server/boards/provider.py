@@ -9,7 +9,7 @@ from typing import Any, Final, TypeVar
 import grpc
 from tensorboard.data.proto import data_provider_pb2 as pb
 
-from tensorloft._errors import InvalidInput, NotFound, PermissionDenied
+from tensorloft._core.errors import InvalidInput, NotFound, PermissionDenied
 from tensorloft_server.access.calls import RpcService, principal
 from tensorloft_server.boards.view import View
 from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, SeriesSource

@@ -14,13 +14,14 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import TensorloftError, Unavailable
+from tensorloft._core.errors import TensorloftError, Unavailable
 from tensorloft_server.boards.ledger import Change, Ledger
 from tensorloft_server.boards.pools.base import Phase, Pool, WorkerSpec, WorkerStatus
 from tensorloft_server.boards.records import Board, State
 from tensorloft_server.boards.tables import board_log, boards
 from tensorloft_server.boards.trust import Trust
-from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.storage.schema import now_us
 
 log = logging.getLogger(__name__)

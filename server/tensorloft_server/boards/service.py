@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Final
 
-from tensorloft._errors import NotFound, Unavailable
+from tensorloft._core.errors import NotFound, Unavailable
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
@@ -22,7 +22,7 @@ from tensorloft_server.boards.trust import Trust
 from tensorloft_server.boards.view import View
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 
 _READY_WAIT_S: Final = 10
 _KILL_WAIT_S: Final = 5

@@ -6,8 +6,7 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput, NotFound, Unauthenticated
-from tensorloft_server import paging
+from tensorloft._core.errors import InvalidInput, NotFound, Unauthenticated
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
@@ -16,7 +15,8 @@ from tensorloft_server.boards.launch import YEAR_S
 from tensorloft_server.boards.ledger import Ledger, managed, require_live, visible
 from tensorloft_server.boards.records import Board
 from tensorloft_server.boards.tables import board_shares
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage import paging
 from tensorloft_server.storage.schema import now_us
 
 _PURPOSE: Final = "share link"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
 
-from tensorloft._errors import StorageFull, TensorloftError
+from tensorloft._core.errors import StorageFull, TensorloftError
 from tensorloft_server.boards.ledger import Ledger, idle_deadline_us
 from tensorloft_server.boards.pools.registry import dedicated_pools
 from tensorloft_server.boards.pools.shared import SharedPool
@@ -14,7 +14,8 @@ from tensorloft_server.boards.reconciler import Reconciler
 from tensorloft_server.boards.records import SHARED_POOL, Board, State
 from tensorloft_server.boards.tables import boards
 from tensorloft_server.boards.trust import Trust
-from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.storage.schema import now_us
 
 log = logging.getLogger(__name__)

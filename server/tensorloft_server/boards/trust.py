@@ -8,15 +8,15 @@ import datetime
 import re
 from typing import Final
 
-from tensorloft._errors import Unauthenticated
-from tensorloft_server import tls
+from tensorloft._core.errors import Unauthenticated
 from tensorloft_server.boards.worker.contract import (
     SECRET_HEADER,
     TICKET_HEADER,
     Ticket,
     WorkerConfig,
 )
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime import tls
+from tensorloft_server.runtime.context import Runtime
 
 _CREDENTIAL: Final = "board credential"
 _CREDENTIAL_LIFETIME_S: Final = 300

@@ -7,8 +7,8 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tensorloft._tensors.dtypes import DType, dtype_named
-from tensorloft._tensors.frameworks import to_framework
+from tensorloft._values.tensors.dtypes import DType, dtype_named
+from tensorloft._values.tensors.frameworks import to_framework
 from tensorloft.proto.v1.manifest_pb2 import Tensor
 
 Chunks: TypeAlias = Iterable[bytes | memoryview]

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 from blake3 import blake3
 
-from tensorloft._errors import StorageFull, Unavailable
+from tensorloft._core.errors import StorageFull, Unavailable
 from tensorloft.proto.v1.manifest_pb2 import Tensor
 from tensorloft_server.programs.tables import tensor_answers
 from tensorloft_server.storage.catalog import Catalog

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
-from tensorloft._trees.paths import Path
+from tensorloft._values.structure.paths import Path
 
 MOST_GROUPS: Final = 12
 _OTHERS: Final = "(others)"

@@ -7,9 +7,9 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from tensorloft._questions.answers import encode_diff, encode_stats
-from tensorloft._trees.framing import MESSAGE_BYTES, framed
-from tensorloft._trees.paths import decode_path
+from tensorloft._values.framing import MESSAGE_BYTES, framed
+from tensorloft._values.statistics import encode_diff, encode_stats
+from tensorloft._values.structure.paths import decode_path
 from tensorloft.proto.v1 import programs_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.programs.running import Outcome

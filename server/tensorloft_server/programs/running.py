@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 
-from tensorloft._errors import ProgramError
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.sources import Box
+from tensorloft._core.errors import ProgramError
+from tensorloft._values.manifests.sources import Box
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
 from tensorloft_server.programs.machine.link import OUTLINES_KEPT, Kind, Link

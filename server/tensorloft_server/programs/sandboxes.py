@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
-from tensorloft._errors import ProgramError, Unavailable
-from tensorloft._limits import MIB
-from tensorloft._settings import Settings
+from tensorloft._core.errors import ProgramError, Unavailable
+from tensorloft._core.limits import MIB
+from tensorloft._core.settings import Settings
 from tensorloft_server.programs.machine.link import Link
 
 IDLE_S: Final = 60

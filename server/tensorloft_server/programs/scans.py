@@ -8,10 +8,10 @@ from typing import Final, TypeVar
 
 import numpy as np
 
-from tensorloft._errors import InvalidInput
-from tensorloft._questions.answers import LeafDiff
-from tensorloft._trees.literals import decode_literal
-from tensorloft._trees.paths import Path, located
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.statistics import LeafDiff
+from tensorloft._values.structure.literals import decode_literal
+from tensorloft._values.structure.paths import Path, with_path
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Tensor
 from tensorloft_server.programs import cache
 from tensorloft_server.programs.blocks import Chunks, blocks_of
@@ -136,7 +136,7 @@ def _at(path: Path) -> Iterator[None]:
     try:
         yield
     except InvalidInput as error:  # A quantised type that cannot be decoded.
-        raise located(error, path) from None
+        raise with_path(error, path) from None
 
 
 def _batched(items: Iterator[T]) -> Iterable[list[T]]:

@@ -15,8 +15,8 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._errors import NotFound, TensorloftError
-from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._core.errors import NotFound, TensorloftError
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft_server.programs import cache
 from tensorloft_server.programs.blocks import is_floating
 from tensorloft_server.programs.grouping import group_names

@@ -5,9 +5,9 @@ from typing import Final, TypeAlias
 
 from blake3 import blake3
 
-from tensorloft._errors import NotFound, Unavailable
-from tensorloft._questions.answers import LeafDiff, TensorStats
-from tensorloft._trees.paths import Path
+from tensorloft._core.errors import NotFound, Unavailable
+from tensorloft._values.statistics import LeafDiff, TensorStats
+from tensorloft._values.structure.paths import Path
 from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.programs.running import Outcome, Run
@@ -15,11 +15,12 @@ from tensorloft_server.programs.sandboxes import Sandboxes
 from tensorloft_server.programs.scans import Scans
 from tensorloft_server.programs.series import CheckpointSeries
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.versions import StoredVersion
 
-Wanted: TypeAlias = Callable[[], bool]
+IsWanted: TypeAlias = Callable[[], bool]
 """Says whether the caller is still waiting. Work ends soon after it turns false."""
 
 _REAP_EVERY_S: Final = 15
@@ -51,7 +52,7 @@ class Programs:
         self.source.stop()
 
     def stats(
-        self, caller: Caller, ref: str, path: Path = (), wanted: Wanted = _always
+        self, caller: Caller, ref: str, path: Path = (), wanted: IsWanted = _always
     ) -> Iterator[TensorStats]:
         version = self._trees.resolve(caller, ref)
         for where, tensor, found in self._scans(wanted).summaries(version, path):
@@ -62,21 +63,23 @@ class Programs:
             )
 
     def diff(
-        self, caller: Caller, ref_a: str, ref_b: str, wanted: Wanted = _always
+        self, caller: Caller, ref_a: str, ref_b: str, wanted: IsWanted = _always
     ) -> Iterator[LeafDiff]:
         a, b = self._trees.resolve(caller, ref_a), self._trees.resolve(caller, ref_b)
         yield from self._scans(wanted).differences(a, b)
 
-    def last_finite(self, caller: Caller, trial_id: int, wanted: Wanted = _always) -> StoredVersion:
+    def last_finite(
+        self, caller: Caller, trial_id: int, wanted: IsWanted = _always
+    ) -> StoredVersion:
         return self._find(caller, trial_id, wanted, finite=True)
 
     def first_nonfinite(
-        self, caller: Caller, trial_id: int, wanted: Wanted = _always
+        self, caller: Caller, trial_id: int, wanted: IsWanted = _always
     ) -> StoredVersion:
         return self._find(caller, trial_id, wanted, finite=False)
 
     def run(
-        self, caller: Caller, request: RunProgramRequest, wanted: Wanted = _always
+        self, caller: Caller, request: RunProgramRequest, wanted: IsWanted = _always
     ) -> Generator[bytes | Outcome, None, None]:
         """Yield the bytes of the result's tensors, unless it is saved, and then the outcome."""
         # Late, since they import ml_dtypes, which would add a second to every start.
@@ -107,7 +110,7 @@ class Programs:
             outcome = run.outcome(draft)
         yield outcome
 
-    def _find(self, caller: Caller, trial_id: int, wanted: Wanted, finite: bool) -> StoredVersion:
+    def _find(self, caller: Caller, trial_id: int, wanted: IsWanted, finite: bool) -> StoredVersion:
         trial, scans = self._runs.trial(caller, trial_id), self._scans(wanted)
         versions = self._trees.of_trials([trial.id])
         for version in reversed(versions) if finite else versions:
@@ -121,10 +124,10 @@ class Programs:
         found = "a NaN or an infinity" if finite else "only finite values"
         raise NotFound(f"every version of the trial {trial.name!r} has {found}")
 
-    def _scans(self, wanted: Wanted) -> Scans:
+    def _scans(self, wanted: IsWanted) -> Scans:
         return Scans(self._runtime.catalog, self._trees, self._checker(wanted))
 
-    def _checker(self, wanted: Wanted) -> Callable[[], None]:
+    def _checker(self, wanted: IsWanted) -> Callable[[], None]:
         def check() -> None:
             if self._runtime.stopping.is_set():
                 raise Unavailable("the server is stopping; try again")

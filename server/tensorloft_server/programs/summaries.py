@@ -9,7 +9,7 @@ from typing import Final, Self
 
 import numpy as np
 
-from tensorloft._tensors.dtypes import dtype_named
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Tensor
 from tensorloft_server.programs.blocks import Chunks, Values, blocks_of, widened
 

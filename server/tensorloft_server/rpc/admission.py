@@ -10,8 +10,8 @@ from typing import Final
 
 import grpc
 
-from tensorloft._errors import Unavailable
-from tensorloft_server import metrics
+from tensorloft._core.errors import Unavailable
+from tensorloft_server.runtime import metrics
 
 # Streams can last, so they have places of their own and never take those of short calls.
 PLACES: Final[Mapping[str, int]] = {"stream": 256, "call": 224}

@@ -12,8 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from tensorloft._connection import WORKSPACE_HEADER
-from tensorloft._errors import (
+from tensorloft._core.errors import (
     REASON_TRAILER,
     InternalError,
     InvalidInput,
@@ -21,10 +20,11 @@ from tensorloft._errors import (
     Unavailable,
     wire_error,
 )
-from tensorloft_server import logs, metrics
+from tensorloft._core.protocol import WORKSPACE_HEADER
 from tensorloft_server.access.calls import RpcService, principal
 from tensorloft_server.access.service import Access
 from tensorloft_server.rpc.admission import Admission, Place
+from tensorloft_server.runtime import metrics, request_ids
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class Guard:
     ) -> Iterator[Place]:
         started, outcome, place = time.perf_counter(), "OK", Place(context)
         metadata = {key: str(value) for key, value in context.invocation_metadata()}
-        request_id = logs.begin_request(metadata.get(logs.REQUEST_ID_HEADER, ""))
+        request_id = request_ids.begin_request(metadata.get(request_ids.REQUEST_ID_HEADER, ""))
         kind = "stream" if method.client_streaming or method.server_streaming else "call"
         try:
             with self._admission.holding(place, kind):
@@ -147,6 +147,9 @@ def _abort(context: grpc.ServicerContext, error: TensorloftError) -> None:
     wire = wire_error(error)
     text = str(error).encode(errors="replace")[:_ERROR_TEXT_BYTES].decode(errors="ignore")
     context.set_trailing_metadata(
-        ((REASON_TRAILER, wire.reason), (logs.REQUEST_ID_HEADER, logs.request_id.get()))
+        (
+            (REASON_TRAILER, wire.reason),
+            (request_ids.REQUEST_ID_HEADER, request_ids.request_id.get()),
+        )
     )
     context.abort(grpc.StatusCode[wire.grpc_status], text)

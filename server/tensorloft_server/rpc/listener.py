@@ -7,11 +7,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tensorloft._connection import KEEPALIVE_MS
-from tensorloft._credentials import read_pem
-from tensorloft._errors import Conflict
-from tensorloft._limits import MIB, REQUEST_BYTES
-from tensorloft._settings import Settings
+from tensorloft._core.errors import Conflict
+from tensorloft._core.files import read_pem
+from tensorloft._core.limits import MIB, REQUEST_BYTES
+from tensorloft._core.protocol import KEEPALIVE_MS
+from tensorloft._core.settings import Settings
 from tensorloft_server.access import handlers as access
 from tensorloft_server.access.calls import RpcService
 from tensorloft_server.admin import handlers as admin
@@ -22,7 +22,8 @@ from tensorloft_server.programs import handlers as programs
 from tensorloft_server.rpc.admission import PLACES, Admission
 from tensorloft_server.rpc.guard import Guard
 from tensorloft_server.runs import handlers as runs
-from tensorloft_server.runtime import Periodic, join_address
+from tensorloft_server.runtime.endpoints import join_address
+from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees import handlers as trees
 
 # The spare ones answer health checks, and refuse the calls that find no place.

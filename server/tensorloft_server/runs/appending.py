@@ -8,7 +8,7 @@ from typing import Any, Final
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._errors import NotFound
+from tensorloft._core.errors import NotFound
 from tensorloft_server.runs.batch import Batch, NewPoints, latest, tag_digest
 from tensorloft_server.runs.columns import Columns, checksum, joined, pack, unpack
 from tensorloft_server.runs.tables import chunks, items, series, trials, writers

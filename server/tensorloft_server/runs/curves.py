@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._errors import CorruptData
+from tensorloft._core.errors import CorruptData
 from tensorloft_server.runs import sampling
 from tensorloft_server.runs.columns import Columns, checksum, joined, unpack
 from tensorloft_server.runs.tables import chunks, series, trials, writers

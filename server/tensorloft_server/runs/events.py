@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft_server.runs import layouts, summaries
 from tensorloft_server.runs.batch import Batch, SeriesKey
 from tensorloft_server.runs.gathering import Gathering

@@ -8,10 +8,10 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import Conflict, InvalidInput
-from tensorloft._limits import MIB, check_name
+from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.limits import MIB
+from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.paging import page_by_id
 from tensorloft_server.runs import appending
 from tensorloft_server.runs.batch import SeriesKey, tag_digest
 from tensorloft_server.runs.events import read_events
@@ -20,6 +20,7 @@ from tensorloft_server.runs.records import Damage, Records, read_records
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials, writers
 from tensorloft_server.storage.catalog import AnyRow, Catalog
+from tensorloft_server.storage.paging import page_by_id
 
 log = logging.getLogger(__name__)
 

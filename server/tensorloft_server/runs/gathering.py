@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorloft._limits import KEY_BYTES
+from tensorloft._core.limits import KEY_BYTES
 from tensorloft_server.runs.batch import NewPoints, SeriesKey
 from tensorloft_server.runs.columns import Columns, joined
 from tensorloft_server.runs.summaries import Datum

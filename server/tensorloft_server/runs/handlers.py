@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from grpc import ServicerContext as Context
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.runs import wire

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.summary_pb2 import SummaryMetadata
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from tensorloft._limits import HPARAMS_BYTES
+from tensorloft._core.limits import HPARAMS_BYTES
 from tensorloft_server.runs import summaries
 from tensorloft_server.runs.batch import tag_digest
 from tensorloft_server.runs.tables import series

@@ -6,12 +6,12 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import AlreadyExists, InvalidInput, NotFound
-from tensorloft._limits import check_name
+from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
+from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.paging import page_by_id
 from tensorloft_server.runs.tables import experiments, trials
 from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import now_us
 
 _NAMES_SHOWN: Final = 8

@@ -7,9 +7,8 @@ from typing import Final
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import MIB
-from tensorloft_server import paging
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import MIB
 from tensorloft_server.runs import hparams
 from tensorloft_server.runs.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.columns import Columns, joined
@@ -17,6 +16,7 @@ from tensorloft_server.runs.curves import GREATEST_STEP, LEAST_STEP, Curve, Curv
 from tensorloft_server.runs.names import Trial
 from tensorloft_server.runs.source import Selection, SeriesKind
 from tensorloft_server.runs.stored import selected
+from tensorloft_server.storage import paging
 
 # At 26 bytes a point at worst, a page fits in gRPC's default of 4 MiB.
 _PAGE_POINTS: Final = 100_000

@@ -14,7 +14,7 @@ import numpy as np
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
-from tensorloft._limits import EVENT_RECORD_BYTES, MIB
+from tensorloft._core.limits import EVENT_RECORD_BYTES, MIB
 
 HEADER_BYTES: Final = 12
 _FRAME_BYTES: Final = 16

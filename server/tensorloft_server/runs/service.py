@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import check_name
-from tensorloft_server import paging
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs import appending, hparams, names, queries
 from tensorloft_server.runs.batch import SCALARS_PLUGIN, Batch
@@ -22,7 +21,8 @@ from tensorloft_server.runs.names import Trial as Trial
 from tensorloft_server.runs.source import Selection, SeriesKind, SeriesSource
 from tensorloft_server.runs.stored import StoredSeries, selected
 from tensorloft_server.runs.tables import series, trials
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage import paging
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,6 @@ class Runs(names.Names):
         super().__init__(runtime.catalog)
         self.files = EventFiles(runtime.catalog)
         self.source: SeriesSource = StoredSeries(runtime.catalog)
-
-    def start(self) -> None:
-        """Begin background work. Both listeners are up."""
-
-    def stop(self) -> None:
-        """End background work. Both listeners are down."""
 
     def log(self, caller: Caller, logged: LoggedBatch) -> None:
         """Store the batch, unless it is a retry of one that is stored."""

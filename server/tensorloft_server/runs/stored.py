@@ -8,8 +8,8 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import NotFound
-from tensorloft._limits import MIB
+from tensorloft._core.errors import NotFound
+from tensorloft._core.limits import MIB
 from tensorloft_server.runs import sampling
 from tensorloft_server.runs.batch import tag_digest
 from tensorloft_server.runs.columns import Columns, checksum, joined

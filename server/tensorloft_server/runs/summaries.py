@@ -11,8 +11,8 @@ from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.audio.plugin_data_pb2 import AudioPluginData
 from tensorboard.plugins.image.plugin_data_pb2 import ImagePluginData
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import NAME_BYTES
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import NAME_BYTES
 from tensorloft_server.runs.batch import SCALARS_PLUGIN, SeriesKey
 from tensorloft_server.runs.source import SeriesKind
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import numpy as np
 
-from tensorloft._errors import InvalidInput
-from tensorloft._runs.hparams import decode_hparams, encode_hparams
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.hparams import decode_hparams, encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.runs import summaries

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Final
 
-from tensorloft._limits import MIB
+from tensorloft._core.limits import MIB
 
 _HELD_BYTES: Final = 16 * MIB
 

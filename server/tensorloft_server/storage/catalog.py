@@ -13,8 +13,14 @@ from typing import Any, Final, TypeAlias, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from tensorloft._credentials import trimmed
-from tensorloft._errors import CorruptData, InvalidInput, StorageFull, TensorloftError, Unavailable
+from tensorloft._core.errors import (
+    CorruptData,
+    InvalidInput,
+    StorageFull,
+    TensorloftError,
+    Unavailable,
+)
+from tensorloft._core.text import trimmed
 from tensorloft_server.storage.ballast import Ballast
 
 log = logging.getLogger(__name__)

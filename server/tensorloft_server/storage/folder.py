@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
-from tensorloft._durability import sync_folder
-from tensorloft._errors import StorageFull, Unavailable
+from tensorloft._core.errors import StorageFull, Unavailable
+from tensorloft._core.files import sync_folder
 from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob, UnreadableBlob
 
 log = logging.getLogger(__name__)

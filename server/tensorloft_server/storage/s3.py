@@ -15,9 +15,10 @@ import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
-from tensorloft._credentials import read_pem, trimmed
-from tensorloft._errors import InvalidInput, StorageFull, TensorloftError, Unavailable
-from tensorloft._limits import MIB
+from tensorloft._core.errors import InvalidInput, StorageFull, TensorloftError, Unavailable
+from tensorloft._core.files import read_pem
+from tensorloft._core.limits import MIB
+from tensorloft._core.text import trimmed
 from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from tensorloft._credentials import trimmed
-from tensorloft._errors import Conflict, CorruptData, InvalidInput
+from tensorloft._core.errors import Conflict, CorruptData, InvalidInput
+from tensorloft._core.text import trimmed
 from tensorloft_server.storage import schema
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob, UnreadableBlob
 from tensorloft_server.storage.catalog import Catalog

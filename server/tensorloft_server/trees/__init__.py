@@ -1,1 +1,1 @@
-"""Trees, their versions, and the bytes behind them."""
+"""Trees and their versions."""

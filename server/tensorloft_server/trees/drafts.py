@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
-from tensorloft._trees.blocks import DIGESTS_PER_CALL, PACK_BYTES, View
+from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES, View
 from tensorloft.proto.v1.manifest_pb2 import Manifest
-from tensorloft_server.trees.leases import Lease
-from tensorloft_server.trees.packs import Pack, Packs
+from tensorloft_server.contents.leases import Lease
+from tensorloft_server.contents.packs import Pack, Packs
 from tensorloft_server.trees.versions import StoredVersion
 
 

@@ -7,18 +7,18 @@ from functools import partial
 from grpc import ServicerContext as Context
 from xxhash import xxh3_64_intdigest
 
-from tensorloft._errors import InvalidInput
-from tensorloft._limits import MANIFEST_BYTES
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._trees.framing import MESSAGE_BYTES, framed
-from tensorloft._trees.paths import decode_path, format_path
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import MANIFEST_BYTES
+from tensorloft._values.framing import MESSAGE_BYTES, framed
+from tensorloft._values.structure.paths import decode_path, format_path
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.jax import pytree_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.trees import wire
 from tensorloft_server.trees.outlines import parse_manifest
-from tensorloft_server.trees.packs import Cutter
 from tensorloft_server.trees.ranks import Rank
 from tensorloft_server.trees.retention import Metric
 from tensorloft_server.trees.service import Trees
@@ -92,8 +92,8 @@ class TreeHandlers:
             )
         )
         if not request.header_only:
-            cutter = Cutter(self._trees.loads.read(version, number, selection))
-            while data := b"".join(cutter.take(MESSAGE_BYTES)):
+            reader = ChunkReader(self._trees.loads.read(version, number, selection))
+            while data := b"".join(reader.take(MESSAGE_BYTES)):
                 yield pb.ReadTensorResponse(data=data, checksum=xxh3_64_intdigest(data))
 
     def SaveTensor(self, request: pb.SaveTensorRequest, context: Context) -> pb.SaveTensorResponse:
@@ -131,11 +131,11 @@ class TreeHandlers:
 
     def CommitSave(self, requests: Iterator[bytes], context: Context) -> pb.CommitSaveResponse:
         first, chunks = wire.header_and_data(pb.CommitSaveRequest, requests)
-        header, saves, cutter = first.header, self._trees.saves, Cutter(chunks)
+        header, saves, reader = first.header, self._trees.saves, ChunkReader(chunks)
         new = self._describe(header.version)
         MANIFEST_BYTES.check(header.manifest_size_bytes, "the manifest")
-        data = b"".join(cutter.take(header.manifest_size_bytes))
-        if len(data) < header.manifest_size_bytes or not cutter.is_spent():
+        data = b"".join(reader.take(header.manifest_size_bytes))
+        if len(data) < header.manifest_size_bytes or not reader.at_end():
             raise InvalidInput(
                 f"the manifest is not of the {header.manifest_size_bytes:,} bytes that the header "
                 "gives, so it may have been cut short; send it again"

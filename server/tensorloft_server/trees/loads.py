@@ -7,22 +7,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Final
 
-from tensorloft._errors import CorruptData, NotFound, TensorloftError, Unauthenticated
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._trees.blocks import View
-from tensorloft._trees.framing import MESSAGE_BYTES
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import format_path
-from tensorloft._trees.pieces import box_of
+from tensorloft._core.errors import CorruptData, NotFound, TensorloftError, Unauthenticated
+from tensorloft._values.blocks import View
+from tensorloft._values.framing import MESSAGE_BYTES
+from tensorloft._values.manifests.pieces import box_of
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import format_path
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.contents.pieces import Content, Unreadable, locate, mark, read_blocks
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import MissingBlob
 from tensorloft_server.storage.catalog import batches
-from tensorloft_server.trees import contents, versions
-from tensorloft_server.trees.contents import Content, Unreadable
-from tensorloft_server.trees.cutting import Selection, StoredPiece, cut
+from tensorloft_server.trees import versions
 from tensorloft_server.trees.outlines import Outlines
+from tensorloft_server.trees.slicing import Selection, StoredPiece, cut
 from tensorloft_server.trees.versions import StoredVersion
 
 BLOB_ROUTE: Final = "/blobs"
@@ -124,7 +124,7 @@ class Loads:
             yield from cut(pieces, dtype.cell_bytes, selection or tuple(map(range, grid)))
         except Unreadable as error:
             with suppress(TensorloftError):  # The damage is the news, even on a full disk.
-                contents.mark(self._catalog, [error.content], damaged=True)
+                mark(self._catalog, [error.content], damaged=True)
             raise CorruptData(
                 f"the tensor {format_path(outline.paths[leaf_number])} of {version.ref} is "
                 f"damaged: {error}. Saving the same values again mends it, and `tensorloft fsck "
@@ -140,7 +140,7 @@ class Loads:
             nonlocal content
             while True:
                 try:
-                    for chunk in contents.read_blocks(self._blobs, content, start, end):
+                    for chunk in read_blocks(self._blobs, content, start, end):
                         yield chunk
                         start += len(chunk)
                     return
@@ -153,7 +153,7 @@ class Loads:
 
     def _locate(self, version: StoredVersion, digests: Sequence[bytes]) -> list[Content]:
         with self._catalog.read() as connection:
-            found = contents.locate(connection, version.workspace_id, digests)
+            found = locate(connection, version.workspace_id, digests)
             if not all(digest in found for digest in digests):
                 versions.check_exists(connection, version)
                 raise CorruptData(

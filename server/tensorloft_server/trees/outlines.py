@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from blake3 import blake3
 from google.protobuf.message import DecodeError
 
-from tensorloft._errors import CorruptData, InvalidInput, NotFound
-from tensorloft._limits import MANIFEST_BYTES, MIB
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.pieces import checked_pieces
+from tensorloft._core.errors import CorruptData, InvalidInput, NotFound
+from tensorloft._core.limits import MANIFEST_BYTES, MIB
+from tensorloft._values.manifests.pieces import checked_pieces
+from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees.tables import manifests

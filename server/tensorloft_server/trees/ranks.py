@@ -1,22 +1,17 @@
 """One version from several processes: each commits a part, and the last of them joins the parts."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import Conflict, InvalidInput
-from tensorloft._limits import RANKS
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import format_path
-from tensorloft._trees.pieces import box_of
-from tensorloft._trees.sources import Box
-from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
+from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.limits import RANKS
+from tensorloft._values.manifests.joining import join
+from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft_server.contents.leases import Lease, Leases
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees import versions
-from tensorloft_server.trees.leases import Lease, Leases
 from tensorloft_server.trees.outlines import check_manifest
 from tensorloft_server.trees.tables import rank_parts
 from tensorloft_server.trees.versions import NewVersion, StoredVersion
@@ -150,53 +145,6 @@ class RankedSaves:
                 fingerprints=b"".join(part.fingerprint for part in parts),
                 sent_bytes=sum(self._leases.end(connection, each) for each in ended),
             )
-
-
-def join(parts: Iterable[Manifest]) -> Manifest:
-    """Return one manifest with every rank's pieces. A box that several ranks hold counts once."""
-    joined = Manifest()
-    digests: dict[tuple[int, Box], bytes] = {}
-    for rank, part in enumerate(parts):
-        if rank == 0:
-            joined.CopyFrom(part)
-            for leaf in joined.leaves:
-                _drop_pieces(leaf)
-            blank = [leaf.SerializeToString(deterministic=True) for leaf in joined.leaves]
-        if part.treedef != joined.treedef or part.annotations != joined.annotations:
-            raise InvalidInput(
-                f"the trees of rank 0 and rank {rank} have different structures; every rank must "
-                "give the same keys"
-            )
-        for number, leaf in enumerate(part.leaves):
-            agrees = not leaf.HasField("tensor") or _add_pieces(joined, number, leaf, digests)
-            if not agrees or _drop_pieces(leaf) != blank[number]:
-                raise InvalidInput(
-                    f"rank {rank} and an earlier one disagree at "
-                    f"{format_path(Outline(joined).paths[number])}; what several ranks hold must "
-                    "be equal, so save what differs as a `Shard`"
-                )
-    return joined
-
-
-def _add_pieces(
-    joined: Manifest, number: int, leaf: Leaf, digests: dict[tuple[int, Box], bytes]
-) -> bool:
-    grid = dtype_named(leaf.tensor.dtype).grid(leaf.tensor.shape)
-    for piece in leaf.tensor.pieces:
-        place = number, box_of(piece, grid)
-        if place not in digests:
-            digests[place] = piece.digest
-            joined.leaves[number].tensor.pieces.append(piece)
-        elif digests[place] != piece.digest:
-            return False
-    return True
-
-
-def _drop_pieces(leaf: Leaf) -> bytes:
-    """Remove the leaf's pieces, and return the rest of it serialised."""
-    if leaf.HasField("tensor"):
-        leaf.tensor.ClearField("pieces")
-    return leaf.SerializeToString(deterministic=True)
 
 
 def _of(key: bytes) -> sa.ColumnElement[bool]:

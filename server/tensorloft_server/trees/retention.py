@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorloft._errors import InvalidInput, NotFound
+from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.trees.versions import StoredVersion
 

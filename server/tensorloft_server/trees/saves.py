@@ -5,22 +5,23 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput, NotFound
-from tensorloft._limits import TENSOR_BYTES
-from tensorloft._tensors.memory import aligned
-from tensorloft._trees.blocks import DIGESTS_PER_CALL, View
+from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.limits import TENSOR_BYTES
+from tensorloft._values.blocks import DIGESTS_PER_CALL, View
+from tensorloft._values.tensors.memory import aligned
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.contents.chunks import ChunkReader
+from tensorloft_server.contents.leases import Lease, Leases
+from tensorloft_server.contents.packs import Packs
+from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.tables import blobs, contents
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.trees import versions
-from tensorloft_server.trees.contents import select_by_digest
-from tensorloft_server.trees.leases import Lease, Leases
 from tensorloft_server.trees.outlines import check_manifest
-from tensorloft_server.trees.packs import Cutter, Packs
 from tensorloft_server.trees.ranks import Rank, RankedSaves
-from tensorloft_server.trees.tables import blobs, contents
 from tensorloft_server.trees.versions import NewVersion, StoredVersion
 
 
@@ -78,10 +79,10 @@ class Saves:
                 f"size above 0; this one has {len(digests):,} digests and {len(sizes):,} sizes"
             )
         TENSOR_BYTES.check(sum(sizes), "the upload")
-        cutter = Cutter(chunks)
+        reader = ChunkReader(chunks)
         with self._packs.writing(lease, sum(map(aligned, sizes))) as pack:
             for digest, size_bytes in zip(digests, sizes, strict=True):
-                found, arrived_bytes = pack.add(cutter.take(size_bytes), size_bytes)
+                found, arrived_bytes = pack.add(reader.take(size_bytes), size_bytes)
                 if arrived_bytes < size_bytes:
                     raise InvalidInput(
                         f"the upload was cut short, {arrived_bytes:,} bytes into a piece of "
@@ -92,7 +93,7 @@ class Saves:
                         f"the bytes sent for piece {digest.hex()} have another digest. If a tensor "
                         "changed during the save, use `save_async`, which copies it first"
                     )
-            if not cutter.is_spent():
+            if not reader.at_end():
                 raise InvalidInput("the upload has more bytes than the sizes in its header add to")
 
     def commit(

@@ -4,46 +4,47 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._errors import InvalidInput, NotFound
-from tensorloft._trees.blocks import View
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.refs import Ref, tree_name
-from tensorloft._trees.sources import Box
+from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.refs import Ref, tree_name
+from tensorloft._values.blocks import View
+from tensorloft._values.manifests.sources import Box
+from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1.manifest_pb2 import Manifest
-from tensorloft_server import paging
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import retention, tables, versions
-from tensorloft_server.trees.cutting import selection_of
 from tensorloft_server.trees.drafts import Draft
-from tensorloft_server.trees.leases import Leases
 from tensorloft_server.trees.loads import Loads
 from tensorloft_server.trees.outlines import Outlines
-from tensorloft_server.trees.packs import Packs
 from tensorloft_server.trees.retention import Metric
 from tensorloft_server.trees.saves import Saves
+from tensorloft_server.trees.slicing import selection_of
 from tensorloft_server.trees.versions import ALL_VERSIONS
 from tensorloft_server.trees.versions import StoredVersion as StoredVersion
+
+_DAY_US: Final = 86_400_000_000
 
 Page = tuple[list[StoredVersion], str]
 """Versions, and the token of the next page if there is one."""
 
 
 class Trees:
-    def __init__(self, runtime: Runtime, runs: Runs) -> None:
+    def __init__(self, runtime: Runtime, contents: Contents, runs: Runs) -> None:
         self._catalog = runtime.catalog
         self._runs = runs
         self.outlines = Outlines(runtime.catalog)
-        self.leases = Leases(runtime)
-        self.packs = Packs(runtime, self.leases)
-        self.saves = Saves(runtime, runs, self.leases, self.packs)
+        self._leases = contents.leases
+        self._packs = contents.packs
+        self.saves = Saves(runtime, runs, self._leases, self._packs)
         self.loads = Loads(runtime, self.outlines)
 
     def resolve(self, caller: Caller, ref: str) -> StoredVersion:
@@ -78,8 +79,8 @@ class Trees:
             return self.saves.commit(lease.id, request_id, described, manifest)
 
         with (
-            self.leases.held(new.workspace_id) as lease,
-            Draft(self.packs, lease, publish) as draft,
+            self._leases.held(new.workspace_id) as lease,
+            Draft(self._packs, lease, publish) as draft,
         ):
             yield draft
 
@@ -138,7 +139,7 @@ class Trees:
         key = versions.key_of(workspace_id, str(ref), request_id or secrets.token_hex())
         done = tables.deletions.c
         self._catalog.make_room()
-        with self.leases.transaction() as connection:
+        with self._leases.transaction() as connection:
             self._catalog.lock(connection, key.hex())
             count = connection.scalar(sa.select(done.deleted_count).where(done.request_key == key))
             if count is not None:
@@ -175,8 +176,16 @@ class Trees:
         if not doomed:
             return 0
         self._catalog.make_room()
-        with self.leases.transaction() as connection:
+        with self._leases.transaction() as connection:
             return versions.remove(connection, [version.id for version in doomed])
+
+    def expire_deletion_records(self) -> None:
+        """Forget the request ids of deletions that are too old to be retried."""
+        deletions = tables.deletions
+        with self._catalog.write() as connection:
+            connection.execute(
+                deletions.delete().where(deletions.c.created_us < now_us() - _DAY_US)
+            )
 
     def _page(self, query: sa.Select[Any], key: sa.Column[Any], size: int, token: str) -> Page:
         size = paging.page_size(size)

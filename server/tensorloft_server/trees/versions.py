@@ -8,14 +8,15 @@ from typing import Any, Final
 import sqlalchemy as sa
 from blake3 import blake3
 
-from tensorloft._errors import AlreadyExists, Conflict, InvalidInput, NotFound
-from tensorloft._limits import METADATA_BYTES
-from tensorloft._trees.refs import Ref, tree_name
+from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFound
+from tensorloft._core.limits import METADATA_BYTES
+from tensorloft._core.refs import Ref, tree_name
+from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.tables import trials
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
-from tensorloft_server.trees.contents import select_by_digest
-from tensorloft_server.trees.tables import contents, manifests, trees, version_contents, versions
+from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
 
 FINGERPRINT_BYTES: Final = 16
 

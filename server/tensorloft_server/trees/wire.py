@@ -6,16 +6,16 @@ from typing import Final, TypeVar
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from tensorloft._errors import InvalidInput
-from tensorloft._formats.table import table_leaves, table_of
-from tensorloft._trees.blocks import DIGEST_BYTES, DIGESTS_PER_CALL, View
-from tensorloft._trees.framing import MESSAGE_BYTES, unframed
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import encode_path
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.blocks import DIGEST_BYTES, DIGESTS_PER_CALL, View
+from tensorloft._values.framing import MESSAGE_BYTES, unframed
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import encode_path
+from tensorloft._values.table import table_leaves, table_of
 from tensorloft.proto.v1 import trees_pb2 as pb
-from tensorloft_server.trees.contents import Content
-from tensorloft_server.trees.cutting import Selection
+from tensorloft_server.contents.pieces import Content
 from tensorloft_server.trees.loads import BlobAccess
+from tensorloft_server.trees.slicing import Selection
 from tensorloft_server.trees.versions import StoredVersion
 
 M = TypeVar("M", bound=Message)

@@ -7,7 +7,7 @@ from urllib.parse import urlencode, urlsplit
 
 from aiohttp import web
 
-from tensorloft._errors import PermissionDenied, Unauthenticated
+from tensorloft._core.errors import PermissionDenied, Unauthenticated
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.domains import Domains
 

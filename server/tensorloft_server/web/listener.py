@@ -15,18 +15,18 @@ from typing import Any, Final, TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tensorloft._errors import (
+from tensorloft._core.errors import (
     Conflict,
     InternalError,
     TensorloftError,
     Unavailable,
     wire_error,
 )
-from tensorloft._settings import Settings
-from tensorloft_server import logs, metrics, tls
+from tensorloft._core.settings import Settings
 from tensorloft_server.boards.worker.contract import LONGEST_LINE_BYTES
 from tensorloft_server.domains import Domains
-from tensorloft_server.runtime import join_address
+from tensorloft_server.runtime import metrics, request_ids, tls
+from tensorloft_server.runtime.endpoints import join_address
 from tensorloft_server.web import auth, blobs, operations, proxy
 from tensorloft_server.web.console import routes as console
 from tensorloft_server.web.gateway import routes as gateway
@@ -49,7 +49,7 @@ def build_app(domains: Domains) -> web.Application:
 
 @web.middleware
 async def _recorded(request: web.Request, handler: Handler) -> web.StreamResponse:
-    logs.begin_request(request.headers.get(logs.REQUEST_ID_HEADER, ""))
+    request_ids.begin_request(request.headers.get(request_ids.REQUEST_ID_HEADER, ""))
     started, outcome = time.perf_counter(), "CANCELLED"
     try:
         response = await handler(request)
@@ -65,7 +65,7 @@ async def _recorded(request: web.Request, handler: Handler) -> web.StreamRespons
 
 
 async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers[logs.REQUEST_ID_HEADER] = logs.request_id.get()
+    response.headers[request_ids.REQUEST_ID_HEADER] = request_ids.request_id.get()
 
 
 @web.middleware
@@ -78,7 +78,9 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         error = typed
     except Exception:
         log.exception("%s %s failed", request.method, request.rel_url.raw_path)
-        error = InternalError(f"the server failed; see request {logs.request_id.get()} in its log")
+        error = InternalError(
+            f"the server failed; see request {request_ids.request_id.get()} in its log"
+        )
     wire = wire_error(error)
     return web.json_response(
         {"error": {"reason": wire.reason, "error": str(error)}},

@@ -10,15 +10,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from multidict import MultiDict
 
-from tensorloft import __version__
-from tensorloft._errors import (
+from tensorloft._core.errors import (
     InvalidInput,
     PermissionDenied,
     TensorloftError,
     Unauthenticated,
     wire_error,
 )
-from tensorloft._units import human_bytes
+from tensorloft._core.units import human_bytes
+from tensorloft._core.version import VERSION
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.web import auth
 
@@ -110,7 +110,7 @@ def _templates() -> "jinja2.Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals["release"] = __version__
+    templates.globals["release"] = VERSION
     templates.filters.update(
         bytes=human_bytes,
         counted=_counted,

@@ -12,7 +12,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from tensorloft._errors import (
+from tensorloft._core.errors import (
     DeadlineExceeded,
     LimitExceeded,
     NotFound,

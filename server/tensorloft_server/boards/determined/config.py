@@ -7,8 +7,8 @@ from typing import Any, Final, TypeVar
 from google.protobuf import json_format
 from google.protobuf.struct_pb2 import Struct
 
-from tensorloft._errors import InvalidInput
-from tensorloft._units import duration_s
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.units import duration_s
 from tensorloft_server.boards.launch import Launch
 from tensorloft_server.boards.records import Board
 

@@ -10,7 +10,7 @@ from tensorloft_server.access.service import Access
 from tensorloft_server.boards.determined.service import Determined
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 
 
 class DeterminedHandlers:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Final
 
-from tensorloft._errors import InvalidInput, NotFound, PermissionDenied, Unauthenticated
+from tensorloft._core.errors import InvalidInput, NotFound, PermissionDenied, Unauthenticated
 from tensorloft.proto.determined.api.v1 import api_pb2 as pb
 from tensorloft.proto.determined.user.v1 import user_pb2
 from tensorloft.proto.determined.workspace.v1 import workspace_pb2
@@ -21,7 +21,7 @@ from tensorloft_server.boards.records import SHARED_POOL
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.wire import encode_board
 from tensorloft_server.runs.service import Experiment, Runs
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.schema import now_us
 
 # `det` warns on every command if the server names any release but its own.

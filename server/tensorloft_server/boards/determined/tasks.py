@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft.proto.determined.api.v1 import api_pb2 as pb
 from tensorloft.proto.determined.log.v1.log_pb2 import LogLevel
 from tensorloft.proto.determined.task.v1 import task_pb2

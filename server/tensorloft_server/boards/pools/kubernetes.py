@@ -12,7 +12,7 @@ from typing import Any, Final
 import urllib3
 from kubernetes import client, config
 
-from tensorloft._errors import (
+from tensorloft._core.errors import (
     AlreadyExists,
     InvalidInput,
     NotFound,
@@ -21,7 +21,7 @@ from tensorloft._errors import (
 )
 from tensorloft_server.boards.pools.base import Phase, WorkerSpec, WorkerStatus
 from tensorloft_server.boards.pools.pods import STORE_LABEL, WORKER_LABEL, Pods, pod_name, status_of
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 
 _TIMEOUT_S: Final = 5
 _LOG_INTERVAL_S: Final = 3.0

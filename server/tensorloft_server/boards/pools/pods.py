@@ -7,10 +7,10 @@ from typing import Any, Final
 import yaml
 from kubernetes.utils import parse_quantity
 
-from tensorloft._errors import InvalidInput
-from tensorloft._settings import Settings
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.settings import Settings
 from tensorloft_server.boards.pools.base import Phase, WorkerSpec, WorkerStatus
-from tensorloft_server.runtime import join_address
+from tensorloft_server.runtime.endpoints import join_address
 
 STORE_LABEL: Final = "tensorloft/store"
 WORKER_LABEL: Final = "tensorloft/worker"

@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
-from tensorloft._errors import InternalError
+from tensorloft._core.errors import InternalError
 from tensorloft_server.boards.pools.base import Phase, WorkerSpec, WorkerStatus
 from tensorloft_server.boards.worker.contract import READY_LINE
-from tensorloft_server.runtime import join_address
+from tensorloft_server.runtime.endpoints import join_address
 
 LOOPBACK: Final = "127.0.0.1"
 # The rest of the server's environment holds its secrets, and proxies that would misroute calls.

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from tensorloft_server.boards.pools.base import Pool
 from tensorloft_server.boards.pools.process import ProcessPool
-from tensorloft_server.runtime import Runtime
+from tensorloft_server.runtime.context import Runtime
 
 
 def dedicated_pools(runtime: Runtime, changed: Callable[[], None]) -> list[Pool]:

@@ -16,7 +16,8 @@ from tensorloft_server.boards.pools.process import ProcessPool
 from tensorloft_server.boards.records import SHARED_POOL, Board, State
 from tensorloft_server.boards.tables import boards
 from tensorloft_server.boards.trust import Trust
-from tensorloft_server.runtime import Periodic, Runtime
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorloft._errors import InvalidInput, ProgramError
+from tensorloft._core.errors import InvalidInput, ProgramError
 from tensorloft.programs._requests import decode_call
 from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
 from tensorloft_server.programs.machine.inputs import Inputs

@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._tensors.frameworks import to_framework
-from tensorloft._tensors.memory import aligned_empty
-from tensorloft._trees.flatten import build_tree
-from tensorloft._trees.literals import decode_literal
-from tensorloft._trees.outline import Outline
+from tensorloft._values.structure.flatten import build_tree
+from tensorloft._values.structure.literals import decode_literal
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.tensors.dtypes import dtype_named
+from tensorloft._values.tensors.frameworks import to_framework
+from tensorloft._values.tensors.memory import aligned_empty
 from tensorloft.programs._values import Ref
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.programs.machine.lazy import Array, Lazy, Shelf

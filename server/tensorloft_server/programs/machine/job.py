@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
-from tensorloft._errors import ProgramError
-from tensorloft._trees.flatten import build_tree
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import format_path
+from tensorloft._core.errors import ProgramError
+from tensorloft._values.structure.flatten import build_tree
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import format_path
 from tensorloft.programs._requests import Call
 from tensorloft.programs._values import Ref, refs_in, substitute
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest

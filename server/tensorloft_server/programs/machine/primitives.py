@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from tensorloft._trees.paths import format_keys
+from tensorloft._values.structure.paths import format_keys
 from tensorloft.programs._primitives import FUNCTIONS, METHODS, OPERATORS, UPDATES
 from tensorloft_server.programs.machine.lazy import Lazy, held, loaded
 

@@ -4,10 +4,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensorloft._limits import MANIFEST_BYTES, MIB
-from tensorloft._trees.encode import encode_tree
-from tensorloft._trees.flatten import build_tree, flatten_tree
-from tensorloft._trees.outline import Outline
+from tensorloft._core.limits import MANIFEST_BYTES, MIB
+from tensorloft._values.manifests.encode import encode_tree
+from tensorloft._values.structure.flatten import build_tree, flatten_tree
+from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.programs.machine.inputs import StoredTensor
 from tensorloft_server.programs.machine.lazy import Lazy

@@ -5,8 +5,8 @@ from typing import Final
 
 from aiohttp import web
 
-from tensorloft._errors import InvalidInput, PermissionDenied, QuotaExceeded, wire_error
-from tensorloft._units import duration_s
+from tensorloft._core.errors import InvalidInput, PermissionDenied, QuotaExceeded, wire_error
+from tensorloft._core.units import duration_s
 from tensorloft_server.web.console.visits import Visit, view, whole_number
 
 routes: Final = web.RouteTableDef()

@@ -6,7 +6,7 @@ from typing import Final
 
 from aiohttp import web
 
-from tensorloft._units import duration_s
+from tensorloft._core.units import duration_s
 from tensorloft_server.boards.launch import Launch
 from tensorloft_server.boards.listing import BoardFilter, Order
 from tensorloft_server.boards.records import LIVE_STATES, State

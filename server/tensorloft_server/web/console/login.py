@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from tensorloft._errors import TensorloftError, Unauthenticated, wire_error
+from tensorloft._core.errors import TensorloftError, Unauthenticated, wire_error
 from tensorloft_server.access.service import Login, is_local_path
 from tensorloft_server.web import auth
 from tensorloft_server.web.pages import check_form, page, read_form, render

@@ -5,7 +5,7 @@ from typing import Final
 
 from aiohttp import web
 
-from tensorloft._errors import Unauthenticated
+from tensorloft._core.errors import Unauthenticated
 from tensorloft_server.domains import Domains
 from tensorloft_server.web import auth
 from tensorloft_server.web.console import account, boards, experiments, login, trees

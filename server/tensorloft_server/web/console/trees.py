@@ -10,11 +10,11 @@ from typing import Any, Final
 
 from aiohttp import web
 
-from tensorloft._errors import InvalidInput
-from tensorloft._formats.table import table_leaves, table_of
-from tensorloft._tensors.dtypes import dtype_named
-from tensorloft._trees.outline import Outline
-from tensorloft._trees.paths import Path, format_path
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import Path, format_path
+from tensorloft._values.table import table_leaves, table_of
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft_server.programs.scans import describe_leaf
 from tensorloft_server.web.console.visits import Visit, view
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from multidict import MultiDict
 
-from tensorloft._errors import InvalidInput
+from tensorloft._core.errors import InvalidInput
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.workspaces import Workspace
 from tensorloft_server.domains import Domains

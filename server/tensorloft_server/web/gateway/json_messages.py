@@ -10,7 +10,7 @@ from aiohttp import web
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from tensorloft._errors import InvalidInput, TensorloftError, wire_error
+from tensorloft._core.errors import InvalidInput, TensorloftError, wire_error
 from tensorloft_server.boards.determined.config import plain_values
 
 M = TypeVar("M", bound=Message)

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from google.protobuf.message import Message
 
-from tensorloft._errors import NotFound, TensorloftError, Unavailable, wire_error
+from tensorloft._core.errors import NotFound, TensorloftError, Unavailable, wire_error
 from tensorloft.proto.determined.api.v1 import api_pb2 as pb
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.boards.determined.service import Determined

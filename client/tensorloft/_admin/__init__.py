@@ -1,1 +1,0 @@
-"""Care of the store, from the client."""

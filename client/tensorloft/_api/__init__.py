@@ -1,0 +1,1 @@
+"""`Loft` and `Trial`, and the operations that they delegate to."""

@@ -1,0 +1,104 @@
+"""Questions that the server answers, so that the tensors need not come here."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from tensorloft._api.session import Session
+from tensorloft._values.manifests.decode import decode_tree
+from tensorloft._values.manifests.sources import LeafSelection
+from tensorloft._values.statistics import LeafDiff, TensorStats, decode_diff, decode_stats
+from tensorloft._values.structure.paths import Path, as_path, encode_path
+from tensorloft._values.tensors.dtypes import dtype_named
+from tensorloft._values.tensors.memory import Bytes, aligned_empty
+from tensorloft._values.versions import Version, decode_version, ref_text
+from tensorloft.proto.v1 import programs_pb2 as pb
+from tensorloft.proto.v1.manifest_pb2 import Manifest
+
+if TYPE_CHECKING:
+    from tensorloft.programs import Function, Program
+
+
+V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Computation:
+    value: Any
+    """What the program returned, or for a batch a list of that. None if it was saved instead."""
+    tensors_read: int
+    """How many stored tensors the server read, in whole or in part. Each counts once."""
+    bytes_read: int
+    version: "Version | None" = None
+    """What `save_as` made."""
+
+
+class ByPath(dict[Path, V]):
+    """Its keys are paths. In `[]`, a bare key stands for the path of that one key."""
+
+    def __missing__(self, key: Any) -> V:
+        if isinstance(key, tuple) or (key,) not in self:
+            raise KeyError(key)
+        return self[key,]
+
+
+def stats(session: Session, ref: str | Version, path: object = ()) -> dict[Path, TensorStats]:
+    request = pb.GetStatsRequest(ref=ref_text(ref), path=encode_path(as_path(path)))
+    responses = session.programs.GetStats(request)
+    found = (decode_stats(each) for response in responses for each in response.tensors)
+    return ByPath((each.path, each) for each in found)
+
+
+def diff(session: Session, ref_a: str | Version, ref_b: str | Version) -> dict[Path, LeafDiff]:
+    request = pb.DiffRequest(ref_a=ref_text(ref_a), ref_b=ref_text(ref_b))
+    responses = session.programs.Diff(request)
+    found = (decode_diff(each) for response in responses for each in response.leaves)
+    return ByPath((each.path, each) for each in found)
+
+
+def compute(
+    session: Session,
+    function_or_expression: "Callable[..., Any] | str | Program | Function",
+    inputs: Mapping[str, Any],
+    save_as: str | None = None,
+    map_leaves: bool = False,
+) -> Computation:
+    from tensorloft._api.program_calls import encode_call  # It brings the compiler.
+
+    request = encode_call(function_or_expression, inputs, save_as, map_leaves)
+    return _computation(session.programs.RunProgram(request))
+
+
+def _computation(responses: Iterable[pb.RunProgramResponse]) -> Computation:
+    chunks: deque[memoryview] = deque()
+    described = bytearray()
+    for response in responses:
+        chunks.append(memoryview(response.data))
+        described += response.manifest
+    outcome = response.outcome
+    if outcome.HasField("version"):
+        version = decode_version(outcome.version)
+        return Computation(None, outcome.tensors_read, outcome.bytes_read, version)
+    manifest = Manifest.FromString(bytes(described))
+
+    def fetch(wanted: Sequence[LeafSelection]) -> list[Bytes]:
+        tensors = (manifest.leaves[each.leaf_number].tensor for each in wanted)
+        return [_take(chunks, dtype_named(each.dtype).size_bytes(each.shape)) for each in tensors]
+
+    return Computation(decode_tree(manifest, fetch), outcome.tensors_read, outcome.bytes_read)
+
+
+def _take(chunks: deque[memoryview], size_bytes: int) -> Bytes:
+    """Move the next bytes into an array, letting go of each chunk as it empties."""
+    data, filled = aligned_empty(size_bytes), 0
+    while filled < size_bytes:
+        chunk = chunks.popleft()
+        count = min(len(chunk), size_bytes - filled)
+        data[filled : filled + count] = np.frombuffer(chunk, np.uint8, count)
+        filled += count
+        if count < len(chunk):
+            chunks.appendleft(chunk[count:])
+    return data

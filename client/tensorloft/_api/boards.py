@@ -1,0 +1,228 @@
+"""`loft.boards`."""
+
+from __future__ import annotations
+
+import builtins
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from tensorloft._api import board_arguments
+from tensorloft._api.board_arguments import checked
+from tensorloft._core.errors import Conflict, InvalidInput, Unavailable
+from tensorloft._transport.connection import Connection, new_request_id
+from tensorloft._transport.paging import PAGE_SIZE, items
+from tensorloft.proto.determined.task.v1.task_pb2 import STATE_RUNNING, STATE_TERMINATED
+from tensorloft.proto.determined.tensorboard.v1.tensorboard_pb2 import Tensorboard
+from tensorloft.proto.v1 import tensorboards_pb2 as pb
+from tensorloft.proto.v1.tensorboards_pb2_grpc import TensorboardServiceStub
+
+T = TypeVar("T")
+
+
+class Boards:
+    """TensorBoards, as `determined.tensorboard.v1.Tensorboard` records.
+
+    A method that takes a board's id raises `NotFound` unless the caller has a role in that
+    board's workspace. Killing, sharing and setting a priority are for its owner and for admins.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._stub = connection.stub(TensorboardServiceStub)
+
+    def launch(
+        self,
+        experiment_ids: Iterable[int] = (),
+        trial_ids: Iterable[int] = (),
+        pool: str = "shared",
+        idle_timeout_s: float | None = None,
+        *,
+        description: str = "",
+        priority: int | None = None,
+        tensorboard_args: Iterable[str] | str = (),
+        wait: bool = True,
+    ) -> Tensorboard:
+        """Open a board on every trial of some experiments, and on some more trials.
+
+        Args:
+            pool: "shared", "process" or "kubernetes".
+            idle_timeout_s: The board ends after this long without a request. None is the pool's
+                default, and 0 is never.
+            description: By default, the names of what it shows.
+            priority: Its place in the queue of a full pool, from 1 (first) to 99; 42 by default.
+            tensorboard_args: `--samples_per_plugin` and `--window_title`; not in the shared pool.
+            wait: Return once the board answers, however long it is queued.
+
+        Raises:
+            QuotaExceeded: The caller has as many live boards as the server allows.
+            Conflict: The board ended while it was waited for. The text gives the cause.
+        """
+        with checked("the launch"):
+            if isinstance(tensorboard_args, str):
+                tensorboard_args = shlex.split(tensorboard_args)
+            request = pb.LaunchTensorboardRequest(
+                experiment_ids=board_arguments.ids(experiment_ids, "experiment"),
+                trial_ids=board_arguments.ids(trial_ids, "trial"),
+                resource_pool=pool,
+                description=description,
+                idle_timeout_s=idle_timeout_s,
+                priority=priority,
+                tensorboard_args=tensorboard_args,
+                request_id=new_request_id(),
+            )
+        board = self._stub.LaunchTensorboard(request).tensorboard
+        return self.wait(board.id) if wait and board.state != STATE_RUNNING else board
+
+    def wait(self, board_id: str) -> Tensorboard:
+        """Return the board once it answers, or raise `Conflict`, with the cause, if it ends."""
+        request = pb.GetTensorboardRequest(tensorboard_id=_id(board_id), wait=True)
+        while (board := self._stub.GetTensorboard(request).tensorboard).state != STATE_RUNNING:
+            if board.state == STATE_TERMINATED:
+                raise Conflict(f"board {board.id} has ended ({board.exit_status})")
+        return board
+
+    def get(self, board_id: str) -> Tensorboard:
+        return self._details(board_id).tensorboard
+
+    def list(
+        self,
+        *,
+        users: Iterable[str] = (),
+        states: Iterable[str | int] = (),
+        experiment_ids: Iterable[int] = (),
+        workspace_ids: Iterable[int] = (),
+        all_workspaces: bool = False,
+        id_prefix: str = "",
+        sort_by: str = "start_time",
+        descending: bool = False,
+        limit: int | None = None,
+    ) -> builtins.list[Tensorboard]:
+        """Return the boards, ended ones too, that match any value of every filter given.
+
+        Args:
+            users: Names of owners.
+            states: Names such as "running", the enum's numbers, or "live" for all before an end.
+            experiment_ids: The board shows that experiment, or some of its trials.
+            workspace_ids: Instead of this connection's workspace.
+            all_workspaces: Every workspace in which the caller has a role.
+            sort_by: "start_time", "description" or "id".
+        """
+        with checked("the listing"):
+            if limit is not None and limit < 0:
+                raise InvalidInput(f"the limit is {limit}; give 0 or more, or None for no limit")
+            request = pb.ListTensorboardsRequest(
+                users=board_arguments.several(users),
+                states=board_arguments.states(states),
+                experiment_ids=board_arguments.ids(experiment_ids, "experiment"),
+                workspace_ids=board_arguments.ids(workspace_ids, "workspace"),
+                all_workspaces=all_workspaces,
+                id_prefix=id_prefix,
+                sort_by=board_arguments.sort_key(sort_by),
+                descending=descending,
+                page_size=min(limit or PAGE_SIZE, PAGE_SIZE),
+            )
+        return list(islice(items(self._stub.ListTensorboards, request, "tensorboards"), limit))
+
+    def kill(self, board_id: str) -> Tensorboard:
+        """End a board, if it has not ended. Its record and its log stay."""
+        request = pb.KillTensorboardRequest(tensorboard_id=_id(board_id))
+        return self._stub.KillTensorboard(request).tensorboard
+
+    def set_priority(self, board_id: str, priority: int) -> Tensorboard:
+        """Move a board in its pool's queue: 1 is first and 99 is last."""
+        with checked("the priority"):
+            request = pb.SetTensorboardPriorityRequest(
+                tensorboard_id=_id(board_id), priority=priority
+            )
+        return self._stub.SetTensorboardPriority(request).tensorboard
+
+    def url(self, board_id: str) -> str:
+        """Return a short-lived link that logs a browser in as you, once, and opens the board."""
+        return self._stub.CreateTensorboardLink(
+            pb.CreateTensorboardLinkRequest(tensorboard_id=_id(board_id))
+        ).url
+
+    def logs(
+        self, board_id: str, *, follow: bool = False, tail: int = 0
+    ) -> Iterator[pb.TensorboardLogLine]:
+        """Yield a board's log, or its last `tail` lines. With `follow`, go on until it ends."""
+        with checked("the tail"):
+            request = pb.ReadTensorboardLogsRequest(
+                tensorboard_id=_id(board_id), follow=follow, tail=tail
+            )
+
+        def lines() -> Iterator[pb.TensorboardLogLine]:
+            for response in _resumed(lambda: self._stub.ReadTensorboardLogs(request)):
+                if response.lines:
+                    request.after_id, request.tail = response.lines[-1].id, 0
+                yield from response.lines
+
+        return lines()
+
+    def watch(self, board_id: str | None = None) -> Iterator[Tensorboard]:
+        """Yield the workspace's live boards, or one board, and then each as its state changes.
+
+        No change after this call returns is missed, even if the connection breaks and comes back.
+        Watching one board stops when it has ended; watching them all never stops.
+        """
+        request = pb.WatchTensorboardsRequest(tensorboard_id=_id(board_id) if board_id else "")
+        responses = _resumed(lambda: self._stub.WatchTensorboards(request))
+
+        def boards(response: pb.WatchTensorboardsResponse) -> Iterator[Tensorboard]:
+            while True:
+                request.cursor = response.cursor
+                for board in response.tensorboards:
+                    yield board
+                    if board_id and board.state == STATE_TERMINATED:
+                        return
+                response = next(responses)
+
+        return boards(next(responses))
+
+    def share(self, board_id: str, expires_in_s: float | None = None) -> pb.ShareLink:
+        """Make a link (`.url`) that shows this board, and nothing else, to whoever holds it.
+
+        It lasts seven days by default, and at most a year.
+        """
+        with checked("the expiry"):
+            request = pb.CreateShareLinkRequest(
+                tensorboard_id=_id(board_id), expires_in_s=expires_in_s, request_id=new_request_id()
+            )
+        return self._stub.CreateShareLink(request).share_link
+
+    def shares(self, board_id: str) -> builtins.list[pb.ShareLink]:
+        """Return the board's unexpired share links, oldest first."""
+        request = pb.ListShareLinksRequest(tensorboard_id=_id(board_id))
+        return list(items(self._stub.ListShareLinks, request, "share_links"))
+
+    def unshare(self, board_id: str, share_id: str) -> None:
+        """Revoke one of the board's share links."""
+        self._stub.RevokeShareLink(
+            pb.RevokeShareLinkRequest(tensorboard_id=_id(board_id), share_link_id=_id(share_id))
+        )
+
+    def _details(self, board_id: str) -> pb.GetTensorboardResponse:
+        return self._stub.GetTensorboard(pb.GetTensorboardRequest(tensorboard_id=_id(board_id)))
+
+
+def _id(value: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidInput(
+            f"an id is a string, not {type(value).__name__}; give the record's `.id`"
+        )
+    return value.encode(errors="replace").decode()
+
+
+def _resumed(call: Callable[[], Iterable[T]]) -> Iterator[T]:
+    """Yield a stream's responses, calling again when one that had begun breaks."""
+    while True:
+        begun = False
+        try:
+            for response in call():
+                begun = True
+                yield response
+            return
+        except Unavailable:
+            if not begun:
+                raise

@@ -1,0 +1,472 @@
+"""`connect`, and the object that it returns."""
+
+import os
+import pathlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self
+
+from tensorloft._api import admin, analysis, files, loading, runs, saving, trees
+from tensorloft._api.admin import Collected, Damage, Usage
+from tensorloft._api.analysis import Computation
+from tensorloft._api.lazy_tensor import LazyTensor
+from tensorloft._api.run_records import Experiment, Scalars, SeriesInfo, TrialInfo, TrialSummary
+from tensorloft._api.session import Session
+from tensorloft._api.trial import Trial
+from tensorloft._core.progress import Progress
+from tensorloft._core.text import trimmed
+from tensorloft._transport.connection import Connection
+from tensorloft._transport.credentials import find_credentials
+from tensorloft._values.statistics import LeafDiff, TensorStats
+from tensorloft._values.structure.paths import Path
+from tensorloft._values.versions import Version
+from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto
+
+if TYPE_CHECKING:
+    from tensorloft._api.access import Access
+    from tensorloft._api.boards import Boards
+    from tensorloft._formats.table import TensorTable
+    from tensorloft.programs import Function, Program
+
+
+class Loft:
+    """One workspace of one server, from `connect`. Threads may share it."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def close(self) -> None:
+        """Finish the saves and logs that are under way, then disconnect."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        connection = self._session.connection
+        workspace = f" {connection.workspace!r}" if connection.workspace else ""
+        return f"<Loft {connection.address}{workspace}>"
+
+    # Runs
+
+    def trial(self, experiment: str, name: str, *, patience_s: float = 30.0) -> Trial:
+        """Open a trial to log to. It and its experiment are made on first use.
+
+        Args:
+            patience_s: How long a flush, and the end of the program, wait for a server that
+                stores nothing. While training goes on, points are kept however long it is away.
+        """
+        return runs.open_trial(self._session, experiment, name, patience_s=patience_s)
+
+    def sync(
+        self,
+        logdir: str | os.PathLike[str],
+        experiment: str | None = None,
+        *,
+        follow: bool = False,
+        stop: threading.Event | None = None,
+        notice: Callable[[str], object] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Experiment:
+        """Send what the server lacks of a folder's event files. Each run becomes a trial.
+
+        Args:
+            experiment: Its name. The default is the folder's.
+            follow: Keep sending what is added, through outages, until `stop` is set.
+            notice: Told of damage, with file and offset, and of files that are not sent. The
+                default is a warning on the logger "tensorloft".
+            progress: Called with the bytes done and the bytes in all.
+        """
+        return runs.sync(
+            self._session,
+            logdir,
+            experiment,
+            follow=follow,
+            stop=stop,
+            notice=notice,
+            progress=progress,
+        )
+
+    def experiments(self) -> list[Experiment]:
+        """Return the workspace's experiments with their trials, oldest first."""
+        return runs.list_experiments(self._session)
+
+    def experiment(self, name: str) -> Experiment:
+        return runs.get_experiment(self._session, name)
+
+    def series(self, experiment: str, trial: str | None = None) -> list[SeriesInfo]:
+        """Return what an experiment, or one of its trials, has logged."""
+        return runs.list_series(self._session, experiment, trial)
+
+    def scalars(
+        self,
+        experiment: str,
+        trial: str,
+        tag: str,
+        raw: bool = False,
+        *,
+        min_step: int | None = None,
+        max_step: int | None = None,
+        samples: int | None = None,
+    ) -> Scalars:
+        """Return one curve, sorted by step, without what a resumed run replaced.
+
+        Args:
+            raw: Return every point instead, in the order written.
+            min_step, max_step: Both ends are included.
+            samples: Return at most this many points. They have the first and the last, each
+                stretch's least and greatest, NaN and infinities.
+        """
+        return runs.read_scalars(
+            self._session,
+            experiment,
+            trial,
+            tag,
+            raw,
+            min_step=min_step,
+            max_step=max_step,
+            samples=samples,
+        )
+
+    def summary(self, experiment: str, tags: str | Iterable[str] = ()) -> list[TrialSummary]:
+        """Return each trial's hyperparameters, and the last, least and greatest of its scalars.
+
+        Args:
+            tags: The scalars to summarise. The default is all.
+        """
+        return runs.summarize(self._session, experiment, tags)
+
+    def rename_experiment(self, name: str, new_name: str) -> Experiment:
+        """Rename an experiment. Its id, boards and checkpoints stay as they are."""
+        return runs.rename_experiment(self._session, name, new_name)
+
+    def rename_trial(self, experiment: str, name: str, new_name: str) -> TrialInfo:
+        """Rename a trial. Its id, boards and checkpoints stay as they are."""
+        return runs.rename_trial(self._session, experiment, name, new_name)
+
+    def delete_experiment(self, name: str) -> None:
+        """Delete an experiment's trials and all that they logged. Their checkpoints stay."""
+        runs.delete_experiment(self._session, name)
+
+    def delete_trial(self, experiment: str, name: str) -> None:
+        """Delete a trial and all that it logged. Its checkpoints stay."""
+        runs.delete_trial(self._session, experiment, name)
+
+    # Trees
+
+    def save(
+        self,
+        name: str,
+        tree: Any,
+        step: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        save_id: str | None = None,
+        timeout_s: float = 600.0,
+    ) -> Version:
+        """Store `tree` as the newest version of `name`, and return once that is durable.
+
+        The version appears whole or not at all. Tensors that the workspace has are not sent.
+
+        Args:
+            metadata: Anything that JSON can hold.
+            rank, world_size: For a version that several processes save, each its own shards. All
+                of them return when the last has saved.
+            save_id: Needed then: text that they share, and that no other attempt at this name and
+                step has, so that the shards of a run that crashed are never mixed in.
+            timeout_s: How long a rank waits for the others.
+
+        Raises:
+            InvalidInput: A leaf or key cannot be stored. The text gives its path.
+            StorageFull: The server has no room.
+        """
+        return saving.save(
+            self._session,
+            name,
+            tree,
+            step,
+            metadata,
+            rank=rank,
+            world_size=world_size,
+            save_id=save_id,
+            timeout_s=timeout_s,
+        )
+
+    def save_async(
+        self,
+        name: str,
+        tree: Any,
+        step: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        save_id: str | None = None,
+        timeout_s: float = 600.0,
+    ) -> Future[Version]:
+        """Copy the tree's values, and `save` them in the background, after any earlier saves.
+
+        With two saves pending it first waits for one. `close` and the end of the process wait for
+        them all. A failure is logged, and raised by the future's `result()`.
+        """
+        return saving.save_async(
+            self._session,
+            name,
+            tree,
+            step,
+            metadata,
+            rank=rank,
+            world_size=world_size,
+            save_id=save_id,
+            timeout_s=timeout_s,
+        )
+
+    def load(
+        self,
+        ref: str | Version,
+        path: Any = (),
+        like: Any = None,
+        framework: str = "numpy",
+        trust_callbacks: bool = False,
+        *,
+        dequantize: bool = False,
+    ) -> Any:
+        """Return a version's tree, as writable arrays that share memory with nothing else.
+
+        Args:
+            path: Keys and indices of a subtree or leaf, which alone is read.
+            like: A tree of the same structure, whose classes and shardings the result takes.
+            framework: "numpy", "torch" or "jax".
+            trust_callbacks: Unpickle `HostCallback` leaves, which runs their author's code.
+            dequantize: Return quantised tensors as float32 and not as their raw blocks.
+
+        Raises:
+            NotFound: The ref or the path names nothing.
+            CorruptData: A tensor is damaged. The text names it.
+        """
+        return loading.load(
+            self._session, ref, path, like, framework, trust_callbacks, dequantize=dequantize
+        )
+
+    def tensor(self, ref: str | Version, path: Any = (), *, dequantize: bool = False) -> LazyTensor:
+        """Return one tensor without reading it. It stays with the version that `ref` names now."""
+        return loading.tensor(self._session, ref, path, dequantize=dequantize)
+
+    def stream(
+        self, ref: str | Version, framework: str = "numpy", *, dequantize: bool = False
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield each tensor's flat name and array, in read order, as soon as it has arrived."""
+        return loading.stream(self._session, ref, framework, dequantize=dequantize)
+
+    def treedef(self, ref: str | Version) -> PyTreeDefProto:
+        """Return the version's structure: JAX's own bytes, for any tree that JAX can write."""
+        return loading.treedef(self._session, ref)
+
+    def trees(self, prefix: str = "") -> list[Version]:
+        """Return the newest version of each tree whose name begins with `prefix`, by name."""
+        return trees.list_trees(self._session, prefix)
+
+    def versions(self, name: str) -> list[Version]:
+        """Return a tree's versions, oldest first, or raise `NotFound` if it has none."""
+        return trees.list_versions(self._session, name)
+
+    def version(self, ref: str | Version) -> Version:
+        """Return the version that `ref` names now."""
+        return trees.get_version(self._session, ref)
+
+    def delete(self, ref: str | Version, all_versions: bool = False) -> int:
+        """Delete `name@N`, or with `all_versions` a bare name, and return how many went."""
+        return trees.delete(self._session, ref, all_versions)
+
+    def prune(self, name: str, keep_last: int) -> int:
+        """Delete all but a tree's newest versions, and return how many went."""
+        return trees.prune(self._session, name, keep_last)
+
+    # Files
+
+    def push(
+        self,
+        path: str | os.PathLike[str],
+        name: str,
+        *,
+        step: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Version:
+        """Store a weights file as a new version of the tree `name`, with the file's own metadata.
+
+        safetensors, GGUF and `.npz` become a flat dict, `.npy` one array, and a PyTorch file the
+        tree that it holds.
+
+        Args:
+            path: A file, a shard index, any split of a GGUF model, or a folder with one model.
+            progress: Called with the bytes done and the bytes in all.
+
+        Raises:
+            NotFound: There is nothing at `path`.
+            InvalidInput: It is damaged, incomplete, a Git LFS pointer or an unsafe pickle.
+        """
+        return files.push(
+            self._session, path, name, step=step, metadata=metadata, progress=progress
+        )
+
+    def pull(
+        self,
+        ref: str | Version,
+        file: str | os.PathLike[str],
+        *,
+        path: object = (),
+        shard_bytes: int | None = None,
+        dequantize: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> list[pathlib.Path]:
+        """Write any version to a weights file, and return the files written.
+
+        Tensors are named by their paths, joined by ".". Nothing appears, and no old file is
+        touched, until every byte has been verified and is on disk.
+
+        Args:
+            file: Ends in `.safetensors`, `.gguf`, `.npz` or `.npy`. A folder gets the shards or
+                splits that the model was pushed in.
+            path: Write only this part of the tree.
+            shard_bytes: Cut a safetensors or GGUF model into files of at most this much data.
+            dequantize: Write quantised tensors as float32.
+            progress: Called with the bytes done and the bytes in all.
+
+        Raises:
+            InvalidInput: The format cannot hold one of the leaves, or two would share a name.
+            StorageFull: The local disk is full.
+        """
+        return files.pull(
+            self._session,
+            ref,
+            file,
+            path=path,
+            shard_bytes=shard_bytes,
+            dequantize=dequantize,
+            progress=progress,
+        )
+
+    def table(self, ref: str | Version) -> "TensorTable":
+        """Return the names, dims and types of a version's tensors, without moving their data."""
+        return files.table(self._session, ref)
+
+    def file_metadata(self, ref: str | Version) -> Mapping[str, Any]:
+        """Return the metadata of the safetensors or GGUF file that a version was pushed from."""
+        return files.file_metadata(self._session, ref)
+
+    def _import_once(self, path: str | os.PathLike[str], name: str) -> Version:
+        return files.import_once(self._session, path, name)
+
+    # Analysis
+
+    def stats(self, ref: str | Version, path: object = ()) -> dict[Path, TensorStats]:
+        """Return the statistics of each tensor of a version, or of those at or under `path`."""
+        return analysis.stats(self._session, ref, path)
+
+    def diff(self, ref_a: str | Version, ref_b: str | Version) -> dict[Path, LeafDiff]:
+        """Return the leaves that were added, removed or changed from the first to the second."""
+        return analysis.diff(self._session, ref_a, ref_b)
+
+    def compute(
+        self,
+        function_or_expression: "Callable[..., Any] | str | Program | Function",
+        inputs: Mapping[str, Any],
+        save_as: str | None = None,
+        map_leaves: bool = False,
+    ) -> Computation:
+        """Have the server run a function on stored trees. It reads only the tensors that are used.
+
+        Args:
+            function_or_expression: Plain Python and NumPy, compiled here; see docs/programs.md.
+            inputs: By parameter name: a ref or `Version`, a number or small array, a list of
+                those, or a `Batch` of any of them. Several batches advance together.
+            save_as: Save the result as the next version of this tree, instead of returning it.
+            map_leaves: Call the function on each tensor of the trees, and give a tree of the
+                results. Other leaves are those of the first tree.
+
+        Raises:
+            ProgramError: It cannot be compiled, it failed, or it passed a limit of the server.
+        """
+        return analysis.compute(self._session, function_or_expression, inputs, save_as, map_leaves)
+
+    # Boards, access and administration
+
+    @property
+    def boards(self) -> "Boards":
+        """Launches, finds and ends this workspace's TensorBoards."""
+        from tensorloft._api.boards import Boards
+
+        return Boards(self._session.connection)
+
+    @property
+    def access(self) -> "Access":
+        """Manages users, tokens and workspaces."""
+        from tensorloft._api.access import Access
+
+        return Access(self._session.connection)
+
+    def usage(self) -> list[Usage]:
+        """Return the space used by this workspace, or for a server admin by each."""
+        return admin.usage(self._session)
+
+    def gc(self) -> Collected:
+        """Remove now the bytes that no version needs. For server admins."""
+        return admin.gc(self._session)
+
+    def fsck(self, deep: bool = False, *, progress: Progress | None = None) -> list[Damage]:
+        """Check the whole store, and return what is damaged. For server admins.
+
+        The quick check finds blobs that are missing or short. A `deep` one reads every byte.
+        """
+        return admin.fsck(self._session, deep, progress=progress)
+
+    def backup(self, folder: str | os.PathLike[str], *, progress: Progress | None = None) -> int:
+        """Copy the whole store, as it is at one instant, into a folder here. For server admins.
+
+        An earlier backup in that folder is brought up to date, and stays whole until the new one
+        is. Returns the bytes that were copied.
+
+        Raises:
+            CorruptData: The backup is complete, but the store was already damaged.
+        """
+        return admin.backup(self._session, folder, progress=progress)
+
+
+def connect(
+    address: str | Sequence[str] | None = None,
+    token: str | None = None,
+    workspace: str | int | None = None,
+    lane: str = "auto",
+    *,
+    ca_file: str | os.PathLike[str] | None = None,
+    tls_name: str | None = None,
+    retry_s: float = 2.0,
+) -> Loft:
+    """Return a client. Nothing is sent until its first call.
+
+    Args:
+        address: `host:port`, or `grpcs://host:port` for TLS; several, as a list or with commas,
+            are replicas to fail over between. The default is `TENSORLOFT_ADDRESS`, then a saved
+            login, then the server that runs on the default data folder.
+        token: The default is `TENSORLOFT_TOKEN`, then the token saved for that address.
+        workspace: A name or id. The default is `TENSORLOFT_WORKSPACE`, then workspace 1.
+        lane: How tensors' bytes arrive: "grpc", "http", "local", or "auto" for the fastest of
+            them that works.
+        ca_file: PEM certificates to trust instead of the system's; implies TLS. The default is
+            `TENSORLOFT_CA_FILE`.
+        tls_name: The name to expect on the certificate, where the address is a tunnel or an IP
+            address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
+        retry_s: How long a call keeps trying a server that is down or busy.
+    """
+    chosen = trimmed(
+        os.environ.get("TENSORLOFT_WORKSPACE") if workspace is None else str(workspace)
+    )
+    credentials = find_credentials(address, token, ca_file, tls_name)
+    return Loft(Session(Connection(credentials, chosen or None, retry_s), lane))

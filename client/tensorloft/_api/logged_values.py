@@ -1,0 +1,152 @@
+"""What `Trial` is given to log, checked and made plain, whichever framework it came from."""
+
+import json
+import operator
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import KEY_BYTES
+from tensorloft._core.names import utf8
+from tensorloft.proto.v1.runs_pb2 import MediaPoint
+
+_PNG: Final = b"\x89PNG\r\n\x1a\n"
+_IMAGE_MAGIC: Final = (_PNG, b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
+_PNG_COLOUR_FOR_CHANNELS: Final = {1: 0, 2: 4, 3: 2, 4: 6}
+_MOST_BINS: Final = 100_000
+_MOST_LEVELS: Final = 32
+
+
+def as_tag(tag: str) -> str:
+    KEY_BYTES.check(len(utf8(tag, "a tag")), f"the tag {tag[:40]!r}...")
+    if not tag:
+        raise InvalidInput("a tag is empty; give one")
+    return str.__str__(tag)
+
+
+def as_step(step: Any, noun: str = "step") -> int:
+    try:
+        whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
+    except TypeError:
+        raise InvalidInput(f"{noun} must be an integer, not {step!r:.80}") from None
+    if not -(2**63) <= whole < 2**63:
+        raise InvalidInput(f"{noun} does not fit in 64 bits; give a smaller one")
+    return whole
+
+
+def as_number(value: Any, subject: str) -> float:
+    try:
+        plain = value.item() if hasattr(value, "item") else value
+        if not isinstance(plain, str | bytes):
+            return float(plain)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise InvalidInput(
+        f"{subject} must be one real number, not a {type(value).__name__}{shape}; reduce it, or "
+        "use log_histogram, log_image or log_text"
+    )
+
+
+def flattened(
+    values: Mapping[str, Any], prefix: str = "", level: int = 0
+) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested mappings, under their keys joined by "/"."""
+    if not isinstance(values, Mapping):
+        raise InvalidInput(f"give a dict of names and values, not a {type(values).__name__}")
+    if level > _MOST_LEVELS:
+        raise InvalidInput(f"the dict is nested more than {_MOST_LEVELS} deep; flatten it")
+    for key, value in values.items():
+        name = as_tag(f"{prefix}{key}" if prefix else key)
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{name}/", level + 1)
+        else:
+            yield name, value
+
+
+def as_hparam(value: Any) -> bool | float | str:
+    """Return the value as one of the three kinds that TensorBoard has, and text if need be."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool):
+        return value
+    # A seed, say, that a float would round.
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
+        return float(value)
+    if isinstance(value, list | tuple):
+        value = json.dumps(value, default=str, skipkeys=True, ensure_ascii=False)
+    return as_text(str(value))
+
+
+def as_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise InvalidInput(f"text must be a string, not {type(text).__name__}")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def as_histogram(values: Any, bins: int) -> MediaPoint.Histogram:
+    if not 1 <= as_step(bins, "bins") <= _MOST_BINS:
+        raise InvalidInput(f"bins is {bins}; give 1 to {_MOST_BINS:,}")
+    numbers = _as_array(values, "a histogram's values").astype(np.float64).ravel()
+    numbers = numbers[np.isfinite(numbers)]
+    if not len(numbers):
+        return MediaPoint.Histogram()
+    least, greatest = numbers.min(), numbers.max()
+    # Weighting the ends cannot overflow, as their difference can.
+    share = np.linspace(0, 1, int(bins) + 1 if least < greatest else 2)
+    edges = np.maximum.accumulate((least * (1 - share) + greatest * share).clip(least, greatest))
+    counts = np.histogram(numbers, edges)[0]
+    return MediaPoint.Histogram(edges=edges.tolist(), counts=counts.tolist())
+
+
+def as_image(image: Any) -> MediaPoint.Image:
+    if isinstance(image, bytes):
+        if not image.startswith(_IMAGE_MAGIC):
+            raise InvalidInput("these bytes are not a PNG, JPEG or GIF file; pass one, or an array")
+        return MediaPoint.Image(encoded=image)
+    if hasattr(image, "getbands") and image.mode not in ("L", "RGB", "F"):
+        image = image.convert("RGBA")  # From PIL, where an array of it may be a palette's indices.
+    pixels = _as_array(image, "an image")
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.ndim == 3 and pixels.shape[2] not in _PNG_COLOUR_FOR_CHANNELS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or pixels.shape[2] not in _PNG_COLOUR_FOR_CHANNELS or not pixels.size:
+        raise InvalidInput(
+            f"an image cannot have shape {tuple(np.shape(image))}; give (height, width), or add an "
+            "axis of 1 to 4 channels first or last"
+        )
+    if pixels.dtype.kind not in "iu":
+        pixels = (np.nan_to_num(pixels.astype(np.float64)).clip(0, 1) * 255).round()
+    pixels = pixels.clip(0, 255).astype(np.uint8)
+    return MediaPoint.Image(height=pixels.shape[0], width=pixels.shape[1], encoded=_png(pixels))
+
+
+def _as_array(values: Any, subject: str) -> NDArray[Any]:
+    if hasattr(values, "detach"):  # From torch, whose narrow floats NumPy cannot take.
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values
+    try:
+        array = np.asarray(values)
+        if np.can_cast(array.dtype, np.float64, "same_kind"):
+            return array
+    except (TypeError, ValueError):
+        pass
+    raise InvalidInput(f"{subject} must be an array of real numbers, not {values!r:.80}")
+
+
+def _png(pixels: NDArray[np.uint8]) -> bytes:
+    height, width, channels = pixels.shape
+    rows = np.pad(
+        pixels.reshape(height, -1), ((0, 0), (1, 0))
+    )  # Each begins with its filter: none.
+    header = struct.pack(">IIBBxxx", width, height, 8, _PNG_COLOUR_FOR_CHANNELS[channels])
+    parts = b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes(), 3), b"IEND"
+    return _PNG + b"".join(
+        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part))
+        for part in parts
+    )

@@ -1,0 +1,205 @@
+"""Sending a log folder. All that lasts is on the server, so either side may restart at any time."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, Final
+
+from tensorloft._api.logdir import EventFile, escape_name, find_runs
+from tensorloft._api.run_records import Experiment, decode_experiment, decode_trial
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound, StorageFull, Unavailable
+from tensorloft._core.limits import MIB
+from tensorloft._core.names import check_name
+from tensorloft._transport.connection import Connection
+from tensorloft._transport.paging import items
+from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+
+_POLL_S: Final = 1.0
+_RUNS_AT_ONCE: Final = 3
+
+
+class Sync:
+    def __init__(
+        self,
+        connection: Connection,
+        logdir: Path,
+        experiment: str,
+        stop: threading.Event,
+        notice: Callable[[str], object],
+        progress: Callable[[int, int], object],
+    ) -> None:
+        self._connection = connection
+        self._stub = connection.stub(RunServiceStub)
+        self._logdir = logdir
+        self._experiment = experiment
+        self._stop = stop
+        self._failed = threading.Event()
+        self._tell = notice
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._told: set[str] = set()
+        self._opened: pb.Experiment | None = None
+        self._trials: dict[str, pb.Trial] = {}
+        self._sent: dict[str, list[EventFile]] = {}
+        self._done_bytes = self._total_bytes = 0
+
+    def experiment(self) -> Experiment:
+        """Return the experiment as last seen, since the server may be stopping as well."""
+        opened = self._opened or self._open()
+        trials = sorted(self._trials.values(), key=lambda trial: trial.id)
+        return decode_experiment(opened, list(map(decode_trial, trials)))
+
+    def send_changes(self) -> None:
+        if self._opened is None:
+            self._open()
+        runs = [run for run in find_runs(self._logdir, self._notice) if self._is_nameable(run[0])]
+        if not runs:
+            self._notice(f"{self._logdir} has no event files yet")
+        changed = [(name, files) for name, files in runs if self._sent.get(name) != files]
+        for name, _ in changed:
+            self._trial(name)  # Here, so that ids follow the order of the names.
+        self._done_bytes = 0
+        self._total_bytes = sum(file.size_bytes for _, files in changed for file in files)
+        self._failed.clear()
+        with ThreadPoolExecutor(_RUNS_AT_ONCE, "tensorloft-sync") as threads:
+            try:
+                for sending in [threads.submit(self._send_run, *run) for run in changed]:
+                    sending.result()
+            except BaseException:
+                self._failed.set()
+                raise
+
+    def follow(self) -> None:
+        """Send changes until stopped, through any outage."""
+        away = False
+        while not self._stop.is_set():
+            try:
+                self.send_changes()
+                away = False
+            except (Unavailable, StorageFull) as error:
+                if not away and not self._stop.is_set():
+                    self._tell(f"waiting for the server: {error}")
+                away = True
+            self._stop.wait(_POLL_S)
+
+    def _open(self) -> pb.Experiment:
+        """Make the experiment, and learn which trials it has."""
+        opened = self._stub.OpenExperiment(pb.OpenExperimentRequest(name=self._experiment))
+        request = pb.ListTrialsRequest(experiment=self._experiment)
+        listed = items(self._stub.ListTrials, request, "trials")
+        self._trials = {trial.name: trial for trial in listed}
+        self._opened = opened.experiment
+        return opened.experiment
+
+    def _trial(self, name: str) -> pb.Trial:
+        if (trial := self._trials.get(name)) is None:
+            request = pb.OpenTrialRequest(experiment=self._experiment, name=name)
+            trial = self._trials[name] = self._stub.OpenTrial(request).trial
+        return trial
+
+    def _send_run(self, name: str, files: list[EventFile]) -> None:
+        if self._is_cut_short():
+            return None
+        # If the trial was deleted, or the store restored from a backup, ask for it afresh.
+        with suppress(NotFound, Conflict):
+            return self._connection.retrying(partial(self._send_files, name, files))
+        self._open()
+        return self._connection.retrying(partial(self._send_files, name, files))
+
+    def _send_files(self, name: str, files: list[EventFile]) -> None:
+        trial = self._trial(name)
+        request = pb.ListEventFilesRequest(experiment_id=trial.experiment_id, trial_id=trial.id)
+        stored = list(items(self._stub.ListEventFiles, request, "files"))
+        if stored and not {each.name for each in stored} & {
+            escape_name(f.path.name) for f in files
+        }:
+            self._notice(
+                f"the trial {name!r} of {self._experiment!r} has event files from elsewhere, and "
+                f"those of {self._logdir} go on from them. Give another project another "
+                "experiment, with `tensorloft sync --experiment`, or another `serve --data`"
+            )
+        unchanged, whole = self._sent.get(name, []), True
+        for file in files:
+            file_name = escape_name(file.path.name)
+            namesakes = [each for each in stored if each.name == file_name]
+            if namesakes and file in unchanged:
+                self._advance(file.size_bytes)
+                continue
+            try:
+                with file.path.open("rb") as source:
+                    known = _recognised(source, namesakes) or pb.EventFile(
+                        trial_id=trial.id, name=file_name, generation=len(namesakes)
+                    )
+                    self._send_file(source, file, known)
+            except OSError as error:
+                self._notice(f"{file.path} is not sent: {error.strerror}")
+                whole = False
+        if whole and not self._is_cut_short():
+            self._sent[name] = files
+
+    def _send_file(self, source: BinaryIO, file: EventFile, known: pb.EventFile) -> None:
+        self._advance(min(known.stored_bytes, file.size_bytes))
+        damage = []
+        if file.size_bytes > known.stored_bytes:
+            response = self._stub.AppendEvents(self._pieces(source, known, file.size_bytes))
+            known = response.file
+            damage = [response.unreadable_end] if response.HasField("unreadable_end") else []
+        for each in *known.damage, *damage:
+            self._notice(f"{file.path} is damaged at offset {each.offset}: {each.reason}")
+        if more := known.damage_count - len(known.damage):
+            self._notice(f"{file.path} is damaged in {more} more places")
+
+    def _pieces(
+        self, source: BinaryIO, known: pb.EventFile, size_bytes: int
+    ) -> Iterator[pb.AppendEventsRequest]:
+        yield pb.AppendEventsRequest(
+            trial_id=known.trial_id,
+            name=known.name,
+            generation=known.generation,
+            offset=source.seek(known.stored_bytes),
+        )
+        while not self._is_cut_short():
+            if not (data := source.read(min(MIB, size_bytes - source.tell()))):
+                return
+            self._advance(len(data))
+            yield pb.AppendEventsRequest(data=data)
+
+    def _is_cut_short(self) -> bool:
+        return self._stop.is_set() or self._failed.is_set()
+
+    def _is_nameable(self, name: str) -> bool:
+        try:
+            check_name(name, "trial")
+        except InvalidInput as error:
+            self._notice(f"{self._logdir / name} is not sent: {error}")
+            return False
+        return True
+
+    def _advance(self, size_bytes: int) -> None:
+        with self._lock:
+            self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
+            self._progress(self._done_bytes, self._total_bytes)
+
+    def _notice(self, text: str) -> None:
+        with self._lock:
+            if text not in self._told:
+                self._told.add(text)
+                self._tell(text)
+
+
+def _recognised(source: BinaryIO, namesakes: Sequence[pb.EventFile]) -> pb.EventFile | None:
+    """Return the stored file that this one continues, or is an older and shorter copy of."""
+    for known in reversed(namesakes):
+        edges = (0, known.head), (known.stored_bytes - len(known.tail), known.tail)
+        if all(edge.startswith(_read_at(source, at, len(edge))) for at, edge in edges):
+            return known
+    return None
+
+
+def _read_at(source: BinaryIO, offset: int, size_bytes: int) -> bytes:
+    source.seek(offset)
+    return source.read(size_bytes)

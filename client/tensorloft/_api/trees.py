@@ -1,0 +1,41 @@
+"""Listing and deleting trees and their versions."""
+
+from tensorloft._api.session import Session
+from tensorloft._core.names import utf8, whole_number
+from tensorloft._core.refs import tree_name
+from tensorloft._transport.connection import new_request_id
+from tensorloft._transport.paging import items
+from tensorloft._values.versions import Version, decode_version, ref_text
+from tensorloft.proto.v1 import trees_pb2 as pb
+
+
+def list_trees(session: Session, prefix: str = "") -> list[Version]:
+    utf8(prefix, "the prefix")
+    request = pb.ListTreesRequest(prefix=prefix)
+    return list(map(decode_version, items(session.trees.ListTrees, request, "newest")))
+
+
+def list_versions(session: Session, name: str) -> list[Version]:
+    return read_versions(session, pb.ListVersionsRequest(name=tree_name(name)))
+
+
+def get_version(session: Session, ref: str | Version) -> Version:
+    return decode_version(session.trees.GetVersion(pb.GetVersionRequest(ref=ref_text(ref))).version)
+
+
+def delete(session: Session, ref: str | Version, all_versions: bool = False) -> int:
+    request = pb.DeleteVersionsRequest(
+        ref=ref_text(ref), all_versions=bool(all_versions), request_id=new_request_id()
+    )
+    return session.trees.DeleteVersions(request).deleted_count
+
+
+def prune(session: Session, name: str, keep_last: int) -> int:
+    request = pb.PruneVersionsRequest(
+        name=tree_name(name), keep_last=whole_number(keep_last, "keep_last", range(1, 2**32))
+    )
+    return session.trees.PruneVersions(request).deleted_count
+
+
+def read_versions(session: Session, request: pb.ListVersionsRequest) -> list[Version]:
+    return list(map(decode_version, items(session.trees.ListVersions, request, "versions")))

@@ -1,1 +1,0 @@
-"""TensorBoard tasks."""

@@ -1,0 +1,43 @@
+"""Checking names and whole numbers, as callers give them."""
+
+import operator
+import unicodedata
+from typing import Any, Final
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import NAME_BYTES
+
+_INT64: Final = range(-(2**63), 2**63)
+
+
+def utf8(text: str, subject: str) -> bytes:
+    """Encode `text`, or raise `InvalidInput` if it is no string or has a lone surrogate."""
+    if not isinstance(text, str):
+        raise InvalidInput(f"{subject} must be a string, not {type(text).__name__}")
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{subject} {text[:80]!a} is not valid Unicode; rename it") from None
+
+
+def check_name(name: str, noun: str) -> str:
+    """Return `name` if it can name a `noun` ("tree", "trial"), or raise `InvalidInput`."""
+    NAME_BYTES.check(len(utf8(name, f"the {noun} name")), f"the {noun} name {name[:40]!r}...")
+    if not name.strip():
+        raise InvalidInput(f"the {noun} name is empty; give one")
+    if any(unicodedata.category(character) == "Cc" for character in name):
+        raise InvalidInput(f"the {noun} name {name!r} has a control character; remove it")
+    return name
+
+
+def whole_number(value: Any, subject: str, allowed: range = _INT64) -> int:
+    """Return an int, or an integer scalar of any framework as one, or raise `InvalidInput`."""
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) in allowed:
+            return number
+    except TypeError:
+        pass
+    bounds = (
+        "that fits in 64 bits" if allowed is _INT64 else f"from {allowed[0]} to {allowed[-1]:,}"
+    )
+    raise InvalidInput(f"{subject} must be a whole number {bounds}, not {value!r:.80}")

@@ -1,0 +1,20 @@
+"""Settings of the tensor store."""
+
+from dataclasses import dataclass
+
+import click
+
+from tensorloft._core.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeSettings:
+    gc_interval_s: float = option(
+        600.0, "Seconds between collections of garbage; 0 turns them off.", click.FloatRange(0)
+    )
+    upload_idle_s: float = option(
+        60.0, "Seconds of silence after which an upload may be collected.", click.FloatRange(0.1)
+    )
+    reserve_mb: int = option(
+        32, "Disk space that saves leave free, for the database.", click.IntRange(0)
+    )

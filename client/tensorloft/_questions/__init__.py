@@ -1,1 +1,0 @@
-"""Questions that the server answers next to the bytes."""

@@ -1,1 +1,0 @@
-"""Experiments, trials and their series."""

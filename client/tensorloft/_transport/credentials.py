@@ -1,0 +1,116 @@
+"""Finding the server and the token when the caller does not give them."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+
+import platformdirs
+
+from tensorloft._core.discovery import CONNECTION_FILE, DEFAULT_PORT, default_data_folder
+from tensorloft._core.errors import InvalidInput, Unavailable
+from tensorloft._core.text import trimmed, unquoted
+
+_ADDRESS: Final = re.compile(
+    r"(?:(?P<scheme>grpcs?|https?)://|dns:///)?"
+    r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?/?"
+)
+_TLS_PREFIX: Final = "grpcs://"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    addresses: tuple[str, ...]
+    """Each is `host:port`."""
+    token: str | None = field(repr=False)
+    tls: bool
+    ca_file: Path | None
+    tls_name: str | None = None
+    """The name to expect on the certificate, if not the address's own."""
+    is_from_login: bool = False
+
+
+def login_file() -> Path:
+    """Where `tensorloft login` keeps `address`, `token` and `ca_file`, as JSON."""
+    return platformdirs.user_config_path("tensorloft") / "login.json"
+
+
+def find_credentials(
+    address: str | Sequence[str] | None,
+    token: str | None,
+    ca_file: str | os.PathLike[str] | None,
+    tls_name: str | None = None,
+) -> Credentials:
+    """Fill what is missing from the environment, a saved login, then a local server's file.
+
+    A saved token goes only to the server that it was saved for.
+    """
+    joined = address if address is None or isinstance(address, str) else ",".join(address)
+    where = unquoted(joined) or unquoted(os.environ.get("TENSORLOFT_ADDRESS"))
+    token = unquoted(token) or unquoted(os.environ.get("TENSORLOFT_TOKEN"))
+    token = re.sub(r"(?i)^bearer\s+", "", token)
+    authority = os.fspath(ca_file or unquoted(os.environ.get("TENSORLOFT_CA_FILE")))
+    tls_name = trimmed(tls_name) or unquoted(os.environ.get("TENSORLOFT_TLS_NAME"))
+    local_file = default_data_folder() / CONNECTION_FILE
+    is_from_login = False
+    for path in login_file(), local_file:
+        if where and token:
+            break
+        saved = _read_saved(path)
+        if saved and (not where or _same_server(where, saved["address"])):
+            is_from_login |= not where and path != local_file
+            where = where or saved["address"]
+            token = token or trimmed(saved.get("token"))
+            authority = authority or saved.get("ca_file") or ""
+            tls_name = tls_name or saved.get("tls_name")
+    if not where:
+        raise Unavailable(
+            f"no server was found: {local_file} does not exist. Start one with `tensorloft serve`, "
+            "or name one with `tensorloft login` or TENSORLOFT_ADDRESS and TENSORLOFT_TOKEN"
+        )
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidInput("the token has characters that no token has; copy it again")
+    addresses, tls = parse_addresses(where)
+    ca_path = Path(authority).expanduser() if authority else None
+    tls = tls or bool(ca_path or tls_name)
+    return Credentials(addresses, token or None, tls, ca_path, tls_name or None, is_from_login)
+
+
+def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:
+    """Return each `host:port` of a comma-separated list, and whether any asks for TLS."""
+    addresses, tls = [], False
+    for part in filter(None, map(trimmed, re.split("[,;\n]", text))):
+        match = _ADDRESS.fullmatch(part.lower())
+        if not match or not 0 < int(match["port"] or DEFAULT_PORT) < 65536:
+            raise InvalidInput(
+                f"{part!r} is not a server address; write HOST:PORT, or {_TLS_PREFIX}HOST:PORT "
+                "for TLS"
+            )
+        port = int(match["port"] or (443 if match["scheme"] == "https" else DEFAULT_PORT))
+        addresses.append(f"{match['host']}:{port}")
+        tls |= match["scheme"] in ("grpcs", "https")
+    if not addresses:
+        raise InvalidInput(f"{text!r} names no server; write HOST:PORT")
+    return tuple(dict.fromkeys(addresses)), tls
+
+
+def _same_server(one: str, other: str) -> bool:
+    def normal(text: str) -> set[str]:
+        return {re.sub("^localhost:", "127.0.0.1:", each) for each in parse_addresses(text)[0]}
+
+    return normal(one) <= normal(other)
+
+
+def _read_saved(path: Path) -> Mapping[str, str] | None:
+    try:
+        saved = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"cannot read {path} ({error}); mend or delete it") from None
+    if not isinstance(saved, dict) or not isinstance(saved.get("address"), str):
+        raise InvalidInput(f"{path} has no address; mend or delete it")
+    return {key: value for key, value in saved.items() if isinstance(value, str)}

@@ -1,0 +1,35 @@
+"""What every lane offers."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from tensorloft._core.parallel import CORES
+from tensorloft._values.tensors.memory import Bytes
+from tensorloft.proto.v1.trees_pb2 import Blob
+
+
+class StalePlan(Exception):
+    """The blob is gone, short or no longer open to us. A new plan may lead somewhere else."""
+
+
+class LaneFailed(Exception):
+    """The lane does not work from here, or not now. The text says why."""
+
+
+class Lane(ABC):
+    """Safe to share between threads. Its methods raise `StalePlan` and `LaneFailed`."""
+
+    name: ClassVar[str]
+    threads: ClassVar[int] = min(max(CORES, 4), 8)
+    """How many ranges to fetch at once."""
+
+    @abstractmethod
+    def read(self, blob: Blob, offset: int, into: memoryview) -> None:
+        """Fill `into` with the blob's bytes from `offset` on."""
+
+    def map(self, blob: Blob, offset: int, size_bytes: int) -> Bytes | None:
+        """Return a range as private, writable memory without copying it, if this lane can."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what the lane holds open."""

@@ -1,0 +1,111 @@
+"""The `local` lane: the server's own files, mapped privately so that no write reaches them."""
+
+import ctypes
+import errno
+import json
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Final
+
+import numpy as np
+
+from tensorloft._core.limits import MIB
+from tensorloft._transport.lanes.base import Lane, LaneFailed, StalePlan
+from tensorloft._values.tensors.memory import Bytes
+from tensorloft.proto.v1.trees_pb2 import Blob, PlanHeader
+
+# Less is read instead: a process may have only some 65,000 mappings.
+_SMALLEST_MAPPING_BYTES: Final = MIB
+_MADV_POPULATE_READ: Final = 22
+_MAP_FAILED: Final = ctypes.c_void_p(-1).value
+
+
+class LocalLane(Lane):
+    name = "local"
+
+    def __init__(self, header: PlanHeader) -> None:
+        if not header.blob_folder or os.name != "posix":
+            raise LaneFailed("the server's blobs are not files that this system can map")
+        self._folder = Path(header.blob_folder)
+        marker = self._folder / "store.json"
+        try:
+            is_ours = marker.stat().st_uid == os.geteuid()
+            is_ours = is_ours and json.loads(marker.read_bytes())["id"] == header.store_id
+        except (OSError, ValueError, LookupError, TypeError):
+            is_ours = False
+        if not is_ours:
+            raise LaneFailed("the server runs on another machine, or as another user")
+
+    def read(self, blob: Blob, offset: int, into: memoryview) -> None:
+        with self._opened(blob, offset + len(into)) as descriptor:
+            while into:
+                count = os.preadv(descriptor, [into], offset)
+                if not count:
+                    raise StalePlan
+                into, offset = into[count:], offset + count
+
+    def map(self, blob: Blob, offset: int, size_bytes: int) -> Bytes | None:
+        if size_bytes < _SMALLEST_MAPPING_BYTES:
+            return None
+        lead = offset % mmap.PAGESIZE
+        with self._opened(blob, offset + size_bytes) as descriptor:
+            mapping = _map_privately(descriptor, offset - lead, lead + size_bytes)
+        return None if mapping is None else mapping[lead:]
+
+    @contextmanager
+    def _opened(self, blob: Blob, least_bytes: int) -> Iterator[int]:
+        try:
+            with (self._folder / blob.key).open("rb", buffering=0) as file:
+                # Touching a mapping past the end of its file would kill the process.
+                if os.fstat(file.fileno()).st_size < least_bytes:
+                    raise StalePlan
+                yield file.fileno()
+        except FileNotFoundError:
+            raise StalePlan from None
+        except OSError as error:
+            raise LaneFailed(f"a blob cannot be read ({error})") from None
+
+
+class _Mapping:
+    """Mapped memory, as NumPy takes it. It is unmapped when the last array over it goes."""
+
+    def __init__(self, address: int, size_bytes: int) -> None:
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size_bytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        weakref.finalize(self, _libc().munmap, address, size_bytes).atexit = False
+
+
+def _map_privately(descriptor: int, offset: int, size_bytes: int) -> Bytes | None:
+    """Call mmap(2) itself: Python's `mmap` would hold a descriptor while any array lives."""
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _libc().mmap(None, size_bytes, protection, mmap.MAP_PRIVATE, descriptor, offset)
+    if address == _MAP_FAILED:
+        return None
+    mapping = _Mapping(address, size_bytes)
+    # One call instead of a fault for every few pages. It also reports a bad disk as an error,
+    # where touching the memory would be a SIGBUS. Kernels before 5.14 say EINVAL.
+    failed = sys.platform == "linux" and _libc().madvise(address, size_bytes, _MADV_POPULATE_READ)
+    if failed and ctypes.get_errno() != errno.EINVAL:
+        return None
+    return np.asarray(mapping)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype = address
+    libc.mmap.argtypes = address, size, number, number, number, ctypes.c_int64
+    libc.munmap.argtypes = address, size
+    libc.madvise.argtypes = address, size, number
+    return libc

@@ -1,1 +1,0 @@
-"""Pytrees: their structure, and saving and loading them."""

@@ -1,0 +1,1 @@
+"""What a tree is: tensors, structure, manifests and blocks. The server uses these too."""

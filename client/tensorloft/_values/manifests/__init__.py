@@ -1,0 +1,1 @@
+"""Between a caller's tree and a manifest with its bytes."""

@@ -1,0 +1,123 @@
+"""A manifest and its tensors' bytes as the caller's tree."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from enum import Enum
+from itertools import islice
+from typing import Any, TypeAlias
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.manifests.callbacks import HostCallback
+from tensorloft._values.manifests.leaves import (
+    Reading,
+    Stored,
+    plain_reading,
+    reading_like,
+    signature,
+    template_framework,
+)
+from tensorloft._values.manifests.sources import LeafSelection
+from tensorloft._values.manifests.templates import Template, match_template
+from tensorloft._values.structure.flatten import build_tree
+from tensorloft._values.structure.literals import decode_literal
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import with_path
+from tensorloft._values.tensors.frameworks import import_framework
+from tensorloft._values.tensors.memory import Bytes
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
+
+Fetch: TypeAlias = Callable[[Sequence[LeafSelection]], list[Bytes]]
+
+
+def decode_tree(
+    manifest: Manifest | Outline,
+    fetch: Fetch,
+    *,
+    like: object = None,
+    framework: str = "numpy",
+    trust_callbacks: bool = False,
+    dequantize: bool = False,
+) -> Any:
+    """Call `fetch` once, after everything that can be checked without the bytes has been.
+
+    Under the default framework, each array in `like` decides what its own tensor becomes.
+    """
+    import_framework(framework)
+    if not isinstance(trust_callbacks, bool):  # The string "false" must not run a pickle.
+        raise InvalidInput(f"trust_callbacks must be True or False, not {trust_callbacks!r}")
+    outline = manifest if isinstance(manifest, Outline) else Outline(manifest)
+    template = Template() if like is None else match_template(outline, like)
+    planner = _Planner(template, framework, trust_callbacks, dequantize)
+    readings: list[Reading] = []
+    wanted: list[LeafSelection] = []
+    try:
+        for number, leaf in enumerate(outline.manifest.leaves):
+            reading = planner.plan(leaf, template.leaves.get(outline.leaf_nodes[number]))
+            for box in reading.boxes:
+                wanted.append(LeafSelection(number, box))
+            readings.append(reading)
+    except InvalidInput as error:
+        raise with_path(error, outline.paths[len(readings)]) from error.__cause__
+
+    data = iter(fetch(wanted))
+    values: list[Any] = []
+    try:
+        for make, boxes in readings:
+            values.append(make(*islice(data, len(boxes))))
+    except InvalidInput as error:
+        raise with_path(error, outline.paths[len(values)]) from error.__cause__
+    return build_tree(outline, values, template.builders)
+
+
+class _Planner:
+    def __init__(
+        self, template: Template, framework: str, trust_callbacks: bool, dequantize: bool
+    ) -> None:
+        self._framework = framework
+        self._trust_callbacks = trust_callbacks
+        self._dequantize = dequantize
+        self._readings: dict[object, Reading] = {}  # Most tensors of a tree are read alike.
+        # Where `like` shows no array, such as at a step that is still 0, its other arrays decide.
+        shown = template.frameworks - {None, "numpy"}
+        self._implied = shown.pop() if framework == "numpy" and len(shown) == 1 else None
+
+    def plan(self, leaf: Leaf, example: Any) -> Reading:
+        own = None if example is None else template_framework(example)
+        if not leaf.HasField("tensor"):
+            value = self._value(leaf, example)
+            if own and not (isinstance(value, int | float | complex) and _is_scalar(example)):
+                raise InvalidInput(
+                    f"the tree has a value of type {type(value).__name__} where `like` has an "
+                    "array; correct `like`, or put `...` there to take what is stored"
+                )
+            return Reading(lambda: value, ())
+        stored = Stored.of(leaf.tensor)
+        key = (stored, signature(example) if own else None)
+        reading = self._readings.get(key)
+        if reading is None:
+            reading = self._readings[key] = self._tensor_reading(stored, example, own)
+        return reading
+
+    def _tensor_reading(self, stored: Stored, example: object, own: str | None) -> Reading:
+        if own:
+            framework = own if self._framework == "numpy" else self._framework
+            return reading_like(stored, example, framework, self._dequantize)
+        if self._implied:
+            with contextlib.suppress(InvalidInput):  # The caller asked for no more than NumPy.
+                return plain_reading(stored, self._implied, self._dequantize)
+        return plain_reading(stored, self._framework, self._dequantize)
+
+    def _value(self, leaf: Leaf, example: object) -> object:
+        if leaf.HasField("callback"):
+            return HostCallback.from_proto(leaf.callback, trust=self._trust_callbacks)
+        value = decode_literal(leaf.literal)
+        if not isinstance(example, Enum):
+            return value
+        try:
+            return type(example)(value)
+        except ValueError as error:
+            raise InvalidInput(f"{error}; correct the enum in `like`") from None
+
+
+def _is_scalar(example: object) -> bool:
+    return tuple(getattr(example, "shape", ())) == ()

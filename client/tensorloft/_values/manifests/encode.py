@@ -1,0 +1,161 @@
+"""A caller's tree as a manifest, and the bytes of its tensors."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Final
+
+import numpy as np
+import numpy.typing as npt
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import MANIFEST_BYTES, MIB, TREE_NODES
+from tensorloft._values.manifests.callbacks import HostCallback
+from tensorloft._values.manifests.sources import ByteSource, EncodedTree, MemorySource
+from tensorloft._values.structure.flatten import flatten_tree
+from tensorloft._values.structure.literals import encode_literal
+from tensorloft._values.structure.paths import as_key
+from tensorloft._values.structure.treedefs import DICT, LEAF, TreeDefWriter
+from tensorloft._values.tensors.host import HostTensor, to_host
+from tensorloft._values.tensors.memory import Bytes
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, Tensor
+
+_SLAB_BYTES: Final = 4 * MIB
+_LITERAL_TYPES: Final = (int, float, complex, str, bytes, set, frozenset, Enum)
+
+
+def encode_tree(tree: object, capture: bool = False) -> EncodedTree:
+    """Raise `InvalidInput`, with its path, for whatever cannot be stored.
+
+    The sources are views of the caller's arrays, unless `capture` asks for copies.
+    """
+    encoder = _LeafEncoder(capture)
+    manifest, leaves = flatten_tree(tree, encoder.encode)
+    MANIFEST_BYTES.check(sum(map(len, leaves)), "the tree")
+    manifest.MergeFromString(b"".join(leaves))
+    return EncodedTree(manifest, encoder.sources)
+
+
+def flat_manifest(tensors: Mapping[str, Tensor]) -> Manifest:
+    """Return the manifest of a flat dict. Its leaves are in the order of its sorted keys."""
+    names = tuple(sorted(tensors))
+    TREE_NODES.check(len(names) + 1, "the list of tensors")
+    manifest = Manifest()
+    treedef = TreeDefWriter()
+    for name in names:
+        as_key(name)
+        treedef.add(LEAF)
+        manifest.leaves.add(tensor=tensors[name])
+    treedef.add(DICT, len(names), names)
+    treedef.write(manifest.treedef)
+    return manifest
+
+
+class _LeafEncoder:
+    """Makes each leaf a serialised manifest of that leaf alone, which merge when joined.
+
+    Most tensors of a tree are described alike, so that is far faster than a message for each.
+    """
+
+    def __init__(self, capture: bool) -> None:
+        self.sources: list[ByteSource] = []
+        self._capture = capture
+        self._descriptions: dict[object, bytes] = {}
+
+    def encode(self, value: object) -> bytes:
+        if type(value) is not np.ndarray or not value.size:
+            return self._any_leaf(value)
+        # The commonest leaf by far, so a repeat of its description skips the general route.
+        description = self._descriptions.get((value.dtype, value.shape))
+        if description is None:
+            description = self._descriptions[value.dtype, value.shape] = self._any_leaf(value)
+        else:
+            self.sources.append(_source(value, self._capture))
+        return description
+
+    def _any_leaf(self, value: object) -> bytes:
+        if isinstance(value, str | bytes):
+            MANIFEST_BYTES.check(len(value), "the value, which could be saved as a uint8 array,")
+        if isinstance(value, _LITERAL_TYPES) and not isinstance(value, np.number):
+            return _serialised(Leaf(literal=encode_literal(value)))
+        tensor = to_host(value)
+        if tensor is not None:
+            return self._tensor(tensor)
+        if isinstance(value, HostCallback):
+            return _serialised(Leaf(callback=value.to_proto()))
+        raise InvalidInput(
+            f"a value of type {type(value).__name__} cannot be stored; {_remedy(value)}"
+        )
+
+    def _tensor(self, tensor: HostTensor) -> bytes:
+        parts = [part for part in tensor.parts if part.cells.size]
+        boxes = [(part.start, part.cells.shape) for part in parts]
+        key = (tensor.dtype.name, tensor.shape, *tensor[3:], *boxes)
+        description = self._descriptions.get(key)
+        if description is None:
+            description = self._descriptions[key] = _serialised(_describe(tensor, boxes))
+        for part in parts:
+            self.sources.append(_source(part.cells, self._capture))
+        return description
+
+
+def _remedy(value: object) -> str:
+    if hasattr(value, "state_dict"):
+        return "save its state_dict() instead"
+    if callable(value):
+        return "wrap it in tensorloft.HostCallback to store it as code"
+    return "convert it to arrays, numbers, strings or bytes, or to a container of those"
+
+
+def _serialised(leaf: Leaf) -> bytes:
+    return Manifest(leaves=[leaf]).SerializeToString()
+
+
+def _describe(tensor: HostTensor, boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> Leaf:
+    tensor.dtype.checked_size_bytes(tensor.shape, "the tensor")
+    message = Tensor(
+        dtype=tensor.dtype.name,
+        shape=tensor.shape,
+        numpy_scalar=tensor.numpy_scalar,
+        weak_type=tensor.weak_type,
+        prng_impl=tensor.prng_impl,
+    )
+    for start, shape in boxes:
+        if shape == tensor.dtype.grid(tensor.shape):
+            message.pieces.add()
+        else:
+            message.pieces.add(start=start, shape=shape)
+    return Leaf(tensor=message)
+
+
+def _source(cells: npt.NDArray[Any], capture: bool) -> ByteSource:
+    if not capture and cells.flags.c_contiguous and cells.dtype.isnative:
+        return MemorySource(cells.ravel().view(np.uint8))
+    if capture or cells.nbytes <= _SLAB_BYTES:
+        return MemorySource(_copy(cells))
+    return _StridedSource(cells)
+
+
+def _copy(cells: npt.NDArray[Any]) -> Bytes:
+    native = cells.dtype if cells.dtype.isnative else cells.dtype.newbyteorder()
+    return cells.astype(native, order="C").ravel().view(np.uint8)
+
+
+@dataclass(frozen=True, slots=True)
+class _StridedSource:
+    """An array in another layout, put in order a slab at a time so that memory does not double."""
+
+    cells: npt.NDArray[Any]
+
+    @property
+    def size_bytes(self) -> int:
+        return self.cells.nbytes
+
+    def chunks(self) -> Iterator[memoryview]:
+        rows = _SLAB_BYTES // self.cells[0].nbytes
+        if rows:
+            for start in range(0, len(self.cells), rows):
+                yield _copy(self.cells[start : start + rows]).data
+        else:
+            for row in self.cells:
+                yield from _StridedSource(row).chunks()

@@ -1,0 +1,109 @@
+"""The pieces of a manifest's tensors: their boxes, their sizes, and whether they fit."""
+
+import math
+import secrets
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Final
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.blocks import DIGEST_BYTES
+from tensorloft._values.manifests.sources import Box
+from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.paths import with_path
+from tensorloft._values.tensors.dtypes import dtype_named
+from tensorloft.proto.v1.manifest_pb2 import Piece, Tensor
+
+_PRIME: Final = 2**127 - 1
+
+
+def whole(grid: tuple[int, ...]) -> Box:
+    return Box((0,) * len(grid), grid)
+
+
+def box_of(piece: Piece, grid: tuple[int, ...]) -> Box:
+    return Box(tuple(piece.start), tuple(piece.shape)) if piece.shape else whole(grid)
+
+
+def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[bytes, int], int]:
+    """Return the size of each distinct piece by its digest, and the size of all the tensors.
+
+    Raises `InvalidInput`, with the path, for a bad dtype, shape or piece. One rank's share of a
+    version is not `complete`: its pieces need not cover its tensors.
+    """
+    sizes: dict[bytes, int] = {}
+    total_bytes = 0
+    known: dict[tuple[object, ...], int] = {}
+    for number, leaf in enumerate(outline.manifest.leaves):
+        if not leaf.HasField("tensor"):
+            continue
+        tensor = leaf.tensor
+        try:
+            kind = (tensor.dtype, *tensor.shape[:])
+            if (size_bytes := known.get(kind)) is None:
+                dtype = dtype_named(tensor.dtype)
+                size_bytes = known[kind] = dtype.checked_size_bytes(tensor.shape, "the tensor")
+            total_bytes += size_bytes
+            for digest, piece_bytes in _piece_sizes(tensor, size_bytes, complete):
+                if len(digest) != DIGEST_BYTES:
+                    raise InvalidInput(f"a piece's digest is not {DIGEST_BYTES} bytes of BLAKE3")
+                if sizes.setdefault(digest, piece_bytes) != piece_bytes:
+                    raise InvalidInput("a piece has the digest of one with another size")
+        except InvalidInput as error:
+            raise with_path(error, outline.paths[number]) from None
+    return sizes, total_bytes
+
+
+def _piece_sizes(tensor: Tensor, size_bytes: int, complete: bool) -> list[tuple[bytes, int]]:
+    pieces = tensor.pieces[:]
+    if not size_bytes:
+        if pieces:
+            raise InvalidInput("a tensor with no values cannot have pieces")
+        return []
+    if len(pieces) == 1 and not (pieces[0].shape or pieces[0].start):
+        return [(pieces[0].digest, size_bytes)]
+    dtype = dtype_named(tensor.dtype)
+    grid = dtype.grid(tensor.shape)
+    boxes = [_checked_box(piece, grid) for piece in pieces]
+    if complete and not _tiles(boxes, grid):
+        covered = sum(math.prod(box.shape) for box in boxes)
+        raise InvalidInput(
+            f"the pieces overlap or leave a gap: {len(boxes):,} of them have {covered:,} cells, "
+            f"and the shape {grid} has {math.prod(grid):,}. If other processes hold shards of it, "
+            "save with `rank`, `world_size` and `save_id`"
+        )
+    return [
+        (piece.digest, math.prod(box.shape) * dtype.cell_bytes)
+        for piece, box in zip(pieces, boxes, strict=True)
+    ]
+
+
+def _checked_box(piece: Piece, grid: tuple[int, ...]) -> Box:
+    box = box_of(piece, grid)
+    if (
+        len(piece.start) != len(piece.shape)
+        or len(box.shape) != len(grid)
+        or not all(0 < n <= full - at for at, n, full in zip(*box, grid, strict=True))
+    ):
+        raise InvalidInput(
+            f"a piece of shape {tuple(piece.shape[:40])} at {tuple(piece.start[:40])} is empty or "
+            f"not inside the shape {grid}"
+        )
+    return box
+
+
+def _tiles(boxes: Sequence[Box], grid: tuple[int, ...]) -> bool:
+    """Say whether the boxes cover the grid exactly once, in linear time.
+
+    Each axis's cuts are moved to random places. Only an exact cover keeps the sum of the boxes'
+    volumes equal to the grid's however that is done; any other passes with a chance of 2**-122.
+    """
+    places: dict[tuple[int, int], int] = defaultdict(lambda: secrets.randbelow(_PRIME))
+
+    def volume(box: Box) -> int:
+        product = 1
+        for axis, (at, extent) in enumerate(zip(*box, strict=True)):
+            product = product * (places[axis, at + extent] - places[axis, at]) % _PRIME
+        return product
+
+    return sum(map(volume, boxes)) % _PRIME == volume(whole(grid))

@@ -1,0 +1,53 @@
+"""What passes between a tree and the transport: bytes to be saved, and tensors to be loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tensorloft._values.tensors.memory import Bytes
+from tensorloft.proto.v1 import manifest_pb2
+
+
+class ByteSource(Protocol):
+    """The bytes of one piece. They are read twice, to hash and to send, from any thread."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    def chunks(self) -> Iterator[memoryview]:
+        """Yield the bytes in order, as flat views of any length. A view may not be reused."""
+        ...
+
+
+@dataclass(frozen=True, slots=True)
+class MemorySource:
+    data: Bytes
+
+    @property
+    def size_bytes(self) -> int:
+        return self.data.size
+
+    def chunks(self) -> Iterator[memoryview]:
+        yield self.data.data
+
+
+@dataclass(frozen=True)
+class EncodedTree:
+    manifest: manifest_pb2.Manifest
+    """Whole but for its pieces' digests, which saving fills in."""
+    sources: list[ByteSource]
+    """One for each `Piece` of the manifest, in leaf order."""
+
+
+class Box(NamedTuple):
+    """Part of a tensor's grid."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class LeafSelection(NamedTuple):
+    """A tensor that a load asks for, or a box of it."""
+
+    leaf_number: int
+    box: Box | None = None

@@ -1,0 +1,1 @@
+"""A tree's containers, keys and paths, apart from its tensors."""

@@ -1,0 +1,144 @@
+"""Any library's array as NumPy views in host memory, ready to be stored."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.tensors.dlpack import host_cells, resolved
+from tensorloft._values.tensors.dlpack_abi import is_capsule
+from tensorloft._values.tensors.dtensors import is_distributed, is_first_replica, local_shard
+from tensorloft._values.tensors.dtypes import DType, dtype_named, dtype_of
+from tensorloft._values.tensors.frameworks import TORCH_FLOAT4, values_shape
+from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
+
+
+class Part(NamedTuple):
+    cells: npt.NDArray[Any]
+    """A box of the tensor's grid, in any layout and byte order."""
+    start: tuple[int, ...] = ()
+    """Its first corner, or empty if it is the whole."""
+
+
+class HostTensor(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+    """What this process has of it."""
+    numpy_scalar: bool = False
+    weak_type: bool = False
+    prng_impl: str = ""
+
+
+def framework_of(value: object) -> str | None:
+    """Return the framework whose array `value` is, importing none."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return "numpy"
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return "torch"
+    if jax is not None and isinstance(value, jax.Array):
+        return "jax"
+    return None
+
+
+def is_prng_key(value: Any) -> bool:
+    """Whether a JAX array, or a description of one, has typed keys."""
+    dtypes = sys.modules["jax"].dtypes
+    return not isinstance(value.dtype, np.dtype) and dtypes.issubdtype(value.dtype, dtypes.prng_key)
+
+
+def to_host(value: Any) -> HostTensor | None:
+    """Return None if `value` is no tensor. Only one that is on an accelerator is copied."""
+    match framework_of(value):
+        case "numpy":
+            return _from_numpy(value)
+        case "torch":
+            return _from_torch(sys.modules["torch"], value)
+        case "jax":
+            return _from_jax(sys.modules["jax"], value)
+    if isinstance(value, Shard):
+        return _from_shard(value)
+    if hasattr(value, "__dlpack__") or is_capsule(value):
+        dtype, shape, cells = host_cells(value)
+        return HostTensor(dtype, shape, (Part(cells),))
+    return None
+
+
+def _from_numpy(value: npt.NDArray[Any] | np.generic) -> HostTensor:
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise InvalidInput("a masked array would lose its mask; save `.data` and `.mask` instead")
+    array = np.asarray(value)
+    is_scalar = isinstance(value, np.generic)
+    return HostTensor(dtype_of(array.dtype), array.shape, (Part(array),), numpy_scalar=is_scalar)
+
+
+def _from_torch(torch: Any, tensor: Any) -> HostTensor:
+    if is_distributed(tensor):
+        local = _from_shard(local_shard(tensor))
+        return local if is_first_replica(tensor) else local._replace(parts=())
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise InvalidInput(
+            "a sparse, nested or quantised PyTorch tensor cannot be stored; save a dense one, or "
+            "the tensors that it is made of"
+        )
+    if tensor.is_meta:
+        raise InvalidInput("a tensor on the meta device has no values to save")
+    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_named("float4_e2m1fn_packed" if name == TORCH_FLOAT4 else name)
+    try:
+        if dtype.numpy.isbuiltin == 1:
+            cells = _torch_cells(torch, resolved(tensor))
+            return HostTensor(dtype, cells.shape, (Part(cells),))
+        carrier = getattr(torch, f"int{8 * dtype.cell_bytes}")
+        cells = _torch_cells(torch, resolved(tensor).view(carrier))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidInput(
+            f"the {type(tensor).__name__} cannot be read as a plain tensor: {error}"
+        ) from error
+    cells = cells.view(dtype.numpy) if dtype.kind == "plain" else np.atleast_1d(cells)
+    return HostTensor(dtype, values_shape(tensor), (Part(cells),))
+
+
+def _torch_cells(torch: Any, tensor: Any) -> npt.NDArray[Any]:
+    if type(tensor) is not torch.Tensor:
+        return np.asarray(tensor.numpy(force=True))  # This refuses a subclass with no memory.
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("its storage has been freed")
+    # Not `numpy()`, after which the caller's tensor could never be resized again.
+    return np.from_dlpack(tensor.cpu())
+
+
+def _from_jax(jax: Any, array: Any) -> HostTensor:
+    if isinstance(array, jax.core.Tracer):
+        raise InvalidInput("a traced JAX value has no data; save outside jit, grad and vmap")
+    if array.is_deleted():
+        raise InvalidInput("the JAX array was deleted or donated; save the one that replaced it")
+    if is_prng_key(array):
+        impl = jax.random.key_impl(array)
+        if not isinstance(impl, str):
+            raise InvalidInput("keys of a custom generator cannot be stored; save their key_data")
+        return _from_jax(jax, jax.random.key_data(array))._replace(prng_impl=impl)
+    if array.is_fully_addressable and array.is_fully_replicated:
+        parts: tuple[Part, ...] = (Part(np.asarray(array)),)
+    else:
+        owned = [shard for shard in array.addressable_shards if shard.replica_id == 0]
+        boxes = {box_of_slices(shard.index, array.shape)[0]: shard.data for shard in owned}
+        parts = tuple(Part(np.asarray(boxes[start]), start) for start in sorted(boxes))
+    return HostTensor(dtype_of(array.dtype), array.shape, parts, weak_type=array.weak_type)
+
+
+def _from_shard(shard: Shard) -> HostTensor:
+    local = None if isinstance(shard.array, Shard) else to_host(shard.array)
+    if local is None:
+        raise InvalidInput(f"a shard must hold an array, not a {type(shard.array).__name__}")
+    key_axes = local.shape[-1:] if local.prng_impl else ()
+    shape = (*shard.shape, *key_axes)
+    corner, _ = grid_box(local.dtype, (*shard.start, *[0] * len(key_axes)), local.shape, shape)
+    parts = tuple(
+        Part(part.cells, tuple(map(int.__add__, corner, part.start)) if part.start else corner)
+        for part in local.parts
+    )
+    return local._replace(shape=shape, parts=parts)

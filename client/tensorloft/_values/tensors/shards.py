@@ -1,0 +1,61 @@
+"""A process's part of a tensor that is spread over several."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.tensors.dtypes import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A leaf that says: `array` is the box at `start` of a tensor whose whole shape is `shape`.
+
+    In a saved tree it is that process's contribution. In `like=` it asks for that box alone.
+    """
+
+    array: Any
+    start: Sequence[int]
+    shape: Sequence[int]
+
+    def __post_init__(self) -> None:
+        for name in "start", "shape":
+            given = getattr(self, name)
+            try:
+                object.__setattr__(self, name, tuple(map(operator.index, given)))
+            except TypeError:
+                raise InvalidInput(
+                    f"a shard's {name} must be a sequence of integers, not {given!r}"
+                ) from None
+
+
+def grid_box(
+    dtype: DType, start: Sequence[int], extent: Sequence[int], shape: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the start and extent, in the stored grid, of a box of a tensor's values."""
+    if not len(start) == len(extent) == len(shape) or not all(
+        0 <= first <= first + size <= whole
+        for first, size, whole in zip(start, extent, shape, strict=True)
+    ):
+        raise InvalidInput(
+            f"a shard of shape {tuple(extent)} at {tuple(start)} does not lie within a tensor of "
+            f"shape {tuple(shape)}"
+        )
+    if dtype.kind != "plain" and (
+        not shape or any(box[-1] % dtype.block_values for box in (start, extent, shape))
+    ):
+        raise InvalidInput(
+            f"a shard of a {dtype.name} tensor must start and end on a multiple of "
+            f"{dtype.block_values} along the last axis"
+        )
+    return dtype.grid(start), dtype.grid(extent)
+
+
+def box_of_slices(
+    index: Sequence[slice], shape: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the start and extent of the index that a JAX sharding gives a device."""
+    spans = [range(whole)[part] for part, whole in zip(index, shape, strict=True)]
+    return tuple(span.start for span in spans), tuple(map(len, spans))

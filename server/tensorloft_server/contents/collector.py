@@ -1,0 +1,153 @@
+"""Collecting garbage, beside writers, readers and other collectors.
+
+A blob with no contents and no pin can never gain either, so it is safe to remove. A reader who
+still wanted it plans again, and an array that is mapped keeps its file alive.
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import StorageFull
+from tensorloft._values.tensors.memory import ALIGNMENT
+from tensorloft_server.contents import pieces
+from tensorloft_server.contents.leases import Leases
+from tensorloft_server.contents.packs import BLOB_FOLDER, BLOB_KEY, Packs
+from tensorloft_server.contents.pieces import Unreadable
+from tensorloft_server.contents.scanning import read_in_order
+from tensorloft_server.contents.tables import blobs, contents, leases, pins
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.schema import metadata, now_us
+
+log = logging.getLogger(__name__)
+
+_IS_UNPINNED: Final = ~sa.exists().where(pins.c.blob_id == blobs.c.id)
+
+
+@dataclass
+class Collected:
+    freed_bytes: int = 0
+    removed_blob_count: int = 0
+    rewritten_pack_count: int = 0
+    abandoned_upload_count: int = 0
+    paused: bool = False
+
+
+class Collector:
+    def __init__(self, runtime: Runtime, leases: Leases, packs: Packs) -> None:
+        self._catalog = runtime.catalog
+        self._blobs = runtime.blobs
+        self._stopping = runtime.stopping
+        self._leases = leases
+        self._packs = packs
+
+    def collect(self, *, strays: bool) -> Collected:
+        """Run once. With `strays`, also remove the blobs that the catalog has never heard of."""
+        done = Collected()
+        self._catalog.make_room()
+        self._expire(done)
+        self._forget_unused()
+        self._remove_empty(done)  # First, so that rewriting has room.
+        if not done.paused:
+            self._rewrite_sparse(done)
+        if strays and not done.paused:
+            self._remove_strays(done)
+        self._catalog.make_room()
+        return done
+
+    def _expire(self, done: Collected) -> None:
+        with self._leases.transaction(collecting=True) as connection:
+            expired = leases.delete().where(leases.c.expires_us < now_us())
+            done.abandoned_upload_count = connection.execute(expired).rowcount
+
+    def _forget_unused(self) -> None:
+        is_unused = _is_unused()
+        with self._catalog.read() as connection:  # The scan holds nobody up.
+            unused = connection.scalars(sa.select(contents.c.id).where(is_unused)).all()
+        for batch in batches(unused):
+            with self._leases.transaction(collecting=True) as connection:
+                connection.execute(contents.delete().where(contents.c.id.in_(batch), is_unused))
+
+    def _remove_empty(self, done: Collected) -> None:
+        is_empty = ~sa.exists().where(contents.c.blob_id == blobs.c.id)
+        with self._catalog.read() as connection:
+            # A backup that begins after this snapshot will not need these blobs.
+            backup = sa.select(leases.c.id).where(leases.c.workspace_id.is_(None)).limit(1)
+            done.paused = connection.scalar(backup) is not None
+            empty = connection.execute(sa.select(blobs).where(is_empty, _IS_UNPINNED)).all()
+        for batch in () if done.paused else batches(empty):
+            for blob in batch:
+                self._blobs.delete(blob.key)
+            with self._leases.transaction(collecting=True) as connection:
+                gone = blobs.delete().where(
+                    blobs.c.id.in_([blob.id for blob in batch]), _IS_UNPINNED
+                )
+                sizes = connection.scalars(gone.returning(blobs.c.size_bytes)).all()
+            done.removed_blob_count += len(sizes)
+            done.freed_bytes += sum(sizes)
+
+    def _rewrite_sparse(self, done: Collected) -> None:
+        live_bytes = sa.func.sum(contents.c.size_bytes + ALIGNMENT - 1)
+        query = (
+            sa.select(blobs)
+            .join(contents)
+            .where(_IS_UNPINNED)
+            .group_by(blobs.c.id)
+            .having(2 * live_bytes <= blobs.c.size_bytes)
+            .having(sa.func.max(sa.cast(contents.c.damaged, sa.Integer)) == 0)
+        )
+        with self._catalog.read() as connection:
+            sparse = connection.execute(query).all()
+        for blob in sparse:
+            if self._stopping.is_set():
+                return
+            try:
+                done.freed_bytes -= self._rewrite(blob.id, blob.workspace_id)
+                done.rewritten_pack_count += 1
+            except StorageFull:
+                log.warning("there is no room to rewrite a pack that is mostly dead")
+            except Unreadable as error:
+                pieces.mark(self._catalog, [error.content], damaged=True)
+            self._remove_empty(done)
+
+    def _rewrite(self, blob_id: int, workspace_id: int) -> int:
+        """Move a blob's contents to a new one, and return the size of that."""
+        with self._catalog.read() as connection:
+            live = pieces.in_blob(connection, blob_id)
+        size_bytes = sum(content.size_bytes for content in live)
+        with (
+            self._leases.held(workspace_id) as lease,
+            self._packs.writing(lease, size_bytes, replacing=blob_id) as pack,
+        ):
+            for content, chunks in read_in_order(self._blobs, live):
+                if pack.add(chunks, content.size_bytes)[0] != content.digest:
+                    raise Unreadable(content, pieces.CHANGED)
+        return pack.size_bytes
+
+    def _remove_strays(self, done: Collected) -> None:
+        """Remove what a writer finished after its lease had been collected."""
+        listed = [info for info in self._blobs.list(BLOB_FOLDER) if BLOB_KEY.fullmatch(info.key)]
+        with self._catalog.read() as connection:  # After the listing: a row precedes its file.
+            known = set(connection.scalars(sa.select(blobs.c.key)))
+        for info in listed:
+            if info.key not in known:
+                self._blobs.delete(info.key)
+                done.removed_blob_count += 1
+                done.freed_bytes += info.size_bytes
+
+
+def _is_unused() -> sa.ColumnElement[bool]:
+    """A content is in use while it is pinned, or a foreign key of any table points at it."""
+    references = (
+        key.parent
+        for table in metadata.tables.values()
+        for key in table.foreign_keys
+        if key.references(contents)
+    )
+    return sa.and_(
+        *(~sa.exists().where(column == contents.c.id) for column in references),
+        ~sa.exists().where(pins.c.blob_id == contents.c.blob_id),
+    )

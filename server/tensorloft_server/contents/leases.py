@@ -1,0 +1,106 @@
+"""Leases, which keep blobs from the collector while an upload or a backup needs them.
+
+A lease is good for as long as its row exists. Expiry only allows the collector to remove the row.
+"""
+
+import re
+import secrets
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import Conflict, TensorloftError
+from tensorloft_server.contents.tables import leases, pins
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
+from tensorloft_server.storage.schema import now_us
+
+_ID_BYTES: Final = 16
+
+
+@dataclass
+class Lease:
+    id: str
+    workspace_id: int | None
+    renewed_at: float = 0.0
+
+
+class Leases:
+    def __init__(self, runtime: Runtime) -> None:
+        self._catalog = runtime.catalog
+        self._idle_s = runtime.settings.upload_idle_s
+
+    @contextmanager
+    def transaction(self, *, collecting: bool = False) -> Iterator[sa.Connection]:
+        """Yield a write transaction. Writers share the store, and the collector has it alone."""
+        with self._catalog.write() as connection:
+            self._catalog.lock(connection, "contents", shared=not collecting)
+            yield connection
+
+    def begin(self, connection: sa.Connection, workspace_id: int | None) -> Lease:
+        lease = Lease(secrets.token_hex(_ID_BYTES), workspace_id, time.monotonic())
+        connection.execute(
+            leases.insert().values(
+                id=lease.id, workspace_id=workspace_id, expires_us=self._expiry(), sent_bytes=0
+            )
+        )
+        return lease
+
+    def renew(self, connection: sa.Connection, lease: Lease, sent_bytes: int = 0) -> None:
+        """Extend the lease and count `sent_bytes` to it, or raise `Conflict` if it is gone."""
+        update = leases.update().values(
+            expires_us=self._expiry(), sent_bytes=leases.c.sent_bytes + sent_bytes
+        )
+        if not connection.execute(update.where(_is(lease))).rowcount:
+            raise Conflict("the upload is unknown or has expired; begin it again")
+        lease.renewed_at = time.monotonic()
+
+    def keep_alive(self, lease: Lease) -> None:
+        """Renew the lease if it is due. Cheap enough to call for every chunk."""
+        if time.monotonic() - lease.renewed_at > self._idle_s / 4:
+            with self.transaction() as connection:
+                self.renew(connection, lease)
+
+    def is_due(self, connection: sa.Connection, lease: Lease) -> bool:
+        """Say whether the lease is gone, or has used a quarter of its time."""
+        expires_us = connection.scalar(sa.select(leases.c.expires_us).where(_is(lease)))
+        return expires_us is None or expires_us - now_us() < self._idle_s * 0.75e6
+
+    def pin(self, connection: sa.Connection, lease: Lease, blob_ids: Collection[int]) -> None:
+        if blob_ids:
+            connection.execute(
+                self._catalog.insert(pins).on_conflict_do_nothing(),
+                [{"lease_id": lease.id, "blob_id": blob_id} for blob_id in sorted(blob_ids)],
+            )
+
+    def end(self, connection: sa.Connection, lease: Lease) -> int:
+        """Remove the lease, if it is there, and return the bytes that were sent under it."""
+        gone = leases.delete().where(_is(lease)).returning(leases.c.sent_bytes)
+        return connection.scalar(gone) or 0
+
+    @contextmanager
+    def held(self, workspace_id: int | None) -> Iterator[Lease]:
+        """Hold a lease for the server's own work, however long that takes."""
+        with self.transaction() as connection:
+            lease = self.begin(connection, workspace_id)
+        renewing = Periodic("renewing a lease", self._idle_s / 4, lambda: self.keep_alive(lease))
+        renewing.start()
+        try:
+            yield lease
+        finally:
+            renewing.stop()
+            with suppress(TensorloftError), self.transaction() as connection:
+                self.end(connection, lease)  # Failing that, it expires.
+
+    def _expiry(self) -> int:
+        return now_us() + int(self._idle_s * 1e6)
+
+
+def _is(lease: Lease) -> sa.ColumnElement[bool]:
+    if not re.fullmatch(f"[0-9a-f]{{{2 * _ID_BYTES}}}", lease.id):
+        return sa.false()  # It is a caller's text, which PostgreSQL may refuse to compare.
+    return sa.and_(leases.c.id == lease.id, leases.c.workspace_id == lease.workspace_id)

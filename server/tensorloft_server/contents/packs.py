@@ -1,0 +1,149 @@
+"""Writing pieces into a blob, one after another.
+
+The order is what makes a save durable: the blob's row, then its bytes and their fsync, and only
+then the rows of its contents. A crash leaves garbage that the collector knows, and nothing worse.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import StorageFull
+from tensorloft._core.limits import KIB
+from tensorloft._core.units import human_bytes
+from tensorloft._values.blocks import PieceHasher, View, block_bytes_for
+from tensorloft._values.tensors.memory import aligned
+from tensorloft_server.contents.leases import Lease, Leases
+from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage.blobs import BlobWriter
+from tensorloft_server.storage.catalog import insert_many
+
+BLOB_FOLDER: Final = "packs"
+BLOB_KEY: Final = re.compile(f"{BLOB_FOLDER}/[0-9a-f]/[0-9a-f]{{32}}")
+_BUFFER_BYTES: Final = 128 * KIB
+_MANY_ROWS: Final = 200
+
+
+class Pack:
+    """A blob that is being written."""
+
+    def __init__(self, writer: BlobWriter, leases: Leases, lease: Lease) -> None:
+        self.size_bytes = 0
+        self.rows: dict[bytes, dict[str, Any]] = {}
+        self._writer = writer
+        self._leases = leases
+        self._lease = lease
+        self._buffer = bytearray()
+
+    def add(self, chunks: Iterable[View], expected_bytes: int = 0) -> tuple[bytes, int]:
+        """Append a piece, and return its digest and size."""
+        offset = aligned(self.size_bytes)
+        self._buffer += bytes(offset - self.size_bytes)
+        block_bytes = block_bytes_for(expected_bytes)
+        hasher = PieceHasher(block_bytes)
+        for chunk in chunks:
+            hasher.update(chunk)
+            self._write(chunk)
+        self.size_bytes = offset + hasher.size_bytes
+        digest = hasher.digest()
+        if hasher.size_bytes:
+            self.rows[digest] = {
+                "digest": digest,
+                "size_bytes": hasher.size_bytes,
+                "blob_offset": offset,
+                "block_bytes": block_bytes,
+                "checksums": hasher.checksums(),
+            }
+        return digest, hasher.size_bytes
+
+    def flush(self) -> None:
+        if self._buffer:
+            self._writer.write(bytes(self._buffer))
+            self._buffer.clear()
+
+    def _write(self, chunk: View) -> None:
+        self._leases.keep_alive(self._lease)
+        if len(self._buffer) + len(chunk) > _BUFFER_BYTES:
+            self.flush()
+        if len(chunk) > _BUFFER_BYTES:
+            self._writer.write(chunk)
+        else:
+            self._buffer += chunk
+
+
+class Packs:
+    def __init__(self, runtime: Runtime, leases: Leases) -> None:
+        self._catalog = runtime.catalog
+        self._blobs = runtime.blobs
+        self._reserve_bytes = runtime.settings.reserve_mb * 1_000_000
+        self._leases = leases
+
+    @contextmanager
+    def writing(
+        self, lease: Lease, expected_bytes: int, replacing: int | None = None
+    ) -> Iterator[Pack]:
+        """Yield a new pack. When the block ends, its pieces are durable and held by `lease`.
+
+        A piece that the workspace has already stays where it is, unless that copy is damaged or
+        is in the blob `replacing`.
+        """
+        self._check_room(expected_bytes)
+        name = secrets.token_hex(16)
+        key = f"{BLOB_FOLDER}/{name[0]}/{name}"
+        with self._leases.transaction() as connection:
+            self._leases.renew(connection, lease)
+            row = blobs.insert().values(workspace_id=lease.workspace_id, key=key, size_bytes=0)
+            blob_id = connection.execute(row.returning(blobs.c.id)).scalar_one()
+            self._leases.pin(connection, lease, [blob_id])
+        with self._blobs.create(key, expected_bytes) as writer:
+            pack = Pack(writer, self._leases, lease)
+            yield pack
+            pack.flush()
+        self._record(lease, pack, blob_id, replacing)
+
+    def _record(self, lease: Lease, pack: Pack, blob_id: int, replacing: int | None) -> None:
+        assert lease.workspace_id is not None
+        insert = self._catalog.insert(contents).values(
+            workspace_id=lease.workspace_id, blob_id=blob_id, damaged=False
+        )
+        moved = "size_bytes", "blob_id", "blob_offset", "block_bytes", "checksums", "damaged"
+        upsert = insert.on_conflict_do_update(
+            index_elements=["workspace_id", "digest"],
+            set_={name: insert.excluded[name] for name in moved},
+            where=sa.or_(contents.c.damaged, contents.c.blob_id == replacing),
+        )
+        digests = sorted(pack.rows)  # One order of locking, so that two uploads cannot deadlock.
+        with self._leases.transaction() as connection:
+            sent_bytes = sum(row["size_bytes"] for row in pack.rows.values())
+            self._leases.renew(connection, lease, sent_bytes)
+            connection.execute(
+                blobs.update().where(blobs.c.id == blob_id).values(size_bytes=pack.size_bytes)
+            )
+            if not digests:
+                return
+            rows = [pack.rows[digest] for digest in digests]
+            if len(rows) < _MANY_ROWS:  # Its statement is cached.
+                connection.execute(upsert, rows)
+            else:
+                insert_many(connection, upsert, rows)
+            here = sa.select(sa.func.count()).where(contents.c.blob_id == blob_id)
+            if connection.scalar(here) != len(digests):  # Another upload got there first.
+                query = sa.select(contents.c.blob_id).distinct()
+                holders = select_by_digest(connection, query, lease.workspace_id, digests)
+                self._leases.pin(connection, lease, {row.blob_id for row in holders})
+
+    def _check_room(self, size_bytes: int) -> None:
+        free_bytes = self._blobs.free_bytes()
+        if free_bytes is not None and free_bytes - size_bytes < self._reserve_bytes:
+            raise StorageFull(
+                f"the server's disk has {human_bytes(free_bytes)} free, too little for "
+                f"{human_bytes(size_bytes)} more and a reserve of "
+                f"{human_bytes(self._reserve_bytes)}; delete versions and run `tensorloft gc`, or "
+                "add space"
+            )

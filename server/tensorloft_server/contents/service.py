@@ -1,0 +1,15 @@
+"""The byte store's parts, which the domains that keep bytes share."""
+
+from tensorloft_server.contents.collector import Collector
+from tensorloft_server.contents.leases import Leases
+from tensorloft_server.contents.packs import Packs
+from tensorloft_server.runtime.context import Runtime
+
+
+class Contents:
+    """The byte store of one server. It checks no access: the domains above it do."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.leases = Leases(runtime)
+        self.packs = Packs(runtime, self.leases)
+        self.collector = Collector(runtime, self.leases, self.packs)

@@ -1,0 +1,1 @@
+"""What every domain and listener is given: settings, endpoints, signing, TLS and metrics."""

@@ -1,0 +1,129 @@
+"""What `serve` does through the public client once it is up: its PATHs and the demo."""
+
+import logging
+import os
+import shlex
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import tensorloft
+from tensorloft._core.discovery import default_data_folder
+from tensorloft._core.errors import InvalidInput, TensorloftError
+from tensorloft._core.progress import byte_progress
+from tensorloft._core.settings import Settings
+from tensorloft._core.settings.paths import ServedPath
+from tensorloft._core.text import printable
+from tensorloft._core.units import human_bytes
+from tensorloft_server.serve import demo as demonstration
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def welcome(
+    connection: Mapping[str, str], settings: Settings, paths: Sequence[ServedPath], demo: bool
+) -> Iterator[Callable[[], None]]:
+    """Import and follow the paths, and yield what prints their links. Safe to do at every start."""
+    with ExitStack() as stack:
+        loft = stack.enter_context(
+            tensorloft.connect(
+                connection["address"],
+                connection["token"],
+                workspace=1,
+                ca_file=connection.get("ca_file"),
+                tls_name=connection.get("tls_name"),
+            )
+        )
+        boards: dict[str, str] = {}
+        trees = []
+        for each in paths:
+            if each.tree is not None:
+                trees += _import(loft, each.path, each.tree, required=each.experiment is None)
+            if each.experiment is not None:
+                experiment_id = stack.enter_context(_following(loft, each.path, each.experiment))
+                boards[each.experiment] = _board_on(loft, experiment_id)
+        if demo:
+            boards[demonstration.EXPERIMENT] = _board_on(loft, demonstration.run(loft))
+
+        def greet() -> None:
+            lines = [
+                f"Board on {name}:\n  {loft.boards.url(board)}" for name, board in boards.items()
+            ]
+            lines += [f"Stored {tree.ref} ({human_bytes(tree.size_bytes)})" for tree in trees]
+            commands = [["show", tree.name] for tree in trees[:1]]
+            commands += demonstration.commands_to_try() if demo else []
+            if commands:
+                lines.append("\nTry, in another terminal:")
+                lines += [f"  {_command(settings)} {shlex.join(each)}" for each in commands]
+            for board in list(boards.values())[-1:]:
+                again = f"tensorloft board open {board[:8]}"
+                lines.append(f"\nA link logs in one browser; `{again}` makes another.")
+            if lines:
+                print(printable("\n".join(["", *lines, ""]), keep_lines=True), flush=True)
+
+        yield greet
+
+
+def _import(
+    loft: tensorloft.Loft, path: Path, name: str, *, required: bool
+) -> list[tensorloft.Version]:
+    log.info("importing %s", path)
+    try:
+        return [loft._import_once(path, name)]
+    except InvalidInput as error:
+        if required:
+            raise
+        log.warning("the weights beside the logs were not imported: %s", error)
+        return []
+
+
+@contextmanager
+def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
+    """Send what the folder has, yield its experiment's id, and go on sending until the end."""
+    log.info("reading %s", path)
+    stop = threading.Event()
+    told: set[str] = set()
+
+    def notice(text: str) -> None:
+        if text not in told:
+            told.add(text)
+            log.warning("%s", text)
+
+    def follow() -> None:
+        try:
+            loft.sync(path, name, follow=True, stop=stop, notice=notice)
+        except TensorloftError as error:
+            log.error("%s is no longer followed: %s", path, error)
+
+    with byte_progress(f"Reading {name}") as progress:
+        experiment = loft.sync(path, name, notice=notice, progress=progress)
+    thread = threading.Thread(target=follow, name="following a folder", daemon=True)
+    thread.start()
+    try:
+        yield experiment.id
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _board_on(loft: tensorloft.Loft, experiment_id: int) -> str:
+    """Return the id of the board that an earlier start opened, or of a new one."""
+    for board in loft.boards.list(experiment_ids=[experiment_id], states=["live"]):
+        shows = list(board.experiment_ids), list(board.trial_ids)
+        if shows == ([experiment_id], []) and board.resource_pool == "shared":
+            return loft.boards.wait(board.id).id
+    return loft.boards.launch([experiment_id]).id
+
+
+def _command(settings: Settings) -> str:
+    """Return how another terminal reaches this server's command and data folder."""
+    script = Path(sys.executable).with_name("tensorloft")
+    program = shlex.quote(
+        os.path.relpath(script) if script.is_relative_to(Path.cwd()) else "tensorloft"
+    )
+    if "TENSORLOFT_DATA" in os.environ or settings.data != default_data_folder():
+        return f"TENSORLOFT_DATA={shlex.quote(str(settings.data.absolute()))} {program}"
+    return program
