@@ -13,7 +13,7 @@ from tensorloft import Batch, InvalidInput, NotFound, ProgramError, programs
 from tensorloft.proto.v1 import programs_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft.proto.v1.programs_pb2_grpc import ProgramServiceStub
-from tests.server.programs import test_compiler
+from tests.client.programs import test_compiler
 from tests.server.programs.oracle import assert_same, in_python
 
 
