@@ -24,7 +24,7 @@ class AccessHandlers:
     def GetServerVersion(
         self, request: pb.GetServerVersionRequest, context: grpc.ServicerContext
     ) -> pb.GetServerVersionResponse:
-        return pb.GetServerVersionResponse(version=VERSION)
+        return pb.GetServerVersionResponse(version=VERSION, store_id=self._access.store_id)
 
     def Login(self, request: pb.LoginRequest, context: grpc.ServicerContext) -> pb.LoginResponse:
         login = self._access.login(request.username, request.password, "tensorloft login")

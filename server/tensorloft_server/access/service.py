@@ -70,6 +70,7 @@ class Access:
         self._runtime = runtime
         self._catalog = runtime.catalog
         self._passwords = Passwords(self._catalog)
+        self.store_id = runtime.store.id
         self.login_lifetime_s = runtime.settings.login_days * 86_400
         self.users = Users(self._catalog, self._passwords)
         self.tokens = Tokens(self._catalog)

@@ -208,13 +208,17 @@ class GetServerVersionResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     VERSION_FIELD_NUMBER: builtins.int
+    STORE_ID_FIELD_NUMBER: builtins.int
     version: builtins.str
+    store_id: builtins.str
+    """The same for every replica of a store, and after a move or a restore. It is no secret."""
     def __init__(
         self,
         *,
         version: builtins.str = ...,
+        store_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["store_id", b"store_id", "version", b"version"]) -> None: ...
 
 global___GetServerVersionResponse = GetServerVersionResponse
 
