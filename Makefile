@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help install run test lint format stubs pins bench soak fuzz peers programs floor release
+.PHONY: help install run test lint format stubs reference pins bench soak fuzz peers programs floor release
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
@@ -52,6 +52,7 @@ lint: install $(VENV)/.test $(VENV)/.lint $(CODEGEN)/.ready ## Run the static ch
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 	$(CODEGEN)/bin/python scripts/generate_stubs.py --check
+	"$(BIN)/python" scripts/generate_reference.py --check
 	env buf lint
 	env buf breaking --against $(RELEASED_PROTOS)
 
@@ -61,6 +62,9 @@ format: $(VENV)/.lint ## Format the code and sort its imports.
 
 stubs: $(CODEGEN)/.ready ## Generate tensorloft.proto from proto/.
 	$(CODEGEN)/bin/python scripts/generate_stubs.py
+
+reference: install ## Generate the reference in docs/ from the docstrings.
+	"$(BIN)/python" scripts/generate_reference.py
 
 release: install $(VENV)/.test ## Record the interface and a store, which later releases must keep.
 	env buf breaking --against $(RELEASED_PROTOS)
