@@ -11,7 +11,7 @@ from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 
 
-def join(parts: Iterable[Manifest]) -> Manifest:
+def join(parts: Iterable[Manifest], *, first_rank_wins: bool = False) -> Manifest:
     """Return one manifest with every rank's pieces. A box that several ranks hold counts once."""
     joined = Manifest()
     digests: dict[tuple[int, Box], bytes] = {}
