@@ -26,15 +26,15 @@ from tensorloft.proto.v1 import manifest_pb2 as tensorloft_dot_proto_dot_v1_dot_
 from tensorloft.proto.v1 import trees_pb2 as tensorloft_dot_proto_dot_v1_dot_trees__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tensorloft/proto/v1/programs.proto\x12\rtensorloft.v1\x1a\"tensorloft/proto/v1/manifest.proto\x1a\x1ftensorloft/proto/v1/trees.proto\"D\n\x0fGetStatsRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12$\n\x04path\x18\x02 \x03(\x0b\x32\x16.tensorloft.v1.PathKey\"?\n\x10GetStatsResponse\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.tensorloft.v1.TensorStats\"\xba\x01\n\x0bTensorStats\x12$\n\x04path\x18\x01 \x03(\x0b\x32\x16.tensorloft.v1.PathKey\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0b\n\x03min\x18\x04 \x01(\x01\x12\x0b\n\x03max\x18\x05 \x01(\x01\x12\x0c\n\x04mean\x18\x06 \x01(\x01\x12\x0b\n\x03std\x18\x07 \x01(\x01\x12\x0c\n\x04norm\x18\x08 \x01(\x01\x12\x11\n\tnan_count\x18\t \x01(\x04\x12\x11\n\tinf_count\x18\n \x01(\x04\"+\n\x0b\x44iffRequest\x12\r\n\x05ref_a\x18\x01 \x01(\t\x12\r\n\x05ref_b\x18\x02 \x01(\t\"7\n\x0c\x44iffResponse\x12\'\n\x06leaves\x18\x01 \x03(\x0b\x32\x17.tensorloft.v1.LeafDiff\"\xa5\x01\n\x08LeafDiff\x12$\n\x04path\x18\x01 \x03(\x0b\x32\x16.tensorloft.v1.PathKey\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.tensorloft.v1.DiffStatus\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\t\x12)\n\x08\x64istance\x18\x05 \x01(\x0b\x32\x17.tensorloft.v1.Distance\"\x82\x01\n\x08\x44istance\x12\x0f\n\x07max_abs\x18\x01 \x01(\x01\x12\x10\n\x08mean_abs\x18\x02 \x01(\x01\x12\x0c\n\x04norm\x18\x03 \x01(\x01\x12\x15\n\rrelative_norm\x18\x04 \x01(\x01\x12\x15\n\rchanged_count\x18\x05 \x01(\x04\x12\x17\n\x0fnonfinite_count\x18\x06 \x01(\x04\"(\n\x14GetLastFiniteRequest\x12\x10\n\x08trial_id\x18\x01 \x01(\x05\"@\n\x15GetLastFiniteResponse\x12\'\n\x07version\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.Version\",\n\x18GetFirstNonfiniteRequest\x12\x10\n\x08trial_id\x18\x01 \x01(\x05\"D\n\x19GetFirstNonfiniteResponse\x12\'\n\x07version\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.Version\"\xa2\x01\n\x11RunProgramRequest\x12\'\n\x07program\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.Program\x12+\n\x06inputs\x18\x02 \x03(\x0b\x32\x1b.tensorloft.v1.ProgramInput\x12\x12\n\nmap_leaves\x18\x03 \x01(\x08\x12\x0f\n\x07save_as\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"\x82\x01\n\x0cProgramInput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.ProgramValueH\x00\x12-\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x42\x07\n\x05given\"r\n\x12RunProgramResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12\x30\n\x07outcome\x18\x03 \x01(\x0b\x32\x1d.tensorloft.v1.ProgramOutcomeH\x00\x42\x06\n\x04part\"c\n\x0eProgramOutcome\x12\x14\n\x0ctensors_read\x18\x01 \x01(\x04\x12\x12\n\nbytes_read\x18\x02 \x01(\x04\x12\'\n\x07version\x18\x03 \x01(\x0b\x32\x16.tensorloft.v1.Version\"<\n\x07Program\x12\x31\n\tfunctions\x18\x01 \x03(\x0b\x32\x1e.tensorloft.v1.ProgramFunction\"h\n\x0fProgramFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07vars_in\x18\x02 \x03(\t\x12\x10\n\x08vars_out\x18\x03 \x03(\t\x12$\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x14.tensorloft.v1.Block\"\xc0\x01\n\x05\x42lock\x12\x30\n\x0cinstructions\x18\x01 \x03(\x0b\x32\x1a.tensorloft.v1.Instruction\x12)\n\x06\x62ranch\x18\x02 \x01(\x0b\x32\x17.tensorloft.v1.BranchOpH\x00\x12%\n\x04goto\x18\x03 \x01(\x0b\x32\x15.tensorloft.v1.GotoOpH\x00\x12%\n\x04halt\x18\x04 \x01(\x0b\x32\x15.tensorloft.v1.HaltOpH\x00\x42\x0c\n\nterminator\"\x8e\x01\n\x0bInstruction\x12%\n\x04prim\x18\x01 \x01(\x0b\x32\x15.tensorloft.v1.PrimOpH\x00\x12-\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x1d.tensorloft.v1.FunctionCallOpH\x00\x12#\n\x03pop\x18\x03 \x01(\x0b\x32\x14.tensorloft.v1.PopOpH\x00\x42\x04\n\x02op\"\x89\x01\n\x06PrimOp\x12\x0f\n\x07vars_in\x18\x01 \x03(\t\x12\x10\n\x08vars_out\x18\x02 \x03(\t\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x10\n\x08keywords\x18\x04 \x03(\t\x12*\n\x05value\x18\x05 \x01(\x0b\x32\x1b.tensorloft.v1.ProgramValue\x12\x0c\n\x04line\x18\x06 \x01(\r\"E\n\x0e\x46unctionCallOp\x12\x10\n\x08\x66unction\x18\x01 \x01(\r\x12\x0f\n\x07vars_in\x18\x02 \x03(\t\x12\x10\n\x08vars_out\x18\x03 \x03(\t\"\x15\n\x05PopOp\x12\x0c\n\x04vars\x18\x01 \x03(\t\"E\n\x08\x42ranchOp\x12\x10\n\x08\x63ond_var\x18\x01 \x01(\t\x12\x12\n\ntrue_block\x18\x02 \x01(\r\x12\x13\n\x0b\x66\x61lse_block\x18\x03 \x01(\r\"\x17\n\x06GotoOp\x12\r\n\x05\x62lock\x18\x01 \x01(\r\"\x08\n\x06HaltOp\"\xae\x02\n\x0cProgramValue\x12)\n\x07literal\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.LiteralH\x00\x12\r\n\x03ref\x18\x02 \x01(\tH\x00\x12+\n\x05\x61rray\x18\x03 \x01(\x0b\x32\x1a.tensorloft.v1.InlineArrayH\x00\x12\x0f\n\x05\x64type\x18\x04 \x01(\tH\x00\x12\x12\n\x08\x65llipsis\x18\x05 \x01(\x08H\x00\x12,\n\x04list\x18\x06 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x12-\n\x05tuple\x18\x07 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x12,\n\x04\x64ict\x18\x08 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x42\x07\n\x05value\";\n\rProgramValues\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.tensorloft.v1.ProgramValue\"O\n\x0bInlineArray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x14\n\x0cnumpy_scalar\x18\x04 \x01(\x08*r\n\nDiffStatus\x12\x1b\n\x17\x44IFF_STATUS_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44IFF_STATUS_ADDED\x10\x01\x12\x17\n\x13\x44IFF_STATUS_REMOVED\x10\x02\x12\x17\n\x13\x44IFF_STATUS_CHANGED\x10\x03\x32\xbb\x03\n\x0eProgramService\x12M\n\x08GetStats\x12\x1e.tensorloft.v1.GetStatsRequest\x1a\x1f.tensorloft.v1.GetStatsResponse0\x01\x12\x41\n\x04\x44iff\x12\x1a.tensorloft.v1.DiffRequest\x1a\x1b.tensorloft.v1.DiffResponse0\x01\x12Z\n\rGetLastFinite\x12#.tensorloft.v1.GetLastFiniteRequest\x1a$.tensorloft.v1.GetLastFiniteResponse\x12\x66\n\x11GetFirstNonfinite\x12\'.tensorloft.v1.GetFirstNonfiniteRequest\x1a(.tensorloft.v1.GetFirstNonfiniteResponse\x12S\n\nRunProgram\x12 .tensorloft.v1.RunProgramRequest\x1a!.tensorloft.v1.RunProgramResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tensorloft/proto/v1/programs.proto\x12\rtensorloft.v1\x1a\"tensorloft/proto/v1/manifest.proto\x1a\x1ftensorloft/proto/v1/trees.proto\"D\n\x0fGetStatsRequest\x12\x0b\n\x03ref\x18\x01 \x01(\t\x12$\n\x04path\x18\x02 \x03(\x0b\x32\x16.tensorloft.v1.PathKey\"?\n\x10GetStatsResponse\x12+\n\x07tensors\x18\x01 \x03(\x0b\x32\x1a.tensorloft.v1.TensorStats\"\xba\x01\n\x0bTensorStats\x12$\n\x04path\x18\x01 \x03(\x0b\x32\x16.tensorloft.v1.PathKey\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0b\n\x03min\x18\x04 \x01(\x01\x12\x0b\n\x03max\x18\x05 \x01(\x01\x12\x0c\n\x04mean\x18\x06 \x01(\x01\x12\x0b\n\x03std\x18\x07 \x01(\x01\x12\x0c\n\x04norm\x18\x08 \x01(\x01\x12\x11\n\tnan_count\x18\t \x01(\x04\x12\x11\n\tinf_count\x18\n \x01(\x04\"+\n\x0b\x44iffRequest\x12\r\n\x05ref_a\x18\x01 \x01(\t\x12\r\n\x05ref_b\x18\x02 \x01(\t\"7\n\x0c\x44iffResponse\x12\'\n\x06leaves\x18\x01 \x03(\x0b\x32\x17.tensorloft.v1.LeafDiff\"\xa5\x01\n\x08LeafDiff\x12$\n\x04path\x18\x01 \x03(\x0b\x32\x16.tensorloft.v1.PathKey\x12)\n\x06status\x18\x02 \x01(\x0e\x32\x19.tensorloft.v1.DiffStatus\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\t\x12)\n\x08\x64istance\x18\x05 \x01(\x0b\x32\x17.tensorloft.v1.Distance\"\x82\x01\n\x08\x44istance\x12\x0f\n\x07max_abs\x18\x01 \x01(\x01\x12\x10\n\x08mean_abs\x18\x02 \x01(\x01\x12\x0c\n\x04norm\x18\x03 \x01(\x01\x12\x15\n\rrelative_norm\x18\x04 \x01(\x01\x12\x15\n\rchanged_count\x18\x05 \x01(\x04\x12\x17\n\x0fnonfinite_count\x18\x06 \x01(\x04\"=\n\x14GetLastFiniteRequest\x12\x10\n\x08trial_id\x18\x01 \x01(\x05\x12\x13\n\x0b\x61ttempt_key\x18\x02 \x01(\t\"@\n\x15GetLastFiniteResponse\x12\'\n\x07version\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.Version\"A\n\x18GetFirstNonfiniteRequest\x12\x10\n\x08trial_id\x18\x01 \x01(\x05\x12\x13\n\x0b\x61ttempt_key\x18\x02 \x01(\t\"D\n\x19GetFirstNonfiniteResponse\x12\'\n\x07version\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.Version\"\xa2\x01\n\x11RunProgramRequest\x12\'\n\x07program\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.Program\x12+\n\x06inputs\x18\x02 \x03(\x0b\x32\x1b.tensorloft.v1.ProgramInput\x12\x12\n\nmap_leaves\x18\x03 \x01(\x08\x12\x0f\n\x07save_as\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"\x82\x01\n\x0cProgramInput\x12\x0c\n\x04name\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.ProgramValueH\x00\x12-\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x42\x07\n\x05given\"r\n\x12RunProgramResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12\x30\n\x07outcome\x18\x03 \x01(\x0b\x32\x1d.tensorloft.v1.ProgramOutcomeH\x00\x42\x06\n\x04part\"c\n\x0eProgramOutcome\x12\x14\n\x0ctensors_read\x18\x01 \x01(\x04\x12\x12\n\nbytes_read\x18\x02 \x01(\x04\x12\'\n\x07version\x18\x03 \x01(\x0b\x32\x16.tensorloft.v1.Version\"<\n\x07Program\x12\x31\n\tfunctions\x18\x01 \x03(\x0b\x32\x1e.tensorloft.v1.ProgramFunction\"h\n\x0fProgramFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07vars_in\x18\x02 \x03(\t\x12\x10\n\x08vars_out\x18\x03 \x03(\t\x12$\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x14.tensorloft.v1.Block\"\xc0\x01\n\x05\x42lock\x12\x30\n\x0cinstructions\x18\x01 \x03(\x0b\x32\x1a.tensorloft.v1.Instruction\x12)\n\x06\x62ranch\x18\x02 \x01(\x0b\x32\x17.tensorloft.v1.BranchOpH\x00\x12%\n\x04goto\x18\x03 \x01(\x0b\x32\x15.tensorloft.v1.GotoOpH\x00\x12%\n\x04halt\x18\x04 \x01(\x0b\x32\x15.tensorloft.v1.HaltOpH\x00\x42\x0c\n\nterminator\"\x8e\x01\n\x0bInstruction\x12%\n\x04prim\x18\x01 \x01(\x0b\x32\x15.tensorloft.v1.PrimOpH\x00\x12-\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x1d.tensorloft.v1.FunctionCallOpH\x00\x12#\n\x03pop\x18\x03 \x01(\x0b\x32\x14.tensorloft.v1.PopOpH\x00\x42\x04\n\x02op\"\x89\x01\n\x06PrimOp\x12\x0f\n\x07vars_in\x18\x01 \x03(\t\x12\x10\n\x08vars_out\x18\x02 \x03(\t\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x10\n\x08keywords\x18\x04 \x03(\t\x12*\n\x05value\x18\x05 \x01(\x0b\x32\x1b.tensorloft.v1.ProgramValue\x12\x0c\n\x04line\x18\x06 \x01(\r\"E\n\x0e\x46unctionCallOp\x12\x10\n\x08\x66unction\x18\x01 \x01(\r\x12\x0f\n\x07vars_in\x18\x02 \x03(\t\x12\x10\n\x08vars_out\x18\x03 \x03(\t\"\x15\n\x05PopOp\x12\x0c\n\x04vars\x18\x01 \x03(\t\"E\n\x08\x42ranchOp\x12\x10\n\x08\x63ond_var\x18\x01 \x01(\t\x12\x12\n\ntrue_block\x18\x02 \x01(\r\x12\x13\n\x0b\x66\x61lse_block\x18\x03 \x01(\r\"\x17\n\x06GotoOp\x12\r\n\x05\x62lock\x18\x01 \x01(\r\"\x08\n\x06HaltOp\"\xae\x02\n\x0cProgramValue\x12)\n\x07literal\x18\x01 \x01(\x0b\x32\x16.tensorloft.v1.LiteralH\x00\x12\r\n\x03ref\x18\x02 \x01(\tH\x00\x12+\n\x05\x61rray\x18\x03 \x01(\x0b\x32\x1a.tensorloft.v1.InlineArrayH\x00\x12\x0f\n\x05\x64type\x18\x04 \x01(\tH\x00\x12\x12\n\x08\x65llipsis\x18\x05 \x01(\x08H\x00\x12,\n\x04list\x18\x06 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x12-\n\x05tuple\x18\x07 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x12,\n\x04\x64ict\x18\x08 \x01(\x0b\x32\x1c.tensorloft.v1.ProgramValuesH\x00\x42\x07\n\x05value\";\n\rProgramValues\x12*\n\x05items\x18\x01 \x03(\x0b\x32\x1b.tensorloft.v1.ProgramValue\"O\n\x0bInlineArray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x14\n\x0cnumpy_scalar\x18\x04 \x01(\x08*r\n\nDiffStatus\x12\x1b\n\x17\x44IFF_STATUS_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44IFF_STATUS_ADDED\x10\x01\x12\x17\n\x13\x44IFF_STATUS_REMOVED\x10\x02\x12\x17\n\x13\x44IFF_STATUS_CHANGED\x10\x03\x32\xbb\x03\n\x0eProgramService\x12M\n\x08GetStats\x12\x1e.tensorloft.v1.GetStatsRequest\x1a\x1f.tensorloft.v1.GetStatsResponse0\x01\x12\x41\n\x04\x44iff\x12\x1a.tensorloft.v1.DiffRequest\x1a\x1b.tensorloft.v1.DiffResponse0\x01\x12Z\n\rGetLastFinite\x12#.tensorloft.v1.GetLastFiniteRequest\x1a$.tensorloft.v1.GetLastFiniteResponse\x12\x66\n\x11GetFirstNonfinite\x12\'.tensorloft.v1.GetFirstNonfiniteRequest\x1a(.tensorloft.v1.GetFirstNonfiniteResponse\x12S\n\nRunProgram\x12 .tensorloft.v1.RunProgramRequest\x1a!.tensorloft.v1.RunProgramResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorloft.proto.v1.programs_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DIFFSTATUS']._serialized_start=2883
-  _globals['_DIFFSTATUS']._serialized_end=2997
+  _globals['_DIFFSTATUS']._serialized_start=2925
+  _globals['_DIFFSTATUS']._serialized_end=3039
   _globals['_GETSTATSREQUEST']._serialized_start=122
   _globals['_GETSTATSREQUEST']._serialized_end=190
   _globals['_GETSTATSRESPONSE']._serialized_start=192
@@ -50,47 +50,47 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DISTANCE']._serialized_start=717
   _globals['_DISTANCE']._serialized_end=847
   _globals['_GETLASTFINITEREQUEST']._serialized_start=849
-  _globals['_GETLASTFINITEREQUEST']._serialized_end=889
-  _globals['_GETLASTFINITERESPONSE']._serialized_start=891
-  _globals['_GETLASTFINITERESPONSE']._serialized_end=955
-  _globals['_GETFIRSTNONFINITEREQUEST']._serialized_start=957
-  _globals['_GETFIRSTNONFINITEREQUEST']._serialized_end=1001
-  _globals['_GETFIRSTNONFINITERESPONSE']._serialized_start=1003
-  _globals['_GETFIRSTNONFINITERESPONSE']._serialized_end=1071
-  _globals['_RUNPROGRAMREQUEST']._serialized_start=1074
-  _globals['_RUNPROGRAMREQUEST']._serialized_end=1236
-  _globals['_PROGRAMINPUT']._serialized_start=1239
-  _globals['_PROGRAMINPUT']._serialized_end=1369
-  _globals['_RUNPROGRAMRESPONSE']._serialized_start=1371
-  _globals['_RUNPROGRAMRESPONSE']._serialized_end=1485
-  _globals['_PROGRAMOUTCOME']._serialized_start=1487
-  _globals['_PROGRAMOUTCOME']._serialized_end=1586
-  _globals['_PROGRAM']._serialized_start=1588
-  _globals['_PROGRAM']._serialized_end=1648
-  _globals['_PROGRAMFUNCTION']._serialized_start=1650
-  _globals['_PROGRAMFUNCTION']._serialized_end=1754
-  _globals['_BLOCK']._serialized_start=1757
-  _globals['_BLOCK']._serialized_end=1949
-  _globals['_INSTRUCTION']._serialized_start=1952
-  _globals['_INSTRUCTION']._serialized_end=2094
-  _globals['_PRIMOP']._serialized_start=2097
-  _globals['_PRIMOP']._serialized_end=2234
-  _globals['_FUNCTIONCALLOP']._serialized_start=2236
-  _globals['_FUNCTIONCALLOP']._serialized_end=2305
-  _globals['_POPOP']._serialized_start=2307
-  _globals['_POPOP']._serialized_end=2328
-  _globals['_BRANCHOP']._serialized_start=2330
-  _globals['_BRANCHOP']._serialized_end=2399
-  _globals['_GOTOOP']._serialized_start=2401
-  _globals['_GOTOOP']._serialized_end=2424
-  _globals['_HALTOP']._serialized_start=2426
-  _globals['_HALTOP']._serialized_end=2434
-  _globals['_PROGRAMVALUE']._serialized_start=2437
-  _globals['_PROGRAMVALUE']._serialized_end=2739
-  _globals['_PROGRAMVALUES']._serialized_start=2741
-  _globals['_PROGRAMVALUES']._serialized_end=2800
-  _globals['_INLINEARRAY']._serialized_start=2802
-  _globals['_INLINEARRAY']._serialized_end=2881
-  _globals['_PROGRAMSERVICE']._serialized_start=3000
-  _globals['_PROGRAMSERVICE']._serialized_end=3443
+  _globals['_GETLASTFINITEREQUEST']._serialized_end=910
+  _globals['_GETLASTFINITERESPONSE']._serialized_start=912
+  _globals['_GETLASTFINITERESPONSE']._serialized_end=976
+  _globals['_GETFIRSTNONFINITEREQUEST']._serialized_start=978
+  _globals['_GETFIRSTNONFINITEREQUEST']._serialized_end=1043
+  _globals['_GETFIRSTNONFINITERESPONSE']._serialized_start=1045
+  _globals['_GETFIRSTNONFINITERESPONSE']._serialized_end=1113
+  _globals['_RUNPROGRAMREQUEST']._serialized_start=1116
+  _globals['_RUNPROGRAMREQUEST']._serialized_end=1278
+  _globals['_PROGRAMINPUT']._serialized_start=1281
+  _globals['_PROGRAMINPUT']._serialized_end=1411
+  _globals['_RUNPROGRAMRESPONSE']._serialized_start=1413
+  _globals['_RUNPROGRAMRESPONSE']._serialized_end=1527
+  _globals['_PROGRAMOUTCOME']._serialized_start=1529
+  _globals['_PROGRAMOUTCOME']._serialized_end=1628
+  _globals['_PROGRAM']._serialized_start=1630
+  _globals['_PROGRAM']._serialized_end=1690
+  _globals['_PROGRAMFUNCTION']._serialized_start=1692
+  _globals['_PROGRAMFUNCTION']._serialized_end=1796
+  _globals['_BLOCK']._serialized_start=1799
+  _globals['_BLOCK']._serialized_end=1991
+  _globals['_INSTRUCTION']._serialized_start=1994
+  _globals['_INSTRUCTION']._serialized_end=2136
+  _globals['_PRIMOP']._serialized_start=2139
+  _globals['_PRIMOP']._serialized_end=2276
+  _globals['_FUNCTIONCALLOP']._serialized_start=2278
+  _globals['_FUNCTIONCALLOP']._serialized_end=2347
+  _globals['_POPOP']._serialized_start=2349
+  _globals['_POPOP']._serialized_end=2370
+  _globals['_BRANCHOP']._serialized_start=2372
+  _globals['_BRANCHOP']._serialized_end=2441
+  _globals['_GOTOOP']._serialized_start=2443
+  _globals['_GOTOOP']._serialized_end=2466
+  _globals['_HALTOP']._serialized_start=2468
+  _globals['_HALTOP']._serialized_end=2476
+  _globals['_PROGRAMVALUE']._serialized_start=2479
+  _globals['_PROGRAMVALUE']._serialized_end=2781
+  _globals['_PROGRAMVALUES']._serialized_start=2783
+  _globals['_PROGRAMVALUES']._serialized_end=2842
+  _globals['_INLINEARRAY']._serialized_start=2844
+  _globals['_INLINEARRAY']._serialized_end=2923
+  _globals['_PROGRAMSERVICE']._serialized_start=3042
+  _globals['_PROGRAMSERVICE']._serialized_end=3485
 # @@protoc_insertion_point(module_scope)

@@ -241,13 +241,17 @@ class GetLastFiniteRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRIAL_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
+    attempt_key: builtins.str
+    """As in `GetLatestVersionRequest`."""
     def __init__(
         self,
         *,
         trial_id: builtins.int = ...,
+        attempt_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "trial_id", b"trial_id"]) -> None: ...
 
 global___GetLastFiniteRequest = GetLastFiniteRequest
 
@@ -273,13 +277,17 @@ class GetFirstNonfiniteRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRIAL_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
+    attempt_key: builtins.str
+    """As in `GetLatestVersionRequest`."""
     def __init__(
         self,
         *,
         trial_id: builtins.int = ...,
+        attempt_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "trial_id", b"trial_id"]) -> None: ...
 
 global___GetFirstNonfiniteRequest = GetFirstNonfiniteRequest
 

@@ -20,6 +20,53 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _AttemptState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _AttemptStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_AttemptState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ATTEMPT_STATE_UNSPECIFIED: _AttemptState.ValueType  # 0
+    """No attempt is known: the trial came from event files or from a client that reports none."""
+    ATTEMPT_STATE_RUNNING: _AttemptState.ValueType  # 1
+    ATTEMPT_STATE_FINISHED: _AttemptState.ValueType  # 2
+    ATTEMPT_STATE_FAILED: _AttemptState.ValueType  # 3
+    """It ended with an exception or a signal."""
+    ATTEMPT_STATE_CRASHED: _AttemptState.ValueType  # 4
+    """Its heartbeat stopped. A later report brings it back."""
+
+class AttemptState(_AttemptState, metaclass=_AttemptStateEnumTypeWrapper): ...
+
+ATTEMPT_STATE_UNSPECIFIED: AttemptState.ValueType  # 0
+"""No attempt is known: the trial came from event files or from a client that reports none."""
+ATTEMPT_STATE_RUNNING: AttemptState.ValueType  # 1
+ATTEMPT_STATE_FINISHED: AttemptState.ValueType  # 2
+ATTEMPT_STATE_FAILED: AttemptState.ValueType  # 3
+"""It ended with an exception or a signal."""
+ATTEMPT_STATE_CRASHED: AttemptState.ValueType  # 4
+"""Its heartbeat stopped. A later report brings it back."""
+global___AttemptState = AttemptState
+
+class _ResumePolicy:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ResumePolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ResumePolicy.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    RESUME_POLICY_UNSPECIFIED: _ResumePolicy.ValueType  # 0
+    """It may."""
+    RESUME_POLICY_NEVER: _ResumePolicy.ValueType  # 1
+    RESUME_POLICY_MUST: _ResumePolicy.ValueType  # 2
+
+class ResumePolicy(_ResumePolicy, metaclass=_ResumePolicyEnumTypeWrapper):
+    """Whether a trial that is opened may be there already."""
+
+RESUME_POLICY_UNSPECIFIED: ResumePolicy.ValueType  # 0
+"""It may."""
+RESUME_POLICY_NEVER: ResumePolicy.ValueType  # 1
+RESUME_POLICY_MUST: ResumePolicy.ValueType  # 2
+global___ResumePolicy = ResumePolicy
+
 class _SeriesKind:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -80,10 +127,21 @@ class Trial(google.protobuf.message.Message):
     EXPERIMENT_NAME_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    TREE_NAME_FIELD_NUMBER: builtins.int
+    FORKED_FROM_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     experiment_id: builtins.int
     experiment_name: builtins.str
+    state: global___AttemptState.ValueType
+    user: builtins.str
+    """Who made its newest attempt. Empty if it has none."""
+    tree_name: builtins.str
+    """The tree that holds its checkpoints, and no other trial's."""
+    forked_from: builtins.str
+    """The ref of the other trial's checkpoint that it began from, if it is a fork."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -99,11 +157,255 @@ class Trial(google.protobuf.message.Message):
         experiment_name: builtins.str = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        state: global___AttemptState.ValueType = ...,
+        user: builtins.str = ...,
+        tree_name: builtins.str = ...,
+        forked_from: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "experiment_id", b"experiment_id", "experiment_name", b"experiment_name", "id", b"id", "name", b"name", "update_time", b"update_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "experiment_id", b"experiment_id", "experiment_name", b"experiment_name", "forked_from", b"forked_from", "id", b"id", "name", b"name", "state", b"state", "tree_name", b"tree_name", "update_time", b"update_time", "user", b"user"]) -> None: ...
 
 global___Trial = Trial
+
+@typing.final
+class Attempt(google.protobuf.message.Message):
+    """One launch that writes to a trial."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    BEGIN_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    RESUMED_FROM_FIELD_NUMBER: builtins.int
+    RESUMED_STEP_FIELD_NUMBER: builtins.int
+    ABANDONED_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    state: global___AttemptState.ValueType
+    user: builtins.str
+    resumed_from: builtins.str
+    """The ref that it resumed from, which may since have been deleted. Empty if it did not resume."""
+    resumed_step: builtins.int
+    abandoned: builtins.bool
+    """A later attempt went back to before it, so none of its points are on the trial's curves."""
+    @property
+    def origin(self) -> global___AttemptOrigin: ...
+    @property
+    def begin_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it ended, or was last heard from. Unset while it runs."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        state: global___AttemptState.ValueType = ...,
+        user: builtins.str = ...,
+        origin: global___AttemptOrigin | None = ...,
+        begin_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        resumed_from: builtins.str = ...,
+        resumed_step: builtins.int | None = ...,
+        abandoned: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed_step", b"resumed_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "abandoned", b"abandoned", "begin_time", b"begin_time", "end_time", b"end_time", "id", b"id", "origin", b"origin", "resumed_from", b"resumed_from", "resumed_step", b"resumed_step", "state", b"state", "user", b"user"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_resumed_step", b"_resumed_step"]) -> typing.Literal["resumed_step"] | None: ...
+
+global___Attempt = Attempt
+
+@typing.final
+class AttemptOrigin(google.protobuf.message.Message):
+    """Where an attempt ran. What was not captured is empty."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    GIT_COMMIT_FIELD_NUMBER: builtins.int
+    GIT_DIRTY_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    command: builtins.str
+    git_commit: builtins.str
+    git_dirty: builtins.bool
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+        command: builtins.str = ...,
+        git_commit: builtins.str = ...,
+        git_dirty: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_git_dirty", b"_git_dirty", "git_dirty", b"git_dirty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_git_dirty", b"_git_dirty", "command", b"command", "git_commit", b"git_commit", "git_dirty", b"git_dirty", "host", b"host"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_git_dirty", b"_git_dirty"]) -> typing.Literal["git_dirty"] | None: ...
+
+global___AttemptOrigin = AttemptOrigin
+
+@typing.final
+class ResumePoint(google.protobuf.message.Message):
+    """The checkpoint that an attempt begins from."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REF_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    ref: builtins.str
+    """An exact ref, in this trial or another. Empty if the checkpoint was read from a spool."""
+    step: builtins.int
+    """These say where to go on from when `ref` is empty or has been deleted: the checkpoint's step,
+    and the key of the attempt of this trial that saved it.
+    """
+    attempt_key: builtins.str
+    def __init__(
+        self,
+        *,
+        ref: builtins.str = ...,
+        step: builtins.int | None = ...,
+        attempt_key: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "attempt_key", b"attempt_key", "ref", b"ref", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___ResumePoint = ResumePoint
+
+@typing.final
+class ReportAttemptRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRIAL_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    TIMEOUT_S_FIELD_NUMBER: builtins.int
+    BEGIN_TIME_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    RESUMED_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    trial_id: builtins.int
+    attempt_key: builtins.str
+    """Chosen at random by the attempt. Its points and versions carry the same."""
+    state: global___AttemptState.ValueType
+    """RUNNING, FINISHED or FAILED; or CRASHED, from whoever sends a dead process's spool."""
+    timeout_s: builtins.float
+    """A running attempt that is not heard from for this long has crashed. 0 means 90."""
+    begin_time: builtins.float
+    """Seconds since the epoch, on the clock of its points' wall times; 0 for the server's time."""
+    end_time: builtins.float
+    """When it ended, on the same clock; 0 for now."""
+    @property
+    def origin(self) -> global___AttemptOrigin: ...
+    @property
+    def resumed(self) -> global___ResumePoint: ...
+    def __init__(
+        self,
+        *,
+        trial_id: builtins.int = ...,
+        attempt_key: builtins.str = ...,
+        state: global___AttemptState.ValueType = ...,
+        timeout_s: builtins.float = ...,
+        begin_time: builtins.float = ...,
+        origin: global___AttemptOrigin | None = ...,
+        resumed: global___ResumePoint | None = ...,
+        end_time: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["origin", b"origin", "resumed", b"resumed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed", b"resumed", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
+
+global___ReportAttemptRequest = ReportAttemptRequest
+
+@typing.final
+class ReportAttemptResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportAttemptResponse = ReportAttemptResponse
+
+@typing.final
+class ListAttemptsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRIAL_ID_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    trial_id: builtins.int
+    page_size: builtins.int
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        trial_id: builtins.int = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "trial_id", b"trial_id"]) -> None: ...
+
+global___ListAttemptsRequest = ListAttemptsRequest
+
+@typing.final
+class ListAttemptsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attempt]: ...
+    def __init__(
+        self,
+        *,
+        attempts: collections.abc.Iterable[global___Attempt] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListAttemptsResponse = ListAttemptsResponse
+
+@typing.final
+class GetTrialRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXPERIMENT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TRIAL_ID_FIELD_NUMBER: builtins.int
+    experiment: builtins.str
+    name: builtins.str
+    trial_id: builtins.int
+    """Instead of the names."""
+    def __init__(
+        self,
+        *,
+        experiment: builtins.str = ...,
+        name: builtins.str = ...,
+        trial_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "name", b"name", "trial_id", b"trial_id"]) -> None: ...
+
+global___GetTrialRequest = GetTrialRequest
+
+@typing.final
+class GetTrialResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRIAL_FIELD_NUMBER: builtins.int
+    @property
+    def trial(self) -> global___Trial: ...
+    def __init__(
+        self,
+        *,
+        trial: global___Trial | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["trial", b"trial"]) -> None: ...
+
+global___GetTrialResponse = GetTrialResponse
 
 @typing.final
 class OpenExperimentRequest(google.protobuf.message.Message):
@@ -143,15 +445,22 @@ class OpenTrialRequest(google.protobuf.message.Message):
 
     EXPERIMENT_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     name: builtins.str
+    resume: global___ResumePolicy.ValueType
+    request_id: builtins.str
+    """With it, a repeat of the call that made the trial succeeds under NEVER too."""
     def __init__(
         self,
         *,
         experiment: builtins.str = ...,
         name: builtins.str = ...,
+        resume: global___ResumePolicy.ValueType = ...,
+        request_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "name", b"name", "request_id", b"request_id", "resume", b"resume"]) -> None: ...
 
 global___OpenTrialRequest = OpenTrialRequest
 
@@ -160,15 +469,19 @@ class OpenTrialResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRIAL_FIELD_NUMBER: builtins.int
+    CREATED_FIELD_NUMBER: builtins.int
+    created: builtins.bool
+    """This call, or an earlier one with its `request_id`, made the trial."""
     @property
     def trial(self) -> global___Trial: ...
     def __init__(
         self,
         *,
         trial: global___Trial | None = ...,
+        created: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["trial", b"trial"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created", "trial", b"trial"]) -> None: ...
 
 global___OpenTrialResponse = OpenTrialResponse
 
@@ -522,18 +835,24 @@ class HparamValue(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     FLAG_FIELD_NUMBER: builtins.int
+    JSON_FIELD_NUMBER: builtins.int
     number: builtins.float
     text: builtins.str
     flag: builtins.bool
+    json: builtins.str
+    """The exact value as JSON, where `value` is only its nearest form for TensorBoard: null, a list,
+    a large integer, or a whole number that was a float.
+    """
     def __init__(
         self,
         *,
         number: builtins.float = ...,
         text: builtins.str = ...,
         flag: builtins.bool = ...,
+        json: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["flag", b"flag", "number", b"number", "text", b"text", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["flag", b"flag", "number", b"number", "text", b"text", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["flag", b"flag", "json", b"json", "number", b"number", "text", b"text", "value", b"value"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["number", "text", "flag"] | None: ...
 
 global___HparamValue = HparamValue
@@ -567,6 +886,7 @@ class LogRequest(google.protobuf.message.Message):
     SCALARS_FIELD_NUMBER: builtins.int
     MEDIA_FIELD_NUMBER: builtins.int
     HPARAMS_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     writer_id: builtins.str
     """Chosen at random by the writer, and kept across its reconnects."""
@@ -574,6 +894,8 @@ class LogRequest(google.protobuf.message.Message):
     """Counts the writer's batches from 1. Send the next only when this one has returned OK."""
     begin_time: builtins.float
     """When the writer began, on the clock of its wall times; 0 for the time of its first point."""
+    attempt_key: builtins.str
+    """The attempt that the writer belongs to, which has been reported. May be empty."""
     @property
     def scalars(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarPoints]: ...
     @property
@@ -592,8 +914,9 @@ class LogRequest(google.protobuf.message.Message):
         scalars: collections.abc.Iterable[global___ScalarPoints] | None = ...,
         media: collections.abc.Iterable[global___MediaPoint] | None = ...,
         hparams: collections.abc.Mapping[builtins.str, global___HparamValue] | None = ...,
+        attempt_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["begin_time", b"begin_time", "hparams", b"hparams", "media", b"media", "scalars", b"scalars", "sequence", b"sequence", "trial_id", b"trial_id", "writer_id", b"writer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "hparams", b"hparams", "media", b"media", "scalars", b"scalars", "sequence", b"sequence", "trial_id", b"trial_id", "writer_id", b"writer_id"]) -> None: ...
 
 global___LogRequest = LogRequest
 
@@ -601,9 +924,17 @@ global___LogRequest = LogRequest
 class LogResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    WARNINGS_FIELD_NUMBER: builtins.int
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For the person who runs the writer: that it hides earlier points without having resumed."""
+
     def __init__(
         self,
+        *,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["warnings", b"warnings"]) -> None: ...
 
 global___LogResponse = LogResponse
 
@@ -857,6 +1188,7 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     trial: builtins.str
     tag: builtins.str
@@ -872,6 +1204,8 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     page_size: builtins.int
     """At most 100,000, which is also the default."""
     page_token: builtins.str
+    attempt_id: builtins.int
+    """If not 0, only the points that this attempt logged, whether or not it was abandoned."""
     def __init__(
         self,
         *,
@@ -884,15 +1218,84 @@ class ReadScalarsRequest(google.protobuf.message.Message):
         samples: builtins.int = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        attempt_id: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "max_step", b"max_step", "min_step", b"min_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "experiment", b"experiment", "max_step", b"max_step", "min_step", b"min_step", "page_size", b"page_size", "page_token", b"page_token", "raw", b"raw", "samples", b"samples", "tag", b"tag", "trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "attempt_id", b"attempt_id", "experiment", b"experiment", "max_step", b"max_step", "min_step", b"min_step", "page_size", b"page_size", "page_token", b"page_token", "raw", b"raw", "samples", b"samples", "tag", b"tag", "trial", b"trial"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_step", b"_max_step"]) -> typing.Literal["max_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_step", b"_min_step"]) -> typing.Literal["min_step"] | None: ...
 
 global___ReadScalarsRequest = ReadScalarsRequest
+
+@typing.final
+class ReadMediaRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXPERIMENT_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
+    TAG_FIELD_NUMBER: builtins.int
+    PLUGIN_FIELD_NUMBER: builtins.int
+    MIN_STEP_FIELD_NUMBER: builtins.int
+    MAX_STEP_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    experiment: builtins.str
+    trial: builtins.str
+    tag: builtins.str
+    plugin: builtins.str
+    """"images", "text" or "histograms"."""
+    min_step: builtins.int
+    """These three are as in `ReadScalarsRequest`."""
+    max_step: builtins.int
+    attempt_id: builtins.int
+    page_size: builtins.int
+    """A page also ends once it has a few megabytes."""
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        experiment: builtins.str = ...,
+        trial: builtins.str = ...,
+        tag: builtins.str = ...,
+        plugin: builtins.str = ...,
+        min_step: builtins.int | None = ...,
+        max_step: builtins.int | None = ...,
+        attempt_id: builtins.int = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "max_step", b"max_step", "min_step", b"min_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "attempt_id", b"attempt_id", "experiment", b"experiment", "max_step", b"max_step", "min_step", b"min_step", "page_size", b"page_size", "page_token", b"page_token", "plugin", b"plugin", "tag", b"tag", "trial", b"trial"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_step", b"_max_step"]) -> typing.Literal["max_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_step", b"_min_step"]) -> typing.Literal["min_step"] | None: ...
+
+global___ReadMediaRequest = ReadMediaRequest
+
+@typing.final
+class ReadMediaResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POINTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def points(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MediaPoint]:
+        """By step. A step with several images has a point for each."""
+
+    def __init__(
+        self,
+        *,
+        points: collections.abc.Iterable[global___MediaPoint] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "points", b"points"]) -> None: ...
+
+global___ReadMediaResponse = ReadMediaResponse
 
 @typing.final
 class ReadScalarsResponse(google.protobuf.message.Message):
@@ -1003,10 +1406,20 @@ class SummarizeTrialsRequest(google.protobuf.message.Message):
     TAGS_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    ORDER_BY_FIELD_NUMBER: builtins.int
+    ALL_EXPERIMENTS_FIELD_NUMBER: builtins.int
     experiment: builtins.str
+    """May be empty with `all_experiments`."""
     page_size: builtins.int
     """A page may hold fewer, when its trials have many tags."""
     page_token: builtins.str
+    where: builtins.str
+    """A condition, such as "lr < 0.01 and state == 'finished'". Empty for every trial."""
+    order_by: builtins.str
+    """What to sort by, such as "min('val/loss')". Trials that lack the value come last."""
+    all_experiments: builtins.bool
+    """Take the trials of the whole workspace."""
     @property
     def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty for every scalar."""
@@ -1018,8 +1431,11 @@ class SummarizeTrialsRequest(google.protobuf.message.Message):
         tags: collections.abc.Iterable[builtins.str] | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        where: builtins.str = ...,
+        order_by: builtins.str = ...,
+        all_experiments: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "page_size", b"page_size", "page_token", b"page_token", "tags", b"tags"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_experiments", b"all_experiments", "experiment", b"experiment", "order_by", b"order_by", "page_size", b"page_size", "page_token", b"page_token", "tags", b"tags", "where", b"where"]) -> None: ...
 
 global___SummarizeTrialsRequest = SummarizeTrialsRequest
 

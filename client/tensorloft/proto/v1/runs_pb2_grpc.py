@@ -46,6 +46,21 @@ class RunServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.OpenTrialRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.OpenTrialResponse.FromString,
                 _registered_method=True)
+        self.GetTrial = channel.unary_unary(
+                '/tensorloft.v1.RunService/GetTrial',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetTrialRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetTrialResponse.FromString,
+                _registered_method=True)
+        self.ReportAttempt = channel.unary_unary(
+                '/tensorloft.v1.RunService/ReportAttempt',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReportAttemptRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReportAttemptResponse.FromString,
+                _registered_method=True)
+        self.ListAttempts = channel.unary_unary(
+                '/tensorloft.v1.RunService/ListAttempts',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ListAttemptsRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ListAttemptsResponse.FromString,
+                _registered_method=True)
         self.GetExperiment = channel.unary_unary(
                 '/tensorloft.v1.RunService/GetExperiment',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetExperimentRequest.SerializeToString,
@@ -106,6 +121,11 @@ class RunServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadScalarsRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadScalarsResponse.FromString,
                 _registered_method=True)
+        self.ReadMedia = channel.unary_unary(
+                '/tensorloft.v1.RunService/ReadMedia',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadMediaRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadMediaResponse.FromString,
+                _registered_method=True)
         self.SummarizeTrials = channel.unary_unary(
                 '/tensorloft.v1.RunService/SummarizeTrials',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.SummarizeTrialsRequest.SerializeToString,
@@ -127,6 +147,33 @@ class RunServiceServicer(object):
 
     def OpenTrial(self, request, context):
         """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+
+        ALREADY_EXISTS: it is there, and `resume` is NEVER.
+        NOT_FOUND: it is not there, and `resume` is MUST.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTrial(self, request, context):
+        """Returns one trial, by name or id, and makes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportAttempt(self, request, context):
+        """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
+        report of a key makes the attempt, and later ones change only its state.
+
+        PERMISSION_DENIED: the attempt is another user's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAttempts(self, request, context):
+        """Lists a trial's attempts, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -235,9 +282,18 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadMedia(self, request, context):
+        """Reads the images, text or histograms of one tag, on the terms of ReadScalars.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SummarizeTrials(self, request, context):
         """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-        ReadScalars shows them. Trials come oldest first.
+        ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+
+        INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -255,6 +311,21 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.OpenTrial,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.OpenTrialRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.OpenTrialResponse.SerializeToString,
+            ),
+            'GetTrial': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTrial,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetTrialRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetTrialResponse.SerializeToString,
+            ),
+            'ReportAttempt': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportAttempt,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReportAttemptRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReportAttemptResponse.SerializeToString,
+            ),
+            'ListAttempts': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAttempts,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ListAttemptsRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ListAttemptsResponse.SerializeToString,
             ),
             'GetExperiment': grpc.unary_unary_rpc_method_handler(
                     servicer.GetExperiment,
@@ -315,6 +386,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.ReadScalars,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadScalarsRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadScalarsResponse.SerializeToString,
+            ),
+            'ReadMedia': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadMedia,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadMediaRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadMediaResponse.SerializeToString,
             ),
             'SummarizeTrials': grpc.unary_unary_rpc_method_handler(
                     servicer.SummarizeTrials,
@@ -378,6 +454,87 @@ class RunService(object):
             '/tensorloft.v1.RunService/OpenTrial',
             tensorloft_dot_proto_dot_v1_dot_runs__pb2.OpenTrialRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_runs__pb2.OpenTrialResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTrial(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.RunService/GetTrial',
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetTrialRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.GetTrialResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportAttempt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.RunService/ReportAttempt',
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReportAttemptRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReportAttemptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAttempts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.RunService/ListAttempts',
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.ListAttemptsRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.ListAttemptsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -702,6 +859,33 @@ class RunService(object):
             '/tensorloft.v1.RunService/ReadScalars',
             tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadScalarsRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadScalarsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadMedia(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.RunService/ReadMedia',
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadMediaRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.ReadMediaResponse.FromString,
             options,
             channel_credentials,
             insecure,

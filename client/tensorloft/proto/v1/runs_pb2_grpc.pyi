@@ -33,7 +33,33 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.OpenTrialRequest,
         tensorloft.proto.v1.runs_pb2.OpenTrialResponse,
     ]
-    """Returns the trial of this name, making it and its experiment if need be. Safe to repeat."""
+    """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+
+    ALREADY_EXISTS: it is there, and `resume` is NEVER.
+    NOT_FOUND: it is not there, and `resume` is MUST.
+    """
+
+    GetTrial: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.GetTrialRequest,
+        tensorloft.proto.v1.runs_pb2.GetTrialResponse,
+    ]
+    """Returns one trial, by name or id, and makes nothing."""
+
+    ReportAttempt: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.ReportAttemptRequest,
+        tensorloft.proto.v1.runs_pb2.ReportAttemptResponse,
+    ]
+    """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
+    report of a key makes the attempt, and later ones change only its state.
+
+    PERMISSION_DENIED: the attempt is another user's.
+    """
+
+    ListAttempts: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.ListAttemptsRequest,
+        tensorloft.proto.v1.runs_pb2.ListAttemptsResponse,
+    ]
+    """Lists a trial's attempts, oldest first."""
 
     GetExperiment: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.GetExperimentRequest,
@@ -132,12 +158,20 @@ class RunServiceStub:
     DATA_LOSS: stored points fail their checksum.
     """
 
+    ReadMedia: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
+        tensorloft.proto.v1.runs_pb2.ReadMediaResponse,
+    ]
+    """Reads the images, text or histograms of one tag, on the terms of ReadScalars."""
+
     SummarizeTrials: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse,
     ]
     """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-    ReadScalars shows them. Trials come oldest first.
+    ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+
+    INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
     """
 
 class RunServiceAsyncStub:
@@ -155,7 +189,33 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.OpenTrialRequest,
         tensorloft.proto.v1.runs_pb2.OpenTrialResponse,
     ]
-    """Returns the trial of this name, making it and its experiment if need be. Safe to repeat."""
+    """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+
+    ALREADY_EXISTS: it is there, and `resume` is NEVER.
+    NOT_FOUND: it is not there, and `resume` is MUST.
+    """
+
+    GetTrial: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.GetTrialRequest,
+        tensorloft.proto.v1.runs_pb2.GetTrialResponse,
+    ]
+    """Returns one trial, by name or id, and makes nothing."""
+
+    ReportAttempt: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.ReportAttemptRequest,
+        tensorloft.proto.v1.runs_pb2.ReportAttemptResponse,
+    ]
+    """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
+    report of a key makes the attempt, and later ones change only its state.
+
+    PERMISSION_DENIED: the attempt is another user's.
+    """
+
+    ListAttempts: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.ListAttemptsRequest,
+        tensorloft.proto.v1.runs_pb2.ListAttemptsResponse,
+    ]
+    """Lists a trial's attempts, oldest first."""
 
     GetExperiment: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.GetExperimentRequest,
@@ -254,12 +314,20 @@ class RunServiceAsyncStub:
     DATA_LOSS: stored points fail their checksum.
     """
 
+    ReadMedia: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
+        tensorloft.proto.v1.runs_pb2.ReadMediaResponse,
+    ]
+    """Reads the images, text or histograms of one tag, on the terms of ReadScalars."""
+
     SummarizeTrials: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse,
     ]
     """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-    ReadScalars shows them. Trials come oldest first.
+    ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+
+    INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
     """
 
 class RunServiceServicer(metaclass=abc.ABCMeta):
@@ -281,7 +349,39 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.OpenTrialRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.OpenTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.OpenTrialResponse]]:
-        """Returns the trial of this name, making it and its experiment if need be. Safe to repeat."""
+        """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+
+        ALREADY_EXISTS: it is there, and `resume` is NEVER.
+        NOT_FOUND: it is not there, and `resume` is MUST.
+        """
+
+    @abc.abstractmethod
+    def GetTrial(
+        self,
+        request: tensorloft.proto.v1.runs_pb2.GetTrialRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.runs_pb2.GetTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.GetTrialResponse]]:
+        """Returns one trial, by name or id, and makes nothing."""
+
+    @abc.abstractmethod
+    def ReportAttempt(
+        self,
+        request: tensorloft.proto.v1.runs_pb2.ReportAttemptRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReportAttemptResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReportAttemptResponse]]:
+        """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
+        report of a key makes the attempt, and later ones change only its state.
+
+        PERMISSION_DENIED: the attempt is another user's.
+        """
+
+    @abc.abstractmethod
+    def ListAttempts(
+        self,
+        request: tensorloft.proto.v1.runs_pb2.ListAttemptsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ListAttemptsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ListAttemptsResponse]]:
+        """Lists a trial's attempts, oldest first."""
 
     @abc.abstractmethod
     def GetExperiment(
@@ -405,13 +505,23 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def ReadMedia(
+        self,
+        request: tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReadMediaResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReadMediaResponse]]:
+        """Reads the images, text or histograms of one tag, on the terms of ReadScalars."""
+
+    @abc.abstractmethod
     def SummarizeTrials(
         self,
         request: tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse]]:
         """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-        ReadScalars shows them. Trials come oldest first.
+        ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+
+        INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
         """
 
 def add_RunServiceServicer_to_server(servicer: RunServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

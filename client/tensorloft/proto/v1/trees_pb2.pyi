@@ -19,6 +19,22 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class Version(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
@@ -28,6 +44,13 @@ class Version(google.protobuf.message.Message):
     METADATA_JSON_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     TRIAL_ID_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    ALIASES_FIELD_NUMBER: builtins.int
+    CREATED_BY_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    ABANDONED_FIELD_NUMBER: builtins.int
     name: builtins.str
     number: builtins.int
     """From 1, and never reused."""
@@ -41,8 +64,26 @@ class Version(google.protobuf.message.Message):
     """A JSON object, or empty."""
     trial_id: builtins.int
     """Unset if it belongs to no trial, or the trial has been deleted."""
+    created_by: builtins.str
+    """The name of the user who saved it. Empty if that is not known."""
+    attempt_id: builtins.int
+    attempt_key: builtins.str
+    abandoned: builtins.bool
+    """Its trial went back to before it. Set in listings of a trial's versions."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """As they were given when it was saved."""
+
+    @property
+    def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Sorted."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The exact refs that a program computed it from."""
+
     def __init__(
         self,
         *,
@@ -55,9 +96,18 @@ class Version(google.protobuf.message.Message):
         metadata_json: builtins.str = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         trial_id: builtins.int | None = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        created_by: builtins.str = ...,
+        attempt_id: builtins.int | None = ...,
+        attempt_key: builtins.str = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        abandoned: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "create_time", b"create_time", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "create_time", b"create_time", "leaf_count", b"leaf_count", "metadata_json", b"metadata_json", "name", b"name", "number", b"number", "sent_bytes", b"sent_bytes", "size_bytes", b"size_bytes", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt_id", b"_attempt_id", "_step", b"_step", "_trial_id", b"_trial_id", "attempt_id", b"attempt_id", "create_time", b"create_time", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt_id", b"_attempt_id", "_step", b"_step", "_trial_id", b"_trial_id", "abandoned", b"abandoned", "aliases", b"aliases", "attempt_id", b"attempt_id", "attempt_key", b"attempt_key", "create_time", b"create_time", "created_by", b"created_by", "inputs", b"inputs", "leaf_count", b"leaf_count", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "number", b"number", "sent_bytes", b"sent_bytes", "size_bytes", b"size_bytes", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt_id", b"_attempt_id"]) -> typing.Literal["attempt_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
     @typing.overload
@@ -71,17 +121,49 @@ class NewVersion(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     METADATA_JSON_FIELD_NUMBER: builtins.int
     TRIAL_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    RETENTION_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """May contain "/", never "@". Spaces around it are dropped."""
+    """May contain "/", never "@". Spaces around it are dropped. Empty, with `trial_id`, for that
+    trial's tree.
+    """
     step: builtins.int
+    """With a step, a version of a trial's tree is that trial's checkpoint, with or without `trial_id`."""
     metadata_json: builtins.str
     """A JSON object, or empty."""
     trial_id: builtins.int
     """A trial of the same workspace."""
+    attempt_key: builtins.str
+    """The attempt of that trial that saves it, which has been reported. May be empty."""
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Scores that were measured on these weights."""
+
+    @property
+    def retention(self) -> global___Retention:
+        """Applied to the trial's versions in the transaction of the commit."""
+
     def __init__(
         self,
         *,
@@ -89,15 +171,46 @@ class NewVersion(google.protobuf.message.Message):
         step: builtins.int | None = ...,
         metadata_json: builtins.str = ...,
         trial_id: builtins.int | None = ...,
+        attempt_key: builtins.str = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        retention: global___Retention | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "metadata_json", b"metadata_json", "name", b"name", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "retention", b"retention", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "attempt_key", b"attempt_key", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "retention", b"retention", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_trial_id", b"_trial_id"]) -> typing.Literal["trial_id"] | None: ...
 
 global___NewVersion = NewVersion
+
+@typing.final
+class Retention(google.protobuf.message.Message):
+    """Which of a trial's checkpoints to keep. Those with an alias are always kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEEP_LAST_FIELD_NUMBER: builtins.int
+    KEEP_BEST_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
+    keep_last: builtins.int
+    """At least 1."""
+    keep_best: builtins.int
+    @property
+    def metric(self) -> global___Metric:
+        """Needed with `keep_best`."""
+
+    def __init__(
+        self,
+        *,
+        keep_last: builtins.int = ...,
+        keep_best: builtins.int = ...,
+        metric: global___Metric | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["metric", b"metric"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keep_best", b"keep_best", "keep_last", b"keep_last", "metric", b"metric"]) -> None: ...
+
+global___Retention = Retention
 
 @typing.final
 class Metric(google.protobuf.message.Message):
@@ -278,6 +391,190 @@ class GetBestVersionResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["value", b"value", "version", b"version"]) -> None: ...
 
 global___GetBestVersionResponse = GetBestVersionResponse
+
+@typing.final
+class GetLatestVersionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRIAL_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    trial_id: builtins.int
+    attempt_key: builtins.str
+    """The attempt that asks, if any. Its own resume counts even before it has logged past that."""
+    def __init__(
+        self,
+        *,
+        trial_id: builtins.int = ...,
+        attempt_key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "trial_id", b"trial_id"]) -> None: ...
+
+global___GetLatestVersionRequest = GetLatestVersionRequest
+
+@typing.final
+class GetLatestVersionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    @property
+    def version(self) -> global___Version:
+        """Unset if there is none. For a fork that has not saved yet, the version that it began from."""
+
+    def __init__(
+        self,
+        *,
+        version: global___Version | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___GetLatestVersionResponse = GetLatestVersionResponse
+
+@typing.final
+class SetAliasRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REF_FIELD_NUMBER: builtins.int
+    ALIAS_FIELD_NUMBER: builtins.int
+    EXPECTED_NUMBER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ref: builtins.str
+    alias: builtins.str
+    expected_number: builtins.int
+    """If set, the number of the version that the alias must name now; 0 if it must not exist."""
+    request_id: builtins.str
+    def __init__(
+        self,
+        *,
+        ref: builtins.str = ...,
+        alias: builtins.str = ...,
+        expected_number: builtins.int | None = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expected_number", b"_expected_number", "expected_number", b"expected_number"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expected_number", b"_expected_number", "alias", b"alias", "expected_number", b"expected_number", "ref", b"ref", "request_id", b"request_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_expected_number", b"_expected_number"]) -> typing.Literal["expected_number"] | None: ...
+
+global___SetAliasRequest = SetAliasRequest
+
+@typing.final
+class SetAliasResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    @property
+    def version(self) -> global___Version: ...
+    def __init__(
+        self,
+        *,
+        version: global___Version | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___SetAliasResponse = SetAliasResponse
+
+@typing.final
+class DeleteAliasRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REF_FIELD_NUMBER: builtins.int
+    EXPECTED_NUMBER_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ref: builtins.str
+    """`name@alias`."""
+    expected_number: builtins.int
+    request_id: builtins.str
+    def __init__(
+        self,
+        *,
+        ref: builtins.str = ...,
+        expected_number: builtins.int | None = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expected_number", b"_expected_number", "expected_number", b"expected_number"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expected_number", b"_expected_number", "expected_number", b"expected_number", "ref", b"ref", "request_id", b"request_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_expected_number", b"_expected_number"]) -> typing.Literal["expected_number"] | None: ...
+
+global___DeleteAliasRequest = DeleteAliasRequest
+
+@typing.final
+class DeleteAliasResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeleteAliasResponse = DeleteAliasResponse
+
+@typing.final
+class ListAliasChangesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REF_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    ref: builtins.str
+    """`name@alias`, or a bare name for all of the tree's aliases."""
+    page_size: builtins.int
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        ref: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "ref", b"ref"]) -> None: ...
+
+global___ListAliasChangesRequest = ListAliasChangesRequest
+
+@typing.final
+class ListAliasChangesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AliasChange]: ...
+    def __init__(
+        self,
+        *,
+        changes: collections.abc.Iterable[global___AliasChange] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListAliasChangesResponse = ListAliasChangesResponse
+
+@typing.final
+class AliasChange(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALIAS_FIELD_NUMBER: builtins.int
+    REF_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    CHANGE_TIME_FIELD_NUMBER: builtins.int
+    alias: builtins.str
+    ref: builtins.str
+    """The exact ref that it was pointed at. Empty if it was removed."""
+    user: builtins.str
+    @property
+    def change_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        alias: builtins.str = ...,
+        ref: builtins.str = ...,
+        user: builtins.str = ...,
+        change_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["change_time", b"change_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["alias", b"alias", "change_time", b"change_time", "ref", b"ref", "user", b"user"]) -> None: ...
+
+global___AliasChange = AliasChange
 
 @typing.final
 class GetTreeDefRequest(google.protobuf.message.Message):
@@ -747,19 +1044,23 @@ class Rank(google.protobuf.message.Message):
     SAVE_ID_FIELD_NUMBER: builtins.int
     INDEX_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
+    FIRST_RANK_WINS_FIELD_NUMBER: builtins.int
     save_id: builtins.str
     """The same for every rank of one attempt to save this name and step, and for no other attempt."""
     index: builtins.int
     """From 0."""
     count: builtins.int
+    first_rank_wins: builtins.bool
+    """Where ranks hold different values for one leaf, take the lowest rank's instead of refusing."""
     def __init__(
         self,
         *,
         save_id: builtins.str = ...,
         index: builtins.int = ...,
         count: builtins.int = ...,
+        first_rank_wins: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "index", b"index", "save_id", b"save_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "first_rank_wins", b"first_rank_wins", "index", b"index", "save_id", b"save_id"]) -> None: ...
 
 global___Rank = Rank
 
@@ -769,20 +1070,26 @@ class CommitSaveResponse(google.protobuf.message.Message):
 
     VERSION_FIELD_NUMBER: builtins.int
     RECEIPT_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     receipt: builtins.bytes
     """Then stands for what this rank has committed."""
     @property
     def version(self) -> global___Version:
         """Unset while other ranks are still to commit."""
 
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For the person who saves, such as that retention will drop versions that have no score."""
+
     def __init__(
         self,
         *,
         version: global___Version | None = ...,
         receipt: builtins.bytes = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["receipt", b"receipt", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receipt", b"receipt", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___CommitSaveResponse = CommitSaveResponse
 

@@ -28,8 +28,8 @@ if _version_not_supported:
 class TreeServiceStub(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, or `name@3`. Reading needs the viewer role in the
-    call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -61,6 +61,26 @@ class TreeServiceStub(object):
                 '/tensorloft.v1.TreeService/GetBestVersion',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetBestVersionRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetBestVersionResponse.FromString,
+                _registered_method=True)
+        self.GetLatestVersion = channel.unary_unary(
+                '/tensorloft.v1.TreeService/GetLatestVersion',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionResponse.FromString,
+                _registered_method=True)
+        self.SetAlias = channel.unary_unary(
+                '/tensorloft.v1.TreeService/SetAlias',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasResponse.FromString,
+                _registered_method=True)
+        self.DeleteAlias = channel.unary_unary(
+                '/tensorloft.v1.TreeService/DeleteAlias',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.DeleteAliasRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.DeleteAliasResponse.FromString,
+                _registered_method=True)
+        self.ListAliasChanges = channel.unary_unary(
+                '/tensorloft.v1.TreeService/ListAliasChanges',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ListAliasChangesRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ListAliasChangesResponse.FromString,
                 _registered_method=True)
         self.GetTreeDef = channel.unary_unary(
                 '/tensorloft.v1.TreeService/GetTreeDef',
@@ -132,8 +152,8 @@ class TreeServiceStub(object):
 class TreeServiceServicer(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, or `name@3`. Reading needs the viewer role in the
-    call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -166,6 +186,37 @@ class TreeServiceServicer(object):
         equals the newest does.
 
         NOT_FOUND: no version's step has the metric.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLatestVersion(self, request, context):
+        """Finds the checkpoint that a trial would resume from: the newest on its line of attempts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetAlias(self, request, context):
+        """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
+        succeeds and changes nothing.
+
+        FAILED_PRECONDITION: the alias is not at `expected_number`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteAlias(self, request, context):
+        """Removes an alias, on the terms of SetAlias. Its version and its history stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAliasChanges(self, request, context):
+        """Lists the changes to one alias, or to all of a tree's, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -322,6 +373,26 @@ def add_TreeServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetBestVersionRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetBestVersionResponse.SerializeToString,
             ),
+            'GetLatestVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLatestVersion,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionResponse.SerializeToString,
+            ),
+            'SetAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAlias,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasResponse.SerializeToString,
+            ),
+            'DeleteAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteAlias,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.DeleteAliasRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.DeleteAliasResponse.SerializeToString,
+            ),
+            'ListAliasChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAliasChanges,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ListAliasChangesRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ListAliasChangesResponse.SerializeToString,
+            ),
             'GetTreeDef': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTreeDef,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetTreeDefRequest.FromString,
@@ -398,8 +469,8 @@ def add_TreeServiceServicer_to_server(servicer, server):
 class TreeService(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, or `name@3`. Reading needs the viewer role in the
-    call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -504,6 +575,114 @@ class TreeService(object):
             '/tensorloft.v1.TreeService/GetBestVersion',
             tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetBestVersionRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetBestVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLatestVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.TreeService/GetLatestVersion',
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.TreeService/SetAlias',
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.TreeService/DeleteAlias',
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.DeleteAliasRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.DeleteAliasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAliasChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.TreeService/ListAliasChanges',
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.ListAliasChangesRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.ListAliasChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -20,8 +20,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class TreeServiceStub:
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, or `name@3`. Reading needs the viewer role in the
-    call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -56,6 +56,34 @@ class TreeServiceStub:
 
     NOT_FOUND: no version's step has the metric.
     """
+
+    GetLatestVersion: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.GetLatestVersionRequest,
+        tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse,
+    ]
+    """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+
+    SetAlias: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.SetAliasRequest,
+        tensorloft.proto.v1.trees_pb2.SetAliasResponse,
+    ]
+    """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
+    succeeds and changes nothing.
+
+    FAILED_PRECONDITION: the alias is not at `expected_number`.
+    """
+
+    DeleteAlias: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.DeleteAliasRequest,
+        tensorloft.proto.v1.trees_pb2.DeleteAliasResponse,
+    ]
+    """Removes an alias, on the terms of SetAlias. Its version and its history stay."""
+
+    ListAliasChanges: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.ListAliasChangesRequest,
+        tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse,
+    ]
+    """Lists the changes to one alias, or to all of a tree's, oldest first."""
 
     GetTreeDef: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.GetTreeDefRequest,
@@ -186,8 +214,8 @@ class TreeServiceStub:
 class TreeServiceAsyncStub:
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, or `name@3`. Reading needs the viewer role in the
-    call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -221,6 +249,34 @@ class TreeServiceAsyncStub:
 
     NOT_FOUND: no version's step has the metric.
     """
+
+    GetLatestVersion: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.GetLatestVersionRequest,
+        tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse,
+    ]
+    """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+
+    SetAlias: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.SetAliasRequest,
+        tensorloft.proto.v1.trees_pb2.SetAliasResponse,
+    ]
+    """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
+    succeeds and changes nothing.
+
+    FAILED_PRECONDITION: the alias is not at `expected_number`.
+    """
+
+    DeleteAlias: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.DeleteAliasRequest,
+        tensorloft.proto.v1.trees_pb2.DeleteAliasResponse,
+    ]
+    """Removes an alias, on the terms of SetAlias. Its version and its history stay."""
+
+    ListAliasChanges: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.ListAliasChangesRequest,
+        tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse,
+    ]
+    """Lists the changes to one alias, or to all of a tree's, oldest first."""
 
     GetTreeDef: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.GetTreeDefRequest,
@@ -351,8 +407,8 @@ class TreeServiceAsyncStub:
 class TreeServiceServicer(metaclass=abc.ABCMeta):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, or `name@3`. Reading needs the viewer role in the
-    call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -394,6 +450,42 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
 
         NOT_FOUND: no version's step has the metric.
         """
+
+    @abc.abstractmethod
+    def GetLatestVersion(
+        self,
+        request: tensorloft.proto.v1.trees_pb2.GetLatestVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse]]:
+        """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+
+    @abc.abstractmethod
+    def SetAlias(
+        self,
+        request: tensorloft.proto.v1.trees_pb2.SetAliasRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.trees_pb2.SetAliasResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.SetAliasResponse]]:
+        """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
+        succeeds and changes nothing.
+
+        FAILED_PRECONDITION: the alias is not at `expected_number`.
+        """
+
+    @abc.abstractmethod
+    def DeleteAlias(
+        self,
+        request: tensorloft.proto.v1.trees_pb2.DeleteAliasRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.trees_pb2.DeleteAliasResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.DeleteAliasResponse]]:
+        """Removes an alias, on the terms of SetAlias. Its version and its history stay."""
+
+    @abc.abstractmethod
+    def ListAliasChanges(
+        self,
+        request: tensorloft.proto.v1.trees_pb2.ListAliasChangesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse]]:
+        """Lists the changes to one alias, or to all of a tree's, oldest first."""
 
     @abc.abstractmethod
     def GetTreeDef(
