@@ -14,7 +14,7 @@ from typing import Final
 
 from benchmarks.harness import Bench, Bound, Ratio, Row
 
-SUITES: Final = ("trees", "scale", "headers", "runs", "boards", "questions", "startup")
+SUITES: Final = ("trees", "scale", "headers", "runs", "boards", "analysis", "startup")
 
 
 def line(row: Row) -> str:

@@ -8,19 +8,21 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tests.support.server import ServerProcess
+from benchmarks.servers import Server, serving
 
 
 @dataclass(frozen=True)
 class Contestant:
+    """One way of doing the work that a race times."""
+
     name: str
     work: Callable[[], Any]
     """The part that is timed."""
@@ -31,6 +33,8 @@ class Contestant:
 
 @dataclass(frozen=True)
 class Timing:
+    """What each counted round took one contestant."""
+
     name: str
     seconds: Sequence[float]
 
@@ -86,17 +90,17 @@ Row = Ratio | Bound
 
 
 class Bench:
+    """What a suite is given: a scratch folder, new servers, and races."""
+
     def __init__(self, scratch: Path, rounds: int) -> None:
         self.scratch = scratch
         """An empty folder, removed after the suite."""
         self.rounds = rounds
         self._servers = itertools.count()
 
-    @contextmanager
-    def server(self, *arguments: object) -> Iterator[ServerProcess]:
+    def server(self, *arguments: object) -> AbstractContextManager[Server]:
         """Run `tensorloft serve` on a new store, with checksums, tokens and fsync as always."""
-        with ServerProcess(self.scratch / f"store{next(self._servers)}", *arguments) as server:
-            yield server
+        return serving(self.scratch / f"store{next(self._servers)}", *arguments)
 
     def race(
         self, *contestants: Contestant, rounds: int | None = None, warm_gib: int = 1

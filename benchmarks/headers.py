@@ -1,23 +1,34 @@
 """Parsing the header of a GGUF model with a large vocabulary."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 
 from benchmarks.harness import Bench, Contestant, Ratio, Row
 from tensorloft import GgufHeader, TensorTable
-from tests.client.formats.files import floats, write_gguf
 
 TOKENS = [f"Ġtoken{number}" for number in range(150_000)]
 TENSORS = {
-    f"blk.{n}.{name}.weight": floats(2, 8) for n in range(32) for name in ("attn_q", "ffn_up")
+    f"blk.{n}.{name}.weight": np.ones((2, 8), np.float32)
+    for n in range(32)
+    for name in ("attn_q", "ffn_up")
 }
 
 
-def _describe(writer: gguf.GGUFWriter) -> None:
+def _write_model(path: Path) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(32)
     writer.add_token_list(TOKENS)
     writer.add_token_types([1] * len(TOKENS))
+    for name, values in TENSORS.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def _has_tensors(parsed: Any) -> None:
@@ -29,7 +40,8 @@ def _has_tokens(metadata: dict[str, Any]) -> None:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    path = write_gguf(bench.scratch / "model.gguf", TENSORS, blocks=32, describe=_describe)
+    path = bench.scratch / "model.gguf"
+    _write_model(path)
     table, decoded, reader = bench.race(
         Contestant("TensorTable.of_gguf", lambda: TensorTable.of_gguf(path), _has_tensors),
         Contestant("GgufHeader.read", lambda: dict(GgufHeader.read(path).metadata), _has_tokens),

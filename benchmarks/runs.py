@@ -12,16 +12,16 @@ import numpy as np
 from tensorboardX import SummaryWriter
 
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, fastest, peak_mb
+from benchmarks.servers import Server, wait_for
+from benchmarks.tensorboards import Board, stock_tensorboard, write_scalars
 from tensorloft import Experiment, Loft
-from tests.support import events
-from tests.support.server import ServerProcess, wait_for
 
 RUNS = [f"run{number:02}" for number in range(20)]
 TAGS = ["loss", "accuracy", "lr", "grad_norm", "tokens_per_s"]
 STEPS = 20_000
 LOGGED = 20_000
 
-Wait = Callable[[events.Board, float], None]
+Wait = Callable[[Board, float], None]
 """Returns once the board has given every curve's last point, or raises after so many seconds."""
 
 
@@ -41,7 +41,7 @@ def run(bench: Bench) -> Iterator[Row]:
         yield Ratio(f"{work}, a request each", in_turn, stock, target=10, aim=30)
         yield Ratio(f"{work}, in one request", at_once, stock, target=10, aim=30)
         ours, peer = bench.race(_log(loft), _add_scalar(bench.scratch / "written"))
-        yield Ratio(f"trial.log, {LOGGED:,} calls, time in the caller", ours, peer, 3, 10)
+        yield Ratio(f"`trial.log`, {LOGGED:,} calls, time in the caller", ours, peer, 3, 10)
     with bench.server() as server, server.connect() as loft:
         small, large = bench.race(
             _ingest(loft, logs, len(RUNS)),
@@ -50,19 +50,19 @@ def run(bench: Bench) -> Iterator[Row]:
         )
         growth = large.median_s / small.median_s
         yield Bound("Ingest 20,000,000 scalars, against 2,000,000", growth, 12, "times")
-        yield Bound("Server's peak memory meanwhile", peak_mb(server.process.pid), 500, "MB")
+        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
 
 
 def _write_logs(logs: Path, tenfold: Path) -> None:
-    """Write the runs as PyTorch does, an event a scalar, and link each ten times in `tenfold`."""
+    """Write the runs, and link each ten times in `tenfold`."""
     random = np.random.default_rng(0)
     for name in RUNS:
-        records = [
-            events.scalar(step, value, tag, events.T0 + step / 7)
+        points = [
+            (step, tag, value)
             for step, values in enumerate(random.random((STEPS, len(TAGS))).tolist())
             for tag, value in zip(TAGS, values, strict=True)
         ]
-        path = events.append(logs / name, events.opening() + b"".join(records))
+        path = write_scalars(logs / name, points)
         for copy in range(10):
             (tenfold / f"{name}-{copy}").mkdir(parents=True)
             os.link(path, tenfold / f"{name}-{copy}" / path.name)
@@ -80,33 +80,34 @@ def _ingest(loft: Loft, logs: Path, runs: int) -> Contestant:
     return Contestant("tensorloft", lambda: loft.sync(logs, next(names)), check)
 
 
-def _curves_in_turn(board: events.Board, timeout_s: float) -> None:
+def _curves_in_turn(board: Board, timeout_s: float) -> None:
     """As the Scalars tab asks, though one after another."""
 
     def is_complete(run_name: str) -> bool:
-        status, body = board.get("plugin/scalars/scalars", run=run_name, tag=TAGS[0])
-        return status == 200 and json.loads(body)[-1][1] == STEPS - 1
+        return [step for _, step, _ in board.scalars(run_name, TAGS[0])[-1:]] == [STEPS - 1]
 
     for name in RUNS:
-        wait_for(partial(is_complete, name), timeout_s, "a complete curve")
+        wait_for(partial(is_complete, name), "a complete curve", timeout_s)
 
 
-def _curves_at_once(board: events.Board, timeout_s: float) -> None:
+def _curves_at_once(board: Board, timeout_s: float) -> None:
     """As the Time Series tab asks, which is the one that a board opens on."""
     wanted = json.dumps([{"plugin": "scalars", "tag": TAGS[0]}])
 
     def are_complete() -> bool:
-        status, body = board.get("plugin/timeseries/timeSeries", requests=wanted)
-        curves = json.loads(body)[0].get("runToSeries", {}) if status == 200 else {}
+        body = board.get("data/plugin/timeseries/timeSeries", requests=wanted)
+        curves = json.loads(body)[0].get("runToSeries", {}) if body else {}
         return [each[-1]["step"] for each in curves.values()] == [STEPS - 1] * len(RUNS)
 
-    wait_for(are_complete, timeout_s, "complete curves")
+    wait_for(are_complete, "complete curves", timeout_s)
 
 
-def _board(server: ServerProcess, loft: Loft, shown: Experiment, wait: Wait) -> Contestant:
+def _board(server: Server, loft: Loft, shown: Experiment, wait: Wait) -> Contestant:
     """It is given no second try: its first answer must be complete."""
     return Contestant(
-        "tensorloft", lambda: wait(events.launch_board(server, loft, shown), 0), lambda _: None
+        "tensorloft",
+        lambda: wait(Board.on(server, loft.boards.launch([shown.id])), 0),
+        lambda _: None,
     )
 
 
@@ -114,7 +115,7 @@ def _stock(logs: Path, wait: Wait) -> Contestant:
     running = ExitStack()
     return Contestant(
         "TensorBoard (Rust loader)",
-        lambda: wait(running.enter_context(events.stock_tensorboard(logs)), 600),
+        lambda: wait(running.enter_context(stock_tensorboard(logs)), 600),
         lambda _: running.close(),
     )
 

@@ -13,9 +13,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import tensorloft
 from benchmarks import workloads
 from benchmarks.harness import Bench, Bound, Row, peak_mb
+from benchmarks.servers import Server, metered
 from benchmarks.workloads import Tree, loading, saving
-from tests.support.relay import Relay
-from tests.support.server import ServerProcess
 
 LANES = "grpc", "http", "local"
 STREAMING_CLIENTS = 16
@@ -27,16 +26,16 @@ def run(bench: Bench) -> Iterator[Row]:
         leaves = workloads.small_leaves(5000), workloads.small_leaves(50_000)
         yield from _growth(bench, server, "50,000 leaves, against 5,000", *leaves, ["auto"])
         yield from _growth(bench, server, "2.7 GB, against 0.27", model, _tenfold(model), LANES)
-        yield Bound("Server's peak memory meanwhile", peak_mb(server.process.pid), 500, "MB")
+        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
         most_mb = 1.1 * 10 * workloads.size_bytes(model) / 1e6 + 100
         for lane in LANES:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 found = process.submit(_peak_of_a_load, server.address, server.token, lane).result()
             yield Bound(f"Client's peak memory, loading 2.7 GB by `{lane}`", found, most_mb, "MB")
-        yield from _crowded(server)
-        with Relay(server) as relay, relay.connect() as loft:
-            next(loft.stream("small"))
-            share = 100 * relay.moved_bytes / workloads.size_bytes(model)
+        yield from _under_load(server)
+        with metered(server) as client:
+            next(client.loft.stream("small"))
+            share = 100 * client.moved_bytes / workloads.size_bytes(model)
         yield Bound("Arrived when `stream` gives the model's first tensor", share, 25, "% of it")
 
 
@@ -48,7 +47,7 @@ def _tenfold(model: Tree) -> Tree:
 
 
 def _growth(
-    bench: Bench, server: ServerProcess, what: str, small: Tree, large: Tree, lanes: list[str]
+    bench: Bench, server: Server, what: str, small: Tree, large: Tree, lanes: list[str]
 ) -> Iterator[Row]:
     trees, rounds = {"small": small, "large": large}, min(bench.rounds, 5)
     race = partial(bench.race, rounds=rounds, warm_gib=1 + 2 * workloads.size_bytes(large) // 2**30)
@@ -79,7 +78,7 @@ def _stream_until(address: str, token: str, seconds: float) -> None:
         list(threads.map(stream, range(STREAMING_CLIENTS)))
 
 
-def _crowded(server: ServerProcess) -> Iterator[Row]:
+def _under_load(server: Server) -> Iterator[Row]:
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
         grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,

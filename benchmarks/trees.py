@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
 from benchmarks.harness import Bench, Contestant, Ratio, Row, fastest
+from benchmarks.servers import Server
 from benchmarks.workloads import Tree, assert_equal, loading, saving
 from tensorloft import Loft
-from tests.support.server import ServerProcess
 
 STREAMS = 1, 2, 4
 LAYER = "model.layers.7."
@@ -33,7 +33,7 @@ def run(bench: Bench) -> Iterator[Row]:
         yield from _small_leaves(bench, loft)
 
 
-def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
+def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
     raw, file, folder = (bench.scratch / name for name in ("raw", "model.safetensors", "orbax"))
     raw.write_bytes(b"".join(array.tobytes() for array in model.values()))
     save_file(model, file)
@@ -45,9 +45,9 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
         peers = stack.enter_context(transports.serving(raw))
         lanes = {
             lane: stack.enter_context(server.connect(lane=lane))
-            for lane in ("grpc", "http", "local")
+            for lane in ("grpc", "http", "local", "auto")
         }
-        grpc, http, local, safetensors, restore, as_usual, *moves = bench.race(
+        grpc, http, local, auto, safetensors, restore, as_usual, *moves = bench.race(
             *(loading(lane, partial(loft.load, "model"), model) for lane, loft in lanes.items()),
             loading("safetensors load_file", partial(load_file, file), model),
             loading("Orbax", partial(orbax.restore, folder), model),
@@ -60,8 +60,9 @@ def _loads(bench: Bench, server: ServerProcess, model: Tree) -> Iterator[Row]:
     yield Ratio("Load the model, `http` lane", http, flight, target=1.1)
     yield Ratio("Load the model, `http` lane", http, tcp, aim=0.9)
     yield Ratio("Load the model, `local` lane", local, safetensors, target=2, aim=4)
-    yield Ratio("Load the model, `grpc` lane", grpc, restore, target=3, aim=5)
-    yield Ratio("Load the model, `grpc` lane", grpc, as_usual)
+    yield Ratio("Load the model, `auto` lane", auto, restore, target=3, aim=5)
+    yield Ratio("Load the model, `auto` lane", auto, as_usual)
+    yield Ratio("Load the model, `grpc` lane", grpc, restore)
 
 
 def _saves(bench: Bench, loft: Loft, model: Tree) -> Iterator[Row]:

@@ -1,21 +1,36 @@
 """The trees that are saved and loaded, and Tensorloft's contestants for both."""
 
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (Teaches NumPy the model's dtype.)
 import numpy as np
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from benchmarks.harness import Contestant
 from tensorloft import Loft, Version
-from tests.support import needs
 
 Tree = dict[str, np.ndarray]
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def model_file() -> Path:
+    """Return the model's weights from Hugging Face's cache, downloading them the first time."""
+    try:
+        return Path(hf_hub_download(MODEL, "model.safetensors"))
+    except Exception as error:  # The hub's, its HTTP library's or the disk's, with no common base.
+        raise SystemExit(
+            f"Cannot download {MODEL} (269 MB), which this suite measures: {error}\n"
+            "Check the network, set HF_ENDPOINT to a mirror, or set HF_HOME to a cache that has "
+            'it. `make bench ARGS="headers runs boards startup"` needs no model.'
+        ) from None
+
 
 def model() -> Tree:
-    return load_file(needs.model_folder() / "model.safetensors")
+    return load_file(model_file())
 
 
 def small_leaves(count: int) -> Tree:

@@ -11,8 +11,8 @@ import safetensors
 
 import tensorloft
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row
-from tests.support import needs
-from tests.support.relay import Relay
+from benchmarks.servers import metered
+from benchmarks.workloads import model_file
 
 TENSOR = "model.layers.7.mlp.down_proj.weight"
 
@@ -41,7 +41,7 @@ def _collatz(n: int) -> int:
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    path = needs.model_folder() / "model.safetensors"
+    path = model_file()
     weights = _load(path)
     assert weights[TENSOR].dtype == ml_dtypes.bfloat16
     expected_std, tensor_count = weights[TENSOR].astype(np.float64).std(), len(weights)
@@ -56,11 +56,11 @@ def run(bench: Bench) -> Iterator[Row]:
 
     with bench.server() as server, server.connect() as loft:
         version = loft.push(path, "smollm2")
-        with Relay(server) as relay, relay.connect() as metered:
-            result = metered.compute(f"m[{TENSOR!r}].astype(float).std()", {"m": version})
+        with metered(server) as client:
+            result = client.loft.compute(f"m[{TENSOR!r}].astype(float).std()", {"m": version})
         is_right(result.value)
         assert result.tensors_read == 1
-        share = 100 * relay.moved_bytes / version.size_bytes
+        share = 100 * client.moved_bytes / version.size_bytes
         yield Bound("Moved by a question about one tensor of SmolLM2", share, 0.1, "% of it")
 
         loft.access.add_workspace("cold")
@@ -68,7 +68,7 @@ def run(bench: Bench) -> Iterator[Row]:
             cold.push(path, "smollm2")
             copies = count()
 
-            def copy_anew() -> None:
+            def copy_again() -> None:
                 """What was kept of a version goes with it."""
                 if next(copies):
                     cold.delete("copy", all_versions=True)
@@ -76,7 +76,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
             repeated, first, peer = bench.race(
                 Contestant("stats, repeated", lambda: loft.stats(version), has_stats),
-                Contestant("stats, first", lambda: cold.stats("copy"), has_stats, copy_anew),
+                Contestant("stats, first", lambda: cold.stats("copy"), has_stats, copy_again),
                 Contestant(
                     "safetensors and NumPy",
                     lambda: _numpy_stats(path),
