@@ -11,6 +11,8 @@ from tensorloft_server.trees.service import Trees
 
 
 class Domains:
+    """One service for each domain, each given the ones below it."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.access = Access(runtime)

@@ -22,19 +22,19 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-_KEYS_A_MESSAGE: Final = 20_000
+_KEYS_PER_MESSAGE: Final = 20_000
 
 
 def back_up(connection: Connection, path: Path, progress: Progress | None) -> int:
     is_a_store = (path / "blobs/store.json").exists()
     if is_a_store or (not BackupFolder.at(path).store_id and _has_other_files(path)):
         raise InvalidInput(f"{path} has other files in it; give a new or an empty folder")
-    with _alone_in(path):
+    with _locked(path):
         return _update(connection, BackupFolder.at(path), progress)
 
 
 @contextmanager
-def _alone_in(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     """Two backups at once would each remove the other's files."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(path / ".lock", "wb", opener=partial(os.open, mode=0o600)) as lock:
@@ -52,8 +52,8 @@ def _update(connection: Connection, old: BackupFolder, progress: Progress | None
     path = old.path
     held = [key for key, file in old.blobs.items() if old.has(file) and not file.damaged]
     requests = [
-        pb.BackupRequest(store_id=old.store_id, held_blob_keys=held[at : at + _KEYS_A_MESSAGE])
-        for at in range(0, len(held) or 1, _KEYS_A_MESSAGE)
+        pb.BackupRequest(store_id=old.store_id, held_blob_keys=held[at : at + _KEYS_PER_MESSAGE])
+        for at in range(0, len(held) or 1, _KEYS_PER_MESSAGE)
     ]
 
     def begin() -> tuple[pb.BackupHeader, Iterator[pb.BackupResponse]]:

@@ -29,7 +29,7 @@ def checked(subject: str) -> Iterator[None]:
         raise InvalidInput(f"{subject} has a value of the wrong type or size ({error})") from None
 
 
-def several(values: Any) -> list[Any]:
+def as_list(values: Any) -> list[Any]:
     """Return the values of an argument that may also be given as one value, or as None."""
     if values is None:
         return []
@@ -40,7 +40,7 @@ def several(values: Any) -> list[Any]:
 
 def ids(values: Any, noun: str) -> list[int]:
     try:
-        return [operator.index(value) for value in several(values)]
+        return [operator.index(value) for value in as_list(values)]
     except TypeError:
         raise InvalidInput(f"{noun} ids are integers; give each {noun}'s `.id`") from None
 
@@ -52,7 +52,7 @@ def state_name(state: int) -> str:
 def states(values: Any) -> list[task_pb2.State.ValueType]:
     """Each is a number, a name such as "running" or "STATE_RUNNING", or "live"."""
     names: list[str] = []
-    for value in several(values):
+    for value in as_list(values):
         name = state_name(value) if isinstance(value, int) else str(value).strip().lower()
         names += LIVE_STATES if name == "live" else [name.removeprefix("state_")]
     if unknown := [name for name in names if name not in _STATES]:

@@ -24,8 +24,8 @@ T = TypeVar("T")
 class Boards:
     """TensorBoards, as `determined.tensorboard.v1.Tensorboard` records.
 
-    A method that takes a board's id raises `NotFound` unless the caller has a role in that
-    board's workspace. Killing, sharing and setting a priority are for its owner and for admins.
+    Get it as `loft.boards`. A `board_id` is the whole `.id` of a record, and raises `NotFound`
+    unless the caller has a role in that board's workspace.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -46,6 +46,8 @@ class Boards:
         """Open a board on every trial of some experiments, and on some more trials.
 
         Args:
+            experiment_ids: It shows all their trials, those that come later too.
+            trial_ids: Further trials to show.
             pool: "shared", "process" or "kubernetes".
             idle_timeout_s: The board ends after this long without a request. None is the pool's
                 default, and 0 is never.
@@ -55,6 +57,9 @@ class Boards:
             wait: Return once the board answers, however long it is queued.
 
         Raises:
+            InvalidInput: There is nothing to show, or the pool or an argument is not allowed.
+            NotFound: An experiment or a trial is not in this workspace.
+            PermissionDenied: The caller is not an editor of the workspace.
             QuotaExceeded: The caller has as many live boards as the server allows.
             Conflict: The board ended while it was waited for. The text gives the cause.
         """
@@ -75,7 +80,11 @@ class Boards:
         return self.wait(board.id) if wait and board.state != STATE_RUNNING else board
 
     def wait(self, board_id: str) -> Tensorboard:
-        """Return the board once it answers, or raise `Conflict`, with the cause, if it ends."""
+        """Return the board once it answers, however long that takes.
+
+        Raises:
+            Conflict: The board has ended. The text gives the cause.
+        """
         request = pb.GetTensorboardRequest(tensorboard_id=_id(board_id), wait=True)
         while (board := self._stub.GetTensorboard(request).tensorboard).state != STATE_RUNNING:
             if board.state == STATE_TERMINATED:
@@ -83,6 +92,7 @@ class Boards:
         return board
 
     def get(self, board_id: str) -> Tensorboard:
+        """Return a board's present record, whether it is live or has ended."""
         return self._details(board_id).tensorboard
 
     def list(
@@ -106,13 +116,20 @@ class Boards:
             experiment_ids: The board shows that experiment, or some of its trials.
             workspace_ids: Instead of this connection's workspace.
             all_workspaces: Every workspace in which the caller has a role.
+            id_prefix: What the board's id begins with.
             sort_by: "start_time", "description" or "id".
+            descending: Reverse that order.
+            limit: Return at most this many; None is all.
+
+        Raises:
+            InvalidInput: A state or the sort key is unknown, or the limit is negative.
+            PermissionDenied: The caller has no role in a workspace that is asked for.
         """
         with checked("the listing"):
             if limit is not None and limit < 0:
                 raise InvalidInput(f"the limit is {limit}; give 0 or more, or None for no limit")
             request = pb.ListTensorboardsRequest(
-                users=board_arguments.several(users),
+                users=board_arguments.as_list(users),
                 states=board_arguments.states(states),
                 experiment_ids=board_arguments.ids(experiment_ids, "experiment"),
                 workspace_ids=board_arguments.ids(workspace_ids, "workspace"),
@@ -125,12 +142,25 @@ class Boards:
         return list(islice(items(self._stub.ListTensorboards, request, "tensorboards"), limit))
 
     def kill(self, board_id: str) -> Tensorboard:
-        """End a board, if it has not ended. Its record and its log stay."""
+        """End a board, if it has not ended, and return its record. That and its log stay.
+
+        Raises:
+            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+        """
         request = pb.KillTensorboardRequest(tensorboard_id=_id(board_id))
         return self._stub.KillTensorboard(request).tensorboard
 
     def set_priority(self, board_id: str, priority: int) -> Tensorboard:
-        """Move a board in its pool's queue: 1 is first and 99 is last."""
+        """Move a board in its pool's queue, and return its record.
+
+        Args:
+            priority: From 1 (first) to 99 (last).
+
+        Raises:
+            InvalidInput: The priority is outside that range.
+            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+            Conflict: The board has ended.
+        """
         with checked("the priority"):
             request = pb.SetTensorboardPriorityRequest(
                 tensorboard_id=_id(board_id), priority=priority
@@ -146,14 +176,22 @@ class Boards:
     def logs(
         self, board_id: str, *, follow: bool = False, tail: int = 0
     ) -> Iterator[pb.TensorboardLogLine]:
-        """Yield a board's log, or its last `tail` lines. With `follow`, go on until it ends."""
+        """Yield the lines of a board's log, oldest first.
+
+        Args:
+            follow: Wait for further lines until the board ends.
+            tail: Begin this many lines from the end; 0 is from the start.
+
+        Raises:
+            InvalidInput: `tail` is negative.
+        """
         with checked("the tail"):
             request = pb.ReadTensorboardLogsRequest(
                 tensorboard_id=_id(board_id), follow=follow, tail=tail
             )
 
         def lines() -> Iterator[pb.TensorboardLogLine]:
-            for response in _resumed(lambda: self._stub.ReadTensorboardLogs(request)):
+            for response in _reconnecting(lambda: self._stub.ReadTensorboardLogs(request)):
                 if response.lines:
                     request.after_id, request.tail = response.lines[-1].id, 0
                 yield from response.lines
@@ -164,10 +202,12 @@ class Boards:
         """Yield the workspace's live boards, or one board, and then each as its state changes.
 
         No change after this call returns is missed, even if the connection breaks and comes back.
-        Watching one board stops when it has ended; watching them all never stops.
+
+        Args:
+            board_id: Watch only this board, and stop when it has ended. With None it never stops.
         """
         request = pb.WatchTensorboardsRequest(tensorboard_id=_id(board_id) if board_id else "")
-        responses = _resumed(lambda: self._stub.WatchTensorboards(request))
+        responses = _reconnecting(lambda: self._stub.WatchTensorboards(request))
 
         def boards(response: pb.WatchTensorboardsResponse) -> Iterator[Tensorboard]:
             while True:
@@ -183,7 +223,13 @@ class Boards:
     def share(self, board_id: str, expires_in_s: float | None = None) -> pb.ShareLink:
         """Make a link (`.url`) that shows this board, and nothing else, to whoever holds it.
 
-        It lasts seven days by default, and at most a year.
+        Args:
+            expires_in_s: How long it works: seven days by default, and at most a year.
+
+        Raises:
+            InvalidInput: That time is not positive, or is over a year.
+            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+            Conflict: The board has ended.
         """
         with checked("the expiry"):
             request = pb.CreateShareLinkRequest(
@@ -192,12 +238,24 @@ class Boards:
         return self._stub.CreateShareLink(request).share_link
 
     def shares(self, board_id: str) -> builtins.list[pb.ShareLink]:
-        """Return the board's unexpired share links, oldest first."""
+        """Return the board's unexpired share links, oldest first.
+
+        Raises:
+            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+        """
         request = pb.ListShareLinksRequest(tensorboard_id=_id(board_id))
         return list(items(self._stub.ListShareLinks, request, "share_links"))
 
     def unshare(self, board_id: str, share_id: str) -> None:
-        """Revoke one of the board's share links."""
+        """Revoke one of the board's share links.
+
+        Args:
+            share_id: The `.id` of the link.
+
+        Raises:
+            NotFound: The board has no such link.
+            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+        """
         self._stub.RevokeShareLink(
             pb.RevokeShareLinkRequest(tensorboard_id=_id(board_id), share_link_id=_id(share_id))
         )
@@ -214,7 +272,7 @@ def _id(value: str) -> str:
     return value.encode(errors="replace").decode()
 
 
-def _resumed(call: Callable[[], Iterable[T]]) -> Iterator[T]:
+def _reconnecting(call: Callable[[], Iterable[T]]) -> Iterator[T]:
     """Yield a stream's responses, calling again when one that had begun breaks."""
     while True:
         begun = False

@@ -47,7 +47,7 @@ def add_user(
     wanted = password_stdin or (sys.stdin.isatty() and not no_password)
     password = _new_password(password_stdin) if wanted else None
     user = loft.access.add_user(name, password, admin=admin, display_name=display_name)
-    _say(f"Added {'admin' if user.admin else 'user'} {user.name}.")
+    _echo(f"Added {'admin' if user.admin else 'user'} {user.name}.")
     if password is None:
         click.echo(
             "They have no password: see `tensorloft user password` and `tensorloft token create`.",
@@ -78,7 +78,7 @@ def edit_user(
         raise click.UsageError("nothing to change; give at least one option")
     user = loft.access.update_user(name, display_name=display_name, admin=admin, active=active)
     state = "an active" if user.active else "a disabled"
-    _say(f"{user.name} is {state} {'admin' if user.admin else 'user'}.")
+    _echo(f"{user.name} is {state} {'admin' if user.admin else 'user'}.")
 
 
 @user_command.command("password")
@@ -98,7 +98,7 @@ def set_password(loft: "Loft", name: str, password_stdin: bool, current: str | N
     if me.has_password and not (me.admin or current or password_stdin):
         current = click.prompt("Current password", hide_input=True, err=True)
     loft.access.set_password(_new_password(password_stdin), username=name, current=current or "")
-    _say(f"Set the password of {name or me.name}.")
+    _echo(f"Set the password of {name or me.name}.")
 
 
 @click.group("token")
@@ -143,7 +143,7 @@ def revoke_tokens(loft: "Loft", token_ids: Sequence[int]) -> None:
     """End tokens at once."""
     for token_id in token_ids:
         loft.access.revoke_token(token_id)
-        _say(f"Revoked token {token_id}.")
+        _echo(f"Revoked token {token_id}.")
 
 
 @click.group("workspace")
@@ -157,7 +157,7 @@ def workspace_command() -> None:
 def add_workspace(loft: "Loft", name: str) -> None:
     """Add an empty workspace. Needs a server admin."""
     made = loft.access.add_workspace(name)
-    _say(f"Added workspace {made.name}, with id {made.id}.")
+    _echo(f"Added workspace {made.name}, with id {made.id}.")
 
 
 @workspace_command.command("list")
@@ -176,7 +176,7 @@ def list_workspaces(loft: "Loft", as_json: bool) -> None:
 def rename_workspace(loft: "Loft", chosen: str, name: str) -> None:
     """Give a workspace another name."""
     renamed = loft.access.rename_workspace(name, workspace=chosen)
-    _say(f"Workspace {renamed.id} is now {renamed.name}.")
+    _echo(f"Workspace {renamed.id} is now {renamed.name}.")
 
 
 @workspace_command.command("members")
@@ -197,7 +197,7 @@ def list_members(loft: "Loft", chosen: str, as_json: bool) -> None:
 def grant(loft: "Loft", chosen: str, user: str, role: str) -> None:
     """Give a user a role in a workspace, in place of any that they had."""
     loft.access.grant(user, role, workspace=chosen)
-    _say(f"{user} has the {role} role in workspace {chosen}.")
+    _echo(f"{user} has the {role} role in workspace {chosen}.")
 
 
 @workspace_command.command("revoke")
@@ -207,7 +207,7 @@ def grant(loft: "Loft", chosen: str, user: str, role: str) -> None:
 def revoke(loft: "Loft", chosen: str, user: str) -> None:
     """Take away a user's role in a workspace."""
     loft.access.remove_member(user, workspace=chosen)
-    _say(f"{user} has no role in workspace {chosen}.")
+    _echo(f"{user} has no role in workspace {chosen}.")
 
 
 def _new_password(piped: bool) -> str:
@@ -221,7 +221,7 @@ def _new_password(piped: bool) -> str:
     return password
 
 
-def _say(text: str) -> None:
+def _echo(text: str) -> None:
     click.echo(printable(text))
 
 

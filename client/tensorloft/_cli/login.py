@@ -95,7 +95,7 @@ def logout_command() -> None:
 @click.command("whoami")
 @with_loft
 def whoami_command(loft: "tensorloft.Loft") -> None:
-    """Show who the server takes you for."""
+    """Show which user you are logged in as."""
     me = loft.access.whoami()
     kind = "a server admin" if me.admin else "a user"
     server = f"{loft._session.connection.address} (Tensorloft {loft.access.server_version()})"
@@ -106,7 +106,7 @@ def _by_password(server: Credentials, name: str | None, piped: bool) -> str:
     if piped and not name:
         raise click.UsageError("give a user name, as in `tensorloft login NAME --password-stdin`")
     with _connect(server, None) as loft:
-        loft.access.server_version()  # A wrong address is told before anything is typed.
+        loft.access.server_version()  # A wrong address is reported before anything is typed.
         username: str = name or click.prompt("User name", err=True)
         if piped:
             return loft.access.login(username, piped_secret("password"))

@@ -13,19 +13,19 @@ from tensorloft._core.text import printable
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
 
-def _strict(value: Any) -> Any:
+def _as_standard_json(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _as_standard_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_as_standard_json(item) for item in value]
     return value.isoformat() if isinstance(value, datetime) else value
 
 
 def print_json(value: Any) -> None:
     """Print standard JSON, with "NaN", "Infinity" and "-Infinity" as strings, as protobuf does."""
-    click.echo(json.dumps(_strict(value), indent=2))
+    click.echo(json.dumps(_as_standard_json(value), indent=2))
 
 
 def _cell(value: object) -> str:

@@ -106,7 +106,9 @@ def compute_command(
     result = loft.compute(expression, _inputs(bindings, batch), save_as, map_leaves)
     if as_json:
         ref = result.version and result.version.ref
-        print_json({"value": _plain(result.value), "tensors_read": result.tensors_read, "ref": ref})
+        print_json(
+            {"value": _as_json(result.value), "tensors_read": result.tensors_read, "ref": ref}
+        )
     elif result.version:
         click.echo(
             f"Saved {printable(result.version.ref)} ({human_bytes(result.version.size_bytes)})"
@@ -135,7 +137,7 @@ def _name(path: Path) -> str:
 
 
 def _print_records(rows: Iterable[TensorStats | LeafDiff]) -> None:
-    print_json([{"name": _name(row.path), **_plain(row)} for row in rows])
+    print_json([{"name": _name(row.path), **_as_json(row)} for row in rows])
 
 
 def _print_value(value: object) -> None:
@@ -150,17 +152,19 @@ def _print_value(value: object) -> None:
     print_table(["LEAF", "VALUE"], [(name, " ".join(str(leaf).split())) for name, leaf in rows])
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """Return `value` as what JSON can hold."""
     if isinstance(value, np.ndarray | np.generic):
         listed = value.tolist()
-        return str(listed) if isinstance(listed, np.generic) else _plain(listed)
+        return str(listed) if isinstance(listed, np.generic) else _as_json(listed)
     if isinstance(value, SimpleNamespace):
-        return _plain(vars(value))
+        return _as_json(vars(value))
     if dataclasses.is_dataclass(value):
-        return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        return {
+            each.name: _as_json(getattr(value, each.name)) for each in dataclasses.fields(value)
+        }
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple | deque):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     return value if isinstance(value, int | float | str | None) else str(value)

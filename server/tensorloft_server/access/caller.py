@@ -11,6 +11,8 @@ DEFAULT_WORKSPACE_ID: Final = 1
 
 
 class Role(enum.IntEnum):
+    """What a user may do in a workspace. Each role includes those before it."""
+
     VIEWER = 1
     EDITOR = 2
     ADMIN = 3
@@ -18,6 +20,8 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Caller:
+    """The authenticated user behind a call, with their roles."""
+
     user_id: int
     username: str
     display_name: str

@@ -15,6 +15,8 @@ from tensorloft_server.access.workspaces import Member, Workspace
 
 
 class AccessHandlers:
+    """Decodes the RPCs of `AccessService`, whose rules are in `Access`."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
         self._users = access.users

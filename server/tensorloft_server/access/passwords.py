@@ -38,6 +38,8 @@ def prehash(password: str) -> str:
 
 
 class Passwords:
+    """Hashes and verifies passwords, a few at a time, and counts failed logins."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._hasher = argon2.PasswordHasher()
@@ -47,7 +49,7 @@ class Passwords:
     def hash(self, password: str) -> str:
         if not trimmed(password):
             raise InvalidInput("the password is empty; give one")
-        with self._turn():
+        with self._hashing_slot():
             return self._hasher.hash(prehash(password))
 
     def verify(self, folded_name: str, stored_hash: str | None, prehashed: str) -> bool:
@@ -55,19 +57,19 @@ class Passwords:
 
         Raises `QuotaExceeded`, without looking at the password, while the name must wait.
         """
-        with self._turn():
+        with self._hashing_slot():
             # Counted first and taken back on success, or guesses sent together would all be free.
             self._count_failure(folded_name)
             try:
-                self._hasher.verify(stored_hash or self._decoy, prehashed)
+                self._hasher.verify(stored_hash or self._dummy_hash, prehashed)
             except argon2.exceptions.VerificationError:
                 return False
             with self._catalog.write() as connection:
-                forget_failures(connection, folded_name)
+                clear_login_failures(connection, folded_name)
             return True
 
     @functools.cached_property
-    def _decoy(self) -> str:
+    def _dummy_hash(self) -> str:
         return self._hasher.hash(secrets.token_bytes())
 
     def _count_failure(self, folded_name: str) -> None:
@@ -93,7 +95,7 @@ class Passwords:
             )
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _hashing_slot(self) -> Iterator[None]:
         if not self._waiting.acquire(blocking=False):
             raise Unavailable("the server is busy checking other passwords; try again")
         try:
@@ -103,7 +105,7 @@ class Passwords:
             self._waiting.release()
 
 
-def forget_failures(connection: sa.Connection, folded_name: str) -> None:
+def clear_login_failures(connection: sa.Connection, folded_name: str) -> None:
     key = _name_digest(folded_name)
     connection.execute(login_failures.delete().where(login_failures.c.name_digest == key))
 

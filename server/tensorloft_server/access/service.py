@@ -1,4 +1,4 @@
-"""Getting in: the first admin, logins, and the check on every call."""
+"""Authentication: the first admin, logins, and the check on every call."""
 
 import secrets
 from collections.abc import Sequence
@@ -58,13 +58,18 @@ _BEARER: Final = (
 
 @dataclass(frozen=True)
 class Login:
+    """A successful login: the user, and the token that it gave."""
+
     user: User
     token: str = field(repr=False)
     expires_us: int | None
 
 
 class Access:
-    """Nothing is cached, so a revoked token or role is refused at once by every replica."""
+    """The access domain: authentication, users, tokens and workspaces.
+
+    Nothing is cached, so a revoked token or role is refused at once by every replica.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -82,7 +87,7 @@ class Access:
         with self._catalog.write() as connection:
             self._catalog.lock(connection, "bootstrap")
             if not connection.scalar(sa.select(users.c.id).limit(1)):
-                # PostgreSQL's counters outlive a failed first start, so the ids are put right.
+                # PostgreSQL's counters outlive a failed first start, so the ids are set to 1.
                 for table, values in (
                     (workspaces, new_workspace("default")),
                     (users, new_user("admin", is_admin=True)),
@@ -151,7 +156,7 @@ class Access:
             unchanged = users.select().filter_by(id=row.id, password_hash=stored_hash, active=True)
             with self._catalog.write() as connection:
                 if row := connection.execute(unchanged.with_for_update(read=True)).first():
-                    return self._begin(connection, as_user(row), origin)
+                    return self._issue_login(connection, as_user(row), origin)
         raise Unauthenticated("invalid credentials: the user name or the password is wrong")
 
     def logout(self, caller: Caller) -> None:
@@ -196,9 +201,9 @@ class Access:
             row = connection.execute(owner.where(tokens.c.id == token_id, unexpired())).first()
             if row is None:
                 raise Unauthenticated("this link has been used or has expired; ask for a new one")
-            return self._begin(connection, as_user(row), "login link", row.expires_us)
+            return self._issue_login(connection, as_user(row), "login link", row.expires_us)
 
-    def _begin(
+    def _issue_login(
         self, connection: sa.Connection, user: User, origin: str, latest_us: int | None = None
     ) -> Login:
         issued = issue(

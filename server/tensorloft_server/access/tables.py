@@ -9,6 +9,8 @@ from tensorloft_server.storage.schema import BigId, Text, metadata
 
 
 class TokenKind(enum.IntEnum):
+    """Where a token came from, which decides when it ends."""
+
     LOGIN = 1
     """From a password or a login link. It ends at logout, and when the password changes."""
     API = 2

@@ -25,6 +25,8 @@ _WITH_OWNER: Final = sa.select(tokens, users.c.name.label("username")).join(user
 
 @dataclass(frozen=True)
 class Token:
+    """A token's record, without its secret."""
+
     id: int
     username: str
     kind: TokenKind
@@ -35,11 +37,15 @@ class Token:
 
 @dataclass(frozen=True)
 class IssuedToken:
+    """A new token with its secret, which is not stored."""
+
     token: Token
     secret: str = field(repr=False)
 
 
 class Tokens:
+    """Creates, lists and revokes API tokens."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 

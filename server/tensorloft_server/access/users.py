@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import AlreadyExists, Conflict, NotFound, PermissionDenied
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
 from tensorloft_server.access.names import clean_label, clean_name, folded, stored_request_id
-from tensorloft_server.access.passwords import Passwords, forget_failures, prehash
+from tensorloft_server.access.passwords import Passwords, clear_login_failures, prehash
 from tensorloft_server.access.tables import TokenKind, members, tokens, users
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog, batches
@@ -20,6 +20,8 @@ FIRST_ADMIN_ID: Final = 1
 
 @dataclass(frozen=True)
 class User:
+    """A user's record, without the password's hash."""
+
     id: int
     name: str
     display_name: str
@@ -30,6 +32,8 @@ class User:
 
 
 class Users:
+    """Creates, lists and changes users."""
+
     def __init__(self, catalog: Catalog, passwords: Passwords) -> None:
         self._catalog = catalog
         self._passwords = passwords
@@ -139,7 +143,7 @@ class Users:
                     tokens.c.id != caller.token_id,
                 )
             )
-            forget_failures(connection, row.folded_name)
+            clear_login_failures(connection, row.folded_name)
 
 
 def new_user(name: str, is_admin: bool) -> dict[str, object]:

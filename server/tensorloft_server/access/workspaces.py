@@ -18,6 +18,8 @@ from tensorloft_server.storage.schema import now_us
 
 @dataclass(frozen=True)
 class Workspace:
+    """A workspace, as one caller sees it."""
+
     id: int
     name: str
     role: Role
@@ -27,6 +29,8 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Member:
+    """A user who has a role in a workspace."""
+
     user_id: int
     username: str
     display_name: str
@@ -34,7 +38,10 @@ class Member:
 
 
 class Workspaces:
-    """A `workspace` argument is a name or an id, or empty for the workspace of the call."""
+    """Creates, lists and renames workspaces, and grants roles in them.
+
+    A `workspace` argument is a name or an id, or empty for the workspace of the call.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -43,38 +50,40 @@ class Workspaces:
         caller.require_admin()
         values = {**new_workspace(name), "request_id": stored_request_id(request_id)}
         with self._catalog.write() as connection:
-            row = self._holder(connection, name)
+            row = self._find_by_name(connection, name)
             if row is None:
                 insert = workspaces.insert().values(values)
                 row = connection.execute(insert.returning(workspaces)).one()
             elif not request_id or row.request_id != request_id:
-                raise _taken(row)
+                raise _name_taken(row)
         return _as_workspace(caller, row)
 
     def get(self, caller: Caller, workspace: str = "") -> Workspace:
         with self._catalog.read() as connection:
-            return _as_workspace(caller, _allowed(connection, caller, workspace, Role.VIEWER))
+            return _as_workspace(
+                caller, _find_with_role(connection, caller, workspace, Role.VIEWER)
+            )
 
     def page(self, caller: Caller, page_size: int, page_token: str) -> tuple[list[Workspace], str]:
         """List the workspaces in which the caller has a role, oldest first."""
         with self._catalog.read() as connection:
             rows, token = paging.page_by_id(
-                connection, _visible(caller), workspaces.c.id, page_size, page_token
+                connection, _select_visible(caller), workspaces.c.id, page_size, page_token
             )
         return [_as_workspace(caller, row) for row in rows], token
 
     def visible(self, caller: Caller) -> list[Workspace]:
         """Return all the pages of `page`."""
         with self._catalog.read() as connection:
-            rows = connection.execute(_visible(caller).order_by(workspaces.c.id))
+            rows = connection.execute(_select_visible(caller).order_by(workspaces.c.id))
             return [_as_workspace(caller, row) for row in rows]
 
     def rename(self, caller: Caller, workspace: str, name: str) -> Workspace:
         with self._catalog.write() as connection:
-            row = _allowed(connection, caller, workspace, Role.ADMIN)
-            holder = self._holder(connection, name)
-            if holder and holder.id != row.id:
-                raise _taken(holder)
+            row = _find_with_role(connection, caller, workspace, Role.ADMIN)
+            existing = self._find_by_name(connection, name)
+            if existing and existing.id != row.id:
+                raise _name_taken(existing)
             update = workspaces.update().where(workspaces.c.id == row.id).values(_names(name))
             return _as_workspace(caller, connection.execute(update.returning(workspaces)).one())
 
@@ -82,7 +91,7 @@ class Workspaces:
         """Give a user `role`, or with None take theirs away."""
         with self._catalog.write() as connection:
             key = {
-                "workspace_id": _allowed(connection, caller, workspace, Role.ADMIN).id,
+                "workspace_id": _find_with_role(connection, caller, workspace, Role.ADMIN).id,
                 "user_id": existing_user(connection, username).id,
             }
             if role is None:
@@ -98,12 +107,12 @@ class Workspaces:
     ) -> tuple[list[Member], str]:
         columns = users.c.id, users.c.name, users.c.display_name, members.c.role
         with self._catalog.read() as connection:
-            workspace_id = _allowed(connection, caller, workspace, Role.VIEWER).id
+            workspace_id = _find_with_role(connection, caller, workspace, Role.VIEWER).id
             query = sa.select(*columns).join(members).where(members.c.workspace_id == workspace_id)
             rows, token = paging.page_by_id(connection, query, users.c.id, page_size, page_token)
         return [Member(row.id, row.name, row.display_name, Role(row.role)) for row in rows], token
 
-    def _holder(self, connection: sa.Connection, name: str) -> sa.Row[Any] | None:
+    def _find_by_name(self, connection: sa.Connection, name: str) -> sa.Row[Any] | None:
         """Return the workspace that has `name`; until the transaction ends, no other takes it."""
         self._catalog.lock(connection, "workspace names")
         named = workspaces.select().filter_by(folded_name=_names(name)["folded_name"])
@@ -136,16 +145,18 @@ def _names(name: str) -> dict[str, str]:
     return {"name": clean_name(name, "workspace"), "folded_name": folded(name, "workspace")}
 
 
-def _taken(holder: sa.Row[Any]) -> AlreadyExists:
-    return AlreadyExists(f"workspace {holder.name!r} exists; choose another name")
+def _name_taken(existing: sa.Row[Any]) -> AlreadyExists:
+    return AlreadyExists(f"workspace {existing.name!r} exists; choose another name")
 
 
-def _visible(caller: Caller) -> sa.Select[Any]:
+def _select_visible(caller: Caller) -> sa.Select[Any]:
     query = workspaces.select()
     return query if caller.is_admin else query.where(workspaces.c.id.in_(list(caller.roles)))
 
 
-def _allowed(connection: sa.Connection, caller: Caller, workspace: str, role: Role) -> sa.Row[Any]:
+def _find_with_role(
+    connection: sa.Connection, caller: Caller, workspace: str, role: Role
+) -> sa.Row[Any]:
     workspace_id, name = workspace_key(workspace or str(caller.workspace_id))
     matches = workspaces.c.folded_name == name if name else workspaces.c.id == workspace_id
     row = connection.execute(workspaces.select().where(matches)).first()

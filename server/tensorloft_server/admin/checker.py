@@ -33,12 +33,16 @@ _FOUND_EARLIER: Final = "an earlier read or check found it damaged"
 
 @dataclass(frozen=True)
 class Checked:
+    """How far a check has got."""
+
     checked_bytes: int
     total_bytes: int
 
 
 @dataclass(frozen=True)
 class Damage:
+    """A problem that a check found, and the version and tensor that it affects, if any."""
+
     problem: str
     workspace: str = ""
     ref: str = ""
@@ -46,6 +50,8 @@ class Damage:
 
 
 class Checker:
+    """Runs `fsck` over the database, the blobs, the versions and the series."""
+
     def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
@@ -87,8 +93,8 @@ class Checker:
                     if checked_bytes - reported_bytes > _REPORT_EVERY_BYTES:
                         reported_bytes = checked_bytes
                         yield Checked(checked_bytes, total_bytes)
-                sound = [each for each in found if each.damaged and each not in problems]
-                pieces.mark(self._catalog, sound, damaged=False)
+                repaired = [each for each in found if each.damaged and each not in problems]
+                pieces.mark(self._catalog, repaired, damaged=False)
             else:
                 lost = (each for each in found if each.blob_offset + each.size_bytes > size_bytes)
                 problems |= dict.fromkeys(lost, pieces.SHORT if size_bytes else pieces.MISSING)
@@ -108,22 +114,22 @@ class Checker:
         for version in every:
             if not deep and version.id not in damaged:
                 continue
-            place = names[version.workspace_id], version.ref
+            location = names[version.workspace_id], version.ref
             try:
                 outline = Outline(parse_manifest(self._outlines.stored_bytes(version)))
-                lost = self._unlinked(version, outline) if deep else {}
+                lost = self._missing_contents(version, outline) if deep else {}
             except NotFound:
                 continue
             except (CorruptData, InvalidInput) as error:
-                yield Damage(str(error), *place)
+                yield Damage(str(error), *location)
                 continue
             lost |= damaged[version.id]
             for number, leaf in enumerate(outline.manifest.leaves if lost else ()):
                 texts = (lost[piece.digest] for piece in leaf.tensor.pieces if piece.digest in lost)
                 if problem := next(texts, None):
-                    yield Damage(problem, *place, format_path(outline.paths[number]))
+                    yield Damage(problem, *location, format_path(outline.paths[number]))
 
-    def _unlinked(self, version: StoredVersion, outline: Outline) -> dict[bytes, str]:
+    def _missing_contents(self, version: StoredVersion, outline: Outline) -> dict[bytes, str]:
         query = sa.select(contents.c.digest, contents.c.size_bytes).join(version_contents)
         with self._catalog.read() as connection:
             versions.check_exists(connection, version)

@@ -17,6 +17,8 @@ from tensorloft_server.storage.store import FORMAT_VERSION
 
 
 class AdminHandlers:
+    """Decodes the RPCs of `AdminService`, whose rules are in `Admin`."""
+
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
 

@@ -1,4 +1,4 @@
-"""The rules of the store's care."""
+"""Who may administer the store, and the background collection of garbage."""
 
 import logging
 import threading
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Usage:
+    """The space that one workspace's trees take."""
+
     workspace_id: int
     workspace: str
     tree_count: int
@@ -39,6 +41,8 @@ class Usage:
 
 
 class Admin:
+    """The admin domain: usage, garbage collection, checks and backups."""
+
     def __init__(self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees) -> None:
         self.store_id = runtime.store.id
         self._runtime = runtime
@@ -107,10 +111,10 @@ class Admin:
             raise Conflict("that folder has the backup of another store; give an empty folder")
         return backups.snapshot(self._runtime, self._leases, set(held))
 
-    def _collect(self, asked: bool) -> Collected:
-        # Unasked, it leaves unknown blobs alone: someone may have put back an old database.
+    def _collect(self, requested: bool) -> Collected:
+        # A background run leaves unknown blobs alone: someone may have put back an old database.
         with self._collecting:
-            done = self._collector.collect(strays=asked)
+            done = self._collector.collect(unknown_blobs=requested)
             self._trees.expire_deletion_records()
         if done.removed_blob_count:
             log.info("collected %s of garbage", human_bytes(done.freed_bytes))

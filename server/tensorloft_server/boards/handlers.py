@@ -26,6 +26,8 @@ _SORT_KEYS: Final = {
 
 
 class BoardHandlers:
+    """Decodes the RPCs of `TensorboardService`, whose rules are in `Boards`."""
+
     def __init__(self, boards: Boards) -> None:
         self._boards = boards
 

@@ -7,8 +7,8 @@ from typing import Final
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft_server.boards.ledger import RECORDS, Ledger, decode, find
 from tensorloft_server.boards.records import Board, LogLine, State
+from tensorloft_server.boards.repository import RECORDS, BoardRepository, decode, find
 from tensorloft_server.boards.tables import board_log, boards
 from tensorloft_server.storage import paging
 
@@ -20,7 +20,7 @@ _LINES: Final = sa.select(
 
 
 def log_lines(
-    ledger: Ledger,
+    repository: BoardRepository,
     board_id: str,
     follow: bool,
     tail: int,
@@ -31,14 +31,14 @@ def log_lines(
         raise InvalidInput(f"tail is {tail}; give a positive number, or 0 for every line")
     lines = _LINES.where(board_log.c.board_id == board_id)
     if tail:
-        with ledger.read() as connection:
+        with repository.read() as connection:
             skipped = lines.order_by(board_log.c.id.desc()).offset(tail).limit(1)
             after_id = max(after_id, connection.scalar(skipped) or 0)
     if follow:
         yield []  # The caller learns that the stream is open, even if there is nothing new.
-    for _ in ledger.turns():
+    for _ in repository.poll():
         while True:
-            with ledger.read() as connection:
+            with repository.read() as connection:
                 board = find(connection, board_id)
                 query = lines.where(board_log.c.id > after_id).order_by(board_log.c.id)
                 batch = [LogLine(*row) for row in connection.execute(query.limit(_BATCH))]
@@ -53,7 +53,11 @@ def log_lines(
 
 
 def changes(
-    ledger: Ledger, workspace_id: int, board_id: str | None, cursor: str, wanted: Callable[[], bool]
+    repository: BoardRepository,
+    workspace_id: int,
+    board_id: str | None,
+    cursor: str,
+    wanted: Callable[[], bool],
 ) -> Iterator[tuple[Sequence[Board], str]]:
     """Yield boards, with the cursor that resumes after them; see `WatchTensorboards`."""
     watched = boards.c.id == board_id if board_id else boards.c.workspace_id + 0 == workspace_id
@@ -63,7 +67,7 @@ def changes(
     else:
         unfinished = boards.c.state.in_(set(State) - {State.TERMINATED})
         query = RECORDS.where(watched) if board_id else RECORDS.where(watched, unfinished)
-        with ledger.read() as connection:
+        with repository.read() as connection:
             after_id = connection.scalar(_LAST_ID)
             present = [decode(row) for row in connection.execute(query)]
         present.sort(key=lambda board: board.started_us)
@@ -79,9 +83,9 @@ def changes(
         .order_by(board_log.c.id)
         .limit(_BATCH)
     )
-    for _ in ledger.turns():
+    for _ in repository.poll():
         while True:
-            with ledger.read() as connection:
+            with repository.read() as connection:
                 rows = connection.execute(moves.where(board_log.c.id > after_id)).all()
                 after_id = rows[-1].id if rows else connection.scalar(_LAST_ID)
                 found = [(find(connection, row.board_id), State(row.state)) for row in rows]

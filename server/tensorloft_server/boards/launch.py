@@ -14,8 +14,8 @@ from tensorloft._core.limits import BOARD_SOURCES, KEY_BYTES
 from tensorloft._core.names import check_name, utf8
 from tensorloft._core.settings import Settings
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.boards.ledger import RECORDS, Change, decode
 from tensorloft_server.boards.records import LIVE_STATES, SHARED_POOL, Board, State
+from tensorloft_server.boards.repository import RECORDS, BoardTransaction, decode
 from tensorloft_server.boards.tables import board_experiments, boards
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.storage.schema import now_us
@@ -38,7 +38,10 @@ _ARGUMENT_VALUES: Final = {
 
 @dataclass(frozen=True)
 class Launch:
-    """The board shows every trial of `experiment_ids`, and `trial_ids` as well."""
+    """A request for a board.
+
+    The board shows every trial of `experiment_ids`, and `trial_ids` as well.
+    """
 
     experiment_ids: Sequence[int] = ()
     trial_ids: Sequence[int] = ()
@@ -65,6 +68,8 @@ class Launch:
 
 
 class Launcher:
+    """Checks a launch against the pools, the runs and the quotas."""
+
     def __init__(self, settings: Settings, runs: Runs, pools: Collection[str]) -> None:
         self._settings = settings
         self._runs = runs
@@ -85,7 +90,7 @@ class Launcher:
             )
         experiment_ids = tuple(dict.fromkeys(launch.experiment_ids))
         trial_ids = tuple(dict.fromkeys(launch.trial_ids))
-        names, touched = self._sources(caller, experiment_ids, trial_ids)
+        names, shown_experiment_ids = self._sources(caller, experiment_ids, trial_ids)
         description = launch.description.strip() or _shortened(", ".join(names))
         board = Board(
             id=str(uuid.uuid4()),
@@ -107,9 +112,9 @@ class Launcher:
             exit_status="",
             started_us=now_us(),
         )
-        return board, touched
+        return board, shown_experiment_ids
 
-    def check_quota(self, change: Change, board: Board) -> None:
+    def check_quota(self, change: BoardTransaction, board: Board) -> None:
         shared, settings = board.pool == SHARED_POOL, self._settings
         most = settings.shared_boards_per_user if shared else settings.dedicated_boards_per_user
         pools = [each for each in self._pools if (each == SHARED_POOL) == shared]
@@ -168,7 +173,9 @@ def check_priority(priority: int) -> int:
     return priority
 
 
-def launched_before(change: Change, board: Board, request_id: str | None) -> Board | None:
+def find_earlier_launch(
+    change: BoardTransaction, board: Board, request_id: str | None
+) -> Board | None:
     """Return the board that an earlier try of this request made."""
     key = {"user_id": board.user_id, "request_id": request_id}
     row = change.connection.execute(_BY_REQUEST, key).first() if request_id else None
@@ -178,16 +185,24 @@ def launched_before(change: Change, board: Board, request_id: str | None) -> Boa
     return earlier
 
 
-def insert(change: Change, board: Board, touched: Collection[int], request_id: str | None) -> None:
+def insert(
+    change: BoardTransaction,
+    board: Board,
+    shown_experiment_ids: Collection[int],
+    request_id: str | None,
+) -> None:
     row = {name: value for name, value in vars(board).items() if name in boards.c}
     for name in "experiment_ids", "trial_ids", "arguments":
         row[f"{name}_json"] = json.dumps(getattr(board, name))
     change.connection.execute(boards.insert(), {**row, "request_id": request_id})
     keys = {"id": board.id, "started_us": board.started_us, "description": board.description}
     change.connection.execute(
-        board_experiments.insert(), [{"experiment_id": each, **keys} for each in touched]
+        board_experiments.insert(),
+        [{"experiment_id": each, **keys} for each in shown_experiment_ids],
     )
-    change.note(board, f"launched by {board.username} in the {board.pool} pool", state=board.state)
+    change.add_log_line(
+        board, f"launched by {board.username} in the {board.pool} pool", state=board.state
+    )
 
 
 def _shortened(text: str) -> str:

@@ -13,14 +13,17 @@ from tensorloft._core.limits import BOARD_FILTER_VALUES
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.tables import users
-from tensorloft_server.boards.ledger import RECORDS, decode
 from tensorloft_server.boards.records import Board, State
+from tensorloft_server.boards.repository import RECORDS, decode
 from tensorloft_server.boards.tables import board_experiments, boards
 from tensorloft_server.storage import paging
 
 
 class SortKey(enum.Enum):
-    """Each names a column and a field of `Board`. Ties go by id."""
+    """What boards can be sorted by.
+
+    Each names a column and a field of `Board`. Ties go by id.
+    """
 
     START_TIME = "started_us"
     DESCRIPTION = "description"
@@ -30,6 +33,8 @@ class SortKey(enum.Enum):
 
 @dataclass(frozen=True)
 class Order:
+    """How a listing of boards is sorted."""
+
     key: SortKey = SortKey.START_TIME
     descending: bool = False
 
@@ -40,7 +45,10 @@ class Order:
 
 @dataclass(frozen=True)
 class BoardFilter:
-    """A record must pass each part that is set, and passes a collection by matching any value."""
+    """Which boards a listing selects.
+
+    A record must pass each part that is set, and passes a collection by matching any value.
+    """
 
     workspace_ids: Collection[int] = ()
     """By default, the call's workspace."""
@@ -98,7 +106,7 @@ class Search:
 
     def slice(self, order: Order, offset: int, limit: int | None) -> list[Board]:
         columns = [boards.c[name] for name in order.fields]
-        query = RECORDS.where(*self._conditions()).order_by(*_directed(columns, order))
+        query = RECORDS.where(*self._conditions()).order_by(*_with_direction(columns, order))
         return [decode(row) for row in self._connection.execute(query.offset(offset).limit(limit))]
 
     def _allowed_values(self, caller: Caller) -> dict[str, Collection[int]]:
@@ -139,7 +147,7 @@ class Search:
             key = sa.tuple_(*columns)
             last = sa.tuple_(*map(sa.literal, after))
             query = query.where(key < last if order.descending else key > last)
-        return query.order_by(*_directed(columns, order))
+        return query.order_by(*_with_direction(columns, order))
 
     def _conditions(self, leading: str | None = None) -> list[sa.ColumnElement[bool]]:
         conditions: list[sa.ColumnElement[bool]] = []
@@ -166,5 +174,5 @@ def _ids(numbers: Collection[int]) -> set[int]:
     return {each for each in numbers if 0 < each < 2**31}
 
 
-def _directed(columns: Sequence[Any], order: Order) -> list[Any]:
+def _with_direction(columns: Sequence[Any], order: Order) -> list[Any]:
     return [column.desc() if order.descending else column for column in columns]

@@ -20,7 +20,10 @@ _MOST_POINTS: Final = 2**31 - 1
 
 
 class ProviderHandlers:
-    """The messages are TensorBoard's own, which have no types."""
+    """Answers a worker's requests for the series of its board.
+
+    The messages are TensorBoard's own, which have no types.
+    """
 
     def GetExperiment(self, request: Any, context: grpc.ServicerContext) -> Any:
         board = _view(request).board

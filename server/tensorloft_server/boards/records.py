@@ -9,7 +9,7 @@ SHARED_POOL: Final = "shared"
 
 
 class State(enum.IntEnum):
-    """Numbered as `determined.task.v1.State`."""
+    """Where a board is in its life, numbered as `determined.task.v1.State`."""
 
     QUEUED = 8
     PULLING = 3
@@ -34,6 +34,8 @@ LIVE_STATES: Final = (State.QUEUED, State.PULLING, State.STARTING, State.RUNNING
 
 @dataclass(frozen=True)
 class Board:
+    """A board's record, as the catalog has it."""
+
     id: str
     job_id: str
     workspace_id: int
@@ -79,6 +81,8 @@ class Board:
 
 @dataclass(frozen=True)
 class LogLine:
+    """One line of a board's log."""
+
     id: int
     time_us: int
     level: str

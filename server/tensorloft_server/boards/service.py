@@ -12,14 +12,14 @@ from tensorloft._core.errors import NotFound, Unavailable
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
-from tensorloft_server.boards import history, launch, ledger
+from tensorloft_server.boards import history, launch, repository
 from tensorloft_server.boards.launch import Launch, Launcher
 from tensorloft_server.boards.listing import BoardFilter, Order, Search
 from tensorloft_server.boards.records import SHARED_POOL, Board, LogLine, State
 from tensorloft_server.boards.shares import Shares
 from tensorloft_server.boards.supervisor import Supervisor
-from tensorloft_server.boards.trust import Trust
 from tensorloft_server.boards.view import View
+from tensorloft_server.boards.worker_auth import WorkerAuth
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
@@ -29,21 +29,24 @@ _KILL_WAIT_S: Final = 5
 
 
 class Boards:
-    """A board in a workspace where the caller has no role is `NotFound`."""
+    """The boards domain: launching, listing, following and killing.
+
+    A board in a workspace where the caller has no role is `NotFound`.
+    """
 
     def __init__(self, runtime: Runtime, access: Access, runs: Runs, programs: Programs) -> None:
         self._access = access
         self._runs = runs
         self._programs = programs
-        self._ledger = ledger.Ledger(runtime)
-        self._trust = Trust(runtime)
-        self._supervisor = Supervisor(runtime, self._ledger, self._trust)
+        self._repository = repository.BoardRepository(runtime)
+        self._auth = WorkerAuth(runtime)
+        self._supervisor = Supervisor(runtime, self._repository, self._auth)
         self._launcher = Launcher(runtime.settings, runs, self._supervisor.pools)
         self.pools = self._supervisor.pools
-        self.shares = Shares(runtime, access, self._ledger)
+        self.shares = Shares(runtime, access, self._repository)
         self.route = self._supervisor.route
 
-    may_manage = staticmethod(ledger.may_manage)
+    may_manage = staticmethod(repository.may_manage)
 
     def start(self) -> None:
         """Begin background work. Both listeners are up."""
@@ -56,13 +59,13 @@ class Boards:
     def launch(self, caller: Caller, wanted: Launch, wait: bool = False) -> Board:
         """Make a board in the call's workspace. For `wait`, see `get`."""
         request_id = stored_request_id(wanted.request_id)
-        board, touched = self._launcher.draft(caller, wanted)
-        with self._ledger.change() as change:
-            if earlier := launch.launched_before(change, board, request_id):
+        board, shown_experiment_ids = self._launcher.draft(caller, wanted)
+        with self._repository.change() as change:
+            if earlier := launch.find_earlier_launch(change, board, request_id):
                 board = earlier
             else:
                 self._launcher.check_quota(change, board)
-                launch.insert(change, board, touched, request_id)
+                launch.insert(change, board, shown_experiment_ids, request_id)
                 if board.pool == SHARED_POOL:
                     board = self._supervisor.shared.admit(change, board)
         if board.state is State.RUNNING:
@@ -88,7 +91,7 @@ class Boards:
     def get(self, caller: Caller, board_id: str, wait: bool = False) -> Board:
         """With `wait`, give the board a few seconds to answer or to end."""
         settled = State.RUNNING, State.TERMINATED
-        return self._await(caller, board_id, settled, _READY_WAIT_S if wait else 0)
+        return self._wait_for_state(caller, board_id, settled, _READY_WAIT_S if wait else 0)
 
     def list(
         self,
@@ -98,36 +101,38 @@ class Boards:
         page_size: int = 0,
         page_token: str = "",
     ) -> tuple[builtins.list[Board], str]:
-        with self._ledger.read() as connection:
+        with self._repository.read() as connection:
             return Search(connection, caller, wanted).page(order, page_size, page_token)
 
     def count(self, caller: Caller, wanted: BoardFilter) -> int:
-        with self._ledger.read() as connection:
+        with self._repository.read() as connection:
             return Search(connection, caller, wanted).count()
 
     def slice(
         self, caller: Caller, wanted: BoardFilter, order: Order, offset: int, limit: int | None
     ) -> builtins.list[Board]:
         """Page by position, for clients that must. Unlike `list`, it slows as records gather."""
-        with self._ledger.read() as connection:
+        with self._repository.read() as connection:
             return Search(connection, caller, wanted).slice(order, offset, limit)
 
     def kill(self, caller: Caller, board_id: str) -> Board:
-        with self._ledger.change() as change:
-            board = ledger.managed(change.connection, caller, board_id)
+        with self._repository.change() as change:
+            board = repository.find_manageable(change.connection, caller, board_id)
             if board.live:
                 board = change.end(board, f"killed by {caller.username}")
         if board.state is State.TERMINATING:
             self._supervisor.wake()
             with suppress(Unavailable):  # The kill stands, whether or not we see it through.
-                return self._await(caller, board.id, [State.TERMINATED], _KILL_WAIT_S)
+                return self._wait_for_state(caller, board.id, [State.TERMINATED], _KILL_WAIT_S)
         return board
 
     def set_priority(self, caller: Caller, board_id: str, priority: int) -> Board:
-        with self._ledger.change() as change:
-            board = ledger.require_live(ledger.managed(change.connection, caller, board_id))
+        with self._repository.change() as change:
+            board = repository.require_live(
+                repository.find_manageable(change.connection, caller, board_id)
+            )
             if launch.check_priority(priority) != board.priority:
-                change.note(board, f"{caller.username} set the priority to {priority}")
+                change.add_log_line(board, f"{caller.username} set the priority to {priority}")
             return change.update(board, priority=priority)
 
     def logs(
@@ -143,7 +148,7 @@ class Boards:
         `wanted()` is true."""
         board = self.get(caller, board_id)
         allowed = self._while_allowed(caller, board.workspace_id, wanted)
-        return history.log_lines(self._ledger, board.id, follow, tail, after_id, allowed)
+        return history.log_lines(self._repository, board.id, follow, tail, after_id, allowed)
 
     def watch(
         self,
@@ -157,25 +162,25 @@ class Boards:
         workspace_id = board.workspace_id if board else caller.require(Role.VIEWER)
         allowed = self._while_allowed(caller, workspace_id, wanted)
         only = board.id if board else None
-        return history.changes(self._ledger, workspace_id, only, cursor, allowed)
+        return history.changes(self._repository, workspace_id, only, cursor, allowed)
 
     def login_link(self, caller: Caller, board_id: str) -> str:
         return self._access.login_link(caller, self.get(caller, board_id).service_address)
 
     def view(self, credential: str | None) -> View:
         """Return what the holder of a board's credential may read."""
-        board = self._ledger.find(self._trust.board_id(credential))
+        board = self._repository.find(self._auth.board_id(credential))
         if board is None or not board.live:
             raise NotFound("the board has ended; launch a new one")
         trials = self._runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
         return View(board, trials, (self._runs.source, self._programs.source))
 
-    def _await(
+    def _wait_for_state(
         self, caller: Caller, board_id: str, states: Sequence[State], timeout_s: float
     ) -> Board:
-        for _ in self._ledger.turns(timeout_s):
-            with self._ledger.read() as connection:
-                board = ledger.visible(connection, caller, board_id)
+        for _ in self._repository.poll(timeout_s):
+            with self._repository.read() as connection:
+                board = repository.find_visible(connection, caller, board_id)
             if board.state in states or not timeout_s:
                 break
         return board

@@ -12,8 +12,13 @@ from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
 from tensorloft_server.access.tables import users
 from tensorloft_server.boards.launch import YEAR_S
-from tensorloft_server.boards.ledger import Ledger, managed, require_live, visible
 from tensorloft_server.boards.records import Board
+from tensorloft_server.boards.repository import (
+    BoardRepository,
+    find_manageable,
+    find_visible,
+    require_live,
+)
 from tensorloft_server.boards.tables import board_shares
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
@@ -26,6 +31,8 @@ _SHARES: Final = sa.select(board_shares, users.c.name).join(users)
 
 @dataclass(frozen=True)
 class Share:
+    """A link that shows one board without a login."""
+
     id: str
     board_id: str
     url: str = field(repr=False)
@@ -35,13 +42,16 @@ class Share:
 
 
 class Shares:
-    """A link's token is its id, signed, and only the proxy accepts it."""
+    """Creates, lists, revokes and checks share links.
 
-    def __init__(self, runtime: Runtime, access: Access, ledger: Ledger) -> None:
+    A link's token is its id, signed, and only the proxy accepts it.
+    """
+
+    def __init__(self, runtime: Runtime, access: Access, repository: BoardRepository) -> None:
         self._signer = runtime.signer
         self._endpoints = runtime.endpoints
         self._access = access
-        self._ledger = ledger
+        self._repository = repository
 
     def create(
         self, caller: Caller, board_id: str, expires_in_s: float | None = None, request_id: str = ""
@@ -51,8 +61,8 @@ class Shares:
             raise InvalidInput(
                 f"the link would expire in {lifetime_s} s; give more than 0, and at most a year"
             )
-        with self._ledger.change() as change:
-            board = managed(change.connection, caller, board_id)
+        with self._repository.change() as change:
+            board = find_manageable(change.connection, caller, board_id)
             key = {
                 "board_id": board.id,
                 "user_id": caller.user_id,
@@ -64,7 +74,7 @@ class Shares:
                 share_id, now = uuid.uuid4().hex, now_us()
                 times = {"created_us": now, "expires_us": now + round(lifetime_s * 1e6)}
                 change.connection.execute(board_shares.insert(), {"id": share_id, **key, **times})
-                change.note(board, f"{caller.username} made share link {share_id}")
+                change.add_log_line(board, f"{caller.username} made share link {share_id}")
             return self._decode(change.connection.execute(query).one())
 
     def list(
@@ -75,8 +85,8 @@ class Shares:
         query = _SHARES.where(board_shares.c.expires_us > now_us()).order_by(*key).limit(size + 1)
         if after := paging.after_key(page_token, int, str):
             query = query.where(sa.tuple_(*key) > after)
-        with self._ledger.read() as connection:
-            board = managed(connection, caller, board_id)
+        with self._repository.read() as connection:
+            board = find_manageable(connection, caller, board_id)
             rows = connection.execute(query.where(board_shares.c.board_id == board.id))
             found = [self._decode(row) for row in rows]
         if len(found) <= size:
@@ -85,8 +95,8 @@ class Shares:
 
     def revoke(self, caller: Caller, board_id: str, share_id: str) -> None:
         share_id = share_id.strip().lower()
-        with self._ledger.change() as change:
-            board = managed(change.connection, caller, board_id)
+        with self._repository.change() as change:
+            board = find_manageable(change.connection, caller, board_id)
             this = (board_shares.c.board_id == board.id) & (board_shares.c.id == share_id)
             row = share_id.isalnum() and change.connection.execute(_SHARES.where(this)).first()
             if not row:
@@ -96,7 +106,7 @@ class Shares:
                 )
             if row.expires_us:
                 change.connection.execute(board_shares.update().where(this), {"expires_us": 0})
-                change.note(board, f"{caller.username} revoked share link {share_id}")
+                change.add_log_line(board, f"{caller.username} revoked share link {share_id}")
 
     def board(self, token: str) -> Board:
         """Return the board that a link's token opens, or raise `Unauthenticated`."""
@@ -104,14 +114,14 @@ class Shares:
             board_shares.c.id == self._signer.verify(_PURPOSE, token),
             board_shares.c.expires_us > now_us(),
         )
-        with self._ledger.read() as connection:
+        with self._repository.read() as connection:
             share = connection.execute(query).first()
         if share is None:
             raise Unauthenticated("the share link has expired or was revoked; ask for a new one")
         try:
             maker = self._access.caller_for(share.user_id)
-            with self._ledger.read() as connection:
-                return visible(connection, maker, share.board_id)
+            with self._repository.read() as connection:
+                return find_visible(connection, maker, share.board_id)
         except (NotFound, Unauthenticated):
             raise Unauthenticated(
                 "whoever made this share link can no longer see the board; ask for a new one"

@@ -1,4 +1,4 @@
-"""The live side of boards on this replica: its pools, idleness, and the way to each worker."""
+"""The live side of boards on this replica: its pools, idleness, and the route to each worker."""
 
 import logging
 from collections.abc import Mapping
@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from tensorloft._core.errors import StorageFull, TensorloftError
-from tensorloft_server.boards.ledger import Ledger, idle_deadline_us
 from tensorloft_server.boards.pools.registry import dedicated_pools
 from tensorloft_server.boards.pools.shared import SharedPool
 from tensorloft_server.boards.reconciler import Reconciler
 from tensorloft_server.boards.records import SHARED_POOL, Board, State
+from tensorloft_server.boards.repository import BoardRepository, idle_deadline_us
 from tensorloft_server.boards.tables import boards
-from tensorloft_server.boards.trust import Trust
+from tensorloft_server.boards.worker_auth import WorkerAuth
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.storage.schema import now_us
 
 log = logging.getLogger(__name__)
 
-_IDLE_TURN_S: Final = 1.0
+_IDLE_INTERVAL_S: Final = 1.0
 _REPLICA_FILE: Final = "replica-id"
 
 
@@ -35,17 +35,19 @@ class Route:
 
 
 class Supervisor:
-    def __init__(self, runtime: Runtime, ledger: Ledger, trust: Trust) -> None:
+    """Runs this replica's pools, ends idle boards, and routes requests to workers."""
+
+    def __init__(self, runtime: Runtime, repository: BoardRepository, auth: WorkerAuth) -> None:
         self._runtime = runtime
-        self._ledger = ledger
-        self._trust = trust
-        self.shared = SharedPool(runtime, ledger, trust)
+        self._repository = repository
+        self._auth = auth
+        self.shared = SharedPool(runtime, repository, auth)
         self._reconcilers = {
-            pool.name: Reconciler(runtime, ledger, trust, pool)
+            pool.name: Reconciler(runtime, repository, auth, pool)
             for pool in dedicated_pools(runtime, self.wake)
         }
         self.pools = (SHARED_POOL, *self._reconcilers)
-        self._idleness = Periodic("ending idle boards", _IDLE_TURN_S, self._end_idle_boards)
+        self._idleness = Periodic("ending idle boards", _IDLE_INTERVAL_S, self._end_idle_boards)
         self._parts: list[SharedPool | Periodic | Reconciler] = [self.shared, self._idleness]
         self._parts += self._reconcilers.values()
 
@@ -54,7 +56,7 @@ class Supervisor:
         # and its boards need not wait for their leases to run out.
         marker = self._runtime.settings.data / _REPLICA_FILE
         with suppress(OSError, ValueError):
-            self._release(marker.read_text(encoding="ascii").strip("\0"))
+            self._release_leases(marker.read_text(encoding="ascii").strip("\0"))
         with suppress(OSError):
             marker.write_text(self._runtime.replica_id, encoding="ascii")
         for part in self._parts:
@@ -63,49 +65,49 @@ class Supervisor:
     def stop(self) -> None:
         for part in self._parts:
             part.stop()
-        self._release(self._runtime.replica_id)
+        self._release_leases(self._runtime.replica_id)
 
     def wake(self) -> None:
         for reconciler in self._reconcilers.values():
             reconciler.wake()
 
     def route(self, board: Board) -> Route | None:
-        """Count a request as use of the board, and return its way, or None if there is none yet."""
+        """Count a request as use of the board, and return its route if it has one yet."""
         if board.state is not State.RUNNING:
             return None
-        self._touch(board)
+        self._postpone_idle_deadline(board)
         endpoints = self._runtime.endpoints
         if board.pool == SHARED_POOL:
             if not (worker := self.shared.worker()):
                 return None
-            headers = self._trust.headers(worker.id, board.id, endpoints.address)
+            headers = self._auth.headers(worker.id, board.id, endpoints.address)
             return Route(worker.address, worker.fingerprint, headers)
         reconciler = self._reconcilers.get(board.pool)
         ours = reconciler and reconciler.pool.local and board.replica_id == self._runtime.replica_id
         provider = endpoints.address if ours else endpoints.peer_address
-        headers = self._trust.headers(board.worker_id, board.id, provider)
+        headers = self._auth.headers(board.worker_id, board.id, provider)
         return Route(board.worker_address, board.worker_fingerprint, headers)
 
-    def _touch(self, seen: Board) -> None:
+    def _postpone_idle_deadline(self, seen: Board) -> None:
         if seen.idle_at_us is not None and seen.idle_at_us - now_us() < seen.idle_timeout_us:
-            with suppress(StorageFull), self._ledger.change() as change:
+            with suppress(StorageFull), self._repository.change() as change:
                 if board := change.current(seen):
                     change.update(board, idle_at_us=idle_deadline_us(board))
 
     def _end_idle_boards(self) -> None:
-        if idle := self._ledger.where(boards.c.idle_at_us < now_us()):
-            with self._ledger.change() as change:
+        if idle := self._repository.where(boards.c.idle_at_us < now_us()):
+            with self._repository.change() as change:
                 for board in filter(None, map(change.current, idle)):
                     if board.idle_at_us is not None and board.idle_at_us < now_us():
                         change.end(board, f"idle: no request for {board.idle_timeout_s:g} s")
             self.wake()
 
-    def _release(self, replica_id: str) -> None:
+    def _release_leases(self, replica_id: str) -> None:
         """Let any replica take that one's boards now. If this fails, their leases run out."""
         held = boards.c.state.in_(set(State) - {State.TERMINATED}), boards.c.pool != SHARED_POOL
         theirs = boards.update().where(*held, boards.c.replica_id == replica_id)
         try:
-            with self._ledger.change() as change:
+            with self._repository.change() as change:
                 change.connection.execute(theirs, {"lease_until_us": 0})
         except TensorloftError as error:
             log.warning("could not hand over boards: %s", error)

@@ -8,6 +8,8 @@ from tensorloft_server.runs.source import Selection, SeriesSource
 
 
 class View:
+    """The trials and the sources of series that one board may read."""
+
     def __init__(
         self, board: Board, trials: Sequence[Trial], sources: Sequence[SeriesSource]
     ) -> None:

@@ -29,6 +29,8 @@ _IS_UNPINNED: Final = ~sa.exists().where(pins.c.blob_id == blobs.c.id)
 
 @dataclass
 class Collected:
+    """What one collection did."""
+
     freed_bytes: int = 0
     removed_blob_count: int = 0
     rewritten_pack_count: int = 0
@@ -37,6 +39,8 @@ class Collected:
 
 
 class Collector:
+    """Removes expired leases, unused contents and empty blobs, and rewrites sparse packs."""
+
     def __init__(self, runtime: Runtime, leases: Leases, packs: Packs) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
@@ -44,26 +48,26 @@ class Collector:
         self._leases = leases
         self._packs = packs
 
-    def collect(self, *, strays: bool) -> Collected:
-        """Run once. With `strays`, also remove the blobs that the catalog has never heard of."""
+    def collect(self, *, unknown_blobs: bool) -> Collected:
+        """Run once. With `unknown_blobs`, also remove the blobs that the catalog does not list."""
         done = Collected()
         self._catalog.make_room()
-        self._expire(done)
-        self._forget_unused()
-        self._remove_empty(done)  # First, so that rewriting has room.
+        self._expire_leases(done)
+        self._delete_unused_contents()
+        self._remove_empty_blobs(done)  # First, so that rewriting has room.
         if not done.paused:
-            self._rewrite_sparse(done)
-        if strays and not done.paused:
-            self._remove_strays(done)
+            self._rewrite_sparse_packs(done)
+        if unknown_blobs and not done.paused:
+            self._remove_unknown_blobs(done)
         self._catalog.make_room()
         return done
 
-    def _expire(self, done: Collected) -> None:
+    def _expire_leases(self, done: Collected) -> None:
         with self._leases.transaction(collecting=True) as connection:
             expired = leases.delete().where(leases.c.expires_us < now_us())
             done.abandoned_upload_count = connection.execute(expired).rowcount
 
-    def _forget_unused(self) -> None:
+    def _delete_unused_contents(self) -> None:
         is_unused = _is_unused()
         with self._catalog.read() as connection:  # The scan holds nobody up.
             unused = connection.scalars(sa.select(contents.c.id).where(is_unused)).all()
@@ -71,7 +75,7 @@ class Collector:
             with self._leases.transaction(collecting=True) as connection:
                 connection.execute(contents.delete().where(contents.c.id.in_(batch), is_unused))
 
-    def _remove_empty(self, done: Collected) -> None:
+    def _remove_empty_blobs(self, done: Collected) -> None:
         is_empty = ~sa.exists().where(contents.c.blob_id == blobs.c.id)
         with self._catalog.read() as connection:
             # A backup that begins after this snapshot will not need these blobs.
@@ -89,7 +93,7 @@ class Collector:
             done.removed_blob_count += len(sizes)
             done.freed_bytes += sum(sizes)
 
-    def _rewrite_sparse(self, done: Collected) -> None:
+    def _rewrite_sparse_packs(self, done: Collected) -> None:
         live_bytes = sa.func.sum(contents.c.size_bytes + ALIGNMENT - 1)
         query = (
             sa.select(blobs)
@@ -108,10 +112,10 @@ class Collector:
                 done.freed_bytes -= self._rewrite(blob.id, blob.workspace_id)
                 done.rewritten_pack_count += 1
             except StorageFull:
-                log.warning("there is no room to rewrite a pack that is mostly dead")
+                log.warning("there is no room to rewrite a pack that is mostly garbage")
             except Unreadable as error:
                 pieces.mark(self._catalog, [error.content], damaged=True)
-            self._remove_empty(done)
+            self._remove_empty_blobs(done)
 
     def _rewrite(self, blob_id: int, workspace_id: int) -> int:
         """Move a blob's contents to a new one, and return the size of that."""
@@ -127,7 +131,7 @@ class Collector:
                     raise Unreadable(content, pieces.CHANGED)
         return pack.size_bytes
 
-    def _remove_strays(self, done: Collected) -> None:
+    def _remove_unknown_blobs(self, done: Collected) -> None:
         """Remove what a writer finished after its lease had been collected."""
         listed = [info for info in self._blobs.list(BLOB_FOLDER) if BLOB_KEY.fullmatch(info.key)]
         with self._catalog.read() as connection:  # After the listing: a row precedes its file.

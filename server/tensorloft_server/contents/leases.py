@@ -24,12 +24,16 @@ _ID_BYTES: Final = 16
 
 @dataclass
 class Lease:
+    """An upload's claim on the blobs that it pins, or with no workspace a backup's on all."""
+
     id: str
     workspace_id: int | None
     renewed_at: float = 0.0
 
 
 class Leases:
+    """Begins, renews and ends leases."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._catalog = runtime.catalog
         self._idle_s = runtime.settings.upload_idle_s
@@ -55,7 +59,7 @@ class Leases:
         update = leases.update().values(
             expires_us=self._expiry(), sent_bytes=leases.c.sent_bytes + sent_bytes
         )
-        if not connection.execute(update.where(_is(lease))).rowcount:
+        if not connection.execute(update.where(_matches(lease))).rowcount:
             raise Conflict("the upload is unknown or has expired; begin it again")
         lease.renewed_at = time.monotonic()
 
@@ -67,7 +71,7 @@ class Leases:
 
     def is_due(self, connection: sa.Connection, lease: Lease) -> bool:
         """Say whether the lease is gone, or has used a quarter of its time."""
-        expires_us = connection.scalar(sa.select(leases.c.expires_us).where(_is(lease)))
+        expires_us = connection.scalar(sa.select(leases.c.expires_us).where(_matches(lease)))
         return expires_us is None or expires_us - now_us() < self._idle_s * 0.75e6
 
     def pin(self, connection: sa.Connection, lease: Lease, blob_ids: Collection[int]) -> None:
@@ -79,7 +83,7 @@ class Leases:
 
     def end(self, connection: sa.Connection, lease: Lease) -> int:
         """Remove the lease, if it is there, and return the bytes that were sent under it."""
-        gone = leases.delete().where(_is(lease)).returning(leases.c.sent_bytes)
+        gone = leases.delete().where(_matches(lease)).returning(leases.c.sent_bytes)
         return connection.scalar(gone) or 0
 
     @contextmanager
@@ -100,7 +104,7 @@ class Leases:
         return now_us() + int(self._idle_s * 1e6)
 
 
-def _is(lease: Lease) -> sa.ColumnElement[bool]:
+def _matches(lease: Lease) -> sa.ColumnElement[bool]:
     if not re.fullmatch(f"[0-9a-f]{{{2 * _ID_BYTES}}}", lease.id):
         return sa.false()  # It is a caller's text, which PostgreSQL may refuse to compare.
     return sa.and_(leases.c.id == lease.id, leases.c.workspace_id == lease.workspace_id)

@@ -78,6 +78,8 @@ class Pack:
 
 
 class Packs:
+    """Writes new packs, and records their contents once they are durable."""
+
     def __init__(self, runtime: Runtime, leases: Leases) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
@@ -93,7 +95,7 @@ class Packs:
         A piece that the workspace has already stays where it is, unless that copy is damaged or
         is in the blob `replacing`.
         """
-        self._check_room(expected_bytes)
+        self._check_free_space(expected_bytes)
         name = secrets.token_hex(16)
         key = f"{BLOB_FOLDER}/{name[0]}/{name}"
         with self._leases.transaction() as connection:
@@ -138,7 +140,7 @@ class Packs:
                 holders = select_by_digest(connection, query, lease.workspace_id, digests)
                 self._leases.pin(connection, lease, {row.blob_id for row in holders})
 
-    def _check_room(self, size_bytes: int) -> None:
+    def _check_free_space(self, size_bytes: int) -> None:
         free_bytes = self._blobs.free_bytes()
         if free_bytes is not None and free_bytes - size_bytes < self._reserve_bytes:
             raise StorageFull(

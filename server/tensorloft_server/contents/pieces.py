@@ -13,6 +13,8 @@ from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batche
 
 
 class Content(NamedTuple):
+    """Where a workspace's one copy of a piece lies, and its checksums."""
+
     id: int
     digest: bytes
     size_bytes: int

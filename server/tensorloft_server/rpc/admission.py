@@ -13,12 +13,14 @@ import grpc
 from tensorloft._core.errors import Unavailable
 from tensorloft_server.runtime import metrics
 
-# Streams can last, so they have places of their own and never take those of short calls.
+# Streams can last, so they have slots of their own and never take those of short calls.
 PLACES: Final[Mapping[str, int]] = {"stream": 256, "call": 224}
 
 
 @dataclass(eq=False)
-class Place:
+class Slot:
+    """One call's claim on a thread, and how long it has waited for its caller."""
+
     context: grpc.ServicerContext
     waiting_since: float | None = None
     stalled: bool = False
@@ -37,31 +39,33 @@ class Place:
 
 
 class Admission:
+    """Limits the calls under way, and cancels those whose caller has stalled."""
+
     def __init__(self, stall_timeout_s: float) -> None:
         self._stall_timeout_s = stall_timeout_s or math.inf
         self._lock = threading.Lock()
-        self._taken: dict[str, set[Place]] = {kind: set() for kind in PLACES}
-        for kind, places in self._taken.items():
-            metrics.OPEN_CALLS.labels(kind).set_function(places.__len__)
+        self._taken: dict[str, set[Slot]] = {kind: set() for kind in PLACES}
+        for kind, slots in self._taken.items():
+            metrics.OPEN_CALLS.labels(kind).set_function(slots.__len__)
 
     @contextmanager
-    def holding(self, place: Place, kind: str) -> Iterator[None]:
-        """Hold a place for a "stream" or a "call", or raise `Unavailable` at once."""
+    def holding(self, slot: Slot, kind: str) -> Iterator[None]:
+        """Hold a slot for a "stream" or a "call", or raise `Unavailable` at once."""
         with self._lock:
             if len(self._taken[kind]) >= PLACES[kind]:
                 raise Unavailable(f"the server is busy with {PLACES[kind]} {kind}s; try again")
-            self._taken[kind].add(place)
+            self._taken[kind].add(slot)
         try:
             yield
         finally:
             with self._lock:
-                self._taken[kind].remove(place)
+                self._taken[kind].remove(slot)
 
     def end_stalled(self) -> None:
         with self._lock:
-            places = [place for each in self._taken.values() for place in each]
-        for place in places:
-            since = place.waiting_since
+            slots = [slot for each in self._taken.values() for slot in each]
+        for slot in slots:
+            since = slot.waiting_since
             if since is not None and time.monotonic() - since > self._stall_timeout_s:
-                place.stalled = True
-                place.context.cancel()
+                slot.stalled = True
+                slot.context.cancel()

@@ -1,4 +1,4 @@
-"""What surrounds every handler: a place in the server, a caller, and one error translation."""
+"""What surrounds every handler: a slot in the server, a caller, and one error translation."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ from tensorloft._core.errors import (
 from tensorloft._core.protocol import WORKSPACE_HEADER
 from tensorloft_server.access.calls import RpcService, principal
 from tensorloft_server.access.service import Access
-from tensorloft_server.rpc.admission import Admission, Place
+from tensorloft_server.rpc.admission import Admission, Slot
 from tensorloft_server.runtime import metrics, request_ids
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ _SENT: Final = metrics.GRPC_BYTES.labels("sent")
 
 
 class Guard:
+    """Wraps each handler in admission, authentication, metrics and error translation."""
+
     def __init__(self, access: Access, admission: Admission) -> None:
         self._access = access
         self._admission = admission
@@ -60,21 +62,21 @@ class Guard:
             except DecodeError:
                 raise InvalidInput(f"the request is not a {method.input_type.full_name}") from None
 
-        def invoke(messages: Iterator[bytes], place: Place) -> Any:
-            requests = map(parse, _received(messages, place))
+        def invoke(messages: Iterator[bytes], slot: Slot) -> Any:
+            requests = map(parse, _received(messages, slot))
             request = requests if method.client_streaming else next(requests, None)
             if request is None:
                 raise InvalidInput(f"the call ended without its {method.input_type.full_name}")
-            return behaviour(request, place.context)
+            return behaviour(request, slot.context)
 
         def answer(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-            with self._call(service, method, context) as place:
-                return _serialised(invoke(messages, place))
+            with self._call(service, method, context) as slot:
+                return _serialised(invoke(messages, slot))
 
         def stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            with self._call(service, method, context) as place:
-                for response in map(_serialised, invoke(messages, place)):
-                    with place.waiting():
+            with self._call(service, method, context) as slot:
+                for response in map(_serialised, invoke(messages, slot)):
+                    with slot.waiting():
                         yield response
 
         # On the wire one request is a stream of one. Taking it so keeps the wait for it in here.
@@ -85,16 +87,16 @@ class Guard:
     @contextmanager
     def _call(
         self, service: RpcService, method: MethodDescriptor, context: grpc.ServicerContext
-    ) -> Iterator[Place]:
-        started, outcome, place = time.perf_counter(), "OK", Place(context)
+    ) -> Iterator[Slot]:
+        started, outcome, slot = time.perf_counter(), "OK", Slot(context)
         metadata = {key: str(value) for key, value in context.invocation_metadata()}
         request_id = request_ids.begin_request(metadata.get(request_ids.REQUEST_ID_HEADER, ""))
         kind = "stream" if method.client_streaming or method.server_streaming else "call"
         try:
-            with self._admission.holding(place, kind):
+            with self._admission.holding(slot, kind):
                 public = method.name in service.public
                 principal.set(None if public else self._principal(service, metadata))
-                yield place
+                yield slot
         except (GeneratorExit, grpc.RpcError):
             outcome = "CANCELLED"
             raise
@@ -115,7 +117,7 @@ class Guard:
             )
         finally:
             principal.set(None)
-            outcome = "STALLED" if place.stalled else outcome
+            outcome = "STALLED" if slot.stalled else outcome
             metrics.record_request("grpc", method.full_name, outcome, time.perf_counter() - started)
 
     def _principal(self, service: RpcService, metadata: Mapping[str, str]) -> object:
@@ -127,9 +129,9 @@ class Guard:
         return self._access.authenticate(token, unquote(metadata.get(WORKSPACE_HEADER, "")) or None)
 
 
-def _received(messages: Iterator[bytes], place: Place) -> Iterator[bytes]:
+def _received(messages: Iterator[bytes], slot: Slot) -> Iterator[bytes]:
     while True:
-        with place.waiting():
+        with slot.waiting():
             message = next(messages, None)
         if message is None:
             return

@@ -26,7 +26,7 @@ from tensorloft_server.runtime.endpoints import join_address
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees import handlers as trees
 
-# The spare ones answer health checks, and refuse the calls that find no place.
+# The spare ones answer health checks, and refuse the calls that find no slot.
 _THREADS: Final = sum(PLACES.values()) + 32
 _WINDOW_BYTES: Final = 4 * MIB
 _OPTIONS: Final = (
@@ -56,7 +56,7 @@ def all_services(domains: Domains) -> list[RpcService]:
 
 
 class RpcListener:
-    """Binds when it is made, and answers from `start`."""
+    """The gRPC port, which binds when it is made and answers from `start`."""
 
     def __init__(self, settings: Settings) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "rpc")
@@ -65,7 +65,7 @@ class RpcListener:
         )
         self._health = health.HealthServicer()
         self._admission = Admission(settings.stall_timeout_s)
-        self._watching: Periodic | None = None
+        self._monitor: Periodic | None = None
         address = join_address(settings.host, settings.port)
         try:
             if settings.tls_cert and settings.tls_key:
@@ -84,13 +84,15 @@ class RpcListener:
         services = all_services(domains)
         names = [each.descriptor.full_name for each in services]
         descriptor: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
-        mirror = RpcService(
+        reflection_service = RpcService(
             descriptor,
             reflection.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME]),
             public={"ServerReflectionInfo"},
         )
         guard = Guard(domains.access, self._admission)
-        self._server.add_generic_rpc_handlers([*map(guard.handlers, [*services, mirror])])
+        self._server.add_generic_rpc_handlers(
+            [*map(guard.handlers, [*services, reflection_service])]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reported = None
 
@@ -105,13 +107,13 @@ class RpcListener:
                     self._health.set(name, status)
 
         watch()
-        self._watching = Periodic("watching calls", 0.5, watch)
-        self._watching.start()
+        self._monitor = Periodic("watching calls", 0.5, watch)
+        self._monitor.start()
         self._server.start()
 
     def stop(self, grace_s: float) -> None:
-        if self._watching:
-            self._watching.stop()
+        if self._monitor:
+            self._monitor.stop()
         self._health.enter_graceful_shutdown()
         self._server.stop(grace_s).wait()
         self._threads.shutdown(cancel_futures=True)

@@ -13,6 +13,8 @@ from tensorloft_server.storage.store import Store
 
 @dataclass
 class Runtime:
+    """What the domains and listeners of one running server share."""
+
     settings: Settings
     store: Store
     endpoints: Endpoints

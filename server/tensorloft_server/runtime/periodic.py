@@ -20,14 +20,14 @@ class Periodic:
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
-        """Begin; the first turn comes after one interval, or at `wake`."""
+        """Begin; the first run comes after one interval, or at `wake`."""
         self._thread.start()
 
     def wake(self) -> None:
         self._wake.set()
 
     def stop(self) -> None:
-        """Wait for the turn in progress, and take no more."""
+        """Wait for the run in progress, and start no more."""
         self._stopped = True
         self._wake.set()
         if self._thread.is_alive():

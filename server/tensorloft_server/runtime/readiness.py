@@ -18,11 +18,14 @@ from tensorloft_server.storage.store import MARKER_KEY, Store
 log = logging.getLogger(__name__)
 
 _INTERVAL_S: Final = 2.0
-_PATIENCE_S: Final = 15.0
+_PROBE_TIMEOUT_S: Final = 15.0
 
 
 class Readiness:
-    """Probes run in the background, so that asking never waits on storage that hangs."""
+    """Tracks whether the database and the blobs answer.
+
+    Probes run in the background, so that asking never waits on storage that hangs.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -50,7 +53,7 @@ class Readiness:
         worked = True
         while not self._draining.wait(_INTERVAL_S):
             if worked:
-                self._good_until[part] = time.monotonic() + _PATIENCE_S
+                self._good_until[part] = time.monotonic() + _PROBE_TIMEOUT_S
             try:
                 probe()
             except Exception as error:

@@ -10,6 +10,8 @@ from tensorloft._core.errors import Unauthenticated
 
 
 class Signer:
+    """Signs and verifies claims with the store's secret."""
+
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
 
@@ -17,19 +19,19 @@ class Signer:
         """Return URL-safe text that proves the JSON value `claim`. It does not hide it."""
         expires = None if lifetime_s is None else time.time() + lifetime_s
         body = _encode(json.dumps([claim, expires], separators=(",", ":")).encode())
-        return f"{body}.{self._seal(purpose, body)}"
+        return f"{body}.{self._signature(purpose, body)}"
 
     def verify(self, purpose: str, text: str) -> Any:
         """Return the claim that was signed for `purpose`, or raise `Unauthenticated`."""
-        body, _, seal = text.partition(".")
-        if not text.isascii() or not hmac.compare_digest(seal, self._seal(purpose, body)):
+        body, _, signature = text.partition(".")
+        if not text.isascii() or not hmac.compare_digest(signature, self._signature(purpose, body)):
             raise Unauthenticated(f"the {purpose} is not valid; ask for a new one")
         claim, expires = json.loads(base64.urlsafe_b64decode(body + "=="))
         if expires is not None and expires < time.time():
             raise Unauthenticated(f"the {purpose} has expired; ask for a new one")
         return claim
 
-    def _seal(self, purpose: str, body: str) -> str:
+    def _signature(self, purpose: str, body: str) -> str:
         return _encode(hmac.digest(self._secret, f"{purpose}\n{body}".encode(), "sha256"))
 
 

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Server:
+    """A server that is up: its domains, its addresses and its admin's token."""
+
     domains: Domains
     endpoints: Endpoints
     admin_token: str = field(repr=False)
@@ -30,7 +32,7 @@ class Server:
 @contextmanager
 def running(settings: Settings) -> Iterator[Server]:
     """Serve until the block ends."""
-    with datafolder.claimed(settings.data), ExitStack() as resources, ExitStack() as listeners:
+    with datafolder.locked(settings.data), ExitStack() as resources, ExitStack() as listeners:
         web = WebListener(settings)
         listeners.callback(web.stop)
         rpc = RpcListener(settings)

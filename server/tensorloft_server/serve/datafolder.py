@@ -17,7 +17,7 @@ _TOKEN_FILE: Final = "admin-token"
 
 
 @contextmanager
-def claimed(data: Path) -> Iterator[None]:
+def locked(data: Path) -> Iterator[None]:
     """Hold the folder, or raise `Conflict`. `connection.json` exists only while a server does."""
     try:
         data.mkdir(mode=0o700, parents=True, exist_ok=True)

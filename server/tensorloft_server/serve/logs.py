@@ -11,6 +11,8 @@ from tensorloft_server.runtime.request_ids import request_id
 
 
 class _TextFormatter(logging.Formatter):
+    """One line a record, ending in the request's id if there is one."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         suffix = f" [{request_id.get()}]" if request_id.get() else ""
         return (

@@ -11,15 +11,15 @@ from tensorloft._core.settings.paths import ServedPath
 from tensorloft_server.runtime import tls
 from tensorloft_server.serve import datafolder, logs, process
 from tensorloft_server.serve.app import running
-from tensorloft_server.serve.welcome import welcome
+from tensorloft_server.serve.startup_tasks import run_startup_tasks
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, paths: Sequence[ServedPath], demo: bool) -> None:
     logs.configure(settings)
-    process.allow_more_files()
-    process.share_heaps()
+    process.raise_open_file_limit()
+    process.limit_malloc_arenas()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _interrupt)
     with suppress(KeyboardInterrupt), running(settings) as server:
@@ -31,11 +31,11 @@ def serve(settings: Settings, paths: Sequence[ServedPath], demo: bool) -> None:
         }
         if endpoints.tls_name:
             connection |= {"ca_file": str(tls.roots_file(settings)), "tls_name": endpoints.tls_name}
-        with welcome(connection, settings, paths, demo) as greet:
-            process.settle()
+        with run_startup_tasks(connection, settings, paths, demo) as print_links:
+            process.tune_garbage_collector()
             datafolder.announce(settings.data, connection)
             log.info("serving gRPC on %s and HTTP on %s", endpoints.address, endpoints.http)
-            greet()
+            print_links()
             _wait_for_a_signal()
     log.info("stopped")
 

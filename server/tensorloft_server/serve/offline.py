@@ -24,7 +24,7 @@ from tensorloft_server.storage import schema
 from tensorloft_server.storage.blobs import BlobStore
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.folder import FolderBlobs
-from tensorloft_server.storage.store import is_vacant, open_blobs, open_catalog, open_store
+from tensorloft_server.storage.store import has_no_store, open_blobs, open_catalog, open_store
 
 
 def restore(folder: Path, target: Settings, progress: Progress) -> None:
@@ -34,8 +34,8 @@ def restore(folder: Path, target: Settings, progress: Progress) -> None:
         if place and place.resolve().is_relative_to(folder.resolve()):
             raise InvalidInput(f"{place} is in the backup itself; restore it to another folder")
     with (
-        datafolder.claimed(target.data),
-        _vacant(target) as (catalog, blobs),
+        datafolder.locked(target.data),
+        _empty_target(target) as (catalog, blobs),
         scratch_folder(target.data) as scratch,
     ):
         with (scratch / "catalog.sqlite").open("wb") as file:
@@ -49,7 +49,7 @@ def restore(folder: Path, target: Settings, progress: Progress) -> None:
             )
             for key, each in backup.blobs.items():
                 write(key, each.size_bytes, backup.read_blob(key))
-            _finish(source, catalog, blobs, backup.blobs)
+            _copy_catalog_and_pair(source, catalog, blobs, backup.blobs)
     if damaged := sum(each.damaged for each in backup.blobs.values()):
         raise CorruptData(
             f"the store is restored, but {damaged:,} of its blobs were damaged before they were "
@@ -60,14 +60,14 @@ def restore(folder: Path, target: Settings, progress: Progress) -> None:
 def move(source: Settings, target: Settings, progress: Progress) -> None:
     """Copy a stopped server's store to another database and blob store, and leave it as it is."""
     with (
-        datafolder.claimed(source.data),
+        datafolder.locked(source.data),
         closing(open_catalog(source.data, source.database)) as old,
     ):
         old_blobs = open_blobs(source.data, source.blobs)
-        if is_vacant(old, old_blobs):
+        if has_no_store(old, old_blobs):
             raise NotFound(f"there is no store in {source.data}; give the server's own --data")
         open_store(old, old_blobs)
-        with _vacant(target) as (catalog, blobs):
+        with _empty_target(target) as (catalog, blobs):
             listing = BlobListing(old, old_blobs)
             write = _blob_writer(blobs, listing.size_bytes, progress)
             copied = set()
@@ -77,16 +77,16 @@ def move(source: Settings, target: Settings, progress: Progress) -> None:
                 if listing.problems:
                     raise CorruptData(
                         f"the blob {key} is damaged, so nothing was moved; start the server, and "
-                        "mend or delete what `tensorloft fsck --deep` names, then run `gc`"
+                        "repair or delete what `tensorloft fsck --deep` names, then run `gc`"
                     )
-            _finish(old, catalog, blobs, copied)
+            _copy_catalog_and_pair(old, catalog, blobs, copied)
 
 
 @contextmanager
-def _vacant(target: Settings) -> Iterator[tuple[Catalog, BlobStore]]:
+def _empty_target(target: Settings) -> Iterator[tuple[Catalog, BlobStore]]:
     blobs = open_blobs(target.data, target.blobs)
     with closing(open_catalog(target.data, target.database)) as catalog:
-        if not is_vacant(catalog, blobs):
+        if not has_no_store(catalog, blobs):
             raise Conflict(
                 "the database or the blob store that would be written already holds a store, and "
                 "nothing was changed; give new, empty ones"
@@ -110,7 +110,9 @@ def _blob_writer(
     return write
 
 
-def _finish(source: Catalog, catalog: Catalog, blobs: BlobStore, copied: Container[str]) -> None:
+def _copy_catalog_and_pair(
+    source: Catalog, catalog: Catalog, blobs: BlobStore, copied: Container[str]
+) -> None:
     with source.read() as reading, catalog.schema_change() as writing:
         if not all(blob.key in copied for blob in reading.execute(USED_BLOBS).all()):
             raise Conflict("the store changed while it was copied; stop every server that uses it")

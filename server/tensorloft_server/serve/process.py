@@ -10,7 +10,7 @@ _FILES: Final = 10_240
 _M_ARENA_MAX: Final = -8
 
 
-def allow_more_files() -> None:
+def raise_open_file_limit() -> None:
     """Every connection is a descriptor, and the usual soft limit is only 256 or 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -18,13 +18,13 @@ def allow_more_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def share_heaps() -> None:
+def limit_malloc_arenas() -> None:
     """glibc gives threads up to eight heaps a core, and each keeps the most that it has held."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
-def settle() -> None:
+def tune_garbage_collector() -> None:
     """Call once all is set up, so that a large tree does not set off walks through all of it."""
     gc.freeze()
     gc.set_threshold(20_000)

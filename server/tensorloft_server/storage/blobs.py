@@ -17,17 +17,21 @@ class UnreadableBlob(MissingBlob):
 
 @dataclass(frozen=True)
 class BlobInfo:
+    """A blob, as a listing gives it."""
+
     key: str
     size_bytes: int
 
 
 class BlobWriter(Protocol):
+    """Takes the bytes of a blob that is being created."""
+
     def write(self, data: bytes | memoryview) -> object:
         """Append all of `data`."""
 
 
 class BlobStore(Protocol):
-    """Safe to share between threads.
+    """Where blobs are kept: a folder or a bucket. Safe to share between threads.
 
     Keys are chosen by the server, never by callers: lower-case letters, digits, `-`, `.` and `/`.
     Every method raises `StorageFull` or `Unavailable` for a fault of the storage.

@@ -21,7 +21,7 @@ from tensorloft._core.errors import (
     Unavailable,
 )
 from tensorloft._core.text import trimmed
-from tensorloft_server.storage.ballast import Ballast
+from tensorloft_server.storage.reserved_space import ReservedSpace
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,10 @@ class Catalog:
     def __init__(self, url: str) -> None:
         self.url = _parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        self._turn = threading.Lock()
-        self._ballast = Ballast(Path(self.url.database or "").parent) if self.is_sqlite else None
+        self._write_lock = threading.Lock()
+        self._reserved_space = (
+            ReservedSpace(Path(self.url.database or "").parent) if self.is_sqlite else None
+        )
         if self.is_sqlite:
             self._writer = _sqlite_engine(self.url, "BEGIN IMMEDIATE", pool_size=1, max_overflow=0)
             self._reader = _sqlite_engine(self.url, "BEGIN", pool_size=8, max_overflow=24)
@@ -71,13 +73,13 @@ class Catalog:
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """Yield a transaction, durable when the block ends and undone if it raises."""
-        with _typed_errors(), self._writers_turn(), self._writer.begin() as connection:
+        with _typed_errors(), self._exclusive_writer(), self._writer.begin() as connection:
             yield connection
 
     @contextmanager
     def schema_change(self) -> Iterator[sa.Connection]:
         """Yield a transaction in which no other process changes the schema."""
-        with _typed_errors(), self._writers_turn(), self._writer.connect() as connection:
+        with _typed_errors(), self._exclusive_writer(), self._writer.connect() as connection:
             driver: Any = connection.connection.driver_connection
             if self.is_sqlite:  # Rebuilding a table would otherwise cascade into its children.
                 driver.execute("PRAGMA foreign_keys=OFF")
@@ -103,17 +105,17 @@ class Catalog:
 
     def make_room(self) -> None:
         """Call before deleting, so that it works on a full disk, and whenever space may be back."""
-        if self._ballast:
-            self._ballast.adjust()
+        if self._reserved_space:
+            self._reserved_space.adjust()
 
     def close(self) -> None:
-        if self._ballast:
-            self._ballast.drop()
+        if self._reserved_space:
+            self._reserved_space.release()
         self._reader.dispose()
         self._writer.dispose()
 
-    def _writers_turn(self) -> AbstractContextManager[object]:
-        return _held(self._turn) if self.is_sqlite else nullcontext()
+    def _exclusive_writer(self) -> AbstractContextManager[object]:
+        return _acquired(self._write_lock) if self.is_sqlite else nullcontext()
 
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -135,7 +137,7 @@ def insert_many(
 
 
 @contextmanager
-def _held(lock: threading.Lock) -> Iterator[None]:
+def _acquired(lock: threading.Lock) -> Iterator[None]:
     if not lock.acquire(timeout=_WAIT_S):
         raise Unavailable("the database is busy with other writes; try again")
     try:
@@ -225,14 +227,14 @@ def _typed_errors() -> Iterator[None]:
     except sa.exc.TimeoutError:
         raise Unavailable("every database connection is busy; try again") from None
     except sa.exc.DBAPIError as error:
-        typed = _typed(error)
+        typed = _translate_error(error)
         if typed is None:
             raise
         log.warning("database error: %s", " ".join(str(error.orig).split()))
         raise typed from error
 
 
-def _typed(error: sa.exc.DBAPIError) -> TensorloftError | None:
+def _translate_error(error: sa.exc.DBAPIError) -> TensorloftError | None:
     """Return the error that a caller should see, or None for a fault in our own SQL."""
     sqlite_name = getattr(error.orig, "sqlite_errorname", "")
     sqlstate = getattr(error.orig, "sqlstate", None) or ""

@@ -112,6 +112,8 @@ class FolderBlobs:
 
 
 class _FileWriter:
+    """A `BlobWriter` to a file, which keeps the disk busy while it is written."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._unsent_bytes = 0

@@ -115,7 +115,7 @@ def part_bytes(size_bytes: int | None) -> int:
 
 
 class _Abandoned(Exception):
-    pass
+    """Raised into obstore's reading of parts, so that it aborts the upload."""
 
 
 class _Upload:
@@ -137,7 +137,7 @@ class _Upload:
         rest = memoryview(data)
         while rest:
             if len(self._buffer) == self._part_bytes:
-                self._hand_over(self._buffer)
+                self._queue_part(self._buffer)
                 self._buffer = bytearray()
             room = self._part_bytes - len(self._buffer)
             self._buffer += rest[:room]
@@ -148,18 +148,18 @@ class _Upload:
             with _typed_errors():
                 obstore.put(self._store, self._key, bytes(self._buffer), use_multipart=False)
             return
-        self._hand_over(self._buffer)
-        self._hand_over(None)
+        self._queue_part(self._buffer)
+        self._queue_part(None)
         self._sending.result()
 
     def close(self) -> None:
         """Abort the upload unless it has ended."""
         if self._sending and not self._sending.done():
             with suppress(TensorloftError, _Abandoned):
-                self._hand_over(_Abandoned())
+                self._queue_part(_Abandoned())
         self._thread.shutdown()
 
-    def _hand_over(self, part: bytearray | _Abandoned | None) -> None:
+    def _queue_part(self, part: bytearray | _Abandoned | None) -> None:
         self._sending = self._sending or self._thread.submit(self._send)
         while not self._sending.done():
             with suppress(queue.Full):

@@ -27,6 +27,8 @@ MARKER_KEY: Final = "store.json"
 
 @dataclass(frozen=True)
 class Store:
+    """A catalog and a blob store that belong together."""
+
     id: str
     secret: bytes = field(repr=False)
     catalog: Catalog
@@ -85,7 +87,7 @@ def open_store(catalog: Catalog, blobs: BlobStore) -> Store:
     return Store(store_id, secret, catalog, blobs)
 
 
-def is_vacant(catalog: Catalog, blobs: BlobStore) -> bool:
+def has_no_store(catalog: Catalog, blobs: BlobStore) -> bool:
     """Say whether neither belongs to a store yet."""
     with catalog.read() as connection:
         is_made = sa.inspect(connection).has_table(schema.store.name)

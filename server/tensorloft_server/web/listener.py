@@ -40,15 +40,15 @@ _MOST_QUEUED: Final = 1024
 
 
 def build_app(domains: Domains) -> web.Application:
-    app = web.Application(middlewares=[_recorded, _errors_as_json])
-    app.on_response_prepare.append(_name_the_request)
+    app = web.Application(middlewares=[_record_request, _errors_as_json])
+    app.on_response_prepare.append(_add_request_id)
     for part in auth, operations, blobs, proxy, gateway, console:
         part.install(app, domains)
     return app
 
 
 @web.middleware
-async def _recorded(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _record_request(request: web.Request, handler: Handler) -> web.StreamResponse:
     request_ids.begin_request(request.headers.get(request_ids.REQUEST_ID_HEADER, ""))
     started, outcome = time.perf_counter(), "CANCELLED"
     try:
@@ -64,7 +64,7 @@ async def _recorded(request: web.Request, handler: Handler) -> web.StreamRespons
         metrics.record_request("http", route, outcome, time.perf_counter() - started)
 
 
-async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     response.headers[request_ids.REQUEST_ID_HEADER] = request_ids.request_id.get()
 
 
@@ -89,7 +89,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     )
 
 
-class _Threads(ThreadPoolExecutor):
+class _BoundedExecutor(ThreadPoolExecutor):
     """Refuses work that would only wait behind too much other work."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class _Threads(ThreadPoolExecutor):
 
 
 class WebListener:
-    """Binds when it is made, and answers from `start`."""
+    """The HTTP port, which binds when it is made and answers from `start`."""
 
     def __init__(self, settings: Settings) -> None:
         self._tls = tls.server_context(settings)
@@ -123,7 +123,7 @@ class WebListener:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall_ms)
         self.port: int = self._socket.getsockname()[1]
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(_Threads())
+        self._loop.set_default_executor(_BoundedExecutor())
         self._thread = threading.Thread(target=self._loop.run_forever, name="web", daemon=True)
         self._runner: web.AppRunner | None = None
 

@@ -62,7 +62,7 @@ def render(
 
 
 def page(handler: Handler) -> Handler:
-    """Wrap a route so that its typed errors are pages too, and a stranger is asked to log in."""
+    """Wrap a route so that its typed errors are pages too, and a missing login is asked for."""
 
     @functools.wraps(handler)
     async def answer(request: web.Request) -> web.StreamResponse:

@@ -51,7 +51,7 @@ _SANDBOX: Final = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-s
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _BoardRequest:
     """A request to a board, from someone who may see it."""
 
     request: web.Request
@@ -103,7 +103,7 @@ async def _as_user(request: web.Request) -> web.StreamResponse:
     async def answer(request: web.Request) -> web.StreamResponse:
         caller, boards = await auth.caller_of(request), request.app[auth.DOMAINS].boards
         find = partial(boards.get, caller, request.match_info["board_id"])
-        return await _answer(_Visit(request, find))
+        return await _answer(_BoardRequest(request, find))
 
     wants_page = request.match_info["path"] in _PAGE_PATHS
     return await (pages.page(answer) if wants_page else answer)(request)
@@ -111,42 +111,42 @@ async def _as_user(request: web.Request) -> web.StreamResponse:
 
 async def _by_link(request: web.Request) -> web.StreamResponse:
     shares = request.app[auth.DOMAINS].boards.shares
-    visit = _Visit(request, partial(shares.board, request.match_info["token"]))
+    board_request = _BoardRequest(request, partial(shares.board, request.match_info["token"]))
     try:
-        return await _answer(visit)
+        return await _answer(board_request)
     except Unauthenticated as error:
-        if not visit.is_page:
+        if not board_request.is_page:
             raise
         return pages.render(request, "boards/bad_link.html", 401, problem=error)
 
 
-async def _answer(visit: _Visit) -> web.StreamResponse:
+async def _answer(board_request: _BoardRequest) -> web.StreamResponse:
     """Forward the request, waiting out a worker that is starting or is being replaced."""
-    request, domains = visit.request, visit.request.app[auth.DOMAINS]
+    request, domains = board_request.request, board_request.request.app[auth.DOMAINS]
 
     def locate() -> tuple[Board, Route | None]:
-        board = visit.find()
+        board = board_request.find()
         return board, domains.boards.route(board)
 
-    for_person = visit.is_page and "text/html" in request.headers.get("Accept", "")
+    for_person = board_request.is_page and "text/html" in request.headers.get("Accept", "")
     deadline = time.monotonic() + (_PAGE_WAIT_S if for_person else _DATA_WAIT_S)
     pause_s = _RETRY_S
     while True:
         board, route = await asyncio.to_thread(locate)
-        if route and (response := await _forward(visit, route)) is not None:
+        if route and (response := await _forward(board_request, route)) is not None:
             return response
         in_queue = board.state is State.QUEUED and pause_s >= _LONGEST_RETRY_S
         if not board.live or in_queue or time.monotonic() > deadline:
-            return _not_up(visit, board)
+            return _unavailable_response(board_request, board)
         if domains.runtime.stopping.is_set():
             raise Unavailable("the server is stopping; try again")
         await asyncio.sleep(pause_s)
         pause_s = min(pause_s * 1.25, _LONGEST_RETRY_S)
 
 
-async def _forward(visit: _Visit, route: Route) -> web.StreamResponse | None:
+async def _forward(board_request: _BoardRequest, route: Route) -> web.StreamResponse | None:
     """Return the worker's response, or None if no worker was there to give one."""
-    request = visit.request
+    request = board_request.request
     try:
         body = await request.read()
     except web.HTTPRequestEntityTooLarge:
@@ -154,7 +154,7 @@ async def _forward(visit: _Visit, route: Route) -> web.StreamResponse | None:
     url = URL.build(
         scheme="https" if route.fingerprint else "http",
         authority=route.address,
-        path=f"/{visit.parts[2]}",
+        path=f"/{board_request.parts[2]}",
         query_string=request.rel_url.raw_query_string,
         encoded=True,
     )
@@ -162,14 +162,14 @@ async def _forward(visit: _Visit, route: Route) -> web.StreamResponse | None:
         async with request.app[_SESSION].request(
             request.method,
             url,
-            headers={**_picked(request.headers, _REQUEST_HEADERS), **route.headers},
+            headers={**_select_headers(request.headers, _REQUEST_HEADERS), **route.headers},
             data=body or None,
             allow_redirects=False,
             ssl=_pinned(route.fingerprint) if route.fingerprint else True,
         ) as reply:
             if reply.status == REFUSED_STATUS:
                 return None  # Another worker has the port that this one had.
-            headers = _response_headers(visit, reply)
+            headers = _response_headers(board_request, reply)
             if (reply.content_length or 0) <= _WHOLE_BYTES:
                 return web.Response(status=reply.status, headers=headers, body=await reply.read())
             return await _stream(request, reply, headers)
@@ -198,38 +198,42 @@ def _pinned(fingerprint: bytes) -> aiohttp.Fingerprint:
     return aiohttp.Fingerprint(fingerprint)
 
 
-def _picked(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
+def _select_headers(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
     return {name: headers[name] for name in names if name in headers and headers[name].isascii()}
 
 
-def _response_headers(visit: _Visit, reply: aiohttp.ClientResponse) -> dict[str, str]:
-    headers = _picked(reply.headers, _RESPONSE_HEADERS)
+def _response_headers(
+    board_request: _BoardRequest, reply: aiohttp.ClientResponse
+) -> dict[str, str]:
+    headers = _select_headers(reply.headers, _RESPONSE_HEADERS)
     caching = reply.headers.get("Cache-Control", "no-cache")
     headers["Cache-Control"] = caching if "private" in caching else f"private, {caching}"
     headers["X-Content-Type-Options"] = "nosniff"
     headers["Referrer-Policy"] = "same-origin"  # A share link's address is its secret.
-    if visit.is_page and (policy := reply.headers.get("Content-Security-Policy")):
+    if board_request.is_page and (policy := reply.headers.get("Content-Security-Policy")):
         headers["Content-Security-Policy"] = policy
     elif reply.content_type not in _SCRIPT_TYPES:  # TensorBoard's own, some run as web workers.
         headers["Content-Security-Policy"] = _SANDBOX
     if location := reply.headers.get("Location"):
-        headers["Location"] = visit.prefix + location if location.startswith("/") else location
+        headers["Location"] = (
+            board_request.prefix + location if location.startswith("/") else location
+        )
     return headers
 
 
-def _not_up(visit: _Visit, board: Board) -> web.Response:
-    if not visit.is_page:
+def _unavailable_response(board_request: _BoardRequest, board: Board) -> web.Response:
+    if not board_request.is_page:
         if board.live:
             state = "unreachable" if board.state is State.RUNNING else board.state.name.lower()
             raise Unavailable(f"board {board.id} is {state}; try again")
         raise NotFound(f"board {board.id} has ended ({board.exit_status}); launch a new one")
     if board.live:
-        response = pages.render(visit.request, "boards/waiting.html", 503, board=board)
+        response = pages.render(board_request.request, "boards/waiting.html", 503, board=board)
         response.headers["Retry-After"] = "1"
         return response
-    caller = auth.known_caller(visit.request)
+    caller = auth.known_caller(board_request.request)
     return pages.render(
-        visit.request,
+        board_request.request,
         "boards/ended.html",
         410,
         board=board,

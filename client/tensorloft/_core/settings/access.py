@@ -10,6 +10,8 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class AccessSettings:
+    """The options of `serve` for the first admin and for logins."""
+
     admin_password_file: Path | None = option(
         None,
         "File with a password for the user `admin`; used only while that user has none.",

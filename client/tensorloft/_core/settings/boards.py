@@ -11,6 +11,8 @@ _COUNT = click.IntRange(0)
 
 @dataclass(frozen=True, kw_only=True)
 class BoardSettings:
+    """The options of `serve` for boards' quotas, pools and timeouts."""
+
     lazy_shared_worker: bool = option(
         False, "Start the shared TensorBoard worker on first use, and not with the server."
     )

@@ -10,6 +10,8 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class KubernetesSettings:
+    """The options of `serve` that describe board pods."""
+
     kubernetes_image: str | None = option(None, "Image for board pods; turns that pool on.")
     kubernetes_namespace: str = option("tensorloft-boards", "Namespace of board pods.")
     kubernetes_pool_size: int = option(

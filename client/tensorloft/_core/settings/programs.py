@@ -9,6 +9,8 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramSettings:
+    """The options of `serve` that limit programs."""
+
     program_timeout_s: float = option(
         60.0, "Seconds that one run of a program may take.", click.FloatRange(0.01, 1e6)
     )

@@ -14,54 +14,57 @@ _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _host(text: str) -> str:
+# `--help` shows the names of these functions as the kinds of value.
+def hostname(text: str) -> str:
     host = text.lower().removeprefix("[").removesuffix("]")
     if not re.fullmatch(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", host):
         raise ValueError(f"{text!r} is not a host name or an IP address; give no scheme or port")
     return host
 
 
-def _origin(text: str) -> str:
-    origin = text.lower().rstrip("/")
-    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", origin):
+def origin(text: str) -> str:
+    cleaned = text.lower().rstrip("/")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?", cleaned):
         raise ValueError(f"{text!r} is not a base URL; write https://HOST or http://HOST:PORT")
-    return origin
+    return cleaned
 
 
-def _base_url(text: str) -> str:
+def base_url(text: str) -> str:
     parts = re.fullmatch(r"([^/]*//[^/]*)((?:/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*)/*", text)
     if not parts:
         raise ValueError(f"{text!r} is not a base URL; write https://HOST or http://HOST:PORT/PATH")
-    return _origin(parts[1]) + parts[2]
+    return origin(parts[1]) + parts[2]
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     with suppress(ValueError):
-        if 0 <= (seconds := float(text)) <= 86_400:
-            return seconds
+        if 0 <= (value := float(text)) <= 86_400:
+            return value
     raise ValueError(f"{text!r} is not a number of seconds from 0 to 86400")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoreSettings:
+    """The options of `serve` for ports, storage, TLS, the log and shutdown."""
+
     data: Path = option(
         default_data_folder,
         "Folder for connection.json, and by default for the database and the blobs.",
         click.Path(file_okay=False, path_type=Path),
     )
-    host: str = option("127.0.0.1", "Address to listen on.", _host)
+    host: str = option("127.0.0.1", "Address to listen on.", hostname)
     port: int = option(DEFAULT_PORT, "gRPC port; 0 picks a free one.", _PORT)
     http_port: int = option(7071, "HTTP port; 0 picks a free one.", _PORT)
     database: str | None = option(None, "postgresql://... or sqlite:///FILE.")
     blobs: str | None = option(None, "s3://BUCKET/PREFIX or a folder.")
     s3_public_url: str | None = option(
-        None, "The S3 endpoint as clients reach it, if not as the server does.", _origin
+        None, "The S3 endpoint as clients reach it, if not as the server does.", origin
     )
     public_url: str | None = option(
-        None, "Base URL of the HTTP port as browsers reach it.", _base_url
+        None, "Base URL of the HTTP port as browsers reach it.", base_url
     )
     advertise_host: str | None = option(
-        None, "Name by which replicas and pods reach this server.", _host
+        None, "Name by which replicas and pods reach this server.", hostname
     )
     tls_cert: Path | None = option(None, "PEM certificate chain for both ports.", _FILE)
     tls_key: Path | None = option(None, "PEM private key of that certificate.", _FILE)
@@ -75,9 +78,9 @@ class CoreSettings:
         "text", "Form of the log's lines.", click.Choice(["text", "json"], False)
     )
     drain_s: float = option(
-        0.0, "How long to go on serving, but not ready, after SIGTERM.", _seconds
+        0.0, "How long to go on serving, but not ready, after SIGTERM.", seconds
     )
-    grace_s: float = option(10.0, "How long calls under way then have to finish.", _seconds)
+    grace_s: float = option(10.0, "How long calls under way then have to finish.", seconds)
     stall_timeout_s: float = option(
-        300.0, "How long a caller may neither send nor take a message; 0 is for ever.", _seconds
+        300.0, "How long a caller may neither send nor take a message; 0 is for ever.", seconds
     )

@@ -9,6 +9,8 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class TreeSettings:
+    """The options of `serve` for uploads, garbage and free space."""
+
     gc_interval_s: float = option(
         600.0, "Seconds between collections of garbage; 0 turns them off.", click.FloatRange(0)
     )

@@ -41,8 +41,8 @@ def decode_config(
     config: Struct, experiment_ids: Sequence[int], trial_ids: Sequence[int]
 ) -> Launch:
     try:
-        settings = _known(plain_values(json_format.MessageToDict(config)), _USED, _IGNORED)
-        resources = _known(
+        settings = _check_keys(plain_values(json_format.MessageToDict(config)), _USED, _IGNORED)
+        resources = _check_keys(
             _value(settings, "resources", dict) or {}, _USED_RESOURCES, _IGNORED_RESOURCES
         )
         arguments = _arguments(settings.get("tensorboard_args"))
@@ -85,7 +85,7 @@ def plain_values(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _known(
+def _check_keys(
     settings: Mapping[str, Any], used: Collection[str], ignored: Collection[str]
 ) -> Mapping[str, Any]:
     for key in settings:

@@ -14,6 +14,8 @@ from tensorloft_server.runtime.context import Runtime
 
 
 class DeterminedHandlers:
+    """Passes Determined's RPCs to `Determined`, with their caller."""
+
     def __init__(self, determined: Determined) -> None:
         self._determined = determined
 

@@ -36,7 +36,10 @@ _SORT_KEYS: Final[Mapping[int, SortKey]] = {
 
 
 class Determined:
-    """Messages in and out. Failures that scripts may match on are worded as Determined's are."""
+    """Answers Determined's requests from the access, runs and boards domains.
+
+    Messages in and out. Failures that scripts may match on are worded as Determined's are.
+    """
 
     def __init__(self, runtime: Runtime, access: Access, runs: Runs, boards: Boards) -> None:
         self._runtime = runtime
@@ -94,7 +97,7 @@ class Determined:
     def tensorboard(
         self, caller: Caller, request: pb.GetTensorboardRequest
     ) -> pb.GetTensorboardResponse:
-        with _finding("tensorboard", request.tensorboard_id):
+        with _not_found_as("tensorboard", request.tensorboard_id):
             board = self._boards.get(caller, request.tensorboard_id)
         return pb.GetTensorboardResponse(
             tensorboard=encode_board(board), config=encode_config(board)
@@ -114,10 +117,10 @@ class Determined:
             experiments = self._filtered(caller, request.filters)
         else:
             for each in dict.fromkeys(request.experiment_ids):
-                with _finding("experiment", each):
+                with _not_found_as("experiment", each):
                     experiments.append(self._runs.experiment(caller, each))
         for each in dict.fromkeys(request.trial_ids):
-            with _finding("trial", each):
+            with _not_found_as("trial", each):
                 trials.append(self._runs.trial(caller, each))
         if not request.workspace_id:
             caller = replace(caller, workspace_id=(experiments or trials)[0].workspace_id)
@@ -131,19 +134,19 @@ class Determined:
     def kill(
         self, caller: Caller, request: pb.KillTensorboardRequest
     ) -> pb.KillTensorboardResponse:
-        with _finding("tensorboard", request.tensorboard_id):
+        with _not_found_as("tensorboard", request.tensorboard_id):
             board = self._boards.kill(caller, request.tensorboard_id)
         return pb.KillTensorboardResponse(tensorboard=encode_board(board))
 
     def set_priority(
         self, caller: Caller, request: pb.SetTensorboardPriorityRequest
     ) -> pb.SetTensorboardPriorityResponse:
-        with _finding("tensorboard", request.tensorboard_id):
+        with _not_found_as("tensorboard", request.tensorboard_id):
             board = self._boards.set_priority(caller, request.tensorboard_id, request.priority)
         return pb.SetTensorboardPriorityResponse(tensorboard=encode_board(board))
 
     def task(self, caller: Caller, request: pb.GetTaskRequest) -> pb.GetTaskResponse:
-        with _finding("task", request.task_id):
+        with _not_found_as("task", request.task_id):
             board = self._boards.get(caller, request.task_id)
         return pb.GetTaskResponse(task=tasks.encode_task(board))
 
@@ -152,7 +155,7 @@ class Determined:
     ) -> Iterator[pb.TaskLogsResponse]:
         """Check the request now, and return lines that block while `wanted()` if it follows."""
         tasks.check_log_request(request)
-        with _finding("task", request.task_id):
+        with _not_found_as("task", request.task_id):
             board = self._boards.get(caller, request.task_id)
         batches = self._boards.logs(caller, board.id, request.follow, wanted=wanted)
         return tasks.selected_lines(board, itertools.chain.from_iterable(batches), request)
@@ -215,7 +218,7 @@ class Determined:
 
 
 @contextmanager
-def _finding(noun: str, key: str | int) -> Iterator[None]:
+def _not_found_as(noun: str, key: str | int) -> Iterator[None]:
     try:
         yield
     except NotFound:

@@ -45,7 +45,9 @@ def selected_lines(
     board: Board, lines: Iterable[LogLine], request: pb.TaskLogsRequest
 ) -> Iterator[pb.TaskLogsResponse]:
     encoded = (_encode_line(board, line) for line in lines)
-    chosen: Iterable[pb.TaskLogsResponse] = (each for each in encoded if _passes(each, request))
+    chosen: Iterable[pb.TaskLogsResponse] = (
+        each for each in encoded if _matches_filters(each, request)
+    )
     if request.order_by == pb.ORDER_BY_DESC:
         chosen = reversed(list(chosen))
     return itertools.islice(chosen, request.limit or None)
@@ -69,7 +71,7 @@ def _encode_line(board: Board, line: LogLine) -> pb.TaskLogsResponse:
     )
 
 
-def _passes(line: pb.TaskLogsResponse, request: pb.TaskLogsRequest) -> bool:
+def _matches_filters(line: pb.TaskLogsResponse, request: pb.TaskLogsRequest) -> bool:
     for field in (
         "allocation_id",
         "agent_id",

@@ -10,6 +10,8 @@ from tensorloft_server.boards.worker.contract import CONFIG_VARIABLE, MODULE, Wo
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """What a pool needs to start one worker."""
+
     id: str
     """A UUID, never used for another worker."""
     board_id: str
@@ -25,6 +27,8 @@ class WorkerSpec:
 
 
 class Phase(enum.Enum):
+    """How far a worker has got, as its pool sees it."""
+
     PULLING = enum.auto()
     STARTING = enum.auto()
     READY = enum.auto()
@@ -34,6 +38,8 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """What a pool reports about one worker."""
+
     phase: Phase
     place: str = ""
     """Where it runs, in words, such as "process 41 on host-a"."""
@@ -44,7 +50,10 @@ class WorkerStatus:
 
 
 class Pool(Protocol):
-    """Driven by one thread. `Unavailable` from any method means "ask again in a moment"."""
+    """Starts, observes and stops workers.
+
+    Driven by one thread. `Unavailable` from any method means "ask again in a moment".
+    """
 
     @property
     def name(self) -> str: ...

@@ -31,6 +31,8 @@ _CLOCK_SLACK_S: Final = 60
 
 @dataclass
 class _LogPosition:
+    """How much of a pod's log has been read, and when."""
+
     read_at: float = -math.inf
     stamp: str = ""
     """Of the last line returned. A kubelet's stamps have a fixed width, so they sort as text."""
@@ -73,8 +75,8 @@ class KubernetesPool:
         position, now = self._logs.get(worker_id), time.monotonic()
         if position is None:
             return []
-        last_words = self._seen[worker_id].phase is Phase.FAILED
-        if now - position.read_at < _LOG_INTERVAL_S and not last_words:
+        has_failed = self._seen[worker_id].phase is Phase.FAILED
+        if now - position.read_at < _LOG_INTERVAL_S and not has_failed:
             return []
         since_s = int(now - position.read_at) + _CLOCK_SLACK_S if position.stamp else None
         position.read_at = now

@@ -19,7 +19,7 @@ _USER_ID: Final = 10001  # The image's user.
 _IDLE_CPU: Final = "50m"
 _POD_IP: Final = "$(POD_IP)"
 # A kubelet would try these for ever; a person who waits for a board should hear at once.
-_HOPELESS: Final = {
+_FATAL_REASONS: Final = {
     "ErrImagePull": "its image could not be pulled",
     "ImagePullBackOff": "its image could not be pulled",
     "ErrImageNeverPull": "its image is not on the node",
@@ -40,7 +40,7 @@ class Pods:
     def __init__(self, settings: Settings, store_id: str) -> None:
         self._image = settings.kubernetes_image
         self._store_id = store_id
-        self._further = _further_fields(settings.kubernetes_pod_spec)
+        self._extra_fields = _extra_spec_fields(settings.kubernetes_pod_spec)
         limits = {"cpu": settings.kubernetes_cpu, "memory": settings.kubernetes_memory}
         for name, quantity in limits.items():
             try:
@@ -99,7 +99,7 @@ class Pods:
                     "seccompProfile": {"type": "RuntimeDefault"},
                 },
                 "terminationGracePeriodSeconds": 2,
-                **self._further,
+                **self._extra_fields,
                 "restartPolicy": "Never",
                 "containers": [container],
                 "volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "256Mi"}}],
@@ -141,8 +141,8 @@ def _failure(pod: Mapping[str, Any], state: Mapping[str, Any]) -> str:
         )
     if ended:
         return _with_cause(f"the pod exited with code {ended['exitCode']}", ended)
-    if waiting.get("reason") in _HOPELESS:
-        return _with_cause(f"the pod cannot start: {_HOPELESS[waiting['reason']]}", waiting)
+    if waiting.get("reason") in _FATAL_REASONS:
+        return _with_cause(f"the pod cannot start: {_FATAL_REASONS[waiting['reason']]}", waiting)
     return "the pod has ended" if status.get("phase") in ("Failed", "Succeeded") else ""
 
 
@@ -151,7 +151,7 @@ def _with_cause(words: str, report: Mapping[str, Any]) -> str:
     return f"{words} ({cause})" if cause else words
 
 
-def _further_fields(path: Path | None) -> Mapping[str, Any]:
+def _extra_spec_fields(path: Path | None) -> Mapping[str, Any]:
     try:
         fields = (yaml.safe_load(path.read_bytes()) if path else None) or {}
         if "\\xa0" in ascii(fields):

@@ -24,7 +24,10 @@ _LINE_BYTES: Final = 8192
 
 
 class ProcessPool:
-    """A `Pool`. `changed` is called, from any thread, when a worker becomes ready or exits."""
+    """A `Pool` of child processes.
+
+    `changed` is called, from any thread, when a worker becomes ready or exits.
+    """
 
     name = "process"
     local = True
@@ -75,6 +78,8 @@ class ProcessPool:
 
 
 class _Process:
+    """One worker process, whose status and output a thread follows."""
+
     def __init__(
         self, process: subprocess.Popen[bytes], host: str, changed: Callable[[], None]
     ) -> None:
@@ -106,12 +111,12 @@ class _Process:
                     changed()
                 else:
                     last = line
-        detail = _cause(process.returncode, last)
+        detail = _exit_reason(process.returncode, last)
         self.status = WorkerStatus(Phase.FAILED, self.status.place, detail=detail)
         changed()
 
 
-def _cause(status: int, last_line: str) -> str:
+def _exit_reason(status: int, last_line: str) -> str:
     if status == -signal.SIGKILL:
         return "the worker got signal 9 (SIGKILL), from a person or for lack of memory"
     if status < 0:

@@ -9,7 +9,7 @@ from tensorloft_server.runtime.context import Runtime
 
 
 def dedicated_pools(runtime: Runtime, changed: Callable[[], None]) -> list[Pool]:
-    """A pool may call `changed` to be observed sooner than its next turn."""
+    """A pool may call `changed` to be observed sooner than its next pass."""
     settings = runtime.settings
     # Only a database server allows replicas on other machines, which must reach these workers.
     peer_host = urlsplit(runtime.endpoints.peer_http).hostname or settings.host

@@ -18,6 +18,8 @@ READY_LINE: Final = "TensorBoard is ready on port "
 
 
 class _Json:
+    """Lets a dataclass travel as JSON, in a variable or a header."""
+
     def to_json(self) -> str:
         return json.dumps(vars(self))
 
@@ -28,7 +30,10 @@ class _Json:
 
 @dataclass(frozen=True)
 class WorkerConfig(_Json):
-    """None of this reads any data: the right to do that comes with each request."""
+    """What a worker is started with.
+
+    None of this reads any data: the right to do that comes with each request.
+    """
 
     secret: str = field(repr=False)
     """What a request must carry to be answered. Good for this worker alone."""

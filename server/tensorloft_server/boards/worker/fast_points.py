@@ -19,6 +19,8 @@ _new_point: Final = functools.partial(tuple.__new__, _Point)
 
 
 class Provider(grpc_provider.GrpcDataProvider):  # type: ignore[misc]
+    """TensorBoard's data provider, with a faster `read_scalars`."""
+
     def read_scalars(
         self,
         ctx: Any,

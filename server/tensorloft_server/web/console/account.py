@@ -7,59 +7,61 @@ from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput, PermissionDenied, QuotaExceeded, wire_error
 from tensorloft._core.units import duration_s
-from tensorloft_server.web.console.visits import Visit, view, whole_number
+from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 
 routes: Final = web.RouteTableDef()
 
 
 @routes.get("/account")
 @view
-def _show(visit: Visit) -> web.Response:
-    return _page(visit)
+def _show(page: PageRequest) -> web.Response:
+    return _account_page(page)
 
 
 @routes.post("/account/tokens")
 @view
-def _create_token(visit: Visit) -> web.Response:
-    form = visit.form
-    issued = visit.domains.access.tokens.create(
-        visit.caller,
+def _create_token(page: PageRequest) -> web.Response:
+    form = page.form
+    issued = page.domains.access.tokens.create(
+        page.caller,
         username="",
         description=form.get("description", ""),
         lifetime_s=duration_s(form["expires_in"]) if form.get("expires_in") else None,
         request_id=form.get("request_id", ""),
     )
-    return _page(visit, secret=issued.secret)
+    return _account_page(page, secret=issued.secret)
 
 
 @routes.post("/account/tokens/{token_id}/revoke")
 @view
-def _revoke_token(visit: Visit) -> web.Response:
-    token_id = whole_number(visit.request.match_info["token_id"])
-    visit.domains.access.tokens.revoke(visit.caller, token_id)
-    return visit.redirect("/account")
+def _revoke_token(page: PageRequest) -> web.Response:
+    token_id = whole_number(page.request.match_info["token_id"])
+    page.domains.access.tokens.revoke(page.caller, token_id)
+    return page.redirect("/account")
 
 
 @routes.post("/account/password")
 @view
-def _set_password(visit: Visit) -> web.Response:
-    password, current = visit.form.get("password", ""), visit.form.get("current", "")
+def _set_password(page: PageRequest) -> web.Response:
+    password, current = page.form.get("password", ""), page.form.get("current", "")
     try:
-        if password != visit.form.get("again"):
+        if password != page.form.get("again"):
             raise InvalidInput("the two new passwords differ; type them again")
-        visit.domains.access.users.set_password(visit.caller, "", password, current)
+        page.domains.access.users.set_password(page.caller, "", password, current)
     except (InvalidInput, PermissionDenied, QuotaExceeded) as error:
-        return _page(visit, wire_error(error).http_status, problem=str(error))
-    return visit.redirect("/account?changed=1")
+        return _account_page(page, wire_error(error).http_status, problem=str(error))
+    return page.redirect("/account?changed=1")
 
 
-def _page(visit: Visit, status: int = 200, secret: str = "", problem: str = "") -> web.Response:
-    access = visit.domains.access
-    return visit.render(
+def _account_page(
+    page: PageRequest, status: int = 200, secret: str = "", problem: str = ""
+) -> web.Response:
+    access = page.domains.access
+    return page.render(
         "account",
         status,
-        user=access.users.me(visit.caller),
-        rows=visit.paged(partial(access.tokens.page, visit.caller, "")),
+        user=access.users.me(page.caller),
+        rows=page.paged(partial(access.tokens.page, page.caller, "")),
         secret=secret,
         problem=problem,
     )

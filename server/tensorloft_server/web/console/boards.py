@@ -10,7 +10,7 @@ from tensorloft._core.units import duration_s
 from tensorloft_server.boards.launch import Launch
 from tensorloft_server.boards.listing import BoardFilter, Order
 from tensorloft_server.boards.records import LIVE_STATES, State
-from tensorloft_server.web.console.visits import PAGE_ROWS, Visit, view, whole_number
+from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, view, whole_number
 
 routes: Final = web.RouteTableDef()
 
@@ -23,20 +23,20 @@ _LOG_LINES: Final = 200
 
 @routes.get("/w/{workspace}/boards")
 @view
-def _list(visit: Visit) -> web.Response:
+def _list(page: PageRequest) -> web.Response:
     wanted = BoardFilter(
-        states=_STATES.get(visit.query("show"), ()),
-        user_ids=[visit.caller.user_id] if visit.query("mine") else [],
+        states=_STATES.get(page.query("show"), ()),
+        user_ids=[page.caller.user_id] if page.query("mine") else [],
     )
-    boards = visit.domains.boards
-    rows = visit.paged(partial(boards.list, visit.caller, wanted, Order(descending=True)))
-    return visit.render("boards", rows=rows, may_manage=partial(boards.may_manage, visit.caller))
+    boards = page.domains.boards
+    rows = page.paged(partial(boards.list, page.caller, wanted, Order(descending=True)))
+    return page.render("boards", rows=rows, may_manage=partial(boards.may_manage, page.caller))
 
 
 @routes.post("/w/{workspace}/boards")
 @view
-def _launch(visit: Visit) -> web.Response:
-    form = visit.form
+def _launch(page: PageRequest) -> web.Response:
+    form = page.form
     wanted = Launch(
         experiment_ids=[whole_number(each) for each in form.getall("experiment", [])],
         trial_ids=[whole_number(each) for each in form.getall("trial", [])],
@@ -44,19 +44,19 @@ def _launch(visit: Visit) -> web.Response:
         description=form.get("description", ""),
         request_id=form.get("request_id", ""),
     )
-    return visit.redirect(visit.domains.boards.launch(visit.caller, wanted).service_address)
+    return page.redirect(page.domains.boards.launch(page.caller, wanted).service_address)
 
 
 @routes.get("/w/{workspace}/boards/{board_id}")
 @view
-def _show(visit: Visit) -> web.Response:
-    boards, caller = visit.domains.boards, visit.caller
-    board = boards.get(caller, visit.request.match_info["board_id"])
+def _show(page: PageRequest) -> web.Response:
+    boards, caller = page.domains.boards, page.caller
+    board = boards.get(caller, page.request.match_info["board_id"])
     if board.workspace_id != caller.workspace_id:
-        return visit.redirect(f"/w/{board.workspace_id}/boards/{board.id}")
+        return page.redirect(f"/w/{board.workspace_id}/boards/{board.id}")
     may_manage = boards.may_manage(caller, board)
-    trials = visit.domains.runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
-    return visit.render(
+    trials = page.domains.runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
+    return page.render(
         "board",
         board=board,
         may_manage=may_manage,
@@ -69,27 +69,27 @@ def _show(visit: Visit) -> web.Response:
 
 @routes.post("/w/{workspace}/boards/{board_id}/kill")
 @view
-def _kill(visit: Visit) -> web.Response:
-    visit.domains.boards.kill(visit.caller, visit.request.match_info["board_id"])
-    return visit.redirect("boards")
+def _kill(page: PageRequest) -> web.Response:
+    page.domains.boards.kill(page.caller, page.request.match_info["board_id"])
+    return page.redirect("boards")
 
 
 @routes.post("/w/{workspace}/boards/{board_id}/shares")
 @view
-def _share(visit: Visit) -> web.Response:
-    share = visit.domains.boards.shares.create(
-        visit.caller,
-        visit.request.match_info["board_id"],
-        duration_s(visit.form.get("expires_in", "7d")),
-        visit.form.get("request_id", ""),
+def _share(page: PageRequest) -> web.Response:
+    share = page.domains.boards.shares.create(
+        page.caller,
+        page.request.match_info["board_id"],
+        duration_s(page.form.get("expires_in", "7d")),
+        page.form.get("request_id", ""),
     )
-    return visit.redirect(f"boards/{share.board_id}")
+    return page.redirect(f"boards/{share.board_id}")
 
 
 @routes.post("/w/{workspace}/boards/{board_id}/shares/{share_id}/revoke")
 @view
-def _unshare(visit: Visit) -> web.Response:
-    boards, parts = visit.domains.boards, visit.request.match_info
-    board = boards.get(visit.caller, parts["board_id"])
-    boards.shares.revoke(visit.caller, board.id, parts["share_id"])
-    return visit.redirect(f"boards/{board.id}")
+def _unshare(page: PageRequest) -> web.Response:
+    boards, parts = page.domains.boards, page.request.match_info
+    board = boards.get(page.caller, parts["board_id"])
+    boards.shares.revoke(page.caller, board.id, parts["share_id"])
+    return page.redirect(f"boards/{board.id}")

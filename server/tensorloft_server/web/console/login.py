@@ -17,7 +17,7 @@ routes: Final = web.RouteTableDef()
 @routes.get("/login")
 @page
 async def _form(request: web.Request) -> web.Response:
-    return _ask(request, request.query.get("next", ""))
+    return _login_page(request, request.query.get("next", ""))
 
 
 @routes.post("/login")
@@ -29,8 +29,8 @@ async def _by_password(request: web.Request) -> web.Response:
     try:
         login = await asyncio.to_thread(access.login, username, form.get("password", ""), "browser")
     except TensorloftError as error:
-        return _ask(request, wanted, error, username)
-    return _enter(request, login, wanted)
+        return _login_page(request, wanted, error, username)
+    return _start_session(request, login, wanted)
 
 
 # A HEAD request, as from a program that previews links, must not spend the code.
@@ -45,9 +45,9 @@ async def _by_link(request: web.Request) -> web.Response:
         try:
             await auth.caller_of(request)
         except Unauthenticated:
-            return _ask(request, wanted, spent)
+            return _login_page(request, wanted, spent)
         return auth.redirect(request, _destination(wanted))  # A second click, in the same browser.
-    return _enter(request, login, wanted)
+    return _start_session(request, login, wanted)
 
 
 @routes.post("/logout")
@@ -61,7 +61,7 @@ async def _logout(request: web.Request) -> web.Response:
     return response
 
 
-def _ask(
+def _login_page(
     request: web.Request, wanted: str, problem: TensorloftError | None = None, username: str = ""
 ) -> web.Response:
     status = wire_error(problem).http_status if problem else 200
@@ -69,7 +69,7 @@ def _ask(
     return render(request, "console/login.html", status, **values)
 
 
-def _enter(request: web.Request, login: Login, wanted: str) -> web.Response:
+def _start_session(request: web.Request, login: Login, wanted: str) -> web.Response:
     response = auth.redirect(request, _destination(wanted))
     auth.begin_session(request, response, login.token)
     return response

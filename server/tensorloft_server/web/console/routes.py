@@ -9,19 +9,19 @@ from tensorloft._core.errors import Unauthenticated
 from tensorloft_server.domains import Domains
 from tensorloft_server.web import auth
 from tensorloft_server.web.console import account, boards, experiments, login, trees
-from tensorloft_server.web.console.visits import Visit, view
+from tensorloft_server.web.console.page_requests import PageRequest, view
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 
 
 def install(app: web.Application, domains: Domains) -> None:
     app.router.add_static("/static", _STATIC)
-    app.router.add_get("/", _front_door)
+    app.router.add_get("/", _index)
     for part in login, account, boards, experiments, trees:
         app.add_routes(part.routes)
 
 
-async def _front_door(request: web.Request) -> web.StreamResponse:
+async def _index(request: web.Request) -> web.StreamResponse:
     try:
         return await _home(request)
     except Unauthenticated:  # Even a client that is no browser is shown where to go.
@@ -29,5 +29,5 @@ async def _front_door(request: web.Request) -> web.StreamResponse:
 
 
 @view
-def _home(visit: Visit) -> web.Response:
-    return visit.redirect("boards" if visit.workspaces else "/account")
+def _home(page: PageRequest) -> web.Response:
+    return page.redirect("boards" if page.workspaces else "/account")

@@ -16,7 +16,7 @@ from tensorloft._values.structure.paths import Path, format_path
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft_server.programs.scans import describe_leaf
-from tensorloft_server.web.console.visits import Visit, view
+from tensorloft_server.web.console.page_requests import PageRequest, view
 
 routes: Final = web.RouteTableDef()
 
@@ -25,6 +25,8 @@ routes: Final = web.RouteTableDef()
 
 @dataclass(frozen=True)
 class _Leaf:
+    """A row of the table of a version's tensors."""
+
     name: str
     dtype: str = ""
     shape: Sequence[int] = ()
@@ -35,33 +37,33 @@ class _Leaf:
 
 @routes.get("/w/{workspace}/trees")
 @view
-def _list(visit: Visit) -> web.Response:
-    listing = partial(visit.domains.trees.list_trees, visit.caller, visit.query("prefix").strip())
-    return visit.render("trees", rows=visit.paged(listing))
+def _list(page: PageRequest) -> web.Response:
+    listing = partial(page.domains.trees.list_trees, page.caller, page.query("prefix").strip())
+    return page.render("trees", rows=page.paged(listing))
 
 
 @routes.get("/w/{workspace}/versions")
 @view
-def _versions(visit: Visit) -> web.Response:
-    trees = visit.domains.trees
-    newest = trees.resolve(visit.caller, visit.query("name"))
-    rows = visit.paged(partial(trees.list_versions, visit.caller, newest.name))
-    return visit.render("versions", newest=newest, rows=rows)
+def _versions(page: PageRequest) -> web.Response:
+    trees = page.domains.trees
+    newest = trees.resolve(page.caller, page.query("name"))
+    rows = page.paged(partial(trees.list_versions, page.caller, newest.name))
+    return page.render("versions", newest=newest, rows=rows)
 
 
 @routes.get("/w/{workspace}/tensors")
 @view
-def _tensors(visit: Visit) -> web.Response:
-    version = visit.domains.trees.resolve(visit.caller, visit.query("ref"))
-    outline = visit.domains.trees.outline(version)
-    numbers, find = _leaf_order(outline, visit.query("sort") == "read"), _sought(visit)
+def _tensors(page: PageRequest) -> web.Response:
+    version = page.domains.trees.resolve(page.caller, page.query("ref"))
+    outline = page.domains.trees.outline(version)
+    numbers, find = _leaf_order(outline, page.query("sort") == "read"), _search_text(page)
     if find:
         names = [_name(path).casefold() for path in outline.paths]
         numbers = [number for number in numbers if find in names[number]]
-    rows = visit.sliced(numbers)
+    rows = page.sliced(numbers)
     tensors = [leaf.tensor for leaf in outline.manifest.leaves if leaf.HasField("tensor")]
     metadata = json.loads(version.metadata_json or "{}")
-    return visit.render(
+    return page.render(
         "tensors",
         version=version,
         rows=rows,
@@ -75,19 +77,19 @@ def _tensors(visit: Visit) -> web.Response:
 
 @routes.get("/w/{workspace}/stats")
 @view
-def _stats(visit: Visit) -> web.Response:
-    version = visit.domains.trees.resolve(visit.caller, visit.query("ref"))
-    found = list(visit.domains.programs.stats(visit.caller, version.ref, wanted=visit.waiting))
-    find = _sought(visit)
+def _stats(page: PageRequest) -> web.Response:
+    version = page.domains.trees.resolve(page.caller, page.query("ref"))
+    found = list(page.domains.programs.stats(page.caller, version.ref, wanted=page.waiting))
+    find = _search_text(page)
     shown = [each for each in found if find in _name(each.path).casefold()]
-    if visit.query("sort") == "norm":
+    if page.query("sort") == "norm":
         shown.sort(key=lambda each: -each.norm)
     else:
         shown.sort(key=lambda each: not (each.nan_count or each.inf_count))
-    return visit.render(
+    return page.render(
         "stats",
         version=version,
-        rows=visit.sliced(shown),
+        rows=page.sliced(shown),
         name=_name,
         tensor_count=len(found),
         nonfinite_count=sum(bool(each.nan_count or each.inf_count) for each in found),
@@ -97,29 +99,29 @@ def _stats(visit: Visit) -> web.Response:
 
 @routes.get("/w/{workspace}/diff")
 @view
-def _diff(visit: Visit) -> web.Response:
-    trees, caller = visit.domains.trees, visit.caller
-    after = trees.resolve(caller, visit.query("ref"))
-    if not visit.query("against").strip():
-        return visit.render("diff", version=after, before=None)
-    before = trees.resolve(caller, visit.query("against").strip())
-    found = list(visit.domains.programs.diff(caller, before.ref, after.ref, wanted=visit.waiting))
-    find = _sought(visit)
+def _diff(page: PageRequest) -> web.Response:
+    trees, caller = page.domains.trees, page.caller
+    after = trees.resolve(caller, page.query("ref"))
+    if not page.query("against").strip():
+        return page.render("diff", version=after, before=None)
+    before = trees.resolve(caller, page.query("against").strip())
+    found = list(page.domains.programs.diff(caller, before.ref, after.ref, wanted=page.waiting))
+    find = _search_text(page)
     shown = [each for each in found if find in _name(each.path).casefold()]
     shown.sort(key=lambda each: (not each.nonfinite_count, -(each.relative_norm or 0)))
-    return visit.render(
+    return page.render(
         "diff",
         version=after,
         before=before,
-        rows=visit.sliced(shown),
+        rows=page.sliced(shown),
         name=_name,
         counts=Counter(each.status for each in found),
         share=partial(_share, _largest([each.relative_norm or 0 for each in found])),
     )
 
 
-def _sought(visit: Visit) -> str:
-    return visit.query("find").strip().casefold()
+def _search_text(page: PageRequest) -> str:
+    return page.query("find").strip().casefold()
 
 
 def _leaf_order(outline: Outline, as_read: bool) -> list[int]:

@@ -37,7 +37,7 @@ async def decode(request: web.Request, kind: type[M]) -> M:
 def encode(message: Message) -> dict[str, Any]:
     """Write defaults out, since `det` requires their keys."""
     fields = json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
-    _even_out_times(fields)
+    _pad_timestamps(fields)
     if "config" in fields:
         fields["config"] = plain_values(fields["config"])
     return fields
@@ -75,13 +75,13 @@ def _from_query(request: web.Request, kind: type[Message]) -> dict[str, Any]:
     return fields
 
 
-def _even_out_times(value: Any) -> None:
+def _pad_timestamps(value: Any) -> None:
     """`det` sorts times as text, and protobuf writes 0, 3 or 6 digits of a second as it needs."""
     if isinstance(value, list):
         for item in value:
-            _even_out_times(item)
+            _pad_timestamps(item)
     elif isinstance(value, dict):
         for key, item in value.items():
             if key in _TIME_KEYS and (time := _TIME.fullmatch(item)):
                 value[key] = f"{time[1]}.{time[2]:0<6}Z"
-            _even_out_times(item)
+            _pad_timestamps(item)

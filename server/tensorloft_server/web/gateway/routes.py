@@ -56,6 +56,8 @@ def install(app: web.Application, domains: Domains) -> None:
 
 
 class _Gateway:
+    """Turns Determined's JSON requests into calls of `Determined`."""
+
     def __init__(self, determined: Determined) -> None:
         self._determined = determined
         # A followed log holds a thread, which must not be one that other requests wait for.

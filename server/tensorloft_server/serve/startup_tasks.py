@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def welcome(
+def run_startup_tasks(
     connection: Mapping[str, str], settings: Settings, paths: Sequence[ServedPath], demo: bool
 ) -> Iterator[Callable[[], None]]:
     """Import and follow the paths, and yield what prints their links. Safe to do at every start."""
@@ -44,11 +44,11 @@ def welcome(
                 trees += _import(loft, each.path, each.tree, required=each.experiment is None)
             if each.experiment is not None:
                 experiment_id = stack.enter_context(_following(loft, each.path, each.experiment))
-                boards[each.experiment] = _board_on(loft, experiment_id)
+                boards[each.experiment] = _find_or_launch_board(loft, experiment_id)
         if demo:
-            boards[demonstration.EXPERIMENT] = _board_on(loft, demonstration.run(loft))
+            boards[demonstration.EXPERIMENT] = _find_or_launch_board(loft, demonstration.run(loft))
 
-        def greet() -> None:
+        def print_links() -> None:
             lines = [
                 f"Board on {name}:\n  {loft.boards.url(board)}" for name, board in boards.items()
             ]
@@ -64,7 +64,7 @@ def welcome(
             if lines:
                 print(printable("\n".join(["", *lines, ""]), keep_lines=True), flush=True)
 
-        yield greet
+        yield print_links
 
 
 def _import(
@@ -85,11 +85,11 @@ def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
     """Send what the folder has, yield its experiment's id, and go on sending until the end."""
     log.info("reading %s", path)
     stop = threading.Event()
-    told: set[str] = set()
+    reported: set[str] = set()
 
     def notice(text: str) -> None:
-        if text not in told:
-            told.add(text)
+        if text not in reported:
+            reported.add(text)
             log.warning("%s", text)
 
     def follow() -> None:
@@ -109,7 +109,7 @@ def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
         thread.join()
 
 
-def _board_on(loft: tensorloft.Loft, experiment_id: int) -> str:
+def _find_or_launch_board(loft: tensorloft.Loft, experiment_id: int) -> str:
     """Return the id of the board that an earlier start opened, or of a new one."""
     for board in loft.boards.list(experiment_ids=[experiment_id], states=["live"]):
         shows = list(board.experiment_ids), list(board.trial_ids)

@@ -46,7 +46,7 @@ def find(connection: sa.Connection, board_id: str) -> Board | None:
     return decode(row) if row else None
 
 
-def visible(connection: sa.Connection, caller: Caller, board_id: str) -> Board:
+def find_visible(connection: sa.Connection, caller: Caller, board_id: str) -> Board:
     """Return a board in whose workspace the caller has a role, or raise `NotFound`."""
     board = find(connection, board_id)
     if board is None or not caller.has(Role.VIEWER, board.workspace_id):
@@ -58,9 +58,9 @@ def may_manage(caller: Caller, board: Board) -> bool:
     return caller.user_id == board.user_id or caller.has(Role.ADMIN, board.workspace_id)
 
 
-def managed(connection: sa.Connection, caller: Caller, board_id: str) -> Board:
+def find_manageable(connection: sa.Connection, caller: Caller, board_id: str) -> Board:
     """Return a board that the caller may kill, share or move in its queue."""
-    board = visible(connection, caller, board_id)
+    board = find_visible(connection, caller, board_id)
     if not may_manage(caller, board):
         raise PermissionDenied(
             f"board {board.id} belongs to {board.username}; ask them, or an admin of its workspace"
@@ -84,7 +84,7 @@ def idle_deadline_us(board: Board) -> int | None:
     return now_us() + timeout_us + slack_us if timeout_us else None
 
 
-class Change:
+class BoardTransaction:
     """One transaction on boards, while no replica has another."""
 
     def __init__(self, connection: sa.Connection) -> None:
@@ -108,7 +108,7 @@ class Change:
         idle_at_us = idle_deadline_us(board) if state is State.RUNNING else None
         if state is State.TERMINATED:
             values.update(ended_us=now_us(), replica_id=None, worker_address="")
-        self.note(board, text, level, state=state)
+        self.add_log_line(board, text, level, state=state)
         return self.update(board, state=state, idle_at_us=idle_at_us, **values)
 
     def end(self, board: Board, exit_status: str, level: str = "INFO") -> Board:
@@ -118,7 +118,7 @@ class Change:
         state = State.TERMINATING if has_worker else State.TERMINATED
         return self.advance(board, state, exit_status, level, exit_status=exit_status)
 
-    def note(
+    def add_log_line(
         self,
         board: Board,
         text: str,
@@ -132,7 +132,9 @@ class Change:
         )
 
 
-class Ledger:
+class BoardRepository:
+    """Reads boards' records, opens transactions on them, and wakes those who wait for a change."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._catalog = runtime.catalog
         self._stopping = runtime.stopping
@@ -149,17 +151,17 @@ class Ledger:
             return [decode(row) for row in connection.execute(RECORDS.where(*conditions))]
 
     @contextmanager
-    def change(self) -> Iterator[Change]:
+    def change(self) -> Iterator[BoardTransaction]:
         # One lock keeps quotas and queues exact, and makes log lines appear in the order of their
         # ids, which is what lets a reader resume from the last id that it saw.
         with self._catalog.write() as connection:
             self._catalog.lock(connection, "boards")
-            yield Change(connection)
+            yield BoardTransaction(connection)
         with self._changed:
             self._changes += 1
             self._changed.notify_all()
 
-    def turns(self, timeout_s: float = math.inf) -> Iterator[None]:
+    def poll(self, timeout_s: float = math.inf) -> Iterator[None]:
         """Yield at once, and again whenever a record may have changed, until the time is up."""
         deadline = time.monotonic() + timeout_s
         while True:

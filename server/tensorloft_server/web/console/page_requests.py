@@ -36,7 +36,9 @@ class Rows(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Visit:
+class PageRequest:
+    """A logged-in user's request for a page, and the means to answer it."""
+
     request: web.Request
     caller: Caller
     workspaces: Sequence[Workspace]
@@ -86,7 +88,7 @@ class Visit:
             self.request,
             f"console/{template}.html",
             status,
-            visit=self,
+            page_request=self,
             here=auth.local_url(self.request, f"/w/{self.caller.workspace_id}"),
             may_edit=self.caller.has(Role.EDITOR),
             request_id=uuid.uuid4().hex,
@@ -99,7 +101,7 @@ class Visit:
         return auth.redirect(self.request, base + path)
 
 
-def view(answer: Callable[[Visit], web.Response]) -> Handler:
+def view(answer: Callable[[PageRequest], web.Response]) -> Handler:
     """Make a route of a function that blocks.
 
     The route checks the login, the role in the `{workspace}` of its path, and a POST's origin.
@@ -115,17 +117,17 @@ def view(answer: Callable[[Visit], web.Response]) -> Handler:
         form = await pages.check_form(request) if request.method == "POST" else MultiDict[str]()
         gone = threading.Event()
 
-        def visit() -> web.Response:
+        def respond() -> web.Response:
             workspaces = request.app[auth.DOMAINS].access.workspaces.visible(caller)
             home = (
                 caller
                 if named or not workspaces
                 else replace(caller, workspace_id=workspaces[0].id)
             )
-            return answer(Visit(request, home, workspaces, form, lambda: not gone.is_set()))
+            return answer(PageRequest(request, home, workspaces, form, lambda: not gone.is_set()))
 
         try:
-            return await asyncio.to_thread(visit)
+            return await asyncio.to_thread(respond)
         finally:
             gone.set()
 

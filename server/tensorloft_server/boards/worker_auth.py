@@ -1,4 +1,4 @@
-"""What proxy, worker and server show each other.
+"""How the proxy, a worker and the server authenticate each other.
 
 A worker answers only requests that carry its own secret. It can read nothing by itself: each
 request brings a short-lived credential for one board, which it passes on to the server.
@@ -23,7 +23,9 @@ _CREDENTIAL_LIFETIME_S: Final = 300
 _CERTIFICATE: Final = re.compile("-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.S)
 
 
-class Trust:
+class WorkerAuth:
+    """Issues workers' secrets and certificates, and boards' credentials."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._signer = runtime.signer
         self._server_name = runtime.endpoints.tls_name or ""

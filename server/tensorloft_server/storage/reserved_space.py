@@ -13,8 +13,8 @@ from tensorloft._core.limits import MIB
 _HELD_BYTES: Final = 16 * MIB
 
 
-class Ballast:
-    """A file with no name, so that its space is also free when the server next starts."""
+class ReservedSpace:
+    """Holds disk space in a file with no name, which is also free when the server next starts."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -26,12 +26,12 @@ class Ballast:
         with self._lock, suppress(OSError):
             free_bytes = shutil.disk_usage(self._folder).free
             if free_bytes < _HELD_BYTES:
-                self.drop()
+                self.release()
             elif free_bytes > 3 * _HELD_BYTES and not self._file and hasattr(os, "posix_fallocate"):
                 self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
                 os.posix_fallocate(self._file.fileno(), 0, _HELD_BYTES)
 
-    def drop(self) -> None:
+    def release(self) -> None:
         if self._file:
             self._file.close()
             self._file = None
