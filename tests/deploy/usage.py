@@ -1,13 +1,12 @@
 """What the deployment tests do to a server, however it was put together."""
 
 import json
-import subprocess
 import uuid
 from urllib.parse import urlencode
 
 import numpy as np
 
-from tests.support.server import COMMAND
+from tests.support.server import SERVER_FORKS
 from tests.support.services import fetch
 
 LOSSES = [4.0, 2.0, 1.0]
@@ -16,9 +15,7 @@ LOSSES = [4.0, 2.0, 1.0]
 def refused(data, *arguments, env=None):
     """Return what `serve` says as it refuses to start. Later ports override the free ones."""
     flags = ["--data", data, "--port", 0, "--http-port", 0, *arguments]
-    done = subprocess.run(
-        [*COMMAND, "serve", *map(str, flags)], capture_output=True, text=True, env=env, timeout=120
-    )
+    done = SERVER_FORKS.run("-m", "tensorloft", "serve", *flags, env=env, timeout=120)
     assert done.returncode in (1, 2)
     assert "Traceback" not in done.stderr, done.stderr
     return done.stderr

@@ -15,14 +15,18 @@ import sys
 import threading
 from pathlib import Path
 
-from tests.support.needs import ROOT
 from tests.support.server import ServerProcess, wait_for
+
+ROOT = Path(__file__).resolve().parents[2]  # `needs.ROOT` would cost each start pytest's import.
 
 
 class FaultyServer(ServerProcess):
+    """A server that can be armed with a fault, and that comes back when it is killed."""
+
+    module = "tests.faults.faulty"
+
     def __init__(self, data, *arguments):
-        command = sys.executable, "-m", "tests.faults.faulty"
-        super().__init__(data, *arguments, command=command, env={"PYTHONPATH": str(ROOT)})
+        super().__init__(data, *arguments, env={"PYTHONPATH": str(ROOT)})
         self._plan, self._trace = _control_files(self.data)
 
     def arm(self, step=0, fault=""):

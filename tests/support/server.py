@@ -9,10 +9,18 @@ import time
 from pathlib import Path
 
 import tensorloft
+from tests.support.forks import ForkServer
 
 COMMAND = (sys.executable, "-m", "tensorloft")
-# `make floor` runs clients on dependencies that are too old for the server.
-_SERVER_COMMAND = (os.environ.get("TEST_SERVER_PYTHON", sys.executable), *COMMAND[1:])
+CLIENT_FORKS = ForkServer("tensorloft._cli.*", "tensorloft._api.*", "rich.progress")
+SERVER_FORKS = ForkServer(
+    "tensorloft._cli.*",
+    "tensorloft_server.serve.*",
+    "sqlalchemy.dialects.sqlite",
+    "sqlalchemy.dialects.postgresql",
+    # `make floor` runs clients on dependencies that are too old for the server.
+    python=os.environ.get("TEST_SERVER_PYTHON", sys.executable),
+)
 
 
 def wait_for(condition, timeout_s=60, what="the condition"):
@@ -25,7 +33,12 @@ def wait_for(condition, timeout_s=60, what="the condition"):
 
 
 class ServerProcess:
-    """Starts on free ports and keeps them over restarts. Its output goes to `log_path`."""
+    """Starts on free ports and keeps them over restarts. Its output goes to `log_path`.
+
+    It and its `cli` calls are forks, which skip the imports, unless `command` names a program.
+    """
+
+    module = "tensorloft"
 
     def __init__(self, data, *arguments, env=None, command=None):
         self.data = Path(data)
@@ -39,21 +52,14 @@ class ServerProcess:
     def start(self):
         (self.data / "connection.json").unlink(missing_ok=True)
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
-        with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(
-                [
-                    *(self.command or _SERVER_COMMAND),
-                    "serve",
-                    "--data",
-                    str(self.data),
-                    *ports,
-                    *self.arguments,
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**os.environ, "TENSORLOFT_LAZY_SHARED_WORKER": "1", **self.env},
-            )
+        arguments = ["serve", "--data", str(self.data), *ports, *self.arguments]
+        env = {**os.environ, "TENSORLOFT_LAZY_SHARED_WORKER": "1", **self.env}
+        with open(os.devnull) as nothing, self.log_path.open("ab") as log:
+            options = {"stdin": nothing, "stdout": log, "stderr": log, "env": env}
+            if self.command:
+                self.process = subprocess.Popen([*self.command, *arguments], **options)
+            else:
+                self.process = SERVER_FORKS.start("-m", self.module, *arguments, **options)
         return self.await_announcement()
 
     def await_announcement(self):
@@ -99,13 +105,12 @@ class ServerProcess:
             "TENSORLOFT_CA_FILE": self.connection.get("ca_file", ""),
             "TENSORLOFT_TLS_NAME": self.connection.get("tls_name", ""),
         }
-        done = subprocess.run(
-            [*(self.command or COMMAND), *map(str, arguments)],
-            input=input or "",
-            capture_output=True,
-            text=True,
-            env={**os.environ, **settings, **(env or {})},
-        )
+        options = {"input": input or "", "env": {**os.environ, **settings, **(env or {})}}
+        if self.command:
+            command = [*self.command, *map(str, arguments)]
+            done = subprocess.run(command, capture_output=True, text=True, **options)
+        else:
+            done = CLIENT_FORKS.run("-m", "tensorloft", *arguments, **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert not check or done.returncode == 0, done.stderr
         return done

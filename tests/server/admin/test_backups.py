@@ -1,4 +1,3 @@
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,13 +9,13 @@ from tensorloft.proto.v1 import admin_pb2
 from tensorloft_server.serve.offline import move
 from tests.deploy.usage import LOSSES, curve, use_everything
 from tests.support.backends import arguments_for
-from tests.support.server import COMMAND, wait_for
+from tests.support.server import SERVER_FORKS, wait_for
 from tests.support.trees import MIB, find_stored, flip, noise, same
 
 
 def offline(*arguments):
     """Run a command that needs no server, and return its complaint, if it has one."""
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
+    done = SERVER_FORKS.run("-m", "tensorloft", *arguments)
     assert "Traceback" not in done.stderr, done.stderr
     assert bool(done.returncode) == bool(done.stderr)
     return done.stderr
