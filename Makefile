@@ -12,6 +12,8 @@ CODEGEN := .tools/codegen
 DETERMINED := .tools/determined
 FLOOR := .tools/floor
 CLIENT_TESTS := tests/client tests/server/trees
+# A file's tests share servers, so they stay on one worker. tests/support/schedule.py orders files.
+EVERY_CORE := --numprocesses logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 RELEASED_PROTOS := proto/released.binpb
 GROUPS := bootstrap test lint peers fuzz
 COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate
@@ -34,8 +36,8 @@ install: $(VENV)/.tensorloft ## Set up the server and the `tensorloft` command i
 run: install ## Serve a demo.
 	@"$(BIN)/tensorloft" serve --demo $(ARGS)
 
-test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests; one that needs something missing says so and skips.
-	"$(BIN)/pytest" $(ARGS)
+test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests on every core; ARGS=-n0 uses one.
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" $(EVERY_CORE) $(ARGS)
 
 soak: install $(VENV)/.test ## Run the long and the multi-gigabyte tests.
 	"$(BIN)/pytest" -m soak --timeout 3600 $(ARGS)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tensorloft.proto.v1 import access_pb2, access_pb2_grpc
 from tests.support.server import ServerProcess
 
-pytest_plugins = ["tests.support.backends"]
+pytest_plugins = ["tests.support.backends", "tests.support.schedule"]
 
 settings.register_profile(
     "seeded",
