@@ -67,4 +67,4 @@ def check(data: bytes) -> None:
         if checked_pieces(outline)[1] <= _MOST_BYTES:
             decode_tree(outline, fetch)
         table_of(outline).read_order()
-        Export("t@1", outline, lambda _: iter(())).notes()
+        Export("t@1", outline, lambda _: iter(())).file_metadata()

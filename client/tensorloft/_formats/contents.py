@@ -12,6 +12,8 @@ from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Leaf, Manifest, Piece, 
 
 
 class FileTensor(NamedTuple):
+    """A tensor that a file lists, and where its bytes are read from."""
+
     dtype: DType
     shape: tuple[int, ...]
     source: ByteSource

@@ -67,12 +67,12 @@ class NumberedName(NamedTuple):
         match = _NUMBERED.fullmatch(name)
         return cls(match[1], int(match[2]), int(match[3]), match[4]) if match else None
 
-    def spell(self, number: int) -> str:
+    def with_number(self, number: int) -> str:
         return f"{self.stem}-{number:05}-of-{self.total:05}{self.suffix}"
 
     def find_all(self, beside: Path) -> list[Path]:
         paths = []
-        for name in map(self.spell, range(1, self.total + 1)):
+        for name in map(self.with_number, range(1, self.total + 1)):
             if not (found := sibling(beside, name)):
                 raise InvalidInput(
                     f"{beside} is one of {self.total} parts, but {name} is missing; put all of "

@@ -20,8 +20,8 @@ from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 Fetch = Callable[[Sequence[int]], Iterator[memoryview]]
 """Given leaf numbers, yields those tensors' bytes in turn. No chunk spans two tensors."""
 
-_LONE_LEAF: Final = "arr_0"  # NumPy's name for an array that was given none.
-_BLOCKS_AT_ONCE: Final = 4096
+_UNNAMED_LEAF: Final = "arr_0"  # NumPy's name for an array that was given none.
+_BLOCKS_PER_BATCH: Final = 4096
 
 
 def origin_metadata(origin: FileOrigin, ref: str) -> Mapping[str, Any]:
@@ -34,7 +34,7 @@ def origin_metadata(origin: FileOrigin, ref: str) -> Mapping[str, Any]:
 
 
 class Export:
-    """Everything is checked that can be before a byte is fetched."""
+    """A version to be written as files, checked as far as it can be before a byte is fetched."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Export:
         self._fetch = fetch
         self._metadata = metadata or {}
         self._progress = progress
-        names = [_LONE_LEAF] if outline.root in outline.leaf_nodes[:1] else outline.flat_names()
+        names = [_UNNAMED_LEAF] if outline.root in outline.leaf_nodes[:1] else outline.flat_names()
         self._stored = {
             names[number]: (number, replace(row, name=names[number]))
             for number, row in zip(table_leaves(outline), table_of(outline).tensors, strict=True)
@@ -72,17 +72,17 @@ class Export:
                 )
         self._done_bytes, self._total_bytes = 0, sum(row.size_bytes for row in stored)
 
-    def notes(self) -> dict[str, Any]:
+    def file_metadata(self) -> dict[str, Any]:
         """What belongs in the metadata of a file, as values that JSON can write."""
         pushed = origin_metadata(self.origin, self.ref)
         if isinstance(pushed, GgufMetadata):
-            notes = {key: pushed[key] for key in pushed if pushed.type_of(key) != ARRAY}
+            pairs = {key: pushed[key] for key in pushed if pushed.type_of(key) != ARRAY}
         elif self.origin.format == "safetensors":
-            notes = dict(pushed)
+            pairs = dict(pushed)
         elif self.origin.format == "torch":
-            notes = {"format": "pt", **self._metadata}  # transformers looks for it.
+            pairs = {"format": "pt", **self._metadata}  # transformers looks for it.
         else:
-            notes = dict(self._metadata)
+            pairs = dict(self._metadata)
         for name, value in self.values.items():
             try:
                 json.dumps(value)
@@ -91,7 +91,7 @@ class Export:
                     f"the {type(value).__name__} at {name!r} of {self.ref} cannot be written in "
                     "a file's metadata; give the path of the part to export"
                 ) from None
-        return notes | self.values
+        return pairs | self.values
 
     def data(self, rows: Sequence[TensorRow]) -> Iterator[tuple[TensorRow, Iterator[memoryview]]]:
         """Yield each of `rows` with its bytes, which must be used up before the next."""
@@ -124,7 +124,7 @@ def _floats(chunks: Iterator[memoryview], dtype: DType) -> Iterator[memoryview]:
     pending = bytearray()
     for chunk in chunks:
         pending += chunk
-        while blocks := min(len(pending) // dtype.block_bytes, _BLOCKS_AT_ONCE):
+        while blocks := min(len(pending) // dtype.block_bytes, _BLOCKS_PER_BATCH):
             raw = np.frombuffer(pending[: blocks * dtype.block_bytes], np.uint8)
             del pending[: raw.size]
             yield to_floats(raw, dtype, (blocks * dtype.block_values,)).view(np.uint8).data

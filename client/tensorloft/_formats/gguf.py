@@ -33,7 +33,7 @@ from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 _SPLIT_TYPES: Final = (types.UINT16, types.UINT16, types.INT32)
 
 
-def holds(dtype: DType) -> bool:
+def supports_dtype(dtype: DType) -> bool:
     return dtype.gguf_id is not None
 
 
@@ -84,7 +84,7 @@ def write_gguf(
         values = (number, len(parts), len(export.rows))
         place = zip(SPLIT_KEYS, _SPLIT_TYPES, values, strict=True)
         own = (bare if number else metadata).with_values(place)
-        with staging.create(numbered.spell(number + 1)) as file:
+        with staging.create(numbered.with_number(number + 1)) as file:
             _write_file(file, export, rows, own)
 
 
@@ -95,8 +95,8 @@ def _metadata(export: Export) -> GgufMetadata:
         return metadata.without({"general.file_type"}) if export.dequantized else metadata
     # These would change how the file itself is read.
     reserved = {ALIGNMENT_KEY, *SPLIT_KEYS}
-    notes = export.notes().items()
-    return GgufMetadata().with_values((k, *_typed(v)) for k, v in notes if k not in reserved)
+    pairs = export.file_metadata().items()
+    return GgufMetadata().with_values((k, *_typed(v)) for k, v in pairs if k not in reserved)
 
 
 def _typed(value: Any) -> tuple[int, Any]:

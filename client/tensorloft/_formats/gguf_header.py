@@ -22,6 +22,8 @@ _SMALLEST_RECORD_BYTES: Final = 24
 
 
 class GgufTensor(NamedTuple):
+    """One row of a GGUF header's list of tensors."""
+
     name: str
     dims: tuple[int, ...]
     """Innermost first."""
@@ -43,12 +45,15 @@ class GgufHeader:
 
     @classmethod
     def read(cls, path: PathName) -> Self:
-        """Parse the start of a file, or raise `InvalidInput` with what is wrong with it."""
+        """Parse the start of the file at `path`. Raises `InvalidInput` if it is no sound header."""
         return cls._of_file(SourceFile.at(as_local_path(path)))
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """Parse the first bytes of a file, such as the answer to a range request."""
+        """Parse `data`, the first bytes of a file, such as the answer to a range request.
+
+        Raises `InvalidInput` if the header is damaged, or longer than `data`.
+        """
         return cls._of_cursor(Cursor.over(bytes(data), "the GGUF data"))
 
     @classmethod
@@ -93,7 +98,7 @@ def alignment_of(metadata: Mapping[str, Any], subject: str) -> int:
 
 
 def _read_version(cursor: Cursor) -> int:
-    if (magic := cursor.since(cursor.skip(4))) != MAGIC:
+    if (magic := cursor.bytes_since(cursor.skip(4))) != MAGIC:
         raise InvalidInput(
             f"{cursor.subject} is not a GGUF file: its magic is {magic!r}, not {MAGIC!r}"
         )
@@ -150,6 +155,8 @@ def _check_layout(cursor: Cursor, tensors: tuple[GgufTensor, ...], alignment: in
 
 
 class GgufPart(NamedTuple):
+    """One file of a GGUF model, with its parsed header."""
+
     file: SourceFile
     header: GgufHeader
 
@@ -205,7 +212,7 @@ def _check_q8_1(file: SourceFile, header: GgufHeader) -> None:
 
 def _check_splits(parts: list[GgufPart]) -> None:
     total = sum(len(header.tensors) for _, header in parts)
-    homes: dict[str, Path] = {}
+    file_of: dict[str, Path] = {}
     for number, (file, header) in enumerate(parts):
         for key, expected in zip(SPLIT_KEYS, (number, len(parts), total), strict=True):
             if (found := header.metadata.get(key, expected)) != expected:
@@ -214,8 +221,8 @@ def _check_splits(parts: list[GgufPart]) -> None:
                     f"{found!r:.40}, not {expected}; download them all again"
                 )
         for tensor in header.tensors:
-            if homes.setdefault(tensor.name, file.path) != file.path:
+            if file_of.setdefault(tensor.name, file.path) != file.path:
                 raise InvalidInput(
-                    f"the tensor {tensor.name!r} is in both {homes[tensor.name]} and {file.path}; "
+                    f"the tensor {tensor.name!r} is in both {file_of[tensor.name]} and {file.path}; "
                     "download the splits again"
                 )

@@ -63,7 +63,7 @@ class Cursor:
         self.at += size_bytes
         return start
 
-    def since(self, start: int) -> bytes:
+    def bytes_since(self, start: int) -> bytes:
         return bytes(self._data[start : self.at])
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
@@ -73,7 +73,7 @@ class Cursor:
     def name(self, noun: str) -> str:
         (size_bytes,) = self.numbers("Q")
         KEY_BYTES.check(size_bytes, f"the {noun} at byte {self.at:,} of {self.subject}")
-        raw = self.since(self.skip(size_bytes))
+        raw = self.bytes_since(self.skip(size_bytes))
         try:
             return raw.decode()
         except UnicodeDecodeError:
@@ -147,7 +147,7 @@ class GgufMetadata(Mapping[str, Any]):
                 raise cursor.damaged(f"it has the key {key!r} twice (a duplicate)")
             start = cursor.at
             cursor.skip_values(*cursor.numbers("I"))
-            typed_values[key] = cursor.since(start)
+            typed_values[key] = cursor.bytes_since(start)
         return cls(typed_values)
 
     def __getitem__(self, key: str) -> Any:

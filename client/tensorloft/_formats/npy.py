@@ -38,7 +38,7 @@ _ZIP_ERRORS: Final = (
 _Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
-def holds(dtype: DType) -> bool:
+def supports_dtype(dtype: DType) -> bool:
     """NumPy would write the types of ml_dtypes as nameless bytes."""
     return dtype.kind == "plain" and dtype.numpy.type.__module__ == "numpy"
 

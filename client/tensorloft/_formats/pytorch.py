@@ -19,7 +19,7 @@ _OLDEST_SAFE_TORCH: Final = "2.6"
 
 
 @dataclass(frozen=True, slots=True)
-class _Mapped:
+class _MappedSource:
     """A tensor in a mapping of files, which `torch.save` would overwrite in place."""
 
     source: ByteSource
@@ -53,7 +53,7 @@ def read_pytorch(files: Sequence[SourceFile], index: ShardIndex | None = None) -
         encoded.manifest.origin.part_tensor_counts.extend(map(len, kept))
         encoded.manifest.origin.index_metadata_json = index.metadata_json
     encoded.manifest.origin.format = "torch"
-    return EncodedTree(encoded.manifest, [_Mapped(each, files) for each in encoded.sources])
+    return EncodedTree(encoded.manifest, [_MappedSource(each, files) for each in encoded.sources])
 
 
 def _load(file: SourceFile) -> Any:
@@ -74,10 +74,10 @@ def _load(file: SourceFile) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(str(file.path), "cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise _refusal(file, error) from None
+        raise _load_error(file, error) from None
 
 
-def _refusal(file: SourceFile, error: Exception) -> InvalidInput:
+def _load_error(file: SourceFile, error: Exception) -> InvalidInput:
     # PyTorch's own text advises turning the protection off, so it is not passed on.
     if "weights_only" not in str(error):
         cause = str(error).partition("\n")[0][:200] or type(error).__name__

@@ -40,11 +40,13 @@ _LENGTH_BYTES: Final = 8
 
 
 class _Contents(NamedTuple):
+    """The tensors and the metadata of one file."""
+
     tensors: dict[str, FileTensor]
     metadata: dict[str, str] | None
 
 
-def holds(dtype: DType) -> bool:
+def supports_dtype(dtype: DType) -> bool:
     return dtype.name in _CODES
 
 
@@ -171,7 +173,7 @@ def write_safetensors(
         return
     stem, _, suffix = name[: -len(".index.json")].rpartition(".")
     numbered = NumberedName(stem, 1, len(parts), f".{suffix}")
-    shards = {numbered.spell(number): rows for number, rows in enumerate(parts, 1)}
+    shards = {numbered.with_number(number): rows for number, rows in enumerate(parts, 1)}
     for shard, rows in shards.items():
         with staging.create(shard) as file:
             _write_file(file, export, rows, metadata)
@@ -180,10 +182,10 @@ def write_safetensors(
 
 
 def _metadata(export: Export) -> dict[str, str] | None:
-    notes = export.notes()
-    if not notes and not export.origin.safetensors_metadata_json:
+    pairs = export.file_metadata()
+    if not pairs and not export.origin.safetensors_metadata_json:
         return None
-    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in notes.items()}
+    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in pairs.items()}
 
 
 def _write_file(

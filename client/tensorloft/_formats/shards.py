@@ -17,8 +17,10 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class ShardIndex:
+    """The files of a sharded model, and which of them holds each tensor."""
+
     shards: Sequence[Path]
-    homes: Mapping[str, Path] = field(default_factory=dict)
+    file_of: Mapping[str, Path] = field(default_factory=dict)
     """The shard of each tensor that the index lists."""
     metadata_json: str = ""
 
@@ -52,22 +54,22 @@ class ShardIndex:
         A tensor that the index omits is kept. For one that is in two shards, the index decides.
         """
         held = dict(zip(self.shards, contents, strict=True))
-        for name, shard in self.homes.items():
+        for name, shard in self.file_of.items():
             if name not in held[shard]:
                 raise InvalidInput(
                     f"the index says that the tensor {name[:200]!r} is in {shard}, but it is "
                     "missing there; download the index and the shards again"
                 )
-        homes = dict(self.homes)
+        file_of = dict(self.file_of)
         for shard, tensors in held.items():
             for name in tensors:
-                if homes.setdefault(name, shard) != shard and name not in self.homes:
+                if file_of.setdefault(name, shard) != shard and name not in self.file_of:
                     raise InvalidInput(
-                        f"the tensor {name!r:.200} is in both {homes[name]} and {shard}, and no "
+                        f"the tensor {name!r:.200} is in both {file_of[name]} and {shard}, and no "
                         "index says which is right; remove the duplicate"
                     )
         return [
-            {name: value for name, value in tensors.items() if homes[name] == shard}
+            {name: value for name, value in tensors.items() if file_of[name] == shard}
             for shard, tensors in held.items()
         ]
 

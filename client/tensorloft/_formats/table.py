@@ -36,8 +36,8 @@ class TensorTable(Table):
     def from_rows(cls, blocks: int, rows: Iterable[Iterable[Any]]) -> Self:
         """Build a table from `(name, dims, type_id)` rows, with dims innermost first.
 
-        Raises `InvalidInput` for an unknown type id, empty dims, a zero dim, a row that is not
-        whole blocks of its type, or a name that is there twice.
+        `blocks` is how many blocks one step runs. Raises `InvalidInput` for an unknown type id,
+        empty dims, a zero dim, a row that is not whole blocks of its type, or a repeated name.
         """
         tensors: dict[str, TensorRow] = {}
         for row in map(_checked_row, rows):
@@ -49,7 +49,8 @@ class TensorTable(Table):
     def of_gguf(cls, path: PathName) -> Self:
         """Read the table of a GGUF file, or of all the splits that it is one of.
 
-        Only headers are read, but a file too short for its tensors is refused.
+        Only headers are read. Raises `InvalidInput` if the file at `path` is missing, damaged, too
+        short for its tensors, or has no block count.
         """
         parts = read_parts(SourceFile.at(as_local_path(path)))
         rows = [tensor[:3] for part in parts for tensor in part.header.tensors]
@@ -61,6 +62,7 @@ class TensorTable(Table):
 
         `header` is a `GgufHeader`, a `gguf.GGUFReader`, or a mapping with "metadata" and
         "tensors", each tensor a mapping with "name", "dims" and "type" or a row in that order.
+        Raises `InvalidInput` for anything else, for a missing block count, and as `from_rows` does.
         """
         metadata, rows = _header_contents(header)
         return cls.from_rows(step_blocks(metadata, "the header"), rows)

@@ -19,15 +19,17 @@ _Parts = Sequence[Sequence[TensorRow]]
 
 
 class _Writer(NamedTuple):
-    holds: Callable[[DType], bool]
+    """A file format: which dtypes it supports, and how it is written."""
+
+    supports_dtype: Callable[[DType], bool]
     write: Callable[[Export, _Parts, Staging, str], None]
 
 
 _WRITERS: Final = {
-    ".safetensors": _Writer(safetensors.holds, safetensors.write_safetensors),
-    ".gguf": _Writer(gguf.holds, gguf.write_gguf),
-    ".npz": _Writer(npy.holds, npy.write_npz),
-    ".npy": _Writer(npy.holds, npy.write_npy),
+    ".safetensors": _Writer(safetensors.supports_dtype, safetensors.write_safetensors),
+    ".gguf": _Writer(gguf.supports_dtype, gguf.write_gguf),
+    ".npz": _Writer(npy.supports_dtype, npy.write_npz),
+    ".npy": _Writer(npy.supports_dtype, npy.write_npy),
 }
 _INDEX: Final = ".index.json"
 
@@ -37,7 +39,7 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
     target = as_local_path(file)
     if shard_bytes is not None:
         shard_bytes = whole_number(shard_bytes, "the size of a shard", range(1, 2**63))
-    if is_folder := _names_folder(file, target):
+    if is_folder := _is_folder_name(file, target):
         target /= "model.gguf" if export.origin.format == "gguf" else "model.safetensors"
     has_index = target.name.lower().endswith(f".safetensors{_INDEX}")
     suffix = ".safetensors" if has_index else target.suffix.lower()
@@ -47,9 +49,9 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
 
     parts: _Parts = [export.rows]
     if shard_bytes:
-        parts = _cut_by_size(export.rows, shard_bytes)
-    elif is_folder or has_index or _names_split(export, target):
-        parts = _cut_as_pushed(export)
+        parts = _split_by_size(export.rows, shard_bytes)
+    elif is_folder or has_index or _is_split_name(export, target):
+        parts = _split_as_pushed(export)
     name = target.name
     if suffix == ".safetensors" and len(parts) > 1 and not has_index:
         if target.exists():
@@ -62,13 +64,13 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
     return staging.paths
 
 
-def _names_folder(file: PathName, target: Path) -> bool:
+def _is_folder_name(file: PathName, target: Path) -> bool:
     if os.fsdecode(file).endswith(("/", os.sep)):
         return True
     return target.suffix.lower() not in _WRITERS and os.path.isdir(target)
 
 
-def _names_split(export: Export, target: Path) -> bool:
+def _is_split_name(export: Export, target: Path) -> bool:
     numbered = NumberedName.parse(target.name)
     if not numbered or numbered.suffix.lower() != ".gguf":
         return False
@@ -82,9 +84,11 @@ def _check_format(export: Export, target: Path, suffix: str) -> None:
             f"{', '.join(_WRITERS)}, or in / for a folder"
         )
     for row in export.rows:
-        if _WRITERS[suffix].holds(dtype := dtype_named(row.dtype)):
+        if _WRITERS[suffix].supports_dtype(dtype := dtype_named(row.dtype)):
             continue
-        remedies = [f"use {other}" for other, writer in _WRITERS.items() if writer.holds(dtype)]
+        remedies = [
+            f"use {other}" for other, writer in _WRITERS.items() if writer.supports_dtype(dtype)
+        ]
         if dtype.kind == "quantised":
             remedies.append("dequantize it")
         raise InvalidInput(
@@ -93,7 +97,7 @@ def _check_format(export: Export, target: Path, suffix: str) -> None:
         )
 
 
-def _cut_by_size(rows: Sequence[TensorRow], shard_bytes: int) -> _Parts:
+def _split_by_size(rows: Sequence[TensorRow], shard_bytes: int) -> _Parts:
     parts: list[list[TensorRow]] = [[]]
     filled = 0
     for row in rows:
@@ -105,7 +109,7 @@ def _cut_by_size(rows: Sequence[TensorRow], shard_bytes: int) -> _Parts:
     return parts
 
 
-def _cut_as_pushed(export: Export) -> _Parts:
+def _split_as_pushed(export: Export) -> _Parts:
     counts = export.origin.part_tensor_counts
     if not counts or sum(counts) != len(export.rows) or len(counts) > 99_999:
         return [export.rows]

@@ -14,14 +14,14 @@ CHECKSUM_BYTES: Final = 8
 DIGESTS_PER_CALL: Final = 30_000
 PACK_BYTES: Final = 64 * MIB
 """Pieces are packed together up to this. A larger one has a blob to itself."""
-_SMALLEST_BLOCK_BYTES: Final = 256 * KIB
-_MOST_BLOCKS: Final = 1 << 16
+_MIN_BLOCK_BYTES: Final = 256 * KIB
+_MAX_BLOCKS: Final = 1 << 16
 
 
 def block_bytes_for(size_bytes: int) -> int:
     """Return the block size of a new piece. It doubles so that the checksums stay small."""
-    block_bytes = _SMALLEST_BLOCK_BYTES
-    while block_bytes * _MOST_BLOCKS < size_bytes:
+    block_bytes = _MIN_BLOCK_BYTES
+    while block_bytes * _MAX_BLOCKS < size_bytes:
         block_bytes *= 2
     return block_bytes
 
@@ -37,7 +37,7 @@ def blocks_match(data: memoryview, block_bytes: int, checksums: bytes, offset: i
 
 
 class PieceHasher:
-    """Takes a piece's bytes in any cuts, and gives its digest and its blocks' checksums."""
+    """Computes a piece's digest and its blocks' checksums from chunks of any size."""
 
     def __init__(self, block_bytes: int) -> None:
         self.size_bytes = 0

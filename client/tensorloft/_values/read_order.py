@@ -53,8 +53,8 @@ _DRAFTING: Final = ("nextn.", "eh_proj.")
 
 
 def _ranks(names: Sequence[str], suffixes: Sequence[str] = ("",)) -> Mapping[str, int]:
-    spelled = [name + suffix for name in names for suffix in suffixes]
-    return {name: rank for rank, name in enumerate(spelled)}
+    full_names = [name + suffix for name in names for suffix in suffixes]
+    return {name: rank for rank, name in enumerate(full_names)}
 
 
 _SUFFIXES: Final = ("", ".weight", ".bias")
@@ -69,7 +69,9 @@ _EMBEDDING_ENDS: Final = tuple(f".{name}.weight" for name in _EMBEDDINGS)
 _BEFORE, _BLOCKS, _AFTER, _LAST = range(4)
 
 
-class _Place(NamedTuple):
+class _SortKey(NamedTuple):
+    """The sort key of a tensor in the read order."""
+
     stage: int
     block: int
     rank: tuple[int, ...]
@@ -77,7 +79,7 @@ class _Place(NamedTuple):
 
 def read_order(names: Sequence[str], blocks: int) -> list[int]:
     """Return every index of `names`: those that a step of `blocks` blocks reads, then the rest."""
-    places = _places(names, _root(names))
+    places = _sort_keys(names, _root(names))
     read = [i for i, place in places.items() if place.stage != _BLOCKS or place.block < blocks]
     read.sort(key=places.__getitem__)
     taken = set(read)
@@ -97,26 +99,26 @@ def _root(names: Sequence[str]) -> str:
     embeddings = (name for name in names if name.endswith(_EMBEDDING_ENDS))
     nested = min(embeddings, key=lambda name: name.count("."), default=None)
     roots = [*_USUAL_ROOTS, *([nested.rsplit(".", 2)[0] + "."] if nested else [])]
-    return max(roots, key=lambda root: len(_places(names, root)))
+    return max(roots, key=lambda root: len(_sort_keys(names, root)))
 
 
-def _places(names: Sequence[str], root: str) -> dict[int, _Place]:
-    found = ((index, _place(name, root)) for index, name in enumerate(names))
+def _sort_keys(names: Sequence[str], root: str) -> dict[int, _SortKey]:
+    found = ((index, _sort_key(name, root)) for index, name in enumerate(names))
     return {index: place for index, place in found if place}
 
 
-def _place(name: str, root: str) -> _Place | None:
+def _sort_key(name: str, root: str) -> _SortKey | None:
     if _HEAD in name:
         start = name.index(_HEAD)
         if name[start:] in _HEAD_RANKS and root.startswith(name[:start]):
-            return _Place(_LAST, 0, (_HEAD_RANKS[name[start:]],))
+            return _SortKey(_LAST, 0, (_HEAD_RANKS[name[start:]],))
     if not name.startswith(root):
         return None
     name = name[len(root) :]
     if name in _BEFORE_RANKS:
-        return _Place(_BEFORE, 0, (_BEFORE_RANKS[name],))
+        return _SortKey(_BEFORE, 0, (_BEFORE_RANKS[name],))
     if name in _AFTER_RANKS:
-        return _Place(_AFTER, 0, (_AFTER_RANKS[name],))
+        return _SortKey(_AFTER, 0, (_AFTER_RANKS[name],))
     if not (match := _BLOCK.fullmatch(name)):
         return None
     rank: tuple[int, ...] | None
@@ -124,7 +126,7 @@ def _place(name: str, root: str) -> _Place | None:
         rank = (_GGUF_RANKS[match[3]],) if match[3] in _GGUF_RANKS else None
     else:
         rank = _hugging_face_rank(match[3].split("."))
-    return _Place(_BLOCKS, int(match[2]), rank) if rank else None
+    return _SortKey(_BLOCKS, int(match[2]), rank) if rank else None
 
 
 def _hugging_face_rank(parts: Sequence[str]) -> tuple[int, ...] | None:

@@ -20,7 +20,10 @@ _DISTANCES: Final = tuple(pb.Distance.DESCRIPTOR.fields_by_name)
 
 @dataclass(frozen=True, slots=True)
 class TensorStats:
-    """`min` to `norm` are of the finite values. With none, `norm` is 0 and the others are NaN."""
+    """The statistics of one stored tensor.
+
+    `min` to `norm` are of the finite values. With none, `norm` is 0 and the others are NaN.
+    """
 
     path: Path
     dtype: str
@@ -36,9 +39,10 @@ class TensorStats:
 
 @dataclass(frozen=True, slots=True)
 class LeafDiff:
-    """The figures are None unless both leaves are numbers, or tensors of one shape.
+    """How one leaf differs between two versions.
 
-    `max_abs` to `relative_norm` are over the positions where both values are finite.
+    The figures are None unless both leaves are numbers, or tensors of one shape. `max_abs` to
+    `relative_norm` are over the positions where both values are finite.
     """
 
     path: Path

@@ -30,6 +30,7 @@ class TensorRow:
 
     @property
     def size_bytes(self) -> int:
+        """The size of the tensor's data."""
         return dtype_named(self.dtype).size_bytes(self.shape)
 
     def __iter__(self) -> Iterator[Any]:

@@ -18,9 +18,11 @@ from tensorloft.programs._nodes import (
 
 
 class Loop(NamedTuple):
+    """The blocks that a loop's statements jump to."""
+
     top: Block
     bottom: Block
-    """Where `continue` goes. Members wait there for the rest, or they would run a lap ahead."""
+    """Where `continue` goes. Members wait there for the rest, to stay in the same iteration."""
     exhausted: Block
     """The loop's `else`."""
     after: Block
@@ -28,7 +30,7 @@ class Loop(NamedTuple):
 
 
 class GraphBuilder:
-    """Blocks are kept in the order of the source, which is what lets members merge early."""
+    """Builds a graph with its blocks in source order, which lets batch members merge early."""
 
     def __init__(self) -> None:
         self._prologue: list[Instruction] = []

@@ -50,6 +50,8 @@ def _applying(primitive: object, inputs: Sequence[str]) -> Source:
 
 
 class _Module:
+    """The functions of one program, each compiled once."""
+
     def __init__(self) -> None:
         self.functions: list[Function] = []
         self._compiled: dict[FunctionType, Function] = {}
@@ -83,6 +85,8 @@ class _Module:
 
 
 class _Statements:
+    """Compiles the statements of one function into a graph."""
+
     def __init__(self, source: Source, callee: Callable[[FunctionType], Function]) -> None:
         self._source = source
         self._builder = GraphBuilder()

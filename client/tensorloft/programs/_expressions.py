@@ -58,6 +58,8 @@ def is_primitive(function: object) -> bool:
 
 
 class Expressions:
+    """Compiles the expressions of one function into ops."""
+
     def __init__(
         self, source: Source, builder: GraphBuilder, callee: Callable[[FunctionType], Function]
     ) -> None:

@@ -35,6 +35,8 @@ class PrimOp(NamedTuple):
 
 
 class FunctionCallOp(NamedTuple):
+    """Calls `function` with the values of `vars_in`, and sets `vars_out` to its results."""
+
     function: "Function"
     vars_in: Pattern
     vars_out: Pattern
@@ -55,6 +57,8 @@ class BranchOp(NamedTuple):
 
 
 class GotoOp(NamedTuple):
+    """Continues at `block`, or halts if that is None."""
+
     block: "Block | None"
 
 
@@ -83,20 +87,26 @@ class ControlFlowGraph:
         self._indices = {block: index for index, block in enumerate(blocks)}
 
     def block(self, index: int) -> Block:
+        """Return the block at position `index`."""
         return self.blocks[index]
 
     def block_index(self, block: Block | None) -> int:
+        """Return the position of `block`, or that of the exit for None."""
         return self.exit_index() if block is None else self._indices[block]
 
     def enter_block(self) -> Block:
+        """Return the block that runs first."""
         return self.blocks[0]
 
     def exit_index(self) -> int:
+        """Return the position that stands for having halted."""
         return len(self.blocks)
 
 
 @dataclass(eq=False, repr=False)
 class Function:
+    """A graph, with the names of its parameters and of its results. `str` gives a listing."""
+
     graph: ControlFlowGraph
     vars_in: Pattern
     vars_out: Pattern

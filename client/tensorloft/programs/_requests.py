@@ -13,6 +13,8 @@ from tensorloft.proto.v1.programs_pb2 import ProgramInput, RunProgramRequest
 
 
 class Argument(NamedTuple):
+    """What a request gives for one parameter."""
+
     value: Any
     """With a `Ref` for each stored tree. For a batch, a list with a value for each member."""
     is_batch: bool
@@ -20,6 +22,8 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
+    """A main function with its arguments, and the size of the batch if there is one."""
+
     main: Function
     arguments: Sequence[Argument]
     batch_size: int | None

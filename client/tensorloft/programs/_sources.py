@@ -43,6 +43,8 @@ _NOTEBOOK_FLAGS: Final = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 @dataclass(frozen=True)
 class Source:
+    """The text and syntax tree of a function or an expression, for compiling and for errors."""
+
     name: str
     filename: str
     lines: Sequence[str]

@@ -31,7 +31,11 @@ _MOST_OPERANDS: Final = 10 * PROGRAM_OPS.maximum
 
 
 def encode_program(program: Program | Function) -> pb.Program:
-    """Return the message of a main function and of every function that it can reach."""
+    """Return the message of `program`'s main function and of every function that it can reach.
+
+    Raises `ProgramError` for an unfinished block, and `InvalidInput` for a constant that a program
+    cannot hold.
+    """
     functions = [program.main_function() if isinstance(program, Program) else program]
     positions = {functions[0]: 0}
     message = pb.Program()

@@ -48,12 +48,17 @@ def edited(data, edits):
     return data
 
 
+@pytest.mark.parametrize("examples", [50, pytest.param(1000, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("name", TARGETS)
-@settings(max_examples=200)
-@given(choice=st.integers(0, 100), edits=EDITS)
-def test_an_edited_input_raises_only_typed_errors(name, choice, edits):
+def test_an_edited_input_raises_only_typed_errors(name, examples):
     check, seeds = target(name)
-    check(edited(seeds[choice % len(seeds)], edits))
+
+    @settings(max_examples=examples)
+    @given(choice=st.integers(0, 100), edits=EDITS)
+    def check_edited(choice, edits):
+        check(edited(seeds[choice % len(seeds)], edits))
+
+    check_edited()
 
 
 @pytest.mark.parametrize("name", TARGETS)

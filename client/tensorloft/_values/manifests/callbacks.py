@@ -13,6 +13,8 @@ class HostCallback:
 
     One that was loaded without `trust_callbacks=True` is inert: it keeps the stored bytes, so it
     can be saved again, and refuses to be called.
+
+    Raises `InvalidInput` if `function` is not callable, and when an inert one is called.
     """
 
     __slots__ = ("__weakref__", "_function", "_pickled")
@@ -25,13 +27,18 @@ class HostCallback:
 
     @classmethod
     def from_proto(cls, message: PyHostCallbackProto, *, trust: bool = False) -> "HostCallback":
-        """With `trust`, unpickle the function, which runs whatever code its author chose."""
+        """Return the callback that `message` stores, which is inert unless `trust` is set.
+
+        With `trust` it is unpickled, which runs whatever code its author chose. Raises
+        `InvalidInput` if that fails.
+        """
         callback = cls.__new__(cls)
         callback._pickled = message.callable
         callback._function = _unpickle(message.callable) if trust else None
         return callback
 
     def to_proto(self) -> PyHostCallbackProto:
+        """Return the stored form. Raises `InvalidInput` if the function cannot be pickled."""
         if self._function is None:
             return PyHostCallbackProto(callable=self._pickled or b"")
         import cloudpickle
@@ -46,6 +53,7 @@ class HostCallback:
 
     @property
     def is_inert(self) -> bool:
+        """Whether it was loaded without `trust_callbacks=True`, and so cannot be called."""
         return self._function is None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

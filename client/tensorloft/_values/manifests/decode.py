@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.manifests.callbacks import HostCallback
 from tensorloft._values.manifests.leaves import (
-    Reading,
-    Stored,
-    plain_reading,
-    reading_like,
-    signature,
+    ReadPlan,
+    TensorSpec,
+    example_cache_key,
+    plan_read,
+    plan_read_like,
     template_framework,
 )
 from tensorloft._values.manifests.sources import LeafSelection
@@ -48,21 +48,21 @@ def decode_tree(
     outline = manifest if isinstance(manifest, Outline) else Outline(manifest)
     template = Template() if like is None else match_template(outline, like)
     planner = _Planner(template, framework, trust_callbacks, dequantize)
-    readings: list[Reading] = []
+    plans: list[ReadPlan] = []
     wanted: list[LeafSelection] = []
     try:
         for number, leaf in enumerate(outline.manifest.leaves):
-            reading = planner.plan(leaf, template.leaves.get(outline.leaf_nodes[number]))
-            for box in reading.boxes:
+            plan = planner.plan(leaf, template.leaves.get(outline.leaf_nodes[number]))
+            for box in plan.boxes:
                 wanted.append(LeafSelection(number, box))
-            readings.append(reading)
+            plans.append(plan)
     except InvalidInput as error:
-        raise with_path(error, outline.paths[len(readings)]) from error.__cause__
+        raise with_path(error, outline.paths[len(plans)]) from error.__cause__
 
     data = iter(fetch(wanted))
     values: list[Any] = []
     try:
-        for make, boxes in readings:
+        for make, boxes in plans:
             values.append(make(*islice(data, len(boxes))))
     except InvalidInput as error:
         raise with_path(error, outline.paths[len(values)]) from error.__cause__
@@ -70,18 +70,20 @@ def decode_tree(
 
 
 class _Planner:
+    """Decides, leaf by leaf, which bytes to read and what to make of them."""
+
     def __init__(
         self, template: Template, framework: str, trust_callbacks: bool, dequantize: bool
     ) -> None:
         self._framework = framework
         self._trust_callbacks = trust_callbacks
         self._dequantize = dequantize
-        self._readings: dict[object, Reading] = {}  # Most tensors of a tree are read alike.
+        self._plans: dict[object, ReadPlan] = {}  # Most tensors of a tree are read alike.
         # Where `like` shows no array, such as at a step that is still 0, its other arrays decide.
         shown = template.frameworks - {None, "numpy"}
         self._implied = shown.pop() if framework == "numpy" and len(shown) == 1 else None
 
-    def plan(self, leaf: Leaf, example: Any) -> Reading:
+    def plan(self, leaf: Leaf, example: Any) -> ReadPlan:
         own = None if example is None else template_framework(example)
         if not leaf.HasField("tensor"):
             value = self._value(leaf, example)
@@ -90,22 +92,22 @@ class _Planner:
                     f"the tree has a value of type {type(value).__name__} where `like` has an "
                     "array; correct `like`, or put `...` there to take what is stored"
                 )
-            return Reading(lambda: value, ())
-        stored = Stored.of(leaf.tensor)
-        key = (stored, signature(example) if own else None)
-        reading = self._readings.get(key)
-        if reading is None:
-            reading = self._readings[key] = self._tensor_reading(stored, example, own)
-        return reading
+            return ReadPlan(lambda: value, ())
+        stored = TensorSpec.of(leaf.tensor)
+        key = (stored, example_cache_key(example) if own else None)
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._plans[key] = self._plan_tensor(stored, example, own)
+        return plan
 
-    def _tensor_reading(self, stored: Stored, example: object, own: str | None) -> Reading:
+    def _plan_tensor(self, stored: TensorSpec, example: object, own: str | None) -> ReadPlan:
         if own:
             framework = own if self._framework == "numpy" else self._framework
-            return reading_like(stored, example, framework, self._dequantize)
+            return plan_read_like(stored, example, framework, self._dequantize)
         if self._implied:
             with contextlib.suppress(InvalidInput):  # The caller asked for no more than NumPy.
-                return plain_reading(stored, self._implied, self._dequantize)
-        return plain_reading(stored, self._framework, self._dequantize)
+                return plan_read(stored, self._implied, self._dequantize)
+        return plan_read(stored, self._framework, self._dequantize)
 
     def _value(self, leaf: Leaf, example: object) -> object:
         if leaf.HasField("callback"):

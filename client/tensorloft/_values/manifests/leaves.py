@@ -23,7 +23,7 @@ from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
 from tensorloft.proto.v1.manifest_pb2 import Tensor
 
 
-class Stored(NamedTuple):
+class TensorSpec(NamedTuple):
     """A `Tensor` message without its pieces."""
 
     dtype_name: str
@@ -33,7 +33,7 @@ class Stored(NamedTuple):
     prng_impl: str
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Stored":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         shape = tuple(tensor.shape[:])
         return cls(tensor.dtype, shape, tensor.numpy_scalar, tensor.weak_type, tensor.prng_impl)
 
@@ -42,7 +42,9 @@ class Stored(NamedTuple):
         return dtype_named(self.dtype_name)
 
 
-class Reading(NamedTuple):
+class ReadPlan(NamedTuple):
+    """The boxes of a tensor to read, and the function that makes a value of their bytes."""
+
     make: Callable[..., Any]
     """Takes the bytes of each box."""
     boxes: Sequence[Box | None] = (None,)
@@ -60,58 +62,60 @@ def template_framework(example: object) -> str | None:
     return None
 
 
-def signature(example: Any) -> object:
-    """Return a key that is equal for leaves of `like=` that `reading_like` treats alike."""
+def example_cache_key(example: Any) -> object:
+    """Return a key that is equal for leaves of `like=` that `plan_read_like` treats alike."""
     kind = type(example)
     if kind is np.ndarray:
         return example.dtype, example.shape
     match framework_of(example):
         case "torch" if not is_distributed(example):
-            tracked = example.requires_grad and example.is_leaf
-            return kind, example.dtype, example.shape, example.device, tracked
+            needs_grad = example.requires_grad and example.is_leaf
+            return kind, example.dtype, example.shape, example.device, needs_grad
         case "jax":
             return kind, example.dtype, example.shape, example.sharding, example.committed
     return id(example)
 
 
-def plain_reading(stored: Stored, framework: str, dequantize: bool) -> Reading:
+def plan_read(stored: TensorSpec, framework: str, dequantize: bool) -> ReadPlan:
     """Read a whole tensor. A NumPy scalar stays one in every framework, as Python's do."""
     stored.dtype.checked_size_bytes(stored.shape, "the tensor")
     if stored.numpy_scalar:
         convert = conversion(stored.dtype, stored.shape, "numpy").convert
-        return Reading(lambda data: convert(data)[()])
-    return Reading(_conversion(stored, framework, dequantize).convert)
+        return ReadPlan(lambda data: convert(data)[()])
+    return ReadPlan(_conversion(stored, framework, dequantize).convert)
 
 
-def reading_like(stored: Stored, example: Any, framework: str, dequantize: bool) -> Reading:
+def plan_read_like(stored: TensorSpec, example: Any, framework: str, dequantize: bool) -> ReadPlan:
     """Read a tensor as `example` is, but in `framework`. Raise `InvalidInput` if they differ."""
     stored.dtype.checked_size_bytes(stored.shape, "the tensor")
     if isinstance(example, Shard):
-        return _shard_reading(stored, example, framework, dequantize)
+        return _plan_shard_read(stored, example, framework, dequantize)
     own = template_framework(example)
     if framework == "torch" and is_distributed(example):
-        part = _shard_reading(stored, local_shard(example), framework, dequantize)
-        return Reading(
-            lambda *data: _tracked_like(distributed_like(part.make(*data).array, example), example),
+        part = _plan_shard_read(stored, local_shard(example), framework, dequantize)
+        return ReadPlan(
+            lambda *data: _with_grad_like(
+                distributed_like(part.make(*data).array, example), example
+            ),
             part.boxes,
         )
     if hasattr(example, "dtype"):
         if own != "jax" or not is_prng_key(example):
             stored = stored._replace(prng_impl="")
-        _check_alike(stored, example, own or framework, dequantize)
+        _check_dtype_and_shape(stored, example, own or framework, dequantize)
     result = _conversion(stored, framework, dequantize)
     if framework != own:
-        return Reading(result.convert)
+        return ReadPlan(result.convert)
     if framework == "torch":
-        return Reading(lambda data: _placed_in_torch(result.convert(data), example))
+        return ReadPlan(lambda data: _to_torch_device(result.convert(data), example))
     if framework == "jax":
-        return _jax_reading(stored, example, result)
+        return _plan_jax_read(stored, example, result)
     if isinstance(example, np.generic):
-        return Reading(lambda data: result.convert(data)[()])
-    return Reading(result.convert)
+        return ReadPlan(lambda data: result.convert(data)[()])
+    return ReadPlan(result.convert)
 
 
-def _conversion(stored: Stored, framework: str, dequantize: bool) -> Conversion:
+def _conversion(stored: TensorSpec, framework: str, dequantize: bool) -> Conversion:
     plain = conversion(stored.dtype, stored.shape, framework, dequantize)
     if framework != "jax" or not (stored.prng_impl or stored.weak_type):
         return plain
@@ -120,17 +124,19 @@ def _conversion(stored: Stored, framework: str, dequantize: bool) -> Conversion:
     if stored.prng_impl:
         try:
             raw = jax.ShapeDtypeStruct(shape, stored.dtype.numpy)
-            keys = jax.eval_shape(lambda array: _as_saved(jax, stored, array), raw)
+            keys = jax.eval_shape(lambda array: _restore_jax_type(jax, stored, array), raw)
         except (TypeError, ValueError) as error:
             raise InvalidInput(
                 f"JAX cannot make {stored.prng_impl[:80]!r} keys of this tensor ({error}); use "
                 "framework='numpy' for their data"
             ) from None
         dtype_name, shape = str(keys.dtype), keys.shape
-    return Conversion(dtype_name, shape, lambda data: _as_saved(jax, stored, plain.convert(data)))
+    return Conversion(
+        dtype_name, shape, lambda data: _restore_jax_type(jax, stored, plain.convert(data))
+    )
 
 
-def _as_saved(jax: Any, stored: Stored, array: Any) -> Any:
+def _restore_jax_type(jax: Any, stored: TensorSpec, array: Any) -> Any:
     """Give a JAX array back what its bytes do not say."""
     if stored.prng_impl:
         return jax.random.wrap_key_data(array, impl=stored.prng_impl)
@@ -141,12 +147,14 @@ def _as_saved(jax: Any, stored: Stored, array: Any) -> Any:
     return array
 
 
-def _check_alike(stored: Stored, example: Any, framework: str, dequantize: bool) -> None:
+def _check_dtype_and_shape(
+    stored: TensorSpec, example: Any, framework: str, dequantize: bool
+) -> None:
     dtype = example.dtype
     name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
     # NumPy holds everything, so a difference is reported before a framework's limits are.
-    judge = framework if stored.prng_impl or name == TORCH_FLOAT4 else "numpy"
-    result = _conversion(stored, judge, dequantize)
+    compared_in = framework if stored.prng_impl or name == TORCH_FLOAT4 else "numpy"
+    result = _conversion(stored, compared_in, dequantize)
     if (result.dtype_name, result.shape) != (name, tuple(example.shape)):
         raise InvalidInput(
             f"the tree has {result.dtype_name} of shape {result.shape} where `like` has {name} of "
@@ -154,28 +162,28 @@ def _check_alike(stored: Stored, example: Any, framework: str, dequantize: bool)
         )
 
 
-def _placed_in_torch(tensor: Any, example: Any) -> Any:
-    return _tracked_like(tensor if example.is_meta else tensor.to(example.device), example)
+def _to_torch_device(tensor: Any, example: Any) -> Any:
+    return _with_grad_like(tensor if example.is_meta else tensor.to(example.device), example)
 
 
-def _tracked_like(tensor: Any, example: Any) -> Any:
+def _with_grad_like(tensor: Any, example: Any) -> Any:
     torch = sys.modules["torch"]
     if isinstance(example, torch.nn.Parameter):
         return torch.nn.Parameter(tensor, example.requires_grad)
     return tensor.requires_grad_(example.requires_grad and example.is_leaf)
 
 
-def _jax_reading(stored: Stored, example: Any, whole: Conversion) -> Reading:
+def _plan_jax_read(stored: TensorSpec, example: Any, whole: Conversion) -> ReadPlan:
     jax = sys.modules["jax"]
     sharding = example if isinstance(example, jax.sharding.Sharding) else example.sharding
     # An array that JAX placed by default must stay free to move, or it could not meet sharded ones.
     if sharding is None or not getattr(example, "committed", True):
-        return Reading(whole.convert)
+        return ReadPlan(whole.convert)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         # `jax.eval_shape` names the axes but not the devices, which are the current mesh's.
         mesh = jax.sharding.get_mesh()
         if mesh.empty:
-            return Reading(whole.convert)
+            return ReadPlan(whole.convert)
         sharding = jax.sharding.NamedSharding(mesh, sharding.spec)
     try:
         sharding.shard_shape(whole.shape)
@@ -184,7 +192,7 @@ def _jax_reading(stored: Stored, example: Any, whole: Conversion) -> Reading:
             f"the sharding in `like` cannot divide a tensor of shape {whole.shape}: {error}"
         ) from None
     if stored.dtype.kind != "plain":
-        return Reading(lambda data: jax.device_put(whole.convert(data), sharding))
+        return ReadPlan(lambda data: jax.device_put(whole.convert(data), sharding))
     indices = sharding.addressable_devices_indices_map(stored.shape)
     boxes = sorted({Box(*box_of_slices(index, stored.shape)) for index in indices.values()})
 
@@ -199,12 +207,14 @@ def _jax_reading(stored: Stored, example: Any, whole: Conversion) -> Reading:
             lambda index: parts[Box(*box_of_slices(index, stored.shape))],
             dtype=stored.dtype.numpy,
         )
-        return _as_saved(jax, stored, array)
+        return _restore_jax_type(jax, stored, array)
 
-    return Reading(make, [None if box.shape == stored.shape else box for box in boxes])
+    return ReadPlan(make, [None if box.shape == stored.shape else box for box in boxes])
 
 
-def _shard_reading(stored: Stored, shard: Shard, framework: str, dequantize: bool) -> Reading:
+def _plan_shard_read(
+    stored: TensorSpec, shard: Shard, framework: str, dequantize: bool
+) -> ReadPlan:
     if isinstance(shard.array, Shard) or not hasattr(shard.array, "dtype"):
         raise InvalidInput(f"a shard must hold an array, not a {type(shard.array).__name__}")
     if tuple(shard.shape) != stored.shape:
@@ -214,9 +224,9 @@ def _shard_reading(stored: Stored, shard: Shard, framework: str, dequantize: boo
         )
     extent = values_shape(shard.array)
     box = Box(*grid_box(stored.dtype, shard.start, extent, stored.shape))
-    part = reading_like(stored._replace(shape=extent), shard.array, framework, dequantize)
+    part = plan_read_like(stored._replace(shape=extent), shard.array, framework, dequantize)
     boxes = [
         box if inner is None else Box(tuple(map(int.__add__, box.start, inner.start)), inner.shape)
         for inner in part.boxes
     ]
-    return Reading(lambda *data: Shard(part.make(*data), shard.start, shard.shape), boxes)
+    return ReadPlan(lambda *data: Shard(part.make(*data), shard.start, shard.shape), boxes)

@@ -65,7 +65,7 @@ def _piece_sizes(tensor: Tensor, size_bytes: int, complete: bool) -> list[tuple[
     dtype = dtype_named(tensor.dtype)
     grid = dtype.grid(tensor.shape)
     boxes = [_checked_box(piece, grid) for piece in pieces]
-    if complete and not _tiles(boxes, grid):
+    if complete and not _covers_exactly(boxes, grid):
         covered = sum(math.prod(box.shape) for box in boxes)
         raise InvalidInput(
             f"the pieces overlap or leave a gap: {len(boxes):,} of them have {covered:,} cells, "
@@ -92,7 +92,7 @@ def _checked_box(piece: Piece, grid: tuple[int, ...]) -> Box:
     return box
 
 
-def _tiles(boxes: Sequence[Box], grid: tuple[int, ...]) -> bool:
+def _covers_exactly(boxes: Sequence[Box], grid: tuple[int, ...]) -> bool:
     """Say whether the boxes cover the grid exactly once, in linear time.
 
     Each axis's cuts are moved to random places. Only an exact cover keeps the sum of the boxes'

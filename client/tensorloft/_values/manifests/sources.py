@@ -21,6 +21,8 @@ class ByteSource(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class MemorySource:
+    """A `ByteSource` that is already in memory, in its stored layout."""
+
     data: Bytes
 
     @property
@@ -33,6 +35,8 @@ class MemorySource:
 
 @dataclass(frozen=True)
 class EncodedTree:
+    """A tree that is ready to be saved: its manifest, and the bytes of its tensors."""
+
     manifest: manifest_pb2.Manifest
     """Whole but for its pieces' digests, which saving fills in."""
     sources: list[ByteSource]

@@ -15,7 +15,7 @@ from tensorloft._values.structure.treedefs import LEAF, NONE
 
 @dataclass(frozen=True)
 class Template:
-    """By node number. Nodes that the caller left open with `...` are in neither."""
+    """What `like` gives for each stored node, by number. Those left open by `...` are absent."""
 
     builders: dict[int, Callable[[list[Any]], Any]] = field(default_factory=dict)
     """Each takes the children in their stored order."""

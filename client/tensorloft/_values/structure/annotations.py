@@ -55,20 +55,34 @@ class AnnotationWriter:
     def __init__(self) -> None:
         self._groups: dict[object, tuple[Annotation, list[int]]] = {}
 
-    def add(self, node: int, node_type: treedefs.NodeType, arity: int, note: Annotation) -> None:
-        values = [encode_literal(value).SerializeToString() for value in note.attributes.values()]
+    def add(
+        self, node: int, node_type: treedefs.NodeType, arity: int, annotation: Annotation
+    ) -> None:
+        values = [
+            encode_literal(value).SerializeToString() for value in annotation.attributes.values()
+        ]
         # As text, because 1, 1.0 and True are equal but are not the same key.
-        children = (arity, repr(note.keys), *note.order)
-        alike = (node_type, note.kind, note.type_name, children, *note.attributes, *values)
-        self._groups.setdefault(alike, (note, []))[1].append(node)
+        children = (arity, repr(annotation.keys), *annotation.order)
+        group_key = (
+            node_type,
+            annotation.kind,
+            annotation.type_name,
+            children,
+            *annotation.attributes,
+            *values,
+        )
+        self._groups.setdefault(group_key, (annotation, []))[1].append(node)
 
     def write(self, manifest: manifest_pb2.Manifest) -> None:
-        for note, nodes in self._groups.values():
+        for annotation, nodes in self._groups.values():
             message = manifest.annotations.add(
-                nodes=nodes, kind=note.kind, type_name=note.type_name, order=note.order
+                nodes=nodes,
+                kind=annotation.kind,
+                type_name=annotation.type_name,
+                order=annotation.order,
             )
-            message.keys.extend(map(encode_literal, note.keys))
-            for name, value in note.attributes.items():
+            message.keys.extend(map(encode_literal, annotation.keys))
+            for name, value in annotation.attributes.items():
                 message.attributes.add(name=name, value=encode_literal(value))
 
 
@@ -85,7 +99,7 @@ def decode_annotation(
 
     key_count = 0 if node_type == treedefs.DICT or kind == DEQUE else arity
     if len(message.keys) != key_count:
-        raise InvalidInput(f"it has {len(message.keys)} keys where {key_count} are due")
+        raise InvalidInput(f"it has {len(message.keys)} keys where {key_count} are expected")
     keys = tuple([as_key(decode_literal(key)) for key in message.keys])
     if len(set(keys)) != key_count:
         raise InvalidInput("it repeats a key")

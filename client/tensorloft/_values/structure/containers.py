@@ -27,6 +27,8 @@ _COMMON_LEAVES: Final = frozenset({np.ndarray, bool, int, float, str, Shard})
 
 
 class Container(NamedTuple):
+    """One level of a tree: its keys and children, and how to build another like it."""
+
     node_type: NodeType
     keys: Sequence[Key]
     children: Sequence[Any]
@@ -42,7 +44,7 @@ def split(value: Any) -> Container | None:
     if kind in _COMMON_LEAVES:
         return None
     if kind is dict or kind is OrderedDict or kind is defaultdict:
-        return _mapping(value)
+        return _split_mapping(value)
     if kind is list or kind is tuple:
         return Container(LIST if kind is list else TUPLE, range(len(value)), value, kind)
     if value is None:
@@ -50,23 +52,25 @@ def split(value: Any) -> Container | None:
     if hasattr(kind, "__dlpack__") or isinstance(value, Enum):
         return None
     if isinstance(value, tuple) and hasattr(kind, "_fields") and hasattr(kind, "_make"):
-        return _named(kinds.NAMED_TUPLE, value, kind._fields, value, kind._make)
-    return _jax_node(value) or _other_class(value)
+        return _record_container(kinds.NAMED_TUPLE, value, kind._fields, value, kind._make)
+    return _split_jax_node(value) or _split_other_class(value)
 
 
-def _other_class(value: Any) -> Container | None:
+def _split_other_class(value: Any) -> Container | None:
     if isinstance(value, Mapping):
-        return _mapping(value)
+        return _split_mapping(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = [field for field in dataclasses.fields(value) if hasattr(value, field.name)]
         names = [field.name for field in fields if not field.metadata.get(STATIC)]
         static = [field.name for field in fields if field.metadata.get(STATIC)]
         children = [getattr(value, name) for name in names]
-        return _named(kinds.RECORD, value, names, children, _setting_fields(value, names), static)
+        return _record_container(
+            kinds.RECORD, value, names, children, _field_setter(value, names), static
+        )
     if isinstance(value, SimpleNamespace | argparse.Namespace):
         names, children = list(vars(value)), list(vars(value).values())
         annotation = Annotation(kinds.NAMESPACE, keys=tuple(map(as_key, names)))
-        return Container(TUPLE, names, children, _setting_fields(value, names), annotation)
+        return Container(TUPLE, names, children, _field_setter(value, names), annotation)
     if isinstance(value, deque):
         bound = value.maxlen
         annotation = Annotation(kinds.DEQUE, attributes={} if bound is None else {"maxlen": bound})
@@ -80,22 +84,22 @@ def _other_class(value: Any) -> Container | None:
     return None
 
 
-def _mapping(value: Mapping[Any, Any]) -> Container:
+def _split_mapping(value: Mapping[Any, Any]) -> Container:
     given, children = tuple(value), list(value.values())
     kind, attributes = (kinds.DICT, {}) if type(value) is dict else _mapping_kind(value)
     is_small = len(given) <= _SMALL_DICT_KEYS and set(map(type, given)) == {str}
-    keys, positions, order = (_arrange_small if is_small else _arrange)(given, kind)
+    keys, positions, order = (_sort_keys_cached if is_small else _sort_keys)(given, kind)
     if order:
         children = [children[i] for i in positions]
 
     def rebuild(new: list[Any]) -> Any:
         items = dict(zip(given, [new[i] for i in order] if order else new, strict=True))
-        return items if type(value) is dict else _refilled(value, items)
+        return items if type(value) is dict else _copy_with_items(value, items)
 
-    return _keyed(kind, keys, children, rebuild, order, attributes)
+    return _dict_container(kind, keys, children, rebuild, order, attributes)
 
 
-def _arrange(
+def _sort_keys(
     given: tuple[Any, ...], kind: kinds.Kind
 ) -> tuple[Sequence[Key], Sequence[int], Sequence[int]]:
     """Return the keys in stored order and, if that is another, the permutation and its inverse."""
@@ -111,10 +115,10 @@ def _arrange(
 
 # A model has thousands of dicts with the same few names.
 _SMALL_DICT_KEYS: Final = 32
-_arrange_small: Final = functools.lru_cache(256)(_arrange)
+_sort_keys_cached: Final = functools.lru_cache(256)(_sort_keys)
 
 
-def _keyed(
+def _dict_container(
     kind: kinds.Kind,
     keys: Sequence[Key],
     children: Sequence[Any],
@@ -130,12 +134,12 @@ def _keyed(
     return Container(DICT, keys, children, rebuild, Annotation(kind, "", (), order, attributes))
 
 
-def _keyed_in_place(
+def _dict_container_in_order(
     keys: Sequence[Key], children: Sequence[Any], rebuild: Callable[[list[Any]], Any]
 ) -> Container:
     """Describe as a dict a container whose order of children is its own."""
     kind = kinds.DICT if _is_sorted(_sorted_positions(keys)) else kinds.ORDERED_DICT
-    return _keyed(kind, keys, children, rebuild, (), {})
+    return _dict_container(kind, keys, children, rebuild, (), {})
 
 
 def _is_sorted(positions: list[int]) -> bool:
@@ -158,7 +162,7 @@ def _sorted_positions(keys: Sequence[Any]) -> list[int]:
         return sorted(range(len(keys)), key=lambda i: (type(keys[i]).__name__, repr(keys[i])))
 
 
-def _refilled(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def _copy_with_items(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     if isinstance(template, dict):
         result = copy.copy(template)  # A subclass's constructor may take anything.
         for key, item in items.items():
@@ -167,7 +171,7 @@ def _refilled(template: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return type(template)(items)  # type: ignore[call-arg]
 
 
-def _setting_fields(template: object, names: Sequence[str]) -> Callable[[list[Any]], Any]:
+def _field_setter(template: object, names: Sequence[str]) -> Callable[[list[Any]], Any]:
     def rebuild(children: list[Any]) -> Any:
         # Not through `__init__`: a `__post_init__` would change restored values a second time.
         result = copy.copy(template)
@@ -178,7 +182,7 @@ def _setting_fields(template: object, names: Sequence[str]) -> Callable[[list[An
     return rebuild
 
 
-def _named(
+def _record_container(
     kind: kinds.Kind,
     value: object,
     names: Sequence[Any],
@@ -189,7 +193,7 @@ def _named(
     """Describe a container of fields, or of keys if those could not be a class's fields."""
     keys = tuple(map(as_key, names))
     if not all(map(is_field_name, keys)):
-        return _keyed_in_place(keys, children, rebuild)
+        return _dict_container_in_order(keys, children, rebuild)
     attributes = _plain_attributes(value, static_fields)
     return Container(
         TUPLE, keys, children, rebuild, Annotation(kind, _type_name(value), keys, (), attributes)
@@ -211,7 +215,7 @@ def _plain_attributes(value: object, names: Sequence[str]) -> dict[str, Any]:
     return attributes
 
 
-def _jax_node(value: Any) -> Container | None:
+def _split_jax_node(value: Any) -> Container | None:
     """Take apart an instance of a class that is registered with JAX, as JAX does."""
     jax = sys.modules.get("jax")
     if jax is None or jax.tree_util.all_leaves([value]):
@@ -231,10 +235,10 @@ def _jax_node(value: Any) -> Container | None:
     if keys is None or by_position:
         return Container(TUPLE, range(len(children)), children, treedef.unflatten)
     if is_dict:
-        return _keyed_in_place(keys, children, treedef.unflatten)
+        return _dict_container_in_order(keys, children, treedef.unflatten)
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     static = [field.name for field in fields if field.name not in keys]
-    return _named(kinds.RECORD, value, keys, children, treedef.unflatten, static)
+    return _record_container(kinds.RECORD, value, keys, children, treedef.unflatten, static)
 
 
 def _jax_keys(tree_util: Any, entries: Sequence[Any]) -> list[Key] | None:

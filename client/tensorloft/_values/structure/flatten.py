@@ -22,23 +22,25 @@ def flatten_tree(
 
     Whatever is no container is a leaf. An `InvalidInput` from `convert` is given the leaf's path.
     """
-    walk = _Walk(convert)
+    flattener = _Flattener(convert)
     try:
-        walk.run(tree)
+        flattener.run(tree)
     except InvalidInput as error:
-        raise with_path(error, walk.path) from error.__cause__
-    if walk.path:
+        raise with_path(error, flattener.path) from error.__cause__
+    if flattener.path:
         raise LimitExceeded(
             f"the tree is past the limit on {TREE_DEPTH.what}, {TREE_DEPTH.maximum}, below "
-            f"{format_path(walk.path[:10])}; flatten it, or see whether it contains itself"
+            f"{format_path(flattener.path[:10])}; flatten it, or see whether it contains itself"
         )
     manifest = Manifest()
-    walk.treedef.write(manifest.treedef)
-    walk.annotations.write(manifest)
-    return manifest, walk.leaves
+    flattener.treedef.write(manifest.treedef)
+    flattener.annotations.write(manifest)
+    return manifest, flattener.leaves
 
 
-class _Walk:
+class _Flattener:
+    """Collects a tree's nodes and leaves, and knows the path of the one that it is at."""
+
     def __init__(self, convert: Callable[[Any], Any]) -> None:
         self.treedef = TreeDefWriter()
         self.annotations = AnnotationWriter()

@@ -27,7 +27,7 @@ from tensorloft._values.structure.treedefs import (
     TUPLE,
     NodeType,
     TreeDefWriter,
-    is_rising,
+    is_strictly_sorted,
 )
 from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto, PyTreeNodeDefProto
 from tensorloft.proto.v1.manifest_pb2 import Manifest
@@ -36,10 +36,11 @@ _CONTAINER_TYPES: Final = frozenset({LIST, NONE, TUPLE, DICT})
 
 
 class Outline:
-    """Nodes are known by their position in the treedef, where children precede their parent.
+    """A manifest whose structure has been checked, with an index of its nodes, keys and paths.
 
-    Making one takes linear time and raises `InvalidInput` or `LimitExceeded`. It checks everything
-    but the tensors' dtypes, shapes and pieces.
+    Nodes are known by their position in the treedef, where children precede their parent. Making
+    one takes linear time and raises `InvalidInput` or `LimitExceeded`. It checks everything but
+    the tensors' dtypes, shapes and pieces.
     """
 
     def __init__(self, manifest: Manifest) -> None:
@@ -251,7 +252,7 @@ class Outline:
 
 
 class _Paths(Sequence[Path]):
-    """A million paths of 200 keys would fill the memory, so none is kept."""
+    """The leaves' paths, made on demand: a million of 200 keys each would fill the memory."""
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
@@ -273,19 +274,21 @@ class _Paths(Sequence[Path]):
         outline = self._outline
         if outline.types[outline.root] == LEAF:
             yield ()
-        stack: list[tuple[Path, Iterator[tuple[Key, int]]]] = [((), self._branches(outline.root))]
+        stack: list[tuple[Path, Iterator[tuple[Key, int]]]] = [
+            ((), self._keyed_children(outline.root))
+        ]
         while stack:
             prefix = stack[-1][0]
             for key, node in stack[-1][1]:
                 if outline.types[node] == LEAF:
                     yield (*prefix, key)
                 elif outline.children(node):
-                    stack.append(((*prefix, key), self._branches(node)))
+                    stack.append(((*prefix, key), self._keyed_children(node)))
                     break
             else:
                 stack.pop()
 
-    def _branches(self, node: int) -> Iterator[tuple[Key, int]]:
+    def _keyed_children(self, node: int) -> Iterator[tuple[Key, int]]:
         return zip(self._outline.keys(node), self._outline.children(node), strict=True)
 
 
@@ -296,7 +299,7 @@ def _dict_keys(number: int, node: PyTreeNodeDefProto, strings: list[str]) -> tup
     if ids and max(ids) >= len(strings):
         raise _malformed(f"node {number} names string {max(ids)} of only {len(strings)}")
     keys = tuple([strings[string_id] for string_id in ids])
-    if not is_rising(keys):
+    if not is_strictly_sorted(keys):
         raise _malformed(f"the keys of node {number} repeat or are not sorted by code point")
     return keys
 

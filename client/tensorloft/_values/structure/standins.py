@@ -22,7 +22,7 @@ STATIC: Final = "tensorloft.static"
 """In a stand-in's field metadata: the field is no child, whether or not JAX knows the class."""
 
 # Classes are reused, so that JAX sees one structure in two loads of the same tree.
-_CLASSES_KEPT: Final = 4096
+_CACHED_CLASSES: Final = 4096
 
 
 def stand_in(annotation: Annotation, keys: Sequence[Key], children: list[Any]) -> Any:
@@ -53,12 +53,12 @@ def stand_in(annotation: Annotation, keys: Sequence[Key], children: list[Any]) -
     return items
 
 
-@functools.lru_cache(_CLASSES_KEPT)
+@functools.lru_cache(_CACHED_CLASSES)
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return namedtuple(name, fields, rename=True, module="tensorloft")
 
 
-@functools.lru_cache(_CLASSES_KEPT)
+@functools.lru_cache(_CACHED_CLASSES)
 def _record(name: str, fields: tuple[str, ...], static: tuple[str, ...], jax: Any) -> type:
     record = dataclasses.make_dataclass(
         name,

@@ -15,7 +15,7 @@ NodeType: TypeAlias = pytree_pb2.PyTreeNodeType.ValueType
 
 
 class TreeDefWriter:
-    """Takes nodes children first. Keys are interned as their dict is added, as in JAX."""
+    """Builds a treedef from nodes given children first, and interns keys in JAX's order."""
 
     def __init__(self) -> None:
         # Serialised messages merge by concatenation, and most nodes of a real tree repeat, so
@@ -44,5 +44,5 @@ class TreeDefWriter:
         treedef.interned_strings.extend(self._string_ids)
 
 
-def is_rising(keys: Sequence[str]) -> bool:
+def is_strictly_sorted(keys: Sequence[str]) -> bool:
     return all(map(str.__lt__, keys, keys[1:]))

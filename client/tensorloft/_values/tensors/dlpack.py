@@ -25,7 +25,7 @@ _NUMPY_VERSION: Final = abi.Version(1, 1)
 
 
 @dataclass(frozen=True)
-class _Held:
+class _OwnedTensor:
     """A description of memory, and the object whose end frees it."""
 
     owner: object
@@ -41,7 +41,7 @@ class _Held:
     """Kept for a tensor on an accelerator, which only its own library can copy or wait for."""
 
 
-class _Release:
+class _DeleterCall:
     """Calls a producer's deleter when the last reference to this goes."""
 
     def __init__(self, managed: abi.DLManagedTensor | abi.DLManagedTensorVersioned) -> None:
@@ -79,12 +79,13 @@ class DLPackTensor:
 
     The producer's deleter runs once, when this object and all that was made from it are gone.
     NumPy arrays of ml_dtypes' types are accepted, though NumPy itself will not export them.
+    Raises `InvalidInput` if `source` cannot be exported, is malformed, or is a used capsule.
     """
 
     __slots__ = ("__weakref__", "_held")
 
     def __init__(self, source: object) -> None:
-        self._held: _Held | None
+        self._held: _OwnedTensor | None
         if isinstance(source, np.ndarray):
             self._held = _hold_array(source)
         elif isinstance(source, DLPackTensor):
@@ -92,12 +93,12 @@ class DLPackTensor:
         elif abi.is_capsule(source):
             self._held = _consume(source)
         else:
-            source = resolved(source)
+            source = detached(source)
             held = _consume(_export(source))
             self._held = held if held.device.is_host else replace(held, producer=source)
 
     @property
-    def _tensor(self) -> _Held:
+    def _tensor(self) -> _OwnedTensor:
         if self._held is None:
             raise InvalidInput("this DLPackTensor gave its tensor away in `into_capsule()`")
         return self._held
@@ -119,10 +120,12 @@ class DLPackTensor:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._tensor.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each axis, outermost first."""
         return self._tensor.shape
 
     @property
@@ -132,6 +135,7 @@ class DLPackTensor:
 
     @property
     def byte_offset(self) -> int:
+        """The distance from `data_ptr` to the first element."""
         return self._tensor.byte_offset
 
     @property
@@ -141,18 +145,22 @@ class DLPackTensor:
 
     @property
     def flags(self) -> int:
+        """DLPack's bit mask, as the producer set it. It is 0 for a legacy one."""
         return self._tensor.flags
 
     @property
     def is_read_only(self) -> bool:
+        """Whether the producer forbids writing to the memory."""
         return bool(self.flags & abi.READ_ONLY)
 
     @property
     def is_copied(self) -> bool:
+        """Whether the producer made a copy to export."""
         return bool(self.flags & abi.IS_COPIED)
 
     @property
     def is_subbyte_type_padded(self) -> bool:
+        """Whether each value of a sub-byte type has a whole byte."""
         return bool(self.flags & abi.IS_SUBBYTE_TYPE_PADDED)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -194,7 +202,11 @@ class DLPackTensor:
         return _capsule(replace(held, flags=held.flags & ~abi.IS_COPIED), versioned)
 
     def into_capsule(self, *, versioned: bool | None = None) -> Any:
-        """Give the tensor up as a capsule, by default of the kind that it came in."""
+        """Give the tensor up as a capsule. Any later use of this object raises `InvalidInput`.
+
+        `versioned` chooses the kind of capsule, which by default is the kind that it came in.
+        Raises `BufferError` if that kind cannot describe the tensor.
+        """
         if versioned is None:
             versioned = self.version is not None
         capsule = self.__dlpack__(max_version=abi.MAX_VERSION if versioned else None)
@@ -229,7 +241,7 @@ def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[An
     return dtype, shape, elements[..., None].view(cell).reshape(dtype.grid(shape))
 
 
-def resolved(producer: Any) -> Any:
+def detached(producer: Any) -> Any:
     """PyTorch will not export a gradient or a lazy conjugate, and drops a lazy negation."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(producer, torch.Tensor):
@@ -250,14 +262,14 @@ def _export(producer: Any, **request: object) -> object:
                 raise
             return producer.__dlpack__()  # It predates `max_version`.
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        wish = "copy its tensor to the CPU" if request else "export its tensor"
-        raise InvalidInput(f"the {type(producer).__name__} cannot {wish}: {error}") from error
+        action = "copy its tensor to the CPU" if request else "export its tensor"
+        raise InvalidInput(f"the {type(producer).__name__} cannot {action}: {error}") from error
 
 
-def _consume(capsule: object) -> _Held:
+def _consume(capsule: object) -> _OwnedTensor:
     managed = abi.managed_tensor(capsule)
     abi.rename_capsule(capsule, abi.USED[abi.capsule_name(capsule)])
-    release = _Release(managed)
+    release = _DeleterCall(managed)
     try:
         return _describe(managed, release)
     except InvalidInput as error:
@@ -266,7 +278,9 @@ def _consume(capsule: object) -> _Held:
     raise refusal
 
 
-def _describe(managed: abi.DLManagedTensor | abi.DLManagedTensorVersioned, owner: object) -> _Held:
+def _describe(
+    managed: abi.DLManagedTensor | abi.DLManagedTensorVersioned, owner: object
+) -> _OwnedTensor:
     version, flags = None, 0
     if isinstance(managed, abi.DLManagedTensorVersioned):
         version = abi.Version(managed.major, managed.minor)
@@ -282,7 +296,7 @@ def _describe(managed: abi.DLManagedTensor | abi.DLManagedTensorVersioned, owner
         raise InvalidInput(f"the DLPack tensor of shape {shape} has a negative extent or no data")
     if not tensor.bits or not tensor.lanes:
         raise InvalidInput("the DLPack tensor's elements have no bits")
-    return _Held(
+    return _OwnedTensor(
         owner,
         version,
         flags,
@@ -295,7 +309,7 @@ def _describe(managed: abi.DLManagedTensor | abi.DLManagedTensorVersioned, owner
     )
 
 
-def _hold_array(array: npt.NDArray[Any]) -> _Held:
+def _hold_array(array: npt.NDArray[Any]) -> _OwnedTensor:
     dtype = dtype_of(array.dtype)
     data_type = abi.data_type_of(dtype)
     flags = abi.IS_SUBBYTE_TYPE_PADDED if data_type.bits < 8 else 0
@@ -306,14 +320,16 @@ def _hold_array(array: npt.NDArray[Any]) -> _Held:
         flags |= abi.READ_ONLY
     strides = tuple(stride // array.itemsize for stride in array.strides)
     address = array.ctypes.data
-    return _Held(array, _NUMPY_VERSION, flags, address, 0, abi.CPU, data_type, array.shape, strides)
+    return _OwnedTensor(
+        array, _NUMPY_VERSION, flags, address, 0, abi.CPU, data_type, array.shape, strides
+    )
 
 
 def _c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _elements(held: _Held) -> npt.NDArray[Any]:
+def _elements(held: _OwnedTensor) -> npt.NDArray[Any]:
     """View the elements as opaque items, or as flat bytes if they are fractions of a byte."""
     if not held.device.is_host:
         raise BufferError(f"the tensor is on device {tuple(held.device)}, not in host memory")
@@ -331,7 +347,7 @@ def _elements(held: _Held) -> npt.NDArray[Any]:
     return np.asarray(_Memory(held.owner, address, (-(-count * bits // 8),)))
 
 
-def _copied(held: _Held) -> _Held:
+def _copied(held: _OwnedTensor) -> _OwnedTensor:
     data = aligned_copy(_elements(held))
     return replace(
         held,
@@ -343,7 +359,7 @@ def _copied(held: _Held) -> _Held:
     )
 
 
-def _capsule(held: _Held, versioned: bool) -> object:
+def _capsule(held: _OwnedTensor, versioned: bool) -> object:
     ndim = len(held.shape)
     shape, strides = (ctypes.c_int64 * ndim)(*held.shape), (ctypes.c_int64 * ndim)(*held.strides)
     anchor = ctypes.c_uint8()

@@ -20,6 +20,8 @@ USED: Final = {LEGACY: b"used_dltensor", VERSIONED: b"used_dltensor_versioned"}
 
 
 class DLTensor(ctypes.Structure):
+    """The C struct that describes a tensor's memory."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -35,10 +37,14 @@ class DLTensor(ctypes.Structure):
 
 
 class DLManagedTensor(ctypes.Structure):
+    """The C struct in a legacy capsule: a tensor and its deleter."""
+
     _fields_ = (("tensor", DLTensor), ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
 
 
 class DLManagedTensorVersioned(ctypes.Structure):
+    """The C struct in a versioned capsule, which adds a version and flags."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -78,11 +84,15 @@ def managed_tensor(capsule: object) -> DLManagedTensor | DLManagedTensorVersione
 
 
 class Version(NamedTuple):
+    """A version of the DLPack ABI."""
+
     major: int
     minor: int
 
 
 class Device(NamedTuple):
+    """The device that a tensor's memory is on."""
+
     device_type: int
     """1 for the CPU, 2 for CUDA, and so on."""
     device_id: int
@@ -97,6 +107,8 @@ CPU: Final = Device(1, 0)
 
 
 class DataType(NamedTuple):
+    """An element type, as DLPack describes it."""
+
     code: int
     bits: int
     lanes: int

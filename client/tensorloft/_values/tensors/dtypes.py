@@ -29,7 +29,7 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """What it loads as: the padded twin of a packed type, and raw bytes for a quantised one."""
+        """What it loads as: a packed type padded to bytes, and raw bytes for a quantised one."""
         if self.numpy_name not in _ML_BYTES and self.numpy_name not in _SUB_BYTE_BITS:
             return np.dtype(self.numpy_name)
         import ml_dtypes  # Which can take a second, so only those who use its types wait.

@@ -64,7 +64,7 @@ def conversion(
     if framework == "numpy":
         return host
     if framework == "jax":
-        _check_jax_holds(module, host.dtype_name)
+        _check_jax_supports(module, host.dtype_name)
         return Conversion(
             host.dtype_name, host.shape, lambda data: module.device_put(host.convert(data))
         )
@@ -114,7 +114,7 @@ def _to_torch(torch: Any, name: str, numpy: np.dtype[Any], shape: tuple[int, ...
 
 
 @cache
-def _jax_has(jax: Any, name: str) -> bool:
+def _jax_supports(jax: Any, name: str) -> bool:
     try:  # JAX names some dtypes that its devices refuse.
         jax.device_put(np.zeros(1, DTYPES[name].numpy))
     except (RuntimeError, TypeError):
@@ -122,8 +122,8 @@ def _jax_has(jax: Any, name: str) -> bool:
     return True
 
 
-def _check_jax_holds(jax: Any, name: str) -> None:
-    if not _jax_has(jax, name):
+def _check_jax_supports(jax: Any, name: str) -> None:
+    if not _jax_supports(jax, name):
         raise InvalidInput(f"JAX cannot hold this {name} tensor; use framework='numpy'")
     held = jax.dtypes.canonicalize_dtype(DTYPES[name].numpy)
     if held.name != name:

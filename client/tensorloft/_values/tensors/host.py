@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft._values.tensors.dlpack import host_cells, resolved
+from tensorloft._values.tensors.dlpack import detached, host_cells
 from tensorloft._values.tensors.dlpack_abi import is_capsule
 from tensorloft._values.tensors.dtensors import is_distributed, is_first_replica, local_shard
 from tensorloft._values.tensors.dtypes import DType, dtype_named, dtype_of
@@ -16,6 +16,8 @@ from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
 
 
 class Part(NamedTuple):
+    """One box of a tensor that this process holds."""
+
     cells: npt.NDArray[Any]
     """A box of the tensor's grid, in any layout and byte order."""
     start: tuple[int, ...] = ()
@@ -23,6 +25,8 @@ class Part(NamedTuple):
 
 
 class HostTensor(NamedTuple):
+    """A tensor of any library, described as it will be stored."""
+
     dtype: DType
     shape: tuple[int, ...]
     parts: tuple[Part, ...]
@@ -90,10 +94,10 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
     dtype = dtype_named("float4_e2m1fn_packed" if name == TORCH_FLOAT4 else name)
     try:
         if dtype.numpy.isbuiltin == 1:
-            cells = _torch_cells(torch, resolved(tensor))
+            cells = _torch_cells(torch, detached(tensor))
             return HostTensor(dtype, cells.shape, (Part(cells),))
         carrier = getattr(torch, f"int{8 * dtype.cell_bytes}")
-        cells = _torch_cells(torch, resolved(tensor).view(carrier))
+        cells = _torch_cells(torch, detached(tensor).view(carrier))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidInput(
             f"the {type(tensor).__name__} cannot be read as a plain tensor: {error}"

@@ -16,7 +16,7 @@ _SLAB_VALUES: Final = 1 << 20
 
 
 def unpack(data: Bytes, dtype: DType, shape: Sequence[int]) -> npt.NDArray[Any]:
-    """Return a packed tensor as a new array of its padded twin, `dtype.numpy`."""
+    """Return a packed tensor as a new array of the same type padded to bytes, `dtype.numpy`."""
     count = math.prod(shape)
     values = aligned_empty(count)
     for place in range(dtype.block_values):
@@ -58,7 +58,7 @@ def to_floats(data: Bytes, dtype: DType, shape: Sequence[int]) -> npt.NDArray[np
     try:
         scheme = gguf.GGMLQuantizationType(dtype.gguf_id)
         for start in range(0, len(blocks), step):
-            with np.errstate(all="ignore"):  # An infinite scale is the file's own affair.
+            with np.errstate(all="ignore"):  # An infinite scale in the file gives infinities.
                 floats[start : start + step] = gguf.dequantize(blocks[start : start + step], scheme)
     except (NotImplementedError, ValueError):
         raise InvalidInput(

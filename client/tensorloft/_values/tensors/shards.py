@@ -14,6 +14,7 @@ class Shard:
     """A leaf that says: `array` is the box at `start` of a tensor whose whole shape is `shape`.
 
     In a saved tree it is that process's contribution. In `like=` it asks for that box alone.
+    Raises `InvalidInput` unless `start` and `shape` are sequences of integers.
     """
 
     array: Any
