@@ -223,6 +223,6 @@ def _check_splits(parts: list[GgufPart]) -> None:
         for tensor in header.tensors:
             if file_of.setdefault(tensor.name, file.path) != file.path:
                 raise InvalidInput(
-                    f"the tensor {tensor.name!r} is in both {file_of[tensor.name]} and {file.path}; "
-                    "download the splits again"
+                    f"the tensor {tensor.name!r} is in both {file_of[tensor.name]} and "
+                    f"{file.path}; download the splits again"
                 )

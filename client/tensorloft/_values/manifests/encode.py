@@ -1,39 +1,40 @@
 """A caller's tree as a manifest, and the bytes of its tensors."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from enum import Enum
-from typing import Any, Final
+from typing import Final
 
 import numpy as np
-import numpy.typing as npt
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft._core.limits import MANIFEST_BYTES, MIB, TREE_NODES
+from tensorloft._core.limits import MANIFEST_BYTES, TREE_NODES
 from tensorloft._values.manifests.callbacks import HostCallback
-from tensorloft._values.manifests.sources import ByteSource, EncodedTree, MemorySource
+from tensorloft._values.manifests.capture import make_sources
+from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.structure.flatten import flatten_tree
 from tensorloft._values.structure.literals import encode_literal
 from tensorloft._values.structure.paths import as_key
 from tensorloft._values.structure.treedefs import DICT, LEAF, TreeDefWriter
-from tensorloft._values.tensors.host import HostTensor, to_host
-from tensorloft._values.tensors.memory import Bytes
+from tensorloft._values.tensors.buffers import BufferPool
+from tensorloft._values.tensors.host import Cells, HostTensor, to_host
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, Tensor
 
-_SLAB_BYTES: Final = 4 * MIB
 _LITERAL_TYPES: Final = (int, float, complex, str, bytes, set, frozenset, Enum)
 
 
-def encode_tree(tree: object, capture: bool = False) -> EncodedTree:
-    """Raise `InvalidInput`, with its path, for whatever cannot be stored.
+def encode_tree(tree: object, capture: bool = False, pool: BufferPool | None = None) -> EncodedTree:
+    """Return `tree` as a manifest and the sources of its tensors' bytes.
 
-    The sources are views of the caller's arrays, unless `capture` asks for copies.
+    The sources are views of the caller's arrays, unless `capture` asks for a copy that the caller
+    cannot change. The memory for that comes from `pool`, until the result's `release()`.
+
+    Raises `InvalidInput`, with its path, for whatever cannot be stored.
     """
-    encoder = _LeafEncoder(capture)
+    encoder = _LeafEncoder()
     manifest, leaves = flatten_tree(tree, encoder.encode)
     MANIFEST_BYTES.check(sum(map(len, leaves)), "the tree")
     manifest.MergeFromString(b"".join(leaves))
-    return EncodedTree(manifest, encoder.sources)
+    return EncodedTree(manifest, *make_sources(encoder.parts, capture, pool))
 
 
 def flat_manifest(tensors: Mapping[str, Tensor]) -> Manifest:
@@ -57,9 +58,8 @@ class _LeafEncoder:
     Most tensors of a tree are described alike, so that is far faster than a message for each.
     """
 
-    def __init__(self, capture: bool) -> None:
-        self.sources: list[ByteSource] = []
-        self._capture = capture
+    def __init__(self) -> None:
+        self.parts: list[Cells] = []
         self._descriptions: dict[object, bytes] = {}
 
     def encode(self, value: object) -> bytes:
@@ -70,7 +70,7 @@ class _LeafEncoder:
         if description is None:
             description = self._descriptions[value.dtype, value.shape] = self._any_leaf(value)
         else:
-            self.sources.append(_source(value, self._capture))
+            self.parts.append(value)
         return description
 
     def _any_leaf(self, value: object) -> bytes:
@@ -94,8 +94,7 @@ class _LeafEncoder:
         description = self._descriptions.get(key)
         if description is None:
             description = self._descriptions[key] = _serialised(_describe(tensor, boxes))
-        for part in parts:
-            self.sources.append(_source(part.cells, self._capture))
+        self.parts += [part.cells for part in parts]
         return description
 
 
@@ -126,36 +125,3 @@ def _describe(tensor: HostTensor, boxes: list[tuple[tuple[int, ...], tuple[int, 
         else:
             message.pieces.add(start=start, shape=shape)
     return Leaf(tensor=message)
-
-
-def _source(cells: npt.NDArray[Any], capture: bool) -> ByteSource:
-    if not capture and cells.flags.c_contiguous and cells.dtype.isnative:
-        return MemorySource(cells.ravel().view(np.uint8))
-    if capture or cells.nbytes <= _SLAB_BYTES:
-        return MemorySource(_copy(cells))
-    return _StridedSource(cells)
-
-
-def _copy(cells: npt.NDArray[Any]) -> Bytes:
-    native = cells.dtype if cells.dtype.isnative else cells.dtype.newbyteorder()
-    return cells.astype(native, order="C").ravel().view(np.uint8)
-
-
-@dataclass(frozen=True, slots=True)
-class _StridedSource:
-    """An array in another layout, put in order a slab at a time so that memory does not double."""
-
-    cells: npt.NDArray[Any]
-
-    @property
-    def size_bytes(self) -> int:
-        return self.cells.nbytes
-
-    def chunks(self) -> Iterator[memoryview]:
-        rows = _SLAB_BYTES // self.cells[0].nbytes
-        if rows:
-            for start in range(0, len(self.cells), rows):
-                yield _copy(self.cells[start : start + rows]).data
-        else:
-            for row in self.cells:
-                yield from _StridedSource(row).chunks()

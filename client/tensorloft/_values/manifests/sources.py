@@ -1,6 +1,6 @@
 """What passes between a tree and the transport: bytes to be saved, and tensors to be loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -41,6 +41,12 @@ class EncodedTree:
     """Whole but for its pieces' digests, which saving fills in."""
     sources: list[ByteSource]
     """One for each `Piece` of the manifest, in leaf order."""
+    release_buffer: Callable[[], None] | None = None
+
+    def release(self) -> None:
+        """Give back the memory that the tree was copied into, if any. Nothing may read it after."""
+        if self.release_buffer:
+            self.release_buffer()
 
 
 class Box(NamedTuple):

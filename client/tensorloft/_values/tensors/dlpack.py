@@ -20,6 +20,7 @@ from tensorloft._values.tensors import dlpack_abi as abi
 from tensorloft._values.tensors.dtypes import DType, dtype_of
 from tensorloft._values.tensors.memory import aligned_copy
 
+_NO_SYNCHRONISATION: Final = -1
 _NUMPY_VERSION: Final = abi.Version(1, 1)
 """The first release that has a code for each of ml_dtypes' floats."""
 
@@ -178,18 +179,17 @@ class DLPackTensor:
 
         It holds a copy only where sharing is unsafe: negative strides abort PyTorch, and a legacy
         capsule cannot say read-only. As the protocol demands, refusals are `BufferError`s.
+
+        On an accelerator, `stream` is made to wait for the producer's pending work. None is the
+        legacy default stream, and -1 asks for no wait.
         """
         held = self._tensor
         versioned = max_version is not None and max_version[0] >= 1
         moved = dl_device is not None and tuple(dl_device) != held.device
-        if held.producer is not None and (moved or copy or stream not in (None, -1)):
-            asked = {
-                "stream": stream,
-                "max_version": max_version,
-                "dl_device": dl_device,
-                "copy": copy,
-            }
-            return held.producer.__dlpack__(**{k: v for k, v in asked.items() if v is not None})
+        if held.producer is not None and (moved or copy or stream != _NO_SYNCHRONISATION):
+            options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
+            given = {name: value for name, value in options.items() if value is not None}
+            return held.producer.__dlpack__(stream=stream, **given)
         if moved:
             raise BufferError(f"the tensor is on device {tuple(held.device)} and cannot be moved")
         if self.is_subbyte_type_padded and not versioned:
@@ -222,11 +222,13 @@ class DLPackTensor:
         return f"DLPackTensor({self.dtype}, shape={self.shape}, device={tuple(self.device)})"
 
 
-def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[Any]]:
-    """Return any producer's stored dtype, its shape in values, and its grid in host memory."""
+def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[Any], bool]:
+    """Return a producer's stored dtype, its shape, its grid on the host, and if that is a copy."""
     held = DLPackTensor(producer)._tensor
+    is_copy = False
     if not held.device.is_host:
         held = _consume(_export(producer, dl_device=abi.CPU))
+        is_copy = bool(held.flags & abi.IS_COPIED)  # Unified memory may be shared instead.
     dtype = abi.stored_dtype(held.dtype, padded=bool(held.flags & abi.IS_SUBBYTE_TYPE_PADDED))
     lanes, shape = held.dtype.lanes, held.shape
     if lanes > 1:  # Packed lanes lengthen the last axis, as PyTorch's 4-bit pairs do.
@@ -238,7 +240,7 @@ def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[An
     except BufferError as error:
         raise InvalidInput(f"{error}; make it a contiguous tensor on the CPU") from None
     cell = dtype.numpy if dtype.kind == "plain" else np.uint8
-    return dtype, shape, elements[..., None].view(cell).reshape(dtype.grid(shape))
+    return dtype, shape, elements[..., None].view(cell).reshape(dtype.grid(shape)), is_copy
 
 
 def detached(producer: Any) -> Any:
@@ -256,7 +258,8 @@ def _export(producer: Any, **request: object) -> object:
         )
     try:
         try:
-            return producer.__dlpack__(max_version=abi.MAX_VERSION, **request)
+            # The stream is named, since PyTorch's default is not to synchronise.
+            return producer.__dlpack__(stream=None, max_version=abi.MAX_VERSION, **request)
         except TypeError:
             if request:
                 raise

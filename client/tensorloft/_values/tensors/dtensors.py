@@ -15,18 +15,40 @@ def is_distributed(value: object) -> bool:
 def local_shard(tensor: Any) -> Shard:
     """Return this process's box of `tensor`. No other process is asked."""
     module = sys.modules["torch.distributed.tensor"]
+    strided = module.placement_types._StridedShard
     for placement in tensor.placements:
-        if type(placement) not in (module.Shard, module.Replicate):
-            raise InvalidInput(
-                f"a DTensor placed as {placement!r} is not made of boxes; `redistribute` it to "
-                "Shard or Replicate first"
-            )
+        if type(placement) not in (module.Shard, module.Replicate, strided):
+            raise _not_boxes(placement)
     local = tensor.detach().to_local()
     if tensor.device_mesh.get_coordinate() is None:
         raise InvalidInput("this process is not in the DTensor's mesh, so it has no part of it")
+    for axis in {placement.dim for placement in tensor.placements if type(placement) is strided}:
+        _check_contiguous(tensor, axis)
     # The hook that PyTorch's own checkpoints use.
     (chunk,) = tensor.__create_chunk_list__()
     return Shard(local, chunk.offsets, tensor.shape)
+
+
+def _check_contiguous(tensor: Any, axis: int) -> None:
+    """Refuse a strided shard whose rows are not adjacent, as PyTorch gives only the first's place.
+
+    Those of FSDP2 are adjacent, since tensor parallelism divides the same axis again.
+    """
+    mesh = tensor.device_mesh
+    rows = sys.modules["torch"].arange(tensor.shape[axis], device="cpu").view(*[1] * axis, -1)
+    for mesh_axis, placement in enumerate(tensor.placements):
+        if getattr(placement, "dim", None) == axis:
+            shards, _ = placement._split_tensor(rows, mesh.size(mesh_axis), with_padding=False)
+            rows = shards[mesh.get_coordinate()[mesh_axis]]
+    if (rows.flatten().diff() != 1).any():
+        raise _not_boxes(tensor.placements)
+
+
+def _not_boxes(placement: object) -> InvalidInput:
+    return InvalidInput(
+        f"a DTensor placed as {placement!r} is not made of boxes; `redistribute` it to Shard or "
+        "Replicate first"
+    )
 
 
 def is_first_replica(tensor: Any) -> bool:
@@ -39,6 +61,9 @@ def distributed_like(local: Any, example: Any) -> Any:
     """Return a tensor that is spread as `example` is, with `local` as this process's box."""
     dtensor = sys.modules["torch.distributed.tensor"].DTensor
     stride = sys.modules["torch"].empty(example.shape, device="meta").stride()
-    return dtensor.from_local(
-        local, example.device_mesh, example.placements, shape=example.shape, stride=stride
-    )
+    layout = {"shape": example.shape, "stride": stride}
+    if example.to_local().is_meta:
+        return dtensor.from_local(local, example.device_mesh, example.placements, **layout)
+    # `from_local` moves all but a meta tensor to the mesh's device, which would undo offloading.
+    empty = dtensor.from_local(local.to("meta"), example.device_mesh, example.placements, **layout)
+    return dtensor(local, empty._spec, requires_grad=False)

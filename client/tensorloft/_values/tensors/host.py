@@ -1,12 +1,13 @@
-"""Any library's array as NumPy views in host memory, ready to be stored."""
+"""Any library's array as the boxes that this process holds, ready to be stored."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft._values.tensors.devices import DeviceCells, HostCopy, TorchCells, jax_cells
 from tensorloft._values.tensors.dlpack import detached, host_cells
 from tensorloft._values.tensors.dlpack_abi import is_capsule
 from tensorloft._values.tensors.dtensors import is_distributed, is_first_replica, local_shard
@@ -14,11 +15,13 @@ from tensorloft._values.tensors.dtypes import DType, dtype_named, dtype_of
 from tensorloft._values.tensors.frameworks import TORCH_FLOAT4, values_shape
 from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
 
+Cells: TypeAlias = npt.NDArray[Any] | DeviceCells
+
 
 class Part(NamedTuple):
     """One box of a tensor that this process holds."""
 
-    cells: npt.NDArray[Any]
+    cells: Cells
     """A box of the tensor's grid, in any layout and byte order."""
     start: tuple[int, ...] = ()
     """Its first corner, or empty if it is the whole."""
@@ -55,7 +58,7 @@ def is_prng_key(value: Any) -> bool:
 
 
 def to_host(value: Any) -> HostTensor | None:
-    """Return None if `value` is no tensor. Only one that is on an accelerator is copied."""
+    """Return None if `value` is no tensor. What is in host memory is not copied."""
     match framework_of(value):
         case "numpy":
             return _from_numpy(value)
@@ -66,8 +69,8 @@ def to_host(value: Any) -> HostTensor | None:
     if isinstance(value, Shard):
         return _from_shard(value)
     if hasattr(value, "__dlpack__") or is_capsule(value):
-        dtype, shape, cells = host_cells(value)
-        return HostTensor(dtype, shape, (Part(cells),))
+        dtype, shape, cells, is_copy = host_cells(value)
+        return HostTensor(dtype, shape, (Part(HostCopy(cells, cells.shape) if is_copy else cells),))
     return None
 
 
@@ -93,26 +96,34 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
     name = str(tensor.dtype).removeprefix("torch.")
     dtype = dtype_named("float4_e2m1fn_packed" if name == TORCH_FLOAT4 else name)
     try:
-        if dtype.numpy.isbuiltin == 1:
-            cells = _torch_cells(torch, detached(tensor))
-            return HostTensor(dtype, cells.shape, (Part(cells),))
-        carrier = getattr(torch, f"int{8 * dtype.cell_bytes}")
-        cells = _torch_cells(torch, detached(tensor).view(carrier))
+        cells = _torch_cells(torch, tensor, dtype)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidInput(
             f"the {type(tensor).__name__} cannot be read as a plain tensor: {error}"
         ) from error
-    cells = cells.view(dtype.numpy) if dtype.kind == "plain" else np.atleast_1d(cells)
     return HostTensor(dtype, values_shape(tensor), (Part(cells),))
 
 
-def _torch_cells(torch: Any, tensor: Any) -> npt.NDArray[Any]:
+def _torch_cells(torch: Any, tensor: Any, dtype: DType) -> Cells:
+    tensor = detached(tensor)
+    is_builtin = dtype.kind == "plain" and dtype.numpy.isbuiltin == 1
+    if dtype.numpy.isbuiltin != 1:
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.cell_bytes}"))
     if type(tensor) is not torch.Tensor:
-        return np.asarray(tensor.numpy(force=True))  # This refuses a subclass with no memory.
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        cells = np.asarray(tensor.numpy(force=True))  # This refuses a subclass with no memory.
+    elif tensor.numel() and not tensor.untyped_storage().nbytes():
         raise RuntimeError("its storage has been freed")
-    # Not `numpy()`, after which the caller's tensor could never be resized again.
-    return np.from_dlpack(tensor.cpu())
+    elif not _is_on_cpu(tensor):
+        return TorchCells(tensor, tuple(tensor.shape) or (() if dtype.kind == "plain" else (1,)))
+    else:  # Not `numpy()`, after which the caller's tensor could never be resized again.
+        cells = np.from_dlpack(tensor)
+    if is_builtin:
+        return cells
+    return cells.view(dtype.numpy) if dtype.kind == "plain" else np.atleast_1d(cells)
+
+
+def _is_on_cpu(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
 
 
 def _from_jax(jax: Any, array: Any) -> HostTensor:
@@ -126,11 +137,11 @@ def _from_jax(jax: Any, array: Any) -> HostTensor:
             raise InvalidInput("keys of a custom generator cannot be stored; save their key_data")
         return _from_jax(jax, jax.random.key_data(array))._replace(prng_impl=impl)
     if array.is_fully_addressable and array.is_fully_replicated:
-        parts: tuple[Part, ...] = (Part(np.asarray(array)),)
+        parts: tuple[Part, ...] = (Part(jax_cells(array)),)
     else:
         owned = [shard for shard in array.addressable_shards if shard.replica_id == 0]
         boxes = {box_of_slices(shard.index, array.shape)[0]: shard.data for shard in owned}
-        parts = tuple(Part(np.asarray(boxes[start]), start) for start in sorted(boxes))
+        parts = tuple(Part(jax_cells(boxes[start]), start) for start in sorted(boxes))
     return HostTensor(dtype_of(array.dtype), array.shape, parts, weak_type=array.weak_type)
 
 
