@@ -3,6 +3,7 @@
 import socket
 
 import numpy as np
+import pytest
 
 from tests.support import needs
 
@@ -28,12 +29,21 @@ def test_two_jax_processes_save_their_rows_and_read_their_columns(run_job):
     assert held == [[half.tolist()] * 2 for half in halves]
 
 
-def test_two_torch_processes_save_dtensors_and_an_fsdp_model(run_job, loft, tmp_path):
+def test_a_model_saved_on_four_ranks_with_fsdp_and_tensor_parallelism_resumes_on_any_number(
+    run_job, loft, tmp_path
+):
     needs.module("torch")
-    meeting = tmp_path / "meeting"
 
-    outputs = run_job("torch_ranks", [0, meeting], [1, meeting], env={"GLOO_SOCKET_IFNAME": "lo"})
+    (found,) = run_job("torch_ranks", [tmp_path / "meeting"], env={"GLOO_SOCKET_IFNAME": "lo"})
 
-    assert all(saved == restored for saved, restored in outputs)
-    whole = [array.tolist() for array in loft.load("spread", path="cuts")]
+    saved = found["saved"]
+    assert found["4"]["losses"] == saved["losses"]
+    for size in "421":
+        assert found[size]["weights"] == saved["weights"]
+        assert found[size]["losses"] == pytest.approx(saved["losses"], rel=1e-4)
+        assert found[size]["seeds"] == [100, 101, 102, 103]
+    for refusal in found["4"]["refusals"] + found["2"]["refusals"]:
+        assert "get_optimizer_state_dict(model, optimizer) first" in refusal
+    assert "not made of boxes" in saved["scattered"]
+    whole = [array.tolist() for array in loft.load("spread")]
     assert whole == [np.arange(15).reshape(5, 3).tolist(), [[1]]] * 3

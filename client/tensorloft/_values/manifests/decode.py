@@ -23,6 +23,7 @@ from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import with_path
 from tensorloft._values.tensors.frameworks import import_framework
+from tensorloft._values.tensors.host import framework_of
 from tensorloft._values.tensors.memory import Bytes
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 
@@ -52,7 +53,9 @@ def decode_tree(
     wanted: list[LeafSelection] = []
     try:
         for number, leaf in enumerate(outline.manifest.leaves):
-            plan = planner.plan(leaf, template.leaves.get(outline.leaf_nodes[number]))
+            node = outline.leaf_nodes[number]
+            make_plan = planner.plan_loosely if node in template.loose_leaves else planner.plan
+            plan = make_plan(leaf, template.leaves.get(node))
             for box in plan.boxes:
                 wanted.append(LeafSelection(number, box))
             plans.append(plan)
@@ -99,6 +102,19 @@ class _Planner:
         if plan is None:
             plan = self._plans[key] = self._plan_tensor(stored, example, own)
         return plan
+
+    def plan_loosely(self, leaf: Leaf, example: Any) -> ReadPlan:
+        """Where `example` does not fit, take only its framework and PyTorch's device from it."""
+        with contextlib.suppress(InvalidInput):
+            return self.plan(leaf, example)
+        own = template_framework(example)
+        if not own or not leaf.HasField("tensor") or self._framework not in ("numpy", own):
+            return self.plan(leaf, None)
+        stored = TensorSpec.of(leaf.tensor)._replace(numpy_scalar=False)
+        plan = plan_read(stored, own, self._dequantize)
+        if framework_of(example) != "torch" or example.is_meta:
+            return plan
+        return ReadPlan(lambda data: plan.make(data).to(example.device))
 
     def _plan_tensor(self, stored: TensorSpec, example: object, own: str | None) -> ReadPlan:
         if own:

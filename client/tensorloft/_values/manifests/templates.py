@@ -10,7 +10,8 @@ from tensorloft._values.manifests.leaves import template_framework
 from tensorloft._values.structure.containers import Container, split
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, format_keys, format_path, with_path
-from tensorloft._values.structure.treedefs import LEAF, NONE
+from tensorloft._values.structure.treedefs import LEAF, LIST, NONE
+from tensorloft._values.tensors.dtensors import fully_sharded_shapes, is_distributed
 
 
 @dataclass(frozen=True)
@@ -22,39 +23,66 @@ class Template:
     leaves: dict[int, Any] = field(default_factory=dict)
     frameworks: set[str | None] = field(default_factory=set)
     """Those whose arrays or states it holds."""
+    loose_leaves: set[int] = field(default_factory=set)
+    """Those whose example need not fit, such as another rank's in a `PerRank`."""
 
 
 def match_template(outline: Outline, like: object) -> Template:
-    """Containers match when their keys do, whatever their classes and their order."""
+    """Pair the nodes of a stored tree with those of `like`, or raise `InvalidInput`.
+
+    Containers match when their keys do, whatever their classes and their order.
+    """
     template = Template()
-    pending = [(outline.root, like)]
+    pending = [(outline.root, like, False)]
+    new_optimizer_states = []
     while pending:
-        node, value = pending.pop()
+        node, value, is_loose = pending.pop()
         if value is ...:
             continue
         try:
             container = split(value)
         except InvalidInput as error:
             raise with_path(error, outline.path_of(node)) from None
-        stored = outline.types[node]
-        if container is None and stored == LEAF:
+        if container is None and outline.types[node] == LEAF:
             template.leaves[node] = value
             template.frameworks.add(template_framework(value))
+            if is_loose:
+                template.loose_leaves.add(node)
             continue
-        if container is None or stored == LEAF or (stored == NONE) != (value is None):
-            held = {LEAF: "a leaf", NONE: "None"}.get(stored, "a container")
-            given = "None" if value is None else f"a value of type {type(value).__name__}"
-            raise _mismatch(outline, node, f"the tree has {held} where `like` has {given}")
-        positions = _positions(outline, node, container)
-        template.builders[node] = partial(_rebuild, outline, node, container, positions)
         children = outline.children(node)
+        if container is not None and container.is_per_rank and outline.types[node] == LIST:
+            pending += [(child, container.children[0], True) for child in children]
+            continue
+        try:
+            container = _checked_container(outline, node, value, container)
+            positions = _positions(outline, node, container)
+        except InvalidInput:
+            if is_loose:
+                continue
+            raise
+        template.builders[node] = partial(_rebuild, outline, node, container, positions)
         examples = container.children
         if _is_new_optimizer(container):
             examples = (examples[0], ...)
             template.frameworks.add("torch")
-        pairs = [(children[i], child) for i, child in zip(positions, examples, strict=True)]
-        pending += reversed(pairs)
+            new_optimizer_states.append(children[positions[1]])
+        pairs = zip(positions, examples, strict=True)
+        pending += reversed([(children[i], child, is_loose) for i, child in pairs])
+    for node in new_optimizer_states:
+        _check_not_sharded(outline, node, template)
     return template
+
+
+def _checked_container(
+    outline: Outline, node: int, value: object, container: Container | None
+) -> Container:
+    stored = outline.types[node]
+    is_alike = stored != LEAF and (stored == NONE) == (value is None)
+    if container is not None and is_alike and not container.is_per_rank:
+        return container
+    found = {LEAF: "a leaf", NONE: "None"}.get(stored, "a container")
+    given = "None" if value is None else f"a value of type {type(value).__name__}"
+    raise _mismatch(outline, node, f"the tree has {found} where `like` has {given}")
 
 
 def _mismatch(outline: Outline, node: int, cause: str) -> InvalidInput:
@@ -98,3 +126,24 @@ def _is_new_optimizer(container: Container) -> bool:
     if len(container.keys) != 2 or list(container.keys) != ["param_groups", "state"]:
         return False
     return isinstance(container.children[1], dict) and not container.children[1]
+
+
+def _check_not_sharded(outline: Outline, state: int, template: Template) -> None:
+    """Refuse to give whole tensors to a new optimizer whose parameters seem to be DTensors.
+
+    Its state dict names them only by number, so their placements cannot be known.
+    """
+    shapes = {tuple(each.shape) for each in template.leaves.values() if is_distributed(each)}
+    is_sharded_model_in_like = bool(shapes)
+    shapes = (shapes or fully_sharded_shapes()) - {()}
+    for number in outline.leaves_in(state) if shapes else ():
+        tensor = outline.manifest.leaves[number].tensor
+        if tuple(tensor.shape) in shapes:
+            where = "in `like`" if is_sharded_model_in_like else "in this process"
+            raise InvalidInput(
+                f"at {format_path(outline.path_of(state))}: the optimizer in `like` has not "
+                f"stepped, so it does not show how its state is sharded, and the model {where} "
+                "is sharded. Call torch.distributed.checkpoint.state_dict."
+                "get_optimizer_state_dict(model, optimizer) first, which creates that state; or "
+                "put `...` in its place for whole tensors"
+            )

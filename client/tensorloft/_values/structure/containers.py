@@ -10,11 +10,12 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from types import SimpleNamespace
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft._values.manifests.per_rank import PerRank
 from tensorloft._values.structure import annotations as kinds
 from tensorloft._values.structure.annotations import Annotation, is_field_name
 from tensorloft._values.structure.literals import encode_literal
@@ -36,6 +37,7 @@ class Container(NamedTuple):
     rebuild: Callable[[list[Any]], Any]
     """Makes a container of the same class around other children."""
     annotation: Annotation | None = None
+    is_per_rank: bool = False
 
 
 def split(value: Any) -> Container | None:
@@ -49,6 +51,10 @@ def split(value: Any) -> Container | None:
         return Container(LIST if kind is list else TUPLE, range(len(value)), value, kind)
     if value is None:
         return Container(NONE, (), (), lambda _: None)
+    if kind is Container:  # Joining ranks describes its containers itself.
+        return cast(Container, value)
+    if kind is PerRank:
+        return Container(LIST, range(1), [value.value], list, is_per_rank=True)
     if hasattr(kind, "__dlpack__") or isinstance(value, Enum):
         return None
     if isinstance(value, tuple) and hasattr(kind, "_fields") and hasattr(kind, "_make"):
@@ -85,8 +91,15 @@ def _split_other_class(value: Any) -> Container | None:
 
 
 def _split_mapping(value: Mapping[Any, Any]) -> Container:
-    given, children = tuple(value), list(value.values())
     kind, attributes = (kinds.DICT, {}) if type(value) is dict else _mapping_kind(value)
+    return mapping_container(value, kind, attributes)
+
+
+def mapping_container(
+    value: Mapping[Any, Any], kind: kinds.Kind, attributes: Mapping[str, Any]
+) -> Container:
+    """Describe the items of `value` as a mapping of the given kind."""
+    given, children = tuple(value), list(value.values())
     is_small = len(given) <= _SMALL_DICT_KEYS and set(map(type, given)) == {str}
     keys, positions, order = (_sort_keys_cached if is_small else _sort_keys)(given, kind)
     if order:

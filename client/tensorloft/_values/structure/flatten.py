@@ -32,7 +32,7 @@ def flatten_tree(
             f"the tree is past the limit on {TREE_DEPTH.what}, {TREE_DEPTH.maximum}, below "
             f"{format_path(flattener.path[:10])}; flatten it, or see whether it contains itself"
         )
-    manifest = Manifest()
+    manifest = Manifest(per_rank_nodes=flattener.per_rank_nodes)
     flattener.treedef.write(manifest.treedef)
     flattener.annotations.write(manifest)
     return manifest, flattener.leaves
@@ -45,6 +45,7 @@ class _Flattener:
         self.treedef = TreeDefWriter()
         self.annotations = AnnotationWriter()
         self.leaves: list[Any] = []
+        self.per_rank_nodes: list[int] = []
         self.path: list[Key] = []
         self._convert = convert
         self._open: list[tuple[Container, Iterator[tuple[Key, Any]]]] = []
@@ -83,6 +84,8 @@ class _Flattener:
         node_type, arity = container.node_type, len(container.children)
         if container.annotation is not None:
             self.annotations.add(len(self.treedef), node_type, arity, container.annotation)
+        if container.is_per_rank:
+            self.per_rank_nodes.append(len(self.treedef))
         keys: Any = tuple(container.keys) if node_type == DICT else ()
         self.treedef.add(node_type, arity, keys)
 

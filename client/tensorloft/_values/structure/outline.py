@@ -54,6 +54,7 @@ class Outline:
         self._read_nodes()
         self._read_annotations()
         self._check_leaves()
+        self._check_per_rank_nodes()
 
     @property
     def root(self) -> int:
@@ -86,12 +87,12 @@ class Outline:
                 f"{format_path(as_path(path))} is not a leaf: it holds "
                 f"{format_keys(self.keys(node))}; give the path of a leaf"
             )
-        return self._leaves_in(node)[0]
+        return self.leaves_in(node)[0]
 
     def subtree(self, path: object) -> tuple[Manifest, Sequence[int]]:
         """Return the manifest of what is at `path`, and its leaves' numbers in the whole tree."""
         top = self._find(as_path(path))
-        numbers = self._leaves_in(top)
+        numbers = self.leaves_in(top)
         if top == self.root:
             return self.manifest, numbers
         first = self._first_node(top)
@@ -199,6 +200,11 @@ class Outline:
             except InvalidInput as error:
                 raise with_path(error, self.path_of(node)) from None
 
+    def _check_per_rank_nodes(self) -> None:
+        for node in self.manifest.per_rank_nodes:
+            if node > self.root or self.types[node] != LIST or len(self.children(node)) != 1:
+                raise _malformed(f"the per-rank node {node} is not a list of one item")
+
     @cached_property
     def _parents(self) -> dict[int, tuple[int, Key]]:
         return {
@@ -238,7 +244,8 @@ class Outline:
             node = self._children[node][0]
         return node
 
-    def _leaves_in(self, node: int) -> range:
+    def leaves_in(self, node: int) -> range:
+        """Return the numbers of the leaves at and below `node`."""
         first = bisect_left(self.leaf_nodes, self._first_node(node))
         return range(first, bisect_right(self.leaf_nodes, node))
 

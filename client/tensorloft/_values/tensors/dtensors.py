@@ -67,3 +67,11 @@ def distributed_like(local: Any, example: Any) -> Any:
     # `from_local` moves all but a meta tensor to the mesh's device, which would undo offloading.
     empty = dtensor.from_local(local.to("meta"), example.device_mesh, example.placements, **layout)
     return dtensor(local, empty._spec, requires_grad=False)
+
+
+def fully_sharded_shapes() -> set[tuple[int, ...]]:
+    """Return the shapes of the parameters that FSDP2 has sharded in this process."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    modules = list(getattr(registry, "_module_state_mapping", ()))
+    parameters = (each for module in modules for each in module.parameters())
+    return {tuple(each.shape) for each in parameters if is_distributed(each)}

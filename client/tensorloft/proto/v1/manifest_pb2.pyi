@@ -79,6 +79,7 @@ class Manifest(google.protobuf.message.Message):
     LEAVES_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
+    PER_RANK_NODES_FIELD_NUMBER: builtins.int
     @property
     def treedef(self) -> tensorloft.proto.jax.pytree_pb2.PyTreeDefProto:
         """Always readable by JAX."""
@@ -97,6 +98,12 @@ class Manifest(google.protobuf.message.Message):
     def origin(self) -> global___FileOrigin:
         """Set when the tree came from a weights file."""
 
+    @property
+    def per_rank_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In one rank's part of a save: the positions in `PyTreeDefProto.nodes` of lists of one item.
+        In the version, each is a list with the item of every rank, or None for a rank without one.
+        """
+
     def __init__(
         self,
         *,
@@ -104,9 +111,10 @@ class Manifest(google.protobuf.message.Message):
         leaves: collections.abc.Iterable[global___Leaf] | None = ...,
         annotations: collections.abc.Iterable[global___NodeAnnotation] | None = ...,
         origin: global___FileOrigin | None = ...,
+        per_rank_nodes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["origin", b"origin", "treedef", b"treedef"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "leaves", b"leaves", "origin", b"origin", "treedef", b"treedef"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "leaves", b"leaves", "origin", b"origin", "per_rank_nodes", b"per_rank_nodes", "treedef", b"treedef"]) -> None: ...
 
 global___Manifest = Manifest
 
