@@ -1,31 +1,51 @@
-"""Names of trees, and refs: `name` for the newest version, `name@3` for one of them."""
+"""Names of trees, and refs: `name` for the newest version, `name@3` or `name@alias` for one."""
 
 import re
 from dataclasses import dataclass
+from typing import Final
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.names import check_name, utf8
 from tensorloft._core.text import trimmed
 
+_ALIAS: Final = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,127}")
+
 
 @dataclass(frozen=True)
 class Ref:
+    """A tree, and at most one of a version's number and an alias."""
+
     name: str
     number: int | None = None
+    alias: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Ref":
         utf8(text, "a ref")
         name, at, number = (trimmed(part) for part in text.partition("@"))
+        if _ALIAS.fullmatch(number):
+            return cls(tree_name(name), alias=number)
         if at and not re.fullmatch("0*[1-9][0-9]{0,17}", number):
             raise InvalidInput(
-                f"{text[:600]!r} is not a ref; write NAME for the newest version, or NAME@N with a "
-                "number from 1"
+                f"{text[:600]!r} is not a ref; write NAME for the newest version, NAME@N with a "
+                "number from 1, or NAME@ALIAS"
             )
         return cls(tree_name(name), int(number.lstrip("0")) if at else None)
 
     def __str__(self) -> str:
-        return self.name if self.number is None else f"{self.name}@{self.number}"
+        version = self.alias or self.number
+        return self.name if version is None else f"{self.name}@{version}"
+
+
+def alias_name(text: str) -> str:
+    """Return `text` if it can be an alias, or raise `InvalidInput`."""
+    utf8(text, "an alias")
+    if not _ALIAS.fullmatch(text):
+        raise InvalidInput(
+            f"{text[:200]!r} cannot be an alias; begin with a letter, and use at most 128 letters, "
+            "digits, '_', '.' and '-'"
+        )
+    return text
 
 
 def tree_name(text: str) -> str:

@@ -20,6 +20,8 @@ M = TypeVar("M", bound=Message)
 
 
 class ProgramHandlers:
+    """Messages in, messages out. The rules are in `Programs`."""
+
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
 
@@ -40,14 +42,18 @@ class ProgramHandlers:
     def GetLastFinite(
         self, request: pb.GetLastFiniteRequest, context: grpc.ServicerContext
     ) -> pb.GetLastFiniteResponse:
-        version = self._programs.last_finite(current_caller(), request.trial_id, context.is_active)
+        version = self._programs.last_finite(
+            current_caller(), request.trial_id, context.is_active, request.attempt_key
+        )
         return pb.GetLastFiniteResponse(version=encode_version(version))
 
     def GetFirstNonfinite(
         self, request: pb.GetFirstNonfiniteRequest, context: grpc.ServicerContext
     ) -> pb.GetFirstNonfiniteResponse:
         caller = current_caller()
-        version = self._programs.first_nonfinite(caller, request.trial_id, context.is_active)
+        version = self._programs.first_nonfinite(
+            caller, request.trial_id, context.is_active, request.attempt_key
+        )
         return pb.GetFirstNonfiniteResponse(version=encode_version(version))
 
     def RunProgram(

@@ -56,6 +56,8 @@ _KINDS: Final = {"scalars": SeriesKind.SCALAR, "histograms": SeriesKind.TENSOR}
 
 
 class _Series(NamedTuple):
+    """One chart of one trial, with a summary for each step."""
+
     trial_id: int
     tag: str
     show: Callable[[Summary], Datum]
@@ -129,6 +131,7 @@ class CheckpointSeries:
             return
         sections = _SECTIONS[selection.plugin]
         query = sa.select(
+            versions.c.id,
             versions.c.trial_id,
             checkpoint_groups.c.name,
             versions.c.step,
@@ -143,15 +146,15 @@ class CheckpointSeries:
                 return
             if len(names) == 1:
                 query = query.where(checkpoint_groups.c.name == names.pop())
-        self._catch_up(selection.trial_ids)
+        shown = self._trees.on_lines(selection.trial_ids)
+        shown_ids = {each.id for each in shown}
+        self._catch_up(selection.trial_ids, shown)
         groups: dict[tuple[int, str], dict[int, tuple[float, bytes]]] = defaultdict(dict)
-        for trial_id, name, step, created_us, summary in self._select(
+        for version_id, trial_id, name, step, created_us, summary in self._select(
             query.order_by(versions.c.id), selection.trial_ids
         ):
-            groups[trial_id, name][step] = (
-                created_us / 1e6,
-                summary,
-            )  # The last save of a step wins.
+            if version_id in shown_ids:  # The last save of a step wins.
+                groups[trial_id, name][step] = created_us / 1e6, summary
         for (trial_id, name), by_step in groups.items():
             steps = sorted(by_step)
             wall_times, encoded = zip(*(by_step[step] for step in steps), strict=True)
@@ -169,12 +172,11 @@ class CheckpointSeries:
                 for row in connection.execute(query.where(versions.c.trial_id.in_(batch)))
             ]
 
-    def _catch_up(self, trial_ids: Sequence[int]) -> None:
+    def _catch_up(self, trial_ids: Sequence[int], shown: Sequence[StoredVersion]) -> None:
         done = sa.exists().where(checkpoint_groups.c.version_id == versions.c.id)
         missing = {row.id for row in self._select(sa.select(versions.c.id).where(~done), trial_ids)}
-        if not missing:
+        if not (wanted := [each for each in shown if each.id in missing]):
             return
-        wanted = [each for each in self._trees.of_trials(trial_ids) if each.id in missing]
         now = time.monotonic()
         with self._lock:
             for version_id, (asked_at, future) in list(self._asked.items()):

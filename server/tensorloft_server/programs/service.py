@@ -18,7 +18,7 @@ from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees.service import Trees
-from tensorloft_server.trees.versions import StoredVersion
+from tensorloft_server.trees.versions import NewVersion, StoredVersion
 
 IsWanted: TypeAlias = Callable[[], bool]
 """Says whether the caller is still waiting. Work ends soon after it turns false."""
@@ -31,7 +31,10 @@ def _always() -> bool:
 
 
 class Programs:
-    """The generators block while they are iterated, and raise their errors then."""
+    """Statistics, differences and programs over stored versions.
+
+    The generators block while they are iterated, and raise their errors then.
+    """
 
     def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
         self._runtime = runtime
@@ -69,14 +72,20 @@ class Programs:
         yield from self._scans(wanted).differences(a, b)
 
     def last_finite(
-        self, caller: Caller, trial_id: int, wanted: IsWanted = _always
+        self, caller: Caller, trial_id: int, wanted: IsWanted = _always, attempt_key: str = ""
     ) -> StoredVersion:
-        return self._find(caller, trial_id, wanted, finite=True)
+        """Return the newest finite checkpoint on the trial's line, or else among the abandoned."""
+        line = self._trees.line_of(caller, trial_id, attempt_key)
+        on_line = {each.id for each in line}
+        abandoned = [each for each in self._trees.of_trials([trial_id]) if each.id not in on_line]
+        return self._find(caller, trial_id, (abandoned + line)[::-1], wanted, finite=True)
 
     def first_nonfinite(
-        self, caller: Caller, trial_id: int, wanted: IsWanted = _always
+        self, caller: Caller, trial_id: int, wanted: IsWanted = _always, attempt_key: str = ""
     ) -> StoredVersion:
-        return self._find(caller, trial_id, wanted, finite=False)
+        """Return the oldest checkpoint on the trial's line that has a NaN or an infinity."""
+        line = self._trees.line_of(caller, trial_id, attempt_key)
+        return self._find(caller, trial_id, line, wanted, finite=False)
 
     def run(
         self, caller: Caller, request: RunProgramRequest, wanted: IsWanted = _always
@@ -104,16 +113,26 @@ class Programs:
                 yield from run.sending(link)
             yield run.outcome()
             return
-        with self._trees.writing(caller, request.save_as, request_id) as draft:
+        inputs = list(dict.fromkeys(each.ref for each in versions.values()))
+        new = self._trees.saves.describe(
+            caller, NewVersion(workspace_id, request.save_as, inputs=inputs)
+        )
+        with self._trees.writing(new, request_id) as draft:
             with self._sandboxes.borrow(workspace_id, check) as link:
                 run.saving(link, draft)
             outcome = run.outcome(draft)
         yield outcome
 
-    def _find(self, caller: Caller, trial_id: int, wanted: IsWanted, finite: bool) -> StoredVersion:
+    def _find(
+        self,
+        caller: Caller,
+        trial_id: int,
+        versions: list[StoredVersion],
+        wanted: IsWanted,
+        finite: bool,
+    ) -> StoredVersion:
         trial, scans = self._runs.trial(caller, trial_id), self._scans(wanted)
-        versions = self._trees.of_trials([trial.id])
-        for version in reversed(versions) if finite else versions:
+        for version in versions:
             try:
                 if scans.is_finite(version) == finite:
                     return version

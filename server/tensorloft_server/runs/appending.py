@@ -9,9 +9,12 @@ import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import NotFound
+from tensorloft_server.runs import scalar_summaries
+from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.batch import Batch, NewPoints, latest, tag_digest
 from tensorloft_server.runs.columns import Columns, checksum, joined, pack, unpack
-from tensorloft_server.runs.tables import chunks, items, series, trials, writers
+from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.tables import attempts, chunks, items, series, trials, writers
 from tensorloft_server.storage.catalog import AnyRow, batches
 from tensorloft_server.storage.schema import now_us
 
@@ -29,10 +32,26 @@ _FIND_WRITER: Final = sa.select(writers).filter_by(
     **{name: sa.bindparam(name) for name in ("trial_id", "is_file", "name", "generation")}
 )
 _FIND_SERIES: Final = sa.select(
-    *series.c["tag_digest", "kind", "plugin", "id"], *series.c[_COUNTERS]
+    *series.c["tag_digest", "kind", "plugin", "id"],
+    *series.c[_COUNTERS],
+    *series.c[scalar_summaries.COLUMNS],
 ).where(
     series.c.trial_id == sa.bindparam("trial_id"),
     series.c.tag_digest.in_(sa.bindparam("digests", expanding=True)),
+)
+# When the newest of the others began that can hide a writer's points, and whether there are any.
+_OTHERS: Final = sa.select(
+    sa.select(sa.func.max(writers.c.begin_time))
+    .where(writers.c.trial_id == sa.bindparam("trial"), writers.c.id != sa.bindparam("writer"))
+    .where(writers.c.attempt_id.is_(None))
+    .scalar_subquery(),
+    sa.select(sa.func.max(attempts.c.begin_time))
+    .where(attempts.c.trial_id == sa.bindparam("trial"), attempts.c.id != sa.bindparam("attempt"))
+    .where(attempts.c.trains)
+    .scalar_subquery(),
+    sa.exists().where(
+        writers.c.trial_id == sa.bindparam("trial"), writers.c.id != sa.bindparam("writer")
+    ),
 )
 _IS_OPEN: Final = sa.and_(
     chunks.c.writer_id == sa.bindparam("writer"), chunks.c.sealed == sa.false()
@@ -54,29 +73,57 @@ def find_writer(
     return connection.execute(_FIND_WRITER, key).first()
 
 
-def take_writer(
-    connection: sa.Connection, trial_id: int, is_file: bool, name: str, generation: int = 0
-) -> AnyRow:
-    """Return the writer's row, made if new, with its trial locked until the transaction ends."""
+def lock_trial(connection: sa.Connection, trial_id: int) -> None:
+    """Note that the trial receives data, which locks it until the transaction ends."""
     if not connection.execute(_TOUCH_TRIAL, {"row": trial_id, "updated_us": now_us()}).rowcount:
         raise NotFound(f"trial {trial_id} was deleted; open it again to start it afresh")
+
+
+def take_writer(
+    connection: sa.Connection,
+    trial_id: int,
+    is_file: bool,
+    name: str,
+    generation: int = 0,
+    attempt: Attempt | None = None,
+) -> AnyRow:
+    """Return the row of a writer of a locked trial, made if it is new."""
+    generation = attempt.id % 2**31 if attempt else generation
     if writer := find_writer(connection, trial_id, is_file, name, generation):
         return writer
     key = {"trial_id": trial_id, "is_file": is_file, "name": name, "generation": generation}
     blank = {"position": 0, "head": b"", "tail": b"", "damage_count": 0, "damage_json": "[]"}
-    return connection.execute(writers.insert().returning(writers), key | blank).one()
+    row = {**key, **blank, "attempt_id": attempt and attempt.id}
+    return connection.execute(writers.insert().returning(writers), row).one()
 
 
-def append(connection: sa.Connection, writer: AnyRow, batch: Batch, **progress: Any) -> None:
-    """Store `batch`, and set the columns in `progress` on the writer from `take_writer`."""
-    added, counters, new_items = {}, [], []
+def append(
+    connection: sa.Connection,
+    writer: AnyRow,
+    batch: Batch,
+    attempt: Attempt | None = None,
+    **progress: Any,
+) -> list[int]:
+    """Store `batch`, and set the columns in `progress` on the writer from `take_writer`.
+
+    Returns:
+        The ids of the series in which it went back to a step that had been reached.
+    """
+    added, counters, new_items, went_back, is_stale = {}, [], [], [], False
     rows = _series_rows(connection, writer.trial_id, batch.series)
     for new, row in zip(batch.series, rows, strict=True):
         added[row.id] = points = new.points
+        summary = scalar_summaries.STALE
         if new.items:
             numbers = range(row.point_count, row.point_count + len(points))
             added[row.id] = replace(points, values=np.array(numbers, np.float64))
             new_items += _item_rows(row.id, numbers, new.items)
+        elif new.key.kind == SeriesKind.SCALAR:
+            stored = dict(zip(summary, row[-len(summary) :], strict=True))
+            summary = scalar_summaries.extended(stored, points)
+            is_stale |= summary["shown_count"] is None
+        if row.point_count and points.steps[0] <= row.max_step:
+            went_back.append(row.id)
         counters.append(
             {
                 "row": row.id,
@@ -84,20 +131,42 @@ def append(connection: sa.Connection, writer: AnyRow, batch: Batch, **progress: 
                 "max_step": max(row.max_step, int(points.steps.max())),
                 "max_wall_time": max(row.max_wall_time, latest(points.wall_times)),
                 "max_length": max([row.max_length, *map(len, new.items)]),
+                **summary,
             }
         )
     if added:
         connection.execute(_UPDATE_SERIES, counters)
         _add_chunks(connection, writer.id, added)
-        times = [latest(points.wall_times) for points in added.values()]
-        progress["last_point_time"] = max(writer.last_point_time or 0.0, *times)
+        progress["last_point_time"] = max(writer.last_point_time or 0.0, batch.last_point_time)
+    if _may_change_what_is_shown(connection, writer, batch, attempt):
+        scalar_summaries.invalidate(connection, writer.trial_id)
+    elif is_stale:
+        scalar_summaries.mark_trial(connection, writer.trial_id)
     if new_items:
         connection.execute(items.insert(), new_items)
     if writer.begin_time is None:
         progress["begin_time"] = batch.begin_time
     if markers := [step for step in (writer.start_step, batch.start_step) if step is not None]:
         progress["start_step"] = min(markers)
-    connection.execute(_UPDATE_WRITER, {"row": writer.id, **progress})
+    if progress:
+        connection.execute(_UPDATE_WRITER, {"row": writer.id, **progress})
+    return went_back
+
+
+def _may_change_what_is_shown(
+    connection: sa.Connection, writer: AnyRow, batch: Batch, attempt: Attempt | None
+) -> bool:
+    """Say whether the batch may be hidden itself, or may hide or reveal others' points."""
+    key = {"trial": writer.trial_id, "writer": writer.id, "attempt": writer.attempt_id or 0}
+    *begin_times, has_others = connection.execute(_OTHERS, key).one()
+    if attempt:
+        last_write_time = attempt.last_write_time
+        is_unsure = attempt.resumed_step is not None and not attempt.trains
+    else:
+        last_write_time = writer.last_point_time or 0.0
+        is_unsure = batch.start_step is not None or writer.begin_time is None
+    is_overtaken = any(each is not None and each >= last_write_time for each in begin_times)
+    return is_overtaken or (has_others and is_unsure)
 
 
 def _series_rows(
@@ -118,6 +187,7 @@ def _series_rows(
             **dict.fromkeys(_COUNTERS, 0),
             **dict(zip(("tag_digest", "kind", "plugin"), key, strict=True)),
             "trial_id": trial_id,
+            "shown_count": 0,
             "tag": new.key.tag.encode(),
             "max_step": int(new.points.steps[0]),
             "summary_metadata": new.summary_metadata,
@@ -197,7 +267,7 @@ def _chunk_rows(points: Columns) -> Iterator[dict[str, Any]]:
 
 
 def chunk_outline(points: Columns) -> dict[str, int]:
-    """Return the columns that let a reader pass over a chunk without loading it."""
+    """Return the columns that let a reader skip a chunk without loading it."""
     return {
         "point_count": len(points),
         "first_step": int(points.steps[0]),

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ class SeriesKey(NamedTuple):
 
 @dataclass(frozen=True)
 class NewPoints:
+    """The points that a batch adds to one series."""
+
     key: SeriesKey
     summary_metadata: bytes
     """Kept only if these are the series' first points, as TensorBoard does."""
@@ -34,10 +37,16 @@ class NewPoints:
 
 @dataclass(frozen=True)
 class Batch:
+    """The points of one writer that are stored together."""
+
     series: Sequence[NewPoints]
     """Each has a key of its own, and at least one point."""
     begin_time: float | None = None
     start_step: int | None = None
+
+    @cached_property
+    def last_point_time(self) -> float:
+        return max((latest(each.points.wall_times) for each in self.series), default=0.0)
 
 
 def tag_digest(tag: str) -> bytes:

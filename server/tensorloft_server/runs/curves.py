@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -10,28 +11,19 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import CorruptData
 from tensorloft_server.runs import sampling
+from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.columns import Columns, checksum, joined, unpack
-from tensorloft_server.runs.tables import chunks, series, trials, writers
+from tensorloft_server.runs.lineage import FORK_WRITER, GREATEST_STEP, LEAST_STEP, Line, Writer
+from tensorloft_server.runs.tables import chunks, series, trials
 from tensorloft_server.storage.catalog import batches
 
-LEAST_STEP: Final = -(2**63)
-GREATEST_STEP: Final = 2**63 - 1
 _BLOCK_POINTS: Final = 1 << 17
 _POINTS_SAMPLED_WHOLE: Final = 1 << 20
 
 
-class _Writer(NamedTuple):
-    """Sorts in the order of writers."""
-
-    begin_time: float
-    name: str
-    generation: int
-    id: int
-    last_point_time: float
-    start_step: int | None
-
-
 class _Chunk(NamedTuple):
+    """What a chunk's row says of its points."""
+
     id: int
     writer_id: int
     point_count: int
@@ -41,10 +33,10 @@ class _Chunk(NamedTuple):
 
 
 @dataclass
-class _Share:
+class _WriterPoints:
     """One writer's points in the series."""
 
-    writer: _Writer
+    writer: Writer
     chunks: list[_Chunk] = field(default_factory=list)
     last_shown: int = GREATEST_STEP
 
@@ -64,14 +56,6 @@ class RawPlace(NamedTuple):
     points_before: int
 
 
-_WRITERS: Final = sa.select(
-    sa.func.coalesce(writers.c.begin_time, 0.0),
-    writers.c.name,
-    writers.c.generation,
-    writers.c.id,
-    sa.func.coalesce(writers.c.last_point_time, 0.0),
-    writers.c.start_step,
-).where(writers.c.trial_id == sa.bindparam("trial_id"))
 _CHUNKS: Final = (
     sa.select(*(chunks.c[name] for name in _Chunk._fields))
     .where(chunks.c.series_id == sa.bindparam("series_id"))
@@ -85,29 +69,38 @@ _DATA: Final = sa.select(chunks.c.id, chunks.c.checksum, chunks.c.data).where(
 class Curves:
     """The series of one snapshot of the catalog."""
 
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: sa.Connection, as_resumed_by: Attempt | None = None) -> None:
         self._connection = connection
-        self._writers: dict[int, list[_Writer]] = {}
+        self._fork = as_resumed_by
+        self._writers: dict[int, list[Writer]] = {}
 
-    def of(self, trial_id: int, series_id: int) -> "Curve":
+    def of(self, trial_id: int, series_id: int, attempt_id: int = 0) -> "Curve":
+        """Return the series as it is shown, or else all that one attempt logged in it."""
         if trial_id not in self._writers:
-            rows = self._connection.execute(_WRITERS, {"trial_id": trial_id})
-            self._writers[trial_id] = sorted(_Writer(*row) for row in rows)
-        return Curve(self._connection, series_id, self._writers[trial_id])
+            line = Line(self._connection, trial_id, as_resumed_by=self._fork)
+            self._writers[trial_id] = line.writers
+        order = self._writers[trial_id]
+        if attempt_id:
+            order = [
+                each._replace(last_shown=GREATEST_STEP, may_hide=False, yields=False)
+                for each in order
+                if each.attempt_id == attempt_id and each.name != FORK_WRITER
+            ]
+        return Curve(self._connection, series_id, order)
 
 
 class Curve:
     """One series. It is read a block at a time, so memory does not grow with its length."""
 
-    def __init__(self, connection: sa.Connection, series_id: int, order: list[_Writer]) -> None:
+    def __init__(self, connection: sa.Connection, series_id: int, order: list[Writer]) -> None:
         self._connection = connection
-        self._series_id = series_id
+        self.series_id = series_id
         written = defaultdict(list)
         for row in connection.execute(_CHUNKS, {"series_id": series_id}):
             written[row.writer_id].append(_Chunk(*row))
         self._order = order
         self._written = written
-        self._shares: list[_Share] | None = None
+        self._hiders: set[int] = set()
 
     def blocks(self, low: int = LEAST_STEP, high: int = GREATEST_STEP) -> Iterator[Columns]:
         """Yield the points shown between two steps, in blocks that are sorted and not empty."""
@@ -148,9 +141,23 @@ class Curve:
                 before += chunk.point_count
         return joined(parts), None
 
+    def written_at(self, writer_id: int, steps: Sequence[int]) -> Columns:
+        """Return a writer's points at these steps, shown or not, in the order written."""
+        parts, wanted = [], np.array(steps if writer_id in self._written else (), np.int64)
+        for chunk in self._written.get(writer_id, ()):
+            if ((chunk.min_step <= wanted) & (wanted <= chunk.max_step)).any():
+                [points] = self._load([chunk])
+                parts.append(points[np.isin(points.steps, wanted)])
+        return joined(parts)
+
+    def point_count(self, writer_id: int) -> int:
+        return sum(chunk.point_count for chunk in self._written.get(writer_id, ()))
+
+    def is_hidden_by(self, writer_id: int) -> bool:
+        """Say whether that writer hides earlier points by having repeated a step."""
+        return bool(self._shares) and writer_id in self._hiders
+
     def _spans(self, low: int, high: int) -> list[_Span]:
-        if self._shares is None:
-            self._shares = self._after_resumes()
         spans = []
         for rank, share in enumerate(self._shares):
             for chunk in share.chunks:
@@ -159,24 +166,30 @@ class Curve:
                     spans.append(_Span(rank, chunk, top))
         return spans
 
-    def _after_resumes(self) -> list[_Share]:
-        shares: list[_Share] = []
+    @cached_property
+    def _shares(self) -> list[_WriterPoints]:
+        """What is shown of each writer: the line's cuts, and then the rule for a repeated step."""
+        shares: list[_WriterPoints] = []
         greatest = LEAST_STEP
         for writer in self._order:
+            if writer.last_shown < LEAST_STEP or (writer.yields and shares):
+                continue
             own = self._written.get(writer.id, [])
             resumed_at = [] if writer.start_step is None else [writer.start_step]
-            if own and own[0].first_step <= greatest and self._shows(shares, own[0].first_step):
+            may_repeat = own and writer.may_hide and own[0].first_step <= greatest
+            if may_repeat and self._shows(shares, own[0].first_step):
                 resumed_at.append(own[0].first_step)
-            if resumed_at:
-                for earlier in shares:
-                    if earlier.writer.last_point_time < writer.begin_time:
-                        earlier.last_shown = min(earlier.last_shown, min(resumed_at) - 1)
+            for earlier in shares if resumed_at else ():
+                if earlier.writer.last_write_time < writer.begin_time:
+                    if any(chunk.max_step >= min(resumed_at) for chunk in earlier.chunks):
+                        self._hiders.add(writer.id)
+                    earlier.last_shown = min(earlier.last_shown, min(resumed_at) - 1)
             if own:
-                shares.append(_Share(writer, own))
+                shares.append(_WriterPoints(writer, own, writer.last_shown))
                 greatest = max(greatest, *(chunk.max_step for chunk in own))
         return shares
 
-    def _shows(self, shares: Sequence[_Share], step: int) -> bool:
+    def _shows(self, shares: Sequence[_WriterPoints], step: int) -> bool:
         return any(
             step in (chunk.min_step, chunk.max_step) or step in self._load([chunk])[0].steps
             for share in reversed(shares)
@@ -203,7 +216,7 @@ class Curve:
         for ids in batches([chunk.id for chunk in wanted]):
             for chunk_id, expected, data in self._connection.execute(_DATA, {"ids": ids}):
                 if checksum(data) != expected:
-                    raise damaged(self._connection, self._series_id)
+                    raise damaged(self._connection, self.series_id)
                 loaded[chunk_id] = unpack(data)
         return [loaded[chunk.id] for chunk in wanted]
 

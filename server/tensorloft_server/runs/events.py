@@ -11,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorloft._core.errors import InvalidInput
 from tensorloft_server.runs import layouts, summaries
 from tensorloft_server.runs.batch import Batch, SeriesKey
-from tensorloft_server.runs.gathering import Gathering
+from tensorloft_server.runs.batch_builder import BatchBuilder
 from tensorloft_server.runs.layouts import Repeats
 from tensorloft_server.runs.records import Damage, Records
 from tensorloft_server.runs.summaries import Datum
@@ -51,7 +51,7 @@ def _distinct_scalars(data: list[Datum]) -> bool:
 
 class _Reader:
     def __init__(self, stored: Callable[[str], SeriesKey | None]) -> None:
-        self.gathering = Gathering()
+        self.gathering = BatchBuilder()
         self.damage: list[Damage] = []
         self.begin_time: float | None = None
         self.start_step: int | None = None

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Final
@@ -12,11 +13,11 @@ from tensorloft._core.errors import Conflict, InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.runs import appending
-from tensorloft_server.runs.batch import SeriesKey, tag_digest
+from tensorloft_server.runs import appending, hparams
+from tensorloft_server.runs.batch import Batch, SeriesKey, tag_digest
 from tensorloft_server.runs.events import read_events
-from tensorloft_server.runs.names import experiment_by_id, trial_by_id
 from tensorloft_server.runs.records import Damage, Records, read_records
+from tensorloft_server.runs.registry import experiment_by_id, trial_by_id
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials, writers
 from tensorloft_server.storage.catalog import AnyRow, Catalog
@@ -29,10 +30,15 @@ _EDGE_BYTES: Final = 128
 _DAMAGE_KEPT: Final = 100
 # A file's damage can take 30 kB to describe, and a response must stay under 4 MiB.
 _MOST_FILES_A_PAGE: Final = 100
+# PyTorch's `add_hparams` writes to a subfolder of its run, named by `time.time()`.
+_HPARAMS_SUBFOLDER: Final = re.compile(r"(?:(.+)/)?[0-9]{10}\.[0-9]{1,9}")
+_SUBFOLDER_WRITER: Final = "\tadd_hparams"  # No client can take a name with a tab.
 
 
 @dataclass(frozen=True)
 class EventFile:
+    """How much of one event file is stored, and what of it was damaged."""
+
     trial_id: int
     name: str
     generation: int
@@ -44,6 +50,8 @@ class EventFile:
 
 
 class EventFiles:
+    """Lists event files, and stores what they grow by."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
@@ -124,6 +132,7 @@ class EventFiles:
             damage=(*file.damage, *noted),
         )
         with self._catalog.write() as connection:
+            appending.lock_trial(connection, file.trial_id)
             row = appending.take_writer(connection, file.trial_id, True, file.name, file.generation)
             if row.position != file.stored_bytes:
                 return _file(row), records
@@ -137,6 +146,8 @@ class EventFiles:
                 damage_count=grown.damage_count,
                 damage_json=json.dumps(grown.damage),
             )
+            if any(each.key.tag == hparams.TAG for each in batch.series):
+                _index_hparams(connection, file.trial_id, batch.last_point_time)
         if noted:
             log.info("trial %d: %r is damaged at byte %d: %s", file.trial_id, file.name, *noted[0])
         return grown, records
@@ -148,6 +159,21 @@ class EventFiles:
         with self._catalog.read() as connection:
             row = connection.execute(query.order_by(series.c.id.desc())).first()
         return SeriesKey(tag, SeriesKind(row.kind), row.plugin) if row else None
+
+
+def _index_hparams(connection: sa.Connection, trial_id: int, wall_time: float) -> None:
+    """Index those from an event file. Those of `add_hparams` go to the run with the curves too."""
+    values = hparams.read(connection, trial_id)
+    hparams.index(connection, trial_id, values)
+    trial = connection.execute(sa.select(trials).where(trials.c.id == trial_id)).one()
+    if not (values and (subfolder := _HPARAMS_SUBFOLDER.fullmatch(trial.name))):
+        return
+    above = {"experiment_id": trial.experiment_id, "name": subfolder[1] or "."}
+    if run_id := connection.scalar(sa.select(trials.c.id).filter_by(**above)):
+        appending.lock_trial(connection, run_id)
+        writer = appending.take_writer(connection, run_id, False, _SUBFOLDER_WRITER)
+        marker = hparams.update(connection, run_id, values, wall_time)
+        appending.append(connection, writer, Batch(marker, wall_time))
 
 
 def _rest(data: bytes, end_offset: int, file: EventFile) -> bytes:

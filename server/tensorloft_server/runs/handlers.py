@@ -9,12 +9,12 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.runs import wire
-from tensorloft_server.runs.curves import GREATEST_STEP, LEAST_STEP
-from tensorloft_server.runs.queries import ScalarQuery
 from tensorloft_server.runs.service import Runs
 
 
 class RunHandlers:
+    """Messages in, messages out. The rules are in `Runs`."""
+
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
 
@@ -25,8 +25,35 @@ class RunHandlers:
         return pb.OpenExperimentResponse(experiment=wire.encode_experiment(found))
 
     def OpenTrial(self, request: pb.OpenTrialRequest, context: Context) -> pb.OpenTrialResponse:
-        found = self._runs.open_trial(current_caller(), request.experiment, request.name)
-        return pb.OpenTrialResponse(trial=wire.encode_trial(found))
+        resume = wire.decode_resume_policy(request.resume)
+        found, created = self._runs.open_trial(
+            current_caller(), request.experiment, request.name, resume, request.request_id
+        )
+        return pb.OpenTrialResponse(trial=wire.encode_trial(found), created=created)
+
+    def GetTrial(self, request: pb.GetTrialRequest, context: Context) -> pb.GetTrialResponse:
+        found = (
+            self._runs.trial(current_caller(), request.trial_id)
+            if request.trial_id
+            else self._runs.trial_named(current_caller(), request.experiment, request.name)
+        )
+        return pb.GetTrialResponse(trial=wire.encode_trial(found))
+
+    def ReportAttempt(
+        self, request: pb.ReportAttemptRequest, context: Context
+    ) -> pb.ReportAttemptResponse:
+        self._runs.report_attempt(current_caller(), wire.decode_report(request))
+        return pb.ReportAttemptResponse()
+
+    def ListAttempts(
+        self, request: pb.ListAttemptsRequest, context: Context
+    ) -> pb.ListAttemptsResponse:
+        page, token = self._runs.list_attempts(
+            current_caller(), request.trial_id, request.page_size, request.page_token
+        )
+        return pb.ListAttemptsResponse(
+            attempts=[wire.encode_attempt(*each) for each in page], next_page_token=token
+        )
 
     def GetExperiment(
         self, request: pb.GetExperimentRequest, context: Context
@@ -81,8 +108,7 @@ class RunHandlers:
         return pb.DeleteTrialResponse()
 
     def Log(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
-        self._runs.log(current_caller(), wire.decode_batch(request))
-        return pb.LogResponse()
+        return pb.LogResponse(warnings=self._runs.log(current_caller(), wire.decode_batch(request)))
 
     def ListEventFiles(
         self, request: pb.ListEventFilesRequest, context: Context
@@ -116,6 +142,7 @@ class RunHandlers:
             request.trial,
             request.page_size,
             request.page_token,
+            request.count_hidden,
         )
         return pb.ListSeriesResponse(
             series=[pb.Series(**vars(each)) for each in page], next_page_token=token
@@ -124,14 +151,7 @@ class RunHandlers:
     def ReadScalars(
         self, request: pb.ReadScalarsRequest, context: Context
     ) -> pb.ReadScalarsResponse:
-        query = ScalarQuery(
-            request.raw,
-            request.min_step if request.HasField("min_step") else LEAST_STEP,
-            request.max_step if request.HasField("max_step") else GREATEST_STEP,
-            request.samples,
-            request.page_size,
-            request.page_token,
-        )
+        query = wire.decode_query(request, request.raw, request.samples)
         points, token = self._runs.read_scalars(
             current_caller(), request.experiment, request.trial, request.tag, query
         )
@@ -139,15 +159,22 @@ class RunHandlers:
             points=wire.encode_points(request.tag, points), next_page_token=token
         )
 
+    def ReadMedia(self, request: pb.ReadMediaRequest, context: Context) -> pb.ReadMediaResponse:
+        place = request.experiment, request.trial, request.tag, request.plugin
+        page, token = self._runs.read_media(current_caller(), *place, wire.decode_query(request))
+        return pb.ReadMediaResponse(points=page, next_page_token=token)
+
     def SummarizeTrials(
         self, request: pb.SummarizeTrialsRequest, context: Context
     ) -> pb.SummarizeTrialsResponse:
         page, token = self._runs.summarize(
             current_caller(),
-            request.experiment,
+            None if request.all_experiments else request.experiment,
             request.tags,
             request.page_size,
             request.page_token,
+            where=request.where,
+            order_by=request.order_by,
         )
         return pb.SummarizeTrialsResponse(
             summaries=map(wire.encode_summary, page), next_page_token=token

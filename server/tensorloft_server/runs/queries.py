@@ -1,19 +1,22 @@
 """What callers ask of scalars: pages of them, samples, and a summary of each trial."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
-from tensorloft_server.runs import hparams
+from tensorloft._values.hparams import Hparam
+from tensorloft_server.runs import hparams, scalar_summaries
 from tensorloft_server.runs.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.columns import Columns, joined
-from tensorloft_server.runs.curves import GREATEST_STEP, LEAST_STEP, Curve, Curves, RawPlace
-from tensorloft_server.runs.names import Trial
+from tensorloft_server.runs.curves import Curve, Curves, RawPlace
+from tensorloft_server.runs.lineage import GREATEST_STEP, LEAST_STEP
+from tensorloft_server.runs.registry import Trial
+from tensorloft_server.runs.scalar_summaries import ScalarSummary
 from tensorloft_server.runs.source import Selection, SeriesKind
 from tensorloft_server.runs.stored import selected
 from tensorloft_server.storage import paging
@@ -22,16 +25,20 @@ from tensorloft_server.storage import paging
 _PAGE_POINTS: Final = 100_000
 _SUMMARY_PAGE_BYTES: Final = MIB
 _SUMMARY_BYTES: Final = 80
+_TRIALS_READ_TOGETHER: Final = 100
 
 
 @dataclass(frozen=True)
-class ScalarQuery:
+class PointQuery:
+    """Which points of a series to read."""
+
     raw: bool = False
     min_step: int = LEAST_STEP
     max_step: int = GREATEST_STEP
     samples: int = 0
     page_size: int = 0
     page_token: str = ""
+    attempt_id: int = 0
 
     def __post_init__(self) -> None:
         if self.min_step > self.max_step:
@@ -44,33 +51,15 @@ class ScalarQuery:
 
 
 @dataclass(frozen=True)
-class ScalarSummary:
-    tag: str
-    count: int
-    last: float
-    last_step: int
-    least: float
-    least_step: int
-    greatest: float
-    greatest_step: int
-
-
-@dataclass(frozen=True)
 class TrialSummary:
+    """A trial with its hyperparameters and a summary of each of its curves."""
+
     trial: Trial
-    hparams: Mapping[str, hparams.Hparam]
+    hparams: Mapping[str, Hparam]
     scalars: Sequence[ScalarSummary]
 
 
-def scalar_curves(
-    connection: sa.Connection, trial_id: int, tags: Collection[str] | None
-) -> Iterable[tuple[str, Curve]]:
-    curves = Curves(connection)
-    for row in selected(connection, SeriesKind.SCALAR, Selection([trial_id], SCALARS_PLUGIN, tags)):
-        yield row.tag.decode(), curves.of(trial_id, row.id)
-
-
-def read_page(curve: Curve, query: ScalarQuery) -> tuple[Columns, str]:
+def read_page(curve: Curve, query: PointQuery) -> tuple[Columns, str]:
     low, high = query.min_step, query.max_step
     if query.samples:
         return curve.sample(query.samples, low, high), ""
@@ -90,48 +79,24 @@ def read_page(curve: Curve, query: ScalarQuery) -> tuple[Columns, str]:
     return joined(parts), ""
 
 
-def values_at(curve: Curve, steps: Collection[int]) -> dict[int, float]:
-    wanted = np.array(sorted(steps), np.int64)
-    found: dict[int, float] = {}
-    for block in curve.blocks(min(steps), max(steps)):
-        points = block[np.isin(block.steps, wanted)]
-        found.update(zip(points.steps.tolist(), points.values.tolist(), strict=True))
-    return found
-
-
 def summarize(
     connection: sa.Connection, trials: Sequence[Trial], tags: Collection[str] | None
 ) -> list[TrialSummary]:
     """Summarise the first of `trials`, and as many more as fit in a page."""
-    summaries, size_bytes = [], 0
-    for trial in trials:
-        curves = scalar_curves(connection, trial.id, tags)
-        scalars = [each for tag, curve in curves if (each := _summary(tag, curve))]
-        summaries.append(TrialSummary(trial, hparams.read(connection, trial.id), scalars))
-        size_bytes += len(str(summaries[-1].hparams).encode())
-        size_bytes += sum(_SUMMARY_BYTES + len(each.tag.encode()) for each in scalars)
-        if size_bytes > _SUMMARY_PAGE_BYTES:
-            break
+    summaries, size_bytes, curves = [], 0, Curves(connection)
+    for start in range(0, len(trials), _TRIALS_READ_TOGETHER):
+        part = trials[start : start + _TRIALS_READ_TOGETHER]
+        ids, rows = [trial.id for trial in part], defaultdict(list)
+        indexed, selection = hparams.indexed(connection, ids), Selection(ids, SCALARS_PLUGIN, tags)
+        for row in selected(connection, SeriesKind.SCALAR, selection, *scalar_summaries.COLUMNS):
+            rows[row.trial_id].append(row)
+        for trial in part:
+            scalars = [s for row in rows[trial.id] if (s := scalar_summaries.of_row(curves, row))]
+            is_stale = trial.summaries_stale
+            values = hparams.read(connection, trial.id) if is_stale else indexed[trial.id]
+            summaries.append(TrialSummary(trial, dict(sorted(values.items())), scalars))
+            size_bytes += len(str((values, trial)).encode())
+            size_bytes += sum(_SUMMARY_BYTES + len(each.tag.encode()) for each in scalars)
+            if size_bytes > _SUMMARY_PAGE_BYTES:
+                return summaries
     return summaries
-
-
-def _summary(tag: str, curve: Curve) -> ScalarSummary | None:
-    count, notable = 0, []
-    for block in curve.blocks():
-        count += len(block)
-        notable.append(block[np.array([*_extremes(block), -1])])
-    if not notable:
-        return None
-    points = joined(notable)
-    last, least, greatest = (
-        (float(points.values[index]), int(points.steps[index]))
-        for index in (-1, *_extremes(points))
-    )
-    return ScalarSummary(tag, count, *last, *least, *greatest)
-
-
-def _extremes(points: Columns) -> tuple[int, int]:
-    """Return the indices of the first least and first greatest value, passing over NaN."""
-    values = points.values
-    least, greatest = np.fmin.reduce(values), np.fmax.reduce(values)
-    return int((values == least).argmax()), int((values == greatest).argmax())

@@ -3,24 +3,41 @@
 import math
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import InvalidInput
+from tensorloft._core.errors import CorruptData, InvalidInput, NotFound, StorageFull
 from tensorloft._core.names import check_name
+from tensorloft._values.hparams import Hparam
+from tensorloft.proto.v1.runs_pb2 import MediaPoint
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.runs import appending, hparams, names, queries
+from tensorloft_server.runs import (
+    appending,
+    attempts,
+    forks,
+    hparams,
+    media,
+    queries,
+    registry,
+    scalar_summaries,
+    search,
+)
+from tensorloft_server.runs.attempts import Attempt, Report, State
 from tensorloft_server.runs.batch import SCALARS_PLUGIN, Batch
+from tensorloft_server.runs.batch_builder import BatchBuilder
 from tensorloft_server.runs.checking import find_damage
 from tensorloft_server.runs.columns import Columns
+from tensorloft_server.runs.curves import Curve, Curves
 from tensorloft_server.runs.files import EventFiles
-from tensorloft_server.runs.gathering import Gathering
-from tensorloft_server.runs.names import Experiment as Experiment
-from tensorloft_server.runs.names import Trial as Trial
+from tensorloft_server.runs.lineage import Line
+from tensorloft_server.runs.queries import PointQuery
+from tensorloft_server.runs.registry import Experiment as Experiment
+from tensorloft_server.runs.registry import Trial as Trial
 from tensorloft_server.runs.source import Selection, SeriesKind, SeriesSource
 from tensorloft_server.runs.stored import StoredSeries, selected
-from tensorloft_server.runs.tables import series, trials
+from tensorloft_server.runs.tables import experiments, series, trials
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 
@@ -34,8 +51,9 @@ class LoggedBatch:
     sequence: int
     begin_time: float
     """0 for the time of its first point."""
-    points: Gathering
-    hparams: Mapping[str, hparams.Hparam]
+    points: BatchBuilder
+    hparams: Mapping[str, Hparam]
+    attempt_key: str = ""
 
     def __post_init__(self) -> None:
         check_name(self.writer_id, "writer")
@@ -47,91 +65,249 @@ class LoggedBatch:
 
 @dataclass(frozen=True)
 class SeriesEntry:
+    """One series in a listing."""
+
     trial_id: int
     trial_name: str
     tag: str
     kind: SeriesKind
     plugin: str
     point_count: int
+    hidden_count: int
 
 
-class Runs(names.Names):
+class Runs(registry.TrialRegistry):
+    """Trials' attempts and series: writing, reading and searching them."""
+
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime.catalog)
         self.files = EventFiles(runtime.catalog)
         self.source: SeriesSource = StoredSeries(runtime.catalog)
 
-    def log(self, caller: Caller, logged: LoggedBatch) -> None:
-        """Store the batch, unless it is a retry of one that is stored."""
+    def report_attempt(self, caller: Caller, report: Report) -> None:
+        """Begin an attempt, keep it alive or end it. Raises `PermissionDenied` for another's."""
+        with self._catalog.write() as connection:
+            trial = registry.trial_by_id(connection, caller, report.trial_id, Role.EDITOR)
+            if not _lock(connection, trial.id):
+                raise NotFound(f"trial {trial.id} was deleted; open it again to start it afresh")
+            attempt = attempts.find(connection, caller, trial.id, report.key)
+            if attempt is None:
+                resumed = report.resumed
+                if self.trees and resumed.ref:
+                    resumed = self.trees.resume_point(connection, trial, resumed)
+                attempt = attempts.begin(connection, caller, report, resumed)
+                if attempt.is_fork and resumed.trial_id and resumed.step is not None:
+                    forks.copy_parent(connection, attempt, resumed.trial_id)
+            if report.state == State.RUNNING == attempt.state:
+                attempts.record_report(connection, attempt, report)
+            else:
+                with scalar_summaries.following_the_line(connection, trial.id):
+                    attempts.record_report(connection, attempt, report)
+            attempts.refresh_trial_state(connection, trial.id)
+        if report.state != State.RUNNING:
+            self._refresh_summaries(trials.c.id == trial.id)
+
+    def list_attempts(
+        self, caller: Caller, trial_id: int, page_size: int = 0, page_token: str = ""
+    ) -> tuple[list[tuple[Attempt, bool]], str]:
+        """Return a page of attempts, oldest first, each with whether it was abandoned."""
+        # An attempt's origin may have 48 KiB, and a response 4 MiB.
+        size = min(paging.page_size(page_size), 64)
+        with self._catalog.read() as connection:
+            line = Line(connection, registry.trial_by_id(connection, caller, trial_id).id)
+        found = attempts.listed(list(line.attempts.values()))
+        if after := paging.after_key(page_token, int):
+            last = line.attempts.get(after[0])
+            found = [e for e in found if last and (e.begin_time, e.id) > (last.begin_time, last.id)]
+        token = paging.page_token(found[size - 1].id) if len(found) > size else ""
+        return [(each, line.is_abandoned(each)) for each in found[:size]], token
+
+    def log(self, caller: Caller, logged: LoggedBatch) -> list[str]:
+        """Store the batch, unless it is a retry of one that is stored, and return any warnings."""
         new = logged.points.series()
         first_times = (float(each.points.wall_times[0]) for each in new)
         begin_time = logged.begin_time or min(
             filter(math.isfinite, first_times), default=time.time()
         )
         with self._catalog.write() as connection:
-            names.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
-            writer = appending.take_writer(connection, logged.trial_id, False, logged.writer_id)
+            trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
+            appending.lock_trial(connection, trial.id)
+            key = logged.attempt_key
+            attempt = attempts.require(connection, caller, trial.id, key) if key else None
+            writer = appending.take_writer(
+                connection, trial.id, False, logged.writer_id, 0, attempt
+            )
             if logged.sequence <= writer.position:
-                return
+                return []
+            batch = Batch(new, begin_time)
             if logged.hparams:
-                marker = Gathering()
-                datum = hparams.update(connection, logged.trial_id, logged.hparams, begin_time)
-                marker.add(datum, step=0, wall_time=begin_time, place=0)
-                new += marker.series()
-            appending.append(connection, writer, Batch(new, begin_time), position=logged.sequence)
+                marker = hparams.update(connection, trial.id, logged.hparams, begin_time)
+                batch = Batch([*new, *marker], begin_time)
+            went_back = appending.append(
+                connection, writer, batch, attempt, position=logged.sequence
+            )
+            if attempt is None or not batch.series:
+                return []
+            last_point_time = max(attempt.last_point_time or 0.0, batch.last_point_time)
+            attempts.update(connection, attempt, last_point_time=last_point_time)
+            if not attempt.trains:
+                if attempts.shows_training(connection, attempt, new):
+                    with scalar_summaries.following_the_line(connection, trial.id):
+                        attempts.update(connection, attempt, trains=True)
+                    attempt = replace(attempt, trains=True)
+                    own = sa.select(series.c.id).where(series.c.trial_id == trial.id)
+                    went_back = list(connection.scalars(own))
+                attempts.refresh_trial_state(connection, trial.id)
+            return _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
 
     def list_series(
-        self, caller: Caller, experiment: str, trial: str, page_size: int, page_token: str
+        self,
+        caller: Caller,
+        experiment: str,
+        trial: str,
+        page_size: int,
+        page_token: str,
+        count_hidden: bool = False,
     ) -> tuple[list[SeriesEntry], str]:
+        """List the series of a trial, or of an experiment. Only scalars' hidden points count."""
         query = sa.select(
-            *series.c["id", "trial_id", "tag", "kind", "plugin", "point_count"], trials.c.name
+            *series.c["id", "trial_id", "tag", "kind", "plugin", "point_count", "shown_count"],
+            trials.c.name,
         ).join(trials)
+        entries = []
         with self._catalog.read() as connection:
-            query = query.where(names.trials_named(connection, caller, experiment, trial))
+            query = query.where(registry.trials_named(connection, caller, experiment, trial))
             # Half the usual most, since a tag may have 4 KiB and a response 4 MiB.
-            size = min(page_size, 500)
+            size, curves = min(page_size, 500), Curves(connection)
             rows, token = paging.page_by_id(connection, query, series.c.id, size, page_token)
-        entries = [
-            SeriesEntry(trial_id, name, tag.decode(), SeriesKind(kind), plugin, count)
-            for _, trial_id, tag, kind, plugin, count, name in rows
-        ]
+            for series_id, trial_id, tag, kind, plugin, count, shown, name in rows:
+                if not count_hidden or kind != SeriesKind.SCALAR:
+                    shown = count
+                elif shown is None:
+                    shown = sum(map(len, curves.of(trial_id, series_id).blocks()))
+                described = trial_id, name, tag.decode(), SeriesKind(kind), plugin
+                entries.append(SeriesEntry(*described, count, count - shown))
         return entries, token
 
     def read_scalars(
-        self, caller: Caller, experiment: str, trial: str, tag: str, query: queries.ScalarQuery
+        self, caller: Caller, experiment: str, trial: str, tag: str, query: PointQuery
     ) -> tuple[Columns, str]:
         with self._catalog.read() as connection:
-            trial_id = names.trial_id_of(connection, caller, experiment, trial)
-            for _, curve in queries.scalar_curves(connection, trial_id, [tag]):
-                return queries.read_page(curve, query)
-            others = selected(connection, SeriesKind.SCALAR, Selection([trial_id], SCALARS_PLUGIN))
-        tags = (row.tag.decode() for row in others)
-        raise names.not_among("scalar", tag, f"trial {trial!r}", tags)
+            place = experiment, trial, tag, SeriesKind.SCALAR, SCALARS_PLUGIN
+            return queries.read_page(_curve(connection, caller, *place, query), query)
+
+    def read_media(
+        self, caller: Caller, experiment: str, trial: str, tag: str, plugin: str, query: PointQuery
+    ) -> tuple[list[MediaPoint], str]:
+        with self._catalog.read() as connection:
+            place = experiment, trial, tag, media.kind_of(plugin), plugin
+            curve = _curve(connection, caller, *place, query)
+            return media.read_page(connection, curve, tag, plugin, query)
 
     def summarize(
         self,
         caller: Caller,
-        experiment: str,
+        experiment: str | None,
         tags: Collection[str],
         page_size: int,
         page_token: str,
+        *,
+        where: str = "",
+        order_by: str = "",
     ) -> tuple[list[queries.TrialSummary], str]:
-        """Summarise a page of trials; with no `tags`, every scalar of each."""
-        check_name(experiment, "experiment")
-        page, token = self.list_trials(caller, experiment, "", page_size, page_token)
-        with self._catalog.read() as connection:
-            summaries = queries.summarize(connection, page, tags or None)
-        if len(summaries) < len(page):
-            token = paging.page_token(summaries[-1].trial.id)
-        return summaries, token
+        """Summarise a page of the trials that match `where`, sorted by `order_by` and then by age.
 
-    def values_at(self, trial_id: int, tag: str, steps: Collection[int]) -> dict[int, float]:
-        """Return the scalar shown at each of `steps` that has one. There is no access check."""
+        Args:
+            experiment: None for every experiment of the workspace.
+            tags: Empty for every scalar of each trial.
+
+        Raises:
+            InvalidInput: An expression has a mistake, whose position the text gives.
+        """
+        scope = experiments.c.workspace_id == caller.require(Role.VIEWER)
+        matches, keys = search.condition(where), search.ordering(order_by)
+        size = paging.page_size(page_size)
+        (position,) = paging.after_key(page_token, int) or (0,)
+        if experiment is not None:
+            check_name(experiment, "experiment")
+            with self._catalog.read() as connection:
+                scope = registry.trials_named(connection, caller, experiment, "")
+        self._refresh_summaries(scope)
+        query = sa.select(trials.c.id).join(experiments).where(scope, matches)
+        query = query.order_by(*keys, trials.c.id).limit(size + 1)
+        # A token holds how many sorted trials have been sent, or else the last one's id.
+        start = sa.literal(max(0, position), sa.BigInteger)
+        query = query.offset(start) if keys else query.where(trials.c.id > start)
         with self._catalog.read() as connection:
-            for _, curve in queries.scalar_curves(connection, trial_id, [tag] if steps else []):
-                return queries.values_at(curve, steps)
-        return {}
+            ids = connection.scalars(query).all()
+            rows = connection.execute(registry.ALL_TRIALS.where(trials.c.id.in_(ids)))
+            by_id = {row[0]: Trial(*row) for row in rows}
+            page = queries.summarize(connection, [by_id[each] for each in ids[:size]], tags or None)
+        if len(page) == len(ids):
+            return page, ""
+        return page, paging.page_token(position + len(page) if keys else page[-1].trial.id)
 
     def check(self, deep: bool) -> list[str]:
         """Describe each damaged series of any workspace. There is no access check."""
         return list(find_damage(self._catalog, deep))
+
+    def _refresh_summaries(self, scope: sa.ColumnElement[bool]) -> None:
+        """Bring stale summaries up to date. On a full disk, listings compute what they show."""
+        stale = sa.select(trials.c.id).where(trials.c.summaries_stale == sa.true())
+        with self._catalog.read() as connection:
+            if connection.scalar(stale.limit(1)) is None:
+                return
+            ids = connection.scalars(stale.join(experiments).where(scope)).all()
+        with suppress(StorageFull):
+            for trial_id in ids:
+                # Damage is reported by whatever reads that trial, and must not stop the others.
+                with suppress(CorruptData), self._catalog.write() as connection:
+                    if _lock(connection, trial_id):
+                        hparams.index(connection, trial_id, hparams.read(connection, trial_id))
+                        scalar_summaries.refresh(connection, trial_id)
+
+
+def _lock(connection: sa.Connection, trial_id: int) -> bool:
+    """Lock a trial until the transaction ends, and say whether it is still there."""
+    query = sa.select(trials.c.id).where(trials.c.id == trial_id).with_for_update(key_share=True)
+    return connection.scalar(query) is not None
+
+
+def _curve(
+    connection: sa.Connection,
+    caller: Caller,
+    experiment: str,
+    trial: str,
+    tag: str,
+    kind: SeriesKind,
+    plugin: str,
+    query: PointQuery,
+) -> Curve:
+    trial_id = registry.trial_id_of(connection, caller, experiment, trial)
+    wanted = query.attempt_id
+    if wanted and all(each.id != wanted for each in attempts.of_trial(connection, trial_id)):
+        raise NotFound(f"trial {trial!r} has no attempt with id {wanted}; list its attempts")
+    for row in selected(connection, kind, Selection([trial_id], plugin, [tag])):
+        return Curves(connection).of(trial_id, row.id, wanted)
+    tags = (row.tag.decode() for row in selected(connection, kind, Selection([trial_id], plugin)))
+    raise registry.not_among(plugin.removesuffix("s"), tag, f"trial {trial!r}", tags)
+
+
+def _warn_of_hiding(
+    connection: sa.Connection, trial: Trial, attempt: Attempt, writer_id: int, series_ids: list[int]
+) -> list[str]:
+    """Say, once, that an attempt which did not resume hides points of an earlier one."""
+    if not (series_ids and attempt.trains) or attempt.warned or attempt.resumed_step is not None:
+        return []
+    order = Line(connection, trial.id).writers
+    if all(each.last_write_time >= attempt.begin_time for each in order):
+        return []
+    with suppress(CorruptData):  # Damage must not stop a run from logging.
+        if any(Curve(connection, each, order).is_hidden_by(writer_id) for each in series_ids):
+            attempts.update(connection, attempt, warned=True)
+            return [
+                f"this launch repeats steps of trial {trial.name!r} without having resumed, which "
+                "hides the earlier points from there on (`tensorloft scalars --raw` shows them). "
+                'Call `resume` to go on from a checkpoint, or open trials with resume="never"'
+            ]
+    return []

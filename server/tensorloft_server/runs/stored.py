@@ -20,10 +20,11 @@ from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _BLOB_KEY: Final = re.compile(r"logged-([0-9]{1,18})-([0-9]{1,18})-([0-9]{1,9})")
 _MOST_TAGS_LOOKED_UP: Final = 100
+_POINTS_OF_ITEMS: Final = 16
 
 
 class StoredSeries:
-    """A `SeriesSource`."""
+    """The `SeriesSource` of what was logged or synced."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -116,6 +117,21 @@ def selected(
         if tags is None or row.tag in tags
     ]
     return sorted(rows, key=lambda row: row.id)
+
+
+def item_batches(
+    connection: sa.Connection, series_id: int, points: Columns
+) -> Iterator[tuple[Columns, list[list[bytes]]]]:
+    """Yield a few points of a tensor or blob series at a time, with each one's verified items."""
+    for start in range(0, len(points), _POINTS_OF_ITEMS):
+        part = points[start : start + _POINTS_OF_ITEMS]
+        found: dict[int, list[bytes]] = {each: [] for each in part.values.astype(int).tolist()}
+        rows = _items(connection, series_id, list(found), *items.c["position", "checksum", "data"])
+        for row in sorted(rows, key=lambda row: row.position):
+            if not _is_sound(row):
+                raise damaged(connection, series_id)
+            found[row.number].append(row.data)
+        yield part, list(found.values())
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Tables of experiments, trials and series. Large columns come last, where SQLite skips them."""
+"""Tables of experiments, trials, attempts and series."""
 
 from typing import Final
 
@@ -30,8 +30,77 @@ trials: Final = sa.Table(
     sa.Column("name", Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
     sa.Column("updated_us", sa.BigInteger, nullable=False),
+    sa.Column("tree_name", Text, nullable=False, server_default="", index=True),
+    # Released clients go on saving under the name that the trial had when they opened it.
+    sa.Column("former_tree_names_json", Text, nullable=False, server_default="[]"),
+    sa.Column("forked_from", Text, nullable=False, server_default=""),
+    # Of the call that made it.
+    sa.Column("request_key", sa.LargeBinary),
+    # These three follow from its attempts, and are here to be searched.
+    sa.Column("state", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("username", Text, nullable=False, server_default=""),
+    sa.Column("alive_until_us", sa.BigInteger, nullable=False, server_default="0"),
+    # The summaries in `series`, or `trial_hparams`, have to be computed again.
+    sa.Column("summaries_stale", sa.Boolean, nullable=False, server_default=sa.true(), index=True),
     sa.UniqueConstraint("experiment_id", "name"),
     sqlite_autoincrement=True,
+)
+
+# One process that writes to a trial. Times are seconds since the epoch, by its own clock.
+attempts: Final = sa.Table(
+    "attempts",
+    metadata,
+    sa.Column("id", BigId, primary_key=True),
+    sa.Column("trial_id", sa.ForeignKey("trials.id", ondelete="CASCADE"), nullable=False),
+    sa.Column("key", Text, nullable=False),
+    sa.Column("user_id", sa.Integer, nullable=False),
+    sa.Column("username", Text, nullable=False),
+    # As last reported. RUNNING means crashed once the server's clock passes `alive_until_us`.
+    sa.Column("state", sa.Integer, nullable=False),
+    sa.Column("begin_time", sa.Double, nullable=False),
+    sa.Column("end_time", sa.Double),
+    sa.Column("heard_us", sa.BigInteger, nullable=False),
+    sa.Column("alive_until_us", sa.BigInteger, nullable=False),
+    sa.Column("last_point_time", sa.Double),
+    sa.Column("last_save_time", sa.Double),
+    # It is no evaluator: it has saved, or logged past its resume, or at a step with no checkpoint.
+    sa.Column("trains", sa.Boolean, nullable=False),
+    # It has been told that it hides earlier points without having resumed.
+    sa.Column("warned", sa.Boolean, nullable=False),
+    # The checkpoint that it began from, which is another trial's for a fork, and may be gone.
+    sa.Column("is_fork", sa.Boolean, nullable=False),
+    sa.Column("resumed_ref", Text, nullable=False),
+    sa.Column("resumed_version_id", sa.BigInteger, index=True),
+    sa.Column("resumed_step", sa.BigInteger),
+    sa.Column("resumed_attempt_key", Text, nullable=False),
+    sa.Column("resumed_save_time", sa.Double),
+    sa.Column("origin_json", Text, nullable=False),
+    sa.UniqueConstraint("trial_id", "key"),
+    sqlite_autoincrement=True,
+)
+
+# Every checkpoint that a trial has had. A row outlives its version, so that what an evaluator
+# logged for a deleted checkpoint is never taken for training, or for another's score.
+trial_saves: Final = sa.Table(
+    "trial_saves",
+    metadata,
+    sa.Column("trial_id", sa.ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("step", sa.BigInteger, primary_key=True),
+    sa.Column("version_id", sa.BigInteger, primary_key=True),
+    sa.Column("save_time", sa.Double, nullable=False),
+)
+
+trial_hparams: Final = sa.Table(
+    "trial_hparams",
+    metadata,
+    sa.Column("trial_id", sa.ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("name_digest", sa.LargeBinary, primary_key=True),
+    # The value as a search compares it. A flag is 0 or 1.
+    sa.Column("number", sa.Double),
+    sa.Column("text", Text),
+    sa.Column("name", sa.LargeBinary, nullable=False),
+    sa.Column("value_json", Text, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 # An event file, or a logging client.
@@ -44,6 +113,7 @@ writers: Final = sa.Table(
     ),
     sa.Column("is_file", sa.Boolean, nullable=False),
     sa.Column("name", Text, nullable=False),
+    # Tells apart files of one name, or the attempts that one client has written for.
     sa.Column("generation", sa.Integer, nullable=False),
     # A file's stored bytes, or a client's last batch. It moves in the transaction of the points.
     sa.Column("position", sa.BigInteger, nullable=False),
@@ -56,6 +126,7 @@ writers: Final = sa.Table(
     sa.Column("tail", sa.LargeBinary, nullable=False),
     sa.Column("damage_count", sa.BigInteger, nullable=False),
     sa.Column("damage_json", Text, nullable=False),
+    sa.Column("attempt_id", sa.BigInteger),
     sa.UniqueConstraint("trial_id", "is_file", "name", "generation"),
     sqlite_autoincrement=True,
 )
@@ -78,6 +149,10 @@ series: Final = sa.Table(
     sa.Column("max_length", sa.Integer, nullable=False),
     sa.Column("tag", sa.LargeBinary, nullable=False),
     sa.Column("summary_metadata", sa.LargeBinary, nullable=False),
+    # A scalar curve as it is shown. A NULL count means stale, and a NULL value NaN.
+    sa.Column("shown_count", sa.BigInteger),
+    *(sa.Column(name, sa.Double) for name in ("last", "least", "greatest")),
+    *(sa.Column(f"{name}_step", sa.BigInteger) for name in ("last", "least", "greatest")),
     sa.UniqueConstraint("trial_id", "tag_digest", "kind", "plugin"),
     sqlite_autoincrement=True,
 )

@@ -10,11 +10,14 @@ from tensorloft._values.hparams import decode_hparams, encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.runs import summaries
+from tensorloft_server.runs.attempts import Attempt, Origin, Report, ResumePoint, State
+from tensorloft_server.runs.batch_builder import BatchBuilder
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.runs.files import EventFile
-from tensorloft_server.runs.gathering import Gathering
-from tensorloft_server.runs.queries import TrialSummary
+from tensorloft_server.runs.lineage import GREATEST_STEP, LEAST_STEP
+from tensorloft_server.runs.queries import PointQuery, TrialSummary
 from tensorloft_server.runs.records import Damage
+from tensorloft_server.runs.registry import ResumePolicy
 from tensorloft_server.runs.service import Experiment, LoggedBatch, Trial
 
 
@@ -36,6 +39,64 @@ def encode_trial(trial: Trial) -> pb.Trial:
         experiment_name=trial.experiment_name,
         create_time=timestamp(trial.created_us),
         update_time=timestamp(trial.updated_us),
+        state=f"ATTEMPT_STATE_{trial.current_state.name}" if trial.state else None,
+        user=trial.username,
+        tree_name=trial.tree_name,
+        forked_from=trial.forked_from,
+    )
+
+
+def encode_attempt(attempt: Attempt, abandoned: bool) -> pb.Attempt:
+    state = attempt.current_state
+    end_us = int(attempt.end_time * 1e6) if attempt.end_time else attempt.heard_us
+    return pb.Attempt(
+        id=attempt.id,
+        state=f"ATTEMPT_STATE_{state.name}",
+        user=attempt.username,
+        origin=asdict(attempt.origin),
+        begin_time=timestamp(int(attempt.begin_time * 1e6)),
+        end_time=None if state == State.RUNNING else timestamp(end_us),
+        resumed_from=attempt.resumed_ref,
+        resumed_step=attempt.resumed_step,
+        abandoned=abandoned,
+    )
+
+
+def decode_report(request: pb.ReportAttemptRequest) -> Report:
+    if not State.RUNNING <= request.state <= State.CRASHED:
+        raise InvalidInput("the state is not RUNNING, FINISHED, FAILED or CRASHED; give one")
+    origin, resumed = request.origin, request.resumed
+    is_dirty = origin.git_dirty if origin.HasField("git_dirty") else None
+    step = resumed.step if resumed.HasField("step") else None
+    return Report(
+        request.trial_id,
+        request.attempt_key,
+        State(request.state),
+        request.timeout_s,
+        request.begin_time,
+        request.end_time,
+        Origin(origin.host, origin.command, origin.git_commit, is_dirty),
+        ResumePoint(resumed.ref, step, resumed.attempt_key),
+    )
+
+
+def decode_resume_policy(number: int) -> ResumePolicy:
+    if number not in list(ResumePolicy):
+        raise InvalidInput(f"resume is {number}; give NEVER or MUST, or leave it unset")
+    return ResumePolicy(number)
+
+
+def decode_query(
+    request: pb.ReadScalarsRequest | pb.ReadMediaRequest, raw: bool = False, samples: int = 0
+) -> PointQuery:
+    return PointQuery(
+        raw,
+        request.min_step if request.HasField("min_step") else LEAST_STEP,
+        request.max_step if request.HasField("max_step") else GREATEST_STEP,
+        samples,
+        request.page_size,
+        request.page_token,
+        request.attempt_id,
     )
 
 
@@ -60,12 +121,12 @@ def encode_summary(summary: TrialSummary) -> pb.TrialSummary:
     return pb.TrialSummary(
         trial=encode_trial(summary.trial),
         hparams=encode_hparams(summary.hparams),
-        scalars=[pb.ScalarSummary(**asdict(each)) for each in summary.scalars],
+        scalars=[pb.ScalarSummary(**vars(each)) for each in summary.scalars],
     )
 
 
 def decode_batch(request: pb.LogRequest) -> LoggedBatch:
-    now, points = time.time(), Gathering()
+    now, points = time.time(), BatchBuilder()
     for place, scalars in enumerate(request.scalars):
         count = len(scalars.steps)
         if len(scalars.values) != count or len(scalars.wall_times) not in (0, count):
@@ -85,6 +146,7 @@ def decode_batch(request: pb.LogRequest) -> LoggedBatch:
         request.begin_time,
         points,
         decode_hparams(request.hparams),
+        request.attempt_key,
     )
 
 

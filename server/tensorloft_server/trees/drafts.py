@@ -17,7 +17,7 @@ class Draft(ExitStack):
         self,
         packs: Packs,
         lease: Lease,
-        publish: Callable[[Manifest, int | None, str], StoredVersion],
+        publish: Callable[[Manifest], StoredVersion],
     ) -> None:
         super().__init__()
         self._packs = packs
@@ -34,11 +34,9 @@ class Draft(ExitStack):
             self._finish_pack()
         return digest
 
-    def commit(
-        self, manifest: Manifest, step: int | None = None, metadata_json: str = ""
-    ) -> StoredVersion:
+    def commit(self, manifest: Manifest) -> StoredVersion:
         self._finish_pack()
-        return self._publish(manifest, step, metadata_json)
+        return self._publish(manifest)
 
     def _finish_pack(self) -> None:
         self._pack = None

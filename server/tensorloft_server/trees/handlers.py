@@ -15,18 +15,20 @@ from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.jax import pytree_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
+from tensorloft_server.access.caller import Role
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.trees import wire
 from tensorloft_server.trees.outlines import parse_manifest
 from tensorloft_server.trees.ranks import Rank
-from tensorloft_server.trees.retention import Metric
 from tensorloft_server.trees.service import Trees
-from tensorloft_server.trees.versions import NewVersion
+from tensorloft_server.trees.versions import Metric, NewVersion, Retention
 from tensorloft_server.trees.wire import encode_version
 
 
 class TreeHandlers:
+    """Messages in, messages out. The rules are in `Trees`."""
+
     def __init__(self, trees: Trees) -> None:
         self._trees = trees
 
@@ -40,11 +42,11 @@ class TreeHandlers:
         self, request: pb.ListVersionsRequest, context: Context
     ) -> pb.ListVersionsResponse:
         page = request.page_size, request.page_token
-        found, token = (
-            self._trees.list_of_trial(current_caller(), request.trial_id, *page)
-            if request.HasField("trial_id")
-            else self._trees.list_versions(current_caller(), request.name, *page)
-        )
+        if request.HasField("trial_id"):
+            rows, token = self._trees.list_of_trial(current_caller(), request.trial_id, *page)
+            listed = [encode_version(*row) for row in rows]
+            return pb.ListVersionsResponse(versions=listed, next_page_token=token)
+        found, token = self._trees.list_versions(current_caller(), request.name, *page)
         return pb.ListVersionsResponse(versions=map(encode_version, found), next_page_token=token)
 
     def GetVersion(self, request: pb.GetVersionRequest, context: Context) -> pb.GetVersionResponse:
@@ -58,6 +60,35 @@ class TreeHandlers:
             current_caller(), request.trial_id, _metric(request.metric)
         )
         return pb.GetBestVersionResponse(version=encode_version(version), value=value)
+
+    def GetLatestVersion(
+        self, request: pb.GetLatestVersionRequest, context: Context
+    ) -> pb.GetLatestVersionResponse:
+        line = self._trees.line_of(current_caller(), request.trial_id, request.attempt_key)
+        return pb.GetLatestVersionResponse(version=encode_version(line[-1]) if line else None)
+
+    def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.SetAliasResponse:
+        version = self._trees.aliases.set(
+            current_caller(), request.ref, request.alias, _expected(request), request.request_id
+        )
+        return pb.SetAliasResponse(version=encode_version(version))
+
+    def DeleteAlias(
+        self, request: pb.DeleteAliasRequest, context: Context
+    ) -> pb.DeleteAliasResponse:
+        caller = current_caller()
+        self._trees.aliases.remove(caller, request.ref, _expected(request), request.request_id)
+        return pb.DeleteAliasResponse()
+
+    def ListAliasChanges(
+        self, request: pb.ListAliasChangesRequest, context: Context
+    ) -> pb.ListAliasChangesResponse:
+        page, token = self._trees.aliases.changes(
+            current_caller(), request.ref, request.page_size, request.page_token
+        )
+        return pb.ListAliasChangesResponse(
+            changes=map(wire.encode_alias_change, page), next_page_token=token
+        )
 
     def GetTreeDef(self, request: pb.GetTreeDefRequest, context: Context) -> pb.GetTreeDefResponse:
         version = self._trees.resolve(current_caller(), request.ref)
@@ -107,11 +138,10 @@ class TreeHandlers:
         manifest = Manifest()
         manifest.treedef.nodes.add(type=pytree_pb2.PY_TREE_KIND_LEAF)
         tensor = manifest.leaves.add(tensor={"dtype": request.dtype, "shape": request.shape}).tensor
-        caller = current_caller()
-        with self._trees.writing(caller, new.name, request.request_id, new.trial_id) as draft:
+        with self._trees.writing(new, request.request_id) as draft:
             if size_bytes:
                 tensor.pieces.add(digest=draft.add([request.data]))
-            version = draft.commit(manifest, new.step, new.metadata_json)
+            version = draft.commit(manifest)
         return pb.SaveTensorResponse(version=encode_version(version))
 
     def PlanSave(self, request: pb.PlanSaveRequest, context: Context) -> pb.PlanSaveResponse:
@@ -142,14 +172,14 @@ class TreeHandlers:
             )
         manifest, receipt = parse_manifest(data), b""
         if header.HasField("rank"):
-            version, receipt = saves.commit_rank(
-                header.upload_id, new, _rank(header.rank), manifest
-            )
+            made, receipt = saves.commit_rank(header.upload_id, new, _rank(header.rank), manifest)
         else:
             ids = header.upload_id, header.request_id
-            version = saves.commit(*ids, new, manifest, unless_stored=header.unless_stored)
+            made = saves.commit(*ids, new, manifest, unless_stored=header.unless_stored)
+        if made is None:
+            return pb.CommitSaveResponse(receipt=receipt)
         return pb.CommitSaveResponse(
-            version=encode_version(version) if version else None, receipt=receipt
+            version=encode_version(made.version), receipt=receipt, warnings=made.warnings
         )
 
     def AwaitRanks(self, request: pb.AwaitRanksRequest, context: Context) -> pb.AwaitRanksResponse:
@@ -207,20 +237,31 @@ class TreeHandlers:
             current_caller(),
             request.name,
             request.trial_id if request.HasField("trial_id") else None,
-            request.keep_last,
-            request.keep_best,
-            _metric(request.metric),
+            _retention(request),
         )
         return pb.PruneVersionsResponse(deleted_count=count)
 
     def _describe(self, message: pb.NewVersion) -> NewVersion:
-        return self._trees.saves.describe(
-            current_caller(),
+        caller = current_caller()
+        new = NewVersion(
+            caller.require(Role.EDITOR),
             message.name,
             message.step if message.HasField("step") else None,
             message.metadata_json,
             message.trial_id if message.HasField("trial_id") else None,
+            metrics=dict(sorted(message.metrics.items())),
+            retention=_retention(message.retention) if message.HasField("retention") else None,
+            save_time=message.save_time,
         )
+        return self._trees.saves.describe(caller, new, message.attempt_key)
+
+
+def _expected(request: pb.SetAliasRequest | pb.DeleteAliasRequest) -> int | None:
+    return request.expected_number if request.HasField("expected_number") else None
+
+
+def _retention(message: pb.Retention | pb.PruneVersionsRequest) -> Retention:
+    return Retention(message.keep_last, message.keep_best, _metric(message.metric))
 
 
 def _metric(message: pb.Metric) -> Metric:
@@ -228,7 +269,7 @@ def _metric(message: pb.Metric) -> Metric:
 
 
 def _rank(message: pb.Rank) -> Rank:
-    return Rank(message.save_id, message.index, message.count)
+    return Rank(message.save_id, message.index, message.count, message.first_rank_wins)
 
 
 def services(trees: Trees) -> list[RpcService]:

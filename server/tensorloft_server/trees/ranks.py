@@ -1,5 +1,8 @@
 """One version from several processes: each commits a part, and the last of them joins the parts."""
 
+import json
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -10,20 +13,24 @@ from tensorloft._core.limits import RANKS
 from tensorloft._values.manifests.joining import join
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.contents.leases import Lease, Leases
-from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.catalog import AnyRow, Catalog
 from tensorloft_server.trees import versions
+from tensorloft_server.trees.checkpoints import Checkpoints, Committed, record_saver
 from tensorloft_server.trees.outlines import check_manifest
 from tensorloft_server.trees.tables import rank_parts
-from tensorloft_server.trees.versions import NewVersion, StoredVersion
+from tensorloft_server.trees.versions import Metric, NewVersion, Retention, StoredVersion
 
 _FAILURE_CHARACTERS: Final = 2000
 
 
 @dataclass(frozen=True)
 class Rank:
+    """One of the processes that save a version together."""
+
     save_id: str
     index: int
     count: int
+    first_rank_wins: bool = False
 
     def __post_init__(self) -> None:
         RANKS.check(self.count, "the save")
@@ -34,17 +41,21 @@ class Rank:
             )
 
     def request_key(self, new: NewVersion) -> bytes:
-        return versions.key_of("ranks", new.workspace_id, new.name, new.step, self.save_id)
+        tree = new.name or new.trial_id
+        return versions.key_of("ranks", new.workspace_id, tree, new.step, self.save_id)
 
 
 class RankedSaves:
-    def __init__(self, catalog: Catalog, leases: Leases) -> None:
+    """Keeps each rank's part, and publishes the version when the last has come."""
+
+    def __init__(self, catalog: Catalog, checkpoints: Checkpoints, leases: Leases) -> None:
+        self._checkpoints = checkpoints
         self._catalog = catalog
         self._leases = leases
 
     def commit(
         self, lease: Lease, new: NewVersion, rank: Rank, manifest: Manifest
-    ) -> tuple[StoredVersion | None, bytes]:
+    ) -> tuple[Committed | None, bytes]:
         """Keep this rank's part. Return the version if it was the last, and its fingerprint."""
         key = rank.request_key(new)
         data = check_manifest(manifest, complete=False).data
@@ -53,7 +64,7 @@ class RankedSaves:
             self._catalog.lock(connection, key.hex())
             if made := versions.made_by(connection, key, fingerprint, rank.index):
                 self._leases.end(connection, lease)
-                return made, fingerprint
+                return Committed(made), fingerprint
             self._leases.renew(connection, lease)
             connection.execute(rank_parts.delete().where(_of(key), rank_parts.c.rank == rank.index))
             connection.execute(
@@ -65,6 +76,7 @@ class RankedSaves:
                     fingerprint=fingerprint,
                     metadata_json=new.metadata_json,
                     manifest=data,
+                    details_json=_details(new),
                 )
             )
             if self._missing(connection, key, rank):
@@ -117,34 +129,62 @@ class RankedSaves:
                 )
         return sorted(set(range(rank.count)) - {other for other, _ in parts})
 
-    def _publish(
-        self, key: bytes, new: NewVersion, rank: Rank, lease: Lease
-    ) -> StoredVersion | None:
+    def _publish(self, key: bytes, new: NewVersion, rank: Rank, lease: Lease) -> Committed | None:
         in_order = sa.select().where(_usable(key)).order_by(rank_parts.c.rank)
         listing = in_order.add_columns(
-            rank_parts.c.lease_id, rank_parts.c.fingerprint, rank_parts.c.metadata_json
+            *rank_parts.c["lease_id", "fingerprint", "metadata_json", "details_json"]
         )
         with self._catalog.read() as connection:
             parts = connection.execute(listing).all()
             if len(parts) < rank.count:
                 return None
             one_by_one = in_order.add_columns(rank_parts.c.manifest).execution_options(yield_per=1)
-            joined = join(map(Manifest.FromString, connection.scalars(one_by_one)))
+            manifests = map(Manifest.FromString, connection.scalars(one_by_one))
+            joined = join(manifests, first_rank_wins=rank.first_rank_wins)
         manifest = check_manifest(joined)
         with self._leases.transaction() as connection:
             self._catalog.lock(connection, key.hex())
             if connection.execute(listing).all() != parts:
                 return None  # A rank has given up, or the one that changed them is publishing.
             ended = (Lease(part.lease_id, lease.workspace_id) for part in parts)
-            return versions.insert(
-                self._catalog,
+            new, attempt_ids = _merged(self._checkpoints.place(connection, new), parts)
+            if new.trial_id is not None and attempt_ids:
+                record_saver(connection, new.trial_id, attempt_ids, new.save_time or time.time())
+            return self._checkpoints.add(
                 connection,
-                replace(new, metadata_json=parts[0].metadata_json),
+                new,
                 manifest,
                 request_key=key,
                 fingerprints=b"".join(part.fingerprint for part in parts),
                 sent_bytes=sum(self._leases.end(connection, each) for each in ended),
             )
+
+
+def _details(new: NewVersion) -> str:
+    rule = new.retention and {**vars(new.retention), "metric": vars(new.retention.metric)}
+    details = {"trial_id": new.trial_id, "attempt_id": new.attempt_id, "metrics": new.metrics}
+    return json.dumps({**details, "retention": rule, "created_by": new.created_by})
+
+
+def _merged(new: NewVersion, parts: Sequence[AnyRow]) -> tuple[NewVersion, list[int]]:
+    """Return what the ranks say of the version, the lowest's word first, and their attempts."""
+    attempt_ids: list[int] = []
+    for part in reversed(parts):
+        said = json.loads(part.details_json)
+        new = replace(
+            new,
+            metadata_json=part.metadata_json,
+            metrics={**new.metrics, **said.get("metrics", {})},
+            created_by=said.get("created_by", new.created_by),
+        )
+        if new.trial_id is None or said.get("trial_id") != new.trial_id:
+            continue
+        if rule := said["retention"]:
+            new = replace(new, retention=Retention(**{**rule, "metric": Metric(**rule["metric"])}))
+        if said["attempt_id"]:
+            attempt_ids.append(said["attempt_id"])
+            new = replace(new, attempt_id=said["attempt_id"])
+    return new, attempt_ids
 
 
 def _of(key: bytes) -> sa.ColumnElement[bool]:

@@ -1,7 +1,8 @@
-"""Saving: say what is lacking, take those pieces, and publish the version in one transaction."""
+"""Saving: name the missing pieces, take those, and publish the version in one transaction."""
 
 import secrets
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
@@ -16,34 +17,45 @@ from tensorloft_server.contents.leases import Lease, Leases
 from tensorloft_server.contents.packs import Packs
 from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import blobs, contents
-from tensorloft_server.runs.service import Runs
+from tensorloft_server.runs import attempts, registry
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import batches
-from tensorloft_server.trees import versions
+from tensorloft_server.trees import retention, versions
+from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.outlines import check_manifest
 from tensorloft_server.trees.ranks import Rank, RankedSaves
 from tensorloft_server.trees.versions import NewVersion, StoredVersion
 
 
 class Saves:
-    def __init__(self, runtime: Runtime, runs: Runs, leases: Leases, packs: Packs) -> None:
+    """The steps of a save, for one process or for several ranks."""
+
+    def __init__(
+        self, runtime: Runtime, checkpoints: Checkpoints, leases: Leases, packs: Packs
+    ) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
-        self._runs = runs
+        self._checkpoints = checkpoints
         self._leases = leases
         self._packs = packs
-        self._ranked = RankedSaves(runtime.catalog, leases)
+        self._ranked = RankedSaves(runtime.catalog, checkpoints, leases)
 
-    def describe(
-        self, caller: Caller, name: str, step: int | None, metadata_json: str, trial_id: int | None
-    ) -> NewVersion:
-        """Check what the caller says of a version, and that they may save it."""
-        new = NewVersion(caller.require(Role.EDITOR), name, step, metadata_json, trial_id)
-        if trial_id is not None and self._runs.trial(caller, trial_id).workspace_id != (
-            new.workspace_id
-        ):
-            raise NotFound(f"trial {trial_id} is not in this workspace")
-        return new
+    def describe(self, caller: Caller, new: NewVersion, attempt_key: str = "") -> NewVersion:
+        """Check that the caller may save `new`, and return it with its user and attempt."""
+        caller.require(Role.EDITOR, new.workspace_id)
+        if new.retention:
+            retention.check(new.retention)
+        attempt_id = None
+        if new.trial_id is not None:
+            with self._catalog.read() as connection:
+                trial = registry.trial_by_id(connection, caller, new.trial_id)
+                if trial.workspace_id != new.workspace_id:
+                    raise NotFound(f"trial {trial.id} is not in this workspace")
+                if attempt_key:
+                    attempt_id = attempts.require(connection, caller, trial.id, attempt_key).id
+        elif attempt_key or new.retention:
+            raise InvalidInput("an attempt or a retention rule needs a trial; give `trial_id`")
+        return replace(new, created_by=caller.username, attempt_id=attempt_id)
 
     def plan(
         self, caller: Caller, upload_id: str, digests: Sequence[bytes]
@@ -104,18 +116,19 @@ class Saves:
         manifest: Manifest,
         *,
         unless_stored: bool = False,
-    ) -> StoredVersion:
+    ) -> Committed:
         checked = check_manifest(manifest)
         key = _request_key(new.workspace_id, request_id or secrets.token_hex())
         fingerprint = new.fingerprint(checked.data)
         with self._leases.transaction() as connection:
-            self._catalog.lock(connection, f"tree {new.workspace_id} {new.name}")
+            new = self._checkpoints.place(connection, new)
             sent_bytes = self._leases.end(connection, Lease(upload_id, new.workspace_id))
             made = versions.made_by(connection, key, fingerprint)
             if unless_stored:
                 made = made or versions.with_manifest(connection, new, checked)
-            return made or versions.insert(
-                self._catalog,
+            if made:
+                return Committed(made)
+            return self._checkpoints.add(
                 connection,
                 new,
                 checked,
@@ -130,7 +143,7 @@ class Saves:
 
     def commit_rank(
         self, upload_id: str, new: NewVersion, rank: Rank, manifest: Manifest
-    ) -> tuple[StoredVersion | None, bytes]:
+    ) -> tuple[Committed | None, bytes]:
         return self._ranked.commit(Lease(upload_id, new.workspace_id), new, rank, manifest)
 
     def poll_ranks(

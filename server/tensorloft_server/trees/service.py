@@ -1,14 +1,14 @@
 """The rules of trees: who may find, read and delete which versions."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.blocks import View
 from tensorloft._values.manifests.sources import Box
@@ -16,19 +16,22 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.service import Contents
+from tensorloft_server.runs import registry
+from tensorloft_server.runs.lineage import Line
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import now_us
-from tensorloft_server.trees import retention, tables, versions
+from tensorloft_server.trees import aliases, retention, tables, versions
+from tensorloft_server.trees.checkpoints import Checkpoints
 from tensorloft_server.trees.drafts import Draft
 from tensorloft_server.trees.loads import Loads
 from tensorloft_server.trees.outlines import Outlines
-from tensorloft_server.trees.retention import Metric
+from tensorloft_server.trees.retention import Ranking
 from tensorloft_server.trees.saves import Saves
 from tensorloft_server.trees.slicing import selection_of
-from tensorloft_server.trees.versions import ALL_VERSIONS
+from tensorloft_server.trees.versions import ALL_VERSIONS, Metric, NewVersion, Retention
 from tensorloft_server.trees.versions import StoredVersion as StoredVersion
 
 _DAY_US: Final = 86_400_000_000
@@ -38,13 +41,16 @@ Page = tuple[list[StoredVersion], str]
 
 
 class Trees:
+    """Finds, lists, ranks and deletes versions. `saves`, `loads` and `aliases` do the rest."""
+
     def __init__(self, runtime: Runtime, contents: Contents, runs: Runs) -> None:
         self._catalog = runtime.catalog
-        self._runs = runs
         self.outlines = Outlines(runtime.catalog)
         self._leases = contents.leases
         self._packs = contents.packs
-        self.saves = Saves(runtime, runs, self._leases, self._packs)
+        self.aliases = aliases.Aliases(runtime.catalog)
+        runs.trees = checkpoints = Checkpoints(runtime.catalog)
+        self.saves = Saves(runtime, checkpoints, self._leases, self._packs)
         self.loads = Loads(runtime, self.outlines)
 
     def resolve(self, caller: Caller, ref: str) -> StoredVersion:
@@ -68,15 +74,11 @@ class Trees:
         return self.loads.read_each(version, leaf_numbers)
 
     @contextmanager
-    def writing(
-        self, caller: Caller, name: str, request_id: str, trial_id: int | None = None
-    ) -> Iterator[Draft]:
-        """Yield the draft of a version that the server makes for the caller."""
-        new = self.saves.describe(caller, name, None, "", trial_id)
+    def writing(self, new: NewVersion, request_id: str) -> Iterator[Draft]:
+        """Yield the draft of a version from `saves.describe`, which the server makes itself."""
 
-        def publish(manifest: Manifest, step: int | None, metadata_json: str) -> StoredVersion:
-            described = replace(new, step=step, metadata_json=metadata_json)
-            return self.saves.commit(lease.id, request_id, described, manifest)
+        def publish(manifest: Manifest) -> StoredVersion:
+            return self.saves.commit(lease.id, request_id, new, manifest).version
 
         with (
             self._leases.held(new.workspace_id) as lease,
@@ -102,15 +104,59 @@ class Trees:
         """Return a tree's versions, oldest first, or raise `NotFound` if it has none."""
         query = versions.named(caller.require(Role.VIEWER), tree_name(name))
         page = self._page(query, tables.versions.c.number, page_size, page_token)
-        if not page[0] and not page_token:
-            self.resolve(caller, name)
+        if not page[0] and (present := self._present_name(caller, name, page_token)) != name:
+            return self.list_versions(caller, present, page_size, page_token)
         return page
 
-    def list_of_trial(self, caller: Caller, trial_id: int, page_size: int, page_token: str) -> Page:
-        query = ALL_VERSIONS.where(
-            tables.versions.c.trial_id == self._runs.trial(caller, trial_id).id
-        )
-        return self._page(query, tables.versions.c.id, page_size, page_token)
+    def list_of_trial(
+        self, caller: Caller, trial_id: int, page_size: int, page_token: str
+    ) -> tuple[list[tuple[StoredVersion, bool]], str]:
+        """List a trial's versions in the order made, each with whether it was abandoned."""
+        size = min(paging.page_size(page_size), 500)
+        with self._catalog.read() as connection:
+            line = Line(connection, registry.trial_by_id(connection, caller, trial_id).id)
+            found = line.in_order(versions.of_trial(connection, trial_id))
+        on_line = {each.id for each in line.on_line(found)}
+
+        def key(version: StoredVersion) -> tuple[int, int]:
+            return int(line.made_at(version) * 1e6), version.id
+
+        after = paging.after_key(page_token, int, int)
+        found = sorted((each for each in found if not after or key(each) > after), key=key)
+        token = paging.page_token(*key(found[size - 1])) if len(found) > size else ""
+        return [(each, each.id not in on_line) for each in found[:size]], token
+
+    def line_of(self, caller: Caller, trial_id: int, attempt_key: str = "") -> list[StoredVersion]:
+        """Return the checkpoints that a trial has not abandoned, oldest first.
+
+        A trial that has none yet has the version that it began from, if any. The resume of the
+        attempt with `attempt_key` counts even before that has trained.
+        """
+        with self._catalog.read() as connection:
+            trial = registry.trial_by_id(connection, caller, trial_id)
+            line = Line(connection, trial.id, attempt_key)
+            every = versions.of_trial(connection, trial.id)
+            if found := line.on_line(every):
+                return found
+            for attempt in *line.resumes, *reversed(line.attempts.values()):
+                began_from = ALL_VERSIONS.where(tables.versions.c.id == attempt.resumed_version_id)
+                if attempt.resumed_version_id and (
+                    found := versions.select(connection, began_from)
+                ):
+                    return found
+        return line.in_order(every)[-1:]
+
+    def on_lines(self, trial_ids: Sequence[int]) -> list[StoredVersion]:
+        """Return the checkpoints that these trials have not abandoned, oldest first, to anyone."""
+        by_trial = defaultdict(list)
+        for version in self.of_trials(trial_ids):
+            by_trial[version.trial_id or 0].append(version)
+        with self._catalog.read() as connection:
+            return [
+                version
+                for trial_id, own in by_trial.items()
+                for version in Line(connection, trial_id).on_line(own)
+            ]
 
     def of_trials(self, trial_ids: Sequence[int]) -> list[StoredVersion]:
         """Return the trials' versions, oldest first, to anyone."""
@@ -125,13 +171,18 @@ class Trees:
         return sorted(found, key=lambda version: version.id)
 
     def best(self, caller: Caller, trial_id: int, metric: Metric) -> tuple[StoredVersion, float]:
-        candidates = self.of_trials([self._runs.trial(caller, trial_id).id])
-        return retention.ranked(self._runs, candidates, metric)[0]
+        """Return the trial's best checkpoint, abandoned or not, and its score."""
+        with self._catalog.read() as connection:
+            trial = registry.trial_by_id(connection, caller, trial_id)
+            ranking = Ranking(connection, versions.of_trial(connection, trial.id))
+            scores = ranking.scores(metric.tag)
+        best = ranking.best_first(scores, metric)[0]
+        return best, scores[best.id]
 
     def delete(self, caller: Caller, text: str, all_versions: bool, request_id: str = "") -> int:
         """Delete one version or all of a tree's, and return how many that was."""
         workspace_id, ref = caller.require(Role.EDITOR), Ref.parse(text)
-        if all_versions == (ref.number is not None):
+        if ref.alias or all_versions == (ref.number is not None):
             raise InvalidInput(
                 f"say what to delete: one version, as in {ref.name}@1, or all of them, with the "
                 "bare name and all_versions=True (--all)"
@@ -144,10 +195,20 @@ class Trees:
             count = connection.scalar(sa.select(done.deleted_count).where(done.request_key == key))
             if count is not None:
                 return int(count)
-            doomed = [versions.resolve(connection, workspace_id, ref)]
+            aliases.hold_still(self._catalog, connection, workspace_id)
+            found = [versions.resolve(connection, workspace_id, ref)]
+            if all_versions and found[0].name != ref.name:
+                raise NotFound(f"the tree {ref.name!r} is now {found[0].name!r}; use that name")
             if all_versions:
-                doomed = versions.select(connection, versions.named(workspace_id, ref.name))
-            count = versions.remove(connection, [version.id for version in doomed])
+                found = versions.select(connection, versions.named(workspace_id, ref.name))
+            for version in found:
+                if version.aliases:
+                    raise Conflict(
+                        f"{version.ref} has the alias {version.aliases[0]!r}, so nothing was "
+                        f"deleted; move that, or remove {version.name}@{version.aliases[0]} with "
+                        "`unalias`"
+                    )
+            count = versions.remove(connection, [version.id for version in found])
             connection.execute(
                 tables.deletions.insert().values(
                     request_key=key, deleted_count=count, created_us=now_us()
@@ -155,29 +216,32 @@ class Trees:
             )
             return count
 
-    def prune(
-        self,
-        caller: Caller,
-        name: str,
-        trial_id: int | None,
-        keep_last: int,
-        keep_best: int,
-        metric: Metric,
-    ) -> int:
-        """Delete all but the newest and the best versions, and return how many went."""
-        query = versions.named(caller.require(Role.EDITOR), tree_name(name))
-        if trial_id is not None:
-            query = query.where(tables.versions.c.trial_id == trial_id)
-        with self._catalog.read() as connection:
-            present = versions.select(connection, query.order_by(tables.versions.c.number))
-        if not present:
-            raise NotFound(f"there are no versions of {name!r} to prune")
-        doomed = retention.surplus(self._runs, present, keep_last, keep_best, metric)
-        if not doomed:
-            return 0
+    def prune(self, caller: Caller, name: str, trial_id: int | None, rule: Retention) -> int:
+        """Delete the versions of a tree, or of a trial in it, that `rule` does not keep.
+
+        Returns how many went. Aliased versions, and those that an attempt needs, are kept.
+        """
+        workspace_id = caller.require(Role.EDITOR)
+        retention.check(rule)
         self._catalog.make_room()
         with self._leases.transaction() as connection:
-            return versions.remove(connection, [version.id for version in doomed])
+            aliases.hold_still(self._catalog, connection, workspace_id)
+            if trial_id is None:
+                query = versions.named(workspace_id, tree_name(name))
+                present, exempt = versions.select(connection, query), set()
+            else:
+                trial = registry.trial_by_id(connection, caller, trial_id)
+                name, exempt = name and tree_name(name), retention.exempt_ids(connection, trial.id)
+                present = [
+                    each
+                    for each in versions.of_trial(connection, trial.id)
+                    if each.workspace_id == workspace_id
+                    and (each.name == name or trial.saves_to(name))
+                ]
+            if not present:
+                raise NotFound(f"there are no versions of {name!r} to prune")
+            expired = Ranking(connection, present).expired(rule, exempt)
+            return versions.remove(connection, [e.id for e in expired.scored + expired.unscored])
 
     def expire_deletion_records(self) -> None:
         """Forget the request ids of deletions that are too old to be retried."""
@@ -186,6 +250,15 @@ class Trees:
             connection.execute(
                 deletions.delete().where(deletions.c.created_us < now_us() - _DAY_US)
             )
+
+    def _present_name(self, caller: Caller, name: str, page_token: str) -> str:
+        """Return the name that a tree has since its trial was renamed, or raise `NotFound`."""
+        try:
+            return self.resolve(caller, name).name
+        except NotFound:
+            if page_token:  # It was deleted between two pages.
+                return name
+            raise
 
     def _page(self, query: sa.Select[Any], key: sa.Column[Any], size: int, token: str) -> Page:
         size = paging.page_size(size)

@@ -39,8 +39,53 @@ versions: Final = sa.Table(
     # A retry has the same key, and each of its ranks the same fingerprint.
     sa.Column("request_key", sa.LargeBinary, nullable=False, unique=True),
     sa.Column("fingerprints", sa.LargeBinary, nullable=False),
+    sa.Column("attempt_id", sa.BigInteger),
+    # When its values were taken, by the saver's clock, if the saver has said.
+    sa.Column("save_time", sa.Double),
+    sa.Column("created_by", Text, nullable=False, server_default=""),
+    sa.Column("metrics_json", Text, nullable=False, server_default="{}"),
+    sa.Column("inputs_json", Text, nullable=False, server_default="[]"),
+    # It stays true when the trial is deleted, so that a new one of that name does not adopt it.
+    sa.Column("had_trial", sa.Boolean, nullable=False, server_default=sa.false()),
+    # It was stored in no trial by a release in which a trial's retention could not reach it.
+    sa.Column("retention_exempt", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("warned_unscored", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.UniqueConstraint("tree_id", "number"),
     sqlite_autoincrement=True,
+)
+
+# The link to the version restricts deletion, so the database itself keeps what has an alias.
+aliases: Final = sa.Table(
+    "aliases",
+    metadata,
+    sa.Column("tree_id", sa.ForeignKey("trees.id"), primary_key=True),
+    sa.Column("name", Text, primary_key=True),
+    sa.Column("version_id", sa.ForeignKey("versions.id"), nullable=False, index=True),
+)
+
+alias_changes: Final = sa.Table(
+    "alias_changes",
+    metadata,
+    sa.Column("id", BigId, primary_key=True),
+    sa.Column("tree_id", sa.ForeignKey("trees.id"), nullable=False, index=True),
+    sa.Column("alias", Text, nullable=False),
+    # Empty if the alias was removed.
+    sa.Column("ref", Text, nullable=False),
+    sa.Column("username", Text, nullable=False),
+    sa.Column("changed_us", sa.BigInteger, nullable=False),
+    sa.Column("request_key", sa.LargeBinary, nullable=False, unique=True),
+    sqlite_autoincrement=True,
+)
+
+# The refs that a version had before it moved to another tree with its trial.
+former_refs: Final = sa.Table(
+    "former_refs",
+    metadata,
+    sa.Column("tree_id", sa.ForeignKey("trees.id"), primary_key=True),
+    sa.Column("number", sa.BigInteger, primary_key=True),
+    sa.Column(
+        "version_id", sa.ForeignKey("versions.id", ondelete="CASCADE"), nullable=False, index=True
+    ),
 )
 
 manifests: Final = sa.Table(
@@ -75,6 +120,8 @@ rank_parts: Final = sa.Table(
     sa.Column("failure", Text),
     sa.Column("metadata_json", Text, nullable=False),
     sa.Column("manifest", sa.LargeBinary, nullable=False),
+    # The rank's attempt, metrics and retention.
+    sa.Column("details_json", Text, nullable=False, server_default="{}"),
 )
 
 # Kept for a day, to recognise retries.

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -13,16 +14,27 @@ from tensorloft._core.limits import METADATA_BYTES
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import contents
-from tensorloft_server.runs.tables import trials
+from tensorloft_server.runs.attempts import check_time
+from tensorloft_server.runs.registry import trial_of_tree
+from tensorloft_server.runs.tables import attempts
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
-from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
+from tensorloft_server.trees.tables import (
+    aliases,
+    former_refs,
+    manifests,
+    trees,
+    version_contents,
+    versions,
+)
 
 FINGERPRINT_BYTES: Final = 16
 
 
 @dataclass(frozen=True)
 class StoredVersion:
+    """A row of `versions`, with its tree, its aliases and its attempt's key."""
+
     id: int
     workspace_id: int
     name: str
@@ -35,6 +47,29 @@ class StoredVersion:
     created_us: int
     metadata_json: str
     manifest_digest: bytes
+    attempt_id: int | None
+    attempt_key: str | None
+    save_time: float | None
+    created_by: str
+    metrics_json: str
+    inputs_json: str
+    alias_names: str | None
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        return dict(json.loads(self.metrics_json))
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(json.loads(self.inputs_json))
+
+    @property
+    def aliases(self) -> list[str]:
+        return sorted((self.alias_names or "").split())
+
+    @property
+    def saved_at(self) -> float:
+        return self.save_time or self.created_us / 1e6
 
     @property
     def ref(self) -> str:
@@ -42,17 +77,43 @@ class StoredVersion:
 
 
 @dataclass(frozen=True)
+class Metric:
+    """What versions are ranked by."""
+
+    tag: str
+    maximize: bool
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which versions to keep, beside those that are always kept."""
+
+    keep_last: int
+    keep_best: int
+    metric: Metric
+
+
+@dataclass(frozen=True)
 class NewVersion:
-    """What a saver says of a version."""
+    """What a saver says of a version. An empty name, with a trial, means that trial's tree."""
 
     workspace_id: int
     name: str
-    step: int | None
-    metadata_json: str
-    trial_id: int | None
+    step: int | None = None
+    metadata_json: str = ""
+    trial_id: int | None = None
+    attempt_id: int | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    retention: Retention | None = None
+    save_time: float = 0
+    created_by: str = ""
+    inputs: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", tree_name(self.name))
+        if self.name or self.trial_id is None:
+            object.__setattr__(self, "name", tree_name(self.name))
+        check_time(self.save_time, "save_time")
+        METADATA_BYTES.check(len(json.dumps(self.metrics)), "the dict of metrics")
         METADATA_BYTES.check(len(self.metadata_json.encode()), "the metadata")
         try:
             is_object = isinstance(json.loads(self.metadata_json or "{}"), dict)
@@ -68,6 +129,8 @@ class NewVersion:
 
 @dataclass(frozen=True)
 class CheckedManifest:
+    """A serialised manifest that is known to be valid, and what it adds up to."""
+
     data: bytes
     piece_sizes: Mapping[bytes, int]
     size_bytes: int
@@ -79,9 +142,20 @@ def key_of(*parts: str | int | None) -> bytes:
     return blake3(json.dumps(parts).encode()).digest(16)
 
 
+_HELD: Final = aliases.alias("held")
+_OTHER_COLUMNS: Final[Mapping[str, Any]] = {
+    "workspace_id": trees.c.workspace_id,
+    "name": trees.c.name,
+    "attempt_key": sa.select(attempts.c.key)
+    .where(attempts.c.id == versions.c.attempt_id)
+    .scalar_subquery(),
+    "alias_names": sa.select(sa.func.aggregate_strings(_HELD.c.name, " "))
+    .where(_HELD.c.version_id == versions.c.id)
+    .scalar_subquery(),
+}
 ALL_VERSIONS: Final = sa.select(
     *(
-        trees.c[name] if name in ("workspace_id", "name") else versions.c[name]
+        _OTHER_COLUMNS[name] if name in _OTHER_COLUMNS else versions.c[name]
         for name in StoredVersion.__dataclass_fields__
     )
 ).join_from(versions, trees)
@@ -96,16 +170,51 @@ def named(workspace_id: int, name: str) -> AnySelect:
     return ALL_VERSIONS.where(trees.c.workspace_id == workspace_id, trees.c.name == name)
 
 
+def with_alias(workspace_id: int, name: str, alias: str) -> AnySelect:
+    held = named(workspace_id, name).join(aliases, aliases.c.version_id == versions.c.id)
+    return held.where(aliases.c.tree_id == trees.c.id, aliases.c.name == alias)
+
+
+def of_trial(connection: sa.Connection, trial_id: int) -> list[StoredVersion]:
+    query = ALL_VERSIONS.where(versions.c.trial_id == trial_id)
+    return select(connection, query.order_by(versions.c.id))
+
+
 def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion:
-    newest = named(workspace_id, ref.name).order_by(versions.c.number.desc()).limit(1)
-    wanted = newest if ref.number is None else newest.where(versions.c.number == ref.number)
-    if found := select(connection, wanted):
-        return found[0]
-    if found := select(connection, newest):
-        raise NotFound(
-            f"the tree {ref.name!r} has no version {ref.number}; its newest is {found[0].ref}"
-        )
-    raise NotFound(f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists them")
+    """Return the version that `ref` names, or named before it moved, or raise `NotFound`."""
+    if found := _in_tree(connection, workspace_id, ref) or _moved(connection, workspace_id, ref):
+        return found
+    if not (newest := _in_tree(connection, workspace_id, Ref(ref.name))):
+        raise NotFound(f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists them")
+    lacks = f"alias {ref.alias!r}" if ref.alias else f"version {ref.number}"
+    raise NotFound(f"the tree {ref.name!r} has no {lacks}; its newest is {newest.ref}")
+
+
+def _in_tree(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:
+    if ref.alias:
+        query = with_alias(workspace_id, ref.name, ref.alias)
+    elif ref.number:
+        query = named(workspace_id, ref.name).where(versions.c.number == ref.number)
+    else:
+        query = named(workspace_id, ref.name).order_by(versions.c.number.desc()).limit(1)
+    return next(iter(select(connection, query)), None)
+
+
+def _moved(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:
+    old = trees.alias("old_tree")
+    query = (
+        ALL_VERSIONS.join(former_refs, former_refs.c.version_id == versions.c.id)
+        .join(old, old.c.id == former_refs.c.tree_id)
+        .where(old.c.workspace_id == workspace_id, old.c.name == ref.name)
+    )
+    if ref.number:
+        query = query.where(former_refs.c.number == ref.number)
+    elif not ref.alias and trial_of_tree(connection, workspace_id, ref.name):
+        return None  # The name is a new trial's, which has saved nothing yet.
+    for found in select(connection, query.order_by(former_refs.c.number.desc()).limit(1)):
+        now = Ref(found.name, alias=ref.alias)
+        return found if ref.number else _in_tree(connection, workspace_id, now)
+    return None
 
 
 def check_exists(connection: sa.Connection, version: StoredVersion) -> None:
@@ -147,19 +256,8 @@ def insert(
     **row: Any,
 ) -> StoredVersion:
     """Add a version, with `request_key`, `fingerprints` and `sent_bytes` in `row`."""
-    if new.trial_id is not None:
-        trial = sa.select(trials.c.id).where(trials.c.id == new.trial_id)
-        if connection.scalar(trial.with_for_update(read=True, key_share=True)) is None:
-            raise NotFound(f"trial {new.trial_id} was deleted; open it again to start it afresh")
     content_ids = _content_ids(connection, new.workspace_id, manifest.piece_sizes)
-    tree_id, number = connection.execute(
-        catalog.insert(trees)
-        .values(workspace_id=new.workspace_id, name=new.name, last_number=1)
-        .on_conflict_do_update(
-            index_elements=["workspace_id", "name"], set_={"last_number": trees.c.last_number + 1}
-        )
-        .returning(trees.c.id, trees.c.last_number)
-    ).one()
+    tree_id, number = take_numbers(catalog, connection, new.workspace_id, new.name, 1)
     version_id = connection.execute(
         versions.insert().returning(versions.c.id),
         {
@@ -172,6 +270,12 @@ def insert(
             "metadata_json": new.metadata_json,
             "created_us": now_us(),
             "manifest_digest": blake3(manifest.data).digest(),
+            "attempt_id": new.attempt_id,
+            "save_time": new.save_time or None,
+            "created_by": new.created_by,
+            "metrics_json": json.dumps(new.metrics),
+            "inputs_json": json.dumps(new.inputs),
+            "had_trial": new.trial_id is not None,
             **row,
         },
     ).scalar_one()
@@ -183,6 +287,22 @@ def insert(
         link = version_contents.insert().from_select(["version_id", "content_id"], used)
         connection.execute(link, {"ids": batch})
     return select(connection, ALL_VERSIONS.where(versions.c.id == version_id))[0]
+
+
+def take_numbers(
+    catalog: Catalog, connection: sa.Connection, workspace_id: int, name: str, count: int
+) -> tuple[int, int]:
+    """Use up `count` numbers of a tree, made if it is new, and return its id and last number."""
+    tree_id, last_number = connection.execute(
+        catalog.insert(trees)
+        .values(workspace_id=workspace_id, name=name, last_number=count)
+        .on_conflict_do_update(
+            index_elements=["workspace_id", "name"],
+            set_={"last_number": trees.c.last_number + count},
+        )
+        .returning(trees.c.id, trees.c.last_number)
+    ).one()
+    return tree_id, last_number
 
 
 def remove(connection: sa.Connection, ids: Sequence[int]) -> int:

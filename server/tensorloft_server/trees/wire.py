@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final, TypeVar
 
 from google.protobuf.message import DecodeError, Message
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.blocks import DIGEST_BYTES, DIGESTS_PER_CALL, View
@@ -13,7 +12,9 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import encode_path
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft.proto.v1 import trees_pb2 as pb
+from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.contents.pieces import Content
+from tensorloft_server.trees.aliases import AliasChange
 from tensorloft_server.trees.loads import BlobAccess
 from tensorloft_server.trees.slicing import Selection
 from tensorloft_server.trees.versions import StoredVersion
@@ -24,8 +25,7 @@ _ROW_OVERHEAD_BYTES: Final = 32
 _BLOB_OVERHEAD_BYTES: Final = 1000
 
 
-def encode_version(version: StoredVersion) -> pb.Version:
-    seconds, micros = divmod(version.created_us, 1_000_000)
+def encode_version(version: StoredVersion, abandoned: bool = False) -> pb.Version:
     return pb.Version(
         name=version.name,
         number=version.number,
@@ -34,8 +34,24 @@ def encode_version(version: StoredVersion) -> pb.Version:
         sent_bytes=version.sent_bytes,
         leaf_count=version.leaf_count,
         metadata_json=version.metadata_json,
-        create_time=Timestamp(seconds=seconds, nanos=micros * 1000),
+        create_time=timestamp(version.created_us),
         trial_id=version.trial_id,
+        metrics=version.metrics,
+        aliases=version.aliases,
+        created_by=version.created_by,
+        attempt_id=version.attempt_id if version.attempt_key else None,
+        attempt_key=version.attempt_key,
+        inputs=version.inputs,
+        abandoned=abandoned,
+    )
+
+
+def encode_alias_change(change: AliasChange) -> pb.AliasChange:
+    return pb.AliasChange(
+        alias=change.alias,
+        ref=change.ref,
+        user=change.username,
+        change_time=timestamp(change.changed_us),
     )
 
 

@@ -39,14 +39,16 @@ class Team:
         with server.connect(token=self.tokens[Needs.EDITOR], workspace=name) as editor:
             with editor.trial(name, name) as trial:
                 trial.log({name: 1.0}, step=1)
+                trial.log_text(name, name, step=1)
                 trial.save({name: np.frombuffer(name.encode(), np.uint8)}, step=1)
                 trial.save({name: np.array(np.nan)}, step=2)
             self.trial_id, self.tree, self.ref = trial.id, f"{name}/{name}", f"{name}/{name}@1"
+            trees = editor._session.connection.stub(trees_pb2_grpc.TreeServiceStub)
+            trees.SetAlias(trees_pb2.SetAliasRequest(ref=self.tree, alias=name))
             self.experiment_id = editor.experiment(name).id
             self.board_id = editor.boards.launch([self.experiment_id], wait=False).id
             self.share = editor.boards.share(self.board_id)
             self.token_id = editor.access.create_token(name).token.id
-            trees = editor._session.connection.stub(trees_pb2_grpc.TreeServiceStub)
             self.upload_id = trees.PlanSave(trees_pb2.PlanSaveRequest()).upload_id
             plan = list(trees.PlanLoad(trees_pb2.PlanLoadRequest(ref=self.ref)))
         self.manifest = b"".join(part.manifest for part in plan)
@@ -61,6 +63,7 @@ class Team:
         return (
             admin.experiments(),
             admin.series(self.name),
+            admin.version(f"{self.tree}@{self.name}").ref,
             admin.scalars(self.name, self.name, self.name).steps.tolist(),
             [(each.ref, each.trial_id) for each in admin.trees() + admin.versions(self.tree)],
             [(each.id, each.exit_status) for each in admin.boards.list()],

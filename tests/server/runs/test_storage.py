@@ -9,7 +9,7 @@ import tensorloft
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.access.tables import workspaces
-from tensorloft_server.runs.queries import ScalarQuery
+from tensorloft_server.runs.queries import PointQuery
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runs.source import Selection
 from tensorloft_server.runs.tables import chunks, items, series, writers
@@ -25,7 +25,7 @@ class Store:
     def __init__(self, catalog):
         self.catalog = catalog
         self.runs = Runs(SimpleNamespace(catalog=catalog))
-        self.trial = self.runs.open_trial(ADMIN, "sweep", "a")
+        self.trial = self.runs.open_trial(ADMIN, "sweep", "a")[0]
         self.sequence = 0
 
     def log(self, steps=(), media=(), tag="loss"):
@@ -41,7 +41,7 @@ class Store:
         self.runs.log(ADMIN, decode_batch(request))
 
     def steps(self, tag="loss", **query):
-        return self.runs.read_scalars(ADMIN, "sweep", "a", tag, ScalarQuery(**query))[
+        return self.runs.read_scalars(ADMIN, "sweep", "a", tag, PointQuery(**query))[
             0
         ].steps.tolist()
 

@@ -1109,6 +1109,7 @@ class Series(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     PLUGIN_FIELD_NUMBER: builtins.int
     POINT_COUNT_FIELD_NUMBER: builtins.int
+    HIDDEN_COUNT_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     trial_name: builtins.str
     tag: builtins.str
@@ -1117,6 +1118,8 @@ class Series(google.protobuf.message.Message):
     """The TensorBoard plugin that draws it, such as "scalars" or "images"."""
     point_count: builtins.int
     """Every point written, hidden ones too."""
+    hidden_count: builtins.int
+    """With `count_hidden`, how many points of a scalar series a resume or a repeated step hides."""
     def __init__(
         self,
         *,
@@ -1126,8 +1129,9 @@ class Series(google.protobuf.message.Message):
         kind: global___SeriesKind.ValueType = ...,
         plugin: builtins.str = ...,
         point_count: builtins.int = ...,
+        hidden_count: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "plugin", b"plugin", "point_count", b"point_count", "tag", b"tag", "trial_id", b"trial_id", "trial_name", b"trial_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hidden_count", b"hidden_count", "kind", b"kind", "plugin", b"plugin", "point_count", b"point_count", "tag", b"tag", "trial_id", b"trial_id", "trial_name", b"trial_name"]) -> None: ...
 
 global___Series = Series
 
@@ -1139,11 +1143,13 @@ class ListSeriesRequest(google.protobuf.message.Message):
     TRIAL_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    COUNT_HIDDEN_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     trial: builtins.str
     """Empty for every trial."""
     page_size: builtins.int
     page_token: builtins.str
+    count_hidden: builtins.bool
     def __init__(
         self,
         *,
@@ -1151,8 +1157,9 @@ class ListSeriesRequest(google.protobuf.message.Message):
         trial: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        count_hidden: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "page_size", b"page_size", "page_token", b"page_token", "trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count_hidden", b"count_hidden", "experiment", b"experiment", "page_size", b"page_size", "page_token", b"page_token", "trial", b"trial"]) -> None: ...
 
 global___ListSeriesRequest = ListSeriesRequest
 

@@ -144,6 +144,7 @@ class NewVersion(google.protobuf.message.Message):
     ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     RETENTION_FIELD_NUMBER: builtins.int
+    SAVE_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     """May contain "/", never "@". Spaces around it are dropped. Empty, with `trial_id`, for that
     trial's tree.
@@ -156,6 +157,10 @@ class NewVersion(google.protobuf.message.Message):
     """A trial of the same workspace."""
     attempt_key: builtins.str
     """The attempt of that trial that saves it, which has been reported. May be empty."""
+    save_time: builtins.float
+    """When the values were taken, on the clock of the attempt's `begin_time`; 0 for now. It puts a
+    checkpoint that is sent late in its place.
+    """
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """Scores that were measured on these weights."""
@@ -174,9 +179,10 @@ class NewVersion(google.protobuf.message.Message):
         attempt_key: builtins.str = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         retention: global___Retention | None = ...,
+        save_time: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "retention", b"retention", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "attempt_key", b"attempt_key", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "retention", b"retention", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "attempt_key", b"attempt_key", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "retention", b"retention", "save_time", b"save_time", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
     @typing.overload

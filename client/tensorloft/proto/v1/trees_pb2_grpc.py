@@ -29,7 +29,8 @@ class TreeServiceStub(object):
     """Stores and serves trees.
 
     A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -153,7 +154,8 @@ class TreeServiceServicer(object):
     """Stores and serves trees.
 
     A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -470,7 +472,8 @@ class TreeService(object):
     """Stores and serves trees.
 
     A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP

@@ -21,7 +21,8 @@ class TreeServiceStub:
     """Stores and serves trees.
 
     A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -215,7 +216,8 @@ class TreeServiceAsyncStub:
     """Stores and serves trees.
 
     A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -408,7 +410,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
     """Stores and serves trees.
 
     A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path names nothing.
+    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP

@@ -23,7 +23,7 @@ class _Series:
     bulk: list[tuple[NDArray[np.intp], Columns]] = field(default_factory=list)
 
 
-class Gathering:
+class BatchBuilder:
     """A point's `place` is any number that rises in the order written."""
 
     def __init__(self) -> None:

@@ -1,14 +1,20 @@
 """Experiments and trials: finding, making, listing, renaming and deleting them."""
 
+import enum
+import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
+from tensorloft._core.limits import NAME_BYTES
 from tensorloft._core.names import check_name
+from tensorloft._core.text import trimmed
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.runs.attempts import ResumePoint, State, state_now
 from tensorloft_server.runs.tables import experiments, trials
 from tensorloft_server.storage.catalog import Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
@@ -19,6 +25,8 @@ _NAMES_SHOWN: Final = 8
 
 @dataclass(frozen=True)
 class Experiment:
+    """A named group of trials."""
+
     id: int
     workspace_id: int
     name: str
@@ -28,35 +36,87 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Trial:
+    """One run: a row of `trials`, and the experiment and workspace that it is in."""
+
     id: int
     experiment_id: int
     name: str
     created_us: int
     updated_us: int
+    tree_name: str
+    former_tree_names_json: str
+    forked_from: str
+    request_key: bytes | None
+    state: int
+    username: str
+    alive_until_us: int
+    summaries_stale: bool
     experiment_name: str
     workspace_id: int
+
+    @property
+    def current_state(self) -> State:
+        return state_now(self.state, self.alive_until_us)
+
+    def saves_to(self, name: str) -> bool:
+        """Say whether a client that has this trial open means its tree by `name`."""
+        plain = plain_tree_name(self.experiment_name, self.name)
+        return name in ("", self.tree_name, plain, *json.loads(self.former_tree_names_json))
+
+
+class ResumePolicy(enum.IntEnum):
+    """Whether a trial that is opened may be there already. Numbered as in the proto."""
+
+    ALLOW = 0
+    NEVER = 1
+    MUST = 2
+
+
+class TrialTrees(Protocol):
+    """What runs need of trees, which are the layer above. Each call is part of a transaction."""
+
+    def give_tree(self, connection: sa.Connection, trial: Trial, name: str) -> None:
+        """Make the tree `name` the trial's: move its versions there, and adopt pushed ones."""
+
+    def resume_point(
+        self, connection: sa.Connection, trial: Trial, given: ResumePoint
+    ) -> ResumePoint:
+        """Return `given`, completed from its version if that is still there."""
 
 
 _EXPERIMENTS: Final = sa.select(
     experiments,
     sa.select(sa.func.count()).where(trials.c.experiment_id == experiments.c.id).scalar_subquery(),
 )
-_TRIALS: Final = sa.select(trials, experiments.c.name, experiments.c.workspace_id).join(experiments)
+ALL_TRIALS: Final = sa.select(trials, experiments.c.name, experiments.c.workspace_id).join(
+    experiments
+)
 _TRIALS_AMONG: Final = [
-    _TRIALS.where(
+    ALL_TRIALS.where(
         experiments.c.workspace_id == sa.bindparam("workspace_id"),
         column.in_(sa.bindparam("ids", expanding=True)),
     )
     for column in (trials.c.experiment_id, trials.c.id)
 ]
-_TRIAL_BY_ID: Final = _TRIALS.where(trials.c.id == sa.bindparam("id"))
+_TRIALS_OF_TREE: Final = ALL_TRIALS.where(trials.c.tree_name == sa.bindparam("name"))
+_TRIAL_BY_ID: Final = ALL_TRIALS.where(trials.c.id == sa.bindparam("id"))
 
 
-class Names:
-    """What is in a workspace where the caller has no role is `NotFound` by id."""
+class TrialRegistry:
+    """Finds, makes, renames and deletes experiments and trials.
+
+    What is in a workspace where the caller has no role is `NotFound` by id.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self.trees: TrialTrees | None = None
+        """Set by `Trees`, as it is made."""
+
+    def trial_named(self, caller: Caller, experiment: str, name: str) -> Trial:
+        with self._catalog.read() as connection:
+            trial_id = trial_id_of(connection, caller, experiment, name)
+            return trial_by_id(connection, caller, trial_id)
 
     def experiment(self, caller: Caller, experiment_id: int) -> Experiment:
         with self._catalog.read() as connection:
@@ -108,7 +168,7 @@ class Names:
     ) -> tuple[list[Trial], str]:
         """List the trials of the workspace, or of the experiment so named, or just one."""
         with self._catalog.read() as connection:
-            query = _TRIALS.where(experiments.c.workspace_id == caller.require(Role.VIEWER))
+            query = ALL_TRIALS.where(experiments.c.workspace_id == caller.require(Role.VIEWER))
             if experiment or trial:
                 query = query.where(trials_named(connection, caller, experiment, trial))
             rows, token = page_by_id(connection, query, trials.c.id, page_size, page_token)
@@ -120,13 +180,47 @@ class Names:
                 connection, caller, self._open_experiment(connection, caller, name)
             )
 
-    def open_trial(self, caller: Caller, experiment: str, name: str) -> Trial:
+    def open_trial(
+        self,
+        caller: Caller,
+        experiment: str,
+        name: str,
+        resume: ResumePolicy = ResumePolicy.ALLOW,
+        request_id: str = "",
+    ) -> tuple[Trial, bool]:
+        """Return the trial, and whether this request made it.
+
+        Raises:
+            AlreadyExists: It is there, and `resume` is NEVER.
+            NotFound: It is not there, and `resume` is MUST.
+        """
         check_name(name, "trial")
+        if resume == ResumePolicy.MUST:
+            caller.require(Role.EDITOR)
+            return self.trial_named(caller, experiment, name), False
+        request_key = hashlib.sha256(request_id.encode()).digest()[:16] if request_id else None
         with self._catalog.write() as connection:
             parent_id, now = self._open_experiment(connection, caller, experiment), now_us()
-            key = {"experiment_id": parent_id, "name": name}
-            trial_id = self._found_or_made(connection, trials, key, created_us=now, updated_us=now)
-            return trial_by_id(connection, caller, trial_id)
+            trial_id = self._found_or_made(
+                connection,
+                trials,
+                {"experiment_id": parent_id, "name": name},
+                created_us=now,
+                updated_us=now,
+                request_key=request_key,
+                summaries_stale=False,
+            )
+            trial = trial_by_id(connection, caller, trial_id)
+            if not trial.tree_name:
+                self._name_tree(connection, trial)
+                return trial_by_id(connection, caller, trial_id), True
+        is_repeat = request_key is not None and request_key == trial.request_key
+        if resume == ResumePolicy.NEVER and not is_repeat:
+            raise AlreadyExists(
+                f"experiment {experiment!r} already has a trial {name!r}; choose another name, or "
+                'go on with it, with resume="allow"'
+            )
+        return trial, is_repeat
 
     def rename_experiment(self, caller: Caller, experiment_id: int, name: str) -> Experiment:
         with self._catalog.write() as connection:
@@ -134,12 +228,16 @@ class Names:
                 Role.EDITOR, experiment_by_id(connection, caller, experiment_id).workspace_id
             )
             _rename(connection, experiments, experiment_id, name, "experiment")
+            ours = ALL_TRIALS.where(trials.c.experiment_id == experiment_id).order_by(trials.c.id)
+            for row in connection.execute(ours.with_for_update(of=trials, key_share=True)).all():
+                self._name_tree(connection, Trial(*row))
             return experiment_by_id(connection, caller, experiment_id)
 
     def rename_trial(self, caller: Caller, trial_id: int, name: str) -> Trial:
         with self._catalog.write() as connection:
             trial_by_id(connection, caller, trial_id, Role.EDITOR)
             _rename(connection, trials, trial_id, name, "trial")
+            self._name_tree(connection, trial_by_id(connection, caller, trial_id))
             return trial_by_id(connection, caller, trial_id)
 
     def delete_experiment(self, caller: Caller, experiment_id: int) -> None:
@@ -159,12 +257,34 @@ class Names:
         with self._catalog.write() as connection:
             connection.execute(trials.delete().where(ours, trials.c.id == trial_id))
 
+    def _name_tree(self, connection: sa.Connection, trial: Trial) -> None:
+        """Give a new or renamed trial the tree of its name, or a like one if another has that."""
+        name = plain = plain_tree_name(trial.experiment_name, trial.name)
+        self._catalog.lock(connection, f"tree {trial.workspace_id} {name}")
+        count = 1
+        while (
+            owner := trial_of_tree(connection, trial.workspace_id, name)
+        ) and owner.id != trial.id:
+            count += 1
+            name = with_suffix(plain, str(count))
+        former = dict.fromkeys([*json.loads(trial.former_tree_names_json), trial.tree_name, plain])
+        if name != trial.tree_name and self.trees:
+            self.trees.give_tree(connection, trial, name)
+        connection.execute(
+            trials.update()
+            .where(trials.c.id == trial.id)
+            .values(
+                tree_name=name,
+                former_tree_names_json=json.dumps([e for e in former if e not in ("", name)]),
+            )
+        )
+
     def _open_experiment(self, connection: sa.Connection, caller: Caller, name: str) -> int:
         key = {"workspace_id": caller.require(Role.EDITOR), "name": check_name(name, "experiment")}
         return self._found_or_made(connection, experiments, key, created_us=now_us())
 
     def _found_or_made(
-        self, connection: sa.Connection, table: sa.Table, key: dict[str, Any], **rest: int
+        self, connection: sa.Connection, table: sa.Table, key: dict[str, Any], **rest: Any
     ) -> int:
         # Looking first spares the 32-bit ids: PostgreSQL spends one on each insert that conflicts.
         find = sa.select(table.c.id).filter_by(**key).with_for_update(read=True, key_share=True)
@@ -172,6 +292,27 @@ class Names:
             make = self._catalog.insert(table).values(**key, **rest)
             connection.execute(make.on_conflict_do_nothing())
         return int(found)
+
+
+def plain_tree_name(experiment: str, trial: str) -> str:
+    """Return `experiment/trial` with "%40" for any "@", shortened if it is too long for a name."""
+    name = trimmed(f"{experiment}/{trial}".replace("@", "%40"))
+    if len(name.encode()) <= NAME_BYTES.maximum:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+    return f"{name.encode()[:460].decode(errors='ignore')}~{digest}"
+
+
+def with_suffix(name: str, suffix: str) -> str:
+    """Return `name~suffix`, with the name cut short if the whole would be too long."""
+    room = NAME_BYTES.maximum - len(suffix) - 1
+    return f"{name.encode()[:room].decode(errors='ignore')}~{suffix}"
+
+
+def trial_of_tree(connection: sa.Connection, workspace_id: int, name: str) -> Trial | None:
+    """Return the trial whose tree has this name, if there is one."""
+    rows = connection.execute(_TRIALS_OF_TREE, {"name": name}).all()
+    return next((Trial(*row) for row in rows if row.workspace_id == workspace_id), None)
 
 
 def trial_by_id(

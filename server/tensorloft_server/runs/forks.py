@@ -1,0 +1,38 @@
+"""Copying the start of a trial into its fork, so that the fork outlives it."""
+
+import sqlalchemy as sa
+
+from tensorloft_server.runs import appending, hparams, scalar_summaries
+from tensorloft_server.runs.attempts import Attempt
+from tensorloft_server.runs.batch import Batch, NewPoints, SeriesKey
+from tensorloft_server.runs.curves import Curves
+from tensorloft_server.runs.lineage import FORK_WRITER
+from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.stored import item_batches
+from tensorloft_server.runs.tables import series, trials
+
+
+def copy_parent(connection: sa.Connection, fork: Attempt, parent_id: int) -> None:
+    """Copy the parent's hyperparameters, and the points that led to the fork's checkpoint."""
+    assert fork.resumed_step is not None
+    writer = appending.take_writer(connection, fork.trial_id, False, FORK_WRITER, attempt=fork)
+
+    def append(*new: NewPoints) -> None:
+        appending.append(connection, writer, Batch(new, fork.begin_time), fork)
+
+    curves = Curves(connection, as_resumed_by=fork)
+    query = sa.select(series).where(series.c.trial_id == parent_id, series.c.plugin != "hparams")
+    for row in connection.execute(query.order_by(series.c.id)).all():
+        key = SeriesKey(row.tag.decode(), SeriesKind(row.kind), row.plugin)
+        for block in curves.of(parent_id, row.id).blocks(high=fork.resumed_step):
+            if key.kind == SeriesKind.SCALAR:
+                append(NewPoints(key, row.summary_metadata, block))
+                continue
+            for points, values in item_batches(connection, row.id, block):
+                append(NewPoints(key, row.summary_metadata, points, values))
+    own = hparams.read(connection, fork.trial_id)
+    if inherited := hparams.read(connection, parent_id):
+        append(*hparams.update(connection, fork.trial_id, inherited | own, fork.begin_time))
+    ours = trials.update().where(trials.c.id == fork.trial_id)
+    connection.execute(ours.values(forked_from=fork.resumed_ref))
+    scalar_summaries.invalidate(connection, fork.trial_id)

@@ -1,0 +1,75 @@
+"""Reading images, text and histograms back, as they were logged or found in event files."""
+
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+import numpy as np
+import sqlalchemy as sa
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.util.tensor_util import make_ndarray
+
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.limits import MIB
+from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft_server.runs.curves import Curve
+from tensorloft_server.runs.queries import PointQuery
+from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.stored import item_batches
+from tensorloft_server.storage import paging
+
+_KINDS: Final = {
+    "images": SeriesKind.BLOBS,
+    "text": SeriesKind.TENSOR,
+    "histograms": SeriesKind.TENSOR,
+}
+_PAGE_BYTES: Final = 3 * MIB
+
+
+def kind_of(plugin: str) -> SeriesKind:
+    if plugin not in _KINDS:
+        raise InvalidInput(f"the plugin is {plugin[:80]!r}; give one of {', '.join(_KINDS)}")
+    return _KINDS[plugin]
+
+
+def read_page(
+    connection: sa.Connection, curve: Curve, tag: str, plugin: str, query: PointQuery
+) -> tuple[list[pb.MediaPoint], str]:
+    """Return whole steps up to the page's size or a few megabytes, and the next page's token."""
+    (first,) = paging.after_key(query.page_token, int) or (query.min_step,)
+    most, size_bytes = paging.page_size(query.page_size), 0
+    page: list[pb.MediaPoint] = []
+    for block in curve.blocks(max(first, query.min_step), query.max_step):
+        for points, values in item_batches(connection, curve.series_id, block):
+            for step, at, parts in zip(
+                points.steps.tolist(), points.wall_times, values, strict=True
+            ):
+                size_bytes += sum(map(len, parts)) + len(parts) * len(tag.encode())
+                if page and (len(page) >= most or size_bytes > _PAGE_BYTES):
+                    return page, paging.page_token(step)
+                for point in _decoded(plugin, parts):
+                    point.tag, point.step, point.wall_time = tag, step, at
+                    page.append(point)
+    return page, ""
+
+
+def _decoded(plugin: str, parts: Sequence[bytes]) -> Iterator[pb.MediaPoint]:
+    """Yield one step's values. An event file may hold what no board can draw, which is skipped."""
+    try:
+        if plugin == "images":
+            width, height, *images = parts
+            for encoded in images:
+                image = {"width": int(width), "height": int(height), "encoded": encoded}
+                yield pb.MediaPoint(image=image)
+        elif plugin == "text":
+            for text in TensorProto.FromString(parts[0]).string_val:
+                yield pb.MediaPoint(text=text.decode(errors="replace"))
+        else:
+            tensor = TensorProto.FromString(parts[0])
+            sizes = [each.size for each in tensor.tensor_shape.dim]
+            if len(sizes) == 2 and sizes[1] == 3 and 0 <= sizes[0] <= len(parts[0]):
+                rows = np.asarray(make_ndarray(tensor), np.float64)
+                edges = [*rows[:, 0].tolist(), *rows[-1:, 1].tolist()]
+                yield pb.MediaPoint(histogram={"edges": edges, "counts": rows[:, 2].tolist()})
+    except (DecodeError, ValueError, TypeError, KeyError):
+        return

@@ -1,0 +1,138 @@
+"""Aliases: movable names for versions, such as `name@production`, and their history."""
+
+import secrets
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.refs import Ref, alias_name
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.paging import page_by_id
+from tensorloft_server.storage.schema import now_us
+from tensorloft_server.trees import versions
+from tensorloft_server.trees.tables import alias_changes, aliases, trees
+from tensorloft_server.trees.versions import StoredVersion
+
+
+@dataclass(frozen=True)
+class AliasChange:
+    """One move of an alias. `ref` is empty if it was removed."""
+
+    alias: str
+    ref: str
+    username: str
+    changed_us: int
+
+
+def hold_still(catalog: Catalog, connection: sa.Connection, workspace_id: int) -> None:
+    """Keep aliases from changing until the transaction ends, as whatever deletes versions must."""
+    catalog.lock(connection, f"aliases {workspace_id}", shared=True)
+
+
+class Aliases:
+    """Sets, removes and lists aliases.
+
+    `expected_number` makes a change conditional: the alias must name that version now, or, with 0,
+    none. Otherwise the change raises `Conflict`.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def set(
+        self,
+        caller: Caller,
+        ref: str,
+        alias: str,
+        expected_number: int | None = None,
+        request_id: str = "",
+    ) -> StoredVersion:
+        """Point `alias` at the version `ref`, and return that."""
+        workspace_id, wanted = caller.require(Role.EDITOR), Ref.parse(ref)
+        key = versions.key_of(
+            workspace_id, ref, alias_name(alias), request_id or secrets.token_hex()
+        )
+        with self._catalog.write() as connection:
+            self._catalog.lock(connection, f"aliases {workspace_id}")
+            if (done := _ref_set_by(connection, key)) is not None:
+                return versions.resolve(connection, workspace_id, Ref.parse(done))
+            version = versions.resolve(connection, workspace_id, wanted)
+            _check(connection, version, alias, expected_number)
+            tree_id = _replace(connection, caller, version, alias, version.ref, key)
+            connection.execute(
+                aliases.insert().values(tree_id=tree_id, name=alias, version_id=version.id)
+            )
+            return versions.resolve(connection, workspace_id, Ref(version.name, version.number))
+
+    def remove(
+        self, caller: Caller, ref: str, expected_number: int | None = None, request_id: str = ""
+    ) -> None:
+        """Remove the alias in `ref`, or raise `NotFound`. Its version and history stay."""
+        workspace_id, parsed = caller.require(Role.EDITOR), Ref.parse(ref)
+        if parsed.alias is None:
+            raise InvalidInput(f"{ref!r} names no alias; write it as {parsed.name}@production")
+        key = versions.key_of(workspace_id, ref, None, request_id or secrets.token_hex())
+        self._catalog.make_room()
+        with self._catalog.write() as connection:
+            self._catalog.lock(connection, f"aliases {workspace_id}")
+            if _ref_set_by(connection, key) is None:
+                version = versions.resolve(connection, workspace_id, parsed)
+                _check(connection, version, parsed.alias, expected_number)
+                _replace(connection, caller, version, parsed.alias, "", key)
+
+    def changes(
+        self, caller: Caller, ref: str, page_size: int = 0, page_token: str = ""
+    ) -> tuple[list[AliasChange], str]:
+        """List the changes to `name@alias`, or to every alias of `name`, oldest first."""
+        workspace_id, parsed = caller.require(Role.VIEWER), Ref.parse(ref)
+        if parsed.number is not None:
+            raise InvalidInput(f"{ref!r} is a version; give NAME@ALIAS, or the tree's name alone")
+        query = sa.select(*alias_changes.c["id", *AliasChange.__match_args__]).join(trees)
+        query = query.where(trees.c.workspace_id == workspace_id)
+        if parsed.alias:
+            query = query.where(alias_changes.c.alias == parsed.alias)
+        with self._catalog.read() as connection:
+            name = parsed.name
+            if not connection.execute(query.where(trees.c.name == name).limit(1)).first():
+                name = versions.resolve(connection, workspace_id, parsed).name
+            query = query.where(trees.c.name == name)
+            rows, token = page_by_id(connection, query, alias_changes.c.id, page_size, page_token)
+        return [AliasChange(*row[1:]) for row in rows], token
+
+
+def _ref_set_by(connection: sa.Connection, request_key: bytes) -> str | None:
+    return connection.scalar(sa.select(alias_changes.c.ref).filter_by(request_key=request_key))
+
+
+def _check(
+    connection: sa.Connection, version: StoredVersion, alias: str, expected_number: int | None
+) -> None:
+    held = versions.with_alias(version.workspace_id, version.name, alias)
+    current = next(iter(versions.select(connection, held)), None)
+    if expected_number not in (None, current.number if current else 0):
+        expected = f"version {expected_number}" if expected_number else "none"
+        raise Conflict(
+            f"{version.name}@{alias} names {current.ref if current else 'no version'}, where "
+            f"{expected} was expected; look at it again, and then decide"
+        )
+
+
+def _replace(
+    connection: sa.Connection,
+    caller: Caller,
+    version: StoredVersion,
+    alias: str,
+    ref: str,
+    request_key: bytes,
+) -> int:
+    """Remove the alias from the version's tree, record where it goes, and return the tree's id."""
+    tree = sa.select(trees.c.id).filter_by(workspace_id=version.workspace_id, name=version.name)
+    tree_id: int = connection.execute(tree).scalar_one()
+    connection.execute(aliases.delete().filter_by(tree_id=tree_id, name=alias))
+    change = vars(AliasChange(alias, ref, caller.username, now_us()))
+    connection.execute(
+        alias_changes.insert(), {**change, "tree_id": tree_id, "request_key": request_key}
+    )
+    return tree_id

@@ -1,0 +1,169 @@
+"""Keeping a trial and its tree together, as versions are added and trials are made or renamed."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
+from tensorloft._core.refs import Ref
+from tensorloft_server.runs import attempts, registry, scalar_summaries
+from tensorloft_server.runs.attempts import ResumePoint
+from tensorloft_server.runs.registry import Trial
+from tensorloft_server.runs.tables import trial_saves, trials
+from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.trees import aliases, retention, tables, versions
+from tensorloft_server.trees.tables import alias_changes, former_refs, trees
+from tensorloft_server.trees.versions import CheckedManifest, NewVersion, StoredVersion
+
+
+@dataclass(frozen=True)
+class Committed:
+    """A version that a commit made or found, and what its saver should be told."""
+
+    version: StoredVersion
+    warnings: tuple[str, ...] = ()
+
+
+class Checkpoints:
+    """Adds versions to their trials, and is the `TrialTrees` of runs."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def place(self, connection: sa.Connection, new: NewVersion) -> NewVersion:
+        """Return `new` with the tree and trial that it belongs to now, both locked."""
+        trial_id = new.trial_id
+        if trial_id is None:
+            self._catalog.lock(connection, f"tree {new.workspace_id} {new.name}")
+            if new.step is None or "/" not in new.name:
+                return new
+            if not (owner := registry.trial_of_tree(connection, new.workspace_id, new.name)):
+                return new
+            trial_id = owner.id
+        query = registry.ALL_TRIALS.where(trials.c.id == trial_id)
+        if row := connection.execute(query.with_for_update(of=trials, key_share=True)).first():
+            trial = Trial(*row)
+            name = trial.tree_name if trial.saves_to(new.name) else new.name
+            return replace(new, name=name, trial_id=trial_id)
+        if new.trial_id is None:
+            return new
+        raise NotFound(f"trial {trial_id} was deleted; open it again to start it afresh")
+
+    def add(
+        self, connection: sa.Connection, new: NewVersion, manifest: CheckedManifest, **row: Any
+    ) -> Committed:
+        """Add a version from `place`, as `versions.insert` does, and apply its retention."""
+        version = versions.insert(self._catalog, connection, new, manifest, **row)
+        if version.trial_id is None:
+            return Committed(version)
+        _record_save(connection, version)
+        if new.retention is None:
+            return Committed(version)
+        aliases.hold_still(self._catalog, connection, new.workspace_id)
+        return Committed(version, tuple(retention.apply(connection, version, new.retention)))
+
+    def resume_point(
+        self, connection: sa.Connection, trial: Trial, given: ResumePoint
+    ) -> ResumePoint:
+        ref = Ref.parse(given.ref)
+        if ref.number is None:
+            raise InvalidInput(f"{given.ref!r} may move; resume from an exact ref, as in NAME@3")
+        try:
+            found = versions.resolve(connection, trial.workspace_id, ref)
+        except NotFound:
+            return replace(given, ref=str(ref))
+        # A version of no trial gives weights to begin with, and no parent to copy.
+        return ResumePoint(
+            str(ref), found.step, found.attempt_key or "", found.id, found.trial_id, found.saved_at
+        )
+
+    def give_tree(self, connection: sa.Connection, trial: Trial, name: str) -> None:
+        rows, workspace_id = tables.versions.c, trial.workspace_id
+        if tree_id := _tree_id(connection, workspace_id, name):
+            others = sa.and_(rows.had_trial, rows.trial_id.is_distinct_from(trial.id))
+            names = (registry.with_suffix(name, f"old{n or ''}") for n in itertools.count())
+            unused = next(
+                each
+                for each in names
+                if not _tree_id(connection, workspace_id, each)
+                and not registry.trial_of_tree(connection, workspace_id, each)
+            )
+            self._move(connection, workspace_id, tree_id, others, unused)
+        if not trial.tree_name and tree_id:
+            pushed = rows.tree_id == tree_id, rows.step.is_not(None)
+            adopt = tables.versions.update().where(*pushed)
+            connection.execute(adopt.values(trial_id=trial.id, had_trial=True))
+            for version in versions.of_trial(connection, trial.id):
+                _record_save(connection, version)
+        elif old_id := _tree_id(connection, workspace_id, trial.tree_name):
+            own = sa.or_(rows.trial_id == trial.id, rows.trial_id.is_(None))
+            self._move(connection, workspace_id, old_id, own, name)
+
+    def _move(
+        self,
+        connection: sa.Connection,
+        workspace_id: int,
+        tree_id: int,
+        which: sa.ColumnElement[bool],
+        name: str,
+    ) -> None:
+        """Move versions, with their aliases, to the tree `name`. Their refs go on working.
+
+        They keep their numbers, unless that tree has used those.
+        """
+        rows = tables.versions.c
+        moved = sa.and_(rows.tree_id == tree_id, which)
+        if (first := connection.scalar(sa.select(sa.func.min(rows.number)).where(moved))) is None:
+            return
+        self._catalog.lock(connection, f"aliases {workspace_id}")
+        target_id, used = versions.take_numbers(self._catalog, connection, workspace_id, name, 0)
+        shift = max(0, used + 1 - first)
+        spent = connection.scalar(sa.select(trees.c.last_number).where(trees.c.id == tree_id)) or 0
+        versions.take_numbers(self._catalog, connection, workspace_id, name, spent + shift - used)
+        refs = sa.select(rows.tree_id, rows.number, rows.id).where(moved)
+        connection.execute(former_refs.insert().from_select(list(former_refs.c), refs))
+        held = tables.aliases.c
+        try:
+            theirs = tables.aliases.update().where(
+                held.version_id.in_(sa.select(rows.id).where(moved))
+            )
+            connection.execute(theirs.values(tree_id=target_id))
+        except sa.exc.IntegrityError:
+            raise AlreadyExists(
+                f"the tree {name!r} has an alias that this trial's tree has too; remove one of "
+                "them, or choose another name"
+            ) from None
+        staying = sa.select(held.name).where(held.tree_id == tree_id)
+        history = alias_changes.c.tree_id == tree_id, alias_changes.c.alias.not_in(staying)
+        connection.execute(alias_changes.update().where(*history).values(tree_id=target_id))
+        renumbered = {"tree_id": target_id, "number": rows.number + shift}
+        connection.execute(tables.versions.update().where(moved).values(renumbered))
+
+
+def record_saver(
+    connection: sa.Connection, trial_id: int, attempt_ids: Collection[int], at: float
+) -> None:
+    """Note that these attempts of a locked trial have saved a checkpoint."""
+    wanted = set(attempt_ids)
+    with scalar_summaries.following_the_line(connection, trial_id):
+        for attempt in attempts.of_trial(connection, trial_id):
+            if attempt.id in wanted:
+                last_save_time = max(attempt.last_save_time or 0.0, at)
+                attempts.update(connection, attempt, trains=True, last_save_time=last_save_time)
+    attempts.refresh_trial_state(connection, trial_id)
+
+
+def _record_save(connection: sa.Connection, version: StoredVersion) -> None:
+    assert version.trial_id is not None
+    if version.attempt_id is not None:
+        record_saver(connection, version.trial_id, [version.attempt_id], version.saved_at)
+    if version.step is not None:
+        row = {"trial_id": version.trial_id, "step": version.step, "version_id": version.id}
+        connection.execute(trial_saves.insert(), {**row, "save_time": version.saved_at})
+
+
+def _tree_id(connection: sa.Connection, workspace_id: int, name: str) -> int | None:
+    return connection.scalar(sa.select(trees.c.id).filter_by(workspace_id=workspace_id, name=name))
