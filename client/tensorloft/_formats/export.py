@@ -10,8 +10,11 @@ import numpy as np
 from tensorloft._core.errors import CorruptData, InvalidInput
 from tensorloft._formats.gguf_metadata import ARRAY, Cursor, GgufMetadata
 from tensorloft._formats.json_text import json_object
+from tensorloft._values.structure.annotations import TORCH_OBJECT
 from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.torch_objects import SIZE
+from tensorloft._values.structure.typed_values import TypedValue, restore
 from tensorloft._values.table import TensorRow, table_leaves, table_of
 from tensorloft._values.tensors.dtypes import DType, dtype_named
 from tensorloft._values.tensors.packing import to_floats
@@ -64,13 +67,31 @@ class Export:
         """The leaves that are no tensors."""
         for name, leaf in zip(names, outline.manifest.leaves, strict=True):
             if leaf.HasField("literal"):
-                self.values[name] = decode_literal(leaf.literal)
+                self.values[name] = _without_type(decode_literal(leaf.literal))
             elif not leaf.HasField("tensor"):
                 raise InvalidInput(
                     f"{name!r} of {ref} is a host callback, which no weights file can hold; give "
                     "the path of the part to export"
                 )
+        self.values |= self._torch_object_descriptions(outline)
+        self.is_from_torch = self.origin.format == "torch" or _looks_like_torch(outline, names)
         self._done_bytes, self._total_bytes = 0, sum(row.size_bytes for row in stored)
+
+    def _torch_object_descriptions(self, outline: Outline) -> dict[str, str]:
+        """What the parts of a sparse or quantised tensor do not say, as JSON under its name."""
+        descriptions = {}
+        for node, annotation in outline.annotations.items():
+            if annotation.kind != TORCH_OBJECT or annotation.type_name == SIZE:
+                continue
+            name = ".".join(map(str, outline.path_of(node))) or _UNNAMED_LEAF
+            if name in self._stored or name in self.values:
+                raise InvalidInput(f"two parts of {self.ref} would both be named {name[:200]!r}")
+            state = {"type": annotation.type_name, **annotation.attributes}
+            try:
+                descriptions[name] = json.dumps(state)
+            except (TypeError, ValueError):
+                raise InvalidInput(f"{name[:200]!r} of {self.ref} is malformed") from None
+        return descriptions
 
     def file_metadata(self) -> dict[str, Any]:
         """What belongs in the metadata of a file, as values that JSON can write."""
@@ -79,8 +100,6 @@ class Export:
             pairs = {key: pushed[key] for key in pushed if pushed.type_of(key) != ARRAY}
         elif self.origin.format == "safetensors":
             pairs = dict(pushed)
-        elif self.origin.format == "torch":
-            pairs = {"format": "pt", **self._metadata}  # transformers looks for it.
         else:
             pairs = dict(self._metadata)
         for name, value in self.values.items():
@@ -114,6 +133,21 @@ class Export:
             self._done_bytes += chunk.nbytes
             if self._progress:
                 self._progress(self._done_bytes, self._total_bytes)
+
+
+def _without_type(value: Any) -> Any:
+    """Files have no paths, dates or dtypes, so those are written as their text."""
+    if not isinstance(value, TypedValue):
+        return value
+    return value.plain if isinstance(value.plain, str | bytes) else str(restore(value))
+
+
+def _looks_like_torch(outline: Outline, names: Sequence[str]) -> bool:
+    """Names decide for weights that passed through NumPy or a program on their way."""
+    if any(leaf.tensor.torch_class for leaf in outline.manifest.leaves):
+        return True
+    is_saved = not outline.manifest.origin.format
+    return is_saved and any(name.rpartition(".")[2] == "weight" for name in names)
 
 
 def _as_floats(row: TensorRow) -> TensorRow:

@@ -30,6 +30,8 @@ from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import BY_GGUF_ID, DType
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
+_MAX_NAME_BYTES: Final = 63  # GGML_MAX_NAME, less the final NUL.
+_MAX_AXES: Final = 4  # GGML_MAX_DIMS.
 _SPLIT_TYPES: Final = (types.UINT16, types.UINT16, types.INT32)
 
 
@@ -67,6 +69,9 @@ def write_gguf(
     export: Export, parts: Sequence[Sequence[TensorRow]], staging: Staging, name: str
 ) -> None:
     """Write the file `name`, or splits that are named after it."""
+    if export.origin.format != "gguf":  # A pushed file goes back as it came, whoever reads it.
+        for row in export.rows:
+            _check_ggml_reads(row, export.ref)
     metadata = _metadata(export)
     if len(parts) == 1:
         with staging.create(name) as file:
@@ -86,6 +91,21 @@ def write_gguf(
         own = (bare if number else metadata).with_values(place)
         with staging.create(numbered.with_number(number + 1)) as file:
             _write_file(file, export, rows, own)
+
+
+def _check_ggml_reads(row: TensorRow, ref: str) -> None:
+    subject = f"the tensor {row.name[:200]!r} of {ref}"
+    if (size_bytes := len(row.name.encode())) > _MAX_NAME_BYTES or "\0" in row.name:
+        raise InvalidInput(
+            f"{subject} has a name of {size_bytes} bytes, and ggml reads at most "
+            f"{_MAX_NAME_BYTES}, with no NUL; shorten it, give the path of a part, or use "
+            ".safetensors"
+        )
+    if len(row.dims) > _MAX_AXES:
+        raise InvalidInput(
+            f"{subject} has {len(row.dims)} axes, and ggml reads at most {_MAX_AXES}; reshape it, "
+            "or use .safetensors"
+        )
 
 
 def _metadata(export: Export) -> GgufMetadata:

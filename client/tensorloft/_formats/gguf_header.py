@@ -65,7 +65,7 @@ class GgufHeader:
     def _of_cursor(cls, cursor: Cursor) -> Self:
         version = _read_version(cursor)
         tensor_count, pair_count = cursor.numbers("Q", 2)
-        TREE_NODES.check(tensor_count, f"the header of {cursor.subject} is too large: it")
+        TREE_NODES.check(tensor_count, cursor.too_large)
         metadata = GgufMetadata.read(cursor, pair_count)
         alignment = alignment_of(metadata, cursor.subject)
         cursor.require(cursor.at + tensor_count * _SMALLEST_RECORD_BYTES)
@@ -81,8 +81,8 @@ def round_up(size_bytes: int, alignment: int) -> int:
 def gguf_dtype(type_id: int, subject: str) -> DType:
     if type_id not in BY_GGUF_ID:
         raise InvalidInput(
-            f"{subject} has the unknown GGUF type id {type_id}; it is retired or too new, so "
-            "quantise the model to another type"
+            f"{subject} has the unknown GGUF type id {type_id}; the file is damaged, or the type "
+            "is retired or too new, so quantise the model to another"
         )
     return BY_GGUF_ID[type_id]
 
@@ -103,6 +103,8 @@ def _read_version(cursor: Cursor) -> int:
             f"{cursor.subject} is not a GGUF file: its magic is {magic!r}, not {MAGIC!r}"
         )
     version: int = cursor.numbers("I")[0]
+    if version >> 8 and version & 0xFFFFFF:
+        raise cursor.damaged(f"it has no GGUF version, but the bytes {cursor.bytes_since(4)!r}")
     if version and not version & 0xFFFFFF:
         raise InvalidInput(
             f"{cursor.subject} is a big-endian GGUF file; convert a copy with "
@@ -120,7 +122,7 @@ def _read_tensor(cursor: Cursor) -> GgufTensor:
     name = cursor.name("tensor name")
     subject = f"the tensor {name!r} of {cursor.subject}"
     (rank,) = cursor.numbers("I")
-    TENSOR_RANK.check(rank, subject)
+    TENSOR_RANK.check(rank, f"{cursor.subject} is damaged: the tensor {name!r}")
     dims = cursor.numbers("Q", rank)
     (type_id,), (offset,) = cursor.numbers("I"), cursor.numbers("Q")
     return GgufTensor(name, dims, type_id, offset, stored_bytes(dims, type_id, subject))
@@ -187,8 +189,8 @@ def _read_part(file: SourceFile) -> GgufPart:
         end = header.data_offset + tensor.offset + tensor.size_bytes
         if tensor.size_bytes and end > file.size_bytes:
             raise InvalidInput(
-                f"{file.path} is truncated: the tensor {tensor.name!r} ends at byte {end:,}, past "
-                f"the end of the file at {file.size_bytes:,}; download it again"
+                f"{file.path} is damaged or truncated: the tensor {tensor.name!r} ends at byte "
+                f"{end:,}, past the end of the file at {file.size_bytes:,}; download it again"
             )
     _check_q8_1(file, header)
     return GgufPart(file, header)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any, Final, Self
 
-from tensorloft._core.errors import InvalidInput
+from tensorloft._core.errors import InvalidInput, LimitExceeded
 from tensorloft._core.limits import GGUF_VALUES, HEADER_BYTES, KEY_BYTES, MIB
 
 UINT16: Final = 2
@@ -19,6 +19,7 @@ FLOAT64: Final = 12
 _STRUCT_CODES: Final = dict(enumerate("BbHhIif?")) | {10: "Q", INT64: "q", FLOAT64: "d"}
 _LENGTH: Final = struct.Struct("<Q")
 _MAX_ARRAY_DEPTH: Final = 16
+_MAX_NAME_BYTES: Final = 65_535  # By the specification.
 
 
 class Cursor:
@@ -37,24 +38,32 @@ class Cursor:
         return cls(io.BytesIO(data), len(data), subject)
 
     def damaged(self, cause: str) -> InvalidInput:
-        return InvalidInput(f"{self.subject} is damaged: {cause}; download or convert it again")
+        return InvalidInput(
+            f"{self.subject} is damaged: {cause}; convert it again, or download it again and not "
+            "as text"
+        )
+
+    @property
+    def too_large(self) -> str:
+        """The subject of an exceeded limit, which a wrong length or count exceeds too."""
+        return f"{self.subject} is damaged, or its header is too large: it"
 
     def require(self, end: int) -> None:
         """Have the first `end` bytes at hand, or raise."""
         if end <= len(self._data):
             return
-        HEADER_BYTES.check(end, f"the header of {self.subject} is too large: it")
+        HEADER_BYTES.check(end, self.too_large)
         if end <= self._size_bytes:
             self._data += self._stream.read(min(end + MIB, HEADER_BYTES.maximum) - len(self._data))
         if end > len(self._data):
             raise InvalidInput(
-                f"{self.subject} is truncated: its header needs at least {end:,} bytes and there "
-                f"are {self._size_bytes:,}; download it again"
+                f"{self.subject} is damaged or truncated: its header needs at least {end:,} bytes "
+                f"and there are {self._size_bytes:,}; download it again"
             )
 
     def expect_values(self, count: int) -> None:
         self._value_count += count
-        GGUF_VALUES.check(self._value_count, f"the header of {self.subject} is too large: it")
+        GGUF_VALUES.check(self._value_count, self.too_large)
 
     def skip(self, size_bytes: int) -> int:
         """Step over bytes and return where they start."""
@@ -72,8 +81,14 @@ class Cursor:
 
     def name(self, noun: str) -> str:
         (size_bytes,) = self.numbers("Q")
-        KEY_BYTES.check(size_bytes, f"the {noun} at byte {self.at:,} of {self.subject}")
+        subject = f"the {noun} at byte {self.at:,}"
+        if size_bytes > _MAX_NAME_BYTES:
+            cause = f"the length of {subject} is past the limit on lengths that GGUF sets"
+            raise LimitExceeded(str(self.damaged(cause)))
         raw = self.bytes_since(self.skip(size_bytes))
+        if size_bytes > KEY_BYTES.maximum and b"\0" in raw:
+            raise self.damaged(f"{subject} is not text")
+        KEY_BYTES.check(size_bytes, f"{subject} of {self.subject}")
         try:
             return raw.decode()
         except UnicodeDecodeError:

@@ -1,11 +1,19 @@
 """PyTorch's files, which are pickles, read only by its restricted unpickler."""
 
+import argparse
+import datetime as dt
+import os
 import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Final
+from uuid import UUID
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._formats.detect import PICKLE_ADVICE
@@ -13,9 +21,16 @@ from tensorloft._formats.disk import SourceFile
 from tensorloft._formats.shards import ShardIndex
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.manifests.sources import ByteSource, EncodedTree
+from tensorloft._values.structure.typed_values import TypedValue
+from tensorloft._values.tensors.dtypes import DTYPES
 
 # Earlier releases can be made to run code in spite of `weights_only` (CVE-2025-32434).
 _OLDEST_SAFE_TORCH: Final = "2.6"
+_PLAIN_CLASSES: Final = (
+    *(dt.date, dt.datetime, dt.time, dt.timedelta, dt.timezone),
+    *(Decimal, Fraction, UUID, range, slice, frozenset, argparse.Namespace),
+)
+_PATH_MODULES: Final = ("pathlib", "pathlib._local")  # Python 3.13 pickles the second name.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,10 +86,34 @@ def _load(file: SourceFile) -> Any:
         )
     mappable = file.head.startswith(b"PK")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _allowing_plain_values(torch):
             return torch.load(str(file.path), "cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise _load_error(file, error) from None
+
+
+def _allowing_plain_values(torch: Any) -> AbstractContextManager[None]:
+    """Let the unpickler make the plain values that a tree can hold, whose classes only compute."""
+    paths = {
+        "PosixPath": Path,
+        "WindowsPath": Path if os.name == "nt" else PureWindowsPath,
+        "PurePosixPath": PurePosixPath,
+        "PureWindowsPath": PureWindowsPath,
+    }
+    allowed: list[Any] = [
+        *_PLAIN_CLASSES,
+        torch.torch_version.TorchVersion,
+        *((kind, f"{module}.{name}") for name, kind in paths.items() for module in _PATH_MODULES),
+    ]
+    for name in DTYPES:  # These need not be imported, since they are stored by name.
+        allowed.append((TypedValue("jax.type", name), f"jax.numpy.{name}"))
+        allowed += [(TypedValue("numpy.type", name), f"{m}.{name}") for m in ("numpy", "ml_dtypes")]
+    # The context removes what it added, so it must not add what the caller already had.
+    known = torch.serialization.get_safe_globals()
+    context: AbstractContextManager[None] = torch.serialization.safe_globals(
+        [each for each in allowed if each not in known]
+    )
+    return context
 
 
 def _load_error(file: SourceFile, error: Exception) -> InvalidInput:

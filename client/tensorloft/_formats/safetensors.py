@@ -183,6 +183,8 @@ def write_safetensors(
 
 def _metadata(export: Export) -> dict[str, str] | None:
     pairs = export.file_metadata()
+    if export.is_from_torch:  # transformers and huggingface_hub refuse a file without this.
+        pairs = {"format": "pt", **pairs}
     if not pairs and not export.origin.safetensors_metadata_json:
         return None
     return {k: v if isinstance(v, str) else json.dumps(v) for k, v in pairs.items()}

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import enum
-import pathlib
+import ipaddress
 import random
 import subprocess
 import sys
@@ -178,7 +178,7 @@ def test_awkward_field_names_survive():
     ("leaf", "cause"),
     [
         (object(), "type object cannot be stored; convert it"),
-        (pathlib.PurePosixPath("x"), "type PurePosixPath cannot be stored"),
+        (ipaddress.IPv4Address(1), "type IPv4Address cannot be stored"),
         (len, "wrap it in tensorloft.HostCallback"),
         (Pair, "type type cannot be stored"),
         (np.array([None]), "dtype object"),
@@ -213,8 +213,8 @@ def test_numpy_users_import_no_framework_and_no_class_that_a_tree_names():
     script = """
 import collections, sys
 import numpy as np
-from tensorloft._trees.decode import decode_tree
-from tensorloft._trees.encode import encode_tree
+from tensorloft._values.manifests.decode import decode_tree
+from tensorloft._values.manifests.encode import encode_tree
 tree = collections.namedtuple("this", "a", module="this")(np.zeros(1))
 decode_tree(encode_tree(tree).manifest, lambda wanted: [np.zeros(8, np.uint8)])
 print(sorted({"this", "torch", "jax", "cloudpickle"} & set(sys.modules)))

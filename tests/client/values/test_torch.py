@@ -117,10 +117,9 @@ def freed():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: Shard(torch.eye(2).to_sparse(), (0, 0), (4, 2)), "sparse"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (lambda: torch.nn.UninitializedParameter(), "UninitializedParameter cannot be read"),
-        (lambda: torch.empty(2, dtype=torch.bits8), "unknown dtype 'bits8'"),
         (lambda: torch.nn.Linear(1, 1), "state_dict"),
         (freed, "storage has been freed"),
     ],

@@ -22,6 +22,7 @@ from tensorloft._values.structure.flatten import build_tree
 from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import with_path
+from tensorloft._values.structure.typed_values import restore
 from tensorloft._values.tensors.frameworks import import_framework
 from tensorloft._values.tensors.host import framework_of
 from tensorloft._values.tensors.memory import Bytes
@@ -69,7 +70,7 @@ def decode_tree(
             values.append(make(*islice(data, len(boxes))))
     except InvalidInput as error:
         raise with_path(error, outline.paths[len(values)]) from error.__cause__
-    return build_tree(outline, values, template.builders)
+    return build_tree(outline, values, template.builders, restore)
 
 
 class _Planner:
@@ -128,7 +129,7 @@ class _Planner:
     def _value(self, leaf: Leaf, example: object) -> object:
         if leaf.HasField("callback"):
             return HostCallback.from_proto(leaf.callback, trust=self._trust_callbacks)
-        value = decode_literal(leaf.literal)
+        value = restore(decode_literal(leaf.literal))
         if not isinstance(example, Enum):
             return value
         try:

@@ -15,6 +15,7 @@ from tensorloft._values.structure.flatten import flatten_tree
 from tensorloft._values.structure.literals import encode_literal
 from tensorloft._values.structure.paths import as_key
 from tensorloft._values.structure.treedefs import DICT, LEAF, TreeDefWriter
+from tensorloft._values.structure.typed_values import as_typed
 from tensorloft._values.tensors.buffers import BufferPool
 from tensorloft._values.tensors.host import Cells, HostTensor, to_host
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, Tensor
@@ -32,6 +33,7 @@ def encode_tree(tree: object, capture: bool = False, pool: BufferPool | None = N
     """
     encoder = _LeafEncoder()
     manifest, leaves = flatten_tree(tree, encoder.encode)
+    leaves = [leaf if type(leaf) is bytes else _serialised(leaf) for leaf in leaves]
     MANIFEST_BYTES.check(sum(map(len, leaves)), "the tree")
     manifest.MergeFromString(b"".join(leaves))
     return EncodedTree(manifest, *make_sources(encoder.parts, capture, pool))
@@ -53,16 +55,16 @@ def flat_manifest(tensors: Mapping[str, Tensor]) -> Manifest:
 
 
 class _LeafEncoder:
-    """Makes each leaf a serialised manifest of that leaf alone, which merge when joined.
+    """Makes each tensor a serialised manifest of that leaf alone, which merge when joined.
 
     Most tensors of a tree are described alike, so that is far faster than a message for each.
     """
 
     def __init__(self) -> None:
         self.parts: list[Cells] = []
-        self._descriptions: dict[object, bytes] = {}
+        self._descriptions: dict[object, bytes | Leaf] = {}
 
-    def encode(self, value: object) -> bytes:
+    def encode(self, value: object) -> bytes | Leaf:
         if type(value) is not np.ndarray or not value.size:
             return self._any_leaf(value)
         # The commonest leaf by far, so a repeat of its description skips the general route.
@@ -73,21 +75,23 @@ class _LeafEncoder:
             self.parts.append(value)
         return description
 
-    def _any_leaf(self, value: object) -> bytes:
-        if isinstance(value, str | bytes):
+    def _any_leaf(self, value: object) -> bytes | Leaf:
+        if isinstance(value, str | bytes | bytearray):
             MANIFEST_BYTES.check(len(value), "the value, which could be saved as a uint8 array,")
         if isinstance(value, _LITERAL_TYPES) and not isinstance(value, np.number):
-            return _serialised(Leaf(literal=encode_literal(value)))
-        tensor = to_host(value)
+            return Leaf(literal=encode_literal(value))
+        tensor = None if isinstance(value, type) else to_host(value)
         if tensor is not None:
             return self._tensor(tensor)
+        if as_typed(value):
+            return Leaf(literal=encode_literal(value))
         if isinstance(value, HostCallback):
             return _serialised(Leaf(callback=value.to_proto()))
         raise InvalidInput(
             f"a value of type {type(value).__name__} cannot be stored; {_remedy(value)}"
         )
 
-    def _tensor(self, tensor: HostTensor) -> bytes:
+    def _tensor(self, tensor: HostTensor) -> bytes | Leaf:
         parts = [part for part in tensor.parts if part.cells.size]
         boxes = [(part.start, part.cells.shape) for part in parts]
         key = (tensor.dtype.name, tensor.shape, *tensor[3:], *boxes)
@@ -118,6 +122,7 @@ def _describe(tensor: HostTensor, boxes: list[tuple[tuple[int, ...], tuple[int, 
         numpy_scalar=tensor.numpy_scalar,
         weak_type=tensor.weak_type,
         prng_impl=tensor.prng_impl,
+        torch_class=tensor.torch_class,
     )
     for start, shape in boxes:
         if shape == tensor.dtype.grid(tensor.shape):

@@ -183,6 +183,9 @@ def _copy(message: Any) -> Any:
 
 
 def _comparable(description: Leaf) -> bytes:
+    if description.tensor.torch_class:  # The same values agree, whichever library held them.
+        description = _copy(description)
+        description.tensor.ClearField("torch_class")
     return description.SerializeToString(deterministic=True)  # By bits, so NaN equals itself.
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,13 @@ from tensorloft._values.tensors.frameworks import (
 from tensorloft._values.tensors.host import framework_of, is_prng_key
 from tensorloft._values.tensors.memory import Bytes
 from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
-from tensorloft.proto.v1.manifest_pb2 import Tensor
+from tensorloft.proto.v1.manifest_pb2 import (
+    TORCH_CLASS_FROZEN_PARAMETER,
+    TORCH_CLASS_PARAMETER,
+    Tensor,
+)
+
+_PARAMETER_CLASSES: Final = (TORCH_CLASS_PARAMETER, TORCH_CLASS_FROZEN_PARAMETER)
 
 
 class TensorSpec(NamedTuple):
@@ -31,11 +37,13 @@ class TensorSpec(NamedTuple):
     numpy_scalar: bool
     weak_type: bool
     prng_impl: str
+    torch_class: int
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorSpec":
         shape = tuple(tensor.shape[:])
-        return cls(tensor.dtype, shape, tensor.numpy_scalar, tensor.weak_type, tensor.prng_impl)
+        flags = tensor.numpy_scalar, tensor.weak_type, tensor.prng_impl, tensor.torch_class
+        return cls(tensor.dtype, shape, *flags)
 
     @property
     def dtype(self) -> DType:
@@ -82,7 +90,16 @@ def plan_read(stored: TensorSpec, framework: str, dequantize: bool) -> ReadPlan:
     if stored.numpy_scalar:
         convert = conversion(stored.dtype, stored.shape, "numpy").convert
         return ReadPlan(lambda data: convert(data)[()])
-    return ReadPlan(_conversion(stored, framework, dequantize).convert)
+    convert = _conversion(stored, framework, dequantize).convert
+    if framework == "torch" and stored.torch_class in _PARAMETER_CLASSES:
+        is_trained = stored.torch_class == TORCH_CLASS_PARAMETER
+        return ReadPlan(lambda data: _parameter(convert(data), is_trained))
+    return ReadPlan(convert)
+
+
+def _parameter(tensor: Any, is_trained: bool) -> Any:
+    has_gradient = is_trained and (tensor.is_floating_point() or tensor.is_complex())
+    return sys.modules["torch"].nn.Parameter(tensor, has_gradient)
 
 
 def plan_read_like(stored: TensorSpec, example: Any, framework: str, dequantize: bool) -> ReadPlan:

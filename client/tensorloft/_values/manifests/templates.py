@@ -7,9 +7,11 @@ from typing import Any
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.manifests.leaves import template_framework
+from tensorloft._values.structure.annotations import TORCH_OBJECT, Annotation
 from tensorloft._values.structure.containers import Container, split
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, format_keys, format_path, with_path
+from tensorloft._values.structure.torch_objects import SIZE
 from tensorloft._values.structure.treedefs import LEAF, LIST, NONE
 from tensorloft._values.tensors.dtensors import fully_sharded_shapes, is_distributed
 
@@ -55,6 +57,9 @@ def match_template(outline: Outline, like: object) -> Template:
             continue
         try:
             container = _checked_container(outline, node, value, container)
+            if _is_torch_object(container):
+                pending += _torch_parts(outline, node, container)
+                continue
             positions = _positions(outline, node, container)
         except InvalidInput:
             if is_loose:
@@ -83,6 +88,27 @@ def _checked_container(
     found = {LEAF: "a leaf", NONE: "None"}.get(stored, "a container")
     given = "None" if value is None else f"a value of type {type(value).__name__}"
     raise _mismatch(outline, node, f"the tree has {found} where `like` has {given}")
+
+
+def _is_torch_object(container: Container) -> bool:
+    annotation = container.annotation
+    return bool(annotation and annotation.kind == TORCH_OBJECT and annotation.type_name != SIZE)
+
+
+def _torch_parts(outline: Outline, node: int, container: Container) -> list[tuple[int, Any, bool]]:
+    """Pair the parts loosely: a sparse tensor, for one, may have any number of values."""
+    stored, given = map(_torch_type, (outline.annotations.get(node), container.annotation))
+    if stored != given:
+        raise _mismatch(outline, node, f"the tree has {stored} where `like` has {given}")
+    examples = container.children or [...]
+    return [(child, examples[0], True) for child in outline.children(node)]
+
+
+def _torch_type(annotation: Annotation | None) -> str:
+    if annotation is None or annotation.kind != TORCH_OBJECT:
+        return "a container"
+    facts = [annotation.attributes.get(name) for name in ("layout", "dtype", "shape")]
+    return " ".join(["a", annotation.type_name, *(f"{fact}"[:80] for fact in facts if fact)])
 
 
 def _mismatch(outline: Outline, node: int, cause: str) -> InvalidInput:

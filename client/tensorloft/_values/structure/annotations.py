@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import NAME_BYTES
 from tensorloft._values.structure import treedefs
-from tensorloft._values.structure.literals import decode_literal, encode_literal
+from tensorloft._values.structure.literals import decode_literal, encode_literal, has_typed_value
 from tensorloft._values.structure.paths import Key, as_key
 from tensorloft.proto.v1 import manifest_pb2
 
@@ -23,6 +23,8 @@ NAMED_TUPLE: Final = manifest_pb2.NODE_KIND_NAMED_TUPLE
 RECORD: Final = manifest_pb2.NODE_KIND_RECORD
 NAMESPACE: Final = manifest_pb2.NODE_KIND_NAMESPACE
 DEQUE: Final = manifest_pb2.NODE_KIND_DEQUE
+TYPED_VALUES: Final = manifest_pb2.NODE_KIND_TYPED_VALUES
+TORCH_OBJECT: Final = manifest_pb2.NODE_KIND_TORCH_OBJECT
 
 SORTED_KINDS: Final = frozenset({DICT, DEFAULT_DICT, COUNTER})
 _KINDS: Final = frozenset(manifest_pb2.NodeKind.values()) - {manifest_pb2.NODE_KIND_UNSPECIFIED}
@@ -54,6 +56,8 @@ class AnnotationWriter:
 
     def __init__(self) -> None:
         self._groups: dict[object, tuple[Annotation, list[int]]] = {}
+        self.typed_leaves: list[int] = []
+        """The nodes of the leaves that hold typed values."""
 
     def add(
         self, node: int, node_type: treedefs.NodeType, arity: int, annotation: Annotation
@@ -74,8 +78,10 @@ class AnnotationWriter:
         self._groups.setdefault(group_key, (annotation, []))[1].append(node)
 
     def write(self, manifest: manifest_pb2.Manifest) -> None:
+        if self.typed_leaves:
+            manifest.annotations.add(nodes=self.typed_leaves, kind=TYPED_VALUES)
         for annotation, nodes in self._groups.values():
-            message = manifest.annotations.add(
+            message = manifest_pb2.NodeAnnotation(
                 nodes=nodes,
                 kind=annotation.kind,
                 type_name=annotation.type_name,
@@ -84,6 +90,10 @@ class AnnotationWriter:
             message.keys.extend(map(encode_literal, annotation.keys))
             for name, value in annotation.attributes.items():
                 message.attributes.add(name=name, value=encode_literal(value))
+            literals = [*message.keys, *(item.value for item in message.attributes)]
+            if any(map(has_typed_value, literals)):  # First, to be what an old reader reports.
+                manifest.annotations.add(nodes=nodes, kind=TYPED_VALUES)
+            manifest.annotations.append(message)
 
 
 def decode_annotation(

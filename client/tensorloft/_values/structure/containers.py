@@ -15,16 +15,17 @@ from typing import Any, Final, NamedTuple, cast
 import numpy as np
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft._values.manifests.per_rank import PerRank
 from tensorloft._values.structure import annotations as kinds
 from tensorloft._values.structure.annotations import Annotation, is_field_name
 from tensorloft._values.structure.literals import encode_literal
 from tensorloft._values.structure.paths import Key, as_key
 from tensorloft._values.structure.standins import DEFAULT_FACTORIES, STATIC
+from tensorloft._values.structure.torch_objects import TorchParts, torch_parts
 from tensorloft._values.structure.treedefs import DICT, LIST, NONE, TUPLE, NodeType
+from tensorloft._values.structure.typed_values import TypedValue
 from tensorloft._values.tensors.shards import Shard
 
-_COMMON_LEAVES: Final = frozenset({np.ndarray, bool, int, float, str, Shard})
+_COMMON_LEAVES: Final = frozenset({np.ndarray, bool, int, float, str, Shard, TypedValue})
 
 
 class Container(NamedTuple):
@@ -40,6 +41,13 @@ class Container(NamedTuple):
     is_per_rank: bool = False
 
 
+class CustomContainer:
+    """The base of Tensorloft's own classes that say how they are stored."""
+
+    def _as_container(self) -> Container:
+        raise NotImplementedError
+
+
 def split(value: Any) -> Container | None:
     """Return None for a leaf, or for an object that is no known container."""
     kind = type(value)
@@ -53,8 +61,12 @@ def split(value: Any) -> Container | None:
         return Container(NONE, (), (), lambda _: None)
     if kind is Container:  # Joining ranks describes its containers itself.
         return cast(Container, value)
-    if kind is PerRank:
-        return Container(LIST, range(1), [value.value], list, is_per_rank=True)
+    if isinstance(value, CustomContainer):
+        return value._as_container()
+    if (parts := value if kind is TorchParts else torch_parts(value)) is not None:
+        keys = tuple(map(as_key, parts))
+        annotation = Annotation(kinds.TORCH_OBJECT, parts.type_name, keys, (), parts.attributes)
+        return Container(TUPLE, keys, list(parts.values()), kind, annotation)
     if hasattr(kind, "__dlpack__") or isinstance(value, Enum):
         return None
     if isinstance(value, tuple) and hasattr(kind, "_fields") and hasattr(kind, "_make"):

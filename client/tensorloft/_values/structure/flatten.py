@@ -8,11 +8,12 @@ from tensorloft._core.errors import InvalidInput, LimitExceeded
 from tensorloft._core.limits import TREE_DEPTH, TREE_NODES
 from tensorloft._values.structure.annotations import AnnotationWriter
 from tensorloft._values.structure.containers import Container, split
+from tensorloft._values.structure.literals import has_typed_value
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, format_path, with_path
 from tensorloft._values.structure.standins import stand_in
 from tensorloft._values.structure.treedefs import DICT, LEAF, LIST, NONE, TreeDefWriter
-from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 
 
 def flatten_tree(
@@ -68,7 +69,10 @@ class _Flattener:
         """Add `value`, or return True if it has children that must be added first."""
         container = split(value)
         if container is None:
-            self.leaves.append(self._convert(value))
+            leaf = self._convert(value)
+            if type(leaf) is Leaf and has_typed_value(leaf.literal):
+                self.annotations.typed_leaves.append(len(self.treedef))
+            self.leaves.append(leaf)
             self.treedef.add(LEAF)
             return False
         if not container.children:
@@ -94,8 +98,12 @@ def build_tree(
     outline: Outline,
     leaves: Iterable[Any],
     builders: Mapping[int, Callable[[list[Any]], Any]] = MappingProxyType({}),
+    restore: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """Put `leaves` in built-in containers and stand-ins, or in what a node's builder makes."""
+    """Put `leaves` in built-in containers and stand-ins, or in what a node's builder makes.
+
+    Keys and attributes that hold typed values are passed through `restore`, if it is given.
+    """
     remaining = iter(leaves)
     stack: list[Any] = []
     for node, node_type in enumerate(outline.types):
@@ -108,7 +116,7 @@ def build_tree(
         if node in builders:
             stack.append(builders[node](children))
         elif node in outline.annotations:
-            stack.append(stand_in(outline.annotations[node], outline.keys(node), children))
+            stack.append(_annotated(outline, node, children, restore))
         elif node_type == DICT:
             stack.append(dict(zip(outline.keys(node), children, strict=True)))
         elif node_type == LIST:
@@ -116,3 +124,16 @@ def build_tree(
         else:
             stack.append(None if node_type == NONE else tuple(children))
     return stack[0]
+
+
+def _annotated(
+    outline: Outline, node: int, children: list[Any], restore: Callable[[Any], Any] | None
+) -> Any:
+    annotation, keys = outline.annotations[node], outline.keys(node)
+    try:
+        if restore and node in outline.typed_nodes:
+            keys = restore(tuple(keys))
+            annotation = annotation._replace(attributes=restore(dict(annotation.attributes)))
+        return stand_in(annotation, keys, children)
+    except InvalidInput as error:
+        raise with_path(error, outline.path_of(node)) from None

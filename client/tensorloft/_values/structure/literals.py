@@ -9,18 +9,24 @@ import numpy as np
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.names import utf8
+from tensorloft._values.structure.typed_values import TypedValue, as_typed
 from tensorloft.proto.v1.manifest_pb2 import Complex, Literal, Literals
 
 # Each level is two messages, and protobuf parsers stop at a hundred.
 _MAX_DEPTH: Final = 16
 _TOO_DEEP: Final = f"a key or a plain value is nested more than {_MAX_DEPTH} deep"
+_COMMON_TYPES: Final = frozenset({str, int, float, bool, dict, tuple})
 _COLLECTIONS: Final = {"tuple": tuple, "list": list, "set": set, "frozen_set": frozenset}
 
 
 def encode_literal(value: object, depth: int = 0) -> Literal:
-    """Encode `value` as its nearest built-in type, or raise `InvalidInput` if it has none."""
+    """Encode `value` as a typed value or its nearest built-in type, or raise `InvalidInput`."""
     if depth > _MAX_DEPTH:
         raise InvalidInput(_TOO_DEEP)
+    if type(value) not in _COMMON_TYPES and (typed := as_typed(value)):
+        message = encode_literal(typed.plain, depth)
+        message.type = typed.type_name
+        return message
     match value:
         case Enum():
             return encode_literal(value.value, depth)
@@ -62,10 +68,30 @@ def _encode_each(values: Iterable[object], depth: int) -> list[Literal]:
     return [encode_literal(value, depth + 1) for value in values]
 
 
+def has_typed_value(message: Literal) -> bool:
+    """Whether `message`, or anything in it, is more than a plain value."""
+    field = message.WhichOneof("value")
+    if field in _COLLECTIONS or field == "dict":
+        return bool(message.type) or any(map(has_typed_value, getattr(message, field).items))
+    return bool(message.type)
+
+
 def decode_literal(message: Literal, depth: int = 0) -> Any:
-    """Return the value of an untrusted message, or raise `InvalidInput`."""
+    """Return the value of an untrusted message, or raise `InvalidInput`.
+
+    Anything but a built-in value comes as a `TypedValue`, which only a client may `restore`.
+    """
+    plain = _decode_plain(message, depth)
+    return TypedValue(message.type, plain) if message.type else plain
+
+
+def _decode_plain(message: Literal, depth: int) -> Any:
     field = message.WhichOneof("value")
     if field is None:
+        if message.ByteSize():
+            raise InvalidInput(
+                "a value is of an unknown kind; a newer Tensorloft may have saved it"
+            )
         return None
     value = getattr(message, field)
     if field == "big_integer":

@@ -8,7 +8,12 @@ from typing import Final, cast, overload
 
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.limits import MANIFEST_BYTES, TREE_DEPTH, TREE_NODES
-from tensorloft._values.structure.annotations import NAMED_TUPLE, Annotation, decode_annotation
+from tensorloft._values.structure.annotations import (
+    NAMED_TUPLE,
+    TYPED_VALUES,
+    Annotation,
+    decode_annotation,
+)
 from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.paths import (
     Key,
@@ -48,6 +53,7 @@ class Outline:
         self.types: list[NodeType] = []
         self.annotations: dict[int, Annotation] = {}
         self.leaf_nodes: list[int] = []
+        self.typed_nodes: set[int] = set()
         self._children: dict[int, list[int]] = {}
         self._keys: dict[int, tuple[Key, ...]] = {}
         self._child_by_key: dict[int, dict[Key, int]] = {}
@@ -167,6 +173,9 @@ class Outline:
             nodes = message.nodes[:]
             if not nodes or max(nodes) > self.root:
                 raise _malformed("an annotation has no node, or one that is not there")
+            if message.kind == TYPED_VALUES:
+                self.typed_nodes.update(nodes)
+                continue
             forms = {(self.types[node], len(self.children(node))) for node in nodes}
             try:
                 if len(forms) > 1:

@@ -11,26 +11,30 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import KEY_BYTES, TREE_DEPTH
 from tensorloft._core.names import utf8
 from tensorloft._values.structure.literals import decode_literal, encode_literal
+from tensorloft._values.structure.typed_values import UNHASHABLE_TYPES, TypedValue, as_typed
 from tensorloft.proto.v1.manifest_pb2 import PathKey
 
-Key: TypeAlias = str | int | float | bytes | tuple[Any, ...] | None
+Key: TypeAlias = str | int | float | bytes | tuple[Any, ...] | TypedValue | None
 """A field name, a position or a dict key."""
 
 Path: TypeAlias = tuple[Key, ...]
 
 _SHOWN_CHARACTERS: Final = 200
 _SHOWN_KEYS: Final = 8
+_NAN_KEY: Final = "NaN cannot be a key, as it equals nothing; use a string"
 
 
 def as_key(value: object) -> Key:
-    """Return `value` as a key of a built-in type, or raise `InvalidInput`."""
+    """Return `value` as a key of a built-in type or a `TypedValue`, or raise `InvalidInput`."""
     if type(value) is str:
         if len(value) > KEY_BYTES.maximum or not value.isascii():
             KEY_BYTES.check(len(utf8(value, "the key")), f"the key {value[:40]!r}...")
         return value
     if type(value) is int and value.bit_length() < 64:
         return value
-    if isinstance(value, str | int | float | bytes | tuple | Enum | np.generic | None):
+    if isinstance(value, str | int | float | bytes | tuple | Enum | np.generic | None) or as_typed(
+        value
+    ):
         key: Key = decode_literal(encode_literal(value))
         KEY_BYTES.check(_size_bytes(key), f"a key of type {type(key).__name__}")
         return key
@@ -46,7 +50,11 @@ def _size_bytes(key: object) -> int:
         case int():
             return key.bit_length() // 3 + 1  # No fewer than its digits, which Python caps.
         case float() if math.isnan(key):
-            raise InvalidInput("NaN cannot be a key, as it equals nothing; use a string")
+            raise InvalidInput(_NAN_KEY)
+        case TypedValue("decimal", str(text)) if "NaN" in text:
+            raise InvalidInput(_NAN_KEY)
+        case TypedValue() if key.type_name not in UNHASHABLE_TYPES:
+            return len(key.type_name) + _size_bytes(key.plain)
         case float() | None:
             return 8
         case tuple():
@@ -55,8 +63,9 @@ def _size_bytes(key: object) -> int:
 
 
 def _not_a_key(value: object) -> InvalidInput:
+    name = value.type_name[:80] if isinstance(value, TypedValue) else type(value).__name__
     return InvalidInput(
-        f"a value of type {type(value).__name__} cannot be a key; use a string, a number, bytes, "
+        f"a value of type {name} cannot be a key; use a string, a number, bytes, "
         "None or a tuple of those"
     )
 

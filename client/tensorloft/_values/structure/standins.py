@@ -11,6 +11,7 @@ from typing import Any, Final
 from tensorloft._values.structure import annotations as kinds
 from tensorloft._values.structure.annotations import Annotation
 from tensorloft._values.structure.paths import Key
+from tensorloft._values.structure.torch_objects import TorchParts, torch_object
 
 DEFAULT_FACTORIES: Final[Mapping[str, type]] = {
     factory.__name__: factory
@@ -48,6 +49,8 @@ def stand_in(annotation: Annotation, keys: Sequence[Key], children: list[Any]) -
             return defaultdict(DEFAULT_FACTORIES.get(str(attributes.get("default_factory"))), items)
         case kinds.COUNTER:
             return Counter(items)
+        case kinds.TORCH_OBJECT:
+            return torch_object(TorchParts(annotation.type_name, items, **attributes))
         case kinds.NAMESPACE:
             return SimpleNamespace(**items)
     return items

@@ -14,6 +14,7 @@ from tensorloft._values.tensors.dtensors import is_distributed, is_first_replica
 from tensorloft._values.tensors.dtypes import DType, dtype_named, dtype_of
 from tensorloft._values.tensors.frameworks import TORCH_FLOAT4, values_shape
 from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
+from tensorloft.proto.v1 import manifest_pb2 as pb
 
 Cells: TypeAlias = npt.NDArray[Any] | DeviceCells
 
@@ -37,6 +38,7 @@ class HostTensor(NamedTuple):
     numpy_scalar: bool = False
     weak_type: bool = False
     prng_impl: str = ""
+    torch_class: pb.TorchClass.ValueType = pb.TORCH_CLASS_UNSPECIFIED
 
 
 def framework_of(value: object) -> str | None:
@@ -88,8 +90,8 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
         return local if is_first_replica(tensor) else local._replace(parts=())
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidInput(
-            "a sparse, nested or quantised PyTorch tensor cannot be stored; save a dense one, or "
-            "the tensors that it is made of"
+            "an MKL-DNN tensor, or a shard of a sparse, nested or quantised one, cannot be stored; "
+            "save a dense one"
         )
     if tensor.is_meta:
         raise InvalidInput("a tensor on the meta device has no values to save")
@@ -101,7 +103,11 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
         raise InvalidInput(
             f"the {type(tensor).__name__} cannot be read as a plain tensor: {error}"
         ) from error
-    return HostTensor(dtype, values_shape(tensor), (Part(cells),))
+    torch_class = pb.TORCH_CLASS_TENSOR
+    if isinstance(tensor, torch.nn.Parameter):
+        is_frozen = not tensor.requires_grad
+        torch_class = pb.TORCH_CLASS_FROZEN_PARAMETER if is_frozen else pb.TORCH_CLASS_PARAMETER
+    return HostTensor(dtype, values_shape(tensor), (Part(cells),), torch_class=torch_class)
 
 
 def _torch_cells(torch: Any, tensor: Any, dtype: DType) -> Cells:

@@ -45,9 +45,20 @@ class _NodeKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """An object that is a bag of attributes. The keys are strings."""
     NODE_KIND_DEQUE: _NodeKind.ValueType  # 8
     """The attribute "maxlen" is its bound."""
+    NODE_KIND_TYPED_VALUES: _NodeKind.ValueType  # 9
+    """The node's value, keys or attributes have a `Literal` with a `type`. This says nothing more,
+    and is there so that a reader which would ignore that field refuses the tree instead.
+    """
+    NODE_KIND_TORCH_OBJECT: _NodeKind.ValueType  # 10
+    """A PyTorch object, stored as the tensors or numbers that it is made of. The type name is one of
+    "torch.Size", "torch.Generator", "torch.sparse", "torch.quantized", "torch.nested",
+    "torch.bits" and "torch.storage". The attributes are the rest of its state.
+    """
 
 class NodeKind(_NodeKind, metaclass=_NodeKindEnumTypeWrapper):
-    """Each kind annotates a TUPLE node. The first three may annotate a DICT node instead."""
+    """Each kind annotates a TUPLE node. The first three may annotate a DICT node instead, and
+    NODE_KIND_TYPED_VALUES any node.
+    """
 
 NODE_KIND_UNSPECIFIED: NodeKind.ValueType  # 0
 NODE_KIND_DICT: NodeKind.ValueType  # 1
@@ -67,7 +78,37 @@ NODE_KIND_NAMESPACE: NodeKind.ValueType  # 7
 """An object that is a bag of attributes. The keys are strings."""
 NODE_KIND_DEQUE: NodeKind.ValueType  # 8
 """The attribute "maxlen" is its bound."""
+NODE_KIND_TYPED_VALUES: NodeKind.ValueType  # 9
+"""The node's value, keys or attributes have a `Literal` with a `type`. This says nothing more,
+and is there so that a reader which would ignore that field refuses the tree instead.
+"""
+NODE_KIND_TORCH_OBJECT: NodeKind.ValueType  # 10
+"""A PyTorch object, stored as the tensors or numbers that it is made of. The type name is one of
+"torch.Size", "torch.Generator", "torch.sparse", "torch.quantized", "torch.nested",
+"torch.bits" and "torch.storage". The attributes are the rest of its state.
+"""
 global___NodeKind = NodeKind
+
+class _TorchClass:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TorchClassEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_TorchClass.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TORCH_CLASS_UNSPECIFIED: _TorchClass.ValueType  # 0
+    TORCH_CLASS_TENSOR: _TorchClass.ValueType  # 1
+    TORCH_CLASS_PARAMETER: _TorchClass.ValueType  # 2
+    TORCH_CLASS_FROZEN_PARAMETER: _TorchClass.ValueType  # 3
+    """A parameter that does not require a gradient."""
+
+class TorchClass(_TorchClass, metaclass=_TorchClassEnumTypeWrapper): ...
+
+TORCH_CLASS_UNSPECIFIED: TorchClass.ValueType  # 0
+TORCH_CLASS_TENSOR: TorchClass.ValueType  # 1
+TORCH_CLASS_PARAMETER: TorchClass.ValueType  # 2
+TORCH_CLASS_FROZEN_PARAMETER: TorchClass.ValueType  # 3
+"""A parameter that does not require a gradient."""
+global___TorchClass = TorchClass
 
 @typing.final
 class Manifest(google.protobuf.message.Message):
@@ -138,7 +179,7 @@ class NodeAnnotation(google.protobuf.message.Message):
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The positions in `PyTreeDefProto.nodes` of the nodes that this describes, which have the same
-        type and arity. A node has at most one annotation.
+        type and arity. A node has at most one annotation, besides NODE_KIND_TYPED_VALUES.
         """
 
     @property
@@ -207,6 +248,7 @@ class Literal(google.protobuf.message.Message):
     SET_FIELD_NUMBER: builtins.int
     FROZEN_SET_FIELD_NUMBER: builtins.int
     DICT_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
     boolean: builtins.bool
     integer: builtins.int
     big_integer: builtins.bytes
@@ -214,6 +256,10 @@ class Literal(google.protobuf.message.Message):
     real: builtins.float
     text: builtins.str
     data: builtins.bytes
+    type: builtins.str
+    """If set, the value is the plain form of another type: "path", "datetime", "decimal",
+    "torch.dtype" and so on. Readers have a fixed table of these, and import nothing by the name.
+    """
     @property
     def complex(self) -> global___Complex: ...
     @property
@@ -243,9 +289,10 @@ class Literal(google.protobuf.message.Message):
         set: global___Literals | None = ...,
         frozen_set: global___Literals | None = ...,
         dict: global___Literals | None = ...,
+        type: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["big_integer", b"big_integer", "boolean", b"boolean", "complex", b"complex", "data", b"data", "dict", b"dict", "frozen_set", b"frozen_set", "integer", b"integer", "list", b"list", "real", b"real", "set", b"set", "text", b"text", "tuple", b"tuple", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["big_integer", b"big_integer", "boolean", b"boolean", "complex", b"complex", "data", b"data", "dict", b"dict", "frozen_set", b"frozen_set", "integer", b"integer", "list", b"list", "real", b"real", "set", b"set", "text", b"text", "tuple", b"tuple", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["big_integer", b"big_integer", "boolean", b"boolean", "complex", b"complex", "data", b"data", "dict", b"dict", "frozen_set", b"frozen_set", "integer", b"integer", "list", b"list", "real", b"real", "set", b"set", "text", b"text", "tuple", b"tuple", "type", b"type", "value", b"value"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["boolean", "integer", "big_integer", "real", "complex", "text", "data", "tuple", "list", "set", "frozen_set", "dict"] | None: ...
 
 global___Literal = Literal
@@ -326,6 +373,7 @@ class Tensor(google.protobuf.message.Message):
     NUMPY_SCALAR_FIELD_NUMBER: builtins.int
     WEAK_TYPE_FIELD_NUMBER: builtins.int
     PRNG_IMPL_FIELD_NUMBER: builtins.int
+    TORCH_CLASS_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """A NumPy or ml_dtypes name ("float32", "bfloat16"), such a name with "_packed", or a GGUF
     quantisation ("Q4_K").
@@ -336,6 +384,8 @@ class Tensor(google.protobuf.message.Message):
     """It was a weakly typed JAX array, which takes on the dtype of what it is combined with."""
     prng_impl: builtins.str
     """It is the uint32 data of typed JAX keys of this generator, such as "threefry2x32"."""
+    torch_class: global___TorchClass.ValueType
+    """What it was in PyTorch, if it came from there."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Outermost axis first, counted in values."""
@@ -353,8 +403,9 @@ class Tensor(google.protobuf.message.Message):
         numpy_scalar: builtins.bool = ...,
         weak_type: builtins.bool = ...,
         prng_impl: builtins.str = ...,
+        torch_class: global___TorchClass.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "numpy_scalar", b"numpy_scalar", "pieces", b"pieces", "prng_impl", b"prng_impl", "shape", b"shape", "weak_type", b"weak_type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "numpy_scalar", b"numpy_scalar", "pieces", b"pieces", "prng_impl", b"prng_impl", "shape", b"shape", "torch_class", b"torch_class", "weak_type", b"weak_type"]) -> None: ...
 
 global___Tensor = Tensor
 
