@@ -91,11 +91,11 @@ def test_a_tensor_of_a_tebibyte_is_answered_before_it_is_sent(loft):
     most = limits.TENSOR_BYTES.maximum
     with pytest.raises(tensorloft.LimitExceeded, match="bytes of a tensor"):
         loft.save("t", np.broadcast_to(np.uint8(0), most + 1))
-    upload_id = loft._trees.PlanSave(pb.PlanSaveRequest()).upload_id
+    upload_id = loft._session.trees.PlanSave(pb.PlanSaveRequest()).upload_id
     for size_bytes, refusal in (most + 1, "bytes of a tensor"), (most, "too little|cut short"):
         header = {"upload_id": upload_id, "digests": bytes(32), "sizes_bytes": [size_bytes]}
         with pytest.raises(tensorloft.TensorloftError, match=refusal):
-            loft._trees.UploadPieces([pb.UploadPiecesRequest(header=header)])
+            loft._session.trees.UploadPieces([pb.UploadPiecesRequest(header=header)])
 
 
 def test_a_header_of_100_mb(loft, tmp_path):

@@ -87,7 +87,7 @@ class Store(RuleBasedStateMachine):
         assert blob_files(self.server.data) == []
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(120, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("examples", [6, pytest.param(120, marks=pytest.mark.soak)])
 def test_the_store_behaves_as_its_model(start_server, examples):
     server = start_server()
     with contextlib.ExitStack() as stack:

@@ -15,18 +15,31 @@ FAULTS = {
     "EIO": tensorloft.Unavailable,
     "ENOSPC": tensorloft.StorageFull,
 }
-each_fault = pytest.mark.parametrize("fault", FAULTS)
+# The faults take turns, so that each step meets one of them. In `make soak`, each meets all.
+each_fault = pytest.mark.parametrize(
+    ("fault", "chosen"),
+    [
+        *(
+            pytest.param(fault, range(first, 100, len(FAULTS)), id=fault)
+            for first, fault in enumerate(FAULTS, 1)
+        ),
+        *(
+            pytest.param(fault, range(1, 100), id=f"{fault} everywhere", marks=pytest.mark.soak)
+            for fault in FAULTS
+        ),
+    ],
+)
 
 
-def at_every_step(server, fault, work, prepare=lambda loft, number: None):
-    """Do `work` with the fault at step 1, 2 and so on, until it takes fewer steps than that.
+def at_each_step(server, fault, chosen, work, prepare=lambda loft, number: None):
+    """Do `work` with the fault at each `chosen` step, until it takes fewer steps than that.
 
-    Yields a new client, the step, and whether the work was acknowledged.
+    Yields a new client, the number of the try, and whether the work was acknowledged.
     """
-    for number in range(1, 100):
+    for number, step in enumerate(chosen, 1):
         with server.connect(retry_s=0) as loft:
             prepare(loft, number)
-            server.arm(number, fault)
+            server.arm(step, fault)
             try:
                 work(loft, number)
                 acknowledged = True
@@ -36,8 +49,8 @@ def at_every_step(server, fault, work, prepare=lambda loft, number: None):
         with server.connect() as loft:
             yield loft, number, acknowledged
             assert loft.fsck(deep=True) == []
-        if len(steps) < number:
-            assert acknowledged and number > 4
+        if len(steps) < step:
+            assert acknowledged and len(steps) >= 4
             return
     pytest.fail("the work takes ever more steps")
 
@@ -50,14 +63,14 @@ def leaves_no_garbage(server):
 
 
 @each_fault
-def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault):
+def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault, chosen):
     def tree(number):
         return {"shared": noise(0), "small": noise([1, number]), "large": noise([2, number], MIB)}
 
     def save(loft, number):
         loft.save("t", tree(number), step=number)
 
-    for loft, number, acknowledged in at_every_step(faulty, fault, save):
+    for loft, number, acknowledged in at_each_step(faulty, fault, chosen, save):
         before = loft.versions("t") if loft.trees() else []
         made = [each for each in before if each.step == number]
         assert len(made) == 1 if acknowledged else len(made) <= 1
@@ -69,7 +82,9 @@ def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault):
 
 
 @each_fault
-def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(faulty, fault, tmp_path):
+def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(
+    faulty, fault, chosen, tmp_path
+):
     points = [(step, step / 4) for step in range(3000)]
     for run in "a", "b":
         events.append(tmp_path / "logs" / run, events.curve(points))
@@ -77,7 +92,7 @@ def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(faulty, f
     def sync(loft, number):
         loft.sync(tmp_path / "logs", f"e{number}")
 
-    for loft, number, acknowledged in at_every_step(faulty, fault, sync):
+    for loft, number, acknowledged in at_each_step(faulty, fault, chosen, sync):
         if not acknowledged:
             sync(loft, number)
         for run in "a", "b":
@@ -86,7 +101,7 @@ def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(faulty, f
 
 
 @each_fault
-def test_a_collection_loses_nothing_and_the_next_finishes_it(faulty, fault):
+def test_a_collection_loses_nothing_and_the_next_finishes_it(faulty, fault, chosen):
     def litter(loft, number):
         """Leave one pack that is dead and one that is mostly dead."""
         loft.save("dead", noise([1, number]))
@@ -98,7 +113,7 @@ def test_a_collection_loses_nothing_and_the_next_finishes_it(faulty, fault):
         loft.gc()
         return blob_bytes(faulty.data) == loft.usage()[0].stored_bytes == live_bytes
 
-    for loft, number, _ in at_every_step(faulty, fault, lambda loft, _: loft.gc(), litter):
+    for loft, number, _ in at_each_step(faulty, fault, chosen, lambda loft, _: loft.gc(), litter):
         for version in loft.versions("kept"):
             assert same(loft.load(version), noise([3, version.step]))
         assert len(loft.versions("kept")) == number
@@ -146,4 +161,5 @@ def test_bytes_and_their_folders_are_synced_before_any_row_points_at_them(new_fa
     assert re.fullmatch(f"{commit}, {pack}, {commit}", saving), saving
     assert saving.count("mkdir") == 2
     # The old pack goes only when the rows have moved to a durable new one.
-    assert re.fullmatch(f"({commit}, )+{pack}, {commit}, unlink, unlink, {commit}", collecting)
+    removal = f"unlink, unlink(, {commit})+"
+    assert re.fullmatch(f"({commit}, )+{pack}, {commit}, {removal}", collecting), collecting

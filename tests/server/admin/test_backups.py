@@ -82,7 +82,7 @@ def test_a_second_backup_copies_only_new_blobs_and_drops_old_ones(start_server, 
 def test_nothing_is_collected_while_a_backup_is_taken(start_server):
     with start_server().connect() as loft:
         loft.save("t", noise(0, 64 * MIB))
-        backup = loft._admin.Backup([admin_pb2.BackupRequest()])
+        backup = loft._session.admin.Backup([admin_pb2.BackupRequest()])
         next(backup)
         loft.delete("t@1")
         assert (loft.gc().paused, loft.gc().freed_bytes) == (True, 0)

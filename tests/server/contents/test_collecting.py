@@ -52,11 +52,11 @@ def test_a_reader_follows_pieces_that_move_under_it_and_hears_of_a_deletion(star
 def begin_upload(loft, array):
     """Return the upload's id, and whether the server lacked the array, which it now has."""
     data = array.tobytes()
-    plan = loft._trees.PlanSave(pb.PlanSaveRequest(digests=blake3(data).digest()))
+    plan = loft._session.trees.PlanSave(pb.PlanSaveRequest(digests=blake3(data).digest()))
     header = {"digests": blake3(data).digest(), "sizes_bytes": [len(data)]}
     if plan.missing:
         request = pb.UploadPiecesRequest(header={"upload_id": plan.upload_id, **header}, data=data)
-        loft._trees.UploadPieces([request])
+        loft._session.trees.UploadPieces([request])
     return plan.upload_id, bool(plan.missing)
 
 
@@ -67,7 +67,7 @@ def test_what_an_upload_was_told_not_to_send_is_kept_for_it(start_server):
         upload_id, lacked = begin_upload(loft, noise(0))
         assert not lacked
         assert loft.gc().freed_bytes == 0
-        loft._trees.AbortSave(pb.AbortSaveRequest(upload_id=upload_id))
+        loft._session.trees.AbortSave(pb.AbortSaveRequest(upload_id=upload_id))
         assert loft.gc().freed_bytes == 4096
 
 
@@ -78,7 +78,7 @@ def test_a_vanished_clients_upload_is_collected_in_the_background(start_server):
         assert blob_files(server.data)
         wait_for(lambda: not blob_files(server.data))
         with pytest.raises(tensorloft.Conflict, match="expired"):
-            loft._trees.PlanSave(pb.PlanSaveRequest(upload_id=upload_id))
+            loft._session.trees.PlanSave(pb.PlanSaveRequest(upload_id=upload_id))
 
 
 def test_a_stalled_save_whose_upload_was_collected_begins_again(start_server):
