@@ -14,6 +14,7 @@ from tensorboard.compat.proto import graph_pb2
 
 import tensorloft
 from tests.client.formats.files import Q, noise, write_gguf
+from tests.server.runs.launches import Run, ref_of
 from tests.server.runs.test_on_boards import drawn
 from tests.support import events
 from tests.support.server import wait_for
@@ -91,6 +92,7 @@ def _fill_runs(loft, logs):
             trial.log_text("note", f"step **{step}**", step)
             trial.save({"w": np.full(4, step, np.float32)}, step)
             trial.flush()
+    _fill_lineage(loft)
     sound = io.BytesIO()
     with wave.open(sound, "wb") as file:
         file.setparams((1, 2, 8000, 0, "NONE", ""))
@@ -103,6 +105,17 @@ def _fill_runs(loft, logs):
     events.append(logs / "resumed", first + events.scalar(100, 1)[:-1] + b"!")
     events.append(logs / "resumed", events.curve([(50, -1), (51, -2)], events.T0 + 9), number=1)
     loft.sync(logs, "synced", notice=lambda text: None)
+
+
+def _fill_lineage(loft):
+    run = Run(loft, "lineage", "before")
+    good, _ = run.launch().train({10: 2, 20: np.nan})
+    second = run.launch(good)
+    second.train({15: 1}, metrics={"val": 0.5})
+    second.end()
+    run.alias(ref_of(good), "good")
+    run.rename("after")
+    Run(loft, "lineage", "fork", run.clock).launch(good).log({11: 3})
 
 
 def observe(server, token, scratch):
@@ -123,6 +136,11 @@ def observe(server, token, scratch):
             seen[version.ref] = [str(getattr(version, name)) for name in fields]
             seen[version.ref, "tree"] = _described(loft.load(version))
             seen[version.ref, "treedef"] = loft.treedef(version).SerializeToString()
+        if any(each.name == "lineage" for each in loft.experiments()):  # Not in the first release.
+            run = Run(loft, "lineage", "after")
+            seen["attempts"] = [(e.user, e.resumed_from, e.abandoned) for e in run.attempts()]
+            seen["line"] = [(e.step, e.abandoned, dict(e.metrics)) for e in run.versions()]
+            seen["moved"] = [loft.version(f"lineage/before@{e}").ref for e in ("2", "good")]
         for name in "gguf", "safetensors":
             [path] = loft.pull(name, scratch / f"pulled.{name}")
             seen[name] = path.read_bytes()

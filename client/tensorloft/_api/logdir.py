@@ -14,6 +14,8 @@ _NOT_SERVED: Final = {
 
 
 class EventFile(NamedTuple):
+    """An event file, as it was when the folder was read."""
+
     path: Path
     size_bytes: int
     modified_ns: int

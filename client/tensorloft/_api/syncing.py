@@ -1,5 +1,6 @@
 """Sending a log folder. All that lasts is on the server, so either side may restart at any time."""
 
+import shlex
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ _RUNS_AT_ONCE: Final = 3
 
 
 class Sync:
+    """Sends what one log folder has that one experiment lacks, once or continuously."""
+
     def __init__(
         self,
         connection: Connection,
@@ -45,6 +48,7 @@ class Sync:
         self._opened: pb.Experiment | None = None
         self._trials: dict[str, pb.Trial] = {}
         self._sent: dict[str, list[EventFile]] = {}
+        self._hiding: set[str] = set()
         self._done_bytes = self._total_bytes = 0
 
     def experiment(self) -> Experiment:
@@ -140,6 +144,32 @@ class Sync:
                 whole = False
         if whole and not self._is_cut_short():
             self._sent[name] = files
+            self._report_hidden(name)
+
+    def _report_hidden(self, name: str) -> None:
+        """Say, once for each run, how many of its scalar points are stored and not shown."""
+        if name in self._hiding:
+            return
+        request = pb.ListSeriesRequest(experiment=self._experiment, trial=name, count_hidden=True)
+        series = list(items(self._stub.ListSeries, request, "series"))
+        if hidden := sum(each.hidden_count for each in series):
+            self._hiding.add(name)
+            most = max(series, key=lambda each: each.hidden_count)
+            command = [
+                "tensorloft",
+                "scalars",
+                self._experiment,
+                "--trial",
+                name,
+                "--tag",
+                most.tag,
+            ]
+            self._notice(
+                f"{hidden:,} {'point' if hidden == 1 else 'points'} of the trial {name!r} "
+                f"{'is' if hidden == 1 else 'are'} hidden, because later ones repeat a step: the "
+                "run was restarted, or logs without `global_step`. To see every point, run "
+                f"`{shlex.join(command)} --raw`"
+            )
 
     def _send_file(self, source: BinaryIO, file: EventFile, known: pb.EventFile) -> None:
         self._advance(min(known.stored_bytes, file.size_bytes))

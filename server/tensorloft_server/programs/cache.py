@@ -25,7 +25,7 @@ def content_key(question: str, workspace_id: int, *tensors: Tensor) -> bytes:
     return hasher.digest()
 
 
-def recall(catalog: Catalog, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+def look_up(catalog: Catalog, keys: Sequence[bytes]) -> dict[bytes, bytes]:
     query = sa.select(tensor_answers.c.key, tensor_answers.c.answer)
     query = query.where(tensor_answers.c.key.in_(sa.bindparam("keys")))
     with catalog.read() as connection:

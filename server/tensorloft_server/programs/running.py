@@ -20,6 +20,8 @@ from tensorloft_server.trees.versions import StoredVersion
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a run read, and its result's manifest or the version that it saved."""
+
     tensors_read: int
     bytes_read: int
     manifest: bytes = b""
@@ -76,7 +78,7 @@ class Run:
         for leaf in manifest.leaves:
             for piece in leaf.tensor.pieces:
                 piece.digest = piece.digest or next(digests)
-        return Outcome(len(self._read), self._bytes_read, version=draft.commit(manifest))
+        return Outcome(len(self._read), self._bytes_read, version=draft.commit(manifest).version)
 
     def _begin(self, link: Link) -> None:
         link.send(Kind.JOB, json.dumps(self._job).encode())

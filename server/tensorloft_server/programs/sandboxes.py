@@ -26,6 +26,8 @@ _ONE_THREAD: Final = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_
 
 
 class _Sandbox:
+    """One process that runs programs."""
+
     def __init__(self, workspace_id: int, memory_bytes: int) -> None:
         self.workspace_id = workspace_id
         self.idle_since: float | None = None

@@ -48,7 +48,7 @@ class Scans:
         )
         for batch in _batched(tensors):
             keys = [cache.content_key("stats", version.workspace_id, row[2]) for row in batch]
-            known = cache.recall(self._catalog, keys)
+            known = cache.look_up(self._catalog, keys)
             unknown = {key: row for key, row in zip(keys, batch, strict=True) if key not in known}
             reads = self._read_each(version, [row[1] for row in unknown.values()])
             found = {}
@@ -106,7 +106,7 @@ class Scans:
             cache.content_key("diff", a.workspace_id, leaves_a[n].tensor, leaves_b[m].tensor)
             for _, n, m in pairs
         ]
-        known = cache.recall(self._catalog, keys)
+        known = cache.look_up(self._catalog, keys)
         unknown = {key: pair for key, pair in zip(keys, pairs, strict=True) if key not in known}
         reads_a = self._read_each(a, [n for _, n, _ in unknown.values()])
         reads_b = self._read_each(b, [m for _, _, m in unknown.values()])

@@ -76,7 +76,7 @@ def find_writer(
 def lock_trial(connection: sa.Connection, trial_id: int) -> None:
     """Note that the trial receives data, which locks it until the transaction ends."""
     if not connection.execute(_TOUCH_TRIAL, {"row": trial_id, "updated_us": now_us()}).rowcount:
-        raise NotFound(f"trial {trial_id} was deleted; open it again to start it afresh")
+        raise NotFound(f"trial {trial_id} was deleted; open it again to start it anew")
 
 
 def take_writer(

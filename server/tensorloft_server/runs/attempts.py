@@ -203,7 +203,7 @@ def begin(
         "resumed_save_time": resumed.save_time,
         "origin_json": json.dumps(origin),
     }
-    return Attempt(*connection.execute(attempts.insert().returning(attempts), row).one())
+    return Attempt(**connection.execute(attempts.insert().returning(attempts), row).one()._asdict())
 
 
 def record_report(connection: sa.Connection, attempt: Attempt, report: Report) -> None:

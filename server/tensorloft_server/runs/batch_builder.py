@@ -14,6 +14,8 @@ from tensorloft_server.runs.summaries import Datum
 
 @dataclass
 class _Series:
+    """The points of one series that have been added so far."""
+
     summary_metadata: bytes
     places: list[int] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
@@ -24,7 +26,7 @@ class _Series:
 
 
 class BatchBuilder:
-    """A point's `place` is any number that rises in the order written."""
+    """Sorts points into series. A point's `place` is any number that rises as they are written."""
 
     def __init__(self) -> None:
         self._series: dict[SeriesKey, _Series] = {}

@@ -15,6 +15,8 @@ _HEADER: Final = struct.Struct("<IBBxx")
 
 @dataclass(frozen=True)
 class Columns:
+    """Points, as arrays of equal length."""
+
     steps: NDArray[np.int64]
     wall_times: NDArray[np.float64]
     values: NDArray[np.float64]

@@ -50,6 +50,8 @@ def _distinct_scalars(data: list[Datum]) -> bool:
 
 
 class _Reader:
+    """Turns the events of part of a file into a batch."""
+
     def __init__(self, stored: Callable[[str], SeriesKey | None]) -> None:
         self.gathering = BatchBuilder()
         self.damage: list[Damage] = []

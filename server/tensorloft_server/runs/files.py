@@ -25,7 +25,7 @@ from tensorloft_server.storage.paging import page_by_id
 
 log = logging.getLogger(__name__)
 
-_STRETCH_BYTES: Final = 6 * MIB
+_PART_BYTES: Final = 6 * MIB
 _EDGE_BYTES: Final = 128
 _DAMAGE_KEPT: Final = 100
 # A file's damage can take 30 kB to describe, and a response must stay under 4 MiB.
@@ -100,7 +100,7 @@ class EventFiles:
         for piece in pieces:
             held.append(piece[max(0, file.stored_bytes - offset) :])
             offset += len(piece)
-            if offset - file.stored_bytes >= max(_STRETCH_BYTES, wanted_bytes):
+            if offset - file.stored_bytes >= max(_PART_BYTES, wanted_bytes):
                 data, held = b"".join(held), []
                 file, records = self._store(file, data, more_follows=True)
                 held, wanted_bytes = [_rest(data, offset, file)], records.wanted_bytes

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from tensorloft_server.runs import appending, hparams, scalar_summaries
+from tensorloft_server.runs import appending, attempts, hparams, scalar_summaries
 from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.batch import Batch, NewPoints, SeriesKey
 from tensorloft_server.runs.curves import Curves
@@ -15,6 +15,11 @@ from tensorloft_server.runs.tables import series, trials
 def copy_parent(connection: sa.Connection, fork: Attempt, parent_id: int) -> None:
     """Copy the parent's hyperparameters, and the points that led to the fork's checkpoint."""
     assert fork.resumed_step is not None
+    ours = trials.update().where(trials.c.id == fork.trial_id)
+    connection.execute(ours.values(forked_from=fork.resumed_ref))
+    earlier = [each for each in attempts.of_trial(connection, fork.trial_id) if each.id != fork.id]
+    if any(each.resumed_version_id == fork.resumed_version_id for each in earlier):
+        return  # Another rank, or an earlier launch, has made the copy.
     writer = appending.take_writer(connection, fork.trial_id, False, FORK_WRITER, attempt=fork)
 
     def append(*new: NewPoints) -> None:
@@ -33,6 +38,4 @@ def copy_parent(connection: sa.Connection, fork: Attempt, parent_id: int) -> Non
     own = hparams.read(connection, fork.trial_id)
     if inherited := hparams.read(connection, parent_id):
         append(*hparams.update(connection, fork.trial_id, inherited | own, fork.begin_time))
-    ours = trials.update().where(trials.c.id == fork.trial_id)
-    connection.execute(ours.values(forked_from=fork.resumed_ref))
     scalar_summaries.invalidate(connection, fork.trial_id)

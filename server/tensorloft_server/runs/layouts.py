@@ -50,6 +50,8 @@ class Repeats:
 
 @dataclass(frozen=True)
 class _Layout:
+    """The bytes that records of one shape share, and where their numbers lie."""
+
     wall_time: slice
     step: slice
     tags: list[slice]

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from tensorloft_server.runs import attempts
 from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.tables import writers
+from tensorloft_server.storage.catalog import AnySelect
 
 LEAST_STEP: Final = -(2**63)
 GREATEST_STEP: Final = 2**63 - 1
@@ -66,7 +67,7 @@ class _Cut:
     yields: bool = False
 
 
-_WRITERS: Final = sa.select(
+_WRITERS: Final[AnySelect] = sa.select(
     sa.func.coalesce(writers.c.begin_time, 0.0),
     sa.func.coalesce(writers.c.attempt_id, 0),
     *writers.c["name", "generation", "id"],
@@ -105,9 +106,14 @@ class Line:
         """The attempts whose resumes shape the line, newest first."""
         if as_resumed_by:
             self._apply(replace(as_resumed_by, is_fork=False, begin_time=math.inf))
+        applied = set()
         for each in reversed(self.attempts.values()):
+            point = each.resumed_version_id, each.resumed_attempt_key, each.resumed_step
+            if point in applied:  # It can cut nothing that the later rank or launch has not.
+                continue
             in_effect = each.resumed_step is not None and (each.trains or each.key == asking_key)
             if in_effect and self._cuts[each.id].last_shown != NOTHING_SHOWN:
+                applied.add(point)
                 self.resumes.append(each)
                 self._apply(each)
         for each in self.attempts.values():
@@ -186,12 +192,19 @@ class Line:
             return False
         return self._cuts[parent.id].last_shown < attempt.resumed_step
 
+    def _shown_of_copy(self, fork: Attempt) -> int:
+        """Return the last step shown of a fork's copy, which serves all who began from there."""
+        trainers = [each for each in self.attempts.values() if each.trains]
+        if not (trainers or self._loose):
+            return GREATEST_STEP
+        forks = [each for each in trainers if each.resumed_version_id == fork.resumed_version_id]
+        return max((self._cuts[each.id].last_shown for each in forks), default=NOTHING_SHOWN)
+
     def _as_shown(self, row: Writer) -> Writer:
         cut = self._cuts[row.attempt_id] if row.attempt_id else self._loose[row.id]
         attempt, last_shown = cut.attempt, cut.last_shown
-        if attempt and row.name == FORK_WRITER and not attempt.trains:
-            has_curves = self._loose or any(each.trains for each in self.attempts.values())
-            last_shown = NOTHING_SHOWN if has_curves else last_shown
+        if attempt and row.name == FORK_WRITER:
+            last_shown = self._shown_of_copy(attempt)
         return row._replace(
             begin_time=cut.begin_time,
             last_write_time=cut.last_write_time,

@@ -30,6 +30,8 @@ _END_OF_LENGTH: Final = re.compile(rb"[^\0](?=\0\0\0\0)")
 
 
 class Damage(NamedTuple):
+    """Where a file has bytes that gave no points, and why."""
+
     offset: int
     reason: str
 
@@ -43,14 +45,14 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Records:
-    """What a stretch of a file holds. Offsets count from the start of the stretch."""
+    """What a part of a file holds. Offsets count from the start of the part."""
 
     tables: list[Table]
     singles: list[tuple[int, bytes]]
     """The other sound records, each with its offset."""
     damage: list[Damage]
     used_bytes: int
-    """Where the next stretch must start."""
+    """Where the next part must start."""
     wanted_bytes: int
     """The length of the record that starts there, if its header has come."""
     unreadable_end: Damage | None
@@ -60,7 +62,7 @@ def read_records(data: bytes, more_follows: bool = False) -> Records:
     """Split `data`, which starts where a record should.
 
     Args:
-        more_follows: Pass over bytes at the end that start no record, rather than leave them.
+        more_follows: Skip bytes at the end that start no record, rather than leave them.
     """
     starts, lengths = _short_records(data)
     # Each of these is not followed at once by another, and so ends a chain.
@@ -156,7 +158,7 @@ def _short_records(data: bytes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     found = [np.empty((2, 0), np.intp)]
     every, headers = np.frombuffer(data, np.uint8), _at_every_byte(data, f"V{HEADER_BYTES}")
     last = len(data) - _FRAME_BYTES
-    # Only a long record makes a stretch longer than this, and that record comes first.
+    # Only a long record makes a part longer than this, and that record comes first.
     for block in range(max(0, len(data) - _SCANNED_BYTES), last, _BLOCK_BYTES):
         zero = every[block : min(block + _BLOCK_BYTES, last) + 9] == 0
         pair = zero[:-1] & zero[1:]

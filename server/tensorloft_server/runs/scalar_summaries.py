@@ -116,9 +116,15 @@ def refresh(connection: sa.Connection, trial_id: int) -> None:
 
 
 def _rules(line: Line) -> list[tuple[Any, ...]]:
-    hiders = [each.begin_time for each in line.writers if each.may_hide]
+    """Return all that decides which of the stored points are shown."""
+    hiders = [each for each in line.writers if each.may_hide]
     return [
-        (each.id, each.last_shown, each.yields, [each.last_write_time < at for at in hiders])
+        (
+            each.id,
+            each.last_shown,
+            each.yields,
+            [later.id for later in hiders if each.last_write_time < later.begin_time],
+        )
         for each in line.writers
     ]
 

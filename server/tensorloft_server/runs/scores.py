@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.curves import Curve
 from tensorloft_server.runs.lineage import FORK_WRITER, Checkpoint, Line, Writer
@@ -94,9 +95,10 @@ class _Scorer:
             trains_apart = saver and other.has_saved and other.resumed_step != saver.resumed_step
             if trains_apart or not other.trains:
                 return False
+        launch: list[Writer | Attempt] = [*own, saver] if saver else [*own]
         return any(
             writer.begin_time < each.last_write_time and each.begin_time < writer.last_write_time
-            for each in (*own, *([saver] if saver else []))
+            for each in launch
         )
 
     def _evaluates(self, point: _Point, checkpoint: Checkpoint) -> bool:

@@ -89,7 +89,7 @@ class Runs(registry.TrialRegistry):
         with self._catalog.write() as connection:
             trial = registry.trial_by_id(connection, caller, report.trial_id, Role.EDITOR)
             if not _lock(connection, trial.id):
-                raise NotFound(f"trial {trial.id} was deleted; open it again to start it afresh")
+                raise NotFound(f"trial {trial.id} was deleted; open it again to start it anew")
             attempt = attempts.find(connection, caller, trial.id, report.key)
             if attempt is None:
                 resumed = report.resumed

@@ -18,6 +18,8 @@ class SeriesKind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Selection:
+    """The trials, plugin and tags that a board asks for."""
+
     trial_ids: Sequence[int]
     """Already checked: a source does not ask who is reading."""
     plugin: str
@@ -27,6 +29,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class SeriesInfo:
+    """One series, without its points."""
+
     trial_id: int
     tag: str
     summary_metadata: bytes
@@ -49,6 +53,8 @@ class Points(Generic[V]):
 
 
 class SeriesSource(Protocol):
+    """What a board reads series from."""
+
     def plugins(self, trial_ids: Sequence[int]) -> set[str]:
         """Return the names of the plugins that these trials have data for."""
 

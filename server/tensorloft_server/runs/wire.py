@@ -39,7 +39,7 @@ def encode_trial(trial: Trial) -> pb.Trial:
         experiment_name=trial.experiment_name,
         create_time=timestamp(trial.created_us),
         update_time=timestamp(trial.updated_us),
-        state=f"ATTEMPT_STATE_{trial.current_state.name}" if trial.state else None,
+        state=pb.AttemptState.ValueType(trial.current_state),
         user=trial.username,
         tree_name=trial.tree_name,
         forked_from=trial.forked_from,
@@ -51,9 +51,9 @@ def encode_attempt(attempt: Attempt, abandoned: bool) -> pb.Attempt:
     end_us = int(attempt.end_time * 1e6) if attempt.end_time else attempt.heard_us
     return pb.Attempt(
         id=attempt.id,
-        state=f"ATTEMPT_STATE_{state.name}",
+        state=pb.AttemptState.ValueType(state),
         user=attempt.username,
-        origin=asdict(attempt.origin),
+        origin=pb.AttemptOrigin(**asdict(attempt.origin)),
         begin_time=timestamp(int(attempt.begin_time * 1e6)),
         end_time=None if state == State.RUNNING else timestamp(end_us),
         resumed_from=attempt.resumed_ref,

@@ -103,7 +103,9 @@ class Aliases:
 
 
 def _ref_set_by(connection: sa.Connection, request_key: bytes) -> str | None:
-    return connection.scalar(sa.select(alias_changes.c.ref).filter_by(request_key=request_key))
+    query = sa.select(alias_changes.c.ref).filter_by(request_key=request_key)
+    ref: str | None = connection.scalar(query)
+    return ref
 
 
 def _check(

@@ -50,7 +50,7 @@ class Checkpoints:
             return replace(new, name=name, trial_id=trial_id)
         if new.trial_id is None:
             return new
-        raise NotFound(f"trial {trial_id} was deleted; open it again to start it afresh")
+        raise NotFound(f"trial {trial_id} was deleted; open it again to start it anew")
 
     def add(
         self, connection: sa.Connection, new: NewVersion, manifest: CheckedManifest, **row: Any
@@ -166,4 +166,6 @@ def _record_save(connection: sa.Connection, version: StoredVersion) -> None:
 
 
 def _tree_id(connection: sa.Connection, workspace_id: int, name: str) -> int | None:
-    return connection.scalar(sa.select(trees.c.id).filter_by(workspace_id=workspace_id, name=name))
+    query = sa.select(trees.c.id).filter_by(workspace_id=workspace_id, name=name)
+    tree_id: int | None = connection.scalar(query)
+    return tree_id

@@ -7,7 +7,7 @@ from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES, View
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.contents.leases import Lease
 from tensorloft_server.contents.packs import Pack, Packs
-from tensorloft_server.trees.versions import StoredVersion
+from tensorloft_server.trees.checkpoints import Committed
 
 
 class Draft(ExitStack):
@@ -17,7 +17,7 @@ class Draft(ExitStack):
         self,
         packs: Packs,
         lease: Lease,
-        publish: Callable[[Manifest], StoredVersion],
+        publish: Callable[[Manifest], Committed],
     ) -> None:
         super().__init__()
         self._packs = packs
@@ -34,7 +34,7 @@ class Draft(ExitStack):
             self._finish_pack()
         return digest
 
-    def commit(self, manifest: Manifest) -> StoredVersion:
+    def commit(self, manifest: Manifest) -> Committed:
         self._finish_pack()
         return self._publish(manifest)
 

@@ -141,8 +141,8 @@ class TreeHandlers:
         with self._trees.writing(new, request.request_id) as draft:
             if size_bytes:
                 tensor.pieces.add(digest=draft.add([request.data]))
-            version = draft.commit(manifest)
-        return pb.SaveTensorResponse(version=encode_version(version))
+            made = draft.commit(manifest)
+        return pb.SaveTensorResponse(version=encode_version(made.version), warnings=made.warnings)
 
     def PlanSave(self, request: pb.PlanSaveRequest, context: Context) -> pb.PlanSaveResponse:
         upload_id, missing = self._trees.saves.plan(

@@ -33,12 +33,16 @@ _LARGEST_OFFSET: Final = 1 << 62
 
 @dataclass(frozen=True)
 class BlobAccess:
+    """What lets a client fetch one blob."""
+
     key: str
     ticket: str
     url: str
 
 
 class Loads:
+    """Says where a version's pieces lie, and reads them."""
+
     def __init__(self, runtime: Runtime, outlines: Outlines) -> None:
         self._runtime = runtime
         self._catalog = runtime.catalog
@@ -127,7 +131,7 @@ class Loads:
                 mark(self._catalog, [error.content], damaged=True)
             raise CorruptData(
                 f"the tensor {format_path(outline.paths[leaf_number])} of {version.ref} is "
-                f"damaged: {error}. Saving the same values again mends it, and `tensorloft fsck "
+                f"damaged: {error}. Saving the same values again repairs it, and `tensorloft fsck "
                 "--deep` finds all damage"
             ) from None
 

@@ -41,6 +41,8 @@ def check_manifest(manifest: Manifest, *, complete: bool = True) -> CheckedManif
 
 
 class Outlines:
+    """Reads versions' manifests, and caches their parsed form."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._kept: OrderedDict[int, tuple[Outline, int]] = OrderedDict()

@@ -98,7 +98,7 @@ class Ranking:
             forks = query.where(attempts.c.resumed_version_id.in_(ids))
             for trial_id in self._connection.scalars(forks).all():
                 lines[trial_id] = lines.get(trial_id) or Line(self._connection, trial_id)
-        found = set()
+        found: set[int] = set()
         for line in lines.values():
             savers = [each for each in line.attempts.values() if each.has_saved]
             for attempt in line.attempts.values():

@@ -24,7 +24,7 @@ from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import aliases, retention, tables, versions
-from tensorloft_server.trees.checkpoints import Checkpoints
+from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.drafts import Draft
 from tensorloft_server.trees.loads import Loads
 from tensorloft_server.trees.outlines import Outlines
@@ -77,8 +77,8 @@ class Trees:
     def writing(self, new: NewVersion, request_id: str) -> Iterator[Draft]:
         """Yield the draft of a version from `saves.describe`, which the server makes itself."""
 
-        def publish(manifest: Manifest) -> StoredVersion:
-            return self.saves.commit(lease.id, request_id, new, manifest).version
+        def publish(manifest: Manifest) -> Committed:
+            return self.saves.commit(lease.id, request_id, new, manifest)
 
         with (
             self._leases.held(new.workspace_id) as lease,

@@ -1,4 +1,4 @@
-"""Cutting a selection out of a tensor's pieces, in C order and in bounded memory."""
+"""Reading a selection from a tensor's pieces, in C order and in bounded memory."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +21,8 @@ _WINDOW_BYTES: Final = 4 * MIB
 
 @dataclass(frozen=True)
 class StoredPiece:
+    """One box of a tensor, and how to read its bytes."""
+
     box: Box
     block_bytes: int
     read: Callable[[int, int], Iterator[bytes]]

@@ -40,7 +40,7 @@ def encode_version(version: StoredVersion, abandoned: bool = False) -> pb.Versio
         aliases=version.aliases,
         created_by=version.created_by,
         attempt_id=version.attempt_id if version.attempt_key else None,
-        attempt_key=version.attempt_key,
+        attempt_key=version.attempt_key or "",
         inputs=version.inputs,
         abandoned=abandoned,
     )

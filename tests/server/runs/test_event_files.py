@@ -307,3 +307,26 @@ def test_another_folder_of_the_same_name_gets_a_notice(loft, tmp_path):
         for _ in range(2):
             loft.sync(tmp_path / project / "logs", notice=notices.append)
         assert ["--experiment" in text for text in notices] == [True] * number
+
+
+def test_sync_says_how_many_points_are_hidden_and_how_to_see_them(loft, tmp_path):
+    events.append(tmp_path / "run", events.curve((step, 1) for step in range(100)))
+    events.append(tmp_path / "run", events.curve([(0, 2), (1, 2)], events.T0 + 999), number=1)
+    notices = []
+    loft.sync(tmp_path, "restarted", notice=notices.append)
+    [notice] = notices
+    assert notice.startswith("100 points of the trial 'run' are hidden")
+    assert "`tensorloft scalars restarted --trial run --tag loss --raw`" in notice
+
+
+def test_add_hparams_gives_its_hyperparameters_to_the_run_with_the_curves(loft, tmp_path):
+    from tensorboardX import SummaryWriter  # It lays out its folders as PyTorch's writer does.
+
+    with SummaryWriter(tmp_path / "run") as writer:
+        for step in range(3):
+            writer.add_scalar("loss", step, step)
+        writer.add_hparams({"lr": 0.1, "depth": 2}, {"loss": 9})
+    loft.sync(tmp_path, "sweep")
+    run, _ = loft.summary("sweep")
+    assert (run.name, run.hparams, run.scalars["loss"].count) == ("run", {"depth": 2, "lr": 0.1}, 3)
+    assert "hparams" in {each.plugin for each in loft.series("sweep") if each.trial == "run"}

@@ -85,11 +85,12 @@ def test_many_small_appends_end_up_in_few_rows(store):
     assert store.runs.check(deep=True) == []
 
 
-def test_values_at_follows_the_last_write(store):
-    store.log([0, 2, 4])
-    assert store.runs.values_at(store.trial.id, "loss", [4, 1, 2]) == {2: 1.0, 4: 2.0}
-    assert store.runs.values_at(store.trial.id, "loss", []) == {}
-    assert store.runs.values_at(store.trial.id, "other", [2]) == {}
+def test_points_that_extend_a_curve_keep_its_summary_current(store):
+    for start in range(0, 30, 10):
+        store.log(range(start, start + 10))
+    store.run(chunks.delete())  # So a listing that read points would find none.
+    [[trial], _] = store.runs.summarize(ADMIN, "sweep", [], 0, "", where="max('loss') == 14.5")
+    assert [(each.count, each.least, each.last_step) for each in trial.scalars] == [(30, 0, 29)]
 
 
 def test_damaged_points_are_never_returned_and_logging_goes_on(store):

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 import tensorloft
 from tensorloft._values.manifests.sources import Box
-from tensorloft_server.trees import slicing as cutting
+from tensorloft_server.trees import slicing
 from tests.support.relay import Relay
 from tests.support.trees import MIB, noise, same
 
@@ -65,13 +65,13 @@ def test_any_cut_of_any_tiling_reads_only_the_blocks_that_it_needs(shape, data):
                 assert np.isin(np.frombuffer(block, np.uint16), expected).any()
                 yield block
 
-        return cutting.StoredPiece(Box(tuple(low for low, _ in spans), stored.shape), 8, read)
+        return slicing.StoredPiece(Box(tuple(low for low, _ in spans), stored.shape), 8, read)
 
     pieces = list(map(piece, itertools.product(*map(itertools.pairwise, edges))))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "MESSAGE_BYTES", 16)
-        patch.setattr(cutting, "_WINDOW_BYTES", 32)
-        assert b"".join(cutting.cut(pieces, 2, selection)) == expected.tobytes()
+        patch.setattr(slicing, "MESSAGE_BYTES", 16)
+        patch.setattr(slicing, "_WINDOW_BYTES", 32)
+        assert b"".join(slicing.cut(pieces, 2, selection)) == expected.tobytes()
 
 
 @pytest.mark.parametrize(

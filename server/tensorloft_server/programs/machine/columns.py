@@ -136,7 +136,7 @@ def _check_room(operands: Sequence[Column]) -> None:
     """Give up on a group that is too large before reading its tensors, and not after."""
     lists = [column for column in operands if isinstance(column, list) and len(column) > 1]
     tensors = [value for column in lists for value in column if type(value) is Lazy]
-    if tensors and not tensors[0].shelf.has_room(tensors):
+    if tensors and not tensors[0].cache.has_room(tensors):
         raise MemoryError
 
 

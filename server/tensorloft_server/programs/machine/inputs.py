@@ -13,7 +13,7 @@ from tensorloft._values.tensors.frameworks import to_framework
 from tensorloft._values.tensors.memory import aligned_empty
 from tensorloft.programs._values import Ref
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
-from tensorloft_server.programs.machine.lazy import Array, Lazy, Shelf
+from tensorloft_server.programs.machine.lazy import Array, Lazy, TensorCache
 from tensorloft_server.programs.machine.link import OUTLINES_KEPT, Kind, Link
 
 
@@ -44,10 +44,12 @@ class StoredTensor:
 
 
 class Inputs:
+    """Turns a program's arguments into values whose tensors are read on demand."""
+
     def __init__(self, link: Link, version_ids: Mapping[str, int], memory_bytes: int) -> None:
         self._link = link
         self._version_ids = version_ids
-        self._shelf = Shelf(memory_bytes)
+        self._cache = TensorCache(memory_bytes)
         self.outline: Callable[[Ref], Outline] = lru_cache(OUTLINES_KEPT)(self._fetch_outline)
 
     def tree(self, ref: Ref) -> Any:
@@ -60,7 +62,7 @@ class Inputs:
         leaf = outline.manifest.leaves[number]
         if leaf.HasField("tensor"):
             origin = StoredTensor(self._link, self._version_ids[ref.text], number, leaf)
-            return Lazy(self._shelf, origin)
+            return Lazy(self._cache, origin)
         return decode_literal(leaf.literal) if leaf.HasField("literal") else leaf
 
     def _fetch_outline(self, ref: Ref) -> Outline:

@@ -18,7 +18,7 @@ from tensorloft.programs._primitives import UPDATES
 from tensorloft_server.programs.machine import columns
 from tensorloft_server.programs.machine.columns import Column, MemberFailed, Same
 from tensorloft_server.programs.machine.lazy import Lazy, held
-from tensorloft_server.programs.machine.liveness import Step, Stretch, plan
+from tensorloft_server.programs.machine.liveness import BasicBlock, Step, plan
 from tensorloft_server.programs.machine.primitives import Path
 
 MOST_NESTED_CALLS: Final = 1000
@@ -35,6 +35,8 @@ class RunFailed(Exception):
 
 @dataclass(slots=True)
 class _Frame:
+    """The variables of the batch members that are at one place in a function."""
+
     members: list[int]
     variables: dict[str, Column]
 
@@ -59,9 +61,11 @@ def _merge(frames: Sequence[_Frame]) -> _Frame:
 
 
 class Interpreter:
+    """Runs a program's functions over a batch."""
+
     def __init__(self, main: Function) -> None:
         self._main = main
-        self._plans: dict[Function, list[Stretch]] = {}
+        self._plans: dict[Function, list[BasicBlock]] = {}
         self._callers: list[tuple[_Frame, Step]] = []
         self.ops_run = 0
         """An op counts once, however many members were at it."""
@@ -89,23 +93,23 @@ class Interpreter:
     ) -> list[Column]:
         if function not in self._plans:
             self._plans[function] = plan(function)
-        stretches = self._plans[function]
+        blocks = self._plans[function]
         # Frames wait apart if they differ in which variables are set.
         waiting: dict[int, dict[frozenset[str], list[_Frame]]] = defaultdict(dict)
 
         def park(frame: _Frame, index: int) -> None:
-            for name in frame.variables.keys() - stretches[index].live:
+            for name in frame.variables.keys() - blocks[index].live:
                 del frame.variables[name]
             waiting[index].setdefault(frozenset(frame.variables), []).append(frame)
 
         park(_Frame(members, dict(zip(names(function.vars_in), inputs, strict=True))), 0)
-        while (index := min(waiting)) < len(stretches) - 1:
-            stretch, groups = stretches[index], waiting.pop(index)
+        while (index := min(waiting)) < len(blocks) - 1:
+            block, groups = blocks[index], waiting.pop(index)
             while groups:
                 frame = _merge(groups.popitem()[1])
-                for step in stretch.steps:
+                for step in block.steps:
                     self._step(function, frame, step)
-                for part, target in self._part(function, frame, stretch):
+                for part, target in self._part(function, frame, block):
                     park(part, target)
         return _outputs(function, members, [*waiting[index].values()])
 
@@ -141,20 +145,20 @@ class Interpreter:
             raise _failure(function, primitive.line, member, str(error)) from None
 
     def _part(
-        self, function: Function, frame: _Frame, stretch: Stretch
+        self, function: Function, frame: _Frame, block: BasicBlock
     ) -> Iterable[tuple[_Frame, int]]:
         """Return the members that go each way from the end of a block."""
-        if stretch.condition is None:
-            return [(frame, stretch.targets[0])]
-        truths = self._apply(function, frame, _TRUTH, [stretch.condition])
+        if block.condition is None:
+            return [(frame, block.targets[0])]
+        truths = self._apply(function, frame, _TRUTH, [block.condition])
         if isinstance(truths, Same):
-            return [(frame, stretch.targets[not truths.value])]
+            return [(frame, block.targets[not truths.value])]
         ways: tuple[list[int], list[int]] = [], []
         for position, truth in enumerate(truths):
             ways[not truth].append(position)
         if not all(ways):
-            return [(frame, stretch.targets[not ways[0]])]
-        return zip(map(frame.select, ways), stretch.targets, strict=True)
+            return [(frame, block.targets[not ways[0]])]
+        return zip(map(frame.select, ways), block.targets, strict=True)
 
     def _check_unshared(self, function: Function, frame: _Frame, step: Step, line: int) -> None:
         """Refuse `x += y` where Python would change another variable too, as we would not."""

@@ -25,6 +25,8 @@ _LEAF_GROUP_BYTES: Final = 4 << 20
 
 
 class Job:
+    """One request, as the sandbox runs it."""
+
     def __init__(self, call: Call, inputs: Inputs, results: Results) -> None:
         self._call = call
         self._inputs = inputs

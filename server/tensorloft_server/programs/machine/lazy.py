@@ -15,7 +15,7 @@ _SMALL_BYTES: Final = 1 << 16
 _MOST_PARTIAL_READS: Final = 16
 
 
-class Shelf:
+class TensorCache:
     """The tensors that a run has in memory.
 
     A tensor stays while a variable holds it. The few that were read last stay a little longer, for
@@ -71,10 +71,10 @@ class Origin(Protocol):
 class Lazy:
     """A tensor of a tree. The one inside the tree keeps nothing; see `held`."""
 
-    __slots__ = ("_partial_reads", "array", "dtype", "keeps", "origin", "shape", "shelf")
+    __slots__ = ("_partial_reads", "array", "cache", "dtype", "keeps", "origin", "shape")
 
-    def __init__(self, shelf: Shelf, origin: Origin, keeps: bool = False) -> None:
-        self.shelf = shelf
+    def __init__(self, cache: TensorCache, origin: Origin, keeps: bool = False) -> None:
+        self.cache = cache
         self.origin = origin
         self.keeps = keeps
         self.dtype = origin.dtype
@@ -104,7 +104,7 @@ class Lazy:
         return self.shape[0]
 
     def load(self) -> Any:
-        array = self.shelf.load(self) if self.array is None else self.array
+        array = self.cache.load(self) if self.array is None else self.array
         if self.keeps:
             self.array = array
         return array[()] if self.origin.is_scalar else array
@@ -128,15 +128,15 @@ class Lazy:
         return self.origin.read(rows)[(local, *rest)]
 
     def _worth_reading_in_part(self) -> bool:
-        if not self.origin.has_rows or self.nbytes <= _SMALL_BYTES or self.shelf.holds(self):
+        if not self.origin.has_rows or self.nbytes <= _SMALL_BYTES or self.cache.holds(self):
             return False
-        return self._partial_reads < _MOST_PARTIAL_READS or not self.shelf.has_room([self])
+        return self._partial_reads < _MOST_PARTIAL_READS or not self.cache.has_room([self])
 
 
 def held(value: Any) -> Any:
     """Return `value` for a variable. A tensor that it loads is then kept as long as it is."""
     if type(value) is Lazy and not value.keeps:
-        return Lazy(value.shelf, value.origin, keeps=True)
+        return Lazy(value.cache, value.origin, keeps=True)
     return value
 
 

@@ -13,6 +13,8 @@ _HEADER: Final = struct.Struct("<BQ")
 
 
 class Kind(enum.IntEnum):
+    """The types of message between the server and a sandbox."""
+
     JOB = enum.auto()
     """To the sandbox: JSON with the time allowed and each ref's version id, then a `REQUEST`."""
     REQUEST = enum.auto()

@@ -8,6 +8,8 @@ from tensorloft.programs._nodes import Instruction, names
 
 
 class Step(NamedTuple):
+    """One op, with what its liveness analysis found."""
+
     op: Instruction
     inputs: Sequence[str]
     outputs: Sequence[str]
@@ -15,7 +17,7 @@ class Step(NamedTuple):
     """The variables that it refers to and that nothing reads afterwards."""
 
 
-class Stretch(NamedTuple):
+class BasicBlock(NamedTuple):
     """A block, ready to run. The one after a function's last block is its exit."""
 
     live: frozenset[str]
@@ -25,21 +27,21 @@ class Stretch(NamedTuple):
     targets: Sequence[int] = ()
 
 
-def plan(function: Function) -> list[Stretch]:
+def plan(function: Function) -> list[BasicBlock]:
     graph = function.graph
-    stretches = [Stretch(frozenset())] * graph.exit_index()
-    stretches.append(Stretch(frozenset(names(function.vars_out))))
+    blocks = [BasicBlock(frozenset())] * graph.exit_index()
+    blocks.append(BasicBlock(frozenset(names(function.vars_out))))
     changed = True
     while changed:  # Each pass carries what is live around one more level of loops.
         changed = False
         for index in reversed(range(graph.exit_index())):
-            stretch = _stretch(function, index, stretches)
-            changed |= stretch.live != stretches[index].live
-            stretches[index] = stretch
-    return stretches
+            block = _block(function, index, blocks)
+            changed |= block.live != blocks[index].live
+            blocks[index] = block
+    return blocks
 
 
-def _stretch(function: Function, index: int, stretches: Sequence[Stretch]) -> Stretch:
+def _block(function: Function, index: int, blocks: Sequence[BasicBlock]) -> BasicBlock:
     block = function.graph.block(index)
     condition: str | None = None
     match block.terminator:
@@ -48,7 +50,7 @@ def _stretch(function: Function, index: int, stretches: Sequence[Stretch]) -> St
         case GotoOp(target):
             successors = [target]
     targets = [function.graph.block_index(each) for each in successors]
-    live = set().union(*(stretches[target].live for target in targets))
+    live = set().union(*(blocks[target].live for target in targets))
     if condition is not None:
         live.add(condition)
     steps = []
@@ -62,4 +64,4 @@ def _stretch(function: Function, index: int, stretches: Sequence[Stretch]) -> St
             steps.append(Step(op, inputs, outputs, referenced - live))
             live.difference_update(outputs)
             live.update(inputs)
-    return Stretch(frozenset(live), steps[::-1], condition, targets)
+    return BasicBlock(frozenset(live), steps[::-1], condition, targets)

@@ -15,6 +15,8 @@ from tensorloft_server.programs.machine.link import Kind, Link
 
 
 class Results:
+    """Sends a program's result to the server, a tensor at a time."""
+
     def __init__(self, link: Link, saving: bool) -> None:
         self._link = link
         self._saving = saving
