@@ -228,7 +228,9 @@ def test_another_file_under_the_same_name_is_a_new_writer(loft, logs, sync, leng
 
     path.write_bytes(curve(((step, 2) for step in range(length)), began=T0 + 60))
 
-    assert sync() == sync() == []
+    [notice] = sync()
+    assert notice.startswith("50 points of the trial '.' are hidden")
+    assert sync() == [notice]
     assert loft.scalars("logs", ".", "loss").values.tolist() == [2] * length
     assert len(steps(loft)) == 50 + length
 
@@ -285,7 +287,7 @@ def test_real_files_give_the_scalars_that_protobuf_reads_in_them(loft):
     corpus, notices = needs.shared("corpus/events"), []
     loft.sync(corpus, "real", notice=notices.append)
 
-    assert notices == []
+    assert [text for text in notices if " are hidden" not in text] == []
     stored = [each for each in loft.series("real") if each.plugin == "scalars"]
     assert len(stored) > 20
     for each in stored:
@@ -303,7 +305,7 @@ def test_real_files_give_the_scalars_that_protobuf_reads_in_them(loft):
 def test_another_folder_of_the_same_name_gets_a_notice(loft, tmp_path):
     notices = []
     for number, project in enumerate("ab"):
-        events.append(tmp_path / project / "logs", events.curve([(0, 1)]), number)
+        events.append(tmp_path / project / "logs", events.curve([(number, 1)]), number)
         for _ in range(2):
             loft.sync(tmp_path / project / "logs", notice=notices.append)
         assert ["--experiment" in text for text in notices] == [True] * number

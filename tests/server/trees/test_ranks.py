@@ -10,6 +10,7 @@ import pytest
 import tensorloft
 from tensorloft import Shard
 from tensorloft._transport import upload
+from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
 
@@ -111,8 +112,9 @@ def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, 
             return not ask(asked[0])
         return True
 
-    ask, asked = one_lane._trees.AwaitRanks, []
-    monkeypatch.setattr(one_lane._trees, "AwaitRanks", lambda r: asked.append(r) or ask(r))
+    trees = one_lane._session.connection.stub(TreeServiceStub)
+    ask, asked = trees.AwaitRanks, []
+    monkeypatch.setattr(trees, "AwaitRanks", lambda r: asked.append(r) or ask(r))
     monkeypatch.setattr(
         upload, "time", SimpleNamespace(monotonic=time.monotonic, sleep=while_it_waits)
     )
