@@ -148,3 +148,14 @@ def test_dlpack_hands_memory_to_torch_and_takes_it_back(name):
 
 def test_negative_strides_reach_torch_as_a_copy():
     assert torch.from_dlpack(DLPackTensor(np.arange(3)[::-1])).tolist() == [2, 1, 0]
+
+
+def test_tensors_of_one_dtype_and_shape_each_keep_their_own_values():
+    z = torch.tensor([1 + 2j, 3 + 4j, 5 + 6j, 7 + 8j])
+    tensors = [z[:2], z[2:], z[::2], z[2:].conj(), z[:1].imag, z[1:2].conj().imag]
+
+    for capture in False, True:
+        restored = Encoded(tensors, capture).load()
+        assert [each.tolist() for each in restored] == [each.tolist() for each in tensors]
+    with pytest.raises(InvalidInput, match=r"at \[1\]: .*freed"):
+        encode_tree([torch.ones(2), freed()])

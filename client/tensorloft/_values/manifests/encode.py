@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tensorloft._values.structure.paths import as_key
 from tensorloft._values.structure.treedefs import DICT, LEAF, TreeDefWriter
 from tensorloft._values.structure.typed_values import as_typed
 from tensorloft._values.tensors.buffers import BufferPool
+from tensorloft._values.tensors.dlpack import torch_bytes
 from tensorloft._values.tensors.host import Cells, HostTensor, to_host
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, Tensor
 
@@ -64,15 +65,20 @@ class _LeafEncoder:
         self.parts: list[Cells] = []
         self._descriptions: dict[object, bytes | Leaf] = {}
 
-    def encode(self, value: object) -> bytes | Leaf:
-        if type(value) is not np.ndarray or not value.size:
-            return self._any_leaf(value)
-        # The commonest leaf by far, so a repeat of its description skips the general route.
-        description = self._descriptions.get((value.dtype, value.shape))
-        if description is None:
-            description = self._descriptions[value.dtype, value.shape] = self._any_leaf(value)
+    def encode(self, value: Any) -> bytes | Leaf:
+        # The commonest leaves by far, so a repeat of a description skips the general route.
+        key: object
+        if type(value) is np.ndarray and value.size:
+            key, cells = (value.dtype, value.shape), value
+        elif (data := torch_bytes(value)) is not None:
+            key, cells = (type(value), value.requires_grad, value.dtype, value.shape), data
         else:
-            self.parts.append(value)
+            return self._any_leaf(value)
+        description = self._descriptions.get(key)
+        if description is None:
+            description = self._descriptions[key] = self._any_leaf(value)
+        else:
+            self.parts.append(cells)
         return description
 
     def _any_leaf(self, value: object) -> bytes | Leaf:

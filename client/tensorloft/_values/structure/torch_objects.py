@@ -1,6 +1,7 @@
 """PyTorch's objects that are not one dense tensor, as the tensors that they are made of."""
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -55,6 +56,7 @@ def torch_parts(value: Any) -> TorchParts | None:
     return None
 
 
+@functools.cache
 def _name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 

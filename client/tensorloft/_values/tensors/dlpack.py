@@ -243,6 +243,26 @@ def host_cells(producer: object) -> tuple[DType, tuple[int, ...], npt.NDArray[An
     return dtype, shape, elements[..., None].view(cell).reshape(dtype.grid(shape)), is_copy
 
 
+def torch_bytes(value: Any) -> npt.NDArray[np.uint8] | None:
+    """Return a flat view of a PyTorch tensor that lies in host memory just as it is stored.
+
+    Anything else gives None. This takes a fraction of the time of a DLPack export.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    try:
+        if not value.is_cpu or not value.is_contiguous() or value.is_conj() or value.is_neg():
+            return None
+        storage, size_bytes = value.untyped_storage(), value.nbytes
+        end = value.storage_offset() * value.element_size() + size_bytes
+        if not size_bytes or end > storage.nbytes() or not (address := value.data_ptr()):
+            return None
+    except RuntimeError:  # It has no memory of its own.
+        return None
+    return np.asarray(_Memory(storage, address, (size_bytes,)))
+
+
 def detached(producer: Any) -> Any:
     """PyTorch will not export a gradient or a lazy conjugate, and drops a lazy negation."""
     torch = sys.modules.get("torch")
