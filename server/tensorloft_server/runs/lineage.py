@@ -135,8 +135,11 @@ class Line:
         """Sort checkpoints by when they were made."""
         return sorted(checkpoints, key=lambda each: (self.made_at(each), each.id))
 
-    def on_line(self, checkpoints: Sequence[C]) -> list[C]:
-        """Return those of the trial's checkpoints that are not abandoned, oldest first."""
+    def on_line(self, checkpoints: Sequence[C], as_drawn: bool = False) -> list[C]:
+        """Return those of the trial's checkpoints that are not abandoned, oldest first.
+
+        With `as_drawn`, an attempt hides none of its own, as it hides none of its own points.
+        """
         ordered = kept = self.in_order(checkpoints)
         for resume in self.resumes:
             places = [n for n, each in enumerate(ordered) if self.resumed_from(resume, each)]
@@ -146,6 +149,8 @@ class Line:
         line: list[C] = []
         for each in kept:
             while line and _goes_back(line[-1], each):
+                if as_drawn and line[-1].attempt_id == each.attempt_id:
+                    break
                 line.pop()
             line.append(each)
         return line

@@ -147,7 +147,7 @@ class Trees:
         return line.in_order(every)[-1:]
 
     def on_lines(self, trial_ids: Sequence[int]) -> list[StoredVersion]:
-        """Return the checkpoints that these trials have not abandoned, oldest first, to anyone."""
+        """Return the checkpoints that boards draw for these trials, oldest first, to anyone."""
         by_trial = defaultdict(list)
         for version in self.of_trials(trial_ids):
             by_trial[version.trial_id or 0].append(version)
@@ -155,7 +155,7 @@ class Trees:
             return [
                 version
                 for trial_id, own in by_trial.items()
-                for version in Line(connection, trial_id).on_line(own)
+                for version in Line(connection, trial_id).on_line(own, as_drawn=True)
             ]
 
     def of_trials(self, trial_ids: Sequence[int]) -> list[StoredVersion]:

@@ -3,7 +3,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -11,6 +11,7 @@ from tensorloft.programs import Primitive
 from tensorloft_server.programs.machine import columns
 from tensorloft_server.programs.machine.interpreter import RunFailed
 from tests.server.programs.oracle import assert_same, define, in_python, interpreter_of, run_batch
+from tests.support.sweeps import sweep
 
 # Random programs over a vector v, a scalar s and a count n, which decides loops and recursion.
 vectors = st.deferred(
@@ -87,8 +88,7 @@ def members(draw):
     return rows
 
 
-@settings(max_examples=200)
-@given(suites(2), members())
+@sweep(200, suites(2), members())
 def test_a_batch_gives_what_python_gives_one_by_one(lines, rows):
     f = define("\n".join(["def f(v, s, n):", *indented([*lines, "return v, s"])]))["f"]
     expected = [in_python(f, *row) for row in rows]
@@ -100,8 +100,7 @@ BINARY = {"add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_", "xor
 BINARY |= {"eq", "ne", "lt", "le", "gt", "ge", "np.maximum", "np.minimum"}
 
 
-@settings(max_examples=300)
-@given(st.data())
+@sweep(300, st.data())
 def test_an_op_on_stacked_members_gives_the_bits_that_it_gives_on_each(data):
     def operand():
         dtype = data.draw(st.sampled_from(["?", "i1", "u2", "i8", "f2", "f4", "f8"]))

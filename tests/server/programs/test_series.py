@@ -1,7 +1,10 @@
+import time
+
 import numpy as np
 import pytest
 
 from tests.server.boards.visits import curve, visit
+from tests.server.runs.launches import Run
 from tests.support.server import wait_for
 
 
@@ -40,6 +43,17 @@ def test_a_board_shows_checkpoints_by_step_with_no_logging(server, loft):
         assert len(visit(server, board, route, run="a", tag="checkpoint_weights/w").json()) == 4
         loft.delete(latest)
         assert len(curve(server, board, tag="checkpoint_norm")) == 3
+
+
+def test_a_board_leaves_out_the_checkpoints_that_a_resume_abandoned(server, loft):
+    run = Run(loft)
+    trial = loft.trial("sweep", "a")
+    good, _ = [loft.save("sweep/a", {"w": np.float32([step])}, step=step) for step in (10, 30)]
+    run.launch(good, begin_time=time.time()).log({20: 1}, at=time.time())
+    loft.save("sweep/a", {"w": np.float32([40])}, step=40)
+
+    points = wait_for_points(server, board_of(loft, trial), "checkpoint_norm/w", 2)
+    assert points == [(10, 10), (40, 40)]
 
 
 def test_a_model_of_hundreds_of_tensors_gives_a_few_series_beside_the_logged_ones(server, loft):

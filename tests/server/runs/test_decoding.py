@@ -3,7 +3,7 @@
 import struct
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
 
@@ -11,6 +11,7 @@ from tensorloft_server.runs import layouts, sampling
 from tensorloft_server.runs.events import read_events
 from tensorloft_server.runs.records import Records, read_records
 from tests.support import events
+from tests.support.sweeps import sweep
 
 FORMS = (
     lambda tag, x: {"tag": tag, "simple_value": x},
@@ -64,8 +65,7 @@ def test_bulk_decoding_gives_what_protobuf_gives(kinds, seed):
     assert contents(records) == contents(one_at_a_time(payloads))
 
 
-@settings(max_examples=300)
-@given(st.sampled_from(FORMS), st.integers(0, 60), st.integers(0, 255))
+@sweep(300, st.sampled_from(FORMS), st.integers(0, 60), st.integers(0, 255))
 def test_bulk_decoding_agrees_on_mangled_events_too(form, place, byte):
     event = Event(wall_time=1.5, step=300, summary={"value": [form("loss", 0.5)]})
     sound = event.SerializeToString()
@@ -106,8 +106,7 @@ def test_records_quoted_inside_a_record_are_not_read():
     assert ({each.key.tag for each in batch.series}, damage) == ({"loss", "__run_graph__"}, [])
 
 
-@settings(max_examples=200)
-@given(st.lists(st.floats(), min_size=1, max_size=300), st.integers(0, 120))
+@sweep(200, st.lists(st.floats(), min_size=1, max_size=300), st.integers(0, 120))
 def test_a_sample_is_bounded_and_keeps_ends_extremes_and_oddities(values, most):
     values = np.array(values)
 
