@@ -59,7 +59,7 @@ def _decoded(plugin: str, parts: Sequence[bytes]) -> Iterator[pb.MediaPoint]:
         if plugin == "images":
             width, height, *images = parts
             for encoded in images:
-                image = pb.Image(width=int(width), height=int(height), encoded=encoded)
+                image = pb.MediaPoint.Image(width=int(width), height=int(height), encoded=encoded)
                 yield pb.MediaPoint(image=image)
         elif plugin == "text":
             for text in TensorProto.FromString(parts[0]).string_val:
@@ -70,6 +70,8 @@ def _decoded(plugin: str, parts: Sequence[bytes]) -> Iterator[pb.MediaPoint]:
             if len(sizes) == 2 and sizes[1] == 3 and 0 <= sizes[0] <= len(parts[0]):
                 rows = np.asarray(make_ndarray(tensor), np.float64)
                 edges = [*rows[:, 0].tolist(), *rows[-1:, 1].tolist()]
-                yield pb.MediaPoint(histogram=pb.Histogram(edges=edges, counts=rows[:, 2].tolist()))
+                yield pb.MediaPoint(
+                    histogram=pb.MediaPoint.Histogram(edges=edges, counts=rows[:, 2].tolist())
+                )
     except (DecodeError, ValueError, TypeError, KeyError):
         return

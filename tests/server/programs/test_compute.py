@@ -202,13 +202,22 @@ def test_a_stock_stub_runs_a_program_and_a_repeated_request_saves_once(server, w
     assert len(loft.versions("norm")) == 1
 
 
+def test_a_result_that_cannot_be_stored_is_named(loft):
+    def too_deep(result):
+        for _ in range(300):
+            result = [result]
+        return result
+
+    with pytest.raises(ProgramError, match="cannot be returned"):
+        loft.compute(too_deep, {"result": 1})
+
+
 @pytest.mark.parametrize(
     ("expression", "inputs", "options", "error", "cause"),
     [
         ("m['tail']", {"m": "m"}, {}, ProgramError, "line 1 .*no key 'tail' among 'layers'"),
         ("1 // m['step']", {"m": Batch(["m@2", "m@1"])}, {}, ProgramError, "member 1 .*m@1"),
         ("x @ x", {"x": "m"}, {"map_leaves": True}, ProgramError, r"leaf layers\[0\].w"),
-        ("range(3)", {}, {}, ProgramError, "cannot be returned"),
         ("m", {"m": "m@9"}, {}, NotFound, "no version 9"),
         ("a", {"a": Batch([1]), "b": Batch([1, 2])}, {}, InvalidInput, "1 and 2 members"),
         ("a", {"a": 1}, {"map_leaves": True}, InvalidInput, "needs a stored tree"),

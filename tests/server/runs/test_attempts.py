@@ -5,6 +5,7 @@ from math import nan
 import pytest
 
 import tensorloft
+from tensorloft._transport.paging import items
 from tensorloft._values.hparams import decode_hparams, encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1 import trees_pb2
@@ -199,3 +200,18 @@ def test_a_name_can_be_required_to_be_new_or_to_be_there(run):
     assert not open_trial("b", "MUST").created
     with pytest.raises(tensorloft.AlreadyExists):
         open_trial("b", "NEVER", "another")
+
+
+def test_images_text_and_histograms_read_back_a_page_at_a_time(run):
+    values = {
+        "images": {"image": {"width": 2, "height": 1, "encoded": b"png"}},
+        "text": {"text": "**é**"},
+        "histograms": {"histogram": {"edges": [0, 0.1, 2], "counts": [3, 4]}},
+    }
+    launch = run.launch()
+    for plugin, value in values.items():
+        logged = [pb.MediaPoint(tag="t", step=step, wall_time=1, **value) for step in range(40)]
+        launch.log({}, media=logged)
+        place = {"experiment": "sweep", "trial": "a", "tag": "t", "plugin": plugin}
+        request = pb.ReadMediaRequest(**place, min_step=2, page_size=25)
+        assert list(items(run.runs.ReadMedia, request, "points")) == logged[2:]
