@@ -15,8 +15,9 @@ CLIENT_TESTS := tests/client tests/server/trees
 # A file's tests share servers, so they stay on one worker. tests/support/schedule.py orders files.
 EVERY_CORE := --numprocesses logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 RELEASED_PROTOS := proto/released.binpb
-GROUPS := bootstrap test lint peers fuzz
-COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate
+GROUPS := bootstrap test lint peers bench fuzz
+COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate \
+	--excludes requirements/unpinned.txt
 
 export PATH := $(BIN):$(CURDIR)/.tools/programs/bin:$(PATH)
 export UV_SYSTEM_CERTS ?= 1
@@ -45,7 +46,7 @@ soak: install $(VENV)/.test ## Run the long and the multi-gigabyte tests.
 fuzz: install $(VENV)/.test $(VENV)/.fuzz ## Fuzz the parsers.
 	"$(BIN)/python" -m fuzz $(ARGS)
 
-bench: peers ## Measure Tensorloft beside its peers.
+bench: peers $(VENV)/.bench ## Measure Tensorloft beside its peers.
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 lint: install $(VENV)/.test $(VENV)/.lint $(CODEGEN)/.ready ## Run the static checks; needs buf.
@@ -108,7 +109,7 @@ $(VENV)/.bootstrap: requirements/bootstrap.txt
 	@"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --require-hashes -r $<
 	@touch $@
 
-$(addprefix $(VENV)/.,server test oracle lint peers fuzz): $(VENV)/.%: requirements/%.txt $(VENV)/.bootstrap
+$(addprefix $(VENV)/.,server test oracle lint peers bench fuzz): $(VENV)/.%: requirements/%.txt $(VENV)/.bootstrap
 	@$(PINNED) --python "$(BIN)/python" -r $<
 	@touch $@
 

@@ -14,7 +14,17 @@ from typing import Final
 
 from benchmarks.harness import Bench, Bound, Ratio, Row
 
-SUITES: Final = ("trees", "scale", "headers", "runs", "boards", "analysis", "startup")
+SUITES: Final = (
+    "trees",
+    "background",
+    "scale",
+    "headers",
+    "runs",
+    "search",
+    "boards",
+    "analysis",
+    "startup",
+)
 
 
 def line(row: Row) -> str:

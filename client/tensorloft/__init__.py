@@ -30,20 +30,25 @@ __version__ = _VERSION
 # Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
 _HOMES = {
     "Access": "_api.access",
+    "AliasChange": "_api.aliases",
+    "Attempt": "_api.run_records",
     "Batch": "_api.program_calls",
     "Boards": "_api.boards",
+    "Collected": "_api.admin",
     "Computation": "_api.analysis",
     "DLPackTensor": "_values.tensors.dlpack",
+    "Damage": "_api.admin",
     "Experiment": "_api.run_records",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_values.manifests.callbacks",
     "LazyTensor": "_api.lazy_tensor",
     "LeafDiff": "_values.statistics",
+    "Leftover": "_api.uploading",
     "Loft": "_api.loft",
-    "Collected": "_api.admin",
-    "Damage": "_api.admin",
-    "Usage": "_api.admin",
-    "Version": "_values.versions",
+    "LoggedHistogram": "_api.run_records",
+    "LoggedImage": "_api.run_records",
+    "LoggedText": "_api.run_records",
+    "PerRank": "_values.manifests.per_rank",
     "ScalarSummary": "_api.run_records",
     "Scalars": "_api.run_records",
     "SeriesInfo": "_api.run_records",
@@ -54,19 +59,26 @@ _HOMES = {
     "Trial": "_api.trial",
     "TrialInfo": "_api.run_records",
     "TrialSummary": "_api.run_records",
+    "Usage": "_api.admin",
+    "Version": "_values.versions",
     "connect": "_api.loft",
 }
 
 if TYPE_CHECKING:
     from tensorloft._api.access import Access
     from tensorloft._api.admin import Collected, Damage, Usage
+    from tensorloft._api.aliases import AliasChange
     from tensorloft._api.analysis import Computation
     from tensorloft._api.boards import Boards
     from tensorloft._api.lazy_tensor import LazyTensor
     from tensorloft._api.loft import Loft, connect
     from tensorloft._api.program_calls import Batch
     from tensorloft._api.run_records import (
+        Attempt,
         Experiment,
+        LoggedHistogram,
+        LoggedImage,
+        LoggedText,
         Scalars,
         ScalarSummary,
         SeriesInfo,
@@ -74,9 +86,11 @@ if TYPE_CHECKING:
         TrialSummary,
     )
     from tensorloft._api.trial import Trial
+    from tensorloft._api.uploading import Leftover
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorTable
     from tensorloft._values.manifests.callbacks import HostCallback
+    from tensorloft._values.manifests.per_rank import PerRank
     from tensorloft._values.statistics import LeafDiff, TensorStats
     from tensorloft._values.table import TensorRow
     from tensorloft._values.tensors.dlpack import DLPackTensor
@@ -98,7 +112,9 @@ else:
 
 __all__ = [
     "Access",
+    "AliasChange",
     "AlreadyExists",
+    "Attempt",
     "Batch",
     "Boards",
     "Collected",
@@ -115,9 +131,14 @@ __all__ = [
     "InvalidInput",
     "LazyTensor",
     "LeafDiff",
+    "Leftover",
     "LimitExceeded",
     "Loft",
+    "LoggedHistogram",
+    "LoggedImage",
+    "LoggedText",
     "NotFound",
+    "PerRank",
     "PermissionDenied",
     "ProgramError",
     "QuotaExceeded",

@@ -19,5 +19,5 @@ def test_no_module_is_public_by_accident():
         found = pkgutil.iter_modules(package.__path__)
         return [each.name for each in found if not each.name.startswith("_")]
 
-    assert public(tensorloft) == ["programs", "proto"]
+    assert public(tensorloft) == ["integrations", "programs", "proto"]
     assert public(tensorloft.programs) == []

@@ -1,82 +1,147 @@
-"""A trial's checkpoints: versions that are tied to its steps, and so to its metrics."""
+"""A trial's checkpoints: describing new ones, finding them, and resuming from them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
-from tensorloft._api.session import Session
+from tensorloft._api.launch import Launch
+from tensorloft._api.loading import load
+from tensorloft._api.logged_values import as_scalars
 from tensorloft._api.trees import read_versions
-from tensorloft._core.errors import InvalidInput, TensorloftError
+from tensorloft._core.errors import InvalidInput, Unavailable
 from tensorloft._core.names import utf8, whole_number
-from tensorloft._transport.sender import Sender
-from tensorloft._values.versions import Version, decode_version
-from tensorloft.proto.v1 import programs_pb2
+from tensorloft._transport.spool.journal import journals_of
+from tensorloft._transport.spool.saves import SpooledTree, newest_checkpoint
+from tensorloft._values.manifests.decode import decode_tree
+from tensorloft._values.versions import Version, decode_version, metadata_json, ref_text
+from tensorloft.proto.v1 import programs_pb2, runs_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
 
 log = logging.getLogger("tensorloft")
 
 
-class Checkpoints:
-    """Finds and prunes the versions of one trial."""
+def describe_checkpoint(
+    step: int | None,
+    metadata: Mapping[str, Any] | None,
+    metrics: Mapping[str, Any] | None,
+    keep_last: int | None,
+    keep_best: int | None,
+    metric: str | None,
+    mode: str,
+) -> pb.NewVersion:
+    """Check what a trial says of a checkpoint, before any work is done for it."""
+    new = pb.NewVersion(
+        step=None if step is None else whole_number(step, "the step"),
+        metadata_json=metadata_json(metadata),
+        metrics=None if metrics is None else dict(as_scalars(metrics)),
+    )
+    if keep_last is None and keep_best is None:
+        return new
+    if keep_best and not metric:
+        raise InvalidInput('keep_best needs a metric to rank by, such as metric="loss"')
+    keep_last = 1 if keep_last is None else keep_last
+    new.retention.keep_last = whole_number(keep_last, "keep_last", range(1, 2**32))
+    new.retention.keep_best = whole_number(keep_best or 0, "keep_best", range(2**32))
+    new.retention.metric.CopyFrom(_metric(metric or "", mode))
+    return new
 
-    def __init__(self, session: Session, trial_id: int, sender: Sender) -> None:
-        self._session = session
-        self._trial_id = trial_id
-        self._sender = sender
 
-    def versions(self) -> list[Version]:
-        self._session.saves.finish()
-        return read_versions(self._session, pb.ListVersionsRequest(trial_id=self._trial_id))
+def versions(launch: Launch) -> list[Version]:
+    return read_versions(launch.session, pb.ListVersionsRequest(trial_id=_settled_id(launch)))
 
-    def best(self, metric: str, mode: str) -> Version:
-        request = pb.GetBestVersionRequest(trial_id=self._trial_id, metric=_metric(metric, mode))
-        self._session.saves.finish()
-        self._sender.flush()
-        return decode_version(self._session.trees.GetBestVersion(request).version)
 
-    # These two have no deadline, since the server may have many checkpoints to read.
+def latest(launch: Launch) -> Version | None:
+    message = _latest(launch)
+    return decode_version(message) if message else None
 
-    def last_finite(self) -> Version:
-        request = programs_pb2.GetLastFiniteRequest(trial_id=self._trial_id)
-        return decode_version(self._session.programs.GetLastFinite(request, timeout=None).version)
 
-    def first_nonfinite(self) -> Version:
-        request = programs_pb2.GetFirstNonfiniteRequest(trial_id=self._trial_id)
-        response = self._session.programs.GetFirstNonfinite(request, timeout=None)
-        return decode_version(response.version)
+def best(launch: Launch, metric: str, mode: str) -> Version:
+    request = pb.GetBestVersionRequest(metric=_metric(metric, mode), trial_id=_settled_id(launch))
+    return decode_version(launch.session.trees.GetBestVersion(request).version)
 
-    def retention(
-        self,
-        tree_name: str,
-        keep_last: int | None,
-        keep_best: int | None,
-        metric: str | None,
-        mode: str,
-    ) -> Callable[[Version], Version]:
-        """Check the rule now, and return what applies it after a save."""
-        if keep_last is None and keep_best is None:
-            return lambda version: version
-        if keep_best and not metric:
-            raise InvalidInput('keep_best needs a metric to rank by, such as metric="loss"')
-        request = pb.PruneVersionsRequest(
-            name=tree_name,
-            trial_id=self._trial_id,
-            keep_last=whole_number(
-                1 if keep_last is None else keep_last, "keep_last", range(1, 2**32)
-            ),
-            keep_best=whole_number(keep_best or 0, "keep_best", range(2**32)),
-            metric=_metric(metric or "", mode),
-        )
 
-        def prune(version: Version) -> Version:
-            try:
-                if request.keep_best:
-                    self._sender.flush()
-                self._session.trees.PruneVersions(request)
-            except TensorloftError as error:  # The save has succeeded, and the next one prunes.
-                log.warning("%s is saved, but no older version was deleted: %s", version.ref, error)
-            return version
+# These two have no deadline, since the server may have many checkpoints to read.
 
-        return prune
+
+def last_finite(launch: Launch) -> Version:
+    request = programs_pb2.GetLastFiniteRequest(
+        trial_id=_settled_id(launch), attempt_key=launch.attempt_key
+    )
+    return decode_version(launch.session.programs.GetLastFinite(request, timeout=None).version)
+
+
+def first_nonfinite(launch: Launch) -> Version:
+    request = programs_pb2.GetFirstNonfiniteRequest(
+        trial_id=_settled_id(launch), attempt_key=launch.attempt_key
+    )
+    return decode_version(launch.session.programs.GetFirstNonfinite(request, timeout=None).version)
+
+
+def resume(
+    launch: Launch, like: Any, framework: str, version: str | Version | None
+) -> tuple[Any, int | None]:
+    found = find_to_resume(launch, version)
+    if found is None:
+        return like, None
+    if isinstance(found, SpooledTree):
+        tree = decode_tree(found.outline, found.fetch, like=like, framework=framework)
+    else:
+        tree = load(launch.session, decode_version(found), like=like, framework=framework)
+    return tree, note_resumed(launch, found)
+
+
+def find_to_resume(
+    launch: Launch, version: str | Version | None
+) -> pb.Version | SpooledTree | None:
+    """Return the version asked for, or else the newest checkpoint of the server and the spool."""
+    session = launch.session
+    if version is not None:
+        request = pb.GetVersionRequest(ref=ref_text(version))
+        launch.settle_for_reading()
+        return session.trees.GetVersion(request).version
+    try:
+        stored = _latest(launch)
+    except Unavailable as error:
+        if spooled := _newest_spooled(launch):
+            if not session.options.offline:
+                log.warning("resuming from the spool, as the server cannot be asked: %s", error)
+            return spooled
+        if launch.is_new:
+            return None
+        raise Unavailable(
+            f"cannot tell whether {launch.destination.label} has a checkpoint: the spool has none "
+            f'(a new trial can say so with resume="never"), and {error}'
+        ) from None
+    spooled = _newest_spooled(launch)  # The server has refused it, perhaps for want of room.
+    if spooled and (not stored or spooled.written_ns > stored.create_time.ToNanoseconds()):
+        return spooled
+    return stored
+
+
+def note_resumed(launch: Launch, found: pb.Version | SpooledTree) -> int | None:
+    """Make the launch go on from a checkpoint that it has read, and return the step."""
+    saved = found.header.version if isinstance(found, SpooledTree) else found
+    step = saved.step if saved.HasField("step") else None
+    ref = "" if isinstance(found, SpooledTree) else decode_version(found).ref
+    launch.note_resumed(runs_pb2.ResumePoint(ref=ref, step=step, attempt_key=saved.attempt_key))
+    return step
+
+
+def _latest(launch: Launch) -> pb.Version | None:
+    request = pb.GetLatestVersionRequest(
+        trial_id=_settled_id(launch), attempt_key=launch.attempt_key
+    )
+    response = launch.session.trees.GetLatestVersion(request)
+    return response.version if response.HasField("version") else None
+
+
+def _newest_spooled(launch: Launch) -> SpooledTree | None:
+    return newest_checkpoint(journals_of(launch.session.options.spool, launch.destination))
+
+
+def _settled_id(launch: Launch) -> int:
+    launch.settle_for_reading()
+    return launch.trial_id()
 
 
 def _metric(tag: str, mode: str) -> pb.Metric:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorloft._api.loading import open_version
-from tensorloft._api.saving import save_encoded
+from tensorloft._api.saving import Save
 from tensorloft._api.session import Session
 from tensorloft._values.structure.outline import Outline
-from tensorloft._values.versions import Version
+from tensorloft._values.versions import Version, describe_version
 
 if TYPE_CHECKING:
     from tensorloft._formats.table import TensorTable
@@ -27,7 +27,7 @@ def push(
     from tensorloft._formats.readers import read_weights
 
     with read_weights(path) as encoded:
-        return save_encoded(session, name, encoded, step=step, metadata=metadata, progress=progress)
+        return Save(session, describe_version(name, step, metadata)).now(encoded, progress)
 
 
 def import_once(session: Session, path: str | os.PathLike[str], name: str) -> Version:
@@ -35,7 +35,7 @@ def import_once(session: Session, path: str | os.PathLike[str], name: str) -> Ve
     from tensorloft._formats.readers import read_weights
 
     with read_weights(path) as encoded:
-        return save_encoded(session, name, encoded, unless_stored=True)
+        return Save(session, describe_version(name, None, None), unless_stored=True).now(encoded)
 
 
 def pull(

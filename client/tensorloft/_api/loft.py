@@ -7,20 +7,43 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self
 
-from tensorloft._api import admin, analysis, files, loading, runs, saving, trees
+from tensorloft._api import (
+    admin,
+    aliases,
+    analysis,
+    files,
+    loading,
+    run_records,
+    runs,
+    trees,
+    uploading,
+)
 from tensorloft._api.admin import Collected, Damage, Usage
+from tensorloft._api.aliases import AliasChange, Expected
 from tensorloft._api.analysis import Computation
 from tensorloft._api.lazy_tensor import LazyTensor
-from tensorloft._api.run_records import Experiment, Scalars, SeriesInfo, TrialInfo, TrialSummary
+from tensorloft._api.options import PATIENCE_S, RETRY_S, read_options
+from tensorloft._api.run_records import (
+    Attempt,
+    Experiment,
+    LoggedHistogram,
+    LoggedImage,
+    LoggedText,
+    Scalars,
+    SeriesInfo,
+    TrialInfo,
+    TrialSummary,
+)
+from tensorloft._api.saving import Save, describe_ranks
 from tensorloft._api.session import Session
 from tensorloft._api.trial import Trial
+from tensorloft._api.uploading import Leftover
+from tensorloft._core.names import check_name
 from tensorloft._core.progress import Progress
-from tensorloft._core.text import trimmed
-from tensorloft._transport.connection import Connection
-from tensorloft._transport.credentials import find_credentials
+from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.statistics import LeafDiff, TensorStats
 from tensorloft._values.structure.paths import Path
-from tensorloft._values.versions import Version
+from tensorloft._values.versions import Version, describe_version
 from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto
 
 if TYPE_CHECKING:
@@ -31,14 +54,34 @@ if TYPE_CHECKING:
 
 
 class Loft:
-    """One workspace of one server, from `connect`. Threads may share it."""
+    """One workspace of one server, from `connect`. Threads may share it.
+
+    It works in a forked child, and can be pickled, without its token unless `connect` was told to.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def close(self) -> None:
-        """Finish the saves and logs that are under way, then disconnect."""
+        """Close its trials, finish the saves that are under way, and disconnect.
+
+        If the server stays away for `retry_s`, what it lacks is left in the spool.
+
+        Raises:
+            TensorloftError: Points or a background save failed, and nobody has been told yet.
+        """
         self._session.close()
+
+    def upload(
+        self, spool: str | os.PathLike[str] | None = None, *, force: bool = False
+    ) -> list[Leftover]:
+        """Send what processes that have ended left in a spool, and say what became of each.
+
+        Args:
+            spool: Its folder. The default is this client's.
+            force: Also send what was meant for another store.
+        """
+        return uploading.upload(self._session, spool, force)
 
     def __enter__(self) -> Self:
         return self
@@ -53,14 +96,60 @@ class Loft:
 
     # Runs
 
-    def trial(self, experiment: str, name: str, *, patience_s: float = 30.0) -> Trial:
-        """Open a trial to log to. It and its experiment are made on first use.
+    def trial(
+        self,
+        experiment: str,
+        name: str,
+        *,
+        resume: str = "allow",
+        capture: bool = True,
+        patience_s: float = PATIENCE_S,
+    ) -> Trial:
+        """Open a trial to log and save to. It and its experiment are made on first use.
+
+        What its earlier launches left in the spool is sent first. Until it is closed, SIGTERM ends
+        the program as Ctrl-C does, unless the program has a handler of its own.
 
         Args:
-            patience_s: How long a flush, and the end of the program, wait for a server that
-                stores nothing. While training goes on, points are kept however long it is away.
+            resume: "allow" opens it or makes it, "never" only makes it, and "must" only opens it.
+            capture: Record the command line and the git commit. `TENSORLOFT_CAPTURE=0` also
+                turns that off.
+            patience_s: How long this trial waits for a server that is away, in place of the
+                connection's `retry_s`.
+
+        Raises:
+            AlreadyExists: It is there, and `resume` is "never".
+            NotFound: It is not there, and `resume` is "must".
+            Unavailable: The server is away, and has never been reached from this spool.
         """
-        return runs.open_trial(self._session, experiment, name, patience_s=patience_s)
+        return runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
+
+    def get_trial(self, experiment: str, name: str) -> Trial:
+        """Return a trial for reading, or raise `NotFound`. It makes nothing, so a viewer may."""
+        return runs.get_trial(self._session, experiment, name)
+
+    def trials(
+        self,
+        experiment: str | None = None,
+        where: str | None = None,
+        order_by: str | Iterable[str] | None = None,
+        limit: int | None = None,
+        *,
+        tags: str | Iterable[str] = (),
+    ) -> list[TrialSummary]:
+        """Find trials, with their hyperparameters and the last, least and greatest of each scalar.
+
+        Args:
+            experiment: None is every experiment of the workspace.
+            where: A condition, such as `"lr < 0.01 and state == 'finished'"`.
+            order_by: What to sort by, such as `"min('val/loss')"`. The default is oldest first.
+            limit: Return at most this many.
+            tags: The scalars to summarise. The default is all.
+
+        Raises:
+            InvalidInput: An expression has a mistake. The text gives its position.
+        """
+        return runs.search_trials(self._session, experiment, where, order_by, limit, tags)
 
     def sync(
         self,
@@ -112,6 +201,7 @@ class Loft:
         min_step: int | None = None,
         max_step: int | None = None,
         samples: int | None = None,
+        attempt: Attempt | int | None = None,
     ) -> Scalars:
         """Return one curve, sorted by step, without what a resumed run replaced.
 
@@ -120,6 +210,7 @@ class Loft:
             min_step, max_step: Both ends are included.
             samples: Return at most this many points. They have the first and the last, each
                 stretch's least and greatest, NaN and infinities.
+            attempt: Return only what this attempt logged, even if it has been abandoned.
         """
         return runs.read_scalars(
             self._session,
@@ -130,7 +221,56 @@ class Loft:
             min_step=min_step,
             max_step=max_step,
             samples=samples,
+            attempt=attempt,
         )
+
+    def images(
+        self,
+        experiment: str,
+        trial: str,
+        tag: str,
+        *,
+        min_step: int | None = None,
+        max_step: int | None = None,
+        attempt: Attempt | int | None = None,
+    ) -> list[LoggedImage]:
+        """Return the images of one tag, by step. The arguments are those of `scalars`."""
+        found = runs.read_media(
+            self._session, experiment, trial, tag, "images", min_step, max_step, attempt
+        )
+        return list(map(run_records.decode_image, found))
+
+    def texts(
+        self,
+        experiment: str,
+        trial: str,
+        tag: str,
+        *,
+        min_step: int | None = None,
+        max_step: int | None = None,
+        attempt: Attempt | int | None = None,
+    ) -> list[LoggedText]:
+        """Return the texts of one tag, by step. The arguments are those of `scalars`."""
+        found = runs.read_media(
+            self._session, experiment, trial, tag, "text", min_step, max_step, attempt
+        )
+        return list(map(run_records.decode_text, found))
+
+    def histograms(
+        self,
+        experiment: str,
+        trial: str,
+        tag: str,
+        *,
+        min_step: int | None = None,
+        max_step: int | None = None,
+        attempt: Attempt | int | None = None,
+    ) -> list[LoggedHistogram]:
+        """Return the histograms of one tag, by step. The arguments are those of `scalars`."""
+        found = runs.read_media(
+            self._session, experiment, trial, tag, "histograms", min_step, max_step, attempt
+        )
+        return list(map(run_records.decode_histogram, found))
 
     def summary(self, experiment: str, tags: str | Iterable[str] = ()) -> list[TrialSummary]:
         """Return each trial's hyperparameters, and the last, least and greatest of its scalars.
@@ -138,7 +278,7 @@ class Loft:
         Args:
             tags: The scalars to summarise. The default is all.
         """
-        return runs.summarize(self._session, experiment, tags)
+        return self.trials(check_name(experiment, "experiment"), tags=tags)
 
     def rename_experiment(self, name: str, new_name: str) -> Experiment:
         """Rename an experiment. Its id, boards and checkpoints stay as they are."""
@@ -169,6 +309,7 @@ class Loft:
         world_size: int = 1,
         save_id: str | None = None,
         timeout_s: float = 600.0,
+        first_rank_wins: bool = False,
     ) -> Version:
         """Store `tree` as the newest version of `name`, and return once that is durable.
 
@@ -181,22 +322,16 @@ class Loft:
             save_id: Needed then: text that they share, and that no other attempt at this name and
                 step has, so that the shards of a run that crashed are never mixed in.
             timeout_s: How long a rank waits for the others.
+            first_rank_wins: Where ranks hold different values, as DDP's BatchNorm buffers do,
+                take the lowest rank's instead of failing.
 
         Raises:
             InvalidInput: A leaf or key cannot be stored. The text gives its path.
             StorageFull: The server has no room.
         """
-        return saving.save(
-            self._session,
-            name,
-            tree,
-            step,
-            metadata,
-            rank=rank,
-            world_size=world_size,
-            save_id=save_id,
-            timeout_s=timeout_s,
-        )
+        new = describe_version(name, step, metadata)
+        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
+        return Save(self._session, new, ranks).now(encode_tree(tree))
 
     def save_async(
         self,
@@ -209,23 +344,17 @@ class Loft:
         world_size: int = 1,
         save_id: str | None = None,
         timeout_s: float = 600.0,
+        first_rank_wins: bool = False,
     ) -> Future[Version]:
         """Copy the tree's values, and `save` them in the background, after any earlier saves.
 
-        With two saves pending it first waits for one. `close` and the end of the process wait for
-        them all. A failure is logged, and raised by the future's `result()`.
+        With two copies in memory it first waits for one to be sent or, while the server is away,
+        to be written to the spool. The future ends once the server has the version. A failure is
+        raised by its `result()`, or else by the next save, `flush` or `close`.
         """
-        return saving.save_async(
-            self._session,
-            name,
-            tree,
-            step,
-            metadata,
-            rank=rank,
-            world_size=world_size,
-            save_id=save_id,
-            timeout_s=timeout_s,
-        )
+        new = describe_version(name, step, metadata)
+        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
+        return Save(self._session, new, ranks).of_tree_later(tree)
 
     def load(
         self,
@@ -279,6 +408,27 @@ class Loft:
     def version(self, ref: str | Version) -> Version:
         """Return the version that `ref` names now."""
         return trees.get_version(self._session, ref)
+
+    def alias(self, ref: str | Version, alias: str, *, expected: Expected = None) -> Version:
+        """Make `NAME@alias` name this version, wherever it pointed before, and return the version.
+
+        Retention never deletes a version that has an alias.
+
+        Args:
+            expected: Move it only if it now names this version or number; 0, if it is new.
+
+        Raises:
+            Conflict: The alias is not where `expected` says.
+        """
+        return aliases.set_alias(self._session, ref, alias, expected)
+
+    def unalias(self, ref: str, *, expected: Expected = None) -> None:
+        """Remove the alias in `NAME@alias`, on the terms of `alias`. Its version stays."""
+        aliases.delete_alias(self._session, ref, expected)
+
+    def alias_history(self, ref: str) -> list[AliasChange]:
+        """Return the changes to `NAME@alias`, or to every alias of `NAME`, oldest first."""
+        return aliases.history(self._session, ref)
 
     def delete(self, ref: str | Version, all_versions: bool = False) -> int:
         """Delete `name@N`, or with `all_versions` a bare name, and return how many went."""
@@ -447,7 +597,11 @@ def connect(
     *,
     ca_file: str | os.PathLike[str] | None = None,
     tls_name: str | None = None,
-    retry_s: float = 2.0,
+    retry_s: float = RETRY_S,
+    spool: str | os.PathLike[str] | None = None,
+    spool_size: int | str | None = None,
+    offline: bool = False,
+    pickle_token: bool = False,
 ) -> Loft:
     """Return a client. Nothing is sent until its first call.
 
@@ -463,10 +617,31 @@ def connect(
             `TENSORLOFT_CA_FILE`.
         tls_name: The name to expect on the certificate, where the address is a tunnel or an IP
             address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
-        retry_s: How long a call keeps trying a server that is down or busy.
+        retry_s: How long to wait for a server that is down or busy: in a call, in `flush`, and at
+            the end of a trial or the program. If it is not given, the last three wait 30 seconds.
+        spool: The folder that keeps what the server has not acknowledged. The default is
+            `TENSORLOFT_SPOOL`, then one in the user's state folder.
+        spool_size: Its limit, in bytes or as text such as "200GB". The default is
+            `TENSORLOFT_SPOOL_SIZE`, then 50 GB.
+        offline: Use no server: log and save to the spool, for `tensorloft upload`.
+            `TENSORLOFT_OFFLINE=1` does the same.
+        pickle_token: Put the token in a pickle of this client or of its trials. Otherwise the
+            process that unpickles one finds its own, as `connect` does.
+
+    Raises:
+        Unavailable: No server is named, and none runs on this machine.
     """
-    chosen = trimmed(
-        os.environ.get("TENSORLOFT_WORKSPACE") if workspace is None else str(workspace)
+    options = read_options(
+        address,
+        token,
+        workspace,
+        lane,
+        ca_file,
+        tls_name,
+        retry_s,
+        spool,
+        spool_size,
+        offline,
+        pickle_token,
     )
-    credentials = find_credentials(address, token, ca_file, tls_name)
-    return Loft(Session(Connection(credentials, chosen or None, retry_s), lane))
+    return Loft(Session(options))

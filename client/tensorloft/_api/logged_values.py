@@ -1,10 +1,12 @@
 """What `Trial` is given to log, checked and made plain, whichever framework it came from."""
 
-import json
-import operator
+import dataclasses
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from types import SimpleNamespace
 from typing import Any, Final
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import KEY_BYTES
-from tensorloft._core.names import utf8
+from tensorloft._core.names import utf8, whole_number
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 
 _PNG: Final = b"\x89PNG\r\n\x1a\n"
@@ -30,13 +32,9 @@ def as_tag(tag: str) -> str:
 
 
 def as_step(step: Any, noun: str = "step") -> int:
-    try:
-        whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
-    except TypeError:
-        raise InvalidInput(f"{noun} must be an integer, not {step!r:.80}") from None
-    if not -(2**63) <= whole < 2**63:
-        raise InvalidInput(f"{noun} does not fit in 64 bits; give a smaller one")
-    return whole
+    if type(step) is int and -(2**63) <= step < 2**63:
+        return step
+    return whole_number(int(step) if isinstance(step, bool) else step, noun)
 
 
 def as_number(value: Any, subject: str) -> float:
@@ -69,17 +67,57 @@ def flattened(
             yield name, value
 
 
-def as_hparam(value: Any) -> bool | float | str:
-    """Return the value as one of the three kinds that TensorBoard has, and text if need be."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, bool):
+def as_scalars(values: Mapping[str, Any]) -> list[tuple[str, float]]:
+    pairs = flattened(values)
+    return [(tag, as_number(value, repr(tag))) for tag, value in pairs if value is not None]
+
+
+def as_hparams(config: Any) -> dict[str, Any]:
+    """Return a config in any of its usual forms as flat values that JSON can hold."""
+    plain = _as_plain(config, 0)
+    if not isinstance(plain, dict):
+        raise InvalidInput(
+            f"give the hyperparameters as a dict, a dataclass or a namespace, not a "
+            f"{type(config).__name__}"
+        )
+    return dict(flattened(plain))
+
+
+def _as_plain(value: Any, level: int) -> Any:
+    if level > _MOST_LEVELS:
+        raise InvalidInput(f"the config is nested more than {_MOST_LEVELS} deep; flatten it")
+    if isinstance(value, Enum):
+        return _as_plain(value.value, level + 1)
+    if value is None or isinstance(value, bool):
         return value
-    # A seed, say, that a float would round.
-    if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
-        return float(value)
-    if isinstance(value, list | tuple):
-        value = json.dumps(value, default=str, skipkeys=True, ensure_ascii=False)
+    if isinstance(value, str):
+        return as_text(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if (fields := _config_fields(value)) is not None:
+        return {as_text(str(key)): _as_plain(each, level + 1) for key, each in fields.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray | range):
+        return [_as_plain(each, level + 1) for each in value]
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return _as_plain(value.tolist(), level + 1)
     return as_text(str(value))
+
+
+def _config_fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, type):
+        return None
+    # Hugging Face's and ml_collections' (the first also hides tokens), Pydantic's, named tuples'.
+    for method in "to_dict", "model_dump", "_asdict":
+        if callable(getattr(value, method, None)):
+            fields: Mapping[Any, Any] = getattr(value, method)()
+            return fields
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if hasattr(value, "__attrs_attrs__"):
+        return {each.name: getattr(value, each.name) for each in value.__attrs_attrs__}
+    return vars(value) if isinstance(value, Namespace | SimpleNamespace) else None
 
 
 def as_text(text: str) -> str:
@@ -127,6 +165,11 @@ def as_image(image: Any) -> MediaPoint.Image:
 
 
 def _as_array(values: Any, subject: str) -> NDArray[Any]:
+    if hasattr(values, "full_tensor"):  # Gathering it here would hang unless every rank logs.
+        raise InvalidInput(
+            f"{subject} cannot be a DTensor; pass its `.to_local()` for this rank's part, or its "
+            "`.full_tensor()`, which every rank must call"
+        )
     if hasattr(values, "detach"):  # From torch, whose narrow floats NumPy cannot take.
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values

@@ -1,8 +1,9 @@
 """What the calls about runs return."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Any, Final, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,19 +11,59 @@ from numpy.typing import NDArray
 from tensorloft._values.hparams import decode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
 
+State = Literal["running", "finished", "failed", "crashed", "unknown"]
+STATES: Final[Mapping[int, State]] = {
+    pb.ATTEMPT_STATE_UNSPECIFIED: "unknown",
+    pb.ATTEMPT_STATE_RUNNING: "running",
+    pb.ATTEMPT_STATE_FINISHED: "finished",
+    pb.ATTEMPT_STATE_FAILED: "failed",
+    pb.ATTEMPT_STATE_CRASHED: "crashed",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One launch that wrote to a trial. What was not captured is None."""
+
+    id: int
+    state: State
+    """After an exception or a signal it has "failed"; with no heartbeat, it has "crashed"."""
+    user: str
+    host: str
+    command: str | None
+    git_commit: str | None
+    git_dirty: bool | None
+    """Whether a tracked file differed from that commit."""
+    resumed_from: str | None
+    """The ref of the checkpoint that it began from."""
+    resumed_step: int | None
+    abandoned: bool
+    """None of its points are on the trial's curves. Read them with `attempt=`."""
+    began: datetime
+    ended: datetime | None
+
 
 @dataclass(frozen=True)
 class TrialInfo:
+    """A trial, as listings give it."""
+
     id: int
     name: str
     experiment: str
     created: datetime
     updated: datetime
     """When it last received data."""
+    state: State = "unknown"
+    user: str = ""
+    """Who launched it last. Empty if that is not known."""
+    forked_from: str | None = None
+    """The ref of the other trial's checkpoint that it began from."""
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """A named group of trials."""
+
     id: int
     name: str
     created: datetime
@@ -32,6 +73,8 @@ class Experiment:
 
 @dataclass(frozen=True)
 class SeriesInfo:
+    """One tag of one trial."""
+
     trial: str
     tag: str
     plugin: str
@@ -42,6 +85,8 @@ class SeriesInfo:
 
 @dataclass(frozen=True, eq=False)
 class Scalars:
+    """A curve, as columns of equal length."""
+
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
     wall_times: NDArray[np.float64]
@@ -53,7 +98,7 @@ class Scalars:
 
 @dataclass(frozen=True)
 class ScalarSummary:
-    """`least` and `greatest` pass over NaN, unless there is nothing else."""
+    """A curve in brief. `least` and `greatest` skip NaN, unless there is nothing else."""
 
     count: int
     last: float
@@ -66,16 +111,62 @@ class ScalarSummary:
 
 @dataclass(frozen=True)
 class TrialSummary:
+    """A trial with its hyperparameters and its curves in brief."""
+
     id: int
     name: str
-    hparams: Mapping[str, bool | int | float | str]
+    hparams: Mapping[str, Any]
     scalars: Mapping[str, ScalarSummary]
     """By tag."""
+    experiment: str = ""
+    state: State = "unknown"
+    user: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedImage:
+    """One image of a series."""
+
+    step: int
+    wall_time: float
+    encoded: bytes = field(repr=False)
+    """A PNG, JPEG or GIF file."""
+    width: int
+    height: int
+    """Both are 0 where the writer did not tell."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedText:
+    """One text of a series."""
+
+    step: int
+    wall_time: float
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoggedHistogram:
+    """One histogram of a series. It has one more edge than counts."""
+
+    step: int
+    wall_time: float
+    edges: NDArray[np.float64]
+    counts: NDArray[np.float64]
 
 
 def decode_trial(message: pb.Trial) -> TrialInfo:
     created, updated = message.create_time.ToDatetime(UTC), message.update_time.ToDatetime(UTC)
-    return TrialInfo(message.id, message.name, message.experiment_name, created, updated)
+    return TrialInfo(
+        message.id,
+        message.name,
+        message.experiment_name,
+        created,
+        updated,
+        STATES[message.state],
+        message.user,
+        message.forked_from or None,
+    )
 
 
 def decode_experiment(message: pb.Experiment, trials: list[TrialInfo]) -> Experiment:
@@ -83,15 +174,55 @@ def decode_experiment(message: pb.Experiment, trials: list[TrialInfo]) -> Experi
 
 
 def decode_summary(message: pb.TrialSummary) -> TrialSummary:
-    # TensorBoard keeps every number as a float, and `range(layers)` wants its integer back.
-    hparams = {
-        name: int(value)
-        if type(value) is float and value % 1 == 0 and abs(value) < 2**53
-        else value
-        for name, value in decode_hparams(message.hparams).items()
-    }
     scalars = {
         each.tag: ScalarSummary(*(getattr(each, name) for name in ScalarSummary.__match_args__))
         for each in message.scalars
     }
-    return TrialSummary(message.trial.id, message.trial.name, hparams, scalars)
+    trial, hparams = message.trial, decode_hparams(message.hparams)
+    return TrialSummary(
+        trial.id,
+        trial.name,
+        hparams,
+        scalars,
+        trial.experiment_name,
+        STATES[trial.state],
+        trial.user,
+    )
+
+
+def decode_attempt(message: pb.Attempt) -> Attempt:
+    origin = message.origin
+    return Attempt(
+        id=message.id,
+        state=STATES[message.state],
+        user=message.user,
+        host=origin.host,
+        command=origin.command or None,
+        git_commit=origin.git_commit or None,
+        git_dirty=origin.git_dirty if origin.HasField("git_dirty") else None,
+        resumed_from=message.resumed_from or None,
+        resumed_step=message.resumed_step if message.HasField("resumed_step") else None,
+        abandoned=message.abandoned,
+        began=message.begin_time.ToDatetime(UTC),
+        ended=message.end_time.ToDatetime(UTC) if message.HasField("end_time") else None,
+    )
+
+
+def decode_image(point: pb.MediaPoint) -> LoggedImage:
+    image = point.image
+    return LoggedImage(
+        step=point.step,
+        wall_time=point.wall_time,
+        encoded=image.encoded,
+        width=image.width,
+        height=image.height,
+    )
+
+
+def decode_text(point: pb.MediaPoint) -> LoggedText:
+    return LoggedText(step=point.step, wall_time=point.wall_time, text=point.text)
+
+
+def decode_histogram(point: pb.MediaPoint) -> LoggedHistogram:
+    edges, counts = np.array(point.histogram.edges), np.array(point.histogram.counts)
+    return LoggedHistogram(step=point.step, wall_time=point.wall_time, edges=edges, counts=counts)

@@ -5,33 +5,62 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorloft._api import run_records
+from tensorloft._api.launch import RESUME_POLICIES, Launch
 from tensorloft._api.logdir import escape_name, is_event_file
 from tensorloft._api.logged_values import as_number, as_step, as_tag
-from tensorloft._api.run_records import Experiment, Scalars, SeriesInfo, TrialInfo, TrialSummary
+from tensorloft._api.options import PATIENCE_S, environment_flag
+from tensorloft._api.origin import describe_origin
+from tensorloft._api.run_records import (
+    Attempt,
+    Experiment,
+    Scalars,
+    SeriesInfo,
+    TrialInfo,
+    TrialSummary,
+)
 from tensorloft._api.session import Session
 from tensorloft._api.syncing import Sync
 from tensorloft._api.trial import Trial
 from tensorloft._core.errors import InvalidInput, NotFound
-from tensorloft._core.names import check_name
-from tensorloft._transport.paging import items, pages
-from tensorloft._transport.sender import Sender
+from tensorloft._core.names import check_name, utf8, whole_number
+from tensorloft._transport.connection import new_request_id
+from tensorloft._transport.paging import PAGE_SIZE, items, pages
 from tensorloft.proto.v1 import runs_pb2 as pb
 
 
-def open_trial(session: Session, experiment: str, name: str, *, patience_s: float = 30.0) -> Trial:
-    if not (patience_s := as_number(patience_s, "patience_s")) > 0:
+def open_trial(
+    session: Session, experiment: str, name: str, resume: str, capture: bool, patience_s: float
+) -> Trial:
+    if patience_s is PATIENCE_S:
+        patience_s = session.options.wait_s
+    elif not (patience_s := as_number(patience_s, "patience_s")) > 0:
         raise InvalidInput(f"patience_s is {patience_s}; give a number of seconds above 0")
-    request = pb.OpenTrialRequest(**_names(experiment), name=check_name(name, "trial"))
-    message = session.runs.OpenTrial(request).trial
-    sender = Sender(session.connection, message.id, f"trial {name!r}", patience_s)
-    session.senders.add(sender)
-    return Trial(session, message, sender)
+    if not (isinstance(resume, str) and resume in RESUME_POLICIES):
+        raise InvalidInput(f'resume is {resume!r:.80}; use "allow", "never" or "must"')
+    to = replace(session.outbox.destination(), **_trial_names(experiment, name))
+    to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
+    capture = capture and environment_flag("TENSORLOFT_CAPTURE", True)
+    launch = Launch(
+        session, to, patience_s, describe_origin(capture, session.options.credentials.token)
+    )
+    found = launch.open()
+    return Trial(launch, found.tree_name if found else to.tree_name)
+
+
+def get_trial(session: Session, experiment: str, name: str) -> Trial:
+    to = replace(session.outbox.destination(), **_trial_names(experiment, name))
+    found = session.runs.GetTrial(pb.GetTrialRequest(experiment=experiment, name=name)).trial
+    to.store_id = session.outbox.store_id(session.connection)
+    to.bind(found)
+    return Trial(Launch(session, to, session.options.wait_s, origin=None), found.tree_name)
 
 
 def sync(
@@ -98,6 +127,7 @@ def read_scalars(
     min_step: int | None = None,
     max_step: int | None = None,
     samples: int | None = None,
+    attempt: Attempt | int | None = None,
 ) -> Scalars:
     if samples is not None and not 0 < as_step(samples, "samples") < 2**31:
         raise InvalidInput(f"samples is {samples}; give a number of points, such as 1000")
@@ -105,8 +135,7 @@ def read_scalars(
         **_names(experiment, trial),
         tag=tag if tag == "" else as_tag(tag),  # An event file may have an empty one.
         raw=bool(raw),
-        min_step=None if min_step is None else as_step(min_step, "min_step"),
-        max_step=None if max_step is None else as_step(max_step, "max_step"),
+        **_selection(min_step, max_step, attempt),
         samples=int(samples or 0),
     )
     parts = [page.points for page in pages(session.runs.ReadScalars, request)]
@@ -117,15 +146,48 @@ def read_scalars(
     )
 
 
-def summarize(
-    session: Session, experiment: str, tags: str | Iterable[str] = ()
+def read_media(
+    session: Session,
+    experiment: str,
+    trial: str,
+    tag: str,
+    plugin: str,
+    min_step: int | None,
+    max_step: int | None,
+    attempt: Attempt | int | None,
+) -> Iterator[pb.MediaPoint]:
+    request = pb.ReadMediaRequest(
+        **_names(experiment, trial),
+        tag=tag if tag == "" else as_tag(tag),
+        plugin=plugin,
+        **_selection(min_step, max_step, attempt),
+    )
+    return items(session.runs.ReadMedia, request, "points")
+
+
+def search_trials(
+    session: Session,
+    experiment: str | None,
+    where: str | None,
+    order_by: str | Iterable[str] | None,
+    limit: int | None,
+    tags: str | Iterable[str],
 ) -> list[TrialSummary]:
-    chosen = map(as_tag, [tags] if isinstance(tags, str) else tags)
-    request = pb.SummarizeTrialsRequest(**_names(experiment), tags=list(chosen))
-    return [
-        run_records.decode_summary(each)
-        for each in items(session.runs.SummarizeTrials, request, "summaries")
-    ]
+    if not (order_by is None or isinstance(order_by, str)):
+        order_by = ", ".join(order_by)
+    utf8(where or "", "`where`")
+    utf8(order_by or "", "`order_by`")
+    limit = None if limit is None else whole_number(limit, "the limit", range(2**31))
+    request = pb.SummarizeTrialsRequest(
+        experiment="" if experiment is None else check_name(experiment, "experiment"),
+        all_experiments=experiment is None,
+        where=where or "",
+        order_by=order_by or "",
+        tags=map(as_tag, [tags] if isinstance(tags, str) else tags),
+        page_size=min(limit or 0, PAGE_SIZE),
+    )
+    found = islice(items(session.runs.SummarizeTrials, request, "summaries"), limit)
+    return list(map(run_records.decode_summary, found))
 
 
 def rename_experiment(session: Session, name: str, new_name: str) -> Experiment:
@@ -168,3 +230,18 @@ def _trial_id(session: Session, experiment: str, name: str) -> int:
 def _names(experiment: str, trial: str | None = None) -> dict[str, Any]:
     names = {"experiment": check_name(experiment, "experiment")}
     return names if trial is None else {**names, "trial": check_name(trial, "trial")}
+
+
+def _trial_names(experiment: str, trial: str) -> dict[str, Any]:
+    return _names(experiment, check_name(trial, "trial"))
+
+
+def _selection(
+    min_step: int | None, max_step: int | None, attempt: Attempt | int | None
+) -> dict[str, Any]:
+    attempt = attempt.id if isinstance(attempt, Attempt) else attempt
+    return {
+        "min_step": None if min_step is None else as_step(min_step, "min_step"),
+        "max_step": None if max_step is None else as_step(max_step, "max_step"),
+        "attempt_id": 0 if attempt is None else whole_number(attempt, "attempt", range(1, 2**63)),
+    }

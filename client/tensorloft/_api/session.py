@@ -1,38 +1,94 @@
 """The state that a `Loft` and its trials share."""
 
-import time
+import secrets
 import weakref
-from contextlib import ExitStack
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Final
 
-from tensorloft._transport.background import SaveQueue
+from tensorloft._core.errors import InvalidInput
 from tensorloft._transport.connection import Connection
+from tensorloft._transport.credentials import Credentials, find_credentials
 from tensorloft._transport.lanes.choice import LaneChoice
-from tensorloft._transport.sender import Sender
+from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.spool.folder import Spool
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
 from tensorloft.proto.v1.programs_pb2_grpc import ProgramServiceStub
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
+_sessions: Final["weakref.WeakValueDictionary[str, Session]"] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `connect`, checked and filled in."""
+
+    credentials: Credentials
+    workspace: str | None
+    lane: str
+    retry_s: float
+    wait_s: float
+    """How long a flush, or the end of the program, waits for a server that is away."""
+    spool: Spool
+    offline: bool
+    pickle_token: bool
+
 
 class Session:
     """One connection, its stubs, and the writes that are under way on it."""
 
-    def __init__(self, connection: Connection, lane: str) -> None:
-        self.connection = connection
-        self.lanes = LaneChoice(connection, lane)
-        self.saves = SaveQueue()
-        self.senders: weakref.WeakSet[Sender] = weakref.WeakSet()
-        """A sender with work is kept alive by its thread."""
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.connection = connection = Connection(
+            options.credentials, options.workspace, options.retry_s, options.offline
+        )
+        self.lanes = LaneChoice(connection, options.lane)
         self.admin = connection.stub(AdminServiceStub)
         self.programs = connection.stub(ProgramServiceStub)
         self.runs = connection.stub(RunServiceStub)
         self.trees = connection.stub(TreeServiceStub)
+        self.ranked_save_counts: Counter[object] = Counter()
+        """How often each rank has saved a name and step under a save id."""
+        self.is_closed = False
+        self._outbox = self._new_outbox()
+        self._key = secrets.token_hex(16)
+        _sessions[self._key] = self
+
+    @property
+    def outbox(self) -> Outbox:
+        if self.is_closed:
+            raise InvalidInput("this connection is closed; call tensorloft.connect() again")
+        if self._outbox.is_inherited or self._outbox.status.is_stopped:
+            self._outbox = self._new_outbox()
+        return self._outbox
 
     def close(self) -> None:
-        """Finish the saves, then the logs, and disconnect whether or not those worked."""
-        with ExitStack() as stack:
-            stack.callback(self.connection.close)
-            self.saves.finish()
-            since = time.monotonic()
-            for sender in list(self.senders):
-                stack.callback(sender.close, since)
+        self.is_closed = True
+        try:
+            if not self._outbox.is_inherited:
+                self._outbox.close()
+        finally:
+            self.connection.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        credentials = self.options.credentials
+        if credentials.token and not self.options.pickle_token:
+            credentials = replace(credentials, token=None, is_token_left_behind=True)
+        return _unpickle, (self._key, replace(self.options, credentials=credentials))
+
+    def _new_outbox(self) -> Outbox:
+        outbox = Outbox(self.connection, self.options.spool, self.options.wait_s)
+        weakref.finalize(self, outbox.abandon).atexit = False
+        return outbox
+
+
+def _unpickle(key: str, options: Options) -> Session:
+    """Return a new session. Its token is the original's if that is here, or else is looked for."""
+    credentials = options.credentials
+    if original := _sessions.get(key):
+        credentials = original.options.credentials
+    elif credentials.is_token_left_behind and credentials.addresses:
+        token = find_credentials(credentials.addresses, None, None).token
+        credentials = replace(credentials, token=token, is_token_left_behind=not token)
+    return Session(replace(options, credentials=credentials))

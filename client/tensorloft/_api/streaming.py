@@ -39,7 +39,7 @@ def stream_tensors(
         for number, rows in enumerate(groups, 1):
             arrived = take()
             if number < len(groups):
-                take = partial(in_thread(fetches[number], daemon=True).result)
+                take = partial(in_thread(fetches[number]).result)
             for row, data in zip(rows, arrived, strict=True):
                 yield table.tensors[row].name, conversions[row].convert(data)
 

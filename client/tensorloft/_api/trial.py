@@ -1,70 +1,114 @@
 """One run, as its training script sees it."""
 
 import time
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self
 
-from tensorloft._api import logged_values
-from tensorloft._api.checkpoints import Checkpoints
-from tensorloft._api.loading import load
-from tensorloft._api.saving import describe_ranks, save_later, save_now
-from tensorloft._api.session import Session
-from tensorloft._core.errors import TensorloftError
+from tensorloft._api import checkpoints, logged_values, run_records
+from tensorloft._api.launch import Launch
+from tensorloft._api.run_records import Attempt, State
+from tensorloft._api.saving import Save, describe_ranks
+from tensorloft._core.errors import NotFound, TensorloftError, Unavailable
 from tensorloft._core.limits import HPARAMS_BYTES, LOGGED_VALUE_BYTES
-from tensorloft._transport.sender import Sender
-from tensorloft._values.versions import Version, describe_version
+from tensorloft._transport.outbox import exits
+from tensorloft._transport.outbox.batches import Entry
+from tensorloft._transport.paging import items
+from tensorloft._values.hparams import encode_hparams
+from tensorloft._values.manifests.encode import encode_tree
+from tensorloft._values.versions import Version
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
 
 class Trial:
-    """One run of an experiment, from `Loft.trial`. Threads may share it.
+    """One run of an experiment, from `Loft.trial`, or for reading from `Loft.get_trial`.
 
-    The `log` methods check and copy their values, and return without waiting for the network.
-    A `wall_time` is in seconds since the epoch, and is now by default.
+    The `log` methods check and copy their values, and return without waiting for the network. A
+    `step` is a whole number in any numeric form. A `wall_time` is in seconds since the epoch, and
+    is now by default. The methods that read first wait for what this client has logged and saved.
+
+    Threads and signal handlers may share it. A forked or unpickled copy writes to the same attempt.
     """
 
-    id: int
     name: str
     experiment: str
     """The name of its experiment."""
 
-    def __init__(self, session: Session, message: pb.Trial, sender: Sender) -> None:
-        self._session = session
-        self._checkpoints = Checkpoints(session, message.id, sender)
-        self.id = message.id
-        self.name = message.name
-        self.experiment = message.experiment_name
-        self._sender = sender
+    def __init__(self, launch: Launch, tree_name: str) -> None:
+        self.name = launch.destination.trial
+        self.experiment = launch.destination.experiment
+        self._launch = launch
+        self._tree_name = tree_name
         self._checked_tags: set[str] = set()
+        weakref.finalize(self, launch.abandon).atexit = False
+
+    @property
+    def id(self) -> int:
+        """Unique on the server. It is 0 until the server has been reached."""
+        return self._launch.destination.trial_id
+
+    @property
+    def tree_name(self) -> str:
+        """The tree that `save` adds to. It is `experiment/trial` wherever that name is free."""
+        if self.id and not self._launch.session.is_closed:
+            stub = self._launch.session.outbox.connection.stub(RunServiceStub)
+            with suppress(Unavailable, NotFound):
+                self._tree_name = stub.GetTrial(
+                    pb.GetTrialRequest(trial_id=self.id)
+                ).trial.tree_name
+        return self._tree_name
+
+    @property
+    def state(self) -> State:
+        """As the server has it now: "running", "finished", "failed", "crashed" or "unknown"."""
+        self._launch.settle()
+        request = pb.GetTrialRequest(trial_id=self._launch.trial_id())
+        return run_records.STATES[self._launch.session.runs.GetTrial(request).trial.state]
+
+    def attempts(self) -> list[Attempt]:
+        """Return the launches that have written to the trial, oldest first."""
+        self._launch.settle()
+        request = pb.ListAttemptsRequest(trial_id=self._launch.trial_id())
+        found = items(self._launch.session.runs.ListAttempts, request, "attempts")
+        return list(map(run_records.decode_attempt, found))
+
+    # Logging
 
     def log(self, values: Mapping[str, Any], step: int, *, wall_time: float | None = None) -> None:
         """Log scalars by tag: numbers, or NumPy, torch or JAX arrays of one element.
 
-        The keys of nested dicts are joined by "/". If one value is refused, none is logged.
+        The keys of nested dicts are joined by "/", and a value of None is skipped.
+
+        Raises:
+            InvalidInput: A value is no number. Nothing of this call is logged.
         """
         pairs = []
         # The usual call, with tags seen before, is checked by one lookup a value.
         if type(values) is dict and self._checked_tags.issuperset(values):
             for tag, value in values.items():
                 if type(value) is not float:
-                    if isinstance(value, Mapping):
+                    if value is None or isinstance(value, Mapping):
                         pairs = self._checked(values)
                         break
                     value = logged_values.as_number(value, repr(tag))
                 pairs.append((tag, value))
         else:
             pairs = self._checked(values)
-        self._sender.add_scalars(logged_values.as_step(step), _seconds(wall_time), pairs)
+        self._add((logged_values.as_step(step), _seconds(wall_time), pairs))
 
-    def log_hparams(self, hparams: Mapping[str, Any]) -> None:
-        """Add to the trial's hyperparameters. What is not a number, bool or string becomes text."""
-        flat = {
-            name: logged_values.as_hparam(value) for name, value in logged_values.flattened(hparams)
-        }
+    def log_hparams(self, hparams: Any) -> None:
+        """Add to the trial's hyperparameters, replacing those of the same name.
+
+        Args:
+            hparams: A dict, a dataclass, an `argparse.Namespace` or another config object. Nested
+                ones are joined by "/". A value that JSON cannot hold becomes text.
+        """
+        flat = logged_values.as_hparams(hparams)
         HPARAMS_BYTES.check(len(str(flat).encode()), "this set of hyperparameters")
-        self._sender.add_hparams(flat)
+        self._add(encode_hparams(flat))
 
     def log_histogram(
         self, tag: str, values: Any, step: int, *, bins: int = 30, wall_time: float | None = None
@@ -84,10 +128,7 @@ class Trial:
         """Log text, which a board shows as Markdown."""
         self._log_media(tag, step, wall_time, text=logged_values.as_text(text))
 
-    @property
-    def tree_name(self) -> str:
-        """The tree that `save` adds to: `experiment/trial`, with "%40" for any "@"."""
-        return f"{self.experiment}/{self.name}".replace("@", "%40")
+    # Checkpoints
 
     def save(
         self,
@@ -95,6 +136,7 @@ class Trial:
         step: int,
         metadata: Mapping[str, Any] | None = None,
         *,
+        metrics: Mapping[str, Any] | None = None,
         keep_last: int | None = None,
         keep_best: int | None = None,
         metric: str | None = None,
@@ -103,17 +145,28 @@ class Trial:
         world_size: int = 1,
         save_id: str | None = None,
         timeout_s: float = 600.0,
+        first_rank_wins: bool = False,
     ) -> Version:
-        """Save a checkpoint as `Loft.save` does, tied to this trial and step.
+        """Save a checkpoint at a step, and return once it is durable. See `Loft.save` for ranks.
 
-        With `keep_last` or `keep_best`, the trial's other versions are deleted once this one is
-        durable, except for the `keep_last` newest and the `keep_best` best by `metric`.
+        Args:
+            metrics: Scores that were measured on these weights. Without one, the checkpoint's
+                score is the point that this launch, or else an evaluator, logs at its step.
+            keep_last, keep_best: With either, the server deletes the trial's other checkpoints
+                as it commits this one, except for that many of the newest and of the best, and
+                for those with an alias.
+            metric, mode: The tag that `keep_best` ranks by, and whether "min" or "max" is best.
+
+        Raises:
+            InvalidInput: A leaf or key cannot be stored. The text gives its path.
+            Unavailable: The server stayed away. `save_async` would have kept the checkpoint.
+            TensorloftError: This save worked, but an earlier one failed in the background.
         """
-        new = describe_version(self.tree_name, step, metadata, self.id)
-        prune = self._checkpoints.retention(self.tree_name, keep_last, keep_best, metric, mode)
-        return prune(
-            save_now(self._session, new, tree, describe_ranks(rank, world_size, save_id, timeout_s))
+        new = checkpoints.describe_checkpoint(
+            step, metadata, metrics, keep_last, keep_best, metric, mode
         )
+        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
+        return Save(self._launch.session, new, ranks, self._launch).now(encode_tree(tree))
 
     def save_async(
         self,
@@ -121,6 +174,7 @@ class Trial:
         step: int,
         metadata: Mapping[str, Any] | None = None,
         *,
+        metrics: Mapping[str, Any] | None = None,
         keep_last: int | None = None,
         keep_best: int | None = None,
         metric: str | None = None,
@@ -129,77 +183,102 @@ class Trial:
         world_size: int = 1,
         save_id: str | None = None,
         timeout_s: float = 600.0,
+        first_rank_wins: bool = False,
     ) -> Future[Version]:
         """Copy the tree's values and `save` them in the background, as `Loft.save_async` does."""
-        new = describe_version(self.tree_name, step, metadata, self.id)
-        ranks = describe_ranks(rank, world_size, save_id, timeout_s)
-        return save_later(
-            self._session,
-            new,
-            tree,
-            ranks,
-            self._checkpoints.retention(self.tree_name, keep_last, keep_best, metric, mode),
+        new = checkpoints.describe_checkpoint(
+            step, metadata, metrics, keep_last, keep_best, metric, mode
         )
+        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
+        return Save(self._launch.session, new, ranks, self._launch).of_tree_later(tree)
 
-    def versions(self) -> list[Version]:
-        """Return the trial's checkpoints, oldest first, once pending saves have ended."""
-        return self._checkpoints.versions()
+    def resume(
+        self, like: Any = None, framework: str = "numpy", *, version: str | Version | None = None
+    ) -> tuple[Any, int | None]:
+        """Return the tree and step of the checkpoint to go on from, or `(like, None)` if none.
 
-    def latest(self) -> Version | None:
-        """Return the checkpoint that was saved last, if there is one."""
-        return next(reversed(self.versions()), None)
+        Once this launch logs past that step, it replaces what earlier ones logged after it.
 
-    def resume(self, like: Any = None, framework: str = "numpy") -> tuple[Any, int | None]:
-        """Return the newest checkpoint's tree and step, or `(like, None)` if there is none."""
-        version = self.latest()
-        if version is None:
-            return like, None
-        return load(self._session, version, like=like, framework=framework), version.step
-
-    def best(self, metric: str, mode: str = "min") -> Version:
-        """Return the checkpoint whose step has the least or, with "max", the greatest `metric`.
-
-        Raises `NotFound` if none was saved at a step where that was logged.
-        """
-        return self._checkpoints.best(metric, mode)
-
-    def last_finite(self) -> Version:
-        """Return the newest version whose tensors have no NaN or infinity, or raise `NotFound`."""
-        return self._checkpoints.last_finite()
-
-    def first_nonfinite(self) -> Version:
-        """Return the oldest version with a NaN or an infinity in a tensor, or raise `NotFound`."""
-        return self._checkpoints.first_nonfinite()
-
-    def flush(self) -> None:
-        """Return once the server has stored everything logged so far.
+        Args:
+            like, framework: As for `Loft.load`.
+            version: Go back to this one instead of the `latest`. Another trial's makes a fork.
 
         Raises:
-            Unavailable: The server stored nothing for `patience_s`. The points are kept.
-            TensorloftError: Points were given up on since the last flush.
+            Unavailable: The server is away, and the spool has no checkpoint of this trial.
         """
-        self._sender.flush()
+        return checkpoints.resume(self._launch, like, framework, version)
 
-    def close(self) -> None:
-        """Flush, but give up on the points, and raise, if the server stays away."""
-        self._sender.flush(give_up=True)
+    def versions(self) -> list[Version]:
+        """Return the trial's checkpoints, oldest first, with those that are `abandoned`."""
+        return checkpoints.versions(self._launch)
+
+    def latest(self) -> Version | None:
+        """Return the newest checkpoint that no rollback has abandoned, if there is one."""
+        return checkpoints.latest(self._launch)
+
+    def best(self, metric: str, mode: str = "min") -> Version:
+        """Return the checkpoint with the least or, with "max", the greatest score by `metric`.
+
+        Raises:
+            NotFound: No checkpoint has that score.
+        """
+        return checkpoints.best(self._launch, metric, mode)
+
+    def last_finite(self) -> Version:
+        """Return the newest checkpoint with no NaN or infinity, or raise `NotFound`."""
+        return checkpoints.last_finite(self._launch)
+
+    def first_nonfinite(self) -> Version:
+        """Return the oldest checkpoint with a NaN or an infinity, or raise `NotFound`."""
+        return checkpoints.first_nonfinite(self._launch)
+
+    # Ending
+
+    def flush(self) -> None:
+        """Return once the server, or offline the spool, has all that was logged and saved so far.
+
+        Raises:
+            Unavailable: The server stayed away for `retry_s`. Everything is kept.
+            TensorloftError: Points or a background save failed, and nobody has been told yet.
+        """
+        self._launch.flush()
+
+    def close(self, *, failed: bool = False) -> None:
+        """End the attempt, and `flush`. If the server stays away, leave the rest in the spool.
+
+        Args:
+            failed: Record that the run failed. A `with` block does so when it ends by an exception.
+        """
+        self._launch.close(failed)
 
     def __enter__(self) -> Self:
+        if self._launch.origin is not None:
+            self._launch.open_writer()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A loss is logged as well, so it need not hide why the training stopped.
-        with suppress(*([TensorloftError] if kind else [])):
-            self.close()
+        failed = exits.is_failure(error)
+        with suppress(*([TensorloftError] if failed else [])):
+            self.close(failed=failed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trial, (self._launch, self._tree_name)
 
     def __repr__(self) -> str:
         return f"<Trial {self.id} {self.experiment!r} {self.name!r}>"
 
+    def _add(self, entry: Entry) -> None:
+        launch = self._launch
+        writer = launch.writer
+        if writer and writer.is_open:
+            writer.inbox.append(entry)
+        else:
+            launch.open_writer().inbox.append(entry)
+            launch.session.outbox.finish_if_exiting()
+
     def _checked(self, values: Mapping[str, Any]) -> list[tuple[str, float]]:
-        pairs = [
-            (tag, logged_values.as_number(value, repr(tag)))
-            for tag, value in logged_values.flattened(values)
-        ]
+        pairs = logged_values.as_scalars(values)
         self._checked_tags.update(tag for tag, _ in pairs)
         return pairs
 
@@ -211,7 +290,7 @@ class Trial:
             **value,
         )
         LOGGED_VALUE_BYTES.check(point.ByteSize(), f"the value of {tag[:80]!r}")
-        self._sender.add_media(point)
+        self._add(point)
 
 
 def _seconds(wall_time: float | None) -> float:

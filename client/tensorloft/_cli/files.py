@@ -1,16 +1,16 @@
 """`push`, `pull` and `show`."""
 
 import json
-import re
 from typing import TYPE_CHECKING, Final
 
 import click
 
 from tensorloft._cli.connect import with_loft
 from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._core.errors import InvalidInput
 from tensorloft._core.progress import byte_progress
 from tensorloft._core.text import printable
-from tensorloft._core.units import human_bytes
+from tensorloft._core.units import human_bytes, size_bytes
 
 if TYPE_CHECKING:
     from tensorloft._api.loft import Loft
@@ -18,18 +18,16 @@ if TYPE_CHECKING:
     from tensorloft._values.table import Table
     from tensorloft._values.versions import Version
 
-_SIZE: Final = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _SHOWN_CHARACTERS: Final = 80
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     if text is None:
         return None
-    if not (match := _SIZE.fullmatch(text)):
-        raise click.BadParameter(f"{text!r} is not a size such as 5GB or 512MiB")
-    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    unit_bytes: int = (1024 if match[3] else 1000) ** power
-    return round(float(match[1]) * unit_bytes)
+    try:
+        return size_bytes(text)
+    except InvalidInput as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command("push")
@@ -129,6 +127,10 @@ def _print_facts(version: "Version", outline: "Outline", table: "Table") -> None
         "Version": version.ref,
         "Created": f"{version.created.astimezone():%Y-%m-%d %H:%M:%S}",
         "Step": version.step,
+        "Saved by": version.created_by or None,
+        "Aliases": ", ".join(version.aliases) or None,
+        "Metrics": ", ".join(f"{tag} {value:g}" for tag, value in version.metrics.items()) or None,
+        "Inputs": ", ".join(version.inputs) or None,
         "Size": human_bytes(version.size_bytes),
         "Tensors": f"{len(table.tensors):,}",
         "Blocks": table.blocks or None,

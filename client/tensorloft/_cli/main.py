@@ -20,7 +20,8 @@ COMMANDS: Final = {
         "sync": ("runs", "Send a folder of event files to the server."),
         "scalars": ("runs", "Export an experiment's scalars."),
         "experiment": ("runs", "List, rank, rename and delete experiments."),
-        "trial": ("runs", "List, rename and delete trials."),
+        "trial": ("runs", "Find, inspect, rename and delete trials."),
+        "upload": ("upload", "Send what jobs have left in the spool."),
         "board": ("boards", "Launch, list, open and kill TensorBoards."),
     },
     "Trees": {
@@ -29,6 +30,7 @@ COMMANDS: Final = {
         "ls": ("trees", "List trees, or the versions of one."),
         "show": ("files", "Show a version and its tensors."),
         "rm": ("trees", "Delete a version, or a whole tree."),
+        "alias": ("aliases", "Name versions, as in model@production."),
         "stats": ("programs", "Summarise each tensor of a version."),
         "diff": ("programs", "Show what differs between two versions."),
         "compute": ("programs", "Evaluate an expression on the server."),
@@ -36,12 +38,12 @@ COMMANDS: Final = {
     "Access": {
         "login": ("login", "Log in to a server and remember it."),
         "logout": ("login", "Revoke and forget the saved login."),
-        "whoami": ("login", "Show who the server takes you for."),
+        "whoami": ("login", "Show which user you are logged in as."),
         "user": ("access", "Manage users."),
         "token": ("access", "Manage tokens."),
         "workspace": ("access", "Manage workspaces and their members."),
     },
-    "Care of the store": {
+    "Administration": {
         "usage": ("admin", "Report the space used and saved."),
         "gc": ("admin", "Reclaim the space of deleted data."),
         "fsck": ("admin", "Check stored data."),
@@ -54,6 +56,8 @@ _MODULES: Final = {name: row[0] for rows in COMMANDS.values() for name, row in r
 
 
 class _Commands(click.Group):
+    """The top-level group, which imports a command only when it is used."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from tensorloft import Loft, Scalars, TrialSummary
 
 _FORMULA_STARTS: Final = ("=", "+", "-", "@")
+_FIGURES: Final = {"last": "last", "min": "least", "max": "greatest"}
 _ROWS_A_WRITE: Final = 10_000
 _yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
@@ -62,6 +64,7 @@ def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool
 @click.option("--raw", is_flag=True, help="Every point, in the order written.")
 @click.option("--min-step", type=int, help="The first step to include.")
 @click.option("--max-step", type=int, help="The last step to include.")
+@click.option("--attempt", type=int, help="Only what this attempt logged, even if abandoned.")
 @click.option("--samples", type=int, help="At most this many points a curve, with its extremes.")
 @click.option(
     "--format",
@@ -185,24 +188,86 @@ def delete_experiment(loft: "Loft", name: str, yes: bool) -> None:
 
 @click.group()
 def trial_command() -> None:
-    """List, rename and delete trials."""
+    """Find, inspect, rename and delete trials."""
 
 
 @trial_command.command("list")
 @click.argument("experiment", required=False)
+@click.option("--where", help="A condition, such as \"lr < 0.01 and state == 'finished'\".")
+@click.option("--order-by", help="What to sort by, such as \"min('val/loss')\".")
+@click.option("--limit", type=click.IntRange(0), help="List at most this many.")
+@click.option("--tag", "tags", multiple=True, help="Also show this scalar; may be repeated.")
 @json_option
 @with_loft
-def list_trials(loft: "Loft", experiment: str | None, as_json: bool) -> None:
-    """List the trials of EXPERIMENT, or of every experiment."""
+def list_trials(
+    loft: "Loft",
+    experiment: str | None,
+    where: str | None,
+    order_by: str | None,
+    limit: int | None,
+    tags: Sequence[str],
+    as_json: bool,
+) -> None:
+    """List the trials of EXPERIMENT, or of every experiment.
+
+    A search also shows the hyperparameters and scalars that its expressions name.
+    """
     experiments = loft.experiments() if experiment is None else [loft.experiment(experiment)]
-    trials = [trial for each in experiments for trial in each.trials]
+    trials = {trial.id: trial for each in experiments for trial in each.trials}
+    summaries: dict[int, TrialSummary] = {}
+    if where or order_by or tags:
+        summaries = {each.id: each for each in loft.trials(experiment, where, order_by, limit)}
+        trials = {each: trials[each] for each in summaries if each in trials}
+    shown = list(trials.values())[:limit]
     if as_json:
-        return print_json([asdict(each) for each in trials])
+        more = {each.id: asdict(each) for each in summaries.values()}
+        return print_json([{**asdict(each), **more.get(each.id, {})} for each in shown])
+
+    def named(names: Iterable[str]) -> list[str]:
+        text = f"{where or ''} {order_by or ''}"
+        pattern = r"(?<![\w/.]){}(?![\w/.])"
+        return sorted(n for n in set(names) if re.search(pattern.format(re.escape(n)), text))
+
+    hparams = named(name for each in summaries.values() for name in each.hparams)
+    tags = [*dict.fromkeys([*tags, *named(t for each in summaries.values() for t in each.scalars)])]
+    figures = [(tag, *each) for tag in tags for each in _FIGURES.items()]
+    numbers = [printable(f"{function}({tag})") for tag, function, _ in figures]
+    rows = [
+        [
+            *(each.id, each.experiment, each.name, each.state, each.user, each.updated),
+            *(summaries[each.id].hparams.get(name) for name in hparams),
+            *(getattr(summaries[each.id].scalars.get(tag), name, None) for tag, _, name in figures),
+        ]
+        for each in shown
+    ]
+    columns = ["ID", "EXPERIMENT", "NAME", "STATE", "USER", "UPDATED", *map(printable, hparams)]
+    empty = "No trial matches." if where else "No trials yet."
+    return print_table([*columns, *numbers], rows, right=["ID", *numbers], empty=empty)
+
+
+@trial_command.command()
+@click.argument("experiment")
+@click.argument("name")
+@json_option
+@with_loft
+def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
+    """List the launches that have written to a trial."""
+    found = loft.get_trial(experiment, name).attempts()
+    if as_json:
+        return print_json([asdict(each) for each in found])
     return print_table(
-        ["ID", "EXPERIMENT", "NAME", "UPDATED"],
-        [(each.id, each.experiment, each.name, each.updated) for each in trials],
+        ["ID", "STATE", "USER", "HOST", "BEGAN", "RESUMED FROM", "COMMIT", "COMMAND"],
+        [
+            (
+                *(each.id, each.state + ", abandoned" * each.abandoned, each.user, each.host),
+                *(each.began, each.resumed_from),
+                (each.git_commit or "")[:10] + " (dirty)" * bool(each.git_dirty),
+                each.command,
+            )
+            for each in found
+        ],
         right=["ID"],
-        empty="No trials yet.",
+        empty="No attempt is known: the trial came from event files or an older client.",
     )
 
 

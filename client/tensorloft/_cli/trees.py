@@ -29,8 +29,19 @@ def ls_command(loft: "Loft", name: str, as_json: bool) -> None:
         print_json([{"ref": version.ref, **asdict(version)} for version in found])
         return
     print_table(
-        ["REF", "STEP", "LEAVES", "SIZE", "SAVED"],
-        ([v.ref, v.step, v.leaf_count, human_bytes(v.size_bytes), v.created] for v in found),
+        ["REF", "STEP", "LEAVES", "SIZE", "SAVED", "BY", "ALIASES"],
+        (
+            [
+                v.ref,
+                v.step,
+                v.leaf_count,
+                human_bytes(v.size_bytes),
+                v.created,
+                v.created_by,
+                ", ".join(v.aliases),
+            ]
+            for v in found
+        ),
         right={"STEP", "LEAVES", "SIZE"},
         empty="There are no trees yet. Store one with `tensorloft push FILE NAME`.",
     )

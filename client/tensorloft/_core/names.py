@@ -1,8 +1,8 @@
 """Checking names and whole numbers, as callers give them."""
 
-import operator
 import unicodedata
-from typing import Any, Final
+from contextlib import suppress
+from typing import Any, Final, SupportsInt
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import NAME_BYTES
@@ -31,12 +31,12 @@ def check_name(name: str, noun: str) -> str:
 
 
 def whole_number(value: Any, subject: str, allowed: range = _INT64) -> int:
-    """Return an int, or an integer scalar of any framework as one, or raise `InvalidInput`."""
-    try:
-        if not isinstance(value, bool) and (number := operator.index(value)) in allowed:
+    """Return a whole number of any numeric type or framework as an int, or raise `InvalidInput`."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        plain = value.item() if hasattr(value, "item") else value
+        is_number = isinstance(plain, SupportsInt) and not isinstance(plain, bool)
+        if is_number and (number := int(plain)) == plain and number in allowed:
             return number
-    except TypeError:
-        pass
     bounds = (
         "that fits in 64 bits" if allowed is _INT64 else f"from {allowed[0]} to {allowed[-1]:,}"
     )

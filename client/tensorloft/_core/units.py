@@ -8,6 +8,7 @@ from tensorloft._core.errors import InvalidInput
 _SECONDS_IN: Final = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER: Final = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
 _SPAN: Final = rf"({_NUMBER}) *(ms|[smhdw]) *"
+_SIZE: Final = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def human_bytes(size_bytes: int) -> str:
@@ -27,3 +28,12 @@ def duration_s(text: str) -> float:
     if not re.fullmatch(f"(?:{_SPAN})+", plain):
         raise InvalidInput(f"{text[:80]!r} is not a duration; write one like 90s, 10m, 1h30m or 7d")
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in re.findall(_SPAN, plain))
+
+
+def size_bytes(text: str) -> int:
+    """Read `5GB` or `512MiB`. A bare number is bytes."""
+    if not (match := _SIZE.fullmatch(text)):
+        raise InvalidInput(f"{text[:80]!r} is not a size such as 5GB or 512MiB")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    unit_bytes: int = (1024 if match[3] else 1000) ** power
+    return round(float(match[1]) * unit_bytes)

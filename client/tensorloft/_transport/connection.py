@@ -1,11 +1,13 @@
-"""The channel behind every stub: credentials, deadlines, retries, failover and typed errors."""
+"""The calls behind every stub: credentials, deadlines, retries, failover and typed errors."""
 
-import itertools
+import copy
 import os
 import random
+import re
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,31 +17,28 @@ from urllib.parse import quote
 import grpc
 
 from tensorloft._core import errors as _errors
-from tensorloft._core.errors import DeadlineExceeded, InvalidInput, TensorloftError, Unavailable
-from tensorloft._core.files import read_pem
-from tensorloft._core.protocol import KEEPALIVE_MS, WORKSPACE_HEADER
+from tensorloft._core.errors import (
+    DeadlineExceeded,
+    InvalidInput,
+    TensorloftError,
+    Unauthenticated,
+    Unavailable,
+)
+from tensorloft._core.protocol import WORKSPACE_HEADER
+from tensorloft._transport.channels import Channels
 from tensorloft._transport.credentials import Credentials
+from tensorloft._transport.forks import GRACE_S, inside_grpc
 
 T = TypeVar("T")
 
 _UNARY_TIMEOUT_S: Final = 120.0
 _UNREACHABLE: Final = "cannot reach a Tensorloft server at"
 _AFTER_RETRY: Final = "An earlier try of this call got no answer."
-# These take turns on channels of their own, where a stream's reader is not woken by another thread.
-_BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces")
-_BULK_CHANNELS: Final = 2
-_BULK_OPTIONS: Final = (("SingleThreadedUnaryStream", 1),)
-_CHANNEL_OPTIONS: Final = (
-    ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even a loopback address.
-    ("grpc.enable_retries", 0),  # Ours are below; gRPC's would buffer what is uploaded.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.min_reconnect_backoff_ms", 5000),  # In fact how long connecting may take.
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
-    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
-    ("grpc.http2.max_pings_without_data", 0),
+_AFTER_FORK_S: Final = 0.1
+_GAVE_UP: Final = "_retries_are_spent"
+OFFLINE: Final = (
+    "this client is offline (offline=True, or TENSORLOFT_OFFLINE), so it can log and save but "
+    "cannot ask the server anything; run `tensorloft upload`, and read, where it can be reached"
 )
 _FOR_REASON: Final = {wire.reason: kind for kind, wire in _errors.WIRE_ERRORS.items()}
 
@@ -73,28 +72,28 @@ class Connection:
     wrap the whole attempt in `retrying`.
     """
 
-    def __init__(self, credentials: Credentials, workspace: str | None, retry_s: float) -> None:
+    def __init__(
+        self, credentials: Credentials, workspace: str | None, retry_s: float, offline: bool = False
+    ) -> None:
         self.credentials = credentials
         self.workspace = workspace
         self.retry_s = retry_s
-        self._metadata: tuple[tuple[str, str], ...] = ()
-        if credentials.token:
-            self._metadata += (("authorization", f"Bearer {credentials.token}"),)
-        if workspace:
-            self._metadata += ((WORKSPACE_HEADER, quote(workspace, safe="", errors="replace")),)
-        self._tls = _tls_credentials(credentials)
-        self._options: list[tuple[str, Any]] = [*_CHANNEL_OPTIONS]
-        if credentials.tls_name:
-            self._options.append(("grpc.ssl_target_name_override", credentials.tls_name))
-        self._preferred = credentials.addresses[0]
+        self.offline = offline
+        self._channels = Channels(credentials, retry_s)
+        self._addresses = deque(credentials.addresses or ["offline"])
+        """The first is the one to try next."""
         self._stubs: dict[object, Any] = {}
-        self._closed = False
-        self._forget_channels()
+
+    def with_options(self, workspace: str | None, retry_s: float) -> "Connection":
+        """Return a connection over the same channels."""
+        other = copy.copy(self)
+        other.workspace, other.retry_s, other._stubs = workspace, retry_s, {}
+        return other
 
     @property
     def address(self) -> str:
         """The server that the next call goes to."""
-        return self._preferred
+        return self._addresses[0]
 
     def stub(self, kind: Callable[[grpc.Channel], T]) -> T:
         if kind not in self._stubs:
@@ -103,53 +102,53 @@ class Connection:
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it stops raising `Unavailable`, or `retry_s` has gone on that."""
-        give_up_at, failures = None, 0
+        give_up_at, failures, is_retry = None, 0, False
         while True:
             try:
                 return attempt()
+            except _InterruptedByFork:
+                time.sleep(_AFTER_FORK_S)
             except DeadlineExceeded:
                 raise
-            except Unavailable:
+            except Unavailable as error:
+                # A retry inside `attempt` has already used the time.
+                if self.offline or self._channels.is_closed or hasattr(error, _GAVE_UP):
+                    raise
                 give_up_at = give_up_at or time.monotonic() + self.retry_s
                 failures += 1
-                rounds, rest = divmod(failures, len(self.credentials.addresses))
-                if rest:
-                    continue  # Every address gets its turn before any waiting.
-                left_s = give_up_at - time.monotonic()
-                if self._closed or left_s <= 0:
-                    raise
-                time.sleep(min(left_s, random.uniform(0.5, 1) * 0.05 * 2 ** min(rounds, 4)))
+                rounds, rest = divmod(failures, len(self._addresses))
+                if not rest:  # Every address gets its turn before any waiting.
+                    if (left_s := give_up_at - time.monotonic()) <= 0:
+                        setattr(error, _GAVE_UP, True)
+                        raise
+                    time.sleep(min(left_s, random.uniform(0.5, 1) * 0.05 * 2 ** min(rounds, 4)))
             except TensorloftError as error:
-                if failures:
+                if is_retry:
                     error.add_note(_AFTER_RETRY)
                 raise
+            is_retry = True
 
     def close(self) -> None:
-        self._closed = True
-        if self._pid == os.getpid():
-            with self._lock:
-                for channel in self._channels.values():
-                    channel.close()
-                self._channels.clear()
+        self._channels.close()
 
     def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
         def call(request: Any, timeout: float | None = _UNARY_TIMEOUT_S) -> Any:
             return self.retrying(
-                partial(self._request, "unary_unary", method, codecs, request, timeout)
+                lambda: _Call(self, method, request).invoke("unary_unary", codecs, timeout)
             )
 
         return call
 
     def stream_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
         def call(requests: Iterable[Any], timeout: float | None = None) -> Any:
-            return self._request("stream_unary", method, codecs, _Requests(requests), timeout)
+            return _Call(self, method, _Requests(requests)).invoke("stream_unary", codecs, timeout)
 
         return call
 
     def unary_stream(self, method: str, **codecs: Any) -> Callable[..., Iterator[Any]]:
         def call(request: Any, timeout: float | None = None) -> Iterator[Any]:
             def begin() -> tuple[Any, Iterator[Any]]:
-                responses = self._receive("unary_stream", method, codecs, request, timeout)
+                responses = _Call(self, method, request).receive("unary_stream", codecs, timeout)
                 return next(responses, None), responses
 
             first, rest = self.retrying(begin)
@@ -161,68 +160,95 @@ class Connection:
 
     def stream_stream(self, method: str, **codecs: Any) -> Callable[..., Iterator[Any]]:
         def call(requests: Iterable[Any], timeout: float | None = None) -> Iterator[Any]:
-            return self._receive("stream_stream", method, codecs, _Requests(requests), timeout)
+            stream = _Call(self, method, _Requests(requests))
+            with stream.inside_grpc():  # A thread of gRPC's polls for as long as this one is open.
+                yield from stream.receive("stream_stream", codecs, timeout)
 
         return call
 
-    def _request(
-        self, shape: str, method: str, codecs: dict[str, Any], request: Any, timeout: float | None
-    ) -> Any:
-        address = self._preferred
-        try:
-            invoke = getattr(self._channel(address, method), shape)(method, **codecs)
-            return invoke(request, timeout=timeout, metadata=self._metadata)
-        except grpc.RpcError as error:
-            raise self._failure(error, address, request) from None
 
-    def _receive(
-        self, shape: str, method: str, codecs: dict[str, Any], request: Any, timeout: float | None
-    ) -> Iterator[Any]:
-        address = self._preferred
-        invoke = getattr(self._channel(address, method), shape)(method, **codecs)
-        responses = invoke(request, timeout=timeout, metadata=self._metadata)
+class _InterruptedByFork(Unavailable):
+    """The call stood in the way of a fork. Nothing is wrong with the server."""
+
+
+class _Call:
+    """One try of one RPC."""
+
+    _thread = threading.local()
+
+    def __init__(self, connection: Connection, method: str, request: Any) -> None:
+        if connection.offline:
+            raise Unavailable(OFFLINE)
+        self._connection = connection
+        self._channels = connection._channels
+        self._method = method
+        self._request = request
+        self._address = connection.address
+        self._key = self._channels.key_for(self._address, method)
+        self._channel: grpc.Channel | None = None
+
+    def invoke(self, shape: str, codecs: dict[str, Any], timeout: float | None) -> Any:
+        metadata = []
+        if token := self._connection.credentials.token:
+            metadata.append(("authorization", f"Bearer {token}"))
+        if workspace := self._connection.workspace:
+            metadata.append((WORKSPACE_HEADER, quote(workspace, safe="", errors="replace")))
+        with self.inside_grpc():
+            self._channel = self._channels.get(self._key)
+            function = getattr(self._channel, shape)(self._method, **codecs)
+            return function(self._request, timeout=timeout, metadata=metadata)
+
+    def receive(self, shape: str, codecs: dict[str, Any], timeout: float | None) -> Iterator[Any]:
+        responses, pid = self.invoke(shape, codecs, timeout), os.getpid()
         try:
-            yield from responses
-        except grpc.RpcError as error:
-            raise self._failure(error, address, request) from None
+            while True:
+                with self.inside_grpc():
+                    response = next(responses, None)
+                if response is None:
+                    return
+                yield response
         finally:
-            responses.cancel()
+            if pid == os.getpid():
+                with self.inside_grpc():
+                    responses.cancel()
 
-    def _failure(self, error: grpc.RpcError, address: str, request: Any) -> BaseException:
-        if isinstance(request, _Requests) and request.error:
-            return request.error
-        failure = _typed_error(error, address)
-        if self.credentials.is_from_login and str(failure).startswith(_UNREACHABLE):
+    @contextmanager
+    def inside_grpc(self) -> Iterator[None]:
+        # Forks wait twice as long for an upload each time that they have interrupted it, so that
+        # even a long one ends. Other calls lose little by starting again.
+        is_upload = isinstance(self._request, _Requests)
+        grace_s = getattr(self._thread, "grace_s", GRACE_S) if is_upload else GRACE_S
+        next_grace_s = GRACE_S
+        try:
+            with inside_grpc(partial(self._channels.interrupt, self._key), grace_s):
+                yield
+        except (grpc.RpcError, ValueError) as error:  # The second is for a closed channel.
+            if self._channel and self._channels.was_interrupted(self._key, self._channel):
+                next_grace_s = 2 * grace_s
+                raise _InterruptedByFork("this process forked during the call; try again") from None
+            if not isinstance(error, grpc.RpcError):
+                raise
+            raise self._failure(error) from None
+        finally:
+            if is_upload:
+                self._thread.grace_s = next_grace_s
+
+    def _failure(self, error: grpc.RpcError) -> BaseException:
+        if isinstance(self._request, _Requests) and self._request.error:
+            return self._request.error
+        failure, credentials = _typed_error(error, self._address), self._connection.credentials
+        if credentials.is_from_login and str(failure).startswith(_UNREACHABLE):
             failure = Unavailable(
                 f"{failure}. That is the saved login's, which `tensorloft logout` forgets"
             )
-        if isinstance(failure, Unavailable) and address == self._preferred:
-            addresses = self.credentials.addresses
-            self._preferred = addresses[(addresses.index(address) + 1) % len(addresses)]
+        if isinstance(failure, Unauthenticated) and credentials.is_token_left_behind:
+            failure = Unauthenticated(
+                f"{failure}. This client was pickled without its token; set TENSORLOFT_TOKEN in "
+                "the workers, or connect with pickle_token=True"
+            )
+        if isinstance(failure, Unavailable) and self._address == self._connection.address:
+            self._connection._addresses.rotate(-1)
         return failure
-
-    def _channel(self, address: str, method: str) -> grpc.Channel:
-        if self._pid != os.getpid():
-            self._forget_channels()  # A channel does not survive a fork.
-        with self._lock:
-            if self._closed:
-                raise InvalidInput("this connection is closed; call tensorloft.connect() again")
-            is_bulk = method.endswith(_BULK_METHODS)
-            key = address, next(self._turns) if is_bulk else 0
-            if key not in self._channels:
-                options = [*self._options, *(_BULK_OPTIONS if is_bulk else ())]
-                self._channels[key] = (
-                    grpc.secure_channel(address, self._tls, options)
-                    if self._tls
-                    else grpc.insecure_channel(address, options)
-                )
-            return self._channels[key]
-
-    def _forget_channels(self) -> None:
-        self._lock = threading.Lock()
-        self._channels: dict[tuple[str, int], grpc.Channel] = {}
-        self._turns = itertools.cycle(range(1, _BULK_CHANNELS + 1))
-        self._pid = os.getpid()
 
 
 class _Requests(Iterator[Any]):
@@ -245,18 +271,6 @@ class _Requests(Iterator[Any]):
             raise StopIteration from None
 
 
-def _tls_credentials(credentials: Credentials) -> grpc.ChannelCredentials | None:
-    if not credentials.tls:
-        return None
-    try:
-        roots = read_pem(credentials.ca_file) if credentials.ca_file else None
-    except OSError as error:
-        raise InvalidInput(f"cannot read the CA file: {error}") from None
-    if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:
-        raise InvalidInput(f"the CA file {credentials.ca_file} holds no PEM certificate")
-    return grpc.ssl_channel_credentials(roots)
-
-
 def _typed_error(error: grpc.RpcError, address: str) -> TensorloftError:
     details, status = error.details() or "", error.code().name
     trailers = dict(cast(Iterable[tuple[str, str]], error.trailing_metadata() or ()))
@@ -277,6 +291,11 @@ def _typed_error(error: grpc.RpcError, address: str) -> TensorloftError:
         return InvalidInput(f"the server at {address} lacks this call; upgrade it ({details})")
     if status == "INTERNAL" and "serializing" in details:
         return InvalidInput(f"a message to or from {address} is malformed ({details})")
+    if re.search("(?i)ping timeout|keepalive|timed out|timeout occurred", details):
+        return Unavailable(
+            f"{_UNREACHABLE} {address}: it does not answer; check that it is not frozen, and the "
+            f"network ({details})"
+        )
     if "handshake" in details.lower() or "verification" in details.lower():
         return Unavailable(
             f"cannot agree on TLS with {address}; check that it uses TLS, that its certificate "

@@ -23,6 +23,8 @@ _TLS_PREFIX: Final = "grpcs://"
 
 @dataclass(frozen=True)
 class Credentials:
+    """Where the server is, and how to trust it and be trusted by it."""
+
     addresses: tuple[str, ...]
     """Each is `host:port`."""
     token: str | None = field(repr=False)
@@ -31,6 +33,8 @@ class Credentials:
     tls_name: str | None = None
     """The name to expect on the certificate, if not the address's own."""
     is_from_login: bool = False
+    is_token_left_behind: bool = False
+    """It came from a pickle without its token, and none was found here."""
 
 
 def login_file() -> Path:
@@ -60,7 +64,7 @@ def find_credentials(
         if where and token:
             break
         saved = _read_saved(path)
-        if saved and (not where or _same_server(where, saved["address"])):
+        if saved and (not where or same_server(where, saved["address"])):
             is_from_login |= not where and path != local_file
             where = where or saved["address"]
             token = token or trimmed(saved.get("token"))
@@ -97,7 +101,7 @@ def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:
     return tuple(dict.fromkeys(addresses)), tls
 
 
-def _same_server(one: str, other: str) -> bool:
+def same_server(one: str, other: str) -> bool:
     def normal(text: str) -> set[str]:
         return {re.sub("^localhost:", "127.0.0.1:", each) for each in parse_addresses(text)[0]}
 
@@ -110,7 +114,7 @@ def _read_saved(path: Path) -> Mapping[str, str] | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
-        raise InvalidInput(f"cannot read {path} ({error}); mend or delete it") from None
+        raise InvalidInput(f"cannot read {path} ({error}); correct or delete it") from None
     if not isinstance(saved, dict) or not isinstance(saved.get("address"), str):
-        raise InvalidInput(f"{path} has no address; mend or delete it")
+        raise InvalidInput(f"{path} has no address; correct or delete it")
     return {key: value for key, value in saved.items() if isinstance(value, str)}

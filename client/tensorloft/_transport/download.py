@@ -68,7 +68,7 @@ class Download:
                 continue
             cell_bytes, grid, boxes = self._layout(leaf)
             box = box or whole(grid)
-            near = {first + n: each for n, each in enumerate(boxes) if _overlap(each, box)}
+            near = {first + n: each for n, each in enumerate(boxes) if overlap(each, box)}
             size_bytes = math.prod(box.shape) * cell_bytes
             near_bytes = sum(self._plan.locations[piece].size_bytes for piece in near)
             if list(near.values()) == [box]:
@@ -88,7 +88,7 @@ class Download:
         ):
             arrived = self._pieces([piece for piece, _ in batch])
             for (_, destination), data in zip(batch, arrived, strict=True):
-                _copy_overlap(*destination, data)
+                copy_overlap(*destination, data)
         run_in_parallel(
             lambda cut: results.update({cut[0]: self._read_box(*cut[1:])}), sliced, _SLICE_THREADS
         )
@@ -182,11 +182,11 @@ def _places(plan: Plan) -> list[tuple[str, int]]:
     return [(plan.blobs[each.blob_number].key, each.offset) for each in plan.locations]
 
 
-def _overlap(one: Box, other: Box) -> bool:
+def overlap(one: Box, other: Box) -> bool:
     return all(max(a, b) < min(a + m, b + n) for a, m, b, n in zip(*one, *other, strict=True))
 
 
-def _copy_overlap(into: Bytes, into_box: Box, box: Box, data: Bytes) -> None:
+def copy_overlap(into: Bytes, into_box: Box, box: Box, data: Bytes) -> None:
     def shared_part(flat: Bytes, own: Box, other: Box) -> Bytes:
         places = (
             slice(max(b - a, 0), min(m, b + n - a)) for a, m, b, n in zip(*own, *other, strict=True)

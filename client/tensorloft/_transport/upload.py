@@ -1,18 +1,19 @@
 """Saving an encoded tree: hash its pieces, send those that the server lacks, and commit."""
 
+import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from tensorloft._core.errors import Conflict, DeadlineExceeded, TensorloftError, Unavailable
 from tensorloft._core.limits import MANIFEST_BYTES, MIB
 from tensorloft._core.parallel import run_in_parallel
 from tensorloft._core.progress import Progress
-from tensorloft._transport.connection import Connection, new_request_id, was_retried
+from tensorloft._transport.connection import Connection, was_retried
 from tensorloft._transport.digests import Digests
 from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES
 from tensorloft._values.framing import MESSAGE_BYTES, framed
@@ -21,20 +22,39 @@ from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
+log = logging.getLogger("tensorloft")
+
 _SERVICE: Final = "/tensorloft.v1.TreeService"
 _STREAMS: Final = 4
 _SMALLEST_PACK_BYTES: Final = 8 * MIB
-_ATTEMPTS: Final = 3
+_TRIES: Final = 3
 _ABORT_TIMEOUT_S: Final = 2.0
 _DIGESTS: Final = Digests()
 
 
 @dataclass(frozen=True)
-class Ranks:
-    """This process's place among those that save one version."""
+class PreparedSave:
+    """All that a save sends. Sending it again, from any process, makes no second version."""
 
-    rank: pb.Rank
-    timeout_s: float
+    header: pb.CommitHeader
+    manifest: bytes
+    pieces: Mapping[bytes, ByteSource]
+    """By digest."""
+
+    @classmethod
+    def of(cls, header: pb.CommitHeader, encoded: EncodedTree) -> Self:
+        """Hash the tree's pieces."""
+        manifest, digests = encoded.manifest, _DIGESTS.of(encoded.sources)
+        pieces = (piece for leaf in manifest.leaves for piece in leaf.tensor.pieces[:])
+        for piece, digest in zip(pieces, digests, strict=True):
+            piece.digest = digest
+        MANIFEST_BYTES.check(manifest.ByteSize(), "the tree")
+        distinct = dict(zip(digests, encoded.sources, strict=True))
+        return cls(header, manifest.SerializeToString(), distinct)
+
+
+class RanksMissing(DeadlineExceeded):
+    """Other ranks did not save their parts in time. The server itself is well."""
 
 
 class Upload:
@@ -43,52 +63,46 @@ class Upload:
     def __init__(
         self,
         connection: Connection,
-        new: pb.NewVersion,
-        encoded: EncodedTree,
-        *,
-        ranks: Ranks | None = None,
+        save: PreparedSave,
+        ranks_timeout_s: float,
         progress: Progress | None = None,
-        unless_stored: bool = False,
     ) -> None:
         self._connection = connection
         self._stub = connection.stub(TreeServiceStub)
-        self._encoded = encoded
-        self._ranks = ranks
+        self._save = save
+        self._header = save.header
+        self._ranks_timeout_s = ranks_timeout_s
         self._progress = progress
-        self._header = pb.CommitHeader(
-            request_id=new_request_id(),
-            version=new,
-            rank=ranks.rank if ranks else None,
-            unless_stored=unless_stored,
-        )
         self._counting = threading.Lock()
         self._done_bytes = self._total_bytes = 0
+        self._tries_left = _TRIES
+        self._receipt: bytes | None = None
+        self._waiting_since: float | None = None
 
     def run(self) -> Version:
-        manifest, sources = self._encoded.manifest, self._encoded.sources
-        digests = _DIGESTS.of(sources)
-        pieces = (piece for leaf in manifest.leaves for piece in leaf.tensor.pieces[:])
-        for piece, digest in zip(pieces, digests, strict=True):
-            piece.digest = digest
-        MANIFEST_BYTES.check(manifest.ByteSize(), "the tree")
-        distinct = dict(zip(digests, sources, strict=True))
-        data = manifest.SerializeToString()
-        attempts = _ATTEMPTS
+        began = time.monotonic()
+        while (version := self.advance()) is None:
+            time.sleep(min(0.02 + (time.monotonic() - began) / 10, 1))
+        return version
+
+    def advance(self) -> Version | None:
+        """Send and commit, or ask after the other ranks. None means that they are not done."""
         try:
             while True:
                 try:
-                    return self._attempt(distinct, data)
+                    return self._send_all() if self._receipt is None else self._ask_after_ranks()
                 except Conflict as error:  # The lease ran out, or a piece was found damaged.
-                    attempts -= not was_retried(error)  # An outage is no sign that it will again.
-                    if not attempts:
+                    self._tries_left -= not was_retried(error)  # An outage need not come again.
+                    self._receipt = None
+                    if not self._tries_left:
                         raise
-        except Unavailable:
-            raise
-        except BaseException:
-            self._abort()
+        except BaseException as error:
+            if isinstance(error, RanksMissing) or not isinstance(error, Unavailable):
+                self._abort()
             raise
 
-    def _attempt(self, sources: dict[bytes, ByteSource], manifest: bytes) -> Version:
+    def _send_all(self) -> Version | None:
+        sources = self._save.pieces
         self._header.upload_id = ""
         missing = self._plan(list(sources))
         self._done_bytes, self._total_bytes = 0, sum(sources[d].size_bytes for d in missing)
@@ -97,10 +111,12 @@ class Upload:
             _packs([(digest, sources[digest]) for digest in missing], self._total_bytes),
             _STREAMS,
         )
-        response = self._commit(manifest)
+        response = self._commit()
         if response.HasField("version"):
             return decode_version(response.version)
-        return self._await_ranks(manifest, response.receipt)
+        self._receipt = response.receipt
+        self._waiting_since = self._waiting_since or time.monotonic()
+        return None
 
     def _plan(self, digests: Sequence[bytes]) -> list[bytes]:
         missing = []
@@ -131,44 +147,57 @@ class Upload:
                 self._done_bytes += min(len(message), MESSAGE_BYTES)
                 progress(min(self._done_bytes, self._total_bytes), self._total_bytes)
 
-    def _commit(self, manifest: bytes) -> pb.CommitSaveResponse:
+    def _commit(self) -> pb.CommitSaveResponse:
+        manifest = self._save.manifest
         self._header.manifest_size_bytes = len(manifest)
         first = pb.CommitSaveRequest(header=self._header)
         reply = self._connection.retrying(
             lambda: self._call("CommitSave", first, framed([manifest]))
         )
-        return pb.CommitSaveResponse.FromString(reply)
+        response = pb.CommitSaveResponse.FromString(reply)
+        for warning in response.warnings:
+            log.warning("%s", warning)
+        return response
 
     def _call(self, method: str, first: Any, rest: Iterable[bytes]) -> bytes:
         call = self._connection.stream_unary(f"{_SERVICE}/{method}")
         reply: bytes = call(chain([first.SerializeToString()], rest))
         return reply
 
-    def _await_ranks(self, manifest: bytes, receipt: bytes) -> Version:
-        assert self._ranks
-        header, began = self._header, time.monotonic()
-        request = pb.AwaitRanksRequest(
-            upload_id=header.upload_id, version=header.version, rank=header.rank, receipt=receipt
+    def _ask_after_ranks(self) -> Version | None:
+        assert self._waiting_since is not None
+        header = self._header
+        response = self._stub.AwaitRanks(
+            pb.AwaitRanksRequest(
+                upload_id=header.upload_id,
+                version=header.version,
+                rank=header.rank,
+                receipt=self._receipt or b"",
+            )
         )
-        while not (response := self._stub.AwaitRanks(request)).HasField("version"):
-            waited_s = time.monotonic() - began
-            if waited_s > self._ranks.timeout_s:
-                self._abort()
-                raise DeadlineExceeded(
-                    f"after {waited_s:.0f} s, ranks {response.missing_ranks[:20]} have not saved "
-                    f"their part of {header.version.name!r}; check that they run, with the same "
-                    "name, step and save_id"
-                )
-            time.sleep(min(0.02 + waited_s / 10, 1))
-            if not response.missing_ranks and waited_s > 10:
-                self._commit(manifest)  # The last rank may have died before it joined the parts.
-        return decode_version(response.version)
+        if response.HasField("version"):
+            return decode_version(response.version)
+        waited_s = time.monotonic() - self._waiting_since
+        if waited_s > self._ranks_timeout_s:
+            raise RanksMissing(
+                f"after {waited_s:.0f} s, ranks {response.missing_ranks[:20]} have not saved their "
+                f"part of {describe_save(header)}; check that they run, with the same name, step "
+                "and save_id"
+            )
+        if not response.missing_ranks and waited_s > 10:
+            self._commit()  # The last rank may have died before it joined the parts.
+        return None
 
     def _abort(self) -> None:
         if self._header.upload_id:
             with suppress(TensorloftError):  # It expires by itself.
                 request = pb.AbortSaveRequest(upload_id=self._header.upload_id)
                 self._stub.AbortSave(request, timeout=_ABORT_TIMEOUT_S)
+
+
+def describe_save(header: pb.CommitHeader) -> str:
+    new = header.version
+    return repr(new.name) if new.name else f"the checkpoint at step {new.step}"
 
 
 def _packs(

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from tensorloft._core.errors import InvalidInput
+from tensorloft._core.errors import InvalidInput, Unavailable
 from tensorloft._core.limits import METADATA_BYTES
 from tensorloft._core.names import whole_number
 from tensorloft._core.refs import Ref, tree_name
+from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1 import trees_pb2 as pb
+from tensorloft.proto.v1.manifest_pb2 import Manifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,7 @@ class Version:
 
     name: str
     number: int
+    """From 1. It is 0 for one that was saved offline, and is not on the server yet."""
     step: int | None
     size_bytes: int
     """Of all its tensors, however many of them are shared with other versions."""
@@ -28,6 +31,18 @@ class Version:
     metadata: dict[str, Any] = field(hash=False)
     created: datetime = field(repr=False)
     trial_id: int | None = field(repr=False)
+    metrics: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
+    """As they were given to `Trial.save`."""
+    aliases: list[str] = field(default_factory=list, repr=False, compare=False)
+    """Those that named it when it was asked for."""
+    created_by: str = field(default="", repr=False, compare=False)
+    """The user who saved it. Empty if that is not known."""
+    attempt_id: int | None = field(default=None, repr=False, compare=False)
+    """The `Attempt` of its trial that saved it."""
+    inputs: list[str] = field(default_factory=list, repr=False, compare=False)
+    """The refs that `compute` made it from."""
+    abandoned: bool = field(default=False, repr=False, compare=False)
+    """In `Trial.versions`: the trial has gone back to before it."""
 
     @property
     def ref(self) -> str:
@@ -48,26 +63,53 @@ def decode_version(message: pb.Version) -> Version:
         metadata=json.loads(message.metadata_json or "{}"),
         created=message.create_time.ToDatetime(UTC),
         trial_id=message.trial_id if message.HasField("trial_id") else None,
+        metrics=dict(sorted(message.metrics.items())),
+        aliases=list(message.aliases),
+        created_by=message.created_by,
+        attempt_id=message.attempt_id if message.HasField("attempt_id") else None,
+        inputs=list(message.inputs),
+        abandoned=message.abandoned,
     )
 
 
+def spooled_version(new: pb.NewVersion, name: str, manifest: Manifest) -> Version:
+    """Return what is known of a version that the server has not seen yet."""
+    tensors = (leaf.tensor for leaf in manifest.leaves if leaf.HasField("tensor"))
+    message = pb.Version(
+        name=name,
+        step=new.step if new.HasField("step") else None,
+        size_bytes=sum(dtype_named(each.dtype).size_bytes(each.shape) for each in tensors),
+        leaf_count=len(manifest.leaves),
+        metadata_json=new.metadata_json,
+        metrics=new.metrics,
+    )
+    message.create_time.GetCurrentTime()
+    return decode_version(message)
+
+
 def ref_text(ref: str | Version) -> str:
+    if isinstance(ref, Version) and not ref.number:
+        raise Unavailable(
+            f"this version of {ref.name!r} was saved offline, and has no number until "
+            "`tensorloft upload` has sent it; then ask for it by name"
+        )
     return ref.ref if isinstance(ref, Version) else str(Ref.parse(ref))
 
 
 def describe_version(
-    name: str, step: int | None, metadata: Mapping[str, Any] | None, trial_id: int | None = None
+    name: str, step: int | None, metadata: Mapping[str, Any] | None
 ) -> pb.NewVersion:
     """Check what a saver says of a version, before any work is done for it."""
     return pb.NewVersion(
         name=tree_name(name),
         step=None if step is None else whole_number(step, "the step"),
-        metadata_json="" if metadata is None else _metadata_json(metadata),
-        trial_id=trial_id,
+        metadata_json=metadata_json(metadata),
     )
 
 
-def _metadata_json(metadata: Mapping[str, Any]) -> str:
+def metadata_json(metadata: Mapping[str, Any] | None) -> str:
+    if metadata is None:
+        return ""
     if not isinstance(metadata, Mapping):
         raise InvalidInput(f"metadata must be a dict, not {type(metadata).__name__}")
     try:

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tensorloft._core.errors import Conflict
 from tensorloft._core.files import read_pem
 from tensorloft._core.limits import MIB, REQUEST_BYTES
-from tensorloft._core.protocol import KEEPALIVE_MS
+from tensorloft._core.protocol import CLIENT_PING_MS, KEEPALIVE_MS
 from tensorloft._core.settings import Settings
 from tensorloft_server.access import handlers as access
 from tensorloft_server.access.calls import RpcService
@@ -39,7 +39,7 @@ _OPTIONS: Final = (
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 4),
+    ("grpc.http2.min_ping_interval_without_data_ms", CLIENT_PING_MS // 2),
 )
 
 

@@ -67,12 +67,11 @@ def test_nested_dicts_are_joined_with_slashes(loft):
     ("call", "complaint"),
     [
         (lambda t: t.log({"ok": 1, "loss": "0.5"}, 0), "'loss' must be one real number"),
-        (lambda t: t.log({"loss": None}, 0), "one real number"),
         (lambda t: t.log({"loss": np.complex64(1j)}, 0), "one real number"),
         (lambda t: t.log({"loss": np.zeros(3)}, 0), r"shape \(3,\)"),
         (lambda t: t.log({"loss": 10**400}, 0), "one real number"),
-        (lambda t: t.log({"loss": 1}, 0.5), "step must be an integer"),
-        (lambda t: t.log({"loss": 1}, None), "step must be an integer"),
+        (lambda t: t.log({"loss": 1}, 0.5), "step must be a whole number"),
+        (lambda t: t.log({"loss": 1}, None), "step must be a whole number"),
         (lambda t: t.log({"loss": 1}, 2**63), "64 bits"),
         (lambda t: t.log(0.5, 0), "give a dict"),
         (lambda t: t.log({1: 1}, 0), "must be a string"),
@@ -187,12 +186,12 @@ def test_hparams_keep_their_kinds_and_add_up(loft):
     assert repr(summary.hparams) == repr(
         {
             "amp": True,
-            "betas": "[0.9, 1]",
+            "betas": [0.9, 1],
             "layers": 4,
             "lr": 0.2,
             "opt/name": "adam",
-            "seed": str(2**60 + 1),
-            "x": "None",
+            "seed": 2**60 + 1,
+            "x": None,
         }
     )
 

@@ -6,7 +6,7 @@ import pytest
 from blake3 import blake3
 
 import tensorloft
-from tensorloft._api.saving import save_encoded
+from tensorloft._api.saving import Save
 from tensorloft._transport.lanes.choice import LANES
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft.proto.v1 import trees_pb2 as pb
@@ -86,7 +86,8 @@ def test_a_stalled_save_whose_upload_was_collected_begins_again(start_server):
     with server.connect() as loft, server.connect() as admin:
         stalls = [lambda: wait_for(lambda: admin.gc().abandoned_upload_count)]
         encoded = encode_tree(noise(0, 3 * MIB))
-        save_encoded(loft._session, "t", encoded, progress=lambda *_: stalls and stalls.pop()())
+        save = Save(loft._session, pb.NewVersion(name="t"))
+        save.now(encoded, lambda *_: stalls and stalls.pop()())
         assert same(loft.load("t@1"), noise(0, 3 * MIB))
         admin.gc()
         assert blob_bytes(server.data) == 3 * MIB

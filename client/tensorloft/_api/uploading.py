@@ -1,0 +1,95 @@
+"""Sending what processes that have ended left in a spool."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorloft._api.options import find_spool
+from tensorloft._api.session import Session
+from tensorloft._core.errors import CorruptData, NotFound, TensorloftError
+from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.spool.folder import Spool, size_of_journal
+from tensorloft._transport.spool.journal import Description, Journal
+from tensorloft._transport.spool.saves import save_files
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leftover:
+    """What one process left in a spool, and what became of it."""
+
+    path: Path
+    """Its folder. Removing that discards it."""
+    experiment: str
+    trial: str
+    """Empty, as `experiment` is, for saves that belong to no trial."""
+    save_count: int
+    size_bytes: int
+    sent: bool
+    problem: str
+    """Why it is still in the spool, if it is and that is a fault."""
+
+
+def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool) -> list[Leftover]:
+    spool = session.options.spool
+    if folder is not None:
+        spool = find_spool(folder, spool.most_bytes)
+        if not spool.path.is_dir():
+            raise NotFound(f"there is no folder {spool.path}; give the spool that the job used")
+    if not (paths := spool.journal_paths()):
+        return []
+    # An outbox of its own keeps these failures apart, and lets go of what it cannot send.
+    outbox = Outbox(session.connection, spool, session.options.wait_s)
+    store_id, address = outbox.store_id(session.connection), outbox.destination().address
+    found, journals, problems = {}, [], {}
+    for path in paths:
+        try:
+            description = Description.read(path)
+            to = description.destination
+            found[path] = to, len(save_files(path)), size_of_journal(path)
+            is_elsewhere = not to.is_for_store(store_id, address)
+            if is_elsewhere and not force:
+                problems[path] = (
+                    f"it is meant for another store, at {to.address}; upload it there, or give "
+                    "--force to send it here"
+                )
+            elif journal := _take_over(spool, path, store_id, is_elsewhere):
+                journals.append(journal)
+            else:
+                problems[path] = ""
+        except FileNotFoundError:
+            found.pop(path, None)
+        except (OSError, CorruptData) as error:
+            found.setdefault(path, (outbox.destination(), 0, size_of_journal(path)))
+            problems[path] = str(error)
+    taken = {journal.path: journal.description.destination for journal in journals if journal.path}
+    outbox.end(outbox.take_over(journals, session.options.retry_s))
+    for path, to in taken.items():
+        try:
+            outbox.raise_failures(to)
+        except TensorloftError as error:
+            problems[path] = str(error)
+        else:
+            if path.exists():
+                problems[path] = str(outbox.status.outage or "the server did not take all of it")
+    outbox.close()
+    return [
+        Leftover(
+            path=path,
+            experiment=to.experiment,
+            trial=to.trial,
+            save_count=save_count,
+            size_bytes=size_bytes,
+            sent=path in taken and path not in problems,
+            problem=problems.get(path, ""),
+        )
+        for path, (to, save_count, size_bytes) in found.items()
+    ]
+
+
+def _take_over(spool: Spool, path: Path, store_id: str, is_elsewhere: bool) -> Journal | None:
+    if journal := Journal.take_over(spool, path):
+        to = journal.description.destination
+        to.store_id = store_id
+        if is_elsewhere:  # Its trial is found here by name.
+            to.trial_id = to.trial_created_us = 0
+    return journal

@@ -1,0 +1,1 @@
+"""What is sent behind the caller: points, heartbeats and background saves."""

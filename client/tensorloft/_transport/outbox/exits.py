@@ -1,0 +1,106 @@
+"""Ending in order: at the end of the program, and on SIGTERM."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Final
+
+_callbacks: Final[set[Callable[[], None]]] = set()
+_guarded: Final[set[object]] = set()
+_handler_pid = 0
+_has_run = False
+_was_terminated = False
+
+
+class Terminated(KeyboardInterrupt, SystemExit):
+    """SIGTERM. It is caught where Ctrl-C is, and else ends the program quietly with status 143."""
+
+    signal_number = signal.SIGTERM
+
+    def __init__(self) -> None:
+        SystemExit.__init__(self, 128 + self.signal_number)
+
+
+def call_at_exit(callback: Callable[[], None]) -> None:
+    _callbacks.add(callback)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():  # Its workers skip `atexit`.
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _run_callbacks, exitpriority=0)
+
+
+def cancel_at_exit(callback: Callable[[], None]) -> None:
+    _callbacks.discard(callback)
+
+
+def has_run() -> bool:
+    """Say whether the callbacks are over, so that a write must now finish by itself."""
+    return _has_run
+
+
+def is_failing() -> bool:
+    """Say whether the program is ending by a signal or by an exception that nobody caught."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return _was_terminated or is_failure(uncaught or sys.exception())
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+def guard_against_sigterm(owner: object) -> None:
+    """Until every owner has let go, raise `Terminated`, unless the program has its own handler."""
+    global _handler_pid
+    _guarded.add(owner)
+    if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        _handler_pid = os.getpid()
+        signal.signal(signal.SIGTERM, _on_sigterm)
+
+
+def stop_guarding(owner: object) -> None:
+    _guarded.discard(owner)
+    if not _guarded and _is_main_thread():
+        _remove_handler()
+
+
+def _on_sigterm(number: int, _frame: FrameType | None) -> None:
+    global _was_terminated
+    if signal.getsignal(number) is not _on_sigterm:
+        return  # The program's later handler passes it on, as Lightning's does, and is in charge.
+    if not _guarded or _handler_pid != os.getpid():
+        _remove_handler()
+        signal.raise_signal(number)
+    _was_terminated = True
+    raise Terminated
+
+
+def _remove_handler() -> None:
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _run_callbacks() -> None:
+    global _has_run
+    for callback in list(_callbacks):
+        callback()
+    _has_run = True
+
+
+def _after_fork_in_child() -> None:
+    _callbacks.clear()
+    _guarded.clear()
+    _remove_handler()
+
+
+atexit.register(_run_callbacks)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

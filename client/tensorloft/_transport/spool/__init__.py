@@ -1,0 +1,1 @@
+"""The folder on this machine that keeps what the server has not yet acknowledged."""

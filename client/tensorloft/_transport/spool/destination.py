@@ -1,0 +1,68 @@
+"""Whom a writer's points and saves are meant for."""
+
+import json
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from tensorloft._transport.credentials import same_server
+from tensorloft.proto.v1 import runs_pb2
+
+
+@dataclass
+class Destination:
+    """A workspace of a store, and in it a trial or, with no names, any tree.
+
+    What the server has not told yet is empty, and is filled in when it does.
+    """
+
+    address: str
+    workspace: str
+    store_id: str = ""
+    experiment: str = ""
+    trial: str = ""
+    resume_policy: int = runs_pb2.RESUME_POLICY_UNSPECIFIED
+    open_request_id: str = ""
+    trial_id: int = 0
+    trial_created_us: int = 0
+    """Tells the trial from one that got the same id after a restore."""
+
+    @property
+    def label(self) -> str:
+        return f"trial {self.trial!r}" if self.trial else "this client"
+
+    @property
+    def name_key(self) -> str:
+        return blake3(json.dumps([self.experiment, self.trial]).encode()).hexdigest(8)
+
+    @property
+    def tree_name(self) -> str:
+        """The trial's tree, unless the server has had to choose another name."""
+        return f"{self.experiment}/{self.trial}".replace("@", "%40")
+
+    def open_request(self) -> runs_pb2.OpenTrialRequest:
+        return runs_pb2.OpenTrialRequest(
+            experiment=self.experiment,
+            name=self.trial,
+            resume=runs_pb2.ResumePolicy.ValueType(self.resume_policy),
+            request_id=self.open_request_id,
+        )
+
+    def bind(self, trial: runs_pb2.Trial) -> None:
+        self.trial_id, self.trial_created_us = trial.id, trial.create_time.ToMicroseconds()
+
+    def is_for_store(self, store_id: str, address: str) -> bool:
+        """Go by the ids if both are known, and else by the addresses if both are."""
+        if self.store_id and store_id:
+            return self.store_id == store_id
+        return not (self.address and address) or same_server(self.address, address)
+
+    def is_same_trial(self, other: "Destination") -> bool:
+        if not self.is_for_store(other.store_id, other.address):
+            return False
+        if self.trial_id and other.trial_id:
+            return (self.trial_id, self.trial_created_us) == (
+                other.trial_id,
+                other.trial_created_us,
+            )
+        return (self.name_key, self.workspace) == (other.name_key, other.workspace)

@@ -1,0 +1,95 @@
+"""The spool as a whole: where it is, how large it may grow, and which journals it has."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from blake3 import blake3
+
+from tensorloft._core.files import write_private
+from tensorloft._core.limits import MIB
+from tensorloft._core.locks import FileLock
+from tensorloft._transport.spool.destination import Destination
+
+JOURNAL_SUFFIX: Final = ".journal"
+_DISK_RESERVE_BYTES: Final = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Spool:
+    """Many processes, on many machines, may share one. Each writes only its own journals."""
+
+    path: Path
+    most_bytes: int
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def journal_paths(self, of: Destination | None = None) -> list[Path]:
+        """Return this user's journals, oldest first; with `of`, those that may be that trial's."""
+        try:
+            names = sorted(name for name in os.listdir(self.path) if name.endswith(JOURNAL_SUFFIX))
+        except OSError:
+            return []
+        if of:
+            marks = f"-{of.name_key}-", f"-t{of.trial_id or None}-"
+            names = [name for name in names if any(mark in name for mark in marks)]
+        return [self.path / name for name in names if _is_ours(self.path / name)]
+
+    def free_bytes(self) -> int:
+        """Return the room under the limit, or on the disk if that is less. It may be negative."""
+        used_bytes = sum(map(size_of_journal, self.journal_paths()))
+        on_disk = shutil.disk_usage(self.path).free - _DISK_RESERVE_BYTES
+        return min(self.most_bytes - used_bytes, on_disk)
+
+    @contextmanager
+    def reserving(self) -> Iterator[None]:
+        """Keep this user's other processes from claiming the same room."""
+        self.create()
+        while not (lock := FileLock.take(self.path / f"reserve-{_user_id()}.lock")):
+            time.sleep(0.01)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def known_store(self, address: str) -> str:
+        """Return the id of the store that last answered at the address, or ""."""
+        try:
+            return self._store_file(address).read_text(encoding="utf-8")
+        except (OSError, ValueError):
+            return ""
+
+    def remember_store(self, address: str, store_id: str) -> None:
+        if self.known_store(address) != store_id:
+            with suppress(OSError):
+                write_private(self._store_file(address), store_id)
+
+    def _store_file(self, address: str) -> Path:
+        return self.path / f"server-{_user_id()}-{blake3(address.encode()).hexdigest(8)}"
+
+
+def size_of_journal(path: Path) -> int:
+    size_bytes = 0
+    with suppress(OSError):  # Its owner may be removing it.
+        for entry in list(os.scandir(path)):
+            with suppress(OSError):
+                size_bytes += entry.stat().st_size
+    return size_bytes
+
+
+def _user_id() -> int:
+    return os.getuid() if hasattr(os, "getuid") else 0
+
+
+def _is_ours(path: Path) -> bool:
+    """In a folder that users share, nobody may have their data sent under another's token."""
+    try:
+        return path.lstat().st_uid == _user_id()
+    except OSError:
+        return False

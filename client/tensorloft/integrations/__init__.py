@@ -1,0 +1,1 @@
+"""Training frameworks, a module each. Only that module imports its framework."""
