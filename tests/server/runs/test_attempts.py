@@ -2,6 +2,7 @@
 
 from math import nan
 
+import numpy as np
 import pytest
 
 import tensorloft
@@ -215,3 +216,19 @@ def test_images_text_and_histograms_read_back_a_page_at_a_time(run):
         place = {"experiment": "sweep", "trial": "a", "tag": "t", "plugin": plugin}
         request = pb.ReadMediaRequest(**place, min_step=2, page_size=25)
         assert list(items(run.runs.ReadMedia, request, "points")) == logged[2:]
+
+
+def test_the_library_rolls_a_diverged_run_back_and_keeps_its_best_checkpoint(loft):
+    rule = {"keep_last": 2, "keep_best": 1, "metric": "loss"}
+    with loft.trial("sweep", "a") as trial:
+        for step, loss in (10, 3), (20, 2), (30, nan):
+            trial.log({"loss": loss}, step=step)
+            trial.save({"w": np.float32([loss])}, step, **rule)
+        assert trial.resume(version=trial.last_finite())[1] == 20
+        for step, loss in (30, 2.6), (40, 2.5), (50, 2.4):
+            trial.log({"loss": loss}, step=step)
+            trial.save({"w": np.float32([loss])}, step, **rule)
+    read = loft.get_trial("sweep", "a")
+    assert [each.step for each in read.versions()] == [20, 40, 50]
+    assert (read.best("loss").step, read.state, len(read.attempts())) == (20, "finished", 2)
+    assert loft.scalars("sweep", "a", "loss").values.tolist() == [3, 2, 2.6, 2.5, 2.4]
