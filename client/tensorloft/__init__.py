@@ -35,10 +35,12 @@ _HOMES = {
     "Batch": "_api.program_calls",
     "Boards": "_api.boards",
     "Collected": "_api.admin",
+    "Compacted": "_api.admin",
     "Computation": "_api.analysis",
     "DLPackTensor": "_values.tensors.dlpack",
     "Damage": "_api.admin",
     "Experiment": "_api.run_records",
+    "Follower": "_api.following",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_values.manifests.callbacks",
     "LazyTensor": "_api.lazy_tensor",
@@ -66,10 +68,11 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tensorloft._api.access import Access
-    from tensorloft._api.admin import Collected, Damage, Usage
+    from tensorloft._api.admin import Collected, Compacted, Damage, Usage
     from tensorloft._api.aliases import AliasChange
     from tensorloft._api.analysis import Computation
     from tensorloft._api.boards import Boards
+    from tensorloft._api.following import Follower
     from tensorloft._api.lazy_tensor import LazyTensor
     from tensorloft._api.loft import Loft, connect
     from tensorloft._api.program_calls import Batch
@@ -118,6 +121,7 @@ __all__ = [
     "Batch",
     "Boards",
     "Collected",
+    "Compacted",
     "Computation",
     "Conflict",
     "CorruptData",
@@ -125,6 +129,7 @@ __all__ = [
     "Damage",
     "DeadlineExceeded",
     "Experiment",
+    "Follower",
     "GgufHeader",
     "HostCallback",
     "InternalError",

@@ -82,3 +82,12 @@ def backup(
 def _decode(kind: type[T], message: Message) -> T:
     values: dict[str, Any] = {field.name: getattr(message, field.name) for field in fields(kind)}
     return kind(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compacted:
+    """What one compaction did."""
+
+
+def compact(session: Session, name: str | None, progress: Progress | None) -> Compacted:
+    raise NotImplementedError

@@ -44,11 +44,16 @@ def tensor(
 
 
 def stream(
-    session: Session, ref: str | Version, framework: str = "numpy", *, dequantize: bool = False
+    session: Session,
+    ref: str | Version,
+    framework: str = "numpy",
+    *,
+    path: Any = (),
+    dequantize: bool = False,
 ) -> Iterator[tuple[str, Any]]:
     from tensorloft._api.streaming import stream_tensors
 
-    return stream_tensors(open_version(session, ref), framework, dequantize)
+    return stream_tensors(open_version(session, ref, path), framework, dequantize)
 
 
 def treedef(session: Session, ref: str | Version) -> PyTreeDefProto:
@@ -58,5 +63,5 @@ def treedef(session: Session, ref: str | Version) -> PyTreeDefProto:
     return treedef
 
 
-def open_version(session: Session, ref: str | Version) -> Download:
-    return Download(session.connection, session.lanes, ref_text(ref))
+def open_version(session: Session, ref: str | Version, path: Any = ()) -> Download:
+    return Download(session.connection, session.lanes, ref_text(ref), as_path(path))

@@ -5,6 +5,7 @@ import pathlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorloft._api import (
@@ -49,6 +50,7 @@ from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto
 if TYPE_CHECKING:
     from tensorloft._api.access import Access
     from tensorloft._api.boards import Boards
+    from tensorloft._api.following import Follower
     from tensorloft._formats.table import TensorTable
     from tensorloft.programs import Function, Program
 
@@ -310,6 +312,7 @@ class Loft:
         save_id: str | None = None,
         timeout_s: float = 600.0,
         first_rank_wins: bool = False,
+        delta: bool = False,
     ) -> Version:
         """Store `tree` as the newest version of `name`, and return once that is durable.
 
@@ -324,6 +327,8 @@ class Loft:
             timeout_s: How long a rank waits for the others.
             first_rank_wins: Where ranks hold different values, as DDP's BatchNorm buffers do,
                 take the lowest rank's instead of failing.
+            delta: Send only what has changed since this client's last such save of `name`. The
+                client then keeps a copy of the tensors. The version is an ordinary one.
 
         Raises:
             InvalidInput: A leaf or key cannot be stored. The text gives its path.
@@ -331,7 +336,7 @@ class Loft:
         """
         new = describe_version(name, step, metadata)
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        return Save(self._session, new, ranks).now(encode_tree(tree))
+        return Save(self._session, new, ranks, delta=delta).now(encode_tree(tree))
 
     def save_async(
         self,
@@ -345,6 +350,7 @@ class Loft:
         save_id: str | None = None,
         timeout_s: float = 600.0,
         first_rank_wins: bool = False,
+        delta: bool = False,
     ) -> Future[Version]:
         """Copy the tree's values, and `save` them in the background, after any earlier saves.
 
@@ -354,7 +360,7 @@ class Loft:
         """
         new = describe_version(name, step, metadata)
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        return Save(self._session, new, ranks).of_tree_later(tree)
+        return Save(self._session, new, ranks, delta=delta).of_tree_later(tree)
 
     def load(
         self,
@@ -388,10 +394,68 @@ class Loft:
         return loading.tensor(self._session, ref, path, dequantize=dequantize)
 
     def stream(
-        self, ref: str | Version, framework: str = "numpy", *, dequantize: bool = False
+        self,
+        ref: str | Version,
+        framework: str = "numpy",
+        *,
+        path: Any = (),
+        dequantize: bool = False,
     ) -> Iterator[tuple[str, Any]]:
-        """Yield each tensor's flat name and array, in read order, as soon as it has arrived."""
-        return loading.stream(self._session, ref, framework, dequantize=dequantize)
+        """Yield each tensor's flat name and array, in read order, as soon as it has arrived.
+
+        With `path`, only that subtree is read, and the names begin inside it.
+        """
+        return loading.stream(self._session, ref, framework, path=path, dequantize=dequantize)
+
+    def load_into(
+        self, target: Any, ref: str | Version, path: Any = (), cast: bool = False
+    ) -> Version:
+        """Fill a module, a state dict or a tree of arrays in place, and return the version read.
+
+        Nothing is changed until everything has been fetched and checked.
+
+        Args:
+            path: The subtree of the version that matches `target`.
+            cast: Convert to the target's dtypes, where a difference would be an error.
+
+        Raises:
+            InvalidInput: A key, shape or dtype does not match, or an array cannot be written.
+        """
+        from tensorloft._api.following import load_into
+
+        return load_into(self._session, target, ref, path, cast)
+
+    def watch(self, ref: str, *, after: int | Version | None = None) -> Iterator[Version]:
+        """Yield each new version of a tree, or for `NAME@alias` each that the alias moves to.
+
+        None that comes after this call returns is missed, even if the server restarts. The tree
+        need not exist yet.
+
+        Args:
+            after: Begin with those after this version or number, instead of from now.
+        """
+        from tensorloft._api.watching import watch
+
+        return watch(self._session, ref, after)
+
+    def follow(
+        self,
+        ref: str,
+        into: Any,
+        *,
+        path: Any = (),
+        cast: bool = False,
+        lock: AbstractContextManager[Any] | None = None,
+    ) -> "Follower":
+        """Return what keeps `into` at the newest version of a tree, or at `NAME@alias`.
+
+        Args:
+            into, path, cast: As for `load_into`.
+            lock: Held only while values change, so that a reader who takes it sees one version.
+        """
+        from tensorloft._api.following import Follower
+
+        return Follower(self._session, ref, into, path, cast, lock)
 
     def treedef(self, ref: str | Version) -> PyTreeDefProto:
         """Return the version's structure: JAX's own bytes, for any tree that JAX can write."""
@@ -565,6 +629,15 @@ class Loft:
     def usage(self) -> list[Usage]:
         """Return the space used by this workspace, or for a server admin by each."""
         return admin.usage(self._session)
+
+    def compact(
+        self, name: str | None = None, *, progress: Progress | None = None
+    ) -> admin.Compacted:
+        """Compress the history of a tree, or of every tree, now. Every version still loads.
+
+        The newest version, and those with an alias, stay plain.
+        """
+        return admin.compact(self._session, name, progress)
 
     def gc(self) -> Collected:
         """Remove now the bytes that no version needs. For server admins."""

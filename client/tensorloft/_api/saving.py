@@ -60,6 +60,7 @@ class Save:
         launch: Launch | None = None,
         *,
         unless_stored: bool = False,
+        delta: bool = False,
     ) -> None:
         self._session = session
         self._outbox = session.outbox

@@ -146,6 +146,7 @@ class Trial:
         save_id: str | None = None,
         timeout_s: float = 600.0,
         first_rank_wins: bool = False,
+        delta: bool = False,
     ) -> Version:
         """Save a checkpoint at a step, and return once it is durable. See `Loft.save` for ranks.
 
@@ -166,7 +167,9 @@ class Trial:
             step, metadata, metrics, keep_last, keep_best, metric, mode
         )
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        return Save(self._launch.session, new, ranks, self._launch).now(encode_tree(tree))
+        return Save(self._launch.session, new, ranks, self._launch, delta=delta).now(
+            encode_tree(tree)
+        )
 
     def save_async(
         self,
@@ -184,13 +187,14 @@ class Trial:
         save_id: str | None = None,
         timeout_s: float = 600.0,
         first_rank_wins: bool = False,
+        delta: bool = False,
     ) -> Future[Version]:
         """Copy the tree's values and `save` them in the background, as `Loft.save_async` does."""
         new = checkpoints.describe_checkpoint(
             step, metadata, metrics, keep_last, keep_best, metric, mode
         )
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        return Save(self._launch.session, new, ranks, self._launch).of_tree_later(tree)
+        return Save(self._launch.session, new, ranks, self._launch, delta=delta).of_tree_later(tree)
 
     def resume(
         self, like: Any = None, framework: str = "numpy", *, version: str | Version | None = None

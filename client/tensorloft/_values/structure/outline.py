@@ -35,7 +35,7 @@ from tensorloft._values.structure.treedefs import (
     is_strictly_sorted,
 )
 from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto, PyTreeNodeDefProto
-from tensorloft.proto.v1.manifest_pb2 import Manifest
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 
 _CONTAINER_TYPES: Final = frozenset({LIST, NONE, TUPLE, DICT})
 
@@ -84,6 +84,9 @@ class Outline:
             node, key = self._parents[node]
             keys.append(key)
         return tuple(reversed(keys))
+
+    def leaf(self, number: int) -> Leaf:
+        return self.manifest.leaves[number]
 
     def leaf_number(self, path: object) -> int:
         """Raise `NotFound` if nothing is at `path`, and `InvalidInput` if it is no leaf."""
