@@ -1,5 +1,6 @@
 """Saving trees, now or in the background, for a trial or under any name."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ class Save:
         self._counted: object = None
         if launch:
             header.version.attempt_key = launch.attempt_key
+            header.version.save_time = time.time()
         if rank := ranks.rank:  # Every rank counts alike, so a second save at a step is told apart.
             owner = launch.destination.name_key if launch else new.name
             self._counted = owner, new.step, rank.save_id, rank.index

@@ -25,6 +25,7 @@ from tensorloft_server.runs import handlers as runs
 from tensorloft_server.runtime.endpoints import join_address
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees import handlers as trees
+from tensorloft_server.trees import upload_handlers, watch_handlers
 
 # The spare ones answer health checks, and refuse the calls that find no slot.
 _THREADS: Final = sum(PLACES.values()) + 32
@@ -48,6 +49,8 @@ def all_services(domains: Domains) -> list[RpcService]:
         *access.services(domains.access),
         *runs.services(domains.runs),
         *trees.services(domains.trees),
+        *upload_handlers.services(domains.trees),
+        *watch_handlers.services(domains.trees),
         *programs.services(domains.programs),
         *admin.services(domains.admin),
         *boards.services(domains.boards),

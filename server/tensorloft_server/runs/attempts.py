@@ -125,9 +125,10 @@ class Attempt:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it finished without having written anything."""
+        """Whether it finished without having resumed, logged a point or saved."""
         wrote = self.has_saved or self.last_point_time is not None
-        return self.state == State.FINISHED and not wrote
+        resumed = self.resumed_ref or self.resumed_step is not None
+        return self.state == State.FINISHED and not (wrote or resumed)
 
     def made_at(self, save_time: float) -> float:
         """Return when a checkpoint of this attempt was made, though it may have arrived later."""

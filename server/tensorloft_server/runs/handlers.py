@@ -108,7 +108,8 @@ class RunHandlers:
         return pb.DeleteTrialResponse()
 
     def Log(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
-        return pb.LogResponse(warnings=self._runs.log(current_caller(), wire.decode_batch(request)))
+        sequence, warnings = self._runs.log(current_caller(), wire.decode_batch(request))
+        return pb.LogResponse(sequence=sequence, warnings=warnings)
 
     def ListEventFiles(
         self, request: pb.ListEventFilesRequest, context: Context

@@ -122,8 +122,8 @@ class Runs(registry.TrialRegistry):
         token = paging.page_token(found[size - 1].id) if len(found) > size else ""
         return [(each, line.is_abandoned(each)) for each in found[:size]], token
 
-    def log(self, caller: Caller, logged: LoggedBatch) -> list[str]:
-        """Store the batch, unless it is a retry of one that is stored, and return any warnings."""
+    def log(self, caller: Caller, logged: LoggedBatch) -> tuple[int, list[str]]:
+        """Store the batch unless it is a retry, and return the last sequence and any warnings."""
         new = logged.points.series()
         first_times = (float(each.points.wall_times[0]) for each in new)
         begin_time = logged.begin_time or min(
@@ -138,7 +138,7 @@ class Runs(registry.TrialRegistry):
                 connection, trial.id, False, logged.writer_id, 0, attempt
             )
             if logged.sequence <= writer.position:
-                return []
+                return writer.position, []
             batch = Batch(new, begin_time)
             if logged.hparams:
                 marker = hparams.update(connection, trial.id, logged.hparams, begin_time)
@@ -146,8 +146,8 @@ class Runs(registry.TrialRegistry):
             went_back = appending.append(
                 connection, writer, batch, attempt, position=logged.sequence
             )
-            if attempt is None or not batch.series:
-                return []
+            if attempt is None or not new:  # Hyperparameters alone are no work of an attempt.
+                return logged.sequence, []
             last_point_time = max(attempt.last_point_time or 0.0, batch.last_point_time)
             attempts.update(connection, attempt, last_point_time=last_point_time)
             if not attempt.trains:
@@ -158,7 +158,8 @@ class Runs(registry.TrialRegistry):
                     own = sa.select(series.c.id).where(series.c.trial_id == trial.id)
                     went_back = list(connection.scalars(own))
                 attempts.refresh_trial_state(connection, trial.id)
-            return _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
+            warnings = _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
+            return logged.sequence, warnings
 
     def list_series(
         self,

@@ -108,7 +108,7 @@ class TreeHandlers:
         outline, path = self._trees.outline(version), decode_path(request.path)
         number = outline.leaf_number(path)
         leaf = Leaf()
-        leaf.CopyFrom(outline.manifest.leaves[number])
+        leaf.CopyFrom(outline.leaf(number))
         if not leaf.HasField("tensor"):
             raise InvalidInput(
                 f"{format_path(path)} of {version.ref} is no tensor; load it instead"

@@ -94,7 +94,7 @@ class Loads:
     ) -> Iterator[View]:
         """Yield the verified bytes of a tensor, or of a selection of it."""
         outline = self._outlines.of(version)
-        pieces = outline.manifest.leaves[leaf_number].tensor.pieces
+        pieces = outline.leaf(leaf_number).tensor.pieces
         found = self._locate(version, [piece.digest for piece in pieces])
         return self._cut(version, outline, leaf_number, found, selection)
 
@@ -103,7 +103,7 @@ class Loads:
     ) -> Iterator[Iterator[View]]:
         outline = self._outlines.of(version)
         for batch in batches(leaf_numbers):
-            tensors = [outline.manifest.leaves[number].tensor for number in batch]
+            tensors = [outline.leaf(number).tensor for number in batch]
             found = iter(self._locate(version, [p.digest for each in tensors for p in each.pieces]))
             for number, tensor in zip(batch, tensors, strict=True):
                 own = list(islice(found, len(tensor.pieces)))
@@ -117,7 +117,7 @@ class Loads:
         found: Sequence[Content],
         selection: Selection | None,
     ) -> Iterator[View]:
-        tensor = outline.manifest.leaves[leaf_number].tensor
+        tensor = outline.leaf(leaf_number).tensor
         dtype = dtype_named(tensor.dtype)
         grid = dtype.grid(tensor.shape)
         pieces = [

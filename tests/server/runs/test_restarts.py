@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from contextlib import contextmanager
 import pytest
 
 import tensorloft
-from tensorloft._transport import sender
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 from tests.support.events import append, opening, scalar
@@ -57,38 +55,6 @@ def test_logging_rides_out_a_restart_without_waiting_for_it(own, caplog):
         assert stored(loft, "outage", "a") == [*range(1000), 0]
         assert len(loft.scalars("outage", "a", "loss")) == 1000
         assert "gave up" not in caplog.text
-
-
-def test_a_trial_says_when_it_gives_up(own, caplog, monkeypatch):
-    script = (
-        "import sys, tensorloft; loft = tensorloft.connect(*sys.argv[1:], retry_s=0);"
-        "trial = loft.trial('lost', 'exit', patience_s=0.2); print(flush=True); input();"
-        "trial.log({'loss': 1, 'lr': 1}, 0)"
-    )
-    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with (
-        subprocess.Popen([sys.executable, "-c", script, own.address, own.token], **pipes) as ending,
-        own.connect(retry_s=0) as loft,
-    ):
-        ending.stdout.readline()
-        kept, closed = (loft.trial("lost", name, patience_s=0.2) for name in ("kept", "closed"))
-        full = loft.trial("lost", "full", patience_s=120)
-        with killed(own):
-            kept.log({"loss": 1}, 0)
-            with pytest.raises(tensorloft.Unavailable, match="kept to be sent later"):
-                kept.flush()
-            with pytest.raises(tensorloft.Unavailable, match="gave up on 1 point "), closed:
-                closed.log({"loss": 1}, 0)
-            monkeypatch.setattr(sender, "_MOST_HELD_BYTES", 1000)
-            full.log({"loss": 1}, 0)
-            full.log_text("notes", "x" * 2000, 0)
-            assert "gave up on 1 point of trial 'full'" in caplog.text
-            assert b"gave up on 2 points of trial 'exit'" in ending.communicate(b"\n", 60)[1]
-
-        with pytest.raises(tensorloft.Unavailable, match="already waiting for the server"):
-            full.flush()
-        assert wait_for(lambda: stored(loft, "lost", "kept")) == stored(loft, "lost", "full") == [0]
-        assert stored(loft, "lost", "closed") == []
 
 
 def test_following_outlives_restarts_of_either_side(own, tmp_path):

@@ -60,7 +60,8 @@ class Writer:
         """Those of its saves that are pending."""
         self._status = status
         self._stub = connection.stub(RunServiceStub)
-        self._id, self._begin_time = new_request_id(), time.time()
+        self._begin_time = time.time()
+        self._id = f"{time.time_ns():020}-{new_request_id()}"  # An attempt's writers sort by it.
         self._packed_sequence = self._stored_sequence = 0
         self._in_flight: list[Record] = []
         self._is_trial_checked = not self.is_taken_over
@@ -219,7 +220,7 @@ class Writer:
             else:
                 self._lose(batches.point_count(request), error)
         else:
-            self._stored_sequence = max(self._stored_sequence, getattr(response, "sequence", 0))
+            self._stored_sequence = max(self._stored_sequence, response.sequence)
             for warning in response.warnings:
                 log.warning("%s", warning)
         self._stored_sequence = max(self._stored_sequence, request.sequence)

@@ -92,14 +92,9 @@ def plan_read(stored: TensorSpec, framework: str, dequantize: bool) -> ReadPlan:
         return ReadPlan(lambda data: convert(data)[()])
     convert = _conversion(stored, framework, dequantize).convert
     if framework == "torch" and stored.torch_class in _PARAMETER_CLASSES:
-        is_trained = stored.torch_class == TORCH_CLASS_PARAMETER
-        return ReadPlan(lambda data: _parameter(convert(data), is_trained))
+        # With no gradient, so that `.numpy()` and writing in place work as on any loaded tensor.
+        return ReadPlan(lambda data: sys.modules["torch"].nn.Parameter(convert(data), False))
     return ReadPlan(convert)
-
-
-def _parameter(tensor: Any, is_trained: bool) -> Any:
-    has_gradient = is_trained and (tensor.is_floating_point() or tensor.is_complex())
-    return sys.modules["torch"].nn.Parameter(tensor, has_gradient)
 
 
 def plan_read_like(stored: TensorSpec, example: Any, framework: str, dequantize: bool) -> ReadPlan:

@@ -925,6 +925,9 @@ class LogResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WARNINGS_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    sequence: builtins.int
+    """The last of the writer's that is stored, which tells whoever takes it over where to go on."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For the person who runs the writer: that it hides earlier points without having resumed."""
@@ -933,8 +936,9 @@ class LogResponse(google.protobuf.message.Message):
         self,
         *,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        sequence: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sequence", b"sequence", "warnings", b"warnings"]) -> None: ...
 
 global___LogResponse = LogResponse
 

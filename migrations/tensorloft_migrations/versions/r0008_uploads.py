@@ -1,0 +1,8 @@
+"""Let clients write blobs themselves."""
+
+revision = "0008"
+down_revision = "0007"
+
+
+def upgrade() -> None:
+    pass

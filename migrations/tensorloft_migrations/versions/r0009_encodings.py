@@ -1,0 +1,8 @@
+"""Store contents compressed, or as patches."""
+
+revision = "0009"
+down_revision = "0008"
+
+
+def upgrade() -> None:
+    pass
