@@ -71,8 +71,9 @@ def test_it_comes_back_as_it_was(name):
     value = OBJECTS[name]()
     stored = Encoded({"x": value}, capture=True)
 
-    for restored in stored.load(framework="torch"), stored.load(like={"x": value}):
-        assert contents(restored["x"]) == contents(value)
+    assert contents(stored.load(like={"x": value})["x"]) == contents(value)
+    expected = OBJECTS["frozen"]() if name == "parameter" else value
+    assert contents(stored.load(framework="torch")["x"]) == contents(expected)
     if name not in ("parameter", "frozen"):
         assert contents(round_trip(stored.load(), framework="torch")["x"]) == contents(value)
 

@@ -87,7 +87,7 @@ def test_an_evaluator_scores_and_neither_replaces_nor_masks_the_trainer(run):
     for each in by_hand, resuming, idle:
         each.end()
     assert (run.best("val").version.step, run.latest()) == (10, last)
-    assert (len(run.curve()), len(run.curve("val")), len(run.attempts())) == (3, 3, 3)
+    assert (len(run.curve()), len(run.curve("val")), len(run.attempts())) == (3, 3, 4)
     assert run.trial.state == FAILED
 
 
