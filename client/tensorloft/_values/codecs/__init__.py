@@ -1,0 +1,21 @@
+"""Encodes one block of a content, alone or as a patch against the same block of another.
+
+Every function is exact for any bytes, and may be called from many threads. Blocks are
+independent, so a slice decodes only its own. `wire` describes the stored format.
+"""
+
+from tensorloft._values.codecs.decoding import Changes, changes_of, decode_block, needs_base
+from tensorloft._values.codecs.encoding import Layout, compress_block, layout_of, patch_block
+from tensorloft._values.codecs.wire import MAX_OVERHEAD_BYTES
+
+__all__ = [
+    "MAX_OVERHEAD_BYTES",
+    "Changes",
+    "Layout",
+    "changes_of",
+    "compress_block",
+    "decode_block",
+    "layout_of",
+    "needs_base",
+    "patch_block",
+]

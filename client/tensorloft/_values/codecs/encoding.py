@@ -1,0 +1,107 @@
+"""Chooses a block's method, and encodes it."""
+
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from tensorloft._values.codecs import planes
+from tensorloft._values.codecs.wire import (
+    SPARSE_HEADER,
+    WORDS,
+    Buffer,
+    Method,
+    Words,
+    bytes_of,
+    seal,
+)
+from tensorloft._values.tensors.dtypes import DTYPES
+
+_SPARSE_SHARE: Final = 0.4
+"""With more of the words changed than this, their positions cost more than they save."""
+_GOOD_PATCH_SHARE: Final = 0.5
+"""A patch that is a larger share of the plain bytes must beat the block compressed alone."""
+
+
+class Layout(NamedTuple):
+    """What a block's bytes hold. A wrong layout costs space, never exactness."""
+
+    width_bytes: int
+    exponent_bits: int = 0
+    """Zero for all but floats."""
+
+
+_BYTES: Final = Layout(1)
+_FLOATS: Final = {
+    **dict.fromkeys(("bfloat16", "bcomplex32"), Layout(2, 8)),
+    **dict.fromkeys(("float16", "complex32"), Layout(2, 5)),
+    **dict.fromkeys(("float32", "complex64"), Layout(4, 8)),
+    **dict.fromkeys(("float64", "complex128"), Layout(8, 11)),
+}
+
+
+def layout_of(dtype_name: str) -> Layout:
+    """Return the layout of a dtype. Packed, quantised and unknown ones are taken as bytes."""
+    if dtype_name not in DTYPES:
+        return _BYTES
+    return _FLOATS.get(dtype_name) or Layout(min(DTYPES[dtype_name].cell_bytes, 8))
+
+
+def compress_block(plain: Buffer, layout: Layout) -> bytes:
+    """Encode `plain` so that it decodes with no base."""
+    plain = bytes_of(plain)
+    if not plain:
+        return seal(Method.RAW, plain, 0)
+    words = _words(plain, layout)
+    method, rows = Method.PLANES, planes.split(words)
+    if layout.exponent_bits == 8 and words.itemsize in (2, 4):
+        low, high = rows[-2:]
+        method = Method.FLOATS
+        rows[-2:] = (high & 0x80) | (low & 0x7F), (high + high) | (low > 0x7F)
+    body = bytes([words.itemsize]) + planes.compress(rows, noisy=layout.exponent_bits > 0)
+    if len(body) >= len(plain):
+        return seal(Method.RAW, plain, len(plain))
+    return seal(method, body, len(plain))
+
+
+def patch_block(plain: Buffer, base: Buffer, layout: Layout) -> bytes:
+    """Encode `plain` against `base`, the plain bytes of an earlier block.
+
+    Where the base does not help or has another size, this is `compress_block`; `needs_base`
+    tells which it was.
+    """
+    plain, base = bytes_of(plain), bytes_of(base)
+    if len(plain) != len(base):
+        return compress_block(plain, layout)
+    new, old = _words(plain, layout), _words(base, layout)
+    changed = new != old
+    count = np.count_nonzero(changed)
+    if not count:
+        return seal(Method.UNCHANGED, b"", len(plain))
+    if count <= _SPARSE_SHARE * len(new):
+        method, body = Method.SPARSE, _sparse_body(new, old, changed.nonzero()[0])
+    else:
+        frame = planes.compress(_difference_planes(new, old), noisy=True)
+        method, body = Method.DENSE, bytes([new.itemsize]) + frame
+    patch = seal(method, body, len(plain))
+    if len(body) <= _GOOD_PATCH_SHARE * len(plain):
+        return patch
+    return min(compress_block(plain, layout), patch, key=len)
+
+
+def _words(block: memoryview, layout: Layout) -> Words:
+    whole = len(block) % layout.width_bytes == 0
+    return np.frombuffer(block, WORDS[layout.width_bytes if whole else 1])
+
+
+def _difference_planes(new: Words, old: Words) -> list[Words]:
+    signed = (new - old).view(f"i{new.itemsize}")
+    return planes.split((signed + signed) ^ (signed >> (8 * new.itemsize - 1)))
+
+
+def _sparse_body(new: Words, old: Words, positions: Words) -> bytes:
+    gaps = positions.copy()
+    gaps[1:] -= positions[:-1] + 1
+    gaps = gaps.astype(np.min_scalar_type(gaps.max()))
+    rows = planes.split(gaps) + _difference_planes(new.take(positions), old.take(positions))
+    header = SPARSE_HEADER.pack(new.itemsize, gaps.itemsize, len(positions))
+    return header + planes.compress(rows, noisy=True)
