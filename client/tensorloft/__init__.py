@@ -55,6 +55,8 @@ _HOMES = {
     "Scalars": "_api.run_records",
     "SeriesInfo": "_api.run_records",
     "Shard": "_values.tensors.shards",
+    "Shards": "_values.tensors.shards",
+    "TensorInfo": "_values.manifests.decode",
     "TensorRow": "_values.table",
     "TensorStats": "_values.statistics",
     "TensorTable": "_formats.table",
@@ -93,11 +95,12 @@ if TYPE_CHECKING:
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorTable
     from tensorloft._values.manifests.callbacks import HostCallback
+    from tensorloft._values.manifests.decode import TensorInfo
     from tensorloft._values.manifests.per_rank import PerRank
     from tensorloft._values.statistics import LeafDiff, TensorStats
     from tensorloft._values.table import TensorRow
     from tensorloft._values.tensors.dlpack import DLPackTensor
-    from tensorloft._values.tensors.shards import Shard
+    from tensorloft._values.tensors.shards import Shard, Shards
     from tensorloft._values.versions import Version
 else:
 
@@ -151,7 +154,9 @@ __all__ = [
     "Scalars",
     "SeriesInfo",
     "Shard",
+    "Shards",
     "StorageFull",
+    "TensorInfo",
     "TensorRow",
     "TensorStats",
     "TensorTable",

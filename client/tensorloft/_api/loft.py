@@ -41,6 +41,7 @@ from tensorloft._api.trial import Trial
 from tensorloft._api.uploading import Leftover
 from tensorloft._core.names import check_name
 from tensorloft._core.progress import Progress
+from tensorloft._values.manifests.decode import describe_tree
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.statistics import LeafDiff, TensorStats
 from tensorloft._values.structure.paths import Path
@@ -124,11 +125,13 @@ class Loft:
             NotFound: It is not there, and `resume` is "must".
             Unavailable: The server is away, and has never been reached from this spool.
         """
-        return runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
+        return Trial(
+            self, *runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
+        )
 
     def get_trial(self, experiment: str, name: str) -> Trial:
         """Return a trial for reading, or raise `NotFound`. It makes nothing, so a viewer may."""
-        return runs.get_trial(self._session, experiment, name)
+        return Trial(self, *runs.get_trial(self._session, experiment, name))
 
     def trials(
         self,
@@ -456,6 +459,10 @@ class Loft:
         from tensorloft._api.following import Follower
 
         return Follower(self._session, ref, into, path, cast, lock)
+
+    def outline(self, ref: str | Version, path: Any = ()) -> Any:
+        """Return the tree as `load` would, but with a `TensorInfo` for each tensor, unread."""
+        return describe_tree(loading.open_version(self._session, ref, path).outline)
 
     def treedef(self, ref: str | Version) -> PyTreeDefProto:
         """Return the version's structure: JAX's own bytes, for any tree that JAX can write."""

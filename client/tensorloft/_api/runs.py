@@ -28,7 +28,6 @@ from tensorloft._api.run_records import (
 )
 from tensorloft._api.session import Session
 from tensorloft._api.syncing import Sync
-from tensorloft._api.trial import Trial
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.names import check_name, utf8, whole_number
 from tensorloft._transport.connection import new_request_id
@@ -38,7 +37,7 @@ from tensorloft.proto.v1 import runs_pb2 as pb
 
 def open_trial(
     session: Session, experiment: str, name: str, resume: str, capture: bool, patience_s: float
-) -> Trial:
+) -> tuple[Launch, str]:
     if patience_s is PATIENCE_S:
         patience_s = session.options.wait_s
     elif not (patience_s := as_number(patience_s, "patience_s")) > 0:
@@ -52,15 +51,15 @@ def open_trial(
         session, to, patience_s, describe_origin(capture, session.options.credentials.token)
     )
     found = launch.open()
-    return Trial(launch, found.tree_name if found else to.tree_name)
+    return launch, found.tree_name if found else to.tree_name
 
 
-def get_trial(session: Session, experiment: str, name: str) -> Trial:
+def get_trial(session: Session, experiment: str, name: str) -> tuple[Launch, str]:
     to = replace(session.outbox.destination(), **_trial_names(experiment, name))
     found = session.runs.GetTrial(pb.GetTrialRequest(experiment=experiment, name=name)).trial
     to.store_id = session.outbox.store_id(session.connection)
     to.bind(found)
-    return Trial(Launch(session, to, session.options.wait_s, origin=None), found.tree_name)
+    return Launch(session, to, session.options.wait_s, origin=None), found.tree_name
 
 
 def sync(

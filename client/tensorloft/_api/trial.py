@@ -37,7 +37,11 @@ class Trial:
     experiment: str
     """The name of its experiment."""
 
-    def __init__(self, launch: Launch, tree_name: str) -> None:
+    loft: Any
+    """The `Loft` that opened it."""
+
+    def __init__(self, loft: Any, launch: Launch, tree_name: str) -> None:
+        self.loft = loft
         self.name = launch.destination.trial
         self.experiment = launch.destination.experiment
         self._launch = launch
@@ -212,6 +216,12 @@ class Trial:
         """
         return checkpoints.resume(self._launch, like, framework, version)
 
+    def mark_resumed(self, version: str | Version) -> None:
+        """Go on from a checkpoint that has been read in another way, as `resume` would."""
+        found = checkpoints.find_to_resume(self._launch, version)
+        assert found
+        checkpoints.note_resumed(self._launch, found)
+
     def versions(self) -> list[Version]:
         """Return the trial's checkpoints, oldest first, with those that are `abandoned`."""
         return checkpoints.versions(self._launch)
@@ -267,7 +277,7 @@ class Trial:
             self.close(failed=failed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Trial, (self._launch, self._tree_name)
+        return Trial, (self.loft, self._launch, self._tree_name)
 
     def __repr__(self) -> str:
         return f"<Trial {self.id} {self.experiment!r} {self.name!r}>"

@@ -93,3 +93,14 @@ def test_checkpoints_outlive_their_trial(loft):
     loft.delete_experiment("sweep")
     assert loft.version("sweep/a").trial_id is None
     assert same(loft.load("sweep/a"), noise(0))
+
+
+def test_an_outline_has_the_plain_values_and_describes_the_tensors(loft):
+    halves = [tensorloft.Shard(np.full(2, n, np.int8), start=(2 * n,), shape=(4,)) for n in (0, 1)]
+    loft.save("t", {"w": tensorloft.Shards(halves), "lr": 0.1, "opt": [np.float32(1)]})
+    assert loft.load("t", "w").tolist() == [0, 0, 1, 1]
+    assert loft.outline("t") == {
+        "w": tensorloft.TensorInfo("int8", (4,), from_torch=False, is_scalar=False),
+        "lr": 0.1,
+        "opt": [tensorloft.TensorInfo("float32", (), from_torch=False, is_scalar=True)],
+    }

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from itertools import islice
 from typing import Any, TypeAlias
@@ -71,6 +72,32 @@ def decode_tree(
     except InvalidInput as error:
         raise with_path(error, outline.paths[len(values)]) from error.__cause__
     return build_tree(outline, values, template.builders, restore)
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A stored tensor, as `Loft.outline` describes it."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    from_torch: bool
+    is_scalar: bool
+    """It was a NumPy scalar, and not an array of no axes."""
+
+
+def describe_tree(outline: Outline) -> Any:
+    """Return the tree with a `TensorInfo` for each tensor."""
+    planner = _Planner(Template(), "numpy", trust_callbacks=False, dequantize=False)
+
+    def describe(leaf: Leaf) -> object:
+        if not leaf.HasField("tensor"):
+            return planner.plan(leaf, None)[0]()
+        tensor = leaf.tensor
+        return TensorInfo(
+            tensor.dtype, tuple(tensor.shape), bool(tensor.torch_class), tensor.numpy_scalar
+        )
+
+    return build_tree(outline, list(map(describe, outline.manifest.leaves)), {}, restore)
 
 
 class _Planner:

@@ -23,9 +23,9 @@ from tensorloft._values.structure.standins import DEFAULT_FACTORIES, STATIC
 from tensorloft._values.structure.torch_objects import TorchParts, torch_parts
 from tensorloft._values.structure.treedefs import DICT, LIST, NONE, TUPLE, NodeType
 from tensorloft._values.structure.typed_values import TypedValue
-from tensorloft._values.tensors.shards import Shard
+from tensorloft._values.tensors.shards import Shard, Shards
 
-_COMMON_LEAVES: Final = frozenset({np.ndarray, bool, int, float, str, Shard, TypedValue})
+_COMMON_LEAVES: Final = frozenset({np.ndarray, bool, int, float, str, Shard, Shards, TypedValue})
 
 
 class Container(NamedTuple):

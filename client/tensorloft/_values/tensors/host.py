@@ -13,7 +13,7 @@ from tensorloft._values.tensors.dlpack_abi import is_capsule
 from tensorloft._values.tensors.dtensors import is_distributed, is_first_replica, local_shard
 from tensorloft._values.tensors.dtypes import DType, dtype_named, dtype_of
 from tensorloft._values.tensors.frameworks import TORCH_FLOAT4, values_shape
-from tensorloft._values.tensors.shards import Shard, box_of_slices, grid_box
+from tensorloft._values.tensors.shards import Shard, Shards, box_of_slices, grid_box
 from tensorloft.proto.v1 import manifest_pb2 as pb
 
 Cells: TypeAlias = npt.NDArray[Any] | DeviceCells
@@ -68,6 +68,8 @@ def to_host(value: Any) -> HostTensor | None:
             return _from_torch(sys.modules["torch"], value)
         case "jax":
             return _from_jax(sys.modules["jax"], value)
+    if isinstance(value, Shards):
+        return _from_shards(value)
     if isinstance(value, Shard):
         return _from_shard(value)
     if hasattr(value, "__dlpack__") or is_capsule(value):
@@ -149,6 +151,13 @@ def _from_jax(jax: Any, array: Any) -> HostTensor:
         boxes = {box_of_slices(shard.index, array.shape)[0]: shard.data for shard in owned}
         parts = tuple(Part(jax_cells(boxes[start]), start) for start in sorted(boxes))
     return HostTensor(dtype_of(array.dtype), array.shape, parts, weak_type=array.weak_type)
+
+
+def _from_shards(shards: Shards) -> HostTensor:
+    tensors = [_from_shard(part) for part in shards.parts]
+    if len({(each.dtype.name, each.shape) for each in tensors}) != 1:
+        raise InvalidInput("`Shards` needs one or more shards of one dtype and one whole shape")
+    return tensors[0]._replace(parts=tuple(part for each in tensors for part in each.parts))
 
 
 def _from_shard(shard: Shard) -> HostTensor:

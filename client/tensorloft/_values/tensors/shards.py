@@ -32,6 +32,13 @@ class Shard:
                 ) from None
 
 
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """A leaf to save: several `Shard`s of one tensor, which this process holds."""
+
+    parts: Sequence[Shard]
+
+
 def grid_box(
     dtype: DType, start: Sequence[int], extent: Sequence[int], shape: Sequence[int]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
