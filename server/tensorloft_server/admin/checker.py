@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import CorruptData, InvalidInput, NotFound
 from tensorloft._core.limits import MIB
 from tensorloft._values.manifests.pieces import checked_pieces
+from tensorloft._values.structure.folders import FILES, all_leaves
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import format_path
 from tensorloft_server.access.tables import workspaces
@@ -124,10 +125,12 @@ class Checker:
                 yield Damage(str(error), *location)
                 continue
             lost |= damaged[version.id]
-            for number, leaf in enumerate(outline.manifest.leaves if lost else ()):
+            for number, leaf in enumerate(all_leaves(outline.manifest) if lost else ()):
                 texts = (lost[piece.digest] for piece in leaf.tensor.pieces if piece.digest in lost)
                 if problem := next(texts, None):
-                    yield Damage(problem, *location, format_path(outline.paths[number]))
+                    path = outline.paths[number]
+                    name = f"the file {path[1]}" if path[:1] == (FILES,) else format_path(path)
+                    yield Damage(problem, *location, name)
 
     def _missing_contents(self, version: StoredVersion, outline: Outline) -> dict[bytes, str]:
         query = sa.select(contents.c.digest, contents.c.size_bytes).join(version_contents)

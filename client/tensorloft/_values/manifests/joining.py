@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Final, TypeAlias
 
 from tensorloft._core.errors import InvalidInput
@@ -18,7 +19,7 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, format_path
 from tensorloft._values.structure.treedefs import DICT, LEAF, NodeType
 from tensorloft._values.tensors.dtypes import dtype_named
-from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, Piece
+from tensorloft.proto.v1.manifest_pb2 import Folder, FolderFile, Leaf, Manifest, Piece
 
 _PLAIN_DICT: Final = Annotation(kinds.DICT)
 _MAPPING_KINDS: Final = kinds.SORTED_KINDS | {kinds.ORDERED_DICT}
@@ -56,9 +57,9 @@ _Joined: TypeAlias = _JoinedLeaf | _JoinedContainer
 def join(parts: Iterable[Manifest], *, first_rank_wins: bool = False) -> Manifest:
     """Return one manifest with all that the ranks hold, given their checked parts by rank.
 
-    Dicts get the keys of every rank, tensors the boxes of every rank, and a `PerRank` an item from
-    each. All else that several ranks hold must be equal, or `InvalidInput` is raised. With
-    `first_rank_wins`, the lowest rank that holds it decides instead.
+    Dicts get the keys of every rank, tensors the boxes of every rank, a folder the files of every
+    rank, and a `PerRank` an item from each. All else that several ranks hold must be equal, or
+    `InvalidInput` is raised. With `first_rank_wins`, the lowest rank that holds it decides instead.
     """
     joiner = _Joiner(first_rank_wins)
     for part in parts:
@@ -76,6 +77,8 @@ class _Joiner:
         self._result = Manifest()
         self._node_count = 0
         self._leaf_bytes = 0
+        self._files: dict[str, FolderFile] = {}
+        self._empty_folders: set[str] = set()
 
     def add(self, part: Manifest) -> None:
         self._rank += 1
@@ -84,6 +87,10 @@ class _Joiner:
         self._outline = Outline(part)
         self._leaves = dict(zip(self._outline.leaf_nodes, part.leaves, strict=True))
         self._per_rank_nodes = set(part.per_rank_nodes)
+        if part.HasField("folder"):
+            self._merge_folder(part.folder)
+            if self._root is not None and not part.leaves:
+                return  # This rank's files hold no weights.
         self._root = self._merge(self._root, self._outline.root)
 
     def manifest(self) -> Manifest:
@@ -93,7 +100,32 @@ class _Joiner:
             self._result.ClearField(name)
         self._result.MergeFrom(structure)
         self._result.leaves.extend(leaves)
+        if self._files or self._empty_folders:
+            self._result.folder.CopyFrom(self._folder())
         return self._result
+
+    def _merge_folder(self, folder: Folder) -> None:
+        self._empty_folders.update(folder.empty_folders)
+        for file in folder.files:
+            if file.path not in self._files:
+                self._leaf_bytes += file.ByteSize()
+                MANIFEST_BYTES.check(self._leaf_bytes, "the folder of all the ranks")
+                self._files[file.path] = _copy(file)
+            elif self._files[file.path].data != file.data and not self._first_rank_wins:
+                raise InvalidInput(
+                    f"rank {self._rank} and an earlier one have different files at "
+                    f"{file.path[:200]!r}; exclude it on all ranks but one, or pass "
+                    "first_rank_wins=True to keep the lowest rank's"
+                )
+
+    def _folder(self) -> Folder:
+        # A folder that is empty on one disk may have files on another.
+        paths = sorted(f"{path}/" for path in {*self._files, *self._empty_folders})
+        filled = {outer[:-1] for outer, inner in pairwise(paths) if inner.startswith(outer)}
+        return Folder(
+            files=[self._files[path] for path in sorted(self._files)],
+            empty_folders=sorted(self._empty_folders - filled),
+        )
 
     def _merge(self, joined: _Joined | None, node: int) -> _Joined:
         if joined is None:

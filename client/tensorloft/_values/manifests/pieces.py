@@ -9,6 +9,7 @@ from typing import Final
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.blocks import DIGEST_BYTES
 from tensorloft._values.manifests.sources import Box
+from tensorloft._values.structure.folders import all_leaves, file_sizes
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import with_path
 from tensorloft._values.tensors.dtypes import dtype_named
@@ -26,7 +27,7 @@ def box_of(piece: Piece, grid: tuple[int, ...]) -> Box:
 
 
 def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[bytes, int], int]:
-    """Return the size of each distinct piece by its digest, and the size of all the tensors.
+    """Return the size of each distinct piece by its digest, and that of all tensors and files.
 
     Raises `InvalidInput`, with the path, for a bad dtype, shape or piece. One rank's share of a
     version is not `complete`: its pieces need not cover its tensors.
@@ -34,7 +35,7 @@ def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[byt
     sizes: dict[bytes, int] = {}
     total_bytes = 0
     known: dict[tuple[object, ...], int] = {}
-    for number, leaf in enumerate(outline.manifest.leaves):
+    for number, leaf in enumerate(all_leaves(outline.manifest)):
         if not leaf.HasField("tensor"):
             continue
         tensor = leaf.tensor
@@ -51,6 +52,11 @@ def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[byt
                     raise InvalidInput("a piece has the digest of one with another size")
         except InvalidInput as error:
             raise with_path(error, outline.paths[number]) from None
+    if files := outline.manifest.folder.files:  # A tensor that lies in a file is counted there.
+        in_files = {piece.digest for file in files for piece in file.data.tensor.pieces}
+        digests = (piece.digest for leaf in outline.manifest.leaves for piece in leaf.tensor.pieces)
+        total_bytes = sum(file_sizes(outline.manifest.folder).values())
+        total_bytes += sum(sizes[digest] for digest in digests if digest not in in_files)
     return sizes, total_bytes
 
 

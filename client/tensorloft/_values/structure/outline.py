@@ -14,6 +14,7 @@ from tensorloft._values.structure.annotations import (
     Annotation,
     decode_annotation,
 )
+from tensorloft._values.structure.folders import FILES, check_folder, files_manifest
 from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.paths import (
     Key,
@@ -46,6 +47,9 @@ class Outline:
     Nodes are known by their position in the treedef, where children precede their parent. Making
     one takes linear time and raises `InvalidInput` or `LimitExceeded`. It checks everything but
     the tensors' dtypes, shapes and pieces.
+
+    A pushed folder's files are no nodes. They are at the path `(FILES,)`, and their leaf numbers
+    follow the tree's.
     """
 
     def __init__(self, manifest: Manifest) -> None:
@@ -61,6 +65,7 @@ class Outline:
         self._read_annotations()
         self._check_leaves()
         self._check_per_rank_nodes()
+        check_folder(manifest.folder)
 
     @property
     def root(self) -> int:
@@ -86,10 +91,14 @@ class Outline:
         return tuple(reversed(keys))
 
     def leaf(self, number: int) -> Leaf:
-        return self.manifest.leaves[number]
+        if number < (count := len(self.leaf_nodes)):
+            return self.manifest.leaves[number]
+        return self.manifest.folder.files[number - count].data
 
     def leaf_number(self, path: object) -> int:
         """Raise `NotFound` if nothing is at `path`, and `InvalidInput` if it is no leaf."""
+        if as_path(path)[:1] == (FILES,):
+            return len(self.leaf_nodes) + self._files.leaf_number(as_path(path)[1:])
         node = self._find(as_path(path))
         if self.types[node] != LEAF:
             raise InvalidInput(
@@ -100,6 +109,9 @@ class Outline:
 
     def subtree(self, path: object) -> tuple[Manifest, Sequence[int]]:
         """Return the manifest of what is at `path`, and its leaves' numbers in the whole tree."""
+        if as_path(path)[:1] == (FILES,):
+            files, among_files = self._files.subtree(as_path(path)[1:])
+            return files, [len(self.leaf_nodes) + number for number in among_files]
         top = self._find(as_path(path))
         numbers = self.leaves_in(top)
         if top == self.root:
@@ -218,6 +230,10 @@ class Outline:
                 raise _malformed(f"the per-rank node {node} is not a list of one item")
 
     @cached_property
+    def _files(self) -> "Outline":
+        return Outline(files_manifest(self.manifest.folder))
+
+    @cached_property
     def _parents(self) -> dict[int, tuple[int, Key]]:
         return {
             child: (node, key)
@@ -287,6 +303,8 @@ class _Paths(Sequence[Path]):
         outline = self._outline
         if isinstance(index, slice):
             return [outline.path_of(node) for node in outline.leaf_nodes[index]]
+        if index >= len(self):
+            return FILES, outline.manifest.folder.files[index - len(self)].path
         return outline.path_of(outline.leaf_nodes[index])
 
     def __iter__(self) -> Iterator[Path]:

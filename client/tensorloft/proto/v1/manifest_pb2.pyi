@@ -121,6 +121,7 @@ class Manifest(google.protobuf.message.Message):
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     PER_RANK_NODES_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
     @property
     def treedef(self) -> tensorloft.proto.jax.pytree_pb2.PyTreeDefProto:
         """Always readable by JAX."""
@@ -145,6 +146,10 @@ class Manifest(google.protobuf.message.Message):
         In the version, each is a list with the item of every rank, or None for a rank without one.
         """
 
+    @property
+    def folder(self) -> global___Folder:
+        """Set when a whole folder was pushed. The tree then holds the weights that were found in it."""
+
     def __init__(
         self,
         *,
@@ -153,11 +158,66 @@ class Manifest(google.protobuf.message.Message):
         annotations: collections.abc.Iterable[global___NodeAnnotation] | None = ...,
         origin: global___FileOrigin | None = ...,
         per_rank_nodes: collections.abc.Iterable[builtins.int] | None = ...,
+        folder: global___Folder | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["origin", b"origin", "treedef", b"treedef"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "leaves", b"leaves", "origin", b"origin", "per_rank_nodes", b"per_rank_nodes", "treedef", b"treedef"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["folder", b"folder", "origin", b"origin", "treedef", b"treedef"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["annotations", b"annotations", "folder", b"folder", "leaves", b"leaves", "origin", b"origin", "per_rank_nodes", b"per_rank_nodes", "treedef", b"treedef"]) -> None: ...
 
 global___Manifest = Manifest
+
+@typing.final
+class Folder(google.protobuf.message.Message):
+    """PlanLoad and ReadTensor reach the files as a dict by path, under the first key
+    `other {type: "folder", text: "files"}`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: builtins.int
+    EMPTY_FOLDERS_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FolderFile]:
+        """Sorted by path, by code point."""
+
+    @property
+    def empty_folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Iterable[global___FolderFile] | None = ...,
+        empty_folders: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["empty_folders", b"empty_folders", "files", b"files"]) -> None: ...
+
+global___Folder = Folder
+
+@typing.final
+class FolderFile(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    EXECUTABLE_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """Relative, with "/" between its parts, of which none is empty, "." or ".."."""
+    executable: builtins.bool
+    @property
+    def data(self) -> global___Leaf:
+        """A uint8 tensor of one axis. A weights file is cut where its tensors begin and end, so that
+        those pieces are the tree's own and are stored once.
+        """
+
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        data: global___Leaf | None = ...,
+        executable: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "executable", b"executable", "path", b"path"]) -> None: ...
+
+global___FolderFile = FolderFile
 
 @typing.final
 class NodeAnnotation(google.protobuf.message.Message):
