@@ -30,6 +30,12 @@ class Digests:
         self._known: dict[tuple[int, bytes], bytes] = {}
 
     def of(self, sources: Sequence[ByteSource]) -> list[bytes]:
+        """A weights file and its tensors share their sources, and each is hashed once."""
+        distinct = {id(source): source for source in sources}
+        digests = dict(zip(distinct, self._of_distinct(list(distinct.values())), strict=True))
+        return [digests[id(source)] for source in sources]
+
+    def _of_distinct(self, sources: Sequence[ByteSource]) -> list[bytes]:
         digests = [b""] * len(sources)
         if len(self._known) > _MOST_REMEMBERED:
             self._known = {}

@@ -18,6 +18,7 @@ from tensorloft._transport.digests import Digests
 from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES
 from tensorloft._values.framing import MESSAGE_BYTES, framed
 from tensorloft._values.manifests.sources import ByteSource, EncodedTree
+from tensorloft._values.structure.folders import all_leaves
 from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
@@ -45,7 +46,7 @@ class PreparedSave:
     def of(cls, header: pb.CommitHeader, encoded: EncodedTree) -> Self:
         """Hash the tree's pieces."""
         manifest, digests = encoded.manifest, _DIGESTS.of(encoded.sources)
-        pieces = (piece for leaf in manifest.leaves for piece in leaf.tensor.pieces[:])
+        pieces = (piece for leaf in all_leaves(manifest) for piece in leaf.tensor.pieces[:])
         for piece, digest in zip(pieces, digests, strict=True):
             piece.digest = digest
         MANIFEST_BYTES.check(manifest.ByteSize(), "the tree")

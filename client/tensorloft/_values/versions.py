@@ -10,7 +10,8 @@ from tensorloft._core.errors import InvalidInput, Unavailable
 from tensorloft._core.limits import METADATA_BYTES
 from tensorloft._core.names import whole_number
 from tensorloft._core.refs import Ref, tree_name
-from tensorloft._values.tensors.dtypes import dtype_named
+from tensorloft._values.manifests.pieces import checked_pieces
+from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
@@ -74,11 +75,10 @@ def decode_version(message: pb.Version) -> Version:
 
 def spooled_version(new: pb.NewVersion, name: str, manifest: Manifest) -> Version:
     """Return what is known of a version that the server has not seen yet."""
-    tensors = (leaf.tensor for leaf in manifest.leaves if leaf.HasField("tensor"))
     message = pb.Version(
         name=name,
         step=new.step if new.HasField("step") else None,
-        size_bytes=sum(dtype_named(each.dtype).size_bytes(each.shape) for each in tensors),
+        size_bytes=checked_pieces(Outline(manifest), complete=False)[1],
         leaf_count=len(manifest.leaves),
         metadata_json=new.metadata_json,
         metrics=new.metrics,

@@ -113,7 +113,7 @@ class SpooledTree:
         return [self._read_box(each) for each in wanted]
 
     def _read_box(self, wanted: LeafSelection) -> Bytes:
-        tensor = self.outline.manifest.leaves[wanted.leaf_number].tensor
+        tensor = self.outline.leaf(wanted.leaf_number).tensor
         dtype = dtype_named(tensor.dtype)
         grid = dtype.grid(tensor.shape)
         box = wanted.box or whole(grid)
