@@ -9,7 +9,8 @@ import zstandard
 
 from tensorloft._core.errors import CorruptData
 from tensorloft._values import codecs
-from tensorloft._values.codecs.wire import SPARSE_HEADER, Method, seal
+from tensorloft._values.codecs.sparse import HEADER as SPARSE_HEADER
+from tensorloft._values.codecs.wire import Method, seal
 
 _DTYPES = ("uint8", "bfloat16", "float32", "int64")
 _BASE = np.random.default_rng(0).integers(0, 4, 255 * 8, np.uint8).tobytes()

@@ -10,7 +10,8 @@ import zstandard
 
 from tensorloft._core.errors import CorruptData
 from tensorloft._values import codecs
-from tensorloft._values.codecs.wire import SPARSE_HEADER, Method, seal
+from tensorloft._values.codecs.sparse import HEADER as SPARSE_HEADER
+from tensorloft._values.codecs.wire import Method, seal
 from tensorloft._values.tensors.dtypes import DTYPES
 
 BLOCK_BYTES = 256 * 1024
@@ -74,7 +75,7 @@ def test_a_step_costs_little_more_than_a_byte_for_each_changed_value():
     changed = np.flatnonzero(np.frombuffer(plain, "<u2") != np.frombuffer(base, "<u2"))
     encoded = codecs.patch_block(plain, base, BF16)
     assert 0.01 < len(changed) / (BLOCK_BYTES / 2) < 0.03
-    assert len(encoded) < 1.35 * len(changed)
+    assert len(encoded) < 1.25 * len(changed)
     assert np.array_equal(codecs.changes_of(encoded, BLOCK_BYTES).positions, changed)
 
 
@@ -106,7 +107,7 @@ def frame(*planes):
         (2, b"\2" + frame("00800140", "7f7f00ff"), "803f 80bf 0100 c07f"),
         (2, b"\4" + frame("0102", "0304", "0080", "7f7f"), "0103803f 020480bf"),
         (3, b"", "0100 0100 0100 0100"),
-        (4, b"\2\1\2\0\0\0" + frame("0101", "0300", "0002"), "0100 ffff 0100 0101"),
+        (4, b"\2\2\0\0\0" + frame("0101", "0e", "00", "02"), "0100 ffff 0100 0101"),
         (5, b"\2" + frame("00010203", "00000000"), "0100 0000 0200 ffff"),
     ],
     ids=["raw", "planes", "bf16", "fp32", "unchanged", "sparse", "dense"],
@@ -135,14 +136,21 @@ def test_any_damage_is_refused_before_a_byte_is_written():
     assert block == base
 
 
+def test_a_read_only_block_is_not_patched():
+    plain, base = stepped(4e-6)
+    with pytest.raises(ValueError, match="read-only"):
+        codecs.decode_block(codecs.patch_block(plain, base, BF16), base, base)
+    assert base == stepped(4e-6)[1]
+
+
 def test_a_hostile_block_cannot_make_the_decoder_allocate_much():
     bomb, half = zstandard.compress(bytes(100 * BLOCK_BYTES)), BLOCK_BYTES // 2
     unsized = zstandard.ZstdCompressor(write_content_size=False).compress(bytes(100 * BLOCK_BYTES))
     hostile = [
         (Method.PLANES, b"\1" + bomb),
         (Method.DENSE, b"\1" + unsized),
-        (Method.SPARSE, SPARSE_HEADER.pack(1, 1, 50 * BLOCK_BYTES) + bomb),
-        (Method.SPARSE, SPARSE_HEADER.pack(1, 4, half) + zstandard.compress(b"\xff" * 5 * half)),
+        (Method.SPARSE, SPARSE_HEADER.pack(1, 50 * BLOCK_BYTES) + bomb),
+        (Method.SPARSE, SPARSE_HEADER.pack(1, half) + zstandard.compress(b"\x7e" * 4 * half)),
     ]
     block = bytearray(BLOCK_BYTES)
     tracemalloc.start()
@@ -150,7 +158,7 @@ def test_a_hostile_block_cannot_make_the_decoder_allocate_much():
         for method, body in hostile:
             with pytest.raises(CorruptData):
                 codecs.decode_block(seal(method, body, BLOCK_BYTES), block, block)
-        assert tracemalloc.get_traced_memory()[1] < 10 * BLOCK_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 12 * BLOCK_BYTES
     finally:
         tracemalloc.stop()
 

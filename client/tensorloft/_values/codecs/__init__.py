@@ -4,8 +4,9 @@ Every function is exact for any bytes, and may be called from many threads. Bloc
 independent, so a slice decodes only its own. `wire` describes the stored format.
 """
 
-from tensorloft._values.codecs.decoding import Changes, changes_of, decode_block, needs_base
+from tensorloft._values.codecs.decoding import changes_of, decode_block, needs_base
 from tensorloft._values.codecs.encoding import Layout, compress_block, layout_of, patch_block
+from tensorloft._values.codecs.sparse import Changes
 from tensorloft._values.codecs.wire import MAX_OVERHEAD_BYTES
 
 __all__ = [

@@ -1,12 +1,12 @@
 """Decodes blocks that may be damaged or hostile, in memory bounded by the plain block's size."""
 
-from typing import Final, NamedTuple
+from typing import Final
 
 import numpy as np
 
-from tensorloft._values.codecs import planes
+from tensorloft._values.codecs import planes, sparse
+from tensorloft._values.codecs.sparse import Changes
 from tensorloft._values.codecs.wire import (
-    SPARSE_HEADER,
     WORDS,
     Buffer,
     Method,
@@ -15,22 +15,10 @@ from tensorloft._values.codecs.wire import (
     damaged,
     method_of,
     unseal,
+    word_count,
 )
 
 _PATCHES: Final = frozenset({Method.UNCHANGED, Method.SPARSE, Method.DENSE})
-
-
-class Changes(NamedTuple):
-    """The words that a sparse patch changes in its base."""
-
-    positions: Words
-    """Strictly rising indices, in words from the block's start."""
-    differences: Words
-    """What to add to each, wrapping around. Their unsigned dtype is that of a word."""
-
-    def apply(self, block: Buffer) -> None:
-        """Turn `block`, which holds the base, into the patched block."""
-        np.add.at(np.frombuffer(block, self.differences.dtype), self.positions, self.differences)
 
 
 def needs_base(encoded: Buffer) -> bool:
@@ -74,7 +62,7 @@ def decode_block(encoded: Buffer, into: Buffer, base: Buffer | None = None) -> N
             _copy(source, target)
         changes.apply(target)
     else:
-        differences = _differences(_word_planes(body, len(target)))
+        differences = planes.join_differences(_word_planes(body, len(target)))
         word = differences.dtype
         np.add(np.frombuffer(source, word), differences, out=np.frombuffer(target, word))
 
@@ -84,15 +72,10 @@ def _copy(source: memoryview, target: memoryview) -> None:
     np.frombuffer(target, np.uint8)[:] = np.frombuffer(source, np.uint8)
 
 
-def _word_count(width: int, size_bytes: int) -> int:
-    if width not in WORDS or size_bytes % width:
-        raise damaged(f"{size_bytes} bytes are not words of {width}")
-    return size_bytes // width
-
-
 def _word_planes(body: memoryview, size_bytes: int) -> Words:
     width = body[0] if body else 0
-    return planes.decompress(body[1:], width, _word_count(width, size_bytes))
+    count = word_count(width, size_bytes)
+    return planes.decompress(body[1:], size_bytes, size_bytes).reshape(width, count)
 
 
 def _join_floats(rows: Words, into: Words) -> Words:
@@ -107,31 +90,9 @@ def _join_floats(rows: Words, into: Words) -> Words:
     return planes.shift_in(rows[:-2], into)
 
 
-def _differences(rows: Words) -> Words:
-    zigzag = planes.join(rows, np.empty(rows.shape[1], WORDS[len(rows)]))
-    signs = -(zigzag & 1)
-    zigzag >>= 1
-    zigzag ^= signs
-    return zigzag
-
-
 def _changes(method: Method, body: memoryview, size_bytes: int) -> Changes | None:
     if method is Method.UNCHANGED:
         if body:
             raise damaged("it is unchanged, yet has a body")
         return Changes(np.empty(0, np.intp), np.empty(0, np.uint8))
-    if method is not Method.SPARSE:
-        return None
-    if len(body) < SPARSE_HEADER.size:
-        raise damaged("it is cut short")
-    width, gap_width, count = SPARSE_HEADER.unpack_from(body)
-    word_count = _word_count(width, size_bytes)
-    if gap_width not in (1, 2, 4) or count > word_count // 2:
-        raise damaged(f"it has {count} gaps of {gap_width} bytes among {word_count} words")
-    rows = planes.decompress(body[SPARSE_HEADER.size :], gap_width + width, count)
-    positions = planes.join(rows[:gap_width], np.empty(count, WORDS[gap_width])).astype(np.intp)
-    positions[1:] += 1
-    np.add.accumulate(positions, out=positions)
-    if not 0 <= positions[-1] < word_count:
-        raise damaged("it changes a word past its end")
-    return Changes(positions, _differences(rows[gap_width:]))
+    return sparse.decode(body, size_bytes) if method is Method.SPARSE else None

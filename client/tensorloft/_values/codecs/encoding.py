@@ -4,9 +4,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from tensorloft._values.codecs import planes
+from tensorloft._values.codecs import planes, sparse
 from tensorloft._values.codecs.wire import (
-    SPARSE_HEADER,
     WORDS,
     Buffer,
     Method,
@@ -78,9 +77,9 @@ def patch_block(plain: Buffer, base: Buffer, layout: Layout) -> bytes:
     if not count:
         return seal(Method.UNCHANGED, b"", len(plain))
     if count <= _SPARSE_SHARE * len(new):
-        method, body = Method.SPARSE, _sparse_body(new, old, changed.nonzero()[0])
+        method, body = Method.SPARSE, sparse.encode(new, old, changed.nonzero()[0])
     else:
-        frame = planes.compress(_difference_planes(new, old), noisy=True)
+        frame = planes.compress(planes.split_differences(new - old), noisy=True)
         method, body = Method.DENSE, bytes([new.itemsize]) + frame
     patch = seal(method, body, len(plain))
     if len(body) <= _GOOD_PATCH_SHARE * len(plain):
@@ -91,17 +90,3 @@ def patch_block(plain: Buffer, base: Buffer, layout: Layout) -> bytes:
 def _words(block: memoryview, layout: Layout) -> Words:
     whole = len(block) % layout.width_bytes == 0
     return np.frombuffer(block, WORDS[layout.width_bytes if whole else 1])
-
-
-def _difference_planes(new: Words, old: Words) -> list[Words]:
-    signed = (new - old).view(f"i{new.itemsize}")
-    return planes.split((signed + signed) ^ (signed >> (8 * new.itemsize - 1)))
-
-
-def _sparse_body(new: Words, old: Words, positions: Words) -> bytes:
-    gaps = positions.copy()
-    gaps[1:] -= positions[:-1] + 1
-    gaps = gaps.astype(np.min_scalar_type(gaps.max()))
-    rows = planes.split(gaps) + _difference_planes(new.take(positions), old.take(positions))
-    header = SPARSE_HEADER.pack(new.itemsize, gaps.itemsize, len(positions))
-    return header + planes.compress(rows, noisy=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import zstandard
 
-from tensorloft._values.codecs.wire import Words, damaged
+from tensorloft._values.codecs.wire import WORDS, Words, damaged
 
 
 class _Contexts(threading.local):
@@ -43,6 +43,17 @@ def shift_in(planes: Words, into: Words) -> Words:
     return into
 
 
+def split_differences(differences: Words) -> list[Words]:
+    signed = differences.view(f"i{differences.itemsize}")
+    return split((signed + signed) ^ (signed >> (8 * signed.itemsize - 1)))
+
+
+def join_differences(planes: Words) -> Words:
+    zigzag = join(planes, np.empty(planes.shape[1], WORDS[len(planes)]))
+    differences: Words = (zigzag >> 1) ^ -(zigzag & 1)
+    return differences
+
+
 def compress(planes: Sequence[Words], *, noisy: bool) -> bytes:
     """Return one frame in which each plane has its own code table."""
     compressor = _contexts.for_noise if noisy else _contexts.for_repeats
@@ -53,13 +64,13 @@ def compress(planes: Sequence[Words], *, noisy: bool) -> bytes:
     return b"".join([*parts, stream.compress(planes[-1].data), stream.flush()])
 
 
-def decompress(frame: memoryview, rows: int, count: int) -> Words:
-    """Return a frame's `rows` planes of `count` bytes, or raise `CorruptData`."""
+def decompress(frame: memoryview, least_bytes: int, most_bytes: int) -> Words:
+    """Return a frame's bytes, or raise `CorruptData` if they are none, too few or too many."""
     try:
         # Checked first, because the library allocates whatever the frame states.
-        if not count or zstandard.frame_content_size(frame) != rows * count:
+        if not max(least_bytes, 1) <= zstandard.frame_content_size(frame) <= most_bytes:
             raise damaged("its planes have the wrong size")
-        planes = _contexts.decompressor.decompress(frame, allow_extra_data=False)
+        content = _contexts.decompressor.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise damaged(str(error)) from None
-    return np.ndarray((rows, count), np.uint8, planes)
+    return np.frombuffer(content, np.uint8)

@@ -9,18 +9,19 @@ it. The plain block is read as words: little-endian unsigned integers of 1, 2, 4
     2 FLOATS     The same for words of 2 or 4 bytes, whose top 16 bits are first reordered from
                  (sign, 8 of exponent, 7 of mantissa) to (exponent, sign, mantissa).
     3 UNCHANGED  Nothing. The block equals its base.
-    4 SPARSE     The word's width and the gap's width (1 byte each), the number of changed words
-                 (4 bytes, little-endian; from one to half of the words), and a frame of the gaps'
-                 planes and then the differences' planes. A gap, of 1, 2 or 4 bytes, counts the
-                 unchanged words before a changed one.
+    4 SPARSE     The word's width, the number of steps (4 bytes, little-endian; at most half of the
+                 words), and a frame of the steps, the nibbles and the large differences' planes.
     5 DENSE      The word's width, and a frame of the planes of every word's difference.
 
 Plane N of some integers is byte N of each, and the lowest plane comes first. A frame is one
 Zstandard frame that states its content's size. A difference is the word minus the base's word,
-wrapping around, and zigzagged: 0, -1, 1, -2 are stored as 0, 1, 2, 3.
+wrapping around. In planes it is zigzagged: 0, -1, 1, -2 are stored as 0, 1, 2, 3.
+
+A step is a byte that skips so many words and, if it is below 127, then changes one. Each changed
+word has a nibble, the low one of a byte first: its difference, from -8 to 7 in two's complement,
+or 0 for the next of the large differences.
 """
 
-import struct
 from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
@@ -34,7 +35,6 @@ Buffer: TypeAlias = bytes | bytearray | memoryview | NDArray[np.uint8]
 Words: TypeAlias = NDArray[Any]
 
 WORDS: Final = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
-SPARSE_HEADER: Final = struct.Struct("<BBI")
 _CHECKSUM_BYTES: Final = 4
 MAX_OVERHEAD_BYTES: Final = 1 + _CHECKSUM_BYTES
 """No encoded block is longer than its plain bytes by more than this."""
@@ -61,6 +61,12 @@ def bytes_of(buffer: Buffer) -> memoryview:
 
 def damaged(reason: str) -> CorruptData:
     return CorruptData(f"an encoded block is damaged: {reason}")
+
+
+def word_count(width: int, size_bytes: int) -> int:
+    if width not in WORDS or size_bytes % width:
+        raise damaged(f"{size_bytes} bytes are not words of {width}")
+    return size_bytes // width
 
 
 def method_of(encoded: Buffer) -> Method:
