@@ -70,3 +70,5 @@ def _check_decoding(encoded: bytes, base: bytes) -> None:
         assert (np.diff(changes.positions) > 0).all()
         changes.apply(followed := bytearray(base))
         assert followed == in_place
+        twice = codecs.changes_of_blocks([(encoded, len(base))] * 2)
+        np.testing.assert_equal(twice, [changes, changes])

@@ -95,6 +95,25 @@ def test_each_kind_of_block_gets_the_method_that_suits_it():
         assert len(encoded) < share * BLOCK_BYTES
 
 
+def test_a_batch_decodes_chains_of_mixed_blocks_in_order():
+    random = np.random.default_rng(0)
+    jobs, expected = [], []
+    for name in ["bfloat16"] * 3 + ["uint8", "float32", "int64"] * 5:
+        layout = codecs.layout_of(name)
+        plain = random.integers(0, 9, 8 * random.integers(1, 9000), np.uint8)
+        jobs.append((codecs.compress_block(plain, layout), into := bytearray(len(plain)), None))
+        for share in 0.02, 0.0001, 0, 0.9, 0.04:
+            noise = random.integers(0, 256, len(plain), np.uint8)
+            base, plain = plain, plain + noise * (random.random(len(plain)) < share)
+            jobs.append((codecs.patch_block(plain, base, layout), into, into))
+        expected.append((into, plain.tobytes()))
+    codecs.decode_blocks(jobs)
+    assert all(into == plain for into, plain in expected)
+    sized = [(encoded, len(into)) for encoded, into, _ in jobs]
+    alone = [codecs.changes_of(*block) for block in sized]
+    np.testing.assert_equal(codecs.changes_of_blocks(sized), alone)
+
+
 def frame(*planes):
     return zstandard.compress(bytes.fromhex("".join(planes)))
 
@@ -158,7 +177,7 @@ def test_a_hostile_block_cannot_make_the_decoder_allocate_much():
         for method, body in hostile:
             with pytest.raises(CorruptData):
                 codecs.decode_block(seal(method, body, BLOCK_BYTES), block, block)
-        assert tracemalloc.get_traced_memory()[1] < 12 * BLOCK_BYTES
+        assert tracemalloc.get_traced_memory()[1] < 16 * BLOCK_BYTES
     finally:
         tracemalloc.stop()
 

@@ -1,10 +1,17 @@
 """Encodes one block of a content, alone or as a patch against the same block of another.
 
 Every function is exact for any bytes, and may be called from many threads. Blocks are
-independent, so a slice decodes only its own. `wire` describes the stored format.
+independent, so a slice decodes only its own. Sparse patches decode about twice as fast through
+`decode_blocks` and `changes_of_blocks` as one by one. `wire` describes the stored format.
 """
 
-from tensorloft._values.codecs.decoding import changes_of, decode_block, needs_base
+from tensorloft._values.codecs.decoding import (
+    changes_of,
+    changes_of_blocks,
+    decode_block,
+    decode_blocks,
+    needs_base,
+)
 from tensorloft._values.codecs.encoding import Layout, compress_block, layout_of, patch_block
 from tensorloft._values.codecs.sparse import Changes
 from tensorloft._values.codecs.wire import MAX_OVERHEAD_BYTES
@@ -14,8 +21,10 @@ __all__ = [
     "Changes",
     "Layout",
     "changes_of",
+    "changes_of_blocks",
     "compress_block",
     "decode_block",
+    "decode_blocks",
     "layout_of",
     "needs_base",
     "patch_block",

@@ -1,6 +1,8 @@
 """The body of a sparse patch: where words changed, and by how much."""
 
 import struct
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -51,29 +53,70 @@ def encode(new: Words, old: Words, positions: Words) -> bytes:
     return HEADER.pack(new.itemsize, len(steps)) + planes.compress(rows, noisy=True)
 
 
-def decode(body: memoryview, size_bytes: int) -> Changes:
-    """Return the changes to a block of `size_bytes`, or raise `CorruptData`."""
+class Unpacked(NamedTuple):
+    """A body whose frame has been decompressed."""
+
+    width: int
+    word_count: int
+    steps: Words
+    rest: Words
+
+
+def unpack(body: memoryview, size_bytes: int) -> Unpacked:
+    """Decompress the patch of a block of `size_bytes`, or raise `CorruptData`."""
     if len(body) < HEADER.size:
         raise damaged("it is cut short")
     width, step_count = HEADER.unpack_from(body)
     words = word_count(width, size_bytes)
-    if step_count > words // 2:
+    if not 0 < step_count <= words // 2:
         raise damaged(f"it has {step_count} steps among {words} words")
     content = planes.decompress(body[HEADER.size :], step_count, 2 * size_bytes)
+    return Unpacked(width, words, content[:step_count], content[step_count:])
 
-    steps = content[:step_count]
+
+def decode(patches: Sequence[Unpacked]) -> list[Changes]:
+    """Return the changes of patches of one width, or raise `CorruptData`.
+
+    They share each NumPy call, since one patch is too little work to release the GIL for.
+    """
+    positions = _positions(patches)
+    return list(map(Changes, positions, _differences(patches, list(map(len, positions)))))
+
+
+def _positions(patches: Sequence[Unpacked]) -> list[Words]:
+    steps = np.concatenate([patch.steps for patch in patches])
+    starts = np.array([0, *accumulate(len(patch.steps) for patch in patches)])
     changing = steps < _SKIP
     reached = (steps + changing.view(np.uint8)).astype(np.intp)
-    positions = np.add.accumulate(reached, out=reached)[changing]
-    positions -= 1
-    count = len(positions)
-    if not count or positions[-1] >= words:
-        raise damaged("it changes no word, or one past its end")
+    # These make the running sum start again from -1 at each patch.
+    reached[starts[1:-1]] -= np.add.reduceat(reached, starts[:-1])[:-1]
+    reached[0] -= 1
+    changing_steps = changing.nonzero()[0]
+    positions = np.add.accumulate(reached, out=reached).take(changing_steps)
+    bounds = changing_steps.searchsorted(starts).tolist()
+    found = [positions[start:end] for start, end in pairwise(bounds)]
+    for patch, own in zip(patches, found, strict=True):
+        if not len(own) or own[-1] >= patch.word_count:
+            raise damaged("it changes no word, or one past its end")
+    return found
 
-    nibbles_end = step_count + (count + 1) // 2
-    differences = _PAIRS[width].take(content[step_count:nibbles_end], axis=0).ravel()[:count]
-    large = (differences == 0).nonzero()[0]
-    if len(content) != nibbles_end + width * len(large):
-        raise damaged("its differences do not match its steps")
-    differences[large] = planes.join_differences(content[nibbles_end:].reshape(width, -1))
-    return Changes(positions, differences)
+
+def _differences(patches: Sequence[Unpacked], counts: list[int]) -> list[Words]:
+    width = patches[0].width
+    nibbles, rests = [], []
+    for patch, count in zip(patches, counts, strict=True):
+        nibble_bytes = (count + 1) // 2
+        if len(patch.rest) < nibble_bytes or (len(patch.rest) - nibble_bytes) % width:
+            raise damaged("its differences do not match its steps")
+        nibbles.append(patch.rest[:nibble_bytes])
+        rests.append(patch.rest[nibble_bytes:].reshape(width, -1))
+    differences = _PAIRS[width].take(np.concatenate(nibbles), axis=0).ravel()
+    starts = [0, *accumulate(2 * len(own) for own in nibbles)]
+    spans = list(zip(starts, counts, strict=False))
+    is_large = differences == 0
+    is_large[[start + count for start, count in spans if count % 2]] = False  # Padding.
+    large = is_large.nonzero()[0]
+    if large.searchsorted(starts[1:]).tolist() != [*accumulate(rest.shape[1] for rest in rests)]:
+        raise damaged("its large differences do not match its nibbles")
+    differences[large] = planes.join_differences(np.concatenate(rests, axis=1))
+    return [differences[start : start + count] for start, count in spans]
