@@ -24,6 +24,8 @@ class RpcService:
     """The methods that need no token."""
     unparsed: Collection[str] = ()
     """The methods that take their requests as bytes."""
+    watches: Collection[str] = ()
+    """The streams that can last for ever, and yield a `Wait` whenever they have nothing to send."""
     authenticate: Callable[[str | None], object] | None = None
     """For a service that is not for users: checks a bearer token, and gives `principal`."""
 

@@ -1,6 +1,6 @@
 """`TensorboardService`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 import grpc
@@ -12,10 +12,11 @@ from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.boards import provider
 from tensorloft_server.boards.launch import Launch
 from tensorloft_server.boards.listing import BoardFilter, Order, SortKey
-from tensorloft_server.boards.records import LogLine
+from tensorloft_server.boards.records import Board, LogLine
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.shares import Share
 from tensorloft_server.boards.wire import encode_board
+from tensorloft_server.runtime.feeds import Wait, map_news
 
 _SORT_KEYS: Final = {
     pb.ListTensorboardsRequest.SORT_BY_UNSPECIFIED: SortKey.START_TIME,
@@ -98,26 +99,17 @@ class BoardHandlers:
 
     def WatchTensorboards(
         self, request: pb.WatchTensorboardsRequest, context: grpc.ServicerContext
-    ) -> Iterator[pb.WatchTensorboardsResponse]:
-        for changed, cursor in self._boards.watch(
-            current_caller(), request.tensorboard_id, request.cursor, context.is_active
-        ):
-            yield pb.WatchTensorboardsResponse(
-                tensorboards=map(encode_board, changed), cursor=cursor
-            )
+    ) -> Iterator[pb.WatchTensorboardsResponse | Wait]:
+        changes = self._boards.watch(current_caller(), request.tensorboard_id, request.cursor)
+        return map_news(_encode_changes, changes)
 
     def ReadTensorboardLogs(
         self, request: pb.ReadTensorboardLogsRequest, context: grpc.ServicerContext
-    ) -> Iterator[pb.ReadTensorboardLogsResponse]:
-        for lines in self._boards.logs(
-            current_caller(),
-            request.tensorboard_id,
-            request.follow,
-            request.tail,
-            request.after_id,
-            context.is_active,
-        ):
-            yield pb.ReadTensorboardLogsResponse(lines=map(_encode_line, lines))
+    ) -> Iterator[pb.ReadTensorboardLogsResponse | Wait]:
+        batches = self._boards.log_stream(
+            current_caller(), request.tensorboard_id, request.follow, request.tail, request.after_id
+        )
+        return map_news(_encode_lines, batches)
 
     def CreateTensorboardLink(
         self, request: pb.CreateTensorboardLinkRequest, context: grpc.ServicerContext
@@ -151,6 +143,15 @@ class BoardHandlers:
         return pb.RevokeShareLinkResponse()
 
 
+def _encode_changes(changes: tuple[Sequence[Board], str]) -> pb.WatchTensorboardsResponse:
+    changed, cursor = changes
+    return pb.WatchTensorboardsResponse(tensorboards=map(encode_board, changed), cursor=cursor)
+
+
+def _encode_lines(lines: list[LogLine]) -> pb.ReadTensorboardLogsResponse:
+    return pb.ReadTensorboardLogsResponse(lines=map(_encode_line, lines))
+
+
 def _encode_line(line: LogLine) -> pb.TensorboardLogLine:
     time = timestamp(line.time_us)
     return pb.TensorboardLogLine(
@@ -171,4 +172,8 @@ def _encode_share(share: Share) -> pb.ShareLink:
 
 def services(boards: Boards) -> list[RpcService]:
     descriptor = pb.DESCRIPTOR.services_by_name["TensorboardService"]
-    return [RpcService(descriptor, BoardHandlers(boards)), provider.service(boards.view)]
+    watches = "WatchTensorboards", "ReadTensorboardLogs"
+    return [
+        RpcService(descriptor, BoardHandlers(boards), watches=watches),
+        provider.service(boards.view),
+    ]

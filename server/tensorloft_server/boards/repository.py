@@ -1,11 +1,10 @@
 """Reading records, changing them together with their logs, and waiting for changes."""
 
 import json
-import math
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Final
@@ -21,6 +20,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.schema import now_us
 
 RECORDS: Final = sa.select(boards, users.c.name.label("username"), users.c.display_name).join(users)
+LAST_LINE_ID: Final = sa.select(sa.func.coalesce(sa.func.max(board_log.c.id), 0))
 _BY_ID: Final = RECORDS.where(boards.c.id == sa.bindparam("id"))
 _UPDATE: Final = boards.update().where(boards.c.id == sa.bindparam("board_id"))
 _UUID: Final = re.compile(r"[0-9a-f-]{36}")
@@ -140,6 +140,8 @@ class BoardRepository:
         self._stopping = runtime.stopping
         self._changed = threading.Condition()
         self._changes = 0
+        self._last_moves: dict[int, int] = {}
+        self._polled_id: int | None = None
         self.read = self._catalog.read
 
     def find(self, board_id: str) -> Board | None:
@@ -161,7 +163,21 @@ class BoardRepository:
             self._changes += 1
             self._changed.notify_all()
 
-    def poll(self, timeout_s: float = math.inf) -> Iterator[None]:
+    def last_moves(self, connection: sa.Connection, _ids: Sequence[int]) -> Mapping[int, int]:
+        """The feed of workspaces: the last change of state in each, since this was first read."""
+        last_id = connection.scalar(LAST_LINE_ID)
+        if self._polled_id is not None and last_id > self._polled_id:
+            moves = (
+                sa.select(boards.c.workspace_id, sa.func.max(board_log.c.id))
+                .join_from(board_log, boards)
+                .where(board_log.c.id > self._polled_id, board_log.c.state.is_not(None))
+                .group_by(boards.c.workspace_id)
+            )
+            self._last_moves.update(connection.execute(moves).tuples().all())
+        self._polled_id = last_id
+        return self._last_moves
+
+    def poll(self, timeout_s: float) -> Iterator[None]:
         """Yield at once, and again whenever a record may have changed, until the time is up."""
         deadline = time.monotonic() + timeout_s
         while True:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Final
@@ -11,6 +11,7 @@ from typing import Final
 from tensorloft._core.errors import NotFound, Unavailable
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import stored_request_id
+from tensorloft_server.access.permits import Permit
 from tensorloft_server.access.service import Access
 from tensorloft_server.boards import history, launch, repository
 from tensorloft_server.boards.launch import Launch, Launcher
@@ -23,6 +24,7 @@ from tensorloft_server.boards.worker_auth import WorkerAuth
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.feeds import Wait
 
 _READY_WAIT_S: Final = 10
 _KILL_WAIT_S: Final = 5
@@ -136,33 +138,29 @@ class Boards:
             return change.update(board, priority=priority)
 
     def logs(
-        self,
-        caller: Caller,
-        board_id: str,
-        follow: bool = False,
-        tail: int = 0,
-        after_id: int = 0,
-        wanted: Callable[[], bool] = lambda: True,
+        self, caller: Caller, board_id: str, tail: int = 0
     ) -> Iterator[builtins.list[LogLine]]:
-        """Yield batches of lines. With `follow`, block for more while the board is not over and
-        `wanted()` is true."""
+        """Yield batches of the lines written so far."""
+        batches = self.log_stream(caller, board_id, follow=False, tail=tail)
+        return (batch for batch in batches if not isinstance(batch, Wait))
+
+    def log_stream(
+        self, caller: Caller, board_id: str, follow: bool, tail: int = 0, after_id: int = 0
+    ) -> Iterator[builtins.list[LogLine] | Wait]:
+        """Yield batches of lines. With `follow`, wait for more until the board is over."""
         board = self.get(caller, board_id)
-        allowed = self._while_allowed(caller, board.workspace_id, wanted)
-        return history.log_lines(self._repository, board.id, follow, tail, after_id, allowed)
+        permit = Permit(self._access, caller, board.workspace_id)
+        return history.log_lines(self._repository, board.id, follow, tail, after_id, permit)
 
     def watch(
-        self,
-        caller: Caller,
-        board_id: str = "",
-        cursor: str = "",
-        wanted: Callable[[], bool] = lambda: True,
-    ) -> Iterator[tuple[Sequence[Board], str]]:
+        self, caller: Caller, board_id: str = "", cursor: str = ""
+    ) -> Iterator[tuple[Sequence[Board], str] | Wait]:
         """Yield the live boards and then each change of state, each batch with its cursor."""
         board = self.get(caller, board_id) if board_id else None
         workspace_id = board.workspace_id if board else caller.require(Role.VIEWER)
-        allowed = self._while_allowed(caller, workspace_id, wanted)
+        permit = Permit(self._access, caller, workspace_id)
         only = board.id if board else None
-        return history.changes(self._repository, workspace_id, only, cursor, allowed)
+        return history.changes(self._repository, workspace_id, only, cursor, permit)
 
     def login_link(self, caller: Caller, board_id: str) -> str:
         return self._access.login_link(caller, self.get(caller, board_id).service_address)
@@ -184,15 +182,3 @@ class Boards:
             if board.state in states or not timeout_s:
                 break
         return board
-
-    def _while_allowed(
-        self, caller: Caller, workspace_id: int, wanted: Callable[[], bool]
-    ) -> Callable[[], bool]:
-        """A stream can outlast its caller's token or role, so they are checked again as it goes."""
-
-        def allowed() -> bool:
-            present = self._access.caller_for(caller.user_id, caller.token_id)
-            present.require(Role.VIEWER, workspace_id)
-            return wanted()
-
-        return allowed

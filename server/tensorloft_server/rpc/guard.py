@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, Final
 from urllib.parse import unquote
 
@@ -21,10 +21,12 @@ from tensorloft._core.errors import (
     wire_error,
 )
 from tensorloft._core.protocol import WORKSPACE_HEADER
-from tensorloft_server.access.calls import RpcService, principal
+from tensorloft_server.access.calls import RpcService, current_caller, principal
 from tensorloft_server.access.service import Access
 from tensorloft_server.rpc.admission import Admission, Slot
+from tensorloft_server.rpc.watchers import Watcher, Watchers
 from tensorloft_server.runtime import metrics, request_ids
+from tensorloft_server.runtime.feeds import Wait, map_news
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,10 @@ _SENT: Final = metrics.GRPC_BYTES.labels("sent")
 class Guard:
     """Wraps each handler in admission, authentication, metrics and error translation."""
 
-    def __init__(self, access: Access, admission: Admission) -> None:
+    def __init__(self, access: Access, admission: Admission, watchers: Watchers) -> None:
         self._access = access
         self._admission = admission
+        self._watchers = watchers
 
     def handlers(self, service: RpcService) -> grpc.GenericRpcHandler:
         methods = {each.name: self._handler(service, each) for each in service.descriptor.methods}
@@ -70,28 +73,50 @@ class Guard:
             return behaviour(request, slot.context)
 
         def answer(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-            with self._call(service, method, context) as slot:
-                return _serialised(invoke(messages, slot))
+            with self._call(service, method, Slot(context)) as slot:
+                response = _serialised(invoke(messages, slot))
+            self._watchers.poll_soon()
+            return response
 
         def stream(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            with self._call(service, method, context) as slot:
+            with self._call(service, method, Slot(context)) as slot:
                 for response in map(_serialised, invoke(messages, slot)):
                     with slot.waiting():
                         yield response
 
+        def watched(messages: Iterator[bytes], slot: Slot) -> Generator[bytes | Wait, None, None]:
+            with (
+                self._call(service, method, slot),
+                self._admission.watching(current_caller().user_id),
+            ):
+                for response in map_news(_serialised, invoke(messages, slot)):
+                    with nullcontext() if isinstance(response, Wait) else slot.waiting():
+                        yield response
+
+        def watch(
+            messages: Iterator[bytes],
+            context: grpc.ServicerContext,
+            send: Callable[[bytes | None], None],
+        ) -> None:
+            slot = Slot(context)
+            self._watchers.add(Watcher(slot, watched(messages, slot), send))
+
         # On the wire one request is a stream of one. Taking it so keeps the wait for it in here.
+        if method.name in service.watches:
+            # The call outlives this handler, and so leaves `maximum_concurrent_rpcs` as well.
+            watch.experimental_non_blocking = True  # type: ignore[attr-defined]
+            return grpc.stream_stream_rpc_method_handler(watch)
         if method.server_streaming:
             return grpc.stream_stream_rpc_method_handler(stream)
         return grpc.stream_unary_rpc_method_handler(answer)
 
     @contextmanager
-    def _call(
-        self, service: RpcService, method: MethodDescriptor, context: grpc.ServicerContext
-    ) -> Iterator[Slot]:
-        started, outcome, slot = time.perf_counter(), "OK", Slot(context)
+    def _call(self, service: RpcService, method: MethodDescriptor, slot: Slot) -> Iterator[Slot]:
+        started, outcome, context = time.perf_counter(), "OK", slot.context
         metadata = {key: str(value) for key, value in context.invocation_metadata()}
         request_id = request_ids.begin_request(metadata.get(request_ids.REQUEST_ID_HEADER, ""))
         kind = "stream" if method.client_streaming or method.server_streaming else "call"
+        kind = "watch" if method.name in service.watches else kind
         try:
             with self._admission.holding(slot, kind):
                 public = method.name in service.public

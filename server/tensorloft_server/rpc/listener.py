@@ -21,6 +21,7 @@ from tensorloft_server.domains import Domains
 from tensorloft_server.programs import handlers as programs
 from tensorloft_server.rpc.admission import PLACES, Admission
 from tensorloft_server.rpc.guard import Guard
+from tensorloft_server.rpc.watchers import Watchers
 from tensorloft_server.runs import handlers as runs
 from tensorloft_server.runtime.endpoints import join_address
 from tensorloft_server.runtime.periodic import Periodic
@@ -69,6 +70,7 @@ class RpcListener:
         self._health = health.HealthServicer()
         self._admission = Admission(settings.stall_timeout_s)
         self._monitor: Periodic | None = None
+        self._watchers: Watchers | None = None
         address = join_address(settings.host, settings.port)
         try:
             if settings.tls_cert and settings.tls_key:
@@ -92,7 +94,9 @@ class RpcListener:
             reflection.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME]),
             public={"ServerReflectionInfo"},
         )
-        guard = Guard(domains.access, self._admission)
+        self._watchers = Watchers(domains.runtime)
+        self._watchers.start()
+        guard = Guard(domains.access, self._admission, self._watchers)
         self._server.add_generic_rpc_handlers(
             [*map(guard.handlers, [*services, reflection_service])]
         )
@@ -120,3 +124,5 @@ class RpcListener:
         self._health.enter_graceful_shutdown()
         self._server.stop(grace_s).wait()
         self._threads.shutdown(cancel_futures=True)
+        if self._watchers:
+            self._watchers.stop()

@@ -88,15 +88,17 @@ def test_health_and_listings_answer_while_sixteen_clients_stream(server):
 
 
 def test_a_stream_too_many_is_refused_while_other_calls_go_on(server):
-    with stock_channel(server) as (channel, as_admin), server.connect(retry_s=0) as loft:
-        watch = tensorboards_pb2_grpc.TensorboardServiceStub(channel).WatchTensorboards
-        request = tensorboards_pb2.WatchTensorboardsRequest()
+    with (
+        stock_channel(server) as (channel, as_admin),
+        server.connect(retry_s=0) as loft,
+        silence() as requests,
+    ):
+        trees = trees_pb2_grpc.TreeServiceStub(channel)
         wait_for(lambda: open_calls(server, "stream") == 0)
-        watches = [watch(request, **as_admin) for _ in range(PLACES["stream"])]
-        for each in watches:
-            next(each)
+        held = [trees.UploadPieces.future(requests(), **as_admin) for _ in range(PLACES["stream"])]
+        wait_for(lambda: open_calls(server, "stream") == len(held))
         with pytest.raises(grpc.RpcError) as caught:
-            next(watch(request, **as_admin))
+            next(trees.ReadTensor(READ, **as_admin))
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
         assert_healthy(server)
         assert list(loft.boards.list()) == []
@@ -138,7 +140,7 @@ def test_callers_that_stand_still_are_cut_off_while_a_quiet_watch_lives(start_se
             ),
         ]
         wait_for(lambda: server.log().count("STALLED") == len(stalled))
-        assert (open_calls(server, "stream"), open_calls(server, "call")) == (1, 0)
+        assert [open_calls(server, kind) for kind in ("watch", "stream", "call")] == [1, 0, 0]
         assert stalled[0].code() == grpc.StatusCode.CANCELLED
         assert not list(server.data.rglob("*.part"))
 

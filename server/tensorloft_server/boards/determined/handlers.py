@@ -11,6 +11,7 @@ from tensorloft_server.boards.determined.service import Determined
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.feeds import Wait
 
 
 class DeterminedHandlers:
@@ -72,8 +73,8 @@ class DeterminedHandlers:
 
     def TaskLogs(
         self, request: pb.TaskLogsRequest, context: grpc.ServicerContext
-    ) -> Iterator[pb.TaskLogsResponse]:
-        return self._determined.task_logs(current_caller(), request, context.is_active)
+    ) -> Iterator[pb.TaskLogsResponse | Wait]:
+        return self._determined.task_log_stream(current_caller(), request)
 
     def GetWorkspaces(
         self, request: pb.GetWorkspacesRequest, context: grpc.ServicerContext
@@ -93,6 +94,7 @@ def services(runtime: Runtime, access: Access, runs: Runs, boards: Boards) -> li
             pb.DESCRIPTOR.services_by_name["Determined"],
             DeterminedHandlers(determined),
             public=("Login", "GetMaster"),
+            watches=("TaskLogs",),
             authenticate=determined.authenticate,
         )
     ]

@@ -1,6 +1,5 @@
 """Determined's calls in terms of our own domains, for gRPC and the JSON gateway alike."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +21,7 @@ from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.wire import encode_board
 from tensorloft_server.runs.service import Experiment, Runs
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.feeds import Wait, polled
 from tensorloft_server.storage.schema import now_us
 
 # `det` warns on every command if the server names any release but its own.
@@ -154,11 +154,17 @@ class Determined:
         self, caller: Caller, request: pb.TaskLogsRequest, wanted: Callable[[], bool]
     ) -> Iterator[pb.TaskLogsResponse]:
         """Check the request now, and return lines that block while `wanted()` if it follows."""
+        return polled(self.task_log_stream(caller, request), self._runtime.stopping, wanted)
+
+    def task_log_stream(
+        self, caller: Caller, request: pb.TaskLogsRequest
+    ) -> Iterator[pb.TaskLogsResponse | Wait]:
+        """Check the request now, and return its lines, with waits between them if it follows."""
         tasks.check_log_request(request)
         with _not_found_as("task", request.task_id):
             board = self._boards.get(caller, request.task_id)
-        batches = self._boards.logs(caller, board.id, request.follow, wanted=wanted)
-        return tasks.selected_lines(board, itertools.chain.from_iterable(batches), request)
+        batches = self._boards.log_stream(caller, board.id, request.follow)
+        return tasks.selected_lines(board, batches, request)
 
     def workspaces(
         self, caller: Caller, request: pb.GetWorkspacesRequest

@@ -10,6 +10,7 @@ from tensorloft.proto.determined.log.v1.log_pb2 import LogLevel
 from tensorloft.proto.determined.task.v1 import task_pb2
 from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.boards.records import Board, LogLine, State
+from tensorloft_server.runtime.feeds import Wait
 
 
 def encode_task(board: Board) -> task_pb2.Task:
@@ -42,12 +43,17 @@ def check_log_request(request: pb.TaskLogsRequest) -> None:
 
 
 def selected_lines(
-    board: Board, lines: Iterable[LogLine], request: pb.TaskLogsRequest
-) -> Iterator[pb.TaskLogsResponse]:
-    encoded = (_encode_line(board, line) for line in lines)
-    chosen: Iterable[pb.TaskLogsResponse] = (
-        each for each in encoded if _matches_filters(each, request)
-    )
+    board: Board, batches: Iterable[list[LogLine] | Wait], request: pb.TaskLogsRequest
+) -> Iterator[pb.TaskLogsResponse | Wait]:
+    def matching() -> Iterator[pb.TaskLogsResponse | Wait]:
+        for batch in batches:
+            if isinstance(batch, Wait):
+                yield batch
+            else:
+                encoded = (_encode_line(board, line) for line in batch)
+                yield from (each for each in encoded if _matches_filters(each, request))
+
+    chosen = matching()
     if request.order_by == pb.ORDER_BY_DESC:
         chosen = reversed(list(chosen))
     return itertools.islice(chosen, request.limit or None)
