@@ -58,7 +58,7 @@ def compress(planes: Sequence[Words], *, noisy: bool) -> bytes:
     """Return one frame in which each plane has its own code table."""
     compressor = _contexts.for_noise if noisy else _contexts.for_repeats
     stream = compressor.compressobj(size=sum(map(len, planes)))
-    parts = []
+    parts: list[bytes] = []
     for plane in planes[:-1]:
         parts += stream.compress(plane.data), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
     return b"".join([*parts, stream.compress(planes[-1].data), stream.flush()])
