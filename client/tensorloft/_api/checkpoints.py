@@ -1,15 +1,19 @@
 """A trial's checkpoints: describing new ones, finding them, and resuming from them."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from tensorloft._api.files import write_files
 from tensorloft._api.launch import Launch
-from tensorloft._api.loading import load
+from tensorloft._api.loading import load, open_version
 from tensorloft._api.logged_values import as_scalars
 from tensorloft._api.trees import read_versions
 from tensorloft._core.errors import InvalidInput, Unavailable
 from tensorloft._core.names import utf8, whole_number
+from tensorloft._core.progress import Progress
+from tensorloft._transport.download import Download
 from tensorloft._transport.spool.journal import journals_of
 from tensorloft._transport.spool.saves import SpooledTree, newest_checkpoint
 from tensorloft._values.manifests.decode import decode_tree
@@ -88,6 +92,27 @@ def resume(
     else:
         tree = load(launch.session, decode_version(found), like=like, framework=framework)
     return tree, note_resumed(launch, found)
+
+
+def restore(
+    launch: Launch,
+    folder: str | os.PathLike[str],
+    version: str | Version | None,
+    progress: Progress | None,
+) -> int | None:
+    found = find_to_resume(launch, version)
+    if found is None:
+        return None
+    saved = found.header.version if isinstance(found, SpooledTree) else found
+    if not saved.HasField("step"):
+        raise InvalidInput(f"{version} has no step to go on from; `pull` it instead")
+    if isinstance(found, SpooledTree):
+        opened: Download | SpooledTree = found
+    else:
+        opened = open_version(launch.session, decode_version(found))
+    target = os.fsdecode(folder).replace("{step}", str(saved.step))
+    write_files(launch.session, opened, target, progress)
+    return note_resumed(launch, found)
 
 
 def find_to_resume(

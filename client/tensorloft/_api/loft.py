@@ -519,22 +519,54 @@ class Loft:
         step: int | None = None,
         metadata: Mapping[str, Any] | None = None,
         progress: Callable[[int, int], None] | None = None,
+        exclude: str | Iterable[str] = (),
+        notice: Callable[[str], object] | None = None,
+        unless_stored: bool = False,
     ) -> Version:
-        """Store a weights file as a new version of the tree `name`, with the file's own metadata.
+        """Store a weights file, or every file of a folder, as a new version of the tree `name`.
 
         safetensors, GGUF and `.npz` become a flat dict, `.npy` one array, and a PyTorch file the
-        tree that it holds.
+        tree that it holds. A folder's tree is the model in it.
 
         Args:
-            path: A file, a shard index, any split of a GGUF model, or a folder with one model.
+            path: A file, a shard index, any split of a GGUF model, or a folder.
             progress: Called with the bytes done and the bytes in all.
+            exclude: Patterns such as "*.pt" or "runs/", for what to skip besides hidden files.
+            notice: Told of each file that is skipped. The default is a warning on the logger
+                "tensorloft".
+            unless_stored: If a version of `name` holds just this already, return that one.
 
         Raises:
             NotFound: There is nothing at `path`.
-            InvalidInput: It is damaged, incomplete, a Git LFS pointer or an unsafe pickle.
+            InvalidInput: The weights are damaged, incomplete or a Git LFS pointer, or `path` is an
+                unsafe pickle.
         """
-        return files.push(
-            self._session, path, name, step=step, metadata=metadata, progress=progress
+        new = describe_version(name, step, metadata)
+        save = Save(self._session, new, unless_stored=unless_stored)
+        return files.Push(path, exclude, notice).now(save, progress)
+
+    def import_run(
+        self,
+        folder: str | os.PathLike[str],
+        experiment: str,
+        trial: str,
+        *,
+        exclude: str | Iterable[str] = (),
+        notice: Callable[[str], object] | None = None,
+        progress: Progress | None = None,
+    ) -> list[Version]:
+        """Push each `checkpoint-N` or `N` in a folder as a trial's checkpoint at step N.
+
+        A Hugging Face Trainer's curves come along. Only what is newer than the trial's newest
+        checkpoint is added, and those versions are returned. The other arguments are `push`'s.
+
+        Raises:
+            AlreadyExists: The trial has other files at one of these steps.
+        """
+        from tensorloft._api.importing import import_run
+
+        return import_run(
+            self._session, folder, lambda: self.trial(experiment, trial), exclude, notice, progress
         )
 
     def pull(
@@ -547,14 +579,14 @@ class Loft:
         dequantize: bool = False,
         progress: Callable[[int, int], None] | None = None,
     ) -> list[pathlib.Path]:
-        """Write any version to a weights file, and return the files written.
+        """Write any version to a weights file, or a pushed folder whole, and return the files.
 
         Tensors are named by their paths, joined by ".". Nothing appears, and no old file is
         touched, until every byte has been verified and is on disk.
 
         Args:
-            file: Ends in `.safetensors`, `.gguf`, `.npz` or `.npy`. A folder gets the shards or
-                splits that the model was pushed in.
+            file: Ends in `.safetensors`, `.gguf`, `.npz` or `.npy`. A folder gets every file of a
+                pushed folder, or else the shards or splits that the model was pushed in.
             path: Write only this part of the tree.
             shard_bytes: Cut a safetensors or GGUF model into files of at most this much data.
             dequantize: Write quantised tensors as float32.
@@ -574,6 +606,10 @@ class Loft:
             progress=progress,
         )
 
+    def files(self, ref: str | Version) -> dict[str, int]:
+        """Return the size of each file of a pushed folder by its relative path, or else nothing."""
+        return files.list_files(self._session, ref)
+
     def table(self, ref: str | Version) -> "TensorTable":
         """Return the names, dims and types of a version's tensors, without moving their data."""
         return files.table(self._session, ref)
@@ -581,9 +617,6 @@ class Loft:
     def file_metadata(self, ref: str | Version) -> Mapping[str, Any]:
         """Return the metadata of the safetensors or GGUF file that a version was pushed from."""
         return files.file_metadata(self._session, ref)
-
-    def _import_once(self, path: str | os.PathLike[str], name: str) -> Version:
-        return files.import_once(self._session, path, name)
 
     # Analysis
 

@@ -1,18 +1,21 @@
 """One run, as its training script sees it."""
 
+import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self
 
 from tensorloft._api import checkpoints, logged_values, run_records
+from tensorloft._api.files import Push
 from tensorloft._api.launch import Launch
 from tensorloft._api.run_records import Attempt, State
 from tensorloft._api.saving import Save, describe_ranks
 from tensorloft._core.errors import NotFound, TensorloftError, Unavailable
 from tensorloft._core.limits import HPARAMS_BYTES, LOGGED_VALUE_BYTES
+from tensorloft._core.progress import Progress
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.batches import Entry
 from tensorloft._transport.paging import items
@@ -221,6 +224,88 @@ class Trial:
         found = checkpoints.find_to_resume(self._launch, version)
         assert found
         checkpoints.note_resumed(self._launch, found)
+
+    def push(
+        self,
+        folder: str | os.PathLike[str],
+        step: int,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        exclude: str | Iterable[str] = (),
+        notice: Callable[[str], object] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: str = "min",
+        rank: int = 0,
+        world_size: int = 1,
+        save_id: str | None = None,
+        timeout_s: float = 600.0,
+        first_rank_wins: bool = False,
+        progress: Progress | None = None,
+    ) -> Version:
+        """Store a folder as the checkpoint of a step, and return once it is durable.
+
+        The arguments are those of `Loft.push` and of `save`. Ranks that have separate disks each
+        push their own files, and the version has them all.
+        """
+        new = checkpoints.describe_checkpoint(
+            step, metadata, metrics, keep_last, keep_best, metric, mode
+        )
+        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
+        save = Save(self._launch.session, new, ranks, self._launch)
+        return Push(folder, exclude, notice, rank).now(save, progress)
+
+    def push_async(
+        self,
+        folder: str | os.PathLike[str],
+        step: int,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        exclude: str | Iterable[str] = (),
+        notice: Callable[[str], object] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        keep_last: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: str = "min",
+        rank: int = 0,
+        world_size: int = 1,
+        save_id: str | None = None,
+        timeout_s: float = 600.0,
+        first_rank_wins: bool = False,
+    ) -> Future[Version]:
+        """Open a folder's files, and `push` them in the background, as `save_async` does.
+
+        Once this returns, the files may be deleted or replaced, but not rewritten in place.
+        """
+        new = checkpoints.describe_checkpoint(
+            step, metadata, metrics, keep_last, keep_best, metric, mode
+        )
+        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
+        save = Save(self._launch.session, new, ranks, self._launch)
+        return Push(folder, exclude, notice, rank).later(save)
+
+    def restore(
+        self,
+        folder: str | os.PathLike[str],
+        version: str | Version | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> int | None:
+        """Write the pushed folder to go on from, and return its step, or None if there is none.
+
+        This is `resume` for folders. Files that are there already are checked, and not fetched.
+
+        Args:
+            folder: Where to write. "{step}" in it stands for the checkpoint's step.
+
+        Raises:
+            InvalidInput: The checkpoint was not pushed as a folder.
+            Unavailable: The server is away, and the spool has no checkpoint of this trial.
+        """
+        return checkpoints.restore(self._launch, folder, version, progress)
 
     def versions(self) -> list[Version]:
         """Return the trial's checkpoints, oldest first, with those that are `abandoned`."""

@@ -1,4 +1,4 @@
-"""`push`, `pull` and `show`."""
+"""`push`, `import`, `pull` and `show`."""
 
 import json
 from typing import TYPE_CHECKING, Final
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 
 _SHOWN_CHARACTERS: Final = 80
 
+_exclude_option = click.option(
+    "--exclude",
+    metavar="PATTERN",
+    multiple=True,
+    help="Skip what matches, such as '*.pt' or runs/. May be repeated.",
+)
+
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
     if text is None:
@@ -34,22 +41,60 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.argument("path", type=click.Path(readable=False))
 @click.argument("name", required=False)
 @click.option("--step", type=int, help="The training step that the weights are from.")
+@_exclude_option
 @with_loft
-def push_command(loft: "Loft", path: str, name: str | None, step: int | None) -> None:
-    """Store a weights file as a new version of the tree NAME.
+def push_command(
+    loft: "Loft", path: str, name: str | None, step: int | None, exclude: tuple[str, ...]
+) -> None:
+    """Store a weights file or a whole folder as a new version of the tree NAME.
 
-    PATH is a safetensors, GGUF, .npy, .npz or PyTorch file, a shard index, or a folder with one
-    model. NAME defaults to the file's stem or the folder's name.
+    PATH is a safetensors, GGUF, .npy, .npz or PyTorch file, a shard index, or a folder. A folder's
+    hidden files are skipped. NAME defaults to the file's stem or the folder's name.
     """
     from tensorloft._formats.detect import default_name
 
     name = default_name(path) if name is None else name
     with byte_progress(f"Pushing {name}") as report:
-        version = loft.push(path, name, step=step, progress=report)
-    click.echo(
+        version = loft.push(path, name, step=step, progress=report, exclude=exclude, notice=_tell)
+    click.echo(_stored(version))
+
+
+@click.command("import")
+@click.argument("folder", type=click.Path(readable=False))
+@click.argument("experiment")
+@click.argument("trial", required=False)
+@_exclude_option
+@with_loft
+def import_command(
+    loft: "Loft", folder: str, experiment: str, trial: str | None, exclude: tuple[str, ...]
+) -> None:
+    """Bring in a folder of checkpoints as a trial, each at its step.
+
+    FOLDER has subfolders such as checkpoint-500 or 500. A Hugging Face Trainer's curves come along.
+    TRIAL defaults to the folder's name. Running it again adds only what is new.
+    """
+    from tensorloft._formats.detect import default_name
+
+    trial = default_name(folder) if trial is None else trial
+    with byte_progress(f"Importing {trial}") as report:
+        versions = loft.import_run(
+            folder, experiment, trial, exclude=exclude, notice=_tell, progress=report
+        )
+    for version in versions:
+        click.echo(f"Step {version.step}. {_stored(version)}")
+    if not versions:
+        click.echo("Nothing is new.")
+
+
+def _stored(version: "Version") -> str:
+    return (
         f"Stored {printable(version.ref)}: {human_bytes(version.size_bytes)}, of which "
         f"{human_bytes(version.sent_bytes)} had to be sent."
     )
+
+
+def _tell(text: str) -> None:
+    click.echo(printable(text[:1].upper() + text[1:]), err=True)
 
 
 @click.command("pull")
@@ -62,10 +107,10 @@ def push_command(loft: "Loft", path: str, name: str | None, step: int | None) ->
 def pull_command(
     loft: "Loft", ref: str, file: str, path: str | None, shard_size: int | None, dequantize: bool
 ) -> None:
-    """Write a version to a weights file.
+    """Write a version to a weights file or a folder.
 
-    FILE ends in .safetensors, .gguf, .npz or .npy. A folder (end it in /) gets the shards or splits
-    that the model was pushed in.
+    FILE ends in .safetensors, .gguf, .npz or .npy. A folder (end it in /) gets every file of a
+    pushed folder, or else the shards or splits that the model was pushed in.
     """
     keys: tuple[object, ...] = ()
     if path is not None:
@@ -101,8 +146,9 @@ def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
 @json_option
 @with_loft
 def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
-    """Show a version, and its tensors in the order that a step reads them."""
+    """Show a version, its tensors in the order that a step reads them, and its files."""
     from tensorloft._api.loading import open_version
+    from tensorloft._values.structure.folders import file_sizes
     from tensorloft._values.table import table_of
 
     opened = open_version(loft._session, ref)
@@ -120,6 +166,10 @@ def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
     if values := _plain_leaves(opened.outline):
         click.echo()
         print_table(("LEAF", "VALUE"), values)
+    if files := file_sizes(opened.manifest.folder):
+        click.echo()
+        sizes = [(path, human_bytes(size)) for path, size in files.items()]
+        print_table(("FILE", "SIZE"), sizes, right={"SIZE"})
 
 
 def _print_facts(version: "Version", outline: "Outline", table: "Table") -> None:

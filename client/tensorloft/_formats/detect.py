@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Final, Literal, TypeAlias
 
@@ -44,6 +45,10 @@ _PICKLE: Final = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d|[\]}]q[\0\1]|c[\w.]+\n[
 _WEB_PAGE: Final = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 
 
+class NotWeights(InvalidInput):
+    """A file that cannot be read as tensors, though it may be whole. A folder keeps its bytes."""
+
+
 def _suffix(path: Path) -> str | None:
     return next((each for each in _SUFFIXES if path.name.lower().endswith(each)), None)
 
@@ -59,7 +64,7 @@ def format_of(file: SourceFile) -> Format:
     if _TORCH_LEGACY_MAGIC in head[:24]:
         return "torch"
     if _PICKLE.match(head) or name.endswith(_PICKLE_SUFFIXES):
-        raise InvalidInput(f"{file.path} is a pickle, and {PICKLE_ADVICE}")
+        raise NotWeights(f"{file.path} is a pickle, and {PICKLE_ADVICE}")
     if _WEB_PAGE.match(head):
         raise InvalidInput(
             f"{file.path} is a web page, not weights; download it again, from the link to the "
@@ -69,11 +74,20 @@ def format_of(file: SourceFile) -> Format:
         return "index"
     suffix = _suffix(file.path)
     if suffix is None or _SUFFIXES[suffix] == "torch":
-        raise InvalidInput(
+        raise NotWeights(
             f"{file.path} is in no known format: it starts with {head[:8]!r}; convert it to "
             f"{_FORMATS_TEXT}"
         )
     return _SUFFIXES[suffix]
+
+
+def has_weights_suffix(path: Path) -> bool:
+    return _suffix(path) is not None
+
+
+def may_be_other_data(path: Path) -> bool:
+    """Whether a file of this name, such as `tokens.bin`, may well hold no weights."""
+    return _SUFFIXES.get(_suffix(path) or "") == "torch"
 
 
 def _weights_files(folder: Path) -> list[Path]:
@@ -82,21 +96,14 @@ def _weights_files(folder: Path) -> list[Path]:
         return sorted(path for path in visible if _suffix(path) and not path.is_dir())
 
 
-def main_file(folder: Path) -> Path:
-    """Return the one file, index or first part that stands for the model in `folder`."""
-    files = _weights_files(folder)
+def main_files(paths: Iterable[Path]) -> list[Path]:
+    """Return the file, index or first part of each model that is of the most preferred kind."""
+    files = sorted(filter(_suffix, paths))
     for pattern in _PREFERENCE:
         chosen = [path for path in files if re.fullmatch(pattern, path.name, re.I | re.DOTALL)]
-        models = list({_model_name(path).casefold(): path for path in reversed(chosen)}.values())
-        if len(models) == 1:
-            return models[0]
-        if models:
-            names = ", ".join(sorted(path.name for path in models)[:8])
-            raise InvalidInput(f"{folder} has several weights files ({names}); name one of them")
-    raise InvalidInput(
-        f"{folder} has no weights file at its top level; name a {_FORMATS_TEXT} file, or the "
-        "folder that holds it"
-    )
+        if chosen:
+            return list({_model_name(path).casefold(): path for path in reversed(chosen)}.values())
+    return []
 
 
 def _model_name(path: Path) -> str:

@@ -97,21 +97,27 @@ class SourceFile:
     identity: tuple[int, ...]
 
     @classmethod
-    def at(cls, path: Path) -> Self:
+    def of_any_kind(cls, path: Path) -> Self:
         with reading(path):
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise InvalidInput(f"{path} is not a regular file; name a weights file on disk")
             with path.open("rb") as file:
                 head = file.read(64)
-        if _LFS_POINTER.match(head):
+        return cls(path, status.st_size, head, _identity(status))
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """Return a file that is meant to hold weights."""
+        file = cls.of_any_kind(path)
+        if _LFS_POINTER.match(file.head):
             raise InvalidInput(
                 f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in that "
                 "repository, or download the file itself"
             )
-        if not head:
+        if not file.head:
             raise InvalidInput(f"{path} is empty; save or download it again")
-        return cls(path, status.st_size, head, _identity(status))
+        return file
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -119,16 +125,22 @@ class SourceFile:
             try:
                 yield file
             except InvalidInput:
-                self._compare(os.fstat(file.fileno()))  # A change would be the truer cause.
+                self.check_status(os.fstat(file.fileno()))  # A change would be the truer cause.
                 raise
-            self._compare(os.fstat(file.fileno()))
+            self.check_status(os.fstat(file.fileno()))
 
     def check_unchanged(self) -> None:
         with reading(self.path):
-            self._compare(self.path.stat())
+            self.check_status(self.path.stat())
 
-    def _compare(self, status: os.stat_result) -> None:
-        if _identity(status) != self.identity:
+    def check_status(self, status: os.stat_result) -> None:
+        self._compare(_identity(status))
+
+    def check_same_as(self, other: "SourceFile") -> None:
+        self._compare(other.identity)
+
+    def _compare(self, identity: tuple[int, ...]) -> None:
+        if identity != self.identity:
             raise InvalidInput(
                 f"{self.path} changed while it was being read; try again once it is complete"
             )

@@ -20,6 +20,7 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MANIFEST_BYTES, TREE_NODES
 from tensorloft._formats import fortran
 from tensorloft._formats.contents import Entry, FileTensor, flat_tree, single_leaf
+from tensorloft._formats.detect import NotWeights
 from tensorloft._formats.disk import SourceFile, read_chunks
 from tensorloft._formats.export import Export
 from tensorloft._formats.staging import Staging
@@ -120,7 +121,7 @@ def read_npz(file: SourceFile, archive: zipfile.ZipFile) -> EncodedTree:
     for member in members:
         name, subject = member.filename, f"{member.filename[:200]!r} in {file.path}"
         if not name.lower().endswith(_SUFFIX):
-            raise InvalidInput(
+            raise NotWeights(
                 f"{file.path} is a zip archive, but not an .npz: it holds {name[:200]!r}; unpack "
                 "it and push the weights inside"
             )

@@ -16,7 +16,7 @@ from typing import Any, Final
 from uuid import UUID
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft._formats.detect import PICKLE_ADVICE
+from tensorloft._formats.detect import PICKLE_ADVICE, NotWeights
 from tensorloft._formats.disk import SourceFile
 from tensorloft._formats.shards import ShardIndex
 from tensorloft._values.manifests.encode import encode_tree
@@ -75,12 +75,12 @@ def _load(file: SourceFile) -> Any:
     try:
         import torch
     except ImportError:
-        raise InvalidInput(
+        raise NotWeights(
             f"{file.path} is a PyTorch pickle, which only PyTorch can read safely; install torch, "
             "or push the model as safetensors"
         ) from None
     if torch.__version__ < _OLDEST_SAFE_TORCH:  # It compares as a version, not as text.
-        raise InvalidInput(
+        raise NotWeights(
             f"PyTorch {torch.__version__} cannot read {file.path} safely; upgrade to "
             f"{_OLDEST_SAFE_TORCH} or later, or push the model as safetensors"
         )
@@ -122,7 +122,7 @@ def _load_error(file: SourceFile, error: Exception) -> InvalidInput:
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
         return InvalidInput(f"{file.path} is truncated or damaged ({cause}); save it again")
     named = re.search(r"GLOBAL (\S+)", str(error))
-    return InvalidInput(
+    return NotWeights(
         f"{file.path} is a pickle of more than weights{f' (it names {named[1]})' if named else ''}"
         f", which weights_only=True refuses: {PICKLE_ADVICE}"
     )

@@ -1,12 +1,11 @@
 """From a path to the tree that `push` saves. Only headers are read here; the data is read later."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft._formats.detect import format_of, main_file
+from tensorloft._formats.detect import NotWeights, format_of, may_be_other_data
 from tensorloft._formats.disk import NumberedName, PathName, SourceFile, as_local_path
 from tensorloft._formats.gguf import read_gguf
 from tensorloft._formats.npy import open_archive, read_npy, read_npz
@@ -18,20 +17,23 @@ from tensorloft._values.manifests.sources import EncodedTree
 
 @contextmanager
 def read_weights(path: PathName) -> Iterator[EncodedTree]:
-    """Yield the tree of a file or a folder. Its sources can be read until the block ends."""
-    local = as_local_path(path)
+    """Yield the tree of a file. Its sources can be read until the block ends."""
     with ExitStack() as stack:
-        if os.path.isdir(local):
-            yield _read_folder(local, stack)
-        else:
-            yield _read_file(SourceFile.at(local), stack)
+        yield _read_file(SourceFile.at(as_local_path(path)), stack)
 
 
-def _read_folder(folder: Path, stack: ExitStack) -> EncodedTree:
-    file = SourceFile.at(main_file(folder))
-    numbered = NumberedName.parse(file.path.name)
-    if numbered and numbered.total and format_of(file) != "gguf":
-        return _read_shards(ShardIndex(numbered.find_all(file.path)))
+def read_model(path: Path, stack: ExitStack, listed: Collection[Path]) -> EncodedTree:
+    """Return the model that `path` stands for in a folder whose `listed` files are pushed."""
+    if may_be_other_data(path) and not SourceFile.of_any_kind(path).size_bytes:
+        raise NotWeights(f"{path} is empty")
+    file = SourceFile.at(path)
+    numbered, found = NumberedName.parse(path.name), format_of(file)
+    if numbered and numbered.total:
+        parts = ShardIndex(numbered.find_all(path)).among(listed)
+        if found != "gguf":
+            return _read_shards(parts)
+    if found == "index":
+        return _read_shards(ShardIndex.read(file).among(listed))
     return _read_file(file, stack)
 
 

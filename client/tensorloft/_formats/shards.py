@@ -1,13 +1,14 @@
 """The index of a sharded model, such as `model.safetensors.index.json`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, Self, TypeVar
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import HEADER_BYTES
+from tensorloft._formats.detect import NotWeights
 from tensorloft._formats.disk import SourceFile, sibling
 from tensorloft._formats.json_text import json_object
 from tensorloft._values.table import TensorRow
@@ -47,6 +48,13 @@ class ShardIndex:
             {name: found[entry] for name, entry in weight_map.items()},
             json.dumps(metadata) if isinstance(metadata, dict) else "",
         )
+
+    def among(self, paths: Collection[Path]) -> Self:
+        """Raise `NotWeights` unless every shard is one of `paths`, which are to be pushed."""
+        for shard in self.shards:
+            if shard not in paths:
+                raise NotWeights(f"the shard {shard} is left out")
+        return self
 
     def select(self, contents: Sequence[Mapping[str, _Value]]) -> list[dict[str, _Value]]:
         """Given what each shard holds, return what each adds to the model.

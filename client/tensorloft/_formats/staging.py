@@ -52,15 +52,25 @@ class Staging:
 def staged(folder: Path) -> Iterator[Staging]:
     """Make `folder` if need be, and publish the files in the order made if the block succeeds."""
     staging = Staging(folder)
+    with writing_in(folder):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            yield staging
+            staging._publish()
+        finally:
+            with suppress(OSError):
+                staging._discard()
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """If the block fails, remove the empty folders that it made, and name the disk's trouble."""
     made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield staging
-        staging._publish()
+        yield
     except BaseException as error:
-        with suppress(OSError):
-            staging._discard()
-            for each in made:
+        for each in made:
+            with suppress(OSError):
                 each.rmdir()
         if not isinstance(error, OSError):
             raise

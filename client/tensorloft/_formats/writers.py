@@ -64,6 +64,13 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
     return staging.paths
 
 
+def may_name_folder(file: PathName) -> bool:
+    """Whether `file` asks for a folder, or at least for no format."""
+    target = as_local_path(file)
+    has_format = target.name.lower().endswith((*_WRITERS, _INDEX))
+    return _is_folder_name(file, target) or not has_format
+
+
 def _is_folder_name(file: PathName, target: Path) -> bool:
     if os.fsdecode(file).endswith(("/", os.sep)):
         return True

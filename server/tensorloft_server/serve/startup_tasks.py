@@ -1,12 +1,13 @@
 """What `serve` does through the public client once it is up: its PATHs and the demo."""
 
+import glob
 import logging
 import os
 import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import tensorloft
@@ -41,7 +42,7 @@ def run_startup_tasks(
         trees = []
         for each in paths:
             if each.tree is not None:
-                trees += _import(loft, each.path, each.tree, required=each.experiment is None)
+                trees += _import(loft, each, each.tree, settings.data)
             if each.experiment is not None:
                 experiment_id = stack.enter_context(_following(loft, each.path, each.experiment))
                 boards[each.experiment] = _find_or_launch_board(loft, experiment_id)
@@ -68,13 +69,18 @@ def run_startup_tasks(
 
 
 def _import(
-    loft: tensorloft.Loft, path: Path, name: str, *, required: bool
+    loft: tensorloft.Loft, served: ServedPath, name: str, data: Path
 ) -> list[tensorloft.Version]:
-    log.info("importing %s", path)
+    log.info("importing %s", served.path)
+    # Logs are sent as curves, and may still be growing. Of their folder, only the top is a model.
+    exclude = [] if served.experiment is None else ["*tfevents*", "*/"]
+    with suppress(ValueError):
+        inside = data.resolve().relative_to(served.path.resolve())
+        exclude.append(f"/{glob.escape(inside.as_posix())}")
     try:
-        return [loft._import_once(path, name)]
+        return [loft.push(served.path, name, exclude=exclude, notice=log.info, unless_stored=True)]
     except InvalidInput as error:
-        if required:
+        if served.experiment is None:
             raise
         log.warning("the weights beside the logs were not imported: %s", error)
         return []

@@ -5,8 +5,9 @@ import struct
 
 import gguf
 import numpy as np
+from safetensors.numpy import save
 
-from tensorloft._formats.readers import read_weights
+from tensorloft._api.files import Push
 
 Q = gguf.GGMLQuantizationType
 
@@ -28,9 +29,11 @@ def assert_same(actual, expected):
 
 
 def read_all(path):
-    """Do a push's share of reading, with no server: return the manifest and each piece's bytes."""
-    with read_weights(path) as encoded:
-        return encoded.manifest, [b"".join(source.chunks()) for source in encoded.sources]
+    """Do a push's share of reading, with no server: return the tree and each piece's bytes."""
+    with Push(path).read() as encoded:
+        encoded.manifest.ClearField("folder")
+        count = sum(len(leaf.tensor.pieces) for leaf in encoded.manifest.leaves)
+        return encoded.manifest, [b"".join(each.chunks()) for each in encoded.sources[:count]]
 
 
 def write_gguf(path, tensors, *, blocks=2, describe=lambda writer: None, **options):
@@ -82,3 +85,19 @@ def safetensors_bytes(header, data=b""):
 
 def entry(dtype, shape, start, end):
     return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+
+
+def write_folder(folder, files):
+    """`files` maps relative paths to bytes, or to the tensors of a safetensors file."""
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(save(data) if isinstance(data, dict) else data)
+    return folder
+
+
+def contents(folder):
+    """Return each file's bytes, and None for each folder, by relative path."""
+    return {
+        path.relative_to(folder).as_posix(): None if path.is_dir() else path.read_bytes()
+        for path in folder.rglob("*")
+    }

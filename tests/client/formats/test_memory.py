@@ -62,6 +62,21 @@ def test_a_large_file_makes_the_trip_in_little_memory(
     loft.delete("m", all_versions=True)
 
 
+def test_a_folder_of_large_files_makes_the_trip_in_little_memory(server, workspace, loft, tmp_path):
+    (source := tmp_path / "in").mkdir()
+    size_bytes = 170 << 20
+    header = safetensors_bytes({"w": entry("U8", [size_bytes], 0, size_bytes)})
+    write_sparse(source / "model.safetensors", header, size_bytes)
+    write_sparse(source / "optimizer.pt", b"opaque", size_bytes)
+
+    out = tmp_path / "out"
+    assert growth_mb(server, workspace, source, out) < MOST_MB
+    for name in "model.safetensors", "optimizer.pt":
+        assert filecmp.cmp(source / name, out / name, shallow=False)
+        (out / name).unlink()
+    loft.delete("m", all_versions=True)
+
+
 @pytest.mark.soak
 def test_a_large_fortran_array_is_transposed_in_little_memory(server, workspace, tmp_path):
     array = np.arange(12_000**2, dtype=np.uint32).reshape(12_000, -1).T

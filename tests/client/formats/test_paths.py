@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tensorloft import InvalidInput, NotFound
-from tensorloft._formats.detect import default_name, is_checkpoint, main_file
+from tensorloft._formats.detect import default_name, is_checkpoint, main_files
 from tensorloft._formats.readers import read_weights
 from tests.client.formats.files import floats, read_all
 
@@ -25,7 +25,7 @@ def test_a_git_lfs_pointer_is_refused_with_the_remedy(tmp_path, name, text):
 def test_what_is_not_weights_is_refused_with_the_cause(tmp_path):
     with pytest.raises(NotFound, match="no file or folder"):
         read_all(tmp_path / "absent.gguf")
-    with pytest.raises(InvalidInput, match="no weights file"):
+    with pytest.raises(InvalidInput, match="no file to store"):
         read_all(tmp_path)
     (tmp_path / "page.gguf").write_text("\n<!DOCTYPE html><title>Sign in</title>")
     (tmp_path / "notes.txt").write_text("these are not weights")
@@ -34,8 +34,6 @@ def test_what_is_not_weights_is_refused_with_the_cause(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InvalidInput, match=cause):
             read_all(tmp_path / name)
-    with pytest.raises(InvalidInput, match=r"several weights files \(page\.gguf, pipe\.gguf\)"):
-        read_all(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -43,16 +41,14 @@ def test_what_is_not_weights_is_refused_with_the_cause(tmp_path):
     [
         ["model.safetensors", "adapter.safetensors", "pytorch_model.bin"],
         ["model.safetensors.index.json", "consolidated.safetensors"],
-        ["w.safetensors", "._w.safetensors", "optimizer.pt", "rng_state.pth"],
+        ["w.safetensors", "optimizer.pt", "rng_state.pth"],
         ["pytorch_model.bin", "training_args.bin"],
         ["q-00001-of-00002.gguf", "q-00002-of-00002.gguf", "README.md"],
     ],
     ids=lambda names: names[0],
 )
 def test_a_folder_stands_for_its_model(tmp_path, names):
-    for name in names:
-        (tmp_path / name).touch()
-    assert main_file(tmp_path).name == names[0]
+    assert main_files(tmp_path / name for name in names) == [tmp_path / names[0]]
 
 
 def test_logs_are_not_taken_for_a_checkpoint(tmp_path):
@@ -91,7 +87,7 @@ def test_a_file_replaced_during_a_push_is_not_mixed_with_its_successor(tmp_path)
 
 def test_importing_once_adds_a_version_only_for_new_content(loft, tmp_path):
     np.save(path := tmp_path / "w.npy", floats(4))
-    first = loft._import_once(path, "w")
-    assert loft._import_once(path, "w").ref == first.ref
+    first = loft.push(path, "w", unless_stored=True)
+    assert loft.push(path, "w", unless_stored=True).ref == first.ref
     np.save(path, floats(5))
-    assert loft._import_once(path, "w").number == 2
+    assert loft.push(path, "w", unless_stored=True).number == 2

@@ -37,7 +37,7 @@ def test_shards_are_one_tree_and_come_back_whole_or_as_they_were(loft, folder, t
     (whole,) = loft.pull("m", tmp_path / "whole.safetensors")
     assert_same(load_file(whole), TENSORS)
     for target in f"{tmp_path}/new/folder/", tmp_path / INDEX:
-        *shards, index = loft.pull("m", target)
+        *shards, index = (each for each in loft.pull("m", target) if each.name != "config.json")
         assert [each.name for each in (*shards, index)] == [FIRST, SECOND, INDEX]
         assert all(each.read_bytes() == (folder / each.name).read_bytes() for each in shards)
         assert json.loads(index.read_text()) == json.loads(index_text())
