@@ -28,6 +28,8 @@ BLOB_FOLDER: Final = "packs"
 BLOB_KEY: Final = re.compile(f"{BLOB_FOLDER}/[0-9a-f]/[0-9a-f]{{32}}")
 _BUFFER_BYTES: Final = 128 * KIB
 _MANY_ROWS: Final = 200
+_IDENTITY: Final = ("id", "workspace_id", "digest")
+"""What stays of a content's row when it moves to a new copy."""
 
 
 class Pack:
@@ -114,7 +116,7 @@ class Packs:
         insert = self._catalog.insert(contents).values(
             workspace_id=lease.workspace_id, blob_id=blob_id, damaged=False
         )
-        moved = "size_bytes", "blob_id", "blob_offset", "block_bytes", "checksums", "damaged"
+        moved = [name for name in contents.c.keys() if name not in _IDENTITY]  # noqa: SIM118
         upsert = insert.on_conflict_do_update(
             index_elements=["workspace_id", "digest"],
             set_={name: insert.excluded[name] for name in moved},

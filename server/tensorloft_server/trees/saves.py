@@ -16,6 +16,7 @@ from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.contents.leases import Lease, Leases
 from tensorloft_server.contents.packs import Packs
 from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.recent_patches import RecentPatches
 from tensorloft_server.contents.tables import blobs, contents
 from tensorloft_server.runs import attempts, registry
 from tensorloft_server.runtime.context import Runtime
@@ -38,6 +39,7 @@ class Saves:
         self._checkpoints = checkpoints
         self._leases = leases
         self._packs = packs
+        self.recent_patches = RecentPatches()
         self._ranked = RankedSaves(runtime.catalog, checkpoints, leases)
 
     def describe(self, caller: Caller, new: NewVersion, attempt_key: str = "") -> NewVersion:
