@@ -13,7 +13,7 @@ from tensorloft._transport.credentials import Credentials
 from tensorloft._transport.forks import inside_grpc
 
 # These take turns on channels of their own, so that small calls do not wait behind their bytes.
-_BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces")
+_BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces", "/UploadPart", "/UploadPatches")
 _BULK_CHANNELS: Final = 2
 _OPTIONS: Final = (
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even a loopback address.

@@ -40,6 +40,7 @@ OFFLINE: Final = (
     "this client is offline (offline=True, or TENSORLOFT_OFFLINE), so it can log and save but "
     "cannot ask the server anything; run `tensorloft upload`, and read, where it can be reached"
 )
+_jitter: Final = random.SystemRandom()  # The global generator belongs to the training script.
 _FOR_REASON: Final = {wire.reason: kind for kind, wire in _errors.WIRE_ERRORS.items()}
 
 
@@ -121,7 +122,7 @@ class Connection:
                     if (left_s := give_up_at - time.monotonic()) <= 0:
                         setattr(error, _GAVE_UP, True)
                         raise
-                    time.sleep(min(left_s, random.uniform(0.5, 1) * 0.05 * 2 ** min(rounds, 4)))
+                    time.sleep(min(left_s, _jitter.uniform(0.5, 1) * 0.05 * 2 ** min(rounds, 4)))
             except TensorloftError as error:
                 if is_retry:
                     error.add_note(_AFTER_RETRY)

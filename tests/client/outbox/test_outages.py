@@ -1,5 +1,6 @@
 """While the server is away, training goes on and nothing is lost."""
 
+import random
 import shutil
 import signal
 import stat
@@ -160,8 +161,10 @@ def test_a_launch_in_the_outage_resumes_from_the_spool_and_never_from_nothing(ow
 
 
 def test_a_server_that_was_never_reached_is_an_error_at_once(own, name):
-    with away(own), own.connect(retry_s=0) as loft, pytest.raises(tensorloft.Unavailable):
+    generator = random.getstate()
+    with away(own), own.connect(retry_s=0.1) as loft, pytest.raises(tensorloft.Unavailable):
         loft.trial(name, "a")
+    assert random.getstate() == generator, "a retry must not change what the job draws"
 
 
 def test_leftovers_go_only_to_the_store_and_the_trial_that_they_were_meant_for(
