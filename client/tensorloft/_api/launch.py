@@ -39,7 +39,7 @@ class Launch:
     origin: pb.AttemptOrigin | None
     """None for a trial that was opened for reading."""
     is_new: bool = False
-    """The trial is known to have no checkpoint."""
+    """The server is known to have no checkpoint of the trial."""
     attempt: pb.ReportAttemptRequest | None = None
     """The one under way. In a forked or unpickled copy, the parent's, which it writes under."""
     writer: Writer | None = field(default=None, repr=False)
@@ -60,8 +60,9 @@ class Launch:
         can_go_on = to.store_id and to.resume_policy == pb.RESUME_POLICY_UNSPECIFIED
         connection = outbox.connection if can_go_on else self.session.connection
         if outbox.offline:
-            self.is_new = to.resume_policy == pb.RESUME_POLICY_NEVER
-            if self.is_new and journals_of(outbox.spool, to):
+            is_never = to.resume_policy == pb.RESUME_POLICY_NEVER
+            self.is_new = is_never or bool(self._made_offline())
+            if is_never and journals_of(outbox.spool, to):
                 raise AlreadyExists(
                     f"{to.label} has data in the spool {outbox.spool.path}; choose another name, "
                     'or resume it with resume="allow"'
@@ -69,7 +70,11 @@ class Launch:
         else:
             try:
                 to.store_id = outbox.store_id(connection)
-                response = connection.stub(RunServiceStub).OpenTrial(to.open_request())
+                stub = connection.stub(RunServiceStub)
+                for earlier in self._made_offline():  # It would find its name taken, after this.
+                    with suppress(AlreadyExists):
+                        stub.OpenTrial(earlier.open_request())
+                response = stub.OpenTrial(to.open_request())
             except Unavailable as error:
                 if not can_go_on:
                     raise
@@ -82,6 +87,8 @@ class Launch:
         exits.guard_against_sigterm(self)
         if self.is_new:
             self.open_writer()
+        if outbox.offline:
+            self.settle()  # Other ranks may look for its journal.
         return found
 
     def open_writer(self, resumed: pb.ResumePoint | None = None) -> Writer:
@@ -115,6 +122,9 @@ class Launch:
             self.writer.end(failed=False)
         self.attempt = None
         self.open_writer(point)
+        if point.ref:  # A fork copies its parent's curves, and retention must spare the checkpoint.
+            with suppress(Unavailable):
+                self.settle()
 
     def settle(self, *, every_save: bool = False) -> None:
         self.session.outbox.settle(self.destination, self.wait_s, every_save=every_save)
@@ -157,8 +167,17 @@ class Launch:
     def abandon(self) -> None:
         """End the attempt without waiting, as its `Trial` has been dropped."""
         if self.writer and self.writer.is_open:
+            exits.guard_against_sigterm(self.writer)  # Until the sender has done with it.
             self.writer.end(failed=exits.is_failure(sys.exception()))
         exits.stop_guarding(self)
+
+    def _made_offline(self) -> list[Destination]:
+        """Return the spooled launches that said the trial was new, and have not been sent."""
+        found = []
+        for path in journals_of(self.session.options.spool, self.destination):
+            with suppress(OSError, CorruptData):
+                found.append(Description.read(path).destination)
+        return [e for e in found if e.resume_policy == pb.RESUME_POLICY_NEVER and not e.trial_id]
 
     def _take_over_leftovers(self) -> None:
         outbox, journals = self.session.outbox, []

@@ -11,6 +11,7 @@ from tensorloft._transport.outbox.outbox import Outbox
 from tensorloft._transport.spool.folder import Spool, size_of_journal
 from tensorloft._transport.spool.journal import Description, Journal
 from tensorloft._transport.spool.saves import save_files
+from tensorloft.proto.v1.runs_pb2 import RESUME_POLICY_UNSPECIFIED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
                     f"it is meant for another store, at {to.address}; upload it there, or give "
                     "--force to send it here"
                 )
-            elif journal := _take_over(spool, path, store_id, is_elsewhere):
+            elif journal := _take_over(spool, path, store_id, is_elsewhere, force):
                 journals.append(journal)
             else:
                 problems[path] = ""
@@ -86,10 +87,14 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
     ]
 
 
-def _take_over(spool: Spool, path: Path, store_id: str, is_elsewhere: bool) -> Journal | None:
+def _take_over(
+    spool: Spool, path: Path, store_id: str, is_elsewhere: bool, force: bool
+) -> Journal | None:
     if journal := Journal.take_over(spool, path):
         to = journal.description.destination
         to.store_id = store_id
+        if force:
+            to.resume_policy = RESUME_POLICY_UNSPECIFIED
         if is_elsewhere:  # Its trial is found here by name.
             to.trial_id = to.trial_created_us = 0
     return journal

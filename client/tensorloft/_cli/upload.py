@@ -24,7 +24,11 @@ class _Online(click.Command):
 
 @click.command("upload", cls=_Online)
 @click.argument("spool", required=False, type=click.Path())
-@click.option("--force", is_flag=True, help="Also send what was meant for another store.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Also send what was meant for another store, or for a name that is taken.",
+)
 @json_option
 @with_loft
 def upload_command(loft: "tensorloft.Loft", spool: str | None, force: bool, as_json: bool) -> None:

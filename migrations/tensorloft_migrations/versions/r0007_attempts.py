@@ -78,6 +78,7 @@ def _create_tables_of_runs() -> None:
         _required("state", sa.Integer),
         _required("begin_time", sa.Double),
         sa.Column("end_time", sa.Double),
+        _required("clock_offset_s", sa.Double),
         _required("heard_us", sa.BigInteger),
         _required("alive_until_us", sa.BigInteger),
         sa.Column("last_point_time", sa.Double),

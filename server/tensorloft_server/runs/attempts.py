@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Final
 
 import numpy as np
@@ -16,13 +16,15 @@ from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.runs.batch import NewPoints
 from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.tables import attempts, trial_saves, trials
+from tensorloft_server.runs.tables import attempts, experiments, trial_saves, trials
 from tensorloft_server.storage.schema import now_us
 
 _DEFAULT_TIMEOUT_S: Final = 90
 _LONGEST_TIMEOUT_S: Final = 30 * 86_400
 _LATEST_TIME: Final = 253_402_300_799  # The last second that a protobuf Timestamp can hold.
 _ORIGIN_CHARACTERS: Final = 4096
+_TRUSTED_SKEW_S: Final = 5
+_MOMENT_S: Final = 1e-4
 
 
 class State(enum.IntEnum):
@@ -69,6 +71,8 @@ class Report:
     end_time: float = 0
     origin: Origin = field(default_factory=Origin)
     resumed: ResumePoint = field(default_factory=ResumePoint)
+    send_time: float = 0
+    """0 if it is not known."""
 
     def __post_init__(self) -> None:
         check_name(self.key, "attempt")
@@ -78,6 +82,7 @@ class Report:
             raise InvalidInput(f"timeout_s is {self.timeout_s}; give 0 to {_LONGEST_TIMEOUT_S:,}")
         check_time(self.begin_time, "begin_time")
         check_time(self.end_time, "end_time")
+        check_time(self.send_time, "send_time")
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,7 @@ class Attempt:
     state: int
     begin_time: float
     end_time: float | None
+    clock_offset_s: float
     heard_us: int
     alive_until_us: int
     last_point_time: float | None
@@ -121,7 +127,8 @@ class Attempt:
     @property
     def last_write_time(self) -> float:
         saved = self.made_at(self.last_save_time or 0.0)
-        return max(self.begin_time, self.last_point_time or 0.0, saved)
+        logged = min(self.last_point_time or 0.0, self.end_time or math.inf)
+        return max(self.begin_time, logged, saved)
 
     @property
     def is_idle(self) -> bool:
@@ -132,7 +139,7 @@ class Attempt:
 
     def made_at(self, save_time: float) -> float:
         """Return when a checkpoint of this attempt was made, though it may have arrived later."""
-        return min(max(save_time, self.begin_time), self.end_time or math.inf)
+        return min(max(save_time + self.clock_offset_s, self.begin_time), self.end_time or math.inf)
 
 
 _OF_TRIAL: Final = sa.select(attempts).where(attempts.c.trial_id == sa.bindparam("trial_id"))
@@ -185,13 +192,15 @@ def begin(
         name: value[:_ORIGIN_CHARACTERS] if isinstance(value, str) else value
         for name, value in asdict(report.origin).items()
     }
+    offset_s = _clock_offset_s(of_trial(connection, report.trial_id), report, resumed)
     row = {
         "trial_id": report.trial_id,
         "key": report.key,
         "user_id": caller.user_id,
         "username": caller.username,
         "state": State.RUNNING,
-        "begin_time": report.begin_time or time.time(),
+        "begin_time": (report.begin_time or time.time()) + offset_s,
+        "clock_offset_s": offset_s,
         "heard_us": 0,
         "alive_until_us": 0,
         "trains": False,
@@ -207,19 +216,55 @@ def begin(
     return Attempt(**connection.execute(attempts.insert().returning(attempts), row).one()._asdict())
 
 
+def _clock_offset_s(others: Sequence[Attempt], report: Report, resumed: ResumePoint) -> float:
+    """Return what moves a new attempt's clock past all that is known to have come before it."""
+    now, offset_s = time.time(), 0.0
+    begin_time = report.begin_time or now
+    parents = [each for each in others if each.key == resumed.attempt_key]
+    before = [each.made_at(resumed.save_time or 0.0) for each in parents]
+    if report.send_time and report.begin_time:
+        if abs(now - report.send_time) > _TRUSTED_SKEW_S:
+            offset_s = now - report.send_time
+        began_here = now - (report.send_time - begin_time)
+        before += [each.last_write_time for each in others if each.heard_us / 1e6 < began_here]
+    return max([offset_s, *(each + _MOMENT_S - begin_time for each in before)])
+
+
+def with_parent_trial(
+    connection: sa.Connection, workspace_id: int, resumed: ResumePoint
+) -> ResumePoint:
+    """Find the trial of a checkpoint that has been deleted, by the attempt that saved it."""
+    if resumed.trial_id is not None or not (resumed.ref and resumed.attempt_key):
+        return resumed
+    query = sa.select(trials.c.id).join(experiments).join(attempts)
+    query = query.where(experiments.c.workspace_id == workspace_id)
+    found = connection.scalar(query.where(attempts.c.key == resumed.attempt_key).limit(1))
+    return replace(resumed, trial_id=found)
+
+
+def record_points(connection: sa.Connection, attempt: Attempt, wall_time: float) -> None:
+    """Note when the attempt last logged. A caller may give any wall time, but none is later."""
+    now = now_us()
+    logged = min(wall_time + attempt.clock_offset_s, max(now / 1e6, attempt.begin_time))
+    last_point_time = max(attempt.last_point_time or 0.0, logged)
+    heard = {"heard_us": now} if attempt.current_state == State.RUNNING else {}
+    update(connection, attempt, last_point_time=last_point_time, **heard)
+
+
 def record_report(connection: sa.Connection, attempt: Attempt, report: Report) -> None:
     """Move the attempt to the reported state. A late report does not undo its end."""
     fails_late = (attempt.state, report.state) == (State.FINISHED, State.FAILED)
     if attempt.state in (State.FINISHED, State.FAILED) and not fails_late:
         return
     now, alive_until_us, end_time = now_us(), 0, None
+    reported_end = report.end_time and report.end_time + attempt.clock_offset_s
     if report.state == State.RUNNING:
         alive_until_us = now + int((report.timeout_s or _DEFAULT_TIMEOUT_S) * 1e6)
     elif report.state == State.CRASHED:  # Whoever says so may come long after.
         last_point_time = min(attempt.last_point_time or 0.0, now / 1e6)
-        end_time = max(attempt.begin_time, report.end_time or last_point_time)
+        end_time = max(attempt.begin_time, reported_end or last_point_time)
     else:
-        end_time = max(attempt.begin_time, report.end_time or now / 1e6)
+        end_time = max(attempt.begin_time, reported_end or now / 1e6)
     change = {"state": report.state, "heard_us": now, "alive_until_us": alive_until_us}
     update(connection, attempt, end_time=end_time, **change)
 

@@ -19,6 +19,7 @@ from tensorloft_server.storage.catalog import batches
 
 _BLOCK_POINTS: Final = 1 << 17
 _POINTS_SAMPLED_WHOLE: Final = 1 << 20
+_OTHER_SCALE: Final = 10
 
 
 class _Chunk(NamedTuple):
@@ -82,7 +83,7 @@ class Curves:
         order = self._writers[trial_id]
         if attempt_id:
             order = [
-                each._replace(last_shown=GREATEST_STEP, may_hide=False, yields=False)
+                each._replace(last_shown=GREATEST_STEP, may_hide=False, yields=False, outdated=())
                 for each in order
                 if each.attempt_id == attempt_id and each.name != FORK_WRITER
             ]
@@ -185,9 +186,26 @@ class Curve:
                         self._hiders.add(writer.id)
                     earlier.last_shown = min(earlier.last_shown, min(resumed_at) - 1)
             if own:
-                shares.append(_WriterPoints(writer, own, writer.last_shown))
+                shares.append(_WriterPoints(writer, own, self._last_shown(writer, own)))
                 greatest = max(greatest, *(chunk.max_step for chunk in own))
         return shares
+
+    def _last_shown(self, writer: Writer, own: Sequence[_Chunk]) -> int:
+        """Cut at the checkpoint's step or, if the series counts something else, at its time.
+
+        A program may save by epoch and log by step, or log one tag by tokens.
+        """
+        other_scale = _OTHER_SCALE * (abs(writer.last_shown) + 1)
+        if not writer.saved_at or all(chunk.max_step <= other_scale for chunk in own):
+            return writer.last_shown
+        reached = writer.last_shown
+        for chunk in own:
+            [points] = self._load([chunk])
+            is_earlier = points.wall_times <= writer.saved_at
+            reached = int(points.steps.max(where=is_earlier, initial=reached))
+            if not is_earlier.all():
+                break
+        return reached if reached > other_scale else writer.last_shown
 
     def _shows(self, shares: Sequence[_WriterPoints], step: int) -> bool:
         return any(
@@ -202,6 +220,8 @@ class Curve:
         group = sorted(group)
         parts = []
         for span, part in zip(group, self._load([span.chunk for span in group]), strict=True):
+            for step, wall_time in self._shares[span.rank].writer.outdated:
+                part = part[(part.steps <= step) | (part.wall_times >= wall_time)]
             whole = low <= span.chunk.min_step and span.chunk.max_step <= span.high
             parts.append(part if whole else part[(low <= part.steps) & (part.steps <= span.high)])
         points = joined(parts)

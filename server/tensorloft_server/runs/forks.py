@@ -18,7 +18,7 @@ def copy_parent(connection: sa.Connection, fork: Attempt, parent_id: int) -> Non
     ours = trials.update().where(trials.c.id == fork.trial_id)
     connection.execute(ours.values(forked_from=fork.resumed_ref))
     earlier = [each for each in attempts.of_trial(connection, fork.trial_id) if each.id != fork.id]
-    if any(each.resumed_version_id == fork.resumed_version_id for each in earlier):
+    if any(_is_same_start(each, fork) for each in earlier):
         return  # Another rank, or an earlier launch, has made the copy.
     writer = appending.take_writer(connection, fork.trial_id, False, FORK_WRITER, attempt=fork)
 
@@ -39,3 +39,9 @@ def copy_parent(connection: sa.Connection, fork: Attempt, parent_id: int) -> Non
     if inherited := hparams.read(connection, parent_id):
         append(*hparams.update(connection, fork.trial_id, inherited | own, fork.begin_time))
     scalar_summaries.invalidate(connection, fork.trial_id)
+
+
+def _is_same_start(one: Attempt, other: Attempt) -> bool:
+    if one.resumed_version_id and other.resumed_version_id:
+        return one.resumed_version_id == other.resumed_version_id
+    return one.resumed_ref == other.resumed_ref

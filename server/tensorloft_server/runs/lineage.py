@@ -54,6 +54,11 @@ class Writer(NamedTuple):
     """Whether it hides earlier writers' points in a series by repeating one of their steps."""
     yields: bool = False
     """Whether it is shown only in the series that no earlier writer has."""
+    saved_at: float = 0.0
+    """When the checkpoint at `last_shown` was saved, if that is known."""
+    outdated: tuple[tuple[int, float], ...] = ()
+    """For an evaluator that ran through rollbacks, the step and the time of each. What it had
+    logged by then, after that step, is of abandoned checkpoints."""
 
 
 @dataclass
@@ -65,6 +70,8 @@ class _Cut:
     attempt: Attempt | None = None
     last_shown: int = GREATEST_STEP
     yields: bool = False
+    saved_at: float = 0.0
+    outdated: tuple[tuple[int, float], ...] = ()
 
 
 _WRITERS: Final[AnySelect] = sa.select(
@@ -172,8 +179,12 @@ class Line:
         parent_end = parent.last_write_time if parent else resume.resumed_save_time or math.inf
         for cut in *self._cuts.values(), *self._loose.values():
             if not _stopped_before(cut, resume):
+                if cut.attempt and not cut.attempt.trains and cut.begin_time < resume.begin_time:
+                    own_time = resume.begin_time - cut.attempt.clock_offset_s
+                    cut.outdated += ((resume.resumed_step, own_time),)
                 continue
-            cut.last_shown = min(cut.last_shown, resume.resumed_step)
+            if resume.resumed_step <= cut.last_shown:
+                cut.last_shown, cut.saved_at = resume.resumed_step, resume.resumed_save_time or 0.0
             other = cut.attempt
             is_between = cut.begin_time >= parent_end and (other is None or other is not parent)
             if resume.is_fork or (
@@ -216,6 +227,8 @@ class Line:
             last_shown=last_shown,
             may_hide=attempt is None or (attempt.trains and attempt.resumed_step is None),
             yields=cut.yields,
+            saved_at=cut.saved_at,
+            outdated=cut.outdated,
         )
 
 

@@ -123,6 +123,7 @@ def _rules(line: Line) -> list[tuple[Any, ...]]:
             each.id,
             each.last_shown,
             each.yields,
+            each.outdated,
             [later.id for later in hiders if each.last_write_time < later.begin_time],
         )
         for each in line.writers

@@ -95,6 +95,7 @@ class Runs(registry.TrialRegistry):
                 resumed = report.resumed
                 if self.trees and resumed.ref:
                     resumed = self.trees.resume_point(connection, trial, resumed)
+                resumed = attempts.with_parent_trial(connection, trial.workspace_id, resumed)
                 attempt = attempts.begin(connection, caller, report, resumed)
                 if attempt.is_fork and resumed.trial_id and resumed.step is not None:
                     forks.copy_parent(connection, attempt, resumed.trial_id)
@@ -148,8 +149,7 @@ class Runs(registry.TrialRegistry):
             )
             if attempt is None or not new:  # Hyperparameters alone are no work of an attempt.
                 return logged.sequence, []
-            last_point_time = max(attempt.last_point_time or 0.0, batch.last_point_time)
-            attempts.update(connection, attempt, last_point_time=last_point_time)
+            attempts.record_points(connection, attempt, batch.last_point_time)
             if not attempt.trains:
                 if attempts.shows_training(connection, attempt, new):
                     with scalar_summaries.following_the_line(connection, trial.id):

@@ -59,6 +59,8 @@ attempts: Final = sa.Table(
     sa.Column("state", sa.Integer, nullable=False),
     sa.Column("begin_time", sa.Double, nullable=False),
     sa.Column("end_time", sa.Double),
+    # Added to every time that its own clock gives. `begin_time` and `end_time` have it already.
+    sa.Column("clock_offset_s", sa.Double, nullable=False),
     sa.Column("heard_us", sa.BigInteger, nullable=False),
     sa.Column("alive_until_us", sa.BigInteger, nullable=False),
     sa.Column("last_point_time", sa.Double),

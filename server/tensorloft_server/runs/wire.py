@@ -77,6 +77,7 @@ def decode_report(request: pb.ReportAttemptRequest) -> Report:
         request.end_time,
         Origin(origin.host, origin.command, origin.git_commit, is_dirty),
         ResumePoint(resumed.ref, step, resumed.attempt_key),
+        request.send_time,
     )
 
 

@@ -7,6 +7,7 @@ import math
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import tensorloft
+from tensorloft._api import checkpoints
 from tests.support import needs
 from tests.support.server import wait_for
 
@@ -253,3 +255,74 @@ def test_a_histogram_of_a_dtensor_says_what_to_pass(loft):
             loft.trial("sweep", "a").log_histogram("w", tensor, 0)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def run_to(trial, first, last, **options):
+    for step in range(first, last + 1):
+        trial.log({"loss": step}, step, **options)
+        if step % 10 == 0:
+            trial.save(step, step)
+
+
+@pytest.mark.parametrize("skew_s", [-120, -1, 3, 120])
+def test_a_wrong_clock_changes_nothing_of_a_rollback(loft, monkeypatch, skew_s):
+    with loft.trial("sweep", "a") as trial:
+        run_to(trial, 1, 30)
+    with monkeypatch.context() as patch:
+        wrong = argparse.Namespace(**{**vars(time), "time": lambda: time.time() + skew_s})
+        for module in "_api.launch", "_api.saving", "_api.trial", "_transport.outbox.writer":
+            patch.setattr(f"tensorloft.{module}.time", wrong)
+        with loft.trial("sweep", "a") as trial:
+            trial.resume(version="sweep/a@1")
+            run_to(trial, 11, 25)
+    assert (trial.latest().ref, max(curve(loft))) == ("sweep/a@4", 25)
+    with loft.trial("sweep", "a") as trial:
+        assert trial.resume() == (20, 20)
+        trial.log({"loss": 0}, 21)
+    assert list(curve(loft)) == list(range(1, 22))
+
+
+def test_wall_times_in_the_future_do_not_undo_a_rollback(loft):
+    with loft.trial("sweep", "a") as trial:
+        run_to(trial, 1, 30, wall_time=time.time() * 1000)
+    with loft.trial("sweep", "a") as trial:
+        trial.resume(version="sweep/a@1")
+        trial.log({"loss": 0}, 11)
+    assert (trial.latest().step, len(curve(loft))) == (10, 11)
+
+
+def test_a_program_that_saves_by_epoch_keeps_its_whole_curve(loft):
+    for last_epoch in 3, 5:
+        with loft.trial("sweep", "a") as trial:
+            for epoch in range((trial.resume()[1] or 0) + 1, last_epoch + 1):
+                for step in range(100 * epoch - 100, 100 * epoch):
+                    trial.log({"loss": 1}, step)
+                trial.save(0, epoch)
+            trial.log({"loss": 1}, 1000 - last_epoch)
+    assert list(curve(loft)) == [*range(500), 995]
+
+
+@pytest.mark.parametrize("gone", ["trial", "version"])
+def test_a_fork_has_its_curve_though_its_parent_goes_at_once(loft, monkeypatch, gone):
+    diverge(loft)
+    if gone == "version":  # Between the load and the report, as by the parent's retention.
+        load = checkpoints.load
+        deleting = lambda *a, **k: (load(*a, **k), loft.delete("sweep/a@2"))[0]  # noqa: E731
+        monkeypatch.setattr(checkpoints, "load", deleting)
+    with loft.trial("sweep", "b") as fork:
+        fork.resume(version="sweep/a@2")
+        loft.delete_trial("sweep", "a")
+        fork.log({"loss": 1}, 21)
+    assert curve(loft, "b") == {10: 3, 20: 2, 21: 1}
+
+
+def test_a_running_evaluators_points_are_abandoned_with_their_checkpoints(loft):
+    with loft.trial("sweep", "a") as trial, loft.trial("sweep", "a") as evaluator:
+        run_to(trial, 1, 30)
+        for step in 10, 20, 30:
+            evaluator.log({"acc": step}, step)
+        trial.resume(version="sweep/a@1")
+        run_to(trial, 11, 20)
+        evaluator.log({"acc": 0}, 20)
+    assert curve(loft, tag="acc") == {10: 10, 20: 0}
+    assert loft.summary("sweep")[0].scalars["acc"].greatest == 10

@@ -74,3 +74,21 @@ def test_what_a_running_job_holds_is_left_to_it(server, workspace, loft):
         assert [(each.sent, each.problem) for each in loft.upload()] == [(False, "")]
     assert [(each.sent, each.save_count) for each in loft.upload()] == [(True, 1)]
     assert saved(loft, "sweep") == [1]
+
+
+def test_a_trial_begun_offline_starts_again_and_goes_on_online(server, workspace, loft):
+    with server.connect(workspace=workspace, offline=True) as job:
+        first = job.trial("sweep", "a", resume="never")
+        with job.trial("sweep", "a") as other_rank:
+            assert other_rank.resume() == first.resume() == (None, None)
+        first.save(7, 1)
+    with loft.trial("sweep", "a") as trial:
+        assert trial.resume() == (7, 1)
+    assert (saved(loft, "sweep"), loft.upload()) == ([1], [])
+
+
+def test_a_name_that_was_taken_meanwhile_is_protected_unless_forced(server, workspace, loft):
+    loft.trial("sweep", "a").close()
+    with server.connect(workspace=workspace, offline=True) as job:
+        job.trial("sweep", "a", resume="never").save(7, 1)
+    assert [each.sent for each in loft.upload() + loft.upload(force=True)] == [False, True]

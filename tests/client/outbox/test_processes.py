@@ -236,3 +236,30 @@ def test_a_job_killed_at_random_through_an_outage_keeps_what_was_promised(own, n
         assert saves and saves <= set(steps) and len(steps) == len(set(steps))
         assert all((loft.load(version) == version.step).all() for version in versions)
     assert not list(spool.glob("*.journal"))
+
+
+def test_sigterm_while_the_program_ends_loses_no_save(own, name):
+    script = """
+        import atexit
+        def main():
+            trial = tensorloft.connect().trial(NAME, "a")
+            trial.flush(); say("open"); input()
+            trial.save_async(np.ones(1000), 1)
+        main()
+        atexit.register(say, "ending")
+    """
+    with job(own, name, script) as process:
+        hear(process, "open")
+        own.process.send_signal(signal.SIGSTOP)
+        try:
+            print(file=process.stdin, flush=True)
+            hear(process, "ending")
+            time.sleep(0.5)
+            process.terminate()
+            time.sleep(0.2)
+        finally:
+            own.process.send_signal(signal.SIGCONT)
+        assert process.wait(60) == -signal.SIGTERM
+    with own.connect() as loft:
+        loft.upload()
+        assert saved(loft, name) == [1]

@@ -14,6 +14,7 @@ _guarded: Final[set[object]] = set()
 _handler_pid = 0
 _has_run = False
 _was_terminated = False
+_exit_signal = 0
 
 
 class Terminated(KeyboardInterrupt, SystemExit):
@@ -41,6 +42,10 @@ def cancel_at_exit(callback: Callable[[], None]) -> None:
 def has_run() -> bool:
     """Say whether the callbacks are over, so that a write must now finish by itself."""
     return _has_run
+
+
+def was_interrupted_at_exit() -> bool:
+    return bool(_exit_signal)
 
 
 def is_failing() -> bool:
@@ -89,10 +94,28 @@ def _is_main_thread() -> bool:
 
 
 def _run_callbacks() -> None:
-    global _has_run
+    """Finish even if a signal comes meanwhile, and then end by it. A second one ends at once."""
+    global _has_run, _exit_signal
+    if not _callbacks:
+        _has_run = True
+        return
+    guard_against_sigterm(_run_callbacks)
+    try:
+        _call_each()
+    except KeyboardInterrupt as interruption:
+        _exit_signal = getattr(interruption, "signal_number", signal.SIGINT)
+        signal.signal(_exit_signal, signal.SIG_DFL)
+        _call_each()
+        sys.stdout.flush()
+        signal.raise_signal(_exit_signal)
+    finally:
+        _has_run = True
+        stop_guarding(_run_callbacks)
+
+
+def _call_each() -> None:
     for callback in list(_callbacks):
         callback()
-    _has_run = True
 
 
 def _after_fork_in_child() -> None:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from tensorloft._core.errors import CorruptData, StorageFull, TensorloftError, Unavailable
 from tensorloft._transport.connection import Connection
@@ -113,11 +113,14 @@ class Outbox:
         header: CommitHeader,
         ranks_timeout_s: float,
         encode: Callable[[BufferPool], EncodedTree],
+        **options: Any,
     ) -> SaveFuture:
         """Call `encode` once there is room for what it holds, and queue the save."""
         saves = self._sender.saves
         self._wait_locally(saves.has_room_in_memory)
-        save = PendingSave(writer, header, ranks_timeout_s, writer.mark(), encode(self._pool))
+        save = PendingSave(
+            writer, header, ranks_timeout_s, writer.mark(), encode(self._pool), **options
+        )
         saves.add(save)
         self.status.hurry()
         return save.future
@@ -234,6 +237,7 @@ class Outbox:
         has_left_any = False
         for writer in list(self._sender.writers):
             self._sender.writers.remove(writer)
+            exits.stop_guarding(writer)
             if writer.points.pending_bytes and not writer.points.is_on_disk:
                 what = f"gave up on points of {writer.destination.label}"
                 cause = StorageFull(f"the server is away, and the spool {self.spool.path} is full")
@@ -255,6 +259,9 @@ class Outbox:
         """If all is sent, the threads stay, for an exit handler that comes after this one."""
         if self.status.is_stopped:
             return
+        if exits.was_interrupted_at_exit():  # Do not wait for a server that is away.
+            for writer in list(self._sender.writers):
+                writer.wait_s = 0
         self._finish(failed=exits.is_failing())
         if self._sender.writers:
             self._stop()

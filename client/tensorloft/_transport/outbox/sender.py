@@ -7,6 +7,7 @@ from typing import Final
 
 from tensorloft._core.errors import Conflict, StorageFull, TensorloftError, Unavailable
 from tensorloft._transport.connection import Connection
+from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.saves import SaveQueue
 from tensorloft._transport.outbox.status import Failure, Status, explained
 from tensorloft._transport.outbox.writer import Writer
@@ -106,6 +107,7 @@ class Sender:
         else:
             journal.remove()
         self.writers.remove(writer)
+        exits.stop_guarding(writer)
 
     def _send(self) -> None:
         status = self._status

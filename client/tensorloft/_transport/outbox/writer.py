@@ -182,6 +182,7 @@ class Writer:
     def _report(self, report: pb.ReportAttemptRequest) -> None:
         request = pb.ReportAttemptRequest(trial_id=self.destination.trial_id)
         request.MergeFrom(report)
+        request.send_time = 0 if self.is_taken_over else time.time()
         with suppress(NotFound):  # The trial was deleted, as its next point or save will say.
             self._stub.ReportAttempt(request, timeout=_CALL_TIMEOUT_S)
         self._reported, self._reported_at = report, time.monotonic()

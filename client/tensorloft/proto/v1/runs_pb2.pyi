@@ -286,6 +286,7 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     ORIGIN_FIELD_NUMBER: builtins.int
     RESUMED_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
+    SEND_TIME_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     attempt_key: builtins.str
     """Chosen at random by the attempt. Its points and versions carry the same."""
@@ -297,6 +298,10 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     """Seconds since the epoch, on the clock of its points' wall times; 0 for the server's time."""
     end_time: builtins.float
     """When it ended, on the same clock; 0 for now."""
+    send_time: builtins.float
+    """Now, on the same clock, by which the server puts a clock that is wrong in step with others.
+    0 from whoever sends the report for another process.
+    """
     @property
     def origin(self) -> global___AttemptOrigin: ...
     @property
@@ -312,9 +317,10 @@ class ReportAttemptRequest(google.protobuf.message.Message):
         origin: global___AttemptOrigin | None = ...,
         resumed: global___ResumePoint | None = ...,
         end_time: builtins.float = ...,
+        send_time: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["origin", b"origin", "resumed", b"resumed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed", b"resumed", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed", b"resumed", "send_time", b"send_time", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
 
 global___ReportAttemptRequest = ReportAttemptRequest
 
