@@ -1,4 +1,4 @@
-"""Space, collection, checking and backup."""
+"""Space, compaction, collection, checking and backup."""
 
 import os
 from dataclasses import dataclass, fields
@@ -9,9 +9,10 @@ from google.protobuf.message import Message
 
 from tensorloft._api.session import Session
 from tensorloft._core.progress import Progress
+from tensorloft._core.refs import tree_name
 from tensorloft.proto.v1 import admin_pb2 as pb
 
-T = TypeVar("T", "Usage", "Collected", "Damage")
+T = TypeVar("T", "Usage", "Collected", "Compacted", "Damage")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +25,13 @@ class Usage:
     logical_bytes: int
     """What the versions would take if none shared anything."""
     live_bytes: int
-    """The distinct tensors that they use."""
+    """The distinct tensors that they need, as those are stored."""
     stored_bytes: int
     """The blobs, with what has not been collected yet."""
+    plain_bytes: int = 0
+    """The distinct tensors that they use, if none were compacted."""
+    base_bytes: int = 0
+    """The part of `live_bytes` that no version uses, and that patches rest on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,23 @@ class Collected:
     abandoned_upload_count: int
     paused: bool
     """A backup was being taken, so blobs were left for later."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compacted:
+    """What one compaction did."""
+
+    compacted_piece_count: int
+    before_bytes: int
+    """What those pieces took."""
+    after_bytes: int
+    """What they take now."""
+    expanded_piece_count: int
+    """Pieces that were made plain again, because a newest or aliased version uses them."""
+    damaged_piece_count: int
+    """Pieces that were found damaged, and left as they are. `fsck` names their tensors."""
+    paused: bool
+    """A backup was being taken, so the old bytes go at a later collection."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +84,19 @@ def gc(session: Session) -> Collected:
     )
 
 
+def compact(session: Session, name: str | None, progress: Progress | None) -> Compacted:
+    request = pb.CompactHistoryRequest(name="" if name is None else tree_name(name))
+
+    def attempt() -> Compacted:
+        response = pb.CompactHistoryResponse()
+        for response in session.admin.CompactHistory(request):
+            if progress:
+                progress(response.done_bytes, response.total_bytes)
+        return _decode(Compacted, response)
+
+    return session.connection.retrying(attempt)
+
+
 def fsck(session: Session, deep: bool = False, *, progress: Progress | None = None) -> list[Damage]:
     found = []
     for response in session.admin.CheckStore(pb.CheckStoreRequest(deep=deep)):
@@ -82,12 +117,3 @@ def backup(
 def _decode(kind: type[T], message: Message) -> T:
     values: dict[str, Any] = {field.name: getattr(message, field.name) for field in fields(kind)}
     return kind(**values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Compacted:
-    """What one compaction did."""
-
-
-def compact(session: Session, name: str | None, progress: Progress | None) -> Compacted:
-    raise NotImplementedError

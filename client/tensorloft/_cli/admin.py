@@ -24,18 +24,41 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @json_option
 @with_loft
 def usage_command(loft: "Loft", as_json: bool) -> None:
-    """Report the space that trees take, and what sharing tensors saves."""
+    """Report the space that trees take, and what sharing tensors and compaction save."""
     rows = loft.usage()
     if as_json:
         print_json([{**asdict(r), "saved_bytes": r.logical_bytes - r.live_bytes} for r in rows])
         return
-    columns = ["WORKSPACE", "TREES", "VERSIONS", "SIZE", "SHARED", "STORED", "GARBAGE"]
+    columns = ["WORKSPACE", "TREES", "VERSIONS", "SIZE", "SHARED", "COMPACTED", "STORED", "GARBAGE"]
     lines = []
     for row in rows:
-        shared, garbage = row.logical_bytes - row.live_bytes, row.stored_bytes - row.live_bytes
-        sizes = map(human_bytes, (row.logical_bytes, shared, row.stored_bytes, garbage))
+        plain_bytes = row.plain_bytes or row.live_bytes  # An older server does not say.
+        saved = row.logical_bytes - plain_bytes, max(plain_bytes - row.live_bytes, 0)
+        garbage = row.stored_bytes - row.live_bytes
+        sizes = map(human_bytes, (row.logical_bytes, *saved, row.stored_bytes, garbage))
         lines.append([row.workspace, row.tree_count, row.version_count, *sizes])
     print_table(columns, lines, right=columns[1:])
+
+
+@click.command("compact")
+@click.argument("name", required=False)
+@json_option
+@with_loft
+def compact_command(loft: "Loft", name: str | None, as_json: bool) -> None:
+    """Compress the history of the tree NAME, or of every tree, now. Every version still loads."""
+    with byte_progress("Compacting") as progress:
+        done = loft.compact(name, progress=progress)
+    if as_json:
+        print_json(asdict(done))
+    elif done.compacted_piece_count:
+        click.echo(
+            f"Compacted {human_bytes(done.before_bytes)} to {human_bytes(done.after_bytes)}."
+            + " A backup is being taken, so the old bytes stay until it has ended." * done.paused
+        )
+    else:
+        click.echo("Nothing to compact. Newest and aliased versions stay plain.")
+    if done.damaged_piece_count:
+        raise CorruptData("damaged pieces were left as they are; `tensorloft fsck` names them")
 
 
 @click.command("gc")

@@ -179,7 +179,8 @@ def size_batches(
 
 
 def _places(plan: Plan) -> list[tuple[str, int]]:
-    return [(plan.blobs[each.blob_number].key, each.offset) for each in plan.locations]
+    stored = (each for piece in plan.locations for each in piece.layers or [piece])
+    return [(plan.blobs[each.blob_number].key, each.offset) for each in stored]
 
 
 def overlap(one: Box, other: Box) -> bool:

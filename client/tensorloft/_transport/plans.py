@@ -10,6 +10,15 @@ from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
 
+class Layer(NamedTuple):
+    """The stored bytes of an encoded piece, or of one that it is patched against."""
+
+    blob_number: int
+    offset: int
+    block_sizes: bytes
+    """Of the encoded blocks. Empty for plain bytes."""
+
+
 class Location(NamedTuple):
     """Equal for pieces with the same bytes, and sorted as they lie."""
 
@@ -18,6 +27,8 @@ class Location(NamedTuple):
     size_bytes: int
     block_bytes: int
     checksums: bytes
+    layers: tuple[Layer, ...] = ()
+    """What to decode, each over the one before, if the piece is not stored plain."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class Plan:
 
 
 def fetch_plan(connection: Connection, ref: str, path: Path) -> Plan:
-    request = pb.PlanLoadRequest(ref=ref, path=encode_path(path))
+    request = pb.PlanLoadRequest(ref=ref, path=encode_path(path), encodings=[pb.ENCODING_BLOCKS])
 
     def attempt() -> Plan:
         responses = connection.stub(TreeServiceStub).PlanLoad(request)
@@ -57,4 +68,7 @@ def _locations(columns: pb.PieceLocations) -> list[Location]:
     ):
         start, end = end, end + -(-size_bytes // block_bytes) * CHECKSUM_BYTES
         found.append(Location(blob, offset, size_bytes, block_bytes, checksums[start:end]))
+    for piece in columns.encoded:
+        layers = tuple(Layer(each.blob, each.offset, each.block_sizes) for each in piece.layers)
+        found[piece.position] = found[piece.position]._replace(layers=layers)
     return found

@@ -1,12 +1,13 @@
 """Bringing pieces over one lane, in few requests, on several threads, each block verified."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Final
 
 from tensorloft._core.limits import KIB, MIB
 from tensorloft._core.parallel import run_in_parallel
+from tensorloft._transport.encoded import EncodedPieces
 from tensorloft._transport.lanes.base import Lane, StalePlan
 from tensorloft._transport.plans import Location
 from tensorloft._values.blocks import blocks_match
@@ -26,24 +27,26 @@ class Transfer:
 
     def __init__(self) -> None:
         self._large: dict[tuple[str, int], _LargePiece] = {}
+        self._encoded = EncodedPieces()
 
     @property
     def finished_range_count(self) -> int:
         """Of the large pieces that were last asked for."""
-        return sum(piece.finished_count for piece in self._large.values() if not piece.is_mapped)
+        plain = (piece.finished_count for piece in self._large.values() if not piece.is_mapped)
+        return sum(plain) + self._encoded.finished_range_count
 
     def fetch(
         self,
         lane: Lane,
         blobs: Sequence[Blob],
-        wanted: Iterable[Location],
+        wanted: Collection[Location],
         arrived: dict[Location, Bytes],
     ) -> None:
         """Add the pieces to `arrived`, leaving out those that are gone or fail their checksums."""
-        tasks: list[tuple[int, Callable[[], None]]] = []
+        tasks = self._encoded.tasks(lane, blobs, [each for each in wanted if each.layers], arrived)
         large: dict[Location, _LargePiece] = {}
         begun, self._large = self._large, {}
-        in_order = sorted(wanted)
+        in_order = sorted(each for each in wanted if not each.layers)
         share_bytes = sum(each.size_bytes for each in in_order) // lane.threads
         span_bytes = min(max(share_bytes, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES)
         for span in _spans(in_order, span_bytes):

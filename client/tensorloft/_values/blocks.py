@@ -1,5 +1,8 @@
 """How a piece's bytes are named and checked."""
 
+import struct
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Final, TypeAlias
 
 from blake3 import blake3
@@ -24,6 +27,16 @@ def block_bytes_for(size_bytes: int) -> int:
     while block_bytes * _MAX_BLOCKS < size_bytes:
         block_bytes *= 2
     return block_bytes
+
+
+def pack_block_sizes(sizes: Sequence[int]) -> bytes:
+    """Return the sizes of a piece's encoded blocks as they are stored and sent."""
+    return struct.pack(f"<{len(sizes)}I", *sizes)
+
+
+def block_offsets(block_sizes: bytes) -> list[int]:
+    """Return where each encoded block begins, and then where the last ends."""
+    return [0, *accumulate(struct.unpack(f"<{len(block_sizes) // 4}I", block_sizes))]
 
 
 def blocks_match(data: memoryview, block_bytes: int, checksums: bytes, offset: int = 0) -> bool:

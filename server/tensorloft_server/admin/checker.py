@@ -18,7 +18,7 @@ from tensorloft_server.contents import pieces
 from tensorloft_server.contents.packs import BLOB_FOLDER
 from tensorloft_server.contents.pieces import Content
 from tensorloft_server.contents.scanning import USED_BLOBS, scan
-from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.contents.tables import ENCODING_HOLDS, blobs, contents, encodings
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees import versions
@@ -97,10 +97,28 @@ class Checker:
                 repaired = [each for each in found if each.damaged and each not in problems]
                 pieces.mark(self._catalog, repaired, damaged=False)
             else:
-                lost = (each for each in found if each.blob_offset + each.size_bytes > size_bytes)
+                lost = (each for each in found if each.blob_offset + each.stored_bytes > size_bytes)
                 problems |= dict.fromkeys(lost, pieces.SHORT if size_bytes else pieces.MISSING)
-            pieces.mark(self._catalog, [each for each in found if each in problems], damaged=True)
+            # A base that could not be read may only have moved. If not, its own mark spreads.
+            bad = [each for each in found if problems.get(each, pieces.BASE) != pieces.BASE]
+            pieces.mark(self._catalog, bad, damaged=True)
+        self._recheck_patches(problems)
         yield Checked(total_bytes, total_bytes)
+
+    def _recheck_patches(self, problems: dict[Content, str]) -> None:
+        """Clear the mark of each patch whose base has been repaired, and explain the others."""
+        marked = sa.select(contents.c.id).join(encodings, ENCODING_HOLDS)
+        marked = marked.where(contents.c.damaged, encodings.c.base_id.is_not(None))
+        with self._catalog.read() as connection:
+            found = pieces.by_id(connection, connection.scalars(marked).all())
+        repaired = []
+        for each in found.values():
+            has_bad_root = each.chain[0].damaged
+            if problem := pieces.BASE if has_bad_root else pieces.problem_of(self._blobs, each):
+                problems[each] = problem
+            else:
+                repaired.append(each)
+        pieces.mark(self._catalog, repaired, damaged=False)
 
     def _check_versions(self, deep: bool, problems: dict[int, str]) -> Iterator[Damage]:
         damaged: dict[int, dict[bytes, str]] = defaultdict(dict)

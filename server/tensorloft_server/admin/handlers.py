@@ -31,6 +31,13 @@ class AdminHandlers:
     ) -> pb.CollectGarbageResponse:
         return pb.CollectGarbageResponse(**asdict(self._admin.collect(current_caller())))
 
+    def CompactHistory(
+        self, request: pb.CompactHistoryRequest, context: Context
+    ) -> Iterator[pb.CompactHistoryResponse]:
+        names = pb.CompactHistoryResponse.DESCRIPTOR.fields_by_name
+        for done in self._admin.compact(current_caller(), request.name):
+            yield pb.CompactHistoryResponse(**{name: getattr(done, name) for name in names})
+
     def CheckStore(
         self, request: pb.CheckStoreRequest, context: Context
     ) -> Iterator[pb.CheckStoreResponse]:

@@ -1,4 +1,4 @@
-"""Who may administer the store, and the background collection of garbage."""
+"""Who may administer the store, and the background collection and compaction."""
 
 import logging
 import threading
@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tensorloft._core.errors import Conflict
+from tensorloft._core.refs import tree_name
 from tensorloft._core.units import human_bytes
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.tables import workspaces
@@ -17,6 +18,7 @@ from tensorloft_server.admin import backups
 from tensorloft_server.admin.checker import Checked, Checker, Damage
 from tensorloft_server.contents import tables as content_tables
 from tensorloft_server.contents.collector import Collected
+from tensorloft_server.contents.compactor import Compacted
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
@@ -38,10 +40,12 @@ class Usage:
     logical_bytes: int
     live_bytes: int
     stored_bytes: int
+    plain_bytes: int
+    base_bytes: int
 
 
 class Admin:
-    """The admin domain: usage, garbage collection, checks and backups."""
+    """The admin domain: usage, garbage collection, compaction, checks and backups."""
 
     def __init__(self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees) -> None:
         self.store_id = runtime.store.id
@@ -54,14 +58,20 @@ class Admin:
         self._background = Periodic(
             "collecting garbage", runtime.settings.gc_interval_s, lambda: self._collect(False)
         )
+        self._compacting = Periodic(
+            "compacting history", runtime.settings.compact_idle_s, trees.history.maintain
+        )
         backups.clear_scratch(runtime.settings.data)
 
     def start(self) -> None:
         self._runtime.catalog.make_room()
         if self._runtime.settings.gc_interval_s:
             self._background.start()
+        if self._runtime.settings.compact_idle_s:
+            self._compacting.start()
 
     def stop(self) -> None:
+        self._compacting.stop()
         self._background.stop()
 
     def usage(self, caller: Caller) -> list[Usage]:
@@ -80,10 +90,15 @@ class Admin:
             )
         )
         is_used = sa.exists().where(tables.version_contents.c.content_id == contents.id)
+        is_base = sa.exists().where(content_tables.encodings.alias().c.base_id == contents.id)
+        stored = total(sa.func.sum(content_tables.STORED_BYTES), content_tables.contents)
+        stored = stored.select_from(content_tables.WITH_ENCODINGS)
         figures = (
             *of_versions,
-            total(sa.func.sum(contents.size_bytes), content_tables.contents).where(is_used),
+            stored.where(is_used | is_base),
             total(sa.func.sum(content_tables.blobs.c.size_bytes), content_tables.blobs),
+            total(sa.func.sum(contents.size_bytes), content_tables.contents).where(is_used),
+            stored.where(~is_used, is_base),
         )
         query = sa.select(
             workspaces.c.id, workspaces.c.name, *(f.scalar_subquery() for f in figures)
@@ -97,6 +112,14 @@ class Admin:
     def collect(self, caller: Caller) -> Collected:
         caller.require_admin()
         return self._collect(True)
+
+    def compact(self, caller: Caller, name: str) -> Iterator[Compacted]:
+        """Compact the history of a tree, or with no name of every tree that the caller may edit."""
+        if caller.is_admin and not name:
+            return self._trees.history.compact(None, None)
+        workspace_id = caller.require(Role.EDITOR)
+        name = name and self._trees.resolve(caller, tree_name(name)).name
+        return self._trees.history.compact(workspace_id, name)
 
     def check(self, caller: Caller, deep: bool) -> Iterator[Checked | Damage]:
         caller.require_admin()

@@ -5,6 +5,8 @@ still wanted it plans again, and an array that is mapped keeps its file alive.
 """
 
 import logging
+from collections import deque
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -15,9 +17,19 @@ from tensorloft._values.tensors.memory import ALIGNMENT
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.leases import Leases
 from tensorloft_server.contents.packs import BLOB_FOLDER, BLOB_KEY, Packs
-from tensorloft_server.contents.pieces import Unreadable
+from tensorloft_server.contents.pieces import Content, Unreadable
+from tensorloft_server.contents.rewriting import Rewriter
 from tensorloft_server.contents.scanning import read_in_order
-from tensorloft_server.contents.tables import blobs, contents, leases, pins
+from tensorloft_server.contents.tables import (
+    ENCODING_HOLDS,
+    STORED_BYTES,
+    WITH_ENCODINGS,
+    blobs,
+    contents,
+    encodings,
+    leases,
+    pins,
+)
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import metadata, now_us
@@ -41,12 +53,13 @@ class Collected:
 class Collector:
     """Removes expired leases, unused contents and empty blobs, and rewrites sparse packs."""
 
-    def __init__(self, runtime: Runtime, leases: Leases, packs: Packs) -> None:
+    def __init__(self, runtime: Runtime, leases: Leases, packs: Packs, rewriter: Rewriter) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._stopping = runtime.stopping
         self._leases = leases
         self._packs = packs
+        self._rewriter = rewriter
 
     def collect(self, *, unknown_blobs: bool) -> Collected:
         """Run once. With `unknown_blobs`, also remove the blobs that the catalog does not list."""
@@ -56,10 +69,24 @@ class Collector:
         self._delete_unused_contents()
         self._remove_empty_blobs(done)  # First, so that rewriting has room.
         if not done.paused:
-            self._rewrite_sparse_packs(done)
+            self._rewrite_sparse_packs(done, _IS_UNPINNED, 2)
         if unknown_blobs and not done.paused:
             self._remove_unknown_blobs(done)
         self._catalog.make_room()
+        return done
+
+    def reclaim(self, blob_ids: Collection[int], *, thorough: bool) -> Collected:
+        """Free the space that contents have left in these blobs.
+
+        If `thorough`, bases that lost their patches go too, and less garbage is worth a rewrite.
+        """
+        done = Collected()
+        if thorough:
+            self._delete_unused_contents()
+        self._remove_empty_blobs(done)
+        for batch in () if done.paused else batches(list(blob_ids)):
+            chosen = _IS_UNPINNED & blobs.c.id.in_(batch)
+            self._rewrite_sparse_packs(done, chosen, 16 if thorough else 2)
         return done
 
     def _expire_leases(self, done: Collected) -> None:
@@ -68,12 +95,20 @@ class Collector:
             done.abandoned_upload_count = connection.execute(expired).rowcount
 
     def _delete_unused_contents(self) -> None:
-        is_unused = _is_unused()
+        is_stale = ~sa.exists().where(ENCODING_HOLDS).correlate(encodings)
+        self._delete(encodings.c.content_id, is_stale)
+        while self._delete(contents.c.id, _is_unused()):
+            pass  # A base is unused only once its patches have gone.
+
+    def _delete(self, key: sa.Column[int], condition: sa.ColumnElement[bool]) -> int:
         with self._catalog.read() as connection:  # The scan holds nobody up.
-            unused = connection.scalars(sa.select(contents.c.id).where(is_unused)).all()
-        for batch in batches(unused):
+            found = connection.scalars(sa.select(key).where(condition)).all()
+        count = 0
+        for batch in batches(found):
             with self._leases.transaction(collecting=True) as connection:
-                connection.execute(contents.delete().where(contents.c.id.in_(batch), is_unused))
+                gone = key.table.delete().where(key.in_(batch), condition)
+                count += connection.execute(gone).rowcount
+        return count
 
     def _remove_empty_blobs(self, done: Collected) -> None:
         is_empty = ~sa.exists().where(contents.c.blob_id == blobs.c.id)
@@ -93,14 +128,17 @@ class Collector:
             done.removed_blob_count += len(sizes)
             done.freed_bytes += sum(sizes)
 
-    def _rewrite_sparse_packs(self, done: Collected) -> None:
-        live_bytes = sa.func.sum(contents.c.size_bytes + ALIGNMENT - 1)
+    def _rewrite_sparse_packs(
+        self, done: Collected, chosen: sa.ColumnElement[bool], one_in: int
+    ) -> None:
+        """Rewrite the `chosen` blobs in which at least `one_in` so many bytes is garbage."""
+        garbage_bytes = blobs.c.size_bytes - sa.func.sum(STORED_BYTES + ALIGNMENT - 1)
         query = (
             sa.select(blobs)
-            .join(contents)
-            .where(_IS_UNPINNED)
+            .join(WITH_ENCODINGS, contents.c.blob_id == blobs.c.id)
+            .where(chosen)
             .group_by(blobs.c.id)
-            .having(2 * live_bytes <= blobs.c.size_bytes)
+            .having(one_in * garbage_bytes >= blobs.c.size_bytes)
             .having(sa.func.max(sa.cast(contents.c.damaged, sa.Integer)) == 0)
         )
         with self._catalog.read() as connection:
@@ -121,6 +159,8 @@ class Collector:
         """Move a blob's contents to a new one, and return the size of that."""
         with self._catalog.read() as connection:
             live = pieces.in_blob(connection, blob_id)
+        if any(content.encoding for content in live):
+            return self._rewrite_encoded(live, workspace_id)
         size_bytes = sum(content.size_bytes for content in live)
         with (
             self._leases.held(workspace_id) as lease,
@@ -130,6 +170,17 @@ class Collector:
                 if pack.add(chunks, content.size_bytes)[0] != content.digest:
                     raise Unreadable(content, pieces.CHANGED)
         return pack.size_bytes
+
+    def _rewrite_encoded(self, live: Sequence[Content], workspace_id: int) -> int:
+        with self._leases.held(workspace_id) as lease:
+            with self._rewriter.writing(lease, sum(each.stored_bytes for each in live)) as copies:
+                in_order = read_in_order(self._blobs, live)
+                moves = [(old, copies.add(old, chunks)) for old, chunks in in_order]
+            moved = {old.id for old, _ in self._rewriter.move(lease, moves)}
+        for content in live:
+            if content.id not in moved:  # Raises, if that was for damage.
+                deque(pieces.read_whole(self._blobs, content), 0)
+        return copies.size_bytes
 
     def _remove_unknown_blobs(self, done: Collected) -> None:
         """Remove what a writer finished after its lease had been collected."""
@@ -144,12 +195,12 @@ class Collector:
 
 
 def _is_unused() -> sa.ColumnElement[bool]:
-    """A content is in use while it is pinned, or a foreign key of any table points at it."""
+    """A content is in use while it is pinned, or a restricting foreign key points at it."""
     references = (
         key.parent
         for table in metadata.tables.values()
         for key in table.foreign_keys
-        if key.references(contents)
+        if key.references(contents) and key.ondelete != "CASCADE"
     )
     return sa.and_(
         *(~sa.exists().where(column == contents.c.id) for column in references),

@@ -1,15 +1,37 @@
 """Contents, the distinct pieces of a workspace: where each lies, and reading it verified."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 import sqlalchemy as sa
+from blake3 import blake3
 
-from tensorloft._values.blocks import blocks_match
+from tensorloft._core.errors import CorruptData
+from tensorloft._values.blocks import block_offsets, blocks_match
+from tensorloft._values.codecs import decode_block
 from tensorloft._values.framing import MESSAGE_BYTES
-from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.contents.chunks import ChunkReader
+from tensorloft_server.contents.tables import (
+    ENCODING_HOLDS,
+    WITH_ENCODINGS,
+    blobs,
+    contents,
+    encodings,
+)
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob
 from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
+
+MAX_CHAIN: Final = 3
+"""The most patches that a read applies, one over another."""
+
+
+class Encoding(NamedTuple):
+    """How a content that is not plain is stored."""
+
+    stored_bytes: int
+    block_sizes: bytes
+    base: "Content | None"
 
 
 class Content(NamedTuple):
@@ -24,6 +46,17 @@ class Content(NamedTuple):
     block_bytes: int
     checksums: bytes
     damaged: bool
+    encoding: Encoding | None = None
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.encoding.stored_bytes if self.encoding else self.size_bytes
+
+    @property
+    def chain(self) -> list["Content"]:
+        """What a read decodes: the content that needs no base first, and this one last."""
+        base = self.encoding.base if self.encoding else None
+        return [*base.chain, self] if base else [self]
 
 
 class Unreadable(Exception):
@@ -37,10 +70,14 @@ class Unreadable(Exception):
 MISSING: Final = "its blob is missing or cannot be read"
 SHORT: Final = "its blob is cut short"
 CHANGED: Final = "its bytes fail their checksum"
+BASE: Final = "it is stored as a patch against a piece that is damaged"
 
 _CONTENTS: Final = sa.select(
-    *(blobs.c.key if name == "blob_key" else contents.c[name] for name in Content._fields)
-).join_from(contents, blobs)
+    *(blobs.c.key if name == "blob_key" else contents.c[name] for name in Content._fields[:-1]),
+    encodings.c.stored_bytes,
+    encodings.c.block_sizes,
+    encodings.c.base_id,
+).select_from(WITH_ENCODINGS.join(blobs, blobs.c.id == contents.c.blob_id))
 
 
 def select_by_digest(
@@ -57,37 +94,69 @@ def select_by_digest(
 def locate(
     connection: sa.Connection, workspace_id: int, digests: Sequence[bytes]
 ) -> dict[bytes, Content]:
-    rows = select_by_digest(connection, _CONTENTS, workspace_id, digests)
-    return {row[1]: Content._make(row) for row in rows}
+    rows = list(select_by_digest(connection, _CONTENTS, workspace_id, digests))
+    return {each.digest: each for each in _with_bases(connection, rows)}
+
+
+def by_id(connection: sa.Connection, ids: Collection[int], depth: int = 0) -> dict[int, Content]:
+    """Return those of the contents that exist. `depth` counts the patches that led to them."""
+    if ids and depth > MAX_CHAIN:
+        raise CorruptData("the database has a chain of patches that is too long; restore a backup")
+    queries = (_CONTENTS.where(contents.c.id.in_(batch)) for batch in batches(list(ids)))
+    rows = [row for query in queries for row in connection.execute(query)]
+    return {each.id: each for each in _with_bases(connection, rows, depth)}
 
 
 def in_blob(connection: sa.Connection, blob_id: int) -> list[Content]:
     query = _CONTENTS.where(contents.c.blob_id == blob_id).order_by(contents.c.blob_offset)
-    return [Content._make(row) for row in connection.execute(query)]
+    return _with_bases(connection, connection.execute(query).all())
+
+
+def _with_bases(connection: sa.Connection, rows: Sequence[AnyRow], depth: int = 0) -> list[Content]:
+    bases = by_id(connection, {row[-1] for row in rows} - {None}, depth + 1)
+    return [
+        Content._make((*plain, size and Encoding(size, block_sizes, bases.get(base_id))))
+        for *plain, size, block_sizes, base_id in rows
+    ]
+
+
+def patches_of(connection: sa.Connection, base_ids: Collection[int]) -> dict[int, int]:
+    """Return the id of each content that is a patch against one of these, with its base's."""
+    query = sa.select(contents.c.id, encodings.c.base_id).join(encodings, ENCODING_HOLDS)
+    queries = (query.where(encodings.c.base_id.in_(batch)) for batch in batches(list(base_ids)))
+    return {row.id: row.base_id for each in queries for row in connection.execute(each)}
 
 
 def mark(catalog: Catalog, found: Collection[Content], *, damaged: bool) -> None:
-    """Record whether contents are damaged, unless they have moved since they were read."""
+    """Record whether contents are damaged, unless they have moved since they were read.
+
+    Damage spreads to the patches that rest on them, so that no save relies on those either.
+    """
+    if not found:
+        return
     update = contents.update().values(damaged=damaged)
-    update = update.where(
-        contents.c.id == sa.bindparam("content"), contents.c.blob_id == sa.bindparam("blob")
-    )
-    if found:
-        with catalog.write() as connection:
-            catalog.lock(connection, "contents")
-            connection.execute(update, [{"content": c.id, "blob": c.blob_id} for c in found])
+    with catalog.write() as connection:
+        catalog.lock(connection, "contents")
+        now = by_id(connection, [each.id for each in found])
+        ids = [each.id for each in found if each.id in now and now[each.id].blob_id == each.blob_id]
+        for _ in range(MAX_CHAIN + 1 if damaged else 1):
+            for batch in batches(ids):
+                connection.execute(update.where(contents.c.id.in_(batch)))
+            ids = list(patches_of(connection, ids))
 
 
 def read_blocks(store: BlobStore, content: Content, start: int, end: int) -> Iterator[bytes]:
-    """Yield the whole blocks from the one that begins at `start`, as far as `end` needs.
+    """Yield the whole plain blocks from the one that begins at `start`, as far as `end` needs.
 
-    Raises `Unreadable` in place of a chunk that is not right.
+    Raises `Unreadable`, for the content or for a base of it, in place of a chunk that is not right.
     """
     block_bytes = content.block_bytes
     end = min(-(-end // block_bytes) * block_bytes, content.size_bytes)
     chunk_bytes = max(block_bytes, MESSAGE_BYTES)
-    chunks: Iterable[bytes] = store.read(
-        content.blob_key, content.blob_offset + start, end - start, chunk_bytes
+    chunks: Iterable[bytes] = (
+        _decoded(store, content, content.encoding, range(start, end, chunk_bytes))
+        if content.encoding
+        else store.read(content.blob_key, content.blob_offset + start, end - start, chunk_bytes)
     )
     try:
         for chunk in chunks:
@@ -99,5 +168,52 @@ def read_blocks(store: BlobStore, content: Content, start: int, end: int) -> Ite
             start += len(chunk)
     except MissingBlob:
         raise Unreadable(content, MISSING) from None
+    except CorruptData:
+        raise Unreadable(content, CHANGED) from None
     if start < end:
         raise Unreadable(content, SHORT)
+
+
+def _decoded(
+    store: BlobStore, content: Content, encoding: Encoding, starts: range
+) -> Iterator[bytes]:
+    """Yield the unverified chunks that begin at `starts`, and stop early where the blob does."""
+    block_bytes = content.block_bytes
+    offsets = block_offsets(encoding.block_sizes)
+    first, last = offsets[starts.start // block_bytes], offsets[-(-starts.stop // block_bytes)]
+    own = ChunkReader(
+        store.read(content.blob_key, content.blob_offset + first, last - first, MESSAGE_BYTES)
+    )
+    base = encoding.base
+    below = ChunkReader(read_blocks(store, base, starts.start, starts.stop) if base else ())
+    for start in starts:
+        size_bytes = min(starts.step, starts.stop - start)
+        chunk = bytearray().join(below.take(size_bytes)) if base else bytearray(size_bytes)
+        for at in range(0, size_bytes, block_bytes):
+            number = (start + at) // block_bytes
+            encoded_bytes = offsets[number + 1] - offsets[number]
+            encoded = b"".join(own.take(encoded_bytes))
+            if len(encoded) < encoded_bytes:
+                return
+            block = memoryview(chunk)[at : at + block_bytes]
+            decode_block(encoded, block, block if base else None)
+        yield bytes(chunk)
+
+
+def read_whole(store: BlobStore, content: Content) -> Iterator[bytes]:
+    """Yield all the plain bytes, and raise `Unreadable` at their end if the digest is wrong."""
+    hasher = blake3()
+    for chunk in read_blocks(store, content, 0, content.size_bytes):
+        hasher.update(chunk)
+        yield chunk
+    if hasher.digest() != content.digest:
+        raise Unreadable(content, CHANGED)
+
+
+def problem_of(store: BlobStore, content: Content) -> str | None:
+    """Read all of a content, and say what is wrong with it, if anything."""
+    try:
+        deque(read_whole(store, content), 0)
+    except Unreadable as error:
+        return str(error) if error.content.id == content.id else BASE
+    return None

@@ -1,4 +1,4 @@
-"""Reading a blob from end to end, in one request, however many pieces it has."""
+"""Reading a blob from end to end, in one request however many plain pieces it has."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -43,13 +43,13 @@ class BlobListing:
 def read_in_order(
     store: BlobStore, in_order: Sequence[Content]
 ) -> Iterator[tuple[Content, Iterator[memoryview]]]:
-    """Yield each content of one blob with its unverified bytes, which must be read in turn."""
+    """Yield each content of one blob with its unverified, stored bytes, to be read in turn."""
     reader, at = _reader(store, in_order), 0
     for content in in_order:
         for _ in reader.take(content.blob_offset - at):
             pass
-        yield content, reader.take(content.size_bytes)
-        at = content.blob_offset + content.size_bytes
+        yield content, reader.take(content.stored_bytes)
+        at = content.blob_offset + content.stored_bytes
 
 
 def scan(
@@ -60,6 +60,12 @@ def scan(
     is_missing = reader.at_end()
     for content in in_order:
         yield from reader.take(content.blob_offset - at)
+        at = content.blob_offset + content.stored_bytes
+        if content.encoding:
+            yield from reader.take(content.stored_bytes)
+            if problem := pieces.problem_of(store, content):
+                problems[content] = problem
+            continue
         hasher = PieceHasher(content.block_bytes)
         for chunk in reader.take(content.size_bytes):
             hasher.update(chunk)
@@ -68,14 +74,13 @@ def scan(
             problems[content] = pieces.MISSING if is_missing else pieces.SHORT
         elif (hasher.digest(), hasher.checksums()) != (content.digest, content.checksums):
             problems[content] = pieces.CHANGED
-        at = content.blob_offset + content.size_bytes
     yield from reader.take(size_bytes - at)
 
 
 def _reader(store: BlobStore, in_order: Sequence[Content], size_bytes: int = 0) -> ChunkReader:
     def chunks() -> Iterator[bytes]:
         for last in in_order[-1:]:
-            end = max(size_bytes, last.blob_offset + last.size_bytes)
+            end = max(size_bytes, last.blob_offset + last.stored_bytes)
             with suppress(MissingBlob):
                 yield from store.read(last.blob_key, 0, end, MESSAGE_BYTES)
 

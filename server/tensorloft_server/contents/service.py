@@ -1,8 +1,11 @@
 """The byte store's parts, which the domains that keep bytes share."""
 
 from tensorloft_server.contents.collector import Collector
+from tensorloft_server.contents.compactor import Compactor
 from tensorloft_server.contents.leases import Leases
 from tensorloft_server.contents.packs import Packs
+from tensorloft_server.contents.plain_copies import PlainCopies
+from tensorloft_server.contents.rewriting import Rewriter
 from tensorloft_server.runtime.context import Runtime
 
 
@@ -12,4 +15,7 @@ class Contents:
     def __init__(self, runtime: Runtime) -> None:
         self.leases = Leases(runtime)
         self.packs = Packs(runtime, self.leases)
-        self.collector = Collector(runtime, self.leases, self.packs)
+        rewriter = Rewriter(runtime, self.leases)
+        self.collector = Collector(runtime, self.leases, self.packs, rewriter)
+        self.compactor = Compactor(runtime, self.leases, rewriter)
+        self.plain_copies = PlainCopies(runtime, self.leases, rewriter)

@@ -33,6 +33,31 @@ contents: Final = sa.Table(
     sa.UniqueConstraint("workspace_id", "digest"),
     sqlite_autoincrement=True,
 )
+# How a content is stored, if not plain. The content's size and checksums stay the plain ones.
+encodings: Final = sa.Table(
+    "encodings",
+    metadata,
+    sa.Column(
+        "content_id",
+        sa.ForeignKey("contents.id", ondelete="CASCADE"),
+        primary_key=True,
+        autoincrement=False,
+    ),
+    # The row holds only while the content lies in this blob. So whatever moves a content to plain
+    # bytes, such as a save that repairs it, need not know of encodings.
+    sa.Column("blob_id", BigId, nullable=False),
+    # What its blocks are patches against.
+    sa.Column("base_id", sa.ForeignKey("contents.id"), index=True),
+    sa.Column("stored_bytes", sa.BigInteger, nullable=False),
+    # Of each encoded block, as 4 little-endian bytes.
+    sa.Column("block_sizes", ShortBytes, nullable=False),
+)
+ENCODING_HOLDS: Final = sa.and_(
+    encodings.c.content_id == contents.c.id, encodings.c.blob_id == contents.c.blob_id
+)
+WITH_ENCODINGS: Final = contents.outerjoin(encodings, ENCODING_HOLDS)
+STORED_BYTES: Final = sa.func.coalesce(encodings.c.stored_bytes, contents.c.size_bytes)
+
 leases: Final = sa.Table(
     "leases",
     metadata,

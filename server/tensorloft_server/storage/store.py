@@ -21,7 +21,7 @@ from tensorloft_server.storage.blobs import BlobStore, MissingBlob, UnreadableBl
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.folder import FolderBlobs
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 MARKER_KEY: Final = "store.json"
 
 
@@ -54,13 +54,13 @@ def open_blobs(data: Path, blobs: str | None, public_endpoint: str | None = None
 
 
 def open_store(catalog: Catalog, blobs: BlobStore) -> Store:
-    """Migrate the catalog, and pair it with the blobs if both are new.
+    """Migrate the catalog, pair it with the blobs if both are new, and mark both with the format.
 
     Raises `Conflict`, having changed nothing, if either is from a newer release or belongs to
     another store. An empty database would otherwise make every blob look like garbage.
     """
     with catalog.schema_change() as connection:
-        marked_id = _marked_store_id(blobs)
+        marked_id, marked_format = _read_marker(blobs) or (None, 0)
         migrate(connection)
         row = connection.execute(sa.select(schema.store)).first()
         if row:
@@ -80,7 +80,9 @@ def open_store(catalog: Catalog, blobs: BlobStore) -> Store:
                     id=store_id, format_version=FORMAT_VERSION, secret=secret, paired=False
                 )
             )
-    if not (row and row.paired):
+        elif row.format_version < FORMAT_VERSION:
+            connection.execute(schema.store.update().values(format_version=FORMAT_VERSION))
+    if not (row and row.paired) or marked_format < FORMAT_VERSION:
         with catalog.schema_change() as connection:
             write_marker(blobs, store_id)
             connection.execute(schema.store.update().values(paired=True))
@@ -93,7 +95,7 @@ def has_no_store(catalog: Catalog, blobs: BlobStore) -> bool:
         is_made = sa.inspect(connection).has_table(schema.store.name)
         if is_made and connection.execute(sa.select(schema.store.c.id)).first():
             return False
-    return _marked_store_id(blobs) is None
+    return _read_marker(blobs) is None
 
 
 def write_marker(blobs: BlobStore, store_id: str) -> None:
@@ -127,11 +129,12 @@ def migrate(connection: sa.Connection) -> None:
             raise CorruptData(f"migrating would leave dangling rows in {broken[0]}; it was undone")
 
 
-def _marked_store_id(blobs: BlobStore) -> str | None:
+def _read_marker(blobs: BlobStore) -> tuple[str, int] | None:
+    """Return the id and the format of the store that the blobs belong to, if any."""
     try:
         marker = json.loads(b"".join(blobs.read(MARKER_KEY, 0, 4096, 4096)))
         _check_format(marker["format_version"], "blob store")
-        return str(marker["id"])
+        return str(marker["id"]), marker["format_version"]
     except UnreadableBlob:
         raise CorruptData(f"{MARKER_KEY} among the blobs cannot be read; restore it") from None
     except MissingBlob:

@@ -211,7 +211,7 @@ class TreeHandlers:
         data = manifest.SerializeToString()
         for at in range(0, len(data), MESSAGE_BYTES):
             yield pb.PlanLoadResponse(manifest=data[at : at + MESSAGE_BYTES])
-        found = loads.plan(version, manifest)
+        found = loads.plan(version, manifest, plain=pb.ENCODING_BLOCKS not in request.encodings)
         for pieces in wire.encode_locations(found, partial(loads.access, version)):
             yield pb.PlanLoadResponse(pieces=pieces)
 

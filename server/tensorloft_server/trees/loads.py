@@ -1,5 +1,6 @@
 """Loading: plans that say where pieces lie, ranges of blobs, and tensors that the server cuts."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from tensorloft._values.structure.paths import format_path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.contents.pieces import Content, Unreadable, locate, mark, read_blocks
+from tensorloft_server.contents.pieces import BASE, Content, Unreadable, locate, mark, read_blocks
+from tensorloft_server.contents.plain_copies import PlainCopies
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import MissingBlob
 from tensorloft_server.storage.catalog import batches
@@ -43,20 +45,28 @@ class BlobAccess:
 class Loads:
     """Says where a version's pieces lie, and reads them."""
 
-    def __init__(self, runtime: Runtime, outlines: Outlines) -> None:
+    def __init__(self, runtime: Runtime, outlines: Outlines, plain_copies: PlainCopies) -> None:
         self._runtime = runtime
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._outlines = outlines
+        self._plain_copies = plain_copies
+        self.last_read_at = time.monotonic()
         self.store_id = runtime.store.id
         self.blob_folder = self._blobs.local_path("")
         self.url_host_is_guess = bool(self.blob_folder) and not runtime.settings.public_url
 
-    def plan(self, version: StoredVersion, manifest: Manifest) -> Iterator[list[Content]]:
-        """Yield where each piece of the version's `manifest` lies, in leaf order."""
+    def plan(
+        self, version: StoredVersion, manifest: Manifest, *, plain: bool
+    ) -> Iterator[list[Content]]:
+        """Yield where each piece of the version's `manifest` lies, in leaf order.
+
+        With `plain`, those that are encoded are first decoded into a temporary blob.
+        """
         digests = [piece.digest for leaf in manifest.leaves for piece in leaf.tensor.pieces[:]]
         for batch in batches(digests):
-            yield self._locate(version, batch)
+            found = self._locate(version, batch)
+            yield self._plain_copies.of(version.workspace_id, found) if plain else found
 
     def access(self, version: StoredVersion, key: str) -> BlobAccess:
         """Return the ways to read a blob. All that it holds is of the version's workspace."""
@@ -69,6 +79,7 @@ class Loads:
 
     def file_of(self, ticket: str) -> Path:
         _, key = self._runtime.signer.verify(_TICKET, ticket)
+        self.last_read_at = time.monotonic()
         path = self._blobs.local_path(key)
         if path is None:
             raise NotFound("this server keeps no blobs as files; use the URL in the plan")
@@ -83,6 +94,7 @@ class Loads:
         except Unauthenticated as error:  # The caller's own token is good.
             raise NotFound(str(error)) from None
         caller.require(Role.VIEWER, workspace_id)
+        self.last_read_at = time.monotonic()
         offset, size_bytes = (min(each, _LARGEST_OFFSET - 1) for each in (offset, size_bytes))
         try:
             yield from self._blobs.read(key, offset, size_bytes, MESSAGE_BYTES)
@@ -129,16 +141,17 @@ class Loads:
         except Unreadable as error:
             with suppress(TensorloftError):  # The damage is the news, even on a full disk.
                 mark(self._catalog, [error.content], damaged=True)
+            is_own = error.content.id in {each.id for each in found}
             raise CorruptData(
                 f"the tensor {format_path(outline.paths[leaf_number])} of {version.ref} is "
-                f"damaged: {error}. Saving the same values again repairs it, and `tensorloft fsck "
-                "--deep` finds all damage"
+                f"damaged: {error if is_own else BASE}. Saving the same values again repairs "
+                "it, and `tensorloft fsck --deep` finds all damage"
             ) from None
 
     def _reader(
         self, version: StoredVersion, content: Content
     ) -> Callable[[int, int], Iterator[bytes]]:
-        """Return a `StoredPiece.read` that follows the content when the collector moves it."""
+        """Return a `StoredPiece.read` that follows the content when it or a base of it is moved."""
 
         def read(start: int, end: int) -> Iterator[bytes]:
             nonlocal content
@@ -150,12 +163,13 @@ class Loads:
                     return
                 except Unreadable:
                     tried, [content] = content, self._locate(version, [content.digest])
-                    if content.blob_id == tried.blob_id:
+                    if [c.blob_id for c in content.chain] == [c.blob_id for c in tried.chain]:
                         raise
 
         return read
 
     def _locate(self, version: StoredVersion, digests: Sequence[bytes]) -> list[Content]:
+        self.last_read_at = time.monotonic()
         with self._catalog.read() as connection:
             found = locate(connection, version.workspace_id, digests)
             if not all(digest in found for digest in digests):

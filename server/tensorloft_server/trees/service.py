@@ -26,6 +26,7 @@ from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import aliases, retention, tables, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.drafts import Draft
+from tensorloft_server.trees.history import History
 from tensorloft_server.trees.loads import Loads
 from tensorloft_server.trees.outlines import Outlines
 from tensorloft_server.trees.retention import Ranking
@@ -51,7 +52,8 @@ class Trees:
         self.aliases = aliases.Aliases(runtime.catalog)
         runs.trees = checkpoints = Checkpoints(runtime.catalog)
         self.saves = Saves(runtime, checkpoints, self._leases, self._packs)
-        self.loads = Loads(runtime, self.outlines)
+        self.loads = Loads(runtime, self.outlines, contents.plain_copies)
+        self.history = History(runtime, contents, self.outlines, self.loads)
 
     def resolve(self, caller: Caller, ref: str) -> StoredVersion:
         workspace_id = caller.require(Role.VIEWER)

@@ -1,6 +1,7 @@
 """Trees as messages."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Final, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -82,7 +83,8 @@ def encode_locations(
 
     def encode(found: Sequence[Content]) -> pb.PieceLocations:
         message = pb.PieceLocations()
-        for key in dict.fromkeys(each.blob_key for each in found):
+        chains = {position: each.chain for position, each in enumerate(found) if each.encoding}
+        for key in dict.fromkeys(each.blob_key for each in chain(found, *chains.values())):
             if key not in numbers:
                 numbers[key] = len(numbers)
                 blob = access(key)
@@ -92,6 +94,13 @@ def encode_locations(
         message.sizes_bytes.extend([each.size_bytes for each in found])
         message.block_sizes_bytes.extend([each.block_bytes for each in found])
         message.checksums = b"".join([each.checksums for each in found])
+        for position, layers in chains.items():
+            add_layer = message.encoded.add(position=position).layers.add
+            for each in layers:
+                block_sizes = each.encoding.block_sizes if each.encoding else b""
+                add_layer(
+                    blob=numbers[each.blob_key], offset=each.blob_offset, block_sizes=block_sizes
+                )
         return message
 
     for batch in batches:
@@ -99,6 +108,8 @@ def encode_locations(
         for number, each in enumerate(batch, 1):
             size_bytes += len(each.checksums) + _ROW_OVERHEAD_BYTES
             size_bytes += _BLOB_OVERHEAD_BYTES * (each.blob_id != blob_id)
+            if each.encoding:
+                size_bytes += len(each.chain) * (len(each.checksums) + _BLOB_OVERHEAD_BYTES)
             blob_id = each.blob_id
             if size_bytes > MESSAGE_BYTES or number == len(batch):
                 yield encode(batch[first:number])

@@ -9,10 +9,18 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class TreeSettings:
-    """The options of `serve` for uploads, garbage and free space."""
+    """The options of `serve` for uploads, garbage, compaction and free space."""
 
     gc_interval_s: float = option(
         600.0, "Seconds between collections of garbage; 0 turns them off.", click.FloatRange(0)
+    )
+    compact_after_s: float = option(
+        86400.0, "Age in seconds from which versions are compacted when idle.", click.FloatRange(0)
+    )
+    compact_idle_s: float = option(
+        30.0,
+        "Seconds without a save or a load before history is compacted; 0 turns that off.",
+        click.FloatRange(0),
     )
     upload_idle_s: float = option(
         60.0, "Seconds of silence after which an upload may be collected.", click.FloatRange(0.1)

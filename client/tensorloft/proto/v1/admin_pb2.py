@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/admin.proto\x12\rtensorloft.v1\"\x11\n\x0fGetUsageRequest\"E\n\x10GetUsageResponse\x12\x31\n\nworkspaces\x18\x01 \x03(\x0b\x32\x1d.tensorloft.v1.WorkspaceUsage\"\xa5\x01\n\x0eWorkspaceUsage\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\ntree_count\x18\x03 \x01(\x03\x12\x15\n\rversion_count\x18\x04 \x01(\x03\x12\x15\n\rlogical_bytes\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x03\"\x17\n\x15\x43ollectGarbageRequest\"\x97\x01\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12removed_blob_count\x18\x02 \x01(\x03\x12\x1c\n\x14rewritten_pack_count\x18\x03 \x01(\x03\x12\x1e\n\x16\x61\x62\x61ndoned_upload_count\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x08\"!\n\x11\x43heckStoreRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\"g\n\x12\x43heckStoreResponse\x12\x15\n\rchecked_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12%\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x15.tensorloft.v1.Damage\"I\n\x06\x44\x61mage\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"9\n\rBackupRequest\x12\x16\n\x0eheld_blob_keys\x18\x01 \x03(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\"\xe1\x01\n\x0e\x42\x61\x63kupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.BackupHeaderH\x00\x12*\n\x05start\x18\x03 \x01(\x0b\x32\x19.tensorloft.v1.BackupFileH\x00\x12+\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x1c.tensorloft.v1.BackupFileEndH\x00\x12/\n\x07summary\x18\x05 \x01(\x0b\x32\x1c.tensorloft.v1.BackupSummaryH\x00\x42\x06\n\x04part\"M\n\x0c\x42\x61\x63kupHeader\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x02 \x01(\x05\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\",\n\nBackupFile\x12\x10\n\x08\x62lob_key\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\x08\"2\n\rBackupFileEnd\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x0c\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\",\n\rBackupSummary\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x01 \x01(\x03\x32\xda\x02\n\x0c\x41\x64minService\x12K\n\x08GetUsage\x12\x1e.tensorloft.v1.GetUsageRequest\x1a\x1f.tensorloft.v1.GetUsageResponse\x12]\n\x0e\x43ollectGarbage\x12$.tensorloft.v1.CollectGarbageRequest\x1a%.tensorloft.v1.CollectGarbageResponse\x12S\n\nCheckStore\x12 .tensorloft.v1.CheckStoreRequest\x1a!.tensorloft.v1.CheckStoreResponse0\x01\x12I\n\x06\x42\x61\x63kup\x12\x1c.tensorloft.v1.BackupRequest\x1a\x1d.tensorloft.v1.BackupResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/admin.proto\x12\rtensorloft.v1\"\x11\n\x0fGetUsageRequest\"E\n\x10GetUsageResponse\x12\x31\n\nworkspaces\x18\x01 \x03(\x0b\x32\x1d.tensorloft.v1.WorkspaceUsage\"\xce\x01\n\x0eWorkspaceUsage\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\ntree_count\x18\x03 \x01(\x03\x12\x15\n\rversion_count\x18\x04 \x01(\x03\x12\x15\n\rlogical_bytes\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x03\x12\x13\n\x0bplain_bytes\x18\x08 \x01(\x03\x12\x12\n\nbase_bytes\x18\t \x01(\x03\"%\n\x15\x43ompactHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xd6\x01\n\x16\x43ompactHistoryResponse\x12\x12\n\ndone_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12\x1d\n\x15\x63ompacted_piece_count\x18\x03 \x01(\x03\x12\x14\n\x0c\x62\x65\x66ore_bytes\x18\x04 \x01(\x03\x12\x13\n\x0b\x61\x66ter_bytes\x18\x05 \x01(\x03\x12\x1c\n\x14\x65xpanded_piece_count\x18\x06 \x01(\x03\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x07 \x01(\x03\x12\x0e\n\x06paused\x18\x08 \x01(\x08\"\x17\n\x15\x43ollectGarbageRequest\"\x97\x01\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12removed_blob_count\x18\x02 \x01(\x03\x12\x1c\n\x14rewritten_pack_count\x18\x03 \x01(\x03\x12\x1e\n\x16\x61\x62\x61ndoned_upload_count\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x08\"!\n\x11\x43heckStoreRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\"g\n\x12\x43heckStoreResponse\x12\x15\n\rchecked_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12%\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x15.tensorloft.v1.Damage\"I\n\x06\x44\x61mage\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"9\n\rBackupRequest\x12\x16\n\x0eheld_blob_keys\x18\x01 \x03(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\"\xe1\x01\n\x0e\x42\x61\x63kupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.BackupHeaderH\x00\x12*\n\x05start\x18\x03 \x01(\x0b\x32\x19.tensorloft.v1.BackupFileH\x00\x12+\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x1c.tensorloft.v1.BackupFileEndH\x00\x12/\n\x07summary\x18\x05 \x01(\x0b\x32\x1c.tensorloft.v1.BackupSummaryH\x00\x42\x06\n\x04part\"M\n\x0c\x42\x61\x63kupHeader\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x02 \x01(\x05\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\",\n\nBackupFile\x12\x10\n\x08\x62lob_key\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\x08\"2\n\rBackupFileEnd\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x0c\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\",\n\rBackupSummary\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x01 \x01(\x03\x32\xbb\x03\n\x0c\x41\x64minService\x12K\n\x08GetUsage\x12\x1e.tensorloft.v1.GetUsageRequest\x1a\x1f.tensorloft.v1.GetUsageResponse\x12]\n\x0e\x43ollectGarbage\x12$.tensorloft.v1.CollectGarbageRequest\x1a%.tensorloft.v1.CollectGarbageResponse\x12_\n\x0e\x43ompactHistory\x12$.tensorloft.v1.CompactHistoryRequest\x1a%.tensorloft.v1.CompactHistoryResponse0\x01\x12S\n\nCheckStore\x12 .tensorloft.v1.CheckStoreRequest\x1a!.tensorloft.v1.CheckStoreResponse0\x01\x12I\n\x06\x42\x61\x63kup\x12\x1c.tensorloft.v1.BackupRequest\x1a\x1d.tensorloft.v1.BackupResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,29 +36,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETUSAGERESPONSE']._serialized_start=69
   _globals['_GETUSAGERESPONSE']._serialized_end=138
   _globals['_WORKSPACEUSAGE']._serialized_start=141
-  _globals['_WORKSPACEUSAGE']._serialized_end=306
-  _globals['_COLLECTGARBAGEREQUEST']._serialized_start=308
-  _globals['_COLLECTGARBAGEREQUEST']._serialized_end=331
-  _globals['_COLLECTGARBAGERESPONSE']._serialized_start=334
-  _globals['_COLLECTGARBAGERESPONSE']._serialized_end=485
-  _globals['_CHECKSTOREREQUEST']._serialized_start=487
-  _globals['_CHECKSTOREREQUEST']._serialized_end=520
-  _globals['_CHECKSTORERESPONSE']._serialized_start=522
-  _globals['_CHECKSTORERESPONSE']._serialized_end=625
-  _globals['_DAMAGE']._serialized_start=627
-  _globals['_DAMAGE']._serialized_end=700
-  _globals['_BACKUPREQUEST']._serialized_start=702
-  _globals['_BACKUPREQUEST']._serialized_end=759
-  _globals['_BACKUPRESPONSE']._serialized_start=762
-  _globals['_BACKUPRESPONSE']._serialized_end=987
-  _globals['_BACKUPHEADER']._serialized_start=989
-  _globals['_BACKUPHEADER']._serialized_end=1066
-  _globals['_BACKUPFILE']._serialized_start=1068
-  _globals['_BACKUPFILE']._serialized_end=1112
-  _globals['_BACKUPFILEEND']._serialized_start=1114
-  _globals['_BACKUPFILEEND']._serialized_end=1164
-  _globals['_BACKUPSUMMARY']._serialized_start=1166
-  _globals['_BACKUPSUMMARY']._serialized_end=1210
-  _globals['_ADMINSERVICE']._serialized_start=1213
-  _globals['_ADMINSERVICE']._serialized_end=1559
+  _globals['_WORKSPACEUSAGE']._serialized_end=347
+  _globals['_COMPACTHISTORYREQUEST']._serialized_start=349
+  _globals['_COMPACTHISTORYREQUEST']._serialized_end=386
+  _globals['_COMPACTHISTORYRESPONSE']._serialized_start=389
+  _globals['_COMPACTHISTORYRESPONSE']._serialized_end=603
+  _globals['_COLLECTGARBAGEREQUEST']._serialized_start=605
+  _globals['_COLLECTGARBAGEREQUEST']._serialized_end=628
+  _globals['_COLLECTGARBAGERESPONSE']._serialized_start=631
+  _globals['_COLLECTGARBAGERESPONSE']._serialized_end=782
+  _globals['_CHECKSTOREREQUEST']._serialized_start=784
+  _globals['_CHECKSTOREREQUEST']._serialized_end=817
+  _globals['_CHECKSTORERESPONSE']._serialized_start=819
+  _globals['_CHECKSTORERESPONSE']._serialized_end=922
+  _globals['_DAMAGE']._serialized_start=924
+  _globals['_DAMAGE']._serialized_end=997
+  _globals['_BACKUPREQUEST']._serialized_start=999
+  _globals['_BACKUPREQUEST']._serialized_end=1056
+  _globals['_BACKUPRESPONSE']._serialized_start=1059
+  _globals['_BACKUPRESPONSE']._serialized_end=1284
+  _globals['_BACKUPHEADER']._serialized_start=1286
+  _globals['_BACKUPHEADER']._serialized_end=1363
+  _globals['_BACKUPFILE']._serialized_start=1365
+  _globals['_BACKUPFILE']._serialized_end=1409
+  _globals['_BACKUPFILEEND']._serialized_start=1411
+  _globals['_BACKUPFILEEND']._serialized_end=1461
+  _globals['_BACKUPSUMMARY']._serialized_start=1463
+  _globals['_BACKUPSUMMARY']._serialized_end=1507
+  _globals['_ADMINSERVICE']._serialized_start=1510
+  _globals['_ADMINSERVICE']._serialized_end=1953
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,8 @@ class WorkspaceUsage(google.protobuf.message.Message):
     LOGICAL_BYTES_FIELD_NUMBER: builtins.int
     LIVE_BYTES_FIELD_NUMBER: builtins.int
     STORED_BYTES_FIELD_NUMBER: builtins.int
+    PLAIN_BYTES_FIELD_NUMBER: builtins.int
+    BASE_BYTES_FIELD_NUMBER: builtins.int
     workspace_id: builtins.int
     workspace: builtins.str
     tree_count: builtins.int
@@ -56,9 +58,13 @@ class WorkspaceUsage(google.protobuf.message.Message):
     logical_bytes: builtins.int
     """What the versions would take if none shared anything."""
     live_bytes: builtins.int
-    """The distinct pieces that versions use."""
+    """The distinct pieces that versions need, as they are stored."""
     stored_bytes: builtins.int
     """The blobs, with what has not been collected yet."""
+    plain_bytes: builtins.int
+    """The distinct pieces that versions use, if none were compacted."""
+    base_bytes: builtins.int
+    """The part of `live_bytes` that no version uses, and that is kept because patches rest on it."""
     def __init__(
         self,
         *,
@@ -69,10 +75,71 @@ class WorkspaceUsage(google.protobuf.message.Message):
         logical_bytes: builtins.int = ...,
         live_bytes: builtins.int = ...,
         stored_bytes: builtins.int = ...,
+        plain_bytes: builtins.int = ...,
+        base_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["live_bytes", b"live_bytes", "logical_bytes", b"logical_bytes", "stored_bytes", b"stored_bytes", "tree_count", b"tree_count", "version_count", b"version_count", "workspace", b"workspace", "workspace_id", b"workspace_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base_bytes", b"base_bytes", "live_bytes", b"live_bytes", "logical_bytes", b"logical_bytes", "plain_bytes", b"plain_bytes", "stored_bytes", b"stored_bytes", "tree_count", b"tree_count", "version_count", b"version_count", "workspace", b"workspace", "workspace_id", b"workspace_id"]) -> None: ...
 
 global___WorkspaceUsage = WorkspaceUsage
+
+@typing.final
+class CompactHistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A tree of the call's workspace. Empty for every tree."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___CompactHistoryRequest = CompactHistoryRequest
+
+@typing.final
+class CompactHistoryResponse(google.protobuf.message.Message):
+    """The totals so far. The last message has the final ones."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DONE_BYTES_FIELD_NUMBER: builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    COMPACTED_PIECE_COUNT_FIELD_NUMBER: builtins.int
+    BEFORE_BYTES_FIELD_NUMBER: builtins.int
+    AFTER_BYTES_FIELD_NUMBER: builtins.int
+    EXPANDED_PIECE_COUNT_FIELD_NUMBER: builtins.int
+    DAMAGED_PIECE_COUNT_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    done_bytes: builtins.int
+    """Of the versions' pieces that are to be compacted."""
+    total_bytes: builtins.int
+    compacted_piece_count: builtins.int
+    before_bytes: builtins.int
+    """What those pieces took, and what they take now."""
+    after_bytes: builtins.int
+    expanded_piece_count: builtins.int
+    """Pieces that were made plain again."""
+    damaged_piece_count: builtins.int
+    """Pieces that were found damaged, and left as they are. `CheckStore` names their tensors."""
+    paused: builtins.bool
+    """A backup is being taken, so the old bytes go at a later collection."""
+    def __init__(
+        self,
+        *,
+        done_bytes: builtins.int = ...,
+        total_bytes: builtins.int = ...,
+        compacted_piece_count: builtins.int = ...,
+        before_bytes: builtins.int = ...,
+        after_bytes: builtins.int = ...,
+        expanded_piece_count: builtins.int = ...,
+        damaged_piece_count: builtins.int = ...,
+        paused: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_bytes", b"after_bytes", "before_bytes", b"before_bytes", "compacted_piece_count", b"compacted_piece_count", "damaged_piece_count", b"damaged_piece_count", "done_bytes", b"done_bytes", "expanded_piece_count", b"expanded_piece_count", "paused", b"paused", "total_bytes", b"total_bytes"]) -> None: ...
+
+global___CompactHistoryResponse = CompactHistoryResponse
 
 @typing.final
 class CollectGarbageRequest(google.protobuf.message.Message):

@@ -46,6 +46,11 @@ class AdminServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageResponse.FromString,
                 _registered_method=True)
+        self.CompactHistory = channel.unary_stream(
+                '/tensorloft.v1.AdminService/CompactHistory',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CompactHistoryRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CompactHistoryResponse.FromString,
+                _registered_method=True)
         self.CheckStore = channel.unary_stream(
                 '/tensorloft.v1.AdminService/CheckStore',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreRequest.SerializeToString,
@@ -74,6 +79,19 @@ class AdminServiceServicer(object):
     def CollectGarbage(self, request, context):
         """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
         dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompactHistory(self, request, context):
+        """Stores the history of trees compressed and as patches, whatever its age, frees the space, and
+        streams its progress. What a newest or aliased version uses is left plain, or made so again.
+        Safe to repeat, and to cut off. Anyone but a server admin compacts the call's workspace alone,
+        and needs the editor role there.
+
+        NOT_FOUND: there is no such tree.
+        RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room. What was done stays done.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +126,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.CollectGarbage,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageResponse.SerializeToString,
+            ),
+            'CompactHistory': grpc.unary_stream_rpc_method_handler(
+                    servicer.CompactHistory,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CompactHistoryRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CompactHistoryResponse.SerializeToString,
             ),
             'CheckStore': grpc.unary_stream_rpc_method_handler(
                     servicer.CheckStore,
@@ -176,6 +199,33 @@ class AdminService(object):
             '/tensorloft.v1.AdminService/CollectGarbage',
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompactHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorloft.v1.AdminService/CompactHistory',
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.CompactHistoryRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.CompactHistoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,19 @@ class AdminServiceStub:
     dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
     """
 
+    CompactHistory: grpc.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.admin_pb2.CompactHistoryRequest,
+        tensorloft.proto.v1.admin_pb2.CompactHistoryResponse,
+    ]
+    """Stores the history of trees compressed and as patches, whatever its age, frees the space, and
+    streams its progress. What a newest or aliased version uses is left plain, or made so again.
+    Safe to repeat, and to cut off. Anyone but a server admin compacts the call's workspace alone,
+    and needs the editor role there.
+
+    NOT_FOUND: there is no such tree.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room. What was done stays done.
+    """
+
     CheckStore: grpc.UnaryStreamMultiCallable[
         tensorloft.proto.v1.admin_pb2.CheckStoreRequest,
         tensorloft.proto.v1.admin_pb2.CheckStoreResponse,
@@ -75,6 +88,19 @@ class AdminServiceAsyncStub:
     ]
     """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
     dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+    """
+
+    CompactHistory: grpc.aio.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.admin_pb2.CompactHistoryRequest,
+        tensorloft.proto.v1.admin_pb2.CompactHistoryResponse,
+    ]
+    """Stores the history of trees compressed and as patches, whatever its age, frees the space, and
+    streams its progress. What a newest or aliased version uses is left plain, or made so again.
+    Safe to repeat, and to cut off. Anyone but a server admin compacts the call's workspace alone,
+    and needs the editor role there.
+
+    NOT_FOUND: there is no such tree.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room. What was done stays done.
     """
 
     CheckStore: grpc.aio.UnaryStreamMultiCallable[
@@ -117,6 +143,21 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse, collections.abc.Awaitable[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse]]:
         """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
         dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+        """
+
+    @abc.abstractmethod
+    def CompactHistory(
+        self,
+        request: tensorloft.proto.v1.admin_pb2.CompactHistoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.admin_pb2.CompactHistoryResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.admin_pb2.CompactHistoryResponse]]:
+        """Stores the history of trees compressed and as patches, whatever its age, frees the space, and
+        streams its progress. What a newest or aliased version uses is left plain, or made so again.
+        Safe to repeat, and to cut off. Anyone but a server admin compacts the call's workspace alone,
+        and needs the editor role there.
+
+        NOT_FOUND: there is no such tree.
+        RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room. What was done stays done.
         """
 
     @abc.abstractmethod

@@ -7,13 +7,42 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import sys
 import tensorloft.proto.jax.pytree_pb2
 import tensorloft.proto.v1.manifest_pb2
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Encoding:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _EncodingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Encoding.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ENCODING_UNSPECIFIED: _Encoding.ValueType  # 0
+    ENCODING_BLOCKS: _Encoding.ValueType  # 1
+    """Each block is compressed, or is a patch against the same block of another piece.
+    `tensorloft/_values/codecs/wire.py` defines the bytes.
+    """
+
+class Encoding(_Encoding, metaclass=_EncodingEnumTypeWrapper):
+    """A way to store a piece other than as its plain bytes."""
+
+ENCODING_UNSPECIFIED: Encoding.ValueType  # 0
+ENCODING_BLOCKS: Encoding.ValueType  # 1
+"""Each block is compressed, or is a patch against the same block of another piece.
+`tensorloft/_values/codecs/wire.py` defines the bytes.
+"""
+global___Encoding = Encoding
 
 @typing.final
 class Version(google.protobuf.message.Message):
@@ -1190,18 +1219,24 @@ class PlanLoadRequest(google.protobuf.message.Message):
 
     REF_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
+    ENCODINGS_FIELD_NUMBER: builtins.int
     ref: builtins.str
     @property
     def path(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorloft.proto.v1.manifest_pb2.PathKey]:
         """Empty for the whole tree."""
+
+    @property
+    def encodings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Encoding.ValueType]:
+        """Those that the caller can decode."""
 
     def __init__(
         self,
         *,
         ref: builtins.str = ...,
         path: collections.abc.Iterable[tensorloft.proto.v1.manifest_pb2.PathKey] | None = ...,
+        encodings: collections.abc.Iterable[global___Encoding.ValueType] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["path", b"path", "ref", b"ref"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["encodings", b"encodings", "path", b"path", "ref", b"ref"]) -> None: ...
 
 global___PlanLoadRequest = PlanLoadRequest
 
@@ -1279,6 +1314,7 @@ class PieceLocations(google.protobuf.message.Message):
     SIZES_BYTES_FIELD_NUMBER: builtins.int
     BLOCK_SIZES_BYTES_FIELD_NUMBER: builtins.int
     CHECKSUMS_FIELD_NUMBER: builtins.int
+    ENCODED_FIELD_NUMBER: builtins.int
     checksums: builtins.bytes
     """The XXH3-64 hash of each block of each piece in turn, as 8 big-endian bytes."""
     @property
@@ -1299,6 +1335,10 @@ class PieceLocations(google.protobuf.message.Message):
     def block_sizes_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """A piece is checked in blocks of this size, the last of which may be shorter."""
 
+    @property
+    def encoded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EncodedPiece]:
+        """The pieces that are not stored plain. Their sizes and checksums are those of the plain bytes."""
+
     def __init__(
         self,
         *,
@@ -1308,10 +1348,60 @@ class PieceLocations(google.protobuf.message.Message):
         sizes_bytes: collections.abc.Iterable[builtins.int] | None = ...,
         block_sizes_bytes: collections.abc.Iterable[builtins.int] | None = ...,
         checksums: builtins.bytes = ...,
+        encoded: collections.abc.Iterable[global___EncodedPiece] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "block_sizes_bytes", b"block_sizes_bytes", "checksums", b"checksums", "new_blobs", b"new_blobs", "offsets", b"offsets", "sizes_bytes", b"sizes_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "block_sizes_bytes", b"block_sizes_bytes", "checksums", b"checksums", "encoded", b"encoded", "new_blobs", b"new_blobs", "offsets", b"offsets", "sizes_bytes", b"sizes_bytes"]) -> None: ...
 
 global___PieceLocations = PieceLocations
+
+@typing.final
+class EncodedPiece(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """Its position in this message's columns."""
+    @property
+    def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Layer]:
+        """What to decode, each over the one before. The last is the piece's own."""
+
+    def __init__(
+        self,
+        *,
+        position: builtins.int = ...,
+        layers: collections.abc.Iterable[global___Layer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layers", b"layers", "position", b"position"]) -> None: ...
+
+global___EncodedPiece = EncodedPiece
+
+@typing.final
+class Layer(google.protobuf.message.Message):
+    """The stored bytes of a piece, or of one that it is patched against."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOB_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    BLOCK_SIZES_FIELD_NUMBER: builtins.int
+    blob: builtins.int
+    """As in `PieceLocations`."""
+    offset: builtins.int
+    block_sizes: builtins.bytes
+    """The size of each encoded block, as 4 little-endian bytes. The blocks lie back to back. Empty
+    for plain bytes, which only a first layer has.
+    """
+    def __init__(
+        self,
+        *,
+        blob: builtins.int = ...,
+        offset: builtins.int = ...,
+        block_sizes: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blob", b"blob", "block_sizes", b"block_sizes", "offset", b"offset"]) -> None: ...
+
+global___Layer = Layer
 
 @typing.final
 class Blob(google.protobuf.message.Message):

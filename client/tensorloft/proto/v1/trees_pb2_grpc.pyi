@@ -181,6 +181,10 @@ class TreeServiceStub:
 
     A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
     again with the version's own ref.
+
+    A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
+    the server first decodes it into a temporary blob. If there is no room for that, the plan
+    names a blob that does not exist, and `ReadTensor` has the bytes.
     """
 
     ReadBlob: grpc.UnaryStreamMultiCallable[
@@ -375,6 +379,10 @@ class TreeServiceAsyncStub:
 
     A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
     again with the version's own ref.
+
+    A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
+    the server first decodes it into a temporary blob. If there is no room for that, the plan
+    names a blob that does not exist, and `ReadTensor` has the bytes.
     """
 
     ReadBlob: grpc.aio.UnaryStreamMultiCallable[
@@ -605,6 +613,10 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
 
         A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
         again with the version's own ref.
+
+        A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
+        the server first decodes it into a temporary blob. If there is no room for that, the plan
+        names a blob that does not exist, and `ReadTensor` has the bytes.
         """
 
     @abc.abstractmethod
