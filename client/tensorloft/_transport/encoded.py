@@ -11,11 +11,13 @@ from tensorloft._core.limits import KIB, MIB
 from tensorloft._transport.lanes.base import Lane
 from tensorloft._transport.plans import Layer, Location
 from tensorloft._values.blocks import block_offsets, blocks_match
-from tensorloft._values.codecs import decode_block
+from tensorloft._values.codecs import decode_blocks
 from tensorloft._values.tensors.memory import Bytes, aligned, aligned_empty
 from tensorloft.proto.v1.trees_pb2 import Blob
 
 _TASK_BYTES: Final = 16 * MIB
+# Decoded through every layer and checked before the next, while it is in the processor's cache.
+_STEP_BYTES: Final = 2 * MIB
 _LARGEST_GAP_BYTES: Final = 64 * KIB
 
 Task = tuple[int, Callable[[], None]]
@@ -119,21 +121,30 @@ def _decode(
     stored = _read(lane, blobs, [_Range(n, at[0], at[-1]) for own in layers for n, at in own])
     sound = []
     for part, own in zip(parts, layers, strict=True):
-        data, block_bytes = memory[part.at : part.at + part.size_bytes], part.location.block_bytes
         sources = [(stored[_Range(blob, at[0], at[-1])], at) for blob, at in own]
         with suppress(CorruptData):
-            # All of a block's layers in turn, while it is in the processor's cache.
-            for number, start in enumerate(range(0, len(data), block_bytes)):
-                block = data[start : start + block_bytes]
-                for source, at in sources:
-                    decode_block(source[at[number] - at[0] : at[number + 1] - at[0]], block, block)
-                if not blocks_match(
-                    block, block_bytes, part.location.checksums, part.start + start
-                ):
-                    break
-            else:
+            if _decode_part(part, sources, memory[part.at : part.at + part.size_bytes]):
                 sound.append(part)
     return sound
+
+
+def _decode_part(
+    part: _Part, sources: Sequence[tuple[memoryview, Sequence[int]]], data: memoryview
+) -> bool:
+    """Apply each layer's bytes, cut at its offsets, and say whether the result is right."""
+    block_bytes, checksums = part.location.block_bytes, part.location.checksums
+    step = max(_STEP_BYTES // block_bytes, 1) * block_bytes
+    for start in range(0, len(data), step):
+        some = data[start : start + step]
+        blocks = [some[at : at + block_bytes] for at in range(0, len(some), block_bytes)]
+        decode_blocks(
+            (source[at[number] - at[0] : at[number + 1] - at[0]], block, block)
+            for source, at in sources
+            for number, block in enumerate(blocks, start // block_bytes)
+        )
+        if not blocks_match(some, block_bytes, checksums, part.start + start):
+            return False
+    return True
 
 
 def _read_plain_layers(

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from tensorloft._core.errors import CorruptData
 from tensorloft._values.blocks import block_offsets, blocks_match
-from tensorloft._values.codecs import decode_block
+from tensorloft._values.codecs import decode_blocks
 from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.contents.tables import (
@@ -100,7 +100,9 @@ def locate(
 
 def by_id(connection: sa.Connection, ids: Collection[int], depth: int = 0) -> dict[int, Content]:
     """Return those of the contents that exist. `depth` counts the patches that led to them."""
-    if ids and depth > MAX_CHAIN:
+    if not ids:
+        return {}
+    if depth > MAX_CHAIN:
         raise CorruptData("the database has a chain of patches that is too long; restore a backup")
     queries = (_CONTENTS.where(contents.c.id.in_(batch)) for batch in batches(list(ids)))
     rows = [row for query in queries for row in connection.execute(query)]
@@ -189,6 +191,7 @@ def _decoded(
     for start in starts:
         size_bytes = min(starts.step, starts.stop - start)
         chunk = bytearray().join(below.take(size_bytes)) if base else bytearray(size_bytes)
+        blocks = []
         for at in range(0, size_bytes, block_bytes):
             number = (start + at) // block_bytes
             encoded_bytes = offsets[number + 1] - offsets[number]
@@ -196,7 +199,8 @@ def _decoded(
             if len(encoded) < encoded_bytes:
                 return
             block = memoryview(chunk)[at : at + block_bytes]
-            decode_block(encoded, block, block if base else None)
+            blocks.append((encoded, block, block if base else None))
+        decode_blocks(blocks)
         yield bytes(chunk)
 
 

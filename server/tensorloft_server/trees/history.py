@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
-from typing import Any, Final
+from typing import Final
 
 import sqlalchemy as sa
 
@@ -20,7 +20,7 @@ from tensorloft._core.limits import KIB
 from tensorloft._core.units import human_bytes
 from tensorloft._values.blocks import PACK_BYTES
 from tensorloft._values.codecs import Layout, layout_of
-from tensorloft._values.structure.outline import Outline
+from tensorloft._values.structure.folders import all_leaves
 from tensorloft._values.structure.paths import format_path
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.compactor import Compacted, Job
@@ -243,10 +243,10 @@ class History:
     def _pieces(self, version: StoredVersion) -> Iterator[tuple[object, bytes, Layout]]:
         """Yield each piece's place in the tree, its digest, and what its bytes hold."""
         try:
-            outline: Outline = self._outlines.of(version)
+            outline = self._outlines.of(version)
         except (NotFound, CorruptData):  # Deleted meanwhile, or for `fsck` to report.
             return
-        for number, leaf in enumerate(outline.manifest.leaves):
+        for number, leaf in enumerate(all_leaves(outline.manifest)):
             tensor, path = leaf.tensor, format_path(outline.paths[number])
             for piece in tensor.pieces:
                 place = path, tensor.dtype, tuple(piece.start), tuple(piece.shape)
@@ -271,7 +271,7 @@ def _is_current(version: sa.FromClause) -> Condition:
 def _stays_plain(cutoff_us: int | None) -> Condition:
     """Say whether a content is used by a current version, or by one made after `cutoff_us`."""
     uses, user = _USES.alias(), tables.versions.alias()
-    is_young: Any = sa.false() if cutoff_us is None else user.c.created_us > cutoff_us
+    is_young = sa.false() if cutoff_us is None else user.c.created_us > cutoff_us
     return (
         sa.exists()
         .where(uses.c.content_id == contents.c.id, user.c.id == uses.c.version_id)

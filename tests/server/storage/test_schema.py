@@ -11,7 +11,13 @@ from alembic.runtime.migration import MigrationContext
 import tensorloft_server.domains  # noqa: F401 (declares every table)
 from tensorloft import Conflict, CorruptData
 from tensorloft_server.storage import schema
-from tensorloft_server.storage.store import MARKER_KEY, open_blobs, open_catalog, open_store
+from tensorloft_server.storage.store import (
+    FORMAT_VERSION,
+    MARKER_KEY,
+    open_blobs,
+    open_catalog,
+    open_store,
+)
 
 
 @pytest.fixture
@@ -64,6 +70,19 @@ def test_a_first_start_that_was_cut_off_before_the_marker_is_finished(catalog, b
         connection.execute(schema.store.update().values(paired=False))
     assert open_store(catalog, blobs).id == store_id
     assert json.loads(blobs.local_path(MARKER_KEY).read_text())["id"] == store_id
+
+
+@pytest.mark.parametrize("catalog_format", [1, FORMAT_VERSION], ids=["both", "cut off between"])
+def test_a_store_of_an_earlier_format_is_marked_with_the_present(catalog, blobs, catalog_format):
+    store_id = open_store(catalog, blobs).id
+    with catalog.write() as connection:
+        connection.execute(schema.store.update().values(format_version=catalog_format))
+    blobs.local_path(MARKER_KEY).write_text(json.dumps({"id": store_id, "format_version": 1}))
+    open_store(catalog, blobs)
+    with catalog.read() as connection:
+        assert connection.scalar(sa.select(schema.store.c.format_version)) == FORMAT_VERSION
+    marker = json.loads(blobs.local_path(MARKER_KEY).read_text())
+    assert marker == {"id": store_id, "format_version": FORMAT_VERSION}
 
 
 @pytest.mark.parametrize(
