@@ -144,6 +144,7 @@ CALLS = {
     },
     "tensorloft.v1.AdminService": {
         "GetUsage": (VIEWER, empty),
+        "CompactHistory": (EDITOR, empty),
         "CollectGarbage": (SERVER_ADMIN, empty),
         "CheckStore": (SERVER_ADMIN, empty),
         "Backup": (SERVER_ADMIN, empty),
