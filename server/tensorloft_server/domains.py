@@ -8,6 +8,8 @@ from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees.service import Trees
+from tensorloft_server.trees.watch_patches import Patches
+from tensorloft_server.trees.watches import Watches
 
 
 class Domains:
@@ -19,6 +21,8 @@ class Domains:
         self.contents = Contents(runtime)
         self.runs = Runs(runtime)
         self.trees = Trees(runtime, self.contents, self.runs)
+        self.watches = Watches(runtime.catalog, self.access)
+        self.patches = Patches(runtime, self.trees)
         self.programs = Programs(runtime, self.runs, self.trees)
         self.boards = Boards(runtime, self.access, self.runs, self.programs)
         self.admin = Admin(runtime, self.contents, self.runs, self.trees)

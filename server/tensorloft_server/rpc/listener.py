@@ -51,7 +51,7 @@ def all_services(domains: Domains) -> list[RpcService]:
         *runs.services(domains.runs),
         *trees.services(domains.trees),
         *upload_handlers.services(domains.trees),
-        *watch_handlers.services(domains.trees),
+        *watch_handlers.services(domains.watches, domains.patches),
         *programs.services(domains.programs),
         *admin.services(domains.admin),
         *boards.services(domains.boards),

@@ -1,0 +1,1 @@
+"""Writing stored tensors into arrays that the caller already has."""
