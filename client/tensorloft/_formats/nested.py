@@ -28,11 +28,11 @@ def nest(leaves: Iterable[tuple[Sequence[str | int], Any]]) -> Any:
         parent: Any = root
         place: str | int = 0
         for key in path:
-            kind = list if isinstance(key, int) else dict
+            kind: Any = list if isinstance(key, int) else dict
             if parent[place] is None:
                 parent[place] = kind()
             parent, place = parent[place], key
-            if type(parent) is not kind or (isinstance(key, int) and key < 0):
+            if not isinstance(parent, kind) or (isinstance(key, int) and key < 0):
                 raise InvalidInput(f"the checkpoint's keys clash at {tuple(path)}; save it again")
             if isinstance(key, int):
                 slots += (added := max(0, key + 1 - len(parent)))

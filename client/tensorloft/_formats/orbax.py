@@ -114,7 +114,7 @@ def _read_tree(folder: Path) -> Any:
             return array.read().result().item()
         dtype = dtype_of(array.dtype.numpy_dtype)
         size_bytes = dtype.checked_size_bytes(array.shape, f"the tensor {name!r:.200}")
-        impl = extras.get(name, {}).get("random_key_impl")
+        impl = extras.get(name, {}).get("random_key_impl", "")
         tensor = Tensor(dtype=dtype.name, shape=array.shape, prng_impl=impl)
         if not size_bytes:
             return UnreadTensor(tensor, [])

@@ -1,0 +1,246 @@
+"""A writer and a reader for `torch.distributed.checkpoint`, which store real tensors."""
+
+import dataclasses
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Final
+
+from tensorloft import (
+    Conflict,
+    DeadlineExceeded,
+    InvalidInput,
+    Loft,
+    NotFound,
+    Shard,
+    TensorloftError,
+    Trial,
+    Version,
+    connect,
+)
+
+try:
+    import torch
+    from torch import distributed
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint.storage import WriteResult
+except ImportError as error:
+    raise ImportError(f"{__name__} needs PyTorch; install tensorloft[dcp] ({error})") from error
+
+from tensorloft.integrations._dcp_items import StoredItems, tree_to_save
+
+__all__ = ["TensorloftReader", "TensorloftWriter"]
+
+_TIMEOUT_S: Final = 600.0
+
+
+class TensorloftWriter(dcp.StorageWriter):  # type: ignore[misc]
+    """Makes `dcp.save` or `dcp.async_save` store one version, which appears whole or not at all.
+
+    Args:
+        target: The name of a tree, or a `Trial`, which then needs a `step`.
+        loft: The client for a name. The default connects as `connect()` does, for each save.
+        world_size: With `use_collectives=False`, how many ranks save, if not all of the job's.
+        options: For `Loft.save` or `Trial.save`, such as `metadata`, `metrics` and `keep_last`.
+    """
+
+    version: Version | None = None
+    """What the last save made, unless another process made it."""
+
+    def __init__(
+        self,
+        target: str | Trial,
+        step: int | None = None,
+        *,
+        loft: Loft | None = None,
+        world_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(target, Trial):
+            if step is None:
+                raise InvalidInput("a trial's checkpoint needs a step; give the writer `step=`")
+            target.__enter__()  # Begins its attempt, for a saving process to write to as well.
+        elif unknown := options.keys() & {"metrics", "keep_last", "keep_best", "metric", "mode"}:
+            raise InvalidInput(
+                f"{min(unknown)} needs a trial; give the writer `loft.trial(...)` for the name"
+            )
+        self._target = target
+        self._step = None if step is None else step.__index__()
+        self._loft = loft
+        self._world_size = world_size
+        self._options = options
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        _refuse_checkpoint_id(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._rank = kwargs.get("rank", 0)
+        self._uses_collectives = kwargs.get("use_collectives", True)
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        count = len(plans)
+        if not self._uses_collectives and distributed.is_initialized():
+            count = self._world_size or distributed.get_world_size()
+        return [dataclasses.replace(plan, storage_data=count) for plan in plans]
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        with (
+            _client(self._target, self._loft) as loft,
+            self._among(plan.storage_data, loft) as ranks,
+        ):
+            self.version = self._save(loft, tree_to_save(plan, planner), ranks)
+        return _finished([WriteResult(item.index, _size_bytes(item), None) for item in plan.items])
+
+    def finish(self, metadata: Any, results: Any) -> None:
+        """The server has published the version already, as the last rank's part arrived."""
+
+    def _save(self, loft: Loft, tree: Any, ranks: Mapping[str, Any]) -> Version:
+        options = {**self._options, **ranks}
+        if isinstance(self._target, Trial):
+            assert self._step is not None
+            return self._target.save(tree, self._step, **options)
+        return loft.save(self._target, tree, self._step, **options)
+
+    @contextmanager
+    def _among(self, count: int, loft: Loft) -> Iterator[dict[str, Any]]:
+        """Yield this rank's arguments for a save, and if that fails, make the others' fail too.
+
+        Ranks agree through the job's store, since a plan may be cached or never leave its rank.
+        """
+        if count == 1:
+            yield {}
+            return
+        store, target = distributed.group.WORLD.get_group_store(), self._target
+        name = target if isinstance(target, str) else f"{target.experiment}/{target.name}"
+        key = f"tensorloft/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{name}/{self._step}"
+        number = store.add(f"{key}/saves-of-{distributed.get_rank()}", 1)
+        save_id = store.compare_set(f"{key}/{number}", "", uuid.uuid4().hex).decode()
+        ranks = {"rank": self._rank, "world_size": count, "save_id": save_id}
+        ended = f"tensorloft/{save_id}/ended"
+        try:
+            try:
+                yield ranks
+            finally:
+                store.add(ended, 1)
+        except Exception as error:
+            if not isinstance(error, DeadlineExceeded):
+                self._leave_gap(loft, ranks, lambda: store.add(ended, 0) < count)
+            raise
+
+    def _leave_gap(self, loft: Loft, ranks: dict[str, Any], is_awaited: Callable[[], bool]) -> None:
+        """Offer a part that cannot be joined, so that no rank waits `timeout_s` for this one."""
+        gap = {f"rank {self._rank} failed": Shard(torch.empty(0), (0,), (1,))}
+        deadline = time.monotonic() + self._options.get("timeout_s", _TIMEOUT_S)
+        with suppress(TensorloftError):
+            while is_awaited() and time.monotonic() < deadline:
+                with suppress(DeadlineExceeded):
+                    self._save(loft, gap, ranks | {"timeout_s": 1})
+                    return
+
+
+def _size_bytes(item: Any) -> int:
+    tensor = item.tensor_data
+    return int(tensor.chunk.sizes.numel() * tensor.properties.dtype.itemsize) if tensor else 0
+
+
+class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
+    """Makes `dcp.load` read one version on all ranks, each only the parts that it needs.
+
+    Args:
+        source: A ref or a `Version`, which is only read. Or a `Trial`: its latest checkpoint is
+            read, and the launch has then resumed from it, as after `Trial.resume`.
+        version: With a trial, go back to this one, or fork from another trial's.
+        loft: The client for a ref. The default connects as `connect()` does, for each load.
+    """
+
+    version: Version | None = None
+    """What the last load read. Its `step` is the one to go on from."""
+
+    def __init__(
+        self,
+        source: str | Version | Trial,
+        *,
+        version: str | Version | None = None,
+        loft: Loft | None = None,
+    ) -> None:
+        if version is not None and not isinstance(source, Trial):
+            raise InvalidInput("`version` goes with a trial; otherwise name it as in 'name@3'")
+        self._source = source
+        self._wanted = version if isinstance(source, Trial) else source
+        self._loft = loft
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        _refuse_checkpoint_id(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+    def read_metadata(self) -> Any:
+        wanted = self._wanted
+        if wanted is None and isinstance(self._source, Trial):
+            wanted = self._source.latest()
+        if wanted is None:
+            raise NotFound(f"{self._source} has no checkpoint; load only if `trial.latest()`")
+        with _client(self._source, self._loft) as loft:
+            self._stored = StoredItems(loft, loft.version(wanted))
+        return self._stored.metadata
+
+    def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
+        """Nothing differs between the coordinator and the others."""
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        return dataclasses.replace(plan, storage_data=self._stored.version)
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """Give all ranks one version, as another may have appeared while they were asking."""
+        newest = max((plan.storage_data for plan in plans), key=lambda each: each.number)
+        return [dataclasses.replace(plan, storage_data=newest) for plan in plans]
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        with _client(self._source, self._loft) as loft:
+            stored = self._stored
+            if plan.storage_data.ref != stored.version.ref:
+                stored = StoredItems(loft, plan.storage_data)
+                if stored.metadata != self._stored.metadata:
+                    raise Conflict(
+                        f"the ranks found {self._stored.version} and {stored.version}, whose keys "
+                        "or shapes differ; load again, or name one of them"
+                    )
+            stored.read(loft, plan.items, planner)
+        if isinstance(self._source, Trial):
+            self._source.mark_resumed(stored.version)
+        self.version = stored.version
+        return _finished(None)
+
+
+@contextmanager
+def _client(target: object, given: Loft | None) -> Iterator[Loft]:
+    if loft := target.loft if isinstance(target, Trial) else given:
+        yield loft
+    else:
+        with connect() as loft:
+            yield loft
+
+
+def _refuse_checkpoint_id(checkpoint_id: object) -> None:
+    if checkpoint_id:
+        raise InvalidInput(
+            f"checkpoint_id={checkpoint_id!r} would name a folder; leave it out, and give the "
+            "name and step to the writer or reader"
+        )
+
+
+def _finished(result: object) -> Any:
+    future = torch.futures.Future()
+    future.set_result(result)
+    return future

@@ -1,0 +1,354 @@
+"""A stand-in for Orbax's `CheckpointManager`, whose checkpoints are those of a trial."""
+
+import dataclasses
+import logging
+import math
+import secrets
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from typing import Any, Final, Self
+
+import numpy as np
+
+from tensorloft import (
+    Conflict,
+    Loft,
+    NotFound,
+    Trial,
+    Unavailable,
+    Version,
+    connect,
+)
+
+try:
+    import jax
+    import orbax.checkpoint as ocp
+    from jax.experimental import multihost_utils
+except ImportError as error:
+    raise ImportError(f"{__name__} needs Orbax; install tensorloft[orbax] ({error})") from error
+
+from tensorloft.integrations import _orbax_items as items
+
+__all__ = ["TensorloftCheckpointManager"]
+
+log = logging.getLogger("tensorloft")
+
+_OPTIONS: Final = {
+    *("save_interval_steps", "save_on_steps", "should_save_fn"),
+    *("max_to_keep", "keep_period", "keep_time_interval", "preservation_policy"),
+    *("best_fn", "best_mode", "keep_checkpoints_without_metrics"),
+    *("enable_async_checkpointing", "read_only"),
+    # These only tidy and name folders, of which there are none.
+    *("create", "cleanup_tmp_directories", "step_prefix", "step_format_fixed_length"),
+}
+
+
+class _NoSuchStep(NotFound, FileNotFoundError):
+    """Also a `FileNotFoundError`, as Orbax's would be."""
+
+
+@dataclasses.dataclass
+class _Checkpoint:
+    """One step, as Orbax's policies see it."""
+
+    step: int
+    time: datetime
+    metrics: Any
+    version: Version | Future[Version]
+
+
+class TensorloftCheckpointManager:
+    """Saves and restores a trial's checkpoints through the methods of `ocp.CheckpointManager`.
+
+    In a job of several JAX processes, all of them make it and call it alike.
+
+    Args:
+        experiment, name, resume: The trial, as for `Loft.trial`.
+        options: An `ocp.CheckpointManagerOptions`.
+        loft: The default connects as `connect()` does, until `close`.
+
+    Raises:
+        InvalidInput: An option is set that it cannot follow. The text names it.
+    """
+
+    trial: Trial
+    """For logging."""
+
+    def __init__(
+        self,
+        experiment: str,
+        name: str,
+        options: Any = None,
+        *,
+        loft: Loft | None = None,
+        resume: str = "allow",
+    ) -> None:
+        self._options = options = options or ocp.CheckpointManagerOptions()
+        items.refuse_unsupported(options, _OPTIONS)
+        self._checkpoints: dict[int, _Checkpoint] = {}
+        self._ranks: dict[str, Any] = {}
+        self._has_saved = self._has_warned = False
+        with ExitStack() as stack:
+            self._loft = loft or stack.enter_context(connect())
+            stack.callback(self._collect)
+            if options.read_only:
+                self.trial = self._loft.get_trial(experiment, name)
+            else:
+                self.trial = self._open_trial(experiment, name, resume)
+                stack.push(self.trial)
+            if resume != "never":
+                self.reload()
+            self._stack = stack.pop_all()
+
+    def _open_trial(self, experiment: str, name: str, resume: str) -> Trial:
+        """The first process opens it first, so that only it can find the trial new."""
+        rank, count = jax.process_index(), jax.process_count()
+        first = None if rank else self._loft.trial(experiment, name, resume=resume)
+        if count > 1:
+            drawn = np.frombuffer(secrets.token_bytes(16), np.uint8)
+            save_id = bytes(multihost_utils.broadcast_one_to_all(drawn).tolist()).hex()
+            self._ranks = {"rank": rank, "world_size": count, "save_id": save_id}
+        return first or self._loft.trial(experiment, name)
+
+    # Steps
+
+    def reload(self) -> None:
+        """Ask the server for the steps again, to see those that other processes have saved."""
+        self._checkpoints = {
+            each.step: _Checkpoint(each.step, each.created, _metrics_of(each), each)
+            for each in self.trial.versions()
+            if each.step is not None and not each.abandoned
+        }
+
+    def all_steps(self, read: bool = False) -> list[int]:
+        """Return the steps that are saved or being saved; with `read`, after a `reload`."""
+        if read:
+            self.reload()
+        return sorted(self._checkpoints)
+
+    def latest_step(self) -> int | None:
+        return max(self._checkpoints, default=None)
+
+    def best_step(self) -> int | None:
+        """Return the step with the best `best_fn`, which is never NaN; without one, the latest."""
+        if (best_fn := self._options.best_fn) is None:
+            return self.latest_step()
+        scored = [
+            (self._merit(each.metrics), step)
+            for step, each in self._checkpoints.items()
+            if each.metrics is not None and not math.isnan(best_fn(each.metrics))
+        ]
+        return max(scored)[1] if scored else None
+
+    def metrics(self, step: int) -> Any:
+        """Return the `metrics` that the step was saved with, or None."""
+        return self._find(step).metrics
+
+    def item_metadata(self, step: int) -> Any:
+        """Return what `restore` would, with a `jax.ShapeDtypeStruct` for each array."""
+        return items.describe(self._loft, _result(self._find(step).version))
+
+    def delete(self, step: int) -> None:
+        """Delete a step. Raises `Conflict` if it has an alias."""
+        checkpoint = self._find(step)
+        with suppress(NotFound):  # Every process of a job deletes it.
+            self._loft.delete(_result(checkpoint.version))
+        del self._checkpoints[checkpoint.step]
+
+    # Saving
+
+    def reached_preemption(self, step: int) -> bool:
+        return bool(ocp.utils.reached_preemption(step))
+
+    def should_save(self, step: int) -> bool:
+        """Whether `save` would save this step without `force`."""
+        options, latest, step = self._options, self.latest_step(), int(step)
+        if options.read_only:
+            return False
+        if latest is not None and step <= latest:
+            if step < latest and not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "step %d is not saved, as step %d is; to go on from an earlier checkpoint, "
+                    "restore it with resume=True",
+                    step,
+                    latest,
+                )
+            return False
+        if self.reached_preemption(step):
+            return True
+        if options.should_save_fn is not None:
+            return bool(options.should_save_fn(step, latest))
+        is_due = bool(options.save_interval_steps) and step % options.save_interval_steps == 0
+        return is_due or latest is None or step in options.save_on_steps
+
+    def save(
+        self,
+        step: int,
+        *,
+        args: Any,
+        metrics: Any = None,
+        force: bool = False,
+        custom_metadata: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Save a step if it is due, or with `force`, and return whether it was.
+
+        Args:
+            args: `StandardSave`, `PyTreeSave`, `JsonSave`, or a `Composite` of them.
+            metrics: What `best_fn` is given. Its numbers are also the checkpoint's scores.
+            custom_metadata: Becomes the version's `metadata`.
+
+        Raises:
+            InvalidInput: A leaf cannot be stored, or `args` asks for what is not supported.
+            TensorloftError: An earlier save failed in the background.
+        """
+        self._collect()
+        if not force and not self.should_save(step):
+            return False
+        if (step := int(step)) in self._checkpoints:
+            raise ocp.checkpoint_manager.StepAlreadyExistsError(
+                f"step {step} is saved already; `delete` it first"
+            )
+        tree, metadata = items.to_save(args)
+        metadata |= custom_metadata or {}
+        if metrics is not None:
+            metrics = metadata["orbax_metrics"] = items.as_json(metrics, "the metrics")
+        future = self.trial.save_async(
+            tree, step, metadata, metrics=_scores(metrics), first_rank_wins=True, **self._ranks
+        )
+        self._checkpoints[step] = _Checkpoint(step, datetime.now(UTC), metrics, future)
+        self._has_saved = True
+        if not self._options.enable_async_checkpointing:
+            self.wait_until_finished()
+        return True
+
+    def check_for_errors(self) -> None:
+        """Raise the failure of a background save, if one has failed."""
+        self._collect()
+
+    def is_saving_in_progress(self) -> bool:
+        versions = (each.version for each in self._checkpoints.values())
+        return any(isinstance(each, Future) and not each.done() for each in versions)
+
+    def wait_until_finished(self) -> None:
+        """Return once the server has every save and point, and retention has been applied."""
+        try:
+            self.trial.flush()
+        finally:
+            self._collect()
+
+    # Restoring
+
+    def restore(
+        self, step: int | None = None, *, args: Any = None, resume: bool | None = None
+    ) -> Any:
+        """Return a step's tree, or the latest's; for several items, a `Composite`.
+
+        Args:
+            args: `StandardRestore`, `PyTreeRestore`, `JsonRestore`, or a `Composite` of them.
+            resume: Whether the run goes on from this step, and so replaces what was logged and
+                saved after it. By default it does if that is the latest, and this manager has
+                saved nothing yet. Any other step is only read, as for evaluation.
+
+        Raises:
+            NotFound: There is no such step. It is also a `FileNotFoundError`.
+            InvalidInput: The target does not match. The text gives the path.
+        """
+        checkpoint = self._find(step)
+        version = _result(checkpoint.version)
+        restored = items.restore(self._loft, version, args)
+        if resume is None:
+            resume = checkpoint.step == self.latest_step() and not self._has_saved
+        if resume:
+            self.wait_until_finished()
+            self.trial.mark_resumed(version)
+            kept = self._checkpoints.items()
+            self._checkpoints = {step: each for step, each in kept if step <= checkpoint.step}
+        return restored
+
+    # Ending
+
+    def close(self) -> None:
+        """Finish the saves, and close the trial."""
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def _find(self, step: int | None) -> _Checkpoint:
+        wanted = self.latest_step() if step is None else int(step)
+        if wanted not in self._checkpoints:
+            raise _NoSuchStep(
+                f"{self.trial.experiment}/{self.trial.name} has no checkpoint"
+                + ("" if step is None else f" at step {step}; its last are {self.all_steps()[-9:]}")
+            )
+        return self._checkpoints[wanted]
+
+    def _merit(self, metrics: Any) -> float:
+        """Return `best_fn` such that more is better, and NaN is worst."""
+        score = float(self._options.best_fn(metrics))
+        if math.isnan(score):
+            return -math.inf
+        return score if self._options.best_mode == "max" else -score
+
+    def _collect(self) -> None:
+        """Take note of the saves that have ended, raising a failure once, and apply retention."""
+        for each in list(self._checkpoints.values()):
+            if isinstance(each.version, Future) and each.version.done():
+                if failure := each.version.exception():
+                    del self._checkpoints[each.step]
+                    raise failure
+                each.version = each.version.result()
+                self._apply_retention()
+
+    def _apply_retention(self) -> None:
+        """Only what is durable counts, and the newest of that stays, for the run to resume from."""
+        in_order = (self._checkpoints[step] for step in self.all_steps())
+        durable = [each for each in in_order if isinstance(each.version, Version)]
+        context = ocp.checkpoint_managers.PreservationContext()
+        verdicts = _policy(self._options, self._merit).should_preserve(durable, context=context)
+        with suppress(Unavailable):  # They go after the next save.
+            for each, is_kept in zip(durable[:-1], verdicts, strict=False):
+                if not is_kept:
+                    with suppress(Conflict):
+                        self.delete(each.step)
+
+
+def _policy(options: Any, merit: Callable[[Any], float]) -> Any:
+    if options.preservation_policy is not None:
+        return options.preservation_policy
+    kinds = ocp.checkpoint_managers
+    policies = [kinds.LatestN(options.max_to_keep)]
+    if options.best_fn is not None:
+        unscored = options.keep_checkpoints_without_metrics
+        policies[0] = kinds.BestN(
+            get_metric_fn=merit, n=options.max_to_keep, keep_checkpoints_without_metrics=unscored
+        )
+    if options.keep_period is not None:
+        policies.append(kinds.EveryNSteps(options.keep_period))
+    if options.keep_time_interval is not None:
+        policies.append(kinds.EveryNSeconds(int(options.keep_time_interval.total_seconds())))
+    return kinds.AnyPreservationPolicy(policies)
+
+
+def _result(version: Version | Future[Version]) -> Version:
+    return version.result() if isinstance(version, Future) else version
+
+
+def _metrics_of(version: Version) -> Any:
+    return version.metadata.get("orbax_metrics", version.metrics or None)
+
+
+def _scores(metrics: Any) -> dict[str, Any]:
+    """Return the numbers among the metrics, by their paths, for `Trial.best` and boards."""
+    leaves = jax.tree.leaves_with_path(metrics if isinstance(metrics, Mapping) else {})
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): value
+        for path, value in leaves
+        if isinstance(value, int | float) and not isinstance(path[-1], jax.tree_util.SequenceKey)
+    }
