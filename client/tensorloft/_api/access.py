@@ -1,11 +1,13 @@
 """`loft.access`."""
 
+from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from tensorloft._core.errors import InvalidInput, NotFound, Unauthenticated
-from tensorloft._core.names import utf8
+from tensorloft._core.names import utf8, whole_number
 from tensorloft._transport.connection import Connection, done_if_retried, new_request_id
-from tensorloft._transport.paging import items
+from tensorloft._transport.paging import PAGE_SIZE, items
 from tensorloft.proto.v1 import access_pb2 as pb
 from tensorloft.proto.v1.access_pb2_grpc import AccessServiceStub
 
@@ -204,6 +206,23 @@ class Access:
         request = pb.RenameWorkspaceRequest(**_texts(workspace=str(workspace), name=name))
         return self._stub.RenameWorkspace(request).workspace
 
+    def set_quota(self, size_bytes: int | None, *, workspace: str | int = "") -> pb.Workspace:
+        """Limit what a workspace may store, and return it.
+
+        Args:
+            size_bytes: The limit, or None for none.
+            workspace: Its name or id; by default the connection's.
+
+        Raises:
+            InvalidInput: The size is not a whole number of 0 or more.
+            NotFound: There is no such workspace.
+            PermissionDenied: The caller is not a server admin.
+        """
+        request = pb.SetWorkspaceQuotaRequest(**_texts(workspace=str(workspace)))
+        if size_bytes is not None:
+            request.quota_bytes = whole_number(size_bytes, "the quota", range(2**63))
+        return self._stub.SetWorkspaceQuota(request).workspace
+
     def members(self, workspace: str | int = "") -> list[pb.Member]:
         """Return the users who have a role in a workspace. Server admins need none.
 
@@ -247,6 +266,45 @@ class Access:
         """
         texts = _texts(workspace=str(workspace), username=username)
         self._stub.RemoveMember(pb.RemoveMemberRequest(**texts))
+
+    def audit(
+        self,
+        *,
+        workspace: str | int = "",
+        user: str = "",
+        action: str = "",
+        target: str = "",
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+    ) -> list[pb.AuditEntry]:
+        """Return the entries of the audit record that match every argument, newest first.
+
+        Args:
+            workspace: A name or id. By default a server admin gets every entry, and anyone else
+                those of the workspaces of which they are an admin.
+            user: Who did it.
+            action: Such as "role.grant", or "role" for all of that kind.
+            target: How the name of what it was done to begins.
+            since: The earliest time. One with no zone is local.
+            until: The first time that is too late.
+            limit: The most entries to return.
+
+        Raises:
+            NotFound: There is no such workspace.
+            PermissionDenied: The caller is an admin of nothing, or not of that workspace.
+        """
+        texts = _texts(workspace=str(workspace), user=user, action=action, target=target)
+        request = pb.ListAuditEntriesRequest(**texts)
+        for field, time in (request.start_time, since), (request.end_time, until):
+            if isinstance(time, datetime):
+                field.FromDatetime(time if time.tzinfo else time.astimezone())
+            elif time is not None:
+                raise InvalidInput(f"since and until must be datetimes, not {time!r:.80}")
+        if limit is not None:
+            limit = whole_number(limit, "the limit", range(2**31))
+            request.page_size = min(limit, PAGE_SIZE)
+        return list(islice(items(self._stub.ListAuditEntries, request, "entries"), limit))
 
 
 def _texts(**fields: str | None) -> dict[str, Any]:

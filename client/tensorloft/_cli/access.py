@@ -1,8 +1,8 @@
-"""`tensorloft user`, `token` and `workspace`."""
+"""`tensorloft user`, `token`, `workspace` and `audit`."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Final
 
 import click
@@ -10,8 +10,9 @@ import click
 from tensorloft._cli.connect import with_loft
 from tensorloft._cli.login import password_stdin_option, piped_secret
 from tensorloft._cli.output import json_option, print_json, print_table
-from tensorloft._core.text import printable
-from tensorloft._core.units import duration_s
+from tensorloft._core.errors import InvalidInput
+from tensorloft._core.text import printable, trimmed
+from tensorloft._core.units import duration_s, human_bytes, size_bytes
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from tensorloft import Loft
 
 _SHORT_PASSWORD: Final = 8
-_HEADINGS: Final = {"create_time": "created", "expire_time": "expires"}
+_HEADINGS: Final = {"create_time": "created", "expire_time": "expires", "quota_bytes": "quota"}
 _ROLES: Final = click.Choice(["viewer", "editor", "admin"], case_sensitive=False)
 
 
@@ -165,7 +166,7 @@ def add_workspace(loft: "Loft", name: str) -> None:
 @with_loft
 def list_workspaces(loft: "Loft", as_json: bool) -> None:
     """List the workspaces in which you have a role."""
-    columns = "id", "name", "role", "create_time"
+    columns = "id", "name", "role", "create_time", "quota_bytes"
     _print_listing(loft.access.workspaces(), columns, as_json, "You have no role in any workspace.")
 
 
@@ -177,6 +178,18 @@ def rename_workspace(loft: "Loft", chosen: str, name: str) -> None:
     """Give a workspace another name."""
     renamed = loft.access.rename_workspace(name, workspace=chosen)
     _echo(f"Workspace {renamed.id} is now {renamed.name}.")
+
+
+@workspace_command.command("quota")
+@click.argument("chosen", metavar="WORKSPACE")
+@click.argument("size")
+@with_loft
+def set_quota(loft: "Loft", chosen: str, size: str) -> None:
+    """Limit what a workspace may store to SIZE, such as 500GB, or `none`. Needs a server admin."""
+    limit = None if trimmed(size).lower() == "none" else size_bytes(size)
+    name = loft.access.set_quota(limit, workspace=chosen).name
+    quota = "no quota" if limit is None else f"a quota of {human_bytes(limit)}"
+    _echo(f"Workspace {name} has {quota}.")
 
 
 @workspace_command.command("members")
@@ -210,6 +223,44 @@ def revoke(loft: "Loft", chosen: str, user: str) -> None:
     _echo(f"{user} has no role in workspace {chosen}.")
 
 
+@click.command("audit")
+@click.option("--user", default="", help="Only what this user did.")
+@click.option("--action", default="", help="Such as role.grant, or role for all of that kind.")
+@click.option("--target", default="", help="Only targets that begin with this.")
+@click.option("--since", metavar="TIME", help="A date or time, or an age such as 12h or 7d.")
+@click.option("--until", metavar="TIME", help="The same, for the end.")
+@click.option("--limit", type=click.IntRange(1), help="Show only this many of the newest.")
+@json_option
+@with_loft
+def audit_command(
+    loft: "Loft", since: str | None, until: str | None, as_json: bool, **wanted: Any
+) -> None:
+    """Show who did what, newest first.
+
+    A server admin sees everything, and a workspace's admin what happened in it. Only --workspace
+    narrows that to one workspace.
+    """
+    workspace = click.get_current_context().params["workspace"] or ""
+    entries = loft.access.audit(
+        workspace=workspace, since=_time(since), until=_time(until), **wanted
+    )
+    columns = "time", "user", "action", "target", "workspace", "details"
+    _print_listing(entries, columns, as_json, "No entries.")
+
+
+def _time(text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        if "-" in text:
+            return datetime.fromisoformat(trimmed(text)).astimezone()
+        return datetime.now(UTC) - timedelta(seconds=duration_s(text))
+    except (ValueError, OverflowError, InvalidInput):
+        raise InvalidInput(
+            f"{text[:80]!r} is not a time; write one like 2025-03-01, 2025-03-01T14:30 or 7d"
+        ) from None
+
+
 def _new_password(piped: bool) -> str:
     password: str = (
         piped_secret("password")
@@ -230,8 +281,12 @@ def _fields(message: "Message") -> Mapping[str, Any]:
     values = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        if field.message_type:
-            value = value.ToDatetime(UTC) if message.HasField(field.name) else None
+        if field.has_presence and not message.HasField(field.name):
+            value = None
+        elif isinstance(value, Mapping):
+            value = dict(sorted(value.items()))
+        elif field.message_type:
+            value = value.ToDatetime(UTC)
         elif field.enum_type:
             value = field.enum_type.values_by_number[value].name.rpartition("_")[2].lower()
         values[field.name] = value
@@ -246,11 +301,15 @@ def _print_listing(
         print_json(records)
         return
     headings = [_HEADINGS.get(name, name).replace("_", " ").upper() for name in columns]
-    rows = ([_cell(record[name]) for name in columns] for record in records)
+    rows = ([_cell(name, record[name]) for name in columns] for record in records)
     print_table(headings, rows, right={"ID", "USER ID"}, empty=empty)
 
 
-def _cell(value: object) -> object:
+def _cell(column: str, value: Any) -> object:
+    if column == "quota_bytes":
+        return "none" if value is None else human_bytes(value)
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name}={text}" for name, text in value.items())
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "never" if value is None else value

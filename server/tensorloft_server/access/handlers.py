@@ -6,6 +6,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.version import VERSION
 from tensorloft.proto.v1 import access_pb2 as pb
+from tensorloft_server.access.audit_log import AuditEntry, AuditFilter
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.access.service import Access
@@ -139,6 +140,13 @@ class AccessHandlers:
         renamed = self._workspaces.rename(current_caller(), request.workspace, request.name)
         return pb.RenameWorkspaceResponse(workspace=_encode_workspace(renamed))
 
+    def SetWorkspaceQuota(
+        self, request: pb.SetWorkspaceQuotaRequest, context: grpc.ServicerContext
+    ) -> pb.SetWorkspaceQuotaResponse:
+        size_bytes = request.quota_bytes if request.HasField("quota_bytes") else None
+        limited = self._workspaces.set_quota(current_caller(), request.workspace, size_bytes)
+        return pb.SetWorkspaceQuotaResponse(workspace=_encode_workspace(limited))
+
     def SetMember(
         self, request: pb.SetMemberRequest, context: grpc.ServicerContext
     ) -> pb.SetMemberResponse:
@@ -160,6 +168,24 @@ class AccessHandlers:
         )
         return pb.ListMembersResponse(members=map(_encode_member, members), next_page_token=token)
 
+    def ListAuditEntries(
+        self, request: pb.ListAuditEntriesRequest, context: grpc.ServicerContext
+    ) -> pb.ListAuditEntriesResponse:
+        wanted = AuditFilter(
+            request.workspace,
+            request.user,
+            request.action,
+            request.target,
+            _decode_time(request.start_time) if request.HasField("start_time") else None,
+            _decode_time(request.end_time) if request.HasField("end_time") else None,
+        )
+        entries, token = self._access.audit.page(
+            current_caller(), wanted, request.page_size, request.page_token
+        )
+        return pb.ListAuditEntriesResponse(
+            entries=map(_encode_entry, entries), next_page_token=token
+        )
+
 
 def services(access: Access) -> list[RpcService]:
     descriptor = pb.DESCRIPTOR.services_by_name["AccessService"]
@@ -170,6 +196,12 @@ def timestamp(time_us: int | None) -> Timestamp | None:
     if time_us is None:
         return None
     return Timestamp(seconds=time_us // 10**6, nanos=time_us % 10**6 * 1000)
+
+
+def _decode_time(time: Timestamp) -> int:
+    if abs(time.seconds) > 10**12:
+        raise InvalidInput(f"the time {time.seconds} is out of range; give seconds since 1970")
+    return time.seconds * 10**6 + time.nanos // 1000
 
 
 def _decode_role(number: int) -> Role:
@@ -207,6 +239,7 @@ def _encode_workspace(workspace: Workspace) -> pb.Workspace:
         name=workspace.name,
         role=pb.Role.ValueType(workspace.role),
         create_time=timestamp(workspace.created_us),
+        quota_bytes=workspace.quota_bytes,
     )
 
 
@@ -216,4 +249,16 @@ def _encode_member(member: Member) -> pb.Member:
         username=member.username,
         display_name=member.display_name,
         role=pb.Role.ValueType(member.role),
+    )
+
+
+def _encode_entry(entry: AuditEntry) -> pb.AuditEntry:
+    return pb.AuditEntry(
+        id=entry.id,
+        time=timestamp(entry.time_us),
+        user=entry.username,
+        action=entry.action,
+        target=entry.target,
+        workspace=entry.workspace,
+        details=entry.details,
     )

@@ -10,6 +10,8 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, PermissionDenied, Unauthenticated
 from tensorloft._core.text import read_secret
+from tensorloft_server.access.audit import record, record_failed_login
+from tensorloft_server.access.audit_log import AuditLog
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.passwords import Passwords, prehash
@@ -21,7 +23,7 @@ from tensorloft_server.access.tables import (
     users,
     workspaces,
 )
-from tensorloft_server.access.tokens import Tokens, digest, issue, unexpired
+from tensorloft_server.access.tokens import Tokens, digest, issue, record_token, unexpired
 from tensorloft_server.access.users import FIRST_ADMIN_ID, User, Users, as_user, new_user, user_row
 from tensorloft_server.access.workspaces import (
     Workspaces,
@@ -30,9 +32,11 @@ from tensorloft_server.access.workspaces import (
     workspace_key,
 )
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.storage.schema import now_us
 
 _CODE_LIFETIME_US: Final = 30 * 60 * 10**6
+_EXPIRY_INTERVAL_S: Final = 3600
 _ROLES: Final = (
     sa.select(
         *users.c["id", "name", "display_name", "is_admin"], *members.c["workspace_id", "role"]
@@ -80,6 +84,15 @@ class Access:
         self.users = Users(self._catalog, self._passwords)
         self.tokens = Tokens(self._catalog)
         self.workspaces = Workspaces(self._catalog)
+        self.audit = AuditLog(self._catalog, runtime.settings.audit_days)
+        self._expiry = Periodic("expiring audit entries", _EXPIRY_INTERVAL_S, self.audit.expire)
+
+    def start(self) -> None:
+        self._expiry.start()
+        self._expiry.wake()
+
+    def stop(self) -> None:
+        self._expiry.stop()
 
     def bootstrap(self, saved_token: str | None) -> str:
         """Make workspace 1 and the first admin if need be, and return a token of that admin."""
@@ -96,16 +109,18 @@ class Access:
                     connection.execute(table.update().values(id=1))
             if first_password:
                 unset = users.c.id == FIRST_ADMIN_ID, users.c.password_hash.is_(None)
-                connection.execute(
-                    users.update().where(*unset).values(password_hash=first_password)
-                )
+                update = users.update().where(*unset).values(password_hash=first_password)
+                if name := connection.scalar(update.returning(users.c.name)):
+                    record(connection, None, "user.password", name)
             known = sa.select(tokens.c.user_id).where(
                 tokens.c.digest == digest(saved_token or ""), unexpired()
             )
             if saved_token and connection.scalar(known) == FIRST_ADMIN_ID:
                 return saved_token
             where = f"connection.json of {self._runtime.endpoints.peer_address}"
-            return issue(connection, FIRST_ADMIN_ID, TokenKind.SERVER, where, None).secret
+            issued = issue(connection, FIRST_ADMIN_ID, TokenKind.SERVER, where, None)
+            record_token(connection, None, "token.create", issued.token)
+            return issued.secret
 
     def authenticate(self, token: str | None, workspace: str | None = None) -> Caller:
         """Return who holds `token`, acting on the workspace with that name or id."""
@@ -149,26 +164,33 @@ class Access:
             row = user_row(connection, username)
         stored_hash = row.password_hash if row else None
         presented = password if prehashed else prehash(password)
+        self._catalog.make_room()
         if self._passwords.verify(name, stored_hash, presented) and row:
             if not row.active:
+                record_failed_login(self._catalog, row.name, "disabled")
                 raise PermissionDenied(f"user {row.name!r} is not active; ask an admin")
             # The password may have been replaced while it was being checked.
             unchanged = users.select().filter_by(id=row.id, password_hash=stored_hash, active=True)
             with self._catalog.write() as connection:
-                if row := connection.execute(unchanged.with_for_update(read=True)).first():
-                    return self._issue_login(connection, as_user(row), origin)
+                if user := connection.execute(unchanged.with_for_update(read=True)).first():
+                    return self._issue_login(connection, as_user(user), origin)
+        failure = (row.name, "wrong password") if row else ("", "unknown user")
+        record_failed_login(self._catalog, *failure)
         raise Unauthenticated("invalid credentials: the user name or the password is wrong")
 
     def logout(self, caller: Caller) -> None:
         """Revoke the caller's token if a login gave it. Others may be in use elsewhere."""
+        delete = tokens.delete().filter_by(id=caller.token_id, kind=TokenKind.LOGIN.value)
+        self._catalog.make_room()
         with self._catalog.write() as connection:
-            connection.execute(
-                tokens.delete().filter_by(id=caller.token_id, kind=TokenKind.LOGIN.value)
-            )
+            if connection.execute(delete).rowcount:
+                details = {"token": caller.token_id}
+                record(connection, caller, "login.end", caller.username, details=details)
 
     def login_code(self, caller: Caller) -> str:
         """Return a code that `redeem` accepts once, on any replica, for half an hour."""
         code, now = secrets.token_urlsafe(24), now_us()
+        self._catalog.make_room()
         with self._catalog.write() as connection:
             held = sa.select(tokens.c.id).filter_by(id=caller.token_id).with_for_update(read=True)
             if connection.scalar(held) is None:
@@ -195,6 +217,7 @@ class Access:
         spend = login_codes.delete().where(
             login_codes.c.digest == digest(code), login_codes.c.expires_us > now_us()
         )
+        self._catalog.make_room()
         with self._catalog.write() as connection:
             token_id = connection.scalar(spend.returning(login_codes.c.token_id))
             owner = sa.select(users, tokens.c.expires_us).join(tokens)
@@ -209,6 +232,7 @@ class Access:
         issued = issue(
             connection, user.id, TokenKind.LOGIN, origin, self.login_lifetime_s, latest_us=latest_us
         )
+        record_token(connection, user.id, "login.succeed", issued.token)
         return Login(user, issued.secret, issued.token.expires_us)
 
     def _first_password_hash(self) -> str | None:

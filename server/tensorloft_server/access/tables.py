@@ -1,4 +1,4 @@
-"""Tables of users, tokens and workspaces."""
+"""Tables of users, tokens, workspaces and the audit record."""
 
 import enum
 from typing import Final
@@ -26,6 +26,7 @@ workspaces: Final = sa.Table(
     sa.Column("folded_name", Text, nullable=False, unique=True),
     sa.Column("request_id", Text),
     sa.Column("created_us", sa.BigInteger, nullable=False),
+    sa.Column("quota_bytes", sa.BigInteger),
     sqlite_autoincrement=True,
 )
 
@@ -86,4 +87,17 @@ login_failures: Final = sa.Table(
     sa.Column("name_digest", sa.LargeBinary, primary_key=True),
     sa.Column("failures", sa.Integer, nullable=False),
     sa.Column("last_us", sa.BigInteger, nullable=False, index=True),
+)
+
+audit_entries: Final = sa.Table(
+    "audit_entries",
+    metadata,
+    sa.Column("id", BigId, primary_key=True),
+    sa.Column("time_us", sa.BigInteger, nullable=False, index=True),
+    sa.Column("user_id", sa.ForeignKey("users.id")),
+    sa.Column("action", Text, nullable=False),
+    sa.Column("target", Text, nullable=False),
+    sa.Column("workspace_id", sa.ForeignKey("workspaces.id"), index=True),
+    sa.Column("details", Text, nullable=False),  # A JSON object of strings.
+    sqlite_autoincrement=True,
 )

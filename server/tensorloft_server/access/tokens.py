@@ -8,6 +8,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from tensorloft._core.errors import Conflict, InvalidInput, NotFound
+from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.access.names import clean_label, stored_request_id
 from tensorloft_server.access.tables import TokenKind, tokens, users
@@ -73,9 +74,11 @@ class Tokens:
                 same_call = tokens.c.user_id == user.id, tokens.c.request_id == request_id
                 connection.execute(tokens.delete().where(*same_call))
             label = clean_label(description, "token")
-            return issue(
+            issued = issue(
                 connection, user.id, TokenKind.API, label, lifetime_s, request_id=request_id or None
             )
+            record_token(connection, caller, "token.create", issued.token)
+            return issued
 
     def page(
         self, caller: Caller, username: str, page_size: int, page_token: str, everyone: bool = False
@@ -93,12 +96,16 @@ class Tokens:
 
     def revoke(self, caller: Caller, token_id: int) -> None:
         """End a token at once on every replica. One that has gone already is `NotFound`."""
-        delete = tokens.delete().where(tokens.c.id == token_id)
+        query = _WITH_OWNER.where(tokens.c.id == token_id)
         if not caller.is_admin:
-            delete = delete.where(tokens.c.user_id == caller.user_id)
+            query = query.where(tokens.c.user_id == caller.user_id)
+        self._catalog.make_room()
         with self._catalog.write() as connection:
-            if not connection.execute(delete).rowcount:
+            row = connection.execute(query.with_for_update(of=tokens)).first()
+            if row is None:
                 raise NotFound(f"token {token_id} not found; see `tensorloft token list`")
+            connection.execute(tokens.delete().filter_by(id=token_id))
+            record_token(connection, caller, "token.revoke", _as_token(row))
 
 
 def issue(
@@ -127,6 +134,14 @@ def issue(
     token_id = connection.scalar(insert.returning(tokens.c.id))
     row = connection.execute(_WITH_OWNER.where(tokens.c.id == token_id)).one()
     return IssuedToken(_as_token(row), secret)
+
+
+def record_token(
+    connection: sa.Connection, caller: Caller | int | None, action: str, token: Token
+) -> None:
+    """Add an audit entry whose target is the token's user."""
+    details = {"token": token.id, "description": token.description or None}
+    record(connection, caller, action, token.username, details=details)
 
 
 def unexpired() -> sa.ColumnElement[bool]:

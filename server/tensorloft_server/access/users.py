@@ -7,10 +7,12 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, Conflict, NotFound, PermissionDenied
+from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
+from tensorloft_server.access.members import set_member
 from tensorloft_server.access.names import clean_label, clean_name, folded, stored_request_id
 from tensorloft_server.access.passwords import Passwords, clear_login_failures, prehash
-from tensorloft_server.access.tables import TokenKind, members, tokens, users
+from tensorloft_server.access.tables import TokenKind, tokens, users
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog, batches
 from tensorloft_server.storage.schema import now_us
@@ -63,11 +65,8 @@ class Users:
                     return as_user(row)
                 raise AlreadyExists(f"user {row.name!r} exists; choose another name")
             row = connection.execute(users.insert().values(values).returning(users)).one()
-            connection.execute(
-                members.insert().values(
-                    user_id=row.id, workspace_id=DEFAULT_WORKSPACE_ID, role=Role.EDITOR.value
-                )
-            )
+            record(connection, caller, "user.create", row.name, details={"admin": is_admin})
+            set_member(connection, caller, row, DEFAULT_WORKSPACE_ID, Role.EDITOR)
         return as_user(row)
 
     def me(self, caller: Caller) -> User:
@@ -111,6 +110,13 @@ class Users:
                 raise Conflict(
                     f"{row.name!r} stays an active admin, since the server's own token is theirs"
                 )
+            changed = {
+                column.removeprefix("is_"): value
+                for column, value in changes.items()
+                if value != getattr(row, column)
+            }
+            if changed:
+                record(connection, caller, "user.update", row.name, details=changed)
             if changes:
                 update = users.update().where(users.c.id == row.id).values(changes)
                 row = connection.execute(update.returning(users)).one()
@@ -144,6 +150,7 @@ class Users:
                 )
             )
             clear_login_failures(connection, row.folded_name)
+            record(connection, caller, "user.password", row.name)
 
 
 def new_user(name: str, is_admin: bool) -> dict[str, object]:

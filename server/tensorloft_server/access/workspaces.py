@@ -7,7 +7,9 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.text import trimmed
+from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.members import set_member
 from tensorloft_server.access.names import clean_name, folded, stored_request_id
 from tensorloft_server.access.tables import members, users, workspaces
 from tensorloft_server.access.users import existing_user
@@ -25,6 +27,7 @@ class Workspace:
     role: Role
     """The caller's."""
     created_us: int
+    quota_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,14 @@ class Workspaces:
             if row is None:
                 insert = workspaces.insert().values(values)
                 row = connection.execute(insert.returning(workspaces)).one()
+                record(connection, caller, "workspace.create", row.name, workspace_id=row.id)
             elif not request_id or row.request_id != request_id:
                 raise _name_taken(row)
         return _as_workspace(caller, row)
 
     def get(self, caller: Caller, workspace: str = "") -> Workspace:
         with self._catalog.read() as connection:
-            return _as_workspace(
-                caller, _find_with_role(connection, caller, workspace, Role.VIEWER)
-            )
+            return _as_workspace(caller, find_with_role(connection, caller, workspace, Role.VIEWER))
 
     def page(self, caller: Caller, page_size: int, page_token: str) -> tuple[list[Workspace], str]:
         """List the workspaces in which the caller has a role, oldest first."""
@@ -80,34 +82,58 @@ class Workspaces:
 
     def rename(self, caller: Caller, workspace: str, name: str) -> Workspace:
         with self._catalog.write() as connection:
-            row = _find_with_role(connection, caller, workspace, Role.ADMIN)
+            row = find_with_role(connection, caller, workspace, Role.ADMIN)
             existing = self._find_by_name(connection, name)
             if existing and existing.id != row.id:
                 raise _name_taken(existing)
-            update = workspaces.update().where(workspaces.c.id == row.id).values(_names(name))
+            names = _names(name)
+            if names["name"] != row.name:
+                details = {"to": names["name"]}
+                record(
+                    connection,
+                    caller,
+                    "workspace.rename",
+                    row.name,
+                    workspace_id=row.id,
+                    details=details,
+                )
+            update = workspaces.update().where(workspaces.c.id == row.id).values(names)
+            return _as_workspace(caller, connection.execute(update.returning(workspaces)).one())
+
+    def set_quota(self, caller: Caller, workspace: str, size_bytes: int | None) -> Workspace:
+        """Limit what a workspace may store, or with None lift the limit."""
+        caller.require_admin()
+        if size_bytes is not None and size_bytes < 0:
+            raise InvalidInput(f"the quota is {size_bytes} bytes; give 0 or more, or none")
+        self._catalog.make_room()
+        with self._catalog.write() as connection:
+            row = find_with_role(connection, caller, workspace, Role.ADMIN)
+            if size_bytes != row.quota_bytes:
+                details = {"bytes": "none" if size_bytes is None else size_bytes}
+                record(
+                    connection,
+                    caller,
+                    "workspace.quota",
+                    row.name,
+                    workspace_id=row.id,
+                    details=details,
+                )
+            update = workspaces.update().filter_by(id=row.id).values(quota_bytes=size_bytes)
             return _as_workspace(caller, connection.execute(update.returning(workspaces)).one())
 
     def set_role(self, caller: Caller, workspace: str, username: str, role: Role | None) -> None:
         """Give a user `role`, or with None take theirs away."""
         with self._catalog.write() as connection:
-            key = {
-                "workspace_id": _find_with_role(connection, caller, workspace, Role.ADMIN).id,
-                "user_id": existing_user(connection, username).id,
-            }
-            if role is None:
-                connection.execute(members.delete().filter_by(**key))
-                return
-            insert = self._catalog.insert(members).values(role=role.value, **key)
-            connection.execute(
-                insert.on_conflict_do_update(index_elements=list(key), set_={"role": role.value})
-            )
+            workspace_id = find_with_role(connection, caller, workspace, Role.ADMIN).id
+            user = existing_user(connection, username)
+            set_member(connection, caller, user, workspace_id, role)
 
     def members(
         self, caller: Caller, workspace: str, page_size: int, page_token: str
     ) -> tuple[list[Member], str]:
         columns = users.c.id, users.c.name, users.c.display_name, members.c.role
         with self._catalog.read() as connection:
-            workspace_id = _find_with_role(connection, caller, workspace, Role.VIEWER).id
+            workspace_id = find_with_role(connection, caller, workspace, Role.VIEWER).id
             query = sa.select(*columns).join(members).where(members.c.workspace_id == workspace_id)
             rows, token = paging.page_by_id(connection, query, users.c.id, page_size, page_token)
         return [Member(row.id, row.name, row.display_name, Role(row.role)) for row in rows], token
@@ -117,6 +143,11 @@ class Workspaces:
         self._catalog.lock(connection, "workspace names")
         named = workspaces.select().filter_by(folded_name=_names(name)["folded_name"])
         return connection.execute(named).first()
+
+
+def quota_bytes(connection: sa.Connection, workspace_id: int) -> int | None:
+    """Return the most that a workspace may store, or None if it has no limit."""
+    return connection.scalar(sa.select(workspaces.c.quota_bytes).filter_by(id=workspace_id))
 
 
 def new_workspace(name: str) -> dict[str, object]:
@@ -154,7 +185,7 @@ def _select_visible(caller: Caller) -> sa.Select[Any]:
     return query if caller.is_admin else query.where(workspaces.c.id.in_(list(caller.roles)))
 
 
-def _find_with_role(
+def find_with_role(
     connection: sa.Connection, caller: Caller, workspace: str, role: Role
 ) -> sa.Row[Any]:
     workspace_id, name = workspace_key(workspace or str(caller.workspace_id))
@@ -168,4 +199,4 @@ def _find_with_role(
 
 def _as_workspace(caller: Caller, row: sa.Row[Any]) -> Workspace:
     role = Role.ADMIN if caller.is_admin else caller.roles[row.id]
-    return Workspace(row.id, row.name, role, row.created_us)
+    return Workspace(row.id, row.name, role, row.created_us, row.quota_bytes)

@@ -20,3 +20,8 @@ class AccessSettings:
     login_days: float = option(
         30.0, "How long a login lasts.", click.FloatRange(0, 3650, min_open=True)
     )
+    audit_days: float = option(
+        365.0,
+        "How long the audit record keeps an entry; 0 is for ever.",
+        click.FloatRange(0, 36_500),
+    )

@@ -150,10 +150,13 @@ class Workspace(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
+    QUOTA_BYTES_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     role: global___Role.ValueType
     """The caller's."""
+    quota_bytes: builtins.int
+    """The most that it may store. Unset for no limit."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -163,9 +166,11 @@ class Workspace(google.protobuf.message.Message):
         name: builtins.str = ...,
         role: global___Role.ValueType = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        quota_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "id", b"id", "name", b"name", "role", b"role"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "create_time", b"create_time", "quota_bytes", b"quota_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "create_time", b"create_time", "id", b"id", "name", b"name", "quota_bytes", b"quota_bytes", "role", b"role"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_quota_bytes", b"_quota_bytes"]) -> typing.Literal["quota_bytes"] | None: ...
 
 global___Workspace = Workspace
 
@@ -192,6 +197,62 @@ class Member(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["display_name", b"display_name", "role", b"role", "user_id", b"user_id", "username", b"username"]) -> None: ...
 
 global___Member = Member
+
+@typing.final
+class AuditEntry(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class DetailsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    DETAILS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    user: builtins.str
+    """Who did it. Empty for the server itself, and for someone who failed to log in."""
+    action: builtins.str
+    """A noun and a verb, such as "role.grant"."""
+    target: builtins.str
+    """What it was done to, by the name that it had then."""
+    workspace: builtins.str
+    """The workspace's present name. Empty for what concerns the whole server."""
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def details(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        user: builtins.str = ...,
+        action: builtins.str = ...,
+        target: builtins.str = ...,
+        workspace: builtins.str = ...,
+        details: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "details", b"details", "id", b"id", "target", b"target", "time", b"time", "user", b"user", "workspace", b"workspace"]) -> None: ...
+
+global___AuditEntry = AuditEntry
 
 @typing.final
 class GetServerVersionRequest(google.protobuf.message.Message):
@@ -737,6 +798,45 @@ class RenameWorkspaceResponse(google.protobuf.message.Message):
 global___RenameWorkspaceResponse = RenameWorkspaceResponse
 
 @typing.final
+class SetWorkspaceQuotaRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    QUOTA_BYTES_FIELD_NUMBER: builtins.int
+    workspace: builtins.str
+    """A name or id; empty for the workspace of the call."""
+    quota_bytes: builtins.int
+    """Unset for no limit."""
+    def __init__(
+        self,
+        *,
+        workspace: builtins.str = ...,
+        quota_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes", "workspace", b"workspace"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_quota_bytes", b"_quota_bytes"]) -> typing.Literal["quota_bytes"] | None: ...
+
+global___SetWorkspaceQuotaRequest = SetWorkspaceQuotaRequest
+
+@typing.final
+class SetWorkspaceQuotaResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    @property
+    def workspace(self) -> global___Workspace: ...
+    def __init__(
+        self,
+        *,
+        workspace: global___Workspace | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["workspace", b"workspace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["workspace", b"workspace"]) -> None: ...
+
+global___SetWorkspaceQuotaResponse = SetWorkspaceQuotaResponse
+
+@typing.final
 class SetMemberRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -837,3 +937,70 @@ class ListMembersResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["members", b"members", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListMembersResponse = ListMembersResponse
+
+@typing.final
+class ListAuditEntriesRequest(google.protobuf.message.Message):
+    """An entry must match every field that is set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    workspace: builtins.str
+    """A name or id; empty for all that the caller may see."""
+    user: builtins.str
+    action: builtins.str
+    """A whole action, or the noun before its dot."""
+    target: builtins.str
+    """How the target begins."""
+    page_size: builtins.int
+    page_token: builtins.str
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """At or after this time."""
+
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Before this time."""
+
+    def __init__(
+        self,
+        *,
+        workspace: builtins.str = ...,
+        user: builtins.str = ...,
+        action: builtins.str = ...,
+        target: builtins.str = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "end_time", b"end_time", "page_size", b"page_size", "page_token", b"page_token", "start_time", b"start_time", "target", b"target", "user", b"user", "workspace", b"workspace"]) -> None: ...
+
+global___ListAuditEntriesRequest = ListAuditEntriesRequest
+
+@typing.final
+class ListAuditEntriesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AuditEntry]: ...
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[global___AuditEntry] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListAuditEntriesResponse = ListAuditEntriesResponse

@@ -33,7 +33,7 @@ class AccessServiceStub(object):
     1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
     Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first.
+    password are no part of it. Listings are oldest first, unless they say otherwise.
     """
 
     def __init__(self, channel):
@@ -117,6 +117,11 @@ class AccessServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.FromString,
                 _registered_method=True)
+        self.SetWorkspaceQuota = channel.unary_unary(
+                '/tensorloft.v1.AccessService/SetWorkspaceQuota',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaResponse.FromString,
+                _registered_method=True)
         self.SetMember = channel.unary_unary(
                 '/tensorloft.v1.AccessService/SetMember',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberRequest.SerializeToString,
@@ -132,6 +137,11 @@ class AccessServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersResponse.FromString,
                 _registered_method=True)
+        self.ListAuditEntries = channel.unary_unary(
+                '/tensorloft.v1.AccessService/ListAuditEntries',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListAuditEntriesRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListAuditEntriesResponse.FromString,
+                _registered_method=True)
 
 
 class AccessServiceServicer(object):
@@ -142,7 +152,7 @@ class AccessServiceServicer(object):
     1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
     Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first.
+    password are no part of it. Listings are oldest first, unless they say otherwise.
     """
 
     def GetServerVersion(self, request, context):
@@ -274,6 +284,13 @@ class AccessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetWorkspaceQuota(self, request, context):
+        """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetMember(self, request, context):
         """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
         retry.
@@ -292,6 +309,16 @@ class AccessServiceServicer(object):
     def ListMembers(self, request, context):
         """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
         workspace without being listed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAuditEntries(self, request, context):
+        """Lists who did what, newest first. A server admin sees every entry, and anyone else those of
+        the workspaces of which they are an admin.
+
+        PERMISSION_DENIED: the caller is an admin of nothing, or not of the workspace that is named.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -375,6 +402,11 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.SerializeToString,
             ),
+            'SetWorkspaceQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetWorkspaceQuota,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaResponse.SerializeToString,
+            ),
             'SetMember': grpc.unary_unary_rpc_method_handler(
                     servicer.SetMember,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberRequest.FromString,
@@ -389,6 +421,11 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     servicer.ListMembers,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersResponse.SerializeToString,
+            ),
+            'ListAuditEntries': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAuditEntries,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListAuditEntriesRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.ListAuditEntriesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -406,7 +443,7 @@ class AccessService(object):
     1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
     Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first.
+    password are no part of it. Listings are oldest first, unless they say otherwise.
     """
 
     @staticmethod
@@ -815,6 +852,33 @@ class AccessService(object):
             _registered_method=True)
 
     @staticmethod
+    def SetWorkspaceQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/SetWorkspaceQuota',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SetMember(request,
             target,
             options=(),
@@ -885,6 +949,33 @@ class AccessService(object):
             '/tensorloft.v1.AccessService/ListMembers',
             tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_access__pb2.ListMembersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAuditEntries(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/ListAuditEntries',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListAuditEntriesRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.ListAuditEntriesResponse.FromString,
             options,
             channel_credentials,
             insecure,

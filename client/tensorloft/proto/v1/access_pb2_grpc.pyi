@@ -25,7 +25,7 @@ class AccessServiceStub:
     1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
     Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first.
+    password are no part of it. Listings are oldest first, unless they say otherwise.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -152,6 +152,12 @@ class AccessServiceStub:
     ALREADY_EXISTS: the name is taken.
     """
 
+    SetWorkspaceQuota: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse,
+    ]
+    """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
+
     SetMember: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.SetMemberRequest,
         tensorloft.proto.v1.access_pb2.SetMemberResponse,
@@ -174,6 +180,16 @@ class AccessServiceStub:
     workspace without being listed.
     """
 
+    ListAuditEntries: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListAuditEntriesRequest,
+        tensorloft.proto.v1.access_pb2.ListAuditEntriesResponse,
+    ]
+    """Lists who did what, newest first. A server admin sees every entry, and anyone else those of
+    the workspaces of which they are an admin.
+
+    PERMISSION_DENIED: the caller is an admin of nothing, or not of the workspace that is named.
+    """
+
 class AccessServiceAsyncStub:
     """Users, tokens and workspaces.
 
@@ -182,7 +198,7 @@ class AccessServiceAsyncStub:
     1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
     Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first.
+    password are no part of it. Listings are oldest first, unless they say otherwise.
     """
 
     GetServerVersion: grpc.aio.UnaryUnaryMultiCallable[
@@ -308,6 +324,12 @@ class AccessServiceAsyncStub:
     ALREADY_EXISTS: the name is taken.
     """
 
+    SetWorkspaceQuota: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse,
+    ]
+    """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
+
     SetMember: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.SetMemberRequest,
         tensorloft.proto.v1.access_pb2.SetMemberResponse,
@@ -330,6 +352,16 @@ class AccessServiceAsyncStub:
     workspace without being listed.
     """
 
+    ListAuditEntries: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.ListAuditEntriesRequest,
+        tensorloft.proto.v1.access_pb2.ListAuditEntriesResponse,
+    ]
+    """Lists who did what, newest first. A server admin sees every entry, and anyone else those of
+    the workspaces of which they are an admin.
+
+    PERMISSION_DENIED: the caller is an admin of nothing, or not of the workspace that is named.
+    """
+
 class AccessServiceServicer(metaclass=abc.ABCMeta):
     """Users, tokens and workspaces.
 
@@ -338,7 +370,7 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
     1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
     Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first.
+    password are no part of it. Listings are oldest first, unless they say otherwise.
     """
 
     @abc.abstractmethod
@@ -495,6 +527,14 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def SetWorkspaceQuota(
+        self,
+        request: tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse]]:
+        """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
+
+    @abc.abstractmethod
     def SetMember(
         self,
         request: tensorloft.proto.v1.access_pb2.SetMemberRequest,
@@ -520,6 +560,18 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[tensorloft.proto.v1.access_pb2.ListMembersResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.ListMembersResponse]]:
         """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
         workspace without being listed.
+        """
+
+    @abc.abstractmethod
+    def ListAuditEntries(
+        self,
+        request: tensorloft.proto.v1.access_pb2.ListAuditEntriesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.ListAuditEntriesResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.ListAuditEntriesResponse]]:
+        """Lists who did what, newest first. A server admin sees every entry, and anyone else those of
+        the workspaces of which they are an admin.
+
+        PERMISSION_DENIED: the caller is an admin of nothing, or not of the workspace that is named.
         """
 
 def add_AccessServiceServicer_to_server(servicer: AccessServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

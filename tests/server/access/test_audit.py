@@ -1,0 +1,138 @@
+"""The audit record, and the quota that a workspace carries."""
+
+import json
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+
+from tensorloft import InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft._core.settings import Settings
+from tensorloft_server.access.audit import record, record_failed_login
+from tensorloft_server.access.audit_log import AuditFilter, AuditLog
+from tensorloft_server.access.service import Access
+from tensorloft_server.access.tables import audit_entries
+from tensorloft_server.access.workspaces import quota_bytes
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.runtime.endpoints import Endpoints
+from tensorloft_server.storage.schema import now_us
+from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
+from tests.support.people import new_person
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def inside(request, tmp_path):
+    """The catalog, the access domain and the first admin of a server that does not listen."""
+    url = request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+    settings = Settings(data=tmp_path)
+    with closing(open_catalog(tmp_path, url)) as catalog:
+        store = open_store(catalog, open_blobs(tmp_path, None))
+        access = Access(Runtime(settings, store, Endpoints(settings, 0, 0)))
+        yield catalog, access, access.authenticate(access.bootstrap(None))
+
+
+def test_an_accounts_whole_life_is_recorded_without_its_secrets(server, loft, workspace):
+    ada = new_person(server, "first secret", roles={workspace: "viewer"})
+    loft.access.grant(ada.name, "viewer")  # Changes nothing, as a retry would.
+    loft.access.remove_member(ada.name)
+    token = loft.access.login(ada.name, ada.password)
+    with server.connect(token=token) as own:
+        own.access.set_password("second secret", current=ada.password)
+        own.access.revoke_token(own.access.tokens()[0].id)
+        own.access.logout()
+    for name in ada.name, ada.name, "typed secret":
+        with pytest.raises(Unauthenticated):
+            loft.access.login(name, "wrong secret")
+    loft.access.update_user(ada.name, active=False)
+
+    entries = loft.access.audit(target=ada.name)[::-1]
+    assert [(each.user, each.action) for each in entries] == [
+        ("admin", "user.create"),
+        ("admin", "role.grant"),
+        ("admin", "role.grant"),
+        ("admin", "token.create"),
+        ("admin", "role.revoke"),
+        (ada.name, "login.succeed"),
+        (ada.name, "user.password"),
+        (ada.name, "token.revoke"),
+        (ada.name, "login.end"),
+        ("", "login.fail"),
+        ("admin", "user.update"),
+    ]
+    assert dict(entries[-2].details) == {"reason": "wrong password", "count": "2"}
+    recent = str(loft.access.audit(since=entries[0].time.ToDatetime(UTC)))
+    assert not any(secret in recent for secret in (" secret", token, ada.token))
+
+
+def test_a_workspaces_admin_sees_only_its_entries(server, loft, workspace):
+    boss, editor = (new_person(server, roles={workspace: role}) for role in ("admin", "editor"))
+    with server.connect(token=boss.token) as own:
+        own.access.rename_workspace(f"{workspace}-b", workspace=workspace)
+        assert [(each.action, each.target, each.workspace) for each in own.access.audit()] == [
+            (action, target, f"{workspace}-b")
+            for action, target in [
+                ("workspace.rename", workspace),
+                ("role.grant", editor.name),
+                ("role.grant", boss.name),
+                ("workspace.create", workspace),
+            ]
+        ]
+        assert len(own.access.audit(action="role", user="ADMIN", limit=1)) == 1
+        assert own.access.audit(until=datetime(2000, 1, 1)) == own.access.audit(action="rol") == []
+        with pytest.raises(PermissionDenied):
+            own.access.audit(workspace=1)
+    with server.connect(token=editor.token) as own, pytest.raises(PermissionDenied):
+        own.access.audit()
+
+
+def test_a_quota_is_set_listed_and_lifted(cli, workspace):
+    def listed():
+        return json.loads(cli("workspace", "list", "--json").stdout)[-1]["quota_bytes"]
+
+    for size, stored in ("1.5 GiB", 3 << 29), ("0", 0), ("None", None):
+        cli("workspace", "quota", workspace, size)
+        assert listed() == stored
+    assert "not a size" in cli("workspace", "quota", workspace, "lots", check=False).stderr
+
+
+def test_other_domains_read_the_quota(inside):
+    catalog, access, admin = inside
+    access.workspaces.set_quota(admin, "default", 5 << 40)
+    with pytest.raises(InvalidInput):
+        access.workspaces.set_quota(admin, "default", -1)
+    with catalog.read() as connection:
+        assert quota_bytes(connection, 1) == 5 << 40
+
+
+def test_an_entry_lasts_only_if_its_deed_does_and_pages_miss_none(inside):
+    catalog, access, admin = inside
+    with pytest.raises(ZeroDivisionError), catalog.write() as connection:
+        record(connection, admin, "tree.delete", "undone")
+        raise ZeroDivisionError
+    with catalog.write() as connection:
+        for number in range(3):
+            record(connection, admin, "tree.delete", f"%\0{number}", workspace_id=1)
+    wanted = AuditFilter(action="tree")
+    first, token = access.audit.page(admin, wanted, 2, "")
+    rest, end = access.audit.page(admin, wanted, 2, token)
+    assert ([each.target for each in first + rest], end) == ([rf"%\x00{n}" for n in "210"], "")
+    assert access.audit.page(admin, AuditFilter(target="%\0" + "1"), 0, "")[0] == first[1:]
+
+
+def test_failed_logins_share_an_entry_and_old_entries_go(inside):
+    catalog, access, admin = inside
+    for _ in range(20):
+        record_failed_login(catalog, "", "unknown user")
+    with catalog.write() as connection:
+        old = {
+            "time_us": now_us() - 2 * 86_400 * 10**6,
+            "action": "a",
+            "target": "",
+            "details": "{}",
+        }
+        connection.execute(audit_entries.insert(), [old] * 1500)
+    for keep_days, left in (0, 1000), (3, 1000), (1, 0):
+        AuditLog(catalog, keep_days).expire()
+        assert len(access.audit.page(admin, AuditFilter(action="a"), 1000, "")[0]) == left
+    [failures], _ = access.audit.page(admin, AuditFilter(action="login"), 0, "")
+    assert failures.details["count"] == "20"
