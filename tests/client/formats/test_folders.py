@@ -327,9 +327,7 @@ def test_ranks_with_separate_disks_make_one_folder(server, workspace, loft, fold
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_distributed_checkpoint_is_a_tree_alone_and_files_inside_a_trainers_folder(
-    loft, tmp_path
-):
+def test_a_distributed_checkpoint_is_a_tree_and_comes_back_from_any_depth(loft, tmp_path):
     torch, dcp = needs.module("torch"), needs.module("torch.distributed.checkpoint")
     inner = (
         outer := write_folder(tmp_path / "in", {"config.json": b"{}"})
