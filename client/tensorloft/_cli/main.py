@@ -47,6 +47,7 @@ COMMANDS: Final = {
     "Administration": {
         "usage": ("admin", "Report the space used and saved."),
         "gc": ("admin", "Reclaim the space of deleted data."),
+        "compact": ("admin", "Compress the history of trees."),
         "fsck": ("admin", "Check stored data."),
         "backup": ("admin", "Copy a live server's data to a folder."),
         "restore": ("admin", "Make a store from a backup."),
