@@ -267,6 +267,16 @@ def record_report(connection: sa.Connection, attempt: Attempt, report: Report) -
         end_time = max(attempt.begin_time, reported_end or now / 1e6)
     change = {"state": report.state, "heard_us": now, "alive_until_us": alive_until_us}
     update(connection, attempt, end_time=end_time, **change)
+    if attempt.trains and attempt.resumed_save_time and not attempt.is_fork:
+        # The launch that it took over from has crashed if it is silent. A heartbeat undoes this.
+        silent = attempts.update().where(
+            attempts.c.trial_id == attempt.trial_id,
+            attempts.c.state == State.RUNNING,
+            attempts.c.begin_time < attempt.resumed_save_time,
+            attempts.c.heard_us < int(attempt.begin_time * 1e6),
+            attempts.c.id != attempt.id,
+        )
+        connection.execute(silent.values(alive_until_us=0))
 
 
 def update(connection: sa.Connection, attempt: Attempt, **values: Any) -> None:

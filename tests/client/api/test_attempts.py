@@ -326,3 +326,13 @@ def test_a_running_evaluators_points_are_abandoned_with_their_checkpoints(loft):
         evaluator.log({"acc": 0}, 20)
     assert curve(loft, tag="acc") == {10: 10, 20: 0}
     assert loft.summary("sweep")[0].scalars["acc"].greatest == 10
+
+
+def test_a_launch_that_takes_over_from_a_silent_one_decides_the_state(server, workspace, loft):
+    with server.connect(workspace=workspace) as silent:
+        first = silent.trial("sweep", "a")
+        first.save(1, 1)
+        with loft.trial("sweep", "a") as trial:
+            trial.resume()
+            trial.log({"loss": 1}, 2)
+        assert [trial.state, trial.attempts()[0].state] == ["finished", "crashed"]
