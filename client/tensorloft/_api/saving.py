@@ -15,7 +15,7 @@ from tensorloft._core.names import utf8, whole_number
 from tensorloft._core.progress import Progress
 from tensorloft._transport.connection import new_request_id
 from tensorloft._transport.outbox.writer import Writer
-from tensorloft._transport.upload import PreparedSave, Upload
+from tensorloft._transport.upload import Outgoing, Route, Upload
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.tensors.buffers import BufferPool
@@ -71,12 +71,14 @@ class Save:
         self._header = header = pb.CommitHeader(
             request_id=new_request_id(), version=new, rank=ranks.rank, unless_stored=unless_stored
         )
+        owner = launch.destination.name_key if launch else new.name
+        copies = session.delta_copies if delta else None
+        self._route = Route(session.write_lanes, copies, (owner, header.rank.index))
         self._counted: object = None
         if launch:
             header.version.attempt_key = launch.attempt_key
             header.version.save_time = time.time()
         if rank := ranks.rank:  # Every rank counts alike, so a second save at a step is told apart.
-            owner = launch.destination.name_key if launch else new.name
             self._counted = owner, new.step, rank.save_id, rank.index
             if count := session.ranked_save_counts[self._counted]:
                 header.rank.save_id += f"/{count}"
@@ -91,8 +93,8 @@ class Save:
         outbox.settle(launch.destination if launch else None, wait_s, every_save=True)
         if launch:
             self._header.version.trial_id = launch.trial_id()
-        prepared = PreparedSave.of(self._header, encoded)
-        version = Upload(self._session.connection, prepared, self._ranks.timeout_s, progress).run()
+        outgoing, connection = Outgoing.of_tree(self._header, encoded), self._session.connection
+        version = Upload(connection, outgoing, self._route, self._ranks.timeout_s, progress).run()
         self._note_accepted()
         if self._writer:
             outbox.note_saved(self._writer, self._header)
@@ -103,7 +105,9 @@ class Save:
     def later(self, encode: Callable[[BufferPool], EncodedTree]) -> Future[Version]:
         """Queue what `encode` returns, and then raise any earlier background failure."""
         writer = self._writer or self._outbox.plain_writer()
-        future = self._outbox.submit(writer, self._header, self._ranks.timeout_s, encode)
+        future = self._outbox.submit(
+            writer, self._header, self._ranks.timeout_s, encode, route=self._route
+        )
         self._note_accepted()
         self._outbox.finish_if_exiting()
         self._raise_failures(but=future)

@@ -9,7 +9,9 @@ from typing import Any, Final
 from tensorloft._core.errors import InvalidInput
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.credentials import Credentials, find_credentials
+from tensorloft._transport.deltas import Copies
 from tensorloft._transport.lanes.choice import LaneChoice
+from tensorloft._transport.lanes.write_choice import WriteLanes
 from tensorloft._transport.outbox.outbox import Outbox
 from tensorloft._transport.spool.folder import Spool
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
@@ -44,6 +46,8 @@ class Session:
             options.credentials, options.workspace, options.retry_s, options.offline
         )
         self.lanes = LaneChoice(connection, options.lane)
+        self.write_lanes = WriteLanes(self.lanes.name)
+        self.delta_copies = Copies()
         self.admin = connection.stub(AdminServiceStub)
         self.programs = connection.stub(ProgramServiceStub)
         self.runs = connection.stub(RunServiceStub)
@@ -69,6 +73,7 @@ class Session:
             if not self._outbox.is_inherited:
                 self._outbox.close()
         finally:
+            self.delta_copies.clear()
             self.connection.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,36 +1,32 @@
-"""Saving an encoded tree: hash its pieces, send those that the server lacks, and commit."""
+"""Saving an encoded tree: bring the pieces that the server lacks, and commit."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any, Final, Self
+from dataclasses import dataclass, field
+from typing import Final, Self
 
 from tensorloft._core.errors import Conflict, DeadlineExceeded, TensorloftError, Unavailable
-from tensorloft._core.limits import MANIFEST_BYTES, MIB
-from tensorloft._core.parallel import run_in_parallel
+from tensorloft._core.limits import MANIFEST_BYTES
 from tensorloft._core.progress import Progress
 from tensorloft._transport.connection import Connection, was_retried
-from tensorloft._transport.digests import Digests
-from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES
-from tensorloft._values.framing import MESSAGE_BYTES, framed
+from tensorloft._transport.deltas import Copies, Delta
+from tensorloft._transport.digests import DIGESTS, Piece
+from tensorloft._transport.lanes.write_choice import WriteLanes
+from tensorloft._transport.pipeline import Pipeline
+from tensorloft._transport.streams import send_stream
 from tensorloft._values.manifests.sources import ByteSource, EncodedTree
 from tensorloft._values.structure.folders import all_leaves
 from tensorloft._values.versions import Version, decode_version
+from tensorloft.proto.v1 import manifest_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
 log = logging.getLogger("tensorloft")
 
-_SERVICE: Final = "/tensorloft.v1.TreeService"
-_STREAMS: Final = 4
-_SMALLEST_PACK_BYTES: Final = 8 * MIB
 _TRIES: Final = 3
 _ABORT_TIMEOUT_S: Final = 2.0
-_DIGESTS: Final = Digests()
 
 
 @dataclass(frozen=True)
@@ -42,16 +38,49 @@ class PreparedSave:
     pieces: Mapping[bytes, ByteSource]
     """By digest."""
 
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A save whose pieces are hashed as they are needed, and once."""
+
+    header: pb.CommitHeader
+    manifest: manifest_pb2.Manifest
+    pieces: list[Piece]
+    """One for each of the manifest's. A weights file and its tensors share theirs."""
+
     @classmethod
-    def of(cls, header: pb.CommitHeader, encoded: EncodedTree) -> Self:
-        """Hash the tree's pieces."""
-        manifest, digests = encoded.manifest, _DIGESTS.of(encoded.sources)
-        pieces = (piece for leaf in all_leaves(manifest) for piece in leaf.tensor.pieces[:])
-        for piece, digest in zip(pieces, digests, strict=True):
-            piece.digest = digest
-        MANIFEST_BYTES.check(manifest.ByteSize(), "the tree")
-        distinct = dict(zip(digests, encoded.sources, strict=True))
-        return cls(header, manifest.SerializeToString(), distinct)
+    def of_tree(cls, header: pb.CommitHeader, encoded: EncodedTree) -> Self:
+        MANIFEST_BYTES.check(encoded.manifest.ByteSize(), "the tree")
+        distinct = {id(source): Piece(source, source.size_bytes) for source in encoded.sources}
+        return cls(header, encoded.manifest, [distinct[id(source)] for source in encoded.sources])
+
+    @classmethod
+    def of_prepared(cls, save: PreparedSave) -> Self:
+        manifest = manifest_pb2.Manifest.FromString(save.manifest)
+        distinct = {key: Piece(each, each.size_bytes, key) for key, each in save.pieces.items()}
+        return cls(save.header, manifest, [distinct[each.digest] for each in _listed(manifest)])
+
+    def prepare(self) -> PreparedSave:
+        """Hash what has not been hashed yet."""
+        DIGESTS.fill_all(self.pieces)
+        for listed, piece in zip(_listed(self.manifest), self.pieces, strict=True):
+            listed.digest = piece.digest
+        MANIFEST_BYTES.check(self.manifest.ByteSize(), "the tree")
+        sources = {piece.digest: piece.source for piece in self.pieces}
+        return PreparedSave(self.header, self.manifest.SerializeToString(), sources)
+
+
+def _listed(manifest: manifest_pb2.Manifest) -> Iterator[manifest_pb2.Piece]:
+    return (piece for leaf in all_leaves(manifest) for piece in leaf.tensor.pieces[:])
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a save travels. With `copies`, it is a delta against the one that is under `key`."""
+
+    lanes: WriteLanes = field(default_factory=WriteLanes)
+    copies: Copies | None = None
+    key: Hashable = None
 
 
 class RanksMissing(DeadlineExceeded):
@@ -64,7 +93,8 @@ class Upload:
     def __init__(
         self,
         connection: Connection,
-        save: PreparedSave,
+        save: Outgoing,
+        route: Route,
         ranks_timeout_s: float,
         progress: Progress | None = None,
     ) -> None:
@@ -74,8 +104,7 @@ class Upload:
         self._header = save.header
         self._ranks_timeout_s = ranks_timeout_s
         self._progress = progress
-        self._counting = threading.Lock()
-        self._done_bytes = self._total_bytes = 0
+        self._route = route
         self._tries_left = _TRIES
         self._receipt: bytes | None = None
         self._waiting_since: float | None = None
@@ -103,67 +132,29 @@ class Upload:
             raise
 
     def _send_all(self) -> Version | None:
-        sources = self._save.pieces
-        self._header.upload_id = ""
-        missing = self._plan(list(sources))
-        self._done_bytes, self._total_bytes = 0, sum(sources[d].size_bytes for d in missing)
-        run_in_parallel(
-            lambda pack: self._connection.retrying(lambda: self._send(pack)),
-            _packs([(digest, sources[digest]) for digest in missing], self._total_bytes),
-            _STREAMS,
-        )
+        save, route = self._save, self._route
+        delta = route.copies and Delta(route.copies, route.key, save.manifest, save.pieces)
+        Pipeline(
+            self._connection, route.lanes, self._header, save.pieces, delta, self._progress
+        ).run()
         response = self._commit()
+        if delta:  # After the commit, which is what followers wait for.
+            delta.keep()
         if response.HasField("version"):
             return decode_version(response.version)
         self._receipt = response.receipt
         self._waiting_since = self._waiting_since or time.monotonic()
         return None
 
-    def _plan(self, digests: Sequence[bytes]) -> list[bytes]:
-        missing = []
-        for at in range(0, len(digests) or 1, DIGESTS_PER_CALL):
-            batch = digests[at : at + DIGESTS_PER_CALL]
-            response = self._stub.PlanSave(
-                pb.PlanSaveRequest(upload_id=self._header.upload_id, digests=b"".join(batch))
-            )
-            self._header.upload_id = response.upload_id
-            missing += [batch[position] for position in response.missing]
-        return missing
-
-    def _send(self, pack: Sequence[tuple[bytes, ByteSource]]) -> None:
-        header = pb.UploadHeader(
-            upload_id=self._header.upload_id,
-            digests=b"".join([digest for digest, _ in pack]),
-            sizes_bytes=[source.size_bytes for _, source in pack],
-        )
-        messages = framed(chunk for _, source in pack for chunk in source.chunks())
-        if self._progress:
-            messages = self._reported(messages, self._progress)
-        self._call("UploadPieces", pb.UploadPiecesRequest(header=header), messages)
-
-    def _reported(self, messages: Iterator[bytes], progress: Progress) -> Iterator[bytes]:
-        for message in messages:
-            yield message
-            with self._counting:
-                self._done_bytes += min(len(message), MESSAGE_BYTES)
-                progress(min(self._done_bytes, self._total_bytes), self._total_bytes)
-
     def _commit(self) -> pb.CommitSaveResponse:
-        manifest = self._save.manifest
+        manifest = self._save.prepare().manifest
         self._header.manifest_size_bytes = len(manifest)
         first = pb.CommitSaveRequest(header=self._header)
-        reply = self._connection.retrying(
-            lambda: self._call("CommitSave", first, framed([manifest]))
-        )
+        reply = send_stream(self._connection, "TreeService/CommitSave", first, lambda: [manifest])
         response = pb.CommitSaveResponse.FromString(reply)
         for warning in response.warnings:
             log.warning("%s", warning)
         return response
-
-    def _call(self, method: str, first: Any, rest: Iterable[bytes]) -> bytes:
-        call = self._connection.stream_unary(f"{_SERVICE}/{method}")
-        reply: bytes = call(chain([first.SerializeToString()], rest))
-        return reply
 
     def _ask_after_ranks(self) -> Version | None:
         assert self._waiting_since is not None
@@ -199,19 +190,3 @@ class Upload:
 def describe_save(header: pb.CommitHeader) -> str:
     new = header.version
     return repr(new.name) if new.name else f"the checkpoint at step {new.step}"
-
-
-def _packs(
-    pieces: Iterable[tuple[bytes, ByteSource]], total_bytes: int
-) -> list[list[tuple[bytes, ByteSource]]]:
-    """Group pieces in their order, so that neighbours in the tree can be read together."""
-    target_bytes = min(max(total_bytes // _STREAMS, _SMALLEST_PACK_BYTES), PACK_BYTES)
-    packs: list[list[tuple[bytes, ByteSource]]] = []
-    room = 0
-    for piece in pieces:
-        if piece[1].size_bytes > room or len(packs[-1]) == DIGESTS_PER_CALL:
-            packs.append([])
-            room = target_bytes
-        packs[-1].append(piece)
-        room -= piece[1].size_bytes
-    return packs

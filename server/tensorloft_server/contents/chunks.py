@@ -1,28 +1,5 @@
 """Reading a stream of chunks in other lengths."""
 
-from collections.abc import Iterable, Iterator
+from tensorloft._values.chunks import ChunkReader
 
-from tensorloft._values.blocks import View
-
-
-class ChunkReader:
-    """Hands out a stream of bytes in lengths of the reader's choosing."""
-
-    def __init__(self, chunks: Iterable[View]) -> None:
-        self._chunks = iter(chunks)
-        self._rest = memoryview(b"")
-
-    def take(self, size_bytes: int) -> Iterator[memoryview]:
-        """Yield the next `size_bytes`, or as many of them as there are."""
-        while size_bytes > 0 and not self.at_end():
-            part, self._rest = self._rest[:size_bytes], self._rest[size_bytes:]
-            size_bytes -= len(part)
-            yield part
-
-    def at_end(self) -> bool:
-        while not self._rest:
-            chunk = next(self._chunks, None)
-            if chunk is None:
-                return True
-            self._rest = memoryview(chunk)
-        return False
+__all__ = ["ChunkReader"]

@@ -3,6 +3,7 @@
 A lease is good for as long as its row exists. Expiry only allows the collector to remove the row.
 """
 
+import math
 import re
 import secrets
 import time
@@ -28,7 +29,7 @@ class Lease:
 
     id: str
     workspace_id: int | None
-    renewed_at: float = 0.0
+    renewed_at: float = -math.inf
 
 
 class Leases:
@@ -68,6 +69,13 @@ class Leases:
         if time.monotonic() - lease.renewed_at > self._idle_s / 4:
             with self.transaction() as connection:
                 self.renew(connection, lease)
+
+    def check(self, lease: Lease) -> None:
+        """Raise `Conflict` if the lease is gone. It is renewed only if that is due."""
+        with self._catalog.read() as connection:
+            if not self.is_due(connection, lease):
+                lease.renewed_at = time.monotonic()
+        self.keep_alive(lease)
 
     def is_due(self, connection: sa.Connection, lease: Lease) -> bool:
         """Say whether the lease is gone, or has used a quarter of its time."""

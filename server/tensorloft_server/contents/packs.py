@@ -6,20 +6,21 @@ then the rows of its contents. A crash leaves garbage that the collector knows, 
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import StorageFull
-from tensorloft._core.limits import KIB
+from tensorloft._core.errors import InvalidInput, StorageFull
+from tensorloft._core.limits import KIB, TENSOR_BYTES
 from tensorloft._core.units import human_bytes
-from tensorloft._values.blocks import PieceHasher, View, block_bytes_for
+from tensorloft._values.blocks import DIGESTS_PER_CALL, PieceHasher, View, block_bytes_for
 from tensorloft._values.tensors.memory import aligned
 from tensorloft_server.contents.leases import Lease, Leases
 from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.contents.trust import unverified_blobs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import BlobWriter
 from tensorloft_server.storage.catalog import insert_many
@@ -38,6 +39,8 @@ class Pack:
     def __init__(self, writer: BlobWriter, leases: Leases, lease: Lease) -> None:
         self.size_bytes = 0
         self.rows: dict[bytes, dict[str, Any]] = {}
+        self.sent_bytes: int | None = None
+        """What the saver sent, if that is not the pieces themselves."""
         self._writer = writer
         self._leases = leases
         self._lease = lease
@@ -94,10 +97,21 @@ class Packs:
     ) -> Iterator[Pack]:
         """Yield a new pack. When the block ends, its pieces are durable and held by `lease`.
 
-        A piece that the workspace has already stays where it is, unless that copy is damaged or
-        is in the blob `replacing`.
+        A piece that the workspace has already stays where it is, unless that copy is damaged, is
+        unverified, or is in the blob `replacing`.
         """
-        self._check_free_space(expected_bytes)
+        blob_id, key = self.add_blob(lease, expected_bytes)
+        with self._blobs.create(key, expected_bytes) as writer:
+            pack = Pack(writer, self._leases, lease)
+            yield pack
+            pack.flush()
+        self.record(
+            lease, blob_id, pack.size_bytes, pack.rows, replacing, sent_bytes=pack.sent_bytes
+        )
+
+    def add_blob(self, lease: Lease, expected_bytes: int) -> tuple[int, str]:
+        """Add the row of a blob that is about to be written, and return its id and key."""
+        self.check_free_space(expected_bytes)
         name = secrets.token_hex(16)
         key = f"{BLOB_FOLDER}/{name[0]}/{name}"
         with self._leases.transaction() as connection:
@@ -105,33 +119,39 @@ class Packs:
             row = blobs.insert().values(workspace_id=lease.workspace_id, key=key, size_bytes=0)
             blob_id = connection.execute(row.returning(blobs.c.id)).scalar_one()
             self._leases.pin(connection, lease, [blob_id])
-        with self._blobs.create(key, expected_bytes) as writer:
-            pack = Pack(writer, self._leases, lease)
-            yield pack
-            pack.flush()
-        self._record(lease, pack, blob_id, replacing)
+        return blob_id, key
 
-    def _record(self, lease: Lease, pack: Pack, blob_id: int, replacing: int | None) -> None:
+    def record(
+        self,
+        lease: Lease,
+        blob_id: int,
+        size_bytes: int,
+        pieces: Mapping[bytes, dict[str, Any]],
+        replacing: int | None = None,
+        *,
+        sent_bytes: int | None = None,
+        vouched_by: str | None = None,
+    ) -> None:
+        """Record the contents of a durable blob, once.
+
+        If the server has not hashed them, `vouched_by` is the user who has. They then replace none.
+        """
         assert lease.workspace_id is not None
-        insert = self._catalog.insert(contents).values(
-            workspace_id=lease.workspace_id, blob_id=blob_id, damaged=False
-        )
-        moved = [name for name in contents.c.keys() if name not in _IDENTITY]  # noqa: SIM118
-        upsert = insert.on_conflict_do_update(
-            index_elements=["workspace_id", "digest"],
-            set_={name: insert.excluded[name] for name in moved},
-            where=sa.or_(contents.c.damaged, contents.c.blob_id == replacing),
-        )
-        digests = sorted(pack.rows)  # One order of locking, so that two uploads cannot deadlock.
+        digests = sorted(pieces)  # One order of locking, so that two uploads cannot deadlock.
+        place = {"workspace_id": lease.workspace_id, "blob_id": blob_id, "damaged": False}
+        rows = [pieces[digest] for digest in digests]
+        upsert = self._upsert(place, replacing, is_verified=vouched_by is None)
+        if sent_bytes is None:
+            sent_bytes = sum(row["size_bytes"] for row in rows)
         with self._leases.transaction() as connection:
-            sent_bytes = sum(row["size_bytes"] for row in pack.rows.values())
-            self._leases.renew(connection, lease, sent_bytes)
-            connection.execute(
-                blobs.update().where(blobs.c.id == blob_id).values(size_bytes=pack.size_bytes)
-            )
-            if not digests:
+            unfinished = blobs.update().where(blobs.c.id == blob_id, blobs.c.size_bytes == 0)
+            is_first = connection.execute(unfinished.values(size_bytes=size_bytes)).rowcount
+            self._leases.renew(connection, lease, sent_bytes if is_first else 0)
+            if not (is_first and rows):
                 return
-            rows = [pack.rows[digest] for digest in digests]
+            if vouched_by is not None:
+                unverified = {"blob_id": blob_id, "username": vouched_by}
+                connection.execute(unverified_blobs.insert(), unverified)
             if len(rows) < _MANY_ROWS:  # Its statement is cached.
                 connection.execute(upsert, rows)
             else:
@@ -142,7 +162,22 @@ class Packs:
                 holders = select_by_digest(connection, query, lease.workspace_id, digests)
                 self._leases.pin(connection, lease, {row.blob_id for row in holders})
 
-    def _check_free_space(self, size_bytes: int) -> None:
+    def _upsert(self, place: dict[str, Any], replacing: int | None, is_verified: bool) -> Any:
+        insert = self._catalog.insert(contents).values(place)
+        if not is_verified:
+            return insert.on_conflict_do_nothing()
+        return insert.on_conflict_do_update(
+            index_elements=["workspace_id", "digest"],
+            set_={each.name: each for each in insert.excluded if each.name not in _IDENTITY},
+            where=sa.or_(
+                contents.c.damaged,
+                contents.c.blob_id == replacing,
+                contents.c.blob_id.in_(sa.select(unverified_blobs.c.blob_id)),
+            ),
+        )
+
+    def check_free_space(self, size_bytes: int) -> None:
+        """Raise `StorageFull` if so much more would eat into the reserve."""
         free_bytes = self._blobs.free_bytes()
         if free_bytes is not None and free_bytes - size_bytes < self._reserve_bytes:
             raise StorageFull(
@@ -151,3 +186,13 @@ class Packs:
                 f"{human_bytes(self._reserve_bytes)}; delete versions and run `tensorloft gc`, or "
                 "add space"
             )
+
+
+def check_piece_list(digests: Sequence[bytes], sizes: Sequence[int]) -> None:
+    """Raise `InvalidInput` unless a caller's list of pieces can be one pack's."""
+    if not 0 < len(digests) == len(sizes) <= DIGESTS_PER_CALL or not all(sizes):
+        raise InvalidInput(
+            f"an upload has from 1 to {DIGESTS_PER_CALL:,} pieces, each with a digest and a "
+            f"size above 0; this one has {len(digests):,} digests and {len(sizes):,} sizes"
+        )
+    TENSOR_BYTES.check(sum(sizes), "the upload")

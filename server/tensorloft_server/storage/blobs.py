@@ -1,6 +1,6 @@
 """The blob store's interface: keys and bytes, written once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,11 +37,37 @@ class BlobStore(Protocol):
     Every method raises `StorageFull` or `Unavailable` for a fault of the storage.
     """
 
+    takes_parts: bool
+    """Whether `begin_parts` works."""
+
     def create(self, key: str, size_bytes: int | None = None) -> AbstractContextManager[BlobWriter]:
         """Write a blob, in bounded memory.
 
         It is whole and durable when the block ends, and never appears if the block raises.
         `size_bytes` is about how much will be written; S3 needs it for more than 78 GiB.
+        """
+
+    def begin_parts(self, key: str) -> str:
+        """Begin a blob that is written in parts, in any order, and return a handle for it.
+
+        In a folder, the handle is the path under its root of the file to fill.
+        """
+
+    def write_part(
+        self, key: str, handle: str, number: int, place: range, chunks: Iterable[memoryview]
+    ) -> str:
+        """Write the part that fills `place`, and return its receipt.
+
+        Raises `MissingBlob` once the blob is finished or deleted.
+        """
+
+    def part_url(self, key: str, handle: str, number: int, lifetime_s: int) -> str | None:
+        """Return a URL that takes the part until the blob is finished, if this store can."""
+
+    def finish_parts(self, key: str, handle: str, size_bytes: int, receipts: Sequence[str]) -> None:
+        """Make the blob appear, durably. No part can change it afterwards.
+
+        Raises `MissingBlob` if it is finished or deleted, or has another size.
         """
 
     def read(self, key: str, offset: int, size_bytes: int, chunk_bytes: int) -> Iterator[bytes]:

@@ -1,32 +1,32 @@
 """Blobs as files in a folder."""
 
-import ctypes
 import errno
+import fcntl
 import logging
 import os
 import shutil
-import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
 from tensorloft._core.errors import StorageFull, Unavailable
 from tensorloft._core.files import sync_folder
+from tensorloft._core.writeback import FileWriter
 from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob, UnreadableBlob
 
 log = logging.getLogger(__name__)
 
 _UNFINISHED: Final = ".part"
-_WRITEBACK_BYTES: Final = 8 << 20
-_LIBC: Final = ctypes.CDLL(None)
-_WHOLE: Final = ctypes.c_int64(0)
-_SYNC_FILE_RANGE_WRITE: Final = 2
+_LOCK_WAIT_S: Final = 5
 
 
 class FolderBlobs:
     """A `BlobStore` whose files only their owner can read."""
+
+    takes_parts = True
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
@@ -36,24 +36,39 @@ class FolderBlobs:
     @contextmanager
     def create(self, key: str, size_bytes: int | None = None) -> Iterator[BlobWriter]:
         path = self._root / key
-        scratch = _unfinished(path)
         with _typed_errors():
-            with self._making_folder:
-                self._make_folder(path.parent)
-            descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            descriptor = self._create_unfinished(path)
             try:
-                try:
-                    yield _FileWriter(descriptor)
-                    # Never retried: after a failure the kernel may have dropped the pages.
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
-                os.replace(scratch, path)
-                sync_folder(path.parent)
-            except BaseException:
-                with suppress(OSError):
-                    scratch.unlink()
-                raise
+                with _discarded_on_failure(path):
+                    yield FileWriter(descriptor)
+                    _publish(descriptor, path)
+            finally:
+                os.close(descriptor)
+
+    def begin_parts(self, key: str) -> str:
+        with _typed_errors():
+            os.close(self._create_unfinished(self._root / key))
+        return key + _UNFINISHED
+
+    def write_part(
+        self, key: str, handle: str, number: int, place: range, chunks: Iterable[memoryview]
+    ) -> str:
+        with _locked(self._root / key, fcntl.LOCK_SH) as descriptor:
+            os.lseek(descriptor, place.start, os.SEEK_SET)
+            writer = FileWriter(descriptor)
+            for chunk in chunks:
+                writer.write(chunk)
+        return ""
+
+    def part_url(self, key: str, handle: str, number: int, lifetime_s: int) -> None:
+        return None
+
+    def finish_parts(self, key: str, handle: str, size_bytes: int, receipts: Sequence[str]) -> None:
+        path = self._root / key
+        with _locked(path, fcntl.LOCK_EX) as descriptor, _discarded_on_failure(path):
+            if os.fstat(descriptor).st_size != size_bytes:
+                raise MissingBlob(key)
+            _publish(descriptor, path)
 
     def read(self, key: str, offset: int, size_bytes: int, chunk_bytes: int) -> Iterator[bytes]:
         with _typed_errors():
@@ -100,6 +115,11 @@ class FolderBlobs:
         with _typed_errors():
             return shutil.disk_usage(self._root).free
 
+    def _create_unfinished(self, path: Path) -> int:
+        with self._making_folder:
+            self._make_folder(path.parent)
+        return os.open(_unfinished(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+
     def _make_folder(self, folder: Path) -> None:
         if folder in self._durable_folders and folder.is_dir():
             return
@@ -111,22 +131,46 @@ class FolderBlobs:
         self._durable_folders.add(folder)
 
 
-class _FileWriter:
-    """A `BlobWriter` to a file, which keeps the disk busy while it is written."""
+def _publish(descriptor: int, path: Path) -> None:
+    os.fsync(descriptor)  # Never retried: after a failure the kernel may have dropped the pages.
+    os.replace(_unfinished(path), path)
+    sync_folder(path.parent)
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._unsent_bytes = 0
 
-    def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(self._descriptor, rest) :]
-        self._unsent_bytes += len(data)
-        if self._unsent_bytes >= _WRITEBACK_BYTES and sys.platform == "linux":
-            # The disk starts now and not at the fsync, which still reports any failure.
-            _LIBC.sync_file_range(self._descriptor, _WHOLE, _WHOLE, _SYNC_FILE_RANGE_WRITE)
-            self._unsent_bytes = 0
+@contextmanager
+def _discarded_on_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            _unfinished(path).unlink()
+        raise
+
+
+@contextmanager
+def _locked(path: Path, kind: int) -> Iterator[int]:
+    """Open an unfinished blob. Its parts' writers share it, and whoever finishes it is alone.
+
+    So a part that is slow, or sent again, cannot reach the file once that has been published.
+    """
+    with _typed_errors(), ExitStack() as stack:
+        try:
+            descriptor = os.open(_unfinished(path), os.O_RDWR)
+            stack.callback(os.close, descriptor)
+            _lock(descriptor, kind)
+            _unfinished(path).stat()  # It may have been published meanwhile.
+        except (FileNotFoundError, BlockingIOError):
+            raise MissingBlob(path.name) from None
+        yield descriptor
+
+
+def _lock(descriptor: int, kind: int) -> None:
+    give_up_at = time.monotonic() + _LOCK_WAIT_S
+    while time.monotonic() < give_up_at:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        time.sleep(0.01)
+    raise BlockingIOError
 
 
 def _unfinished(path: Path) -> Path:

@@ -4,7 +4,7 @@ import logging
 import os
 import queue
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -20,6 +20,7 @@ from tensorloft._core.files import read_pem
 from tensorloft._core.limits import MIB
 from tensorloft._core.text import trimmed
 from tensorloft_server.storage.blobs import BlobInfo, BlobWriter, MissingBlob
+from tensorloft_server.storage.s3_parts import Multipart
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,12 @@ class S3Blobs:
         self._store = self._signer = _connect(bucket, prefix, config)
         if public_endpoint:
             self._signer = _connect(bucket, prefix, {**config, "endpoint": public_endpoint})
+        self._prefix = prefix.strip("/")
+        # obstore does not give out the keys that it gets for a role, so those sign no parts.
+        self.takes_parts = "secret_access_key" in config
+        self._multipart = Multipart(
+            config.get("secret_access_key", ""), trimmed(os.environ.get("AWS_CA_BUNDLE"))
+        )
 
     @contextmanager
     def create(self, key: str, size_bytes: int | None = None) -> Iterator[BlobWriter]:
@@ -65,6 +72,25 @@ class S3Blobs:
             upload.finish()
         finally:
             upload.close()
+
+    def begin_parts(self, key: str) -> str:
+        with _typed_errors():
+            return self._multipart.begin(self._own_url(key))
+
+    def write_part(
+        self, key: str, handle: str, number: int, place: range, chunks: Iterable[memoryview]
+    ) -> str:
+        with _typed_errors(key):
+            return self._multipart.put(self._own_url(key), handle, number, len(place), chunks)
+
+    def part_url(self, key: str, handle: str, number: int, lifetime_s: int) -> str:
+        return self._multipart.part_url(self.signed_url(key, lifetime_s), handle, number)
+
+    def finish_parts(self, key: str, handle: str, size_bytes: int, receipts: Sequence[str]) -> None:
+        with _typed_errors(key):
+            self._multipart.complete(self._own_url(key), handle, receipts)
+            if obstore.head(self._store, key)["size"] != size_bytes:
+                raise MissingBlob(key)
 
     def read(self, key: str, offset: int, size_bytes: int, chunk_bytes: int) -> Iterator[bytes]:
         end = offset + size_bytes
@@ -78,9 +104,11 @@ class S3Blobs:
                 return
 
     def delete(self, key: str) -> None:
-        """Parts that a killed server left are out of reach; a lifecycle rule removes those."""
         with suppress(MissingBlob), _typed_errors(key):
             obstore.delete(self._store, key)
+        if self.takes_parts:  # Otherwise, or if the policy forbids this, a lifecycle rule must.
+            with suppress(OSError):
+                self._multipart.abort_all(self._own_url(key), f"{self._prefix}/{key}".lstrip("/"))
 
     def list(self, prefix: str) -> Iterator[BlobInfo]:
         with _typed_errors():
@@ -96,6 +124,9 @@ class S3Blobs:
 
     def free_bytes(self) -> None:
         return None
+
+    def _own_url(self, key: str) -> str:
+        return obstore.sign(self._store, "GET", key, timedelta(minutes=15))
 
     def _range(self, key: str, start: int, size_bytes: int) -> memoryview:
         with _typed_errors(key):

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Final
 
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from tensorloft._core.limits import RANKS
 from tensorloft._values.manifests.joining import join
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.contents.leases import Lease, Leases
+from tensorloft_server.contents.trust import Trust
 from tensorloft_server.storage.catalog import AnyRow, Catalog
 from tensorloft_server.trees import versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed, record_saver
@@ -48,7 +50,10 @@ class Rank:
 class RankedSaves:
     """Keeps each rank's part, and publishes the version when the last has come."""
 
-    def __init__(self, catalog: Catalog, checkpoints: Checkpoints, leases: Leases) -> None:
+    def __init__(
+        self, catalog: Catalog, checkpoints: Checkpoints, leases: Leases, trust: Trust
+    ) -> None:
+        self._trust = trust
         self._checkpoints = checkpoints
         self._catalog = catalog
         self._leases = leases
@@ -82,7 +87,8 @@ class RankedSaves:
             if self._missing(connection, key, rank):
                 return None, fingerprint
         try:
-            return self._publish(key, new, rank, lease), fingerprint
+            publish = partial(self._publish, key, new, rank, lease)
+            return self._trust.publish(publish, lease), fingerprint
         except InvalidInput as error:
             with self._leases.transaction() as connection:
                 failure = str(error)[:_FAILURE_CHARACTERS]
@@ -146,6 +152,8 @@ class RankedSaves:
             self._catalog.lock(connection, key.hex())
             if connection.execute(listing).all() != parts:
                 return None  # A rank has given up, or the one that changed them is publishing.
+            users = {json.loads(part.details_json).get("created_by", "") for part in parts}
+            self._trust.require(connection, new.workspace_id, list(manifest.piece_sizes), users)
             ended = (Lease(part.lease_id, lease.workspace_id) for part in parts)
             new, attempt_ids = _merged(self._checkpoints.place(connection, new), parts)
             if new.trial_id is not None and attempt_ids:

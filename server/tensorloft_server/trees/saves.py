@@ -6,18 +6,20 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import InvalidInput, NotFound
-from tensorloft._core.limits import TENSOR_BYTES
-from tensorloft._values.blocks import DIGESTS_PER_CALL, View
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unauthenticated
+from tensorloft._values.blocks import View
+from tensorloft._values.chunks import ChunkReader, other_digest
 from tensorloft._values.tensors.memory import aligned
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.contents.leases import Lease, Leases
-from tensorloft_server.contents.packs import Packs
+from tensorloft_server.contents.packs import Packs, check_piece_list
+from tensorloft_server.contents.patching import Patching
 from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.recent_patches import RecentPatches
+from tensorloft_server.contents.staging import StagedBlob, Staging
 from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.contents.trust import Trust
 from tensorloft_server.runs import attempts, registry
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import batches
@@ -40,7 +42,25 @@ class Saves:
         self._leases = leases
         self._packs = packs
         self.recent_patches = RecentPatches()
-        self._ranked = RankedSaves(runtime.catalog, checkpoints, leases)
+        self.patching = Patching(runtime, packs, self.recent_patches)
+        self.staging = Staging(runtime, leases, packs)
+        self._trust = Trust(runtime, leases)
+        self._ranked = RankedSaves(runtime.catalog, checkpoints, leases, self._trust)
+
+    def lease_of(self, caller: Caller, upload_id: str) -> Lease:
+        return Lease(upload_id, caller.require(Role.EDITOR))
+
+    def staged_blob(self, caller: Caller, ticket: str) -> StagedBlob:
+        """Return the blob that the caller has begun."""
+        caller.require(Role.EDITOR)
+        try:
+            blob = self.staging.blob_of(ticket)
+        except Unauthenticated as error:  # The caller's own token is good.
+            raise Conflict(str(error)) from None
+        caller.require(Role.EDITOR, blob.workspace_id)
+        if blob.username != caller.username:
+            raise NotFound("another user has begun this blob; begin your own")
+        return blob
 
     def describe(self, caller: Caller, new: NewVersion, attempt_key: str = "") -> NewVersion:
         """Check that the caller may save `new`, and return it with its user and attempt."""
@@ -86,13 +106,8 @@ class Saves:
         chunks: Iterable[View],
     ) -> None:
         """Store the pieces whose bytes `chunks` has back to back, all or none."""
-        lease = Lease(upload_id, caller.require(Role.EDITOR))
-        if not 0 < len(digests) == len(sizes) <= DIGESTS_PER_CALL or not all(sizes):
-            raise InvalidInput(
-                f"an upload has from 1 to {DIGESTS_PER_CALL:,} pieces, each with a digest and a "
-                f"size above 0; this one has {len(digests):,} digests and {len(sizes):,} sizes"
-            )
-        TENSOR_BYTES.check(sum(sizes), "the upload")
+        lease = self.lease_of(caller, upload_id)
+        check_piece_list(digests, sizes)
         reader = ChunkReader(chunks)
         with self._packs.writing(lease, sum(map(aligned, sizes))) as pack:
             for digest, size_bytes in zip(digests, sizes, strict=True):
@@ -103,10 +118,7 @@ class Saves:
                         f"{size_bytes:,}; nothing of it was stored, so send it again"
                     )
                 if found != digest:
-                    raise InvalidInput(
-                        f"the bytes sent for piece {digest.hex()} have another digest. If a tensor "
-                        "changed during the save, use `save_async`, which copies it first"
-                    )
+                    raise other_digest(digest)
             if not reader.at_end():
                 raise InvalidInput("the upload has more bytes than the sizes in its header add to")
 
@@ -122,22 +134,29 @@ class Saves:
         checked = check_manifest(manifest)
         key = _request_key(new.workspace_id, request_id or secrets.token_hex())
         fingerprint = new.fingerprint(checked.data)
-        with self._leases.transaction() as connection:
-            new = self._checkpoints.place(connection, new)
-            sent_bytes = self._leases.end(connection, Lease(upload_id, new.workspace_id))
-            made = versions.made_by(connection, key, fingerprint)
-            if unless_stored:
-                made = made or versions.with_manifest(connection, new, checked)
-            if made:
-                return Committed(made)
-            return self._checkpoints.add(
-                connection,
-                new,
-                checked,
-                request_key=key,
-                fingerprints=fingerprint,
-                sent_bytes=sent_bytes,
-            )
+        lease = Lease(upload_id, new.workspace_id)
+
+        def transact() -> Committed:
+            with self._leases.transaction() as connection:
+                placed = self._checkpoints.place(connection, new)
+                sent_bytes = self._leases.end(connection, lease)
+                made = versions.made_by(connection, key, fingerprint)
+                if unless_stored:
+                    made = made or versions.with_manifest(connection, placed, checked)
+                if made:
+                    return Committed(made)
+                digests = list(checked.piece_sizes)
+                self._trust.require(connection, new.workspace_id, digests, [new.created_by])
+                return self._checkpoints.add(
+                    connection,
+                    placed,
+                    checked,
+                    request_key=key,
+                    fingerprints=fingerprint,
+                    sent_bytes=sent_bytes,
+                )
+
+        return self._trust.publish(transact, lease)
 
     def made_by(self, workspace_id: int, request_id: str) -> StoredVersion | None:
         with self._catalog.read() as connection:
@@ -154,7 +173,7 @@ class Saves:
         return self._ranked.poll(Lease(upload_id, new.workspace_id), new, rank, receipt)
 
     def abort(self, caller: Caller, upload_id: str) -> None:
-        lease = Lease(upload_id, caller.require(Role.EDITOR))
+        lease = self.lease_of(caller, upload_id)
         with self._leases.transaction() as connection:
             self._leases.end(connection, lease)
 

@@ -1,15 +1,20 @@
-"""The `http` lane: ranges of blobs, by `sendfile`, to whoever has a load plan's signed URL."""
+"""The `http` lane: ranges of blobs out, and their parts in, for whoever has a signed URL."""
 
 import asyncio
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from tensorloft._core.errors import InvalidInput, Unavailable
+from tensorloft._core.limits import MIB
+from tensorloft_server.contents.staging import PART_ROUTE
 from tensorloft_server.domains import Domains
 from tensorloft_server.trees.loads import BLOB_ROUTE
 
@@ -21,6 +26,7 @@ _HEADERS: Final = {
     "Cache-Control": "no-store",
 }
 _THREADS: Final = 16
+_RECEIVING_THREADS: Final = 48
 _LONGEST_STALL_S: Final = 86_400
 
 
@@ -37,6 +43,44 @@ def install(app: web.Application, domains: Domains) -> None:
         return web.FileResponse(path, chunk_size=1 << 20, headers=_HEADERS)
 
     app.router.add_get(f"{BLOB_ROUTE}/{{ticket}}", send_blob)
+    _install_parts(app, domains, stall_s)
+
+
+def _install_parts(app: web.Application, domains: Domains, stall_s: float) -> None:
+    """Parts have threads of their own, so that slow senders keep no page waiting."""
+    staging = domains.trees.saves.staging
+    threads = ThreadPoolExecutor(_RECEIVING_THREADS, "parts")
+    idle = asyncio.Semaphore(_RECEIVING_THREADS)
+
+    async def receive_part(request: web.Request) -> web.Response:
+        blob = staging.blob_of(request.match_info["ticket"])
+        number = int(request.match_info["number"])
+        async with idle:
+            chunks = _body(request, asyncio.get_running_loop(), stall_s)
+            await asyncio.wrap_future(threads.submit(staging.write_part, blob, number, chunks))
+        return web.Response(status=204)
+
+    app.router.add_put(PART_ROUTE + "/{ticket}/{number:[0-9]{1,5}}", receive_part)
+
+
+def _body(request: web.Request, loop: asyncio.AbstractEventLoop, stall_s: float) -> Iterator[bytes]:
+    """Yield a request's body to another thread than the loop's."""
+
+    async def read_some() -> list[bytes]:
+        chunks, size_bytes = [], 0
+        while size_bytes < MIB and not request.content.at_eof():
+            async with asyncio.timeout(stall_s):
+                chunks.append((await request.content.readchunk())[0])
+            size_bytes += len(chunks[-1])
+        return chunks
+
+    try:
+        while chunks := asyncio.run_coroutine_threadsafe(read_some(), loop).result():
+            yield from chunks
+    except (OSError, CancelledError):
+        raise Unavailable("the part stopped arriving; send it again") from None
+    except (HttpProcessingError, web.RequestPayloadError):
+        raise InvalidInput("the request's body is malformed; send it again") from None
 
 
 def _plain_range(request: web.Request, path: Path) -> tuple[range, int] | None:

@@ -16,7 +16,7 @@ log = logging.getLogger("tensorloft")
 LANES: Final = ("local", "http", "grpc")
 """Fastest first."""
 
-_SKIPPED_S: Final = 300
+SKIPPED_S: Final = 300
 
 
 class LaneChoice:
@@ -24,19 +24,19 @@ class LaneChoice:
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection = connection
-        self._name = trimmed(name).lower() if isinstance(name, str) else name
-        if self._name not in ("auto", *LANES):
+        self.name = trimmed(name).lower() if isinstance(name, str) else name
+        if self.name not in ("auto", *LANES):
             raise InvalidInput(f"there is no lane {name!r}; use auto, {', '.join(LANES)}")
         self._skipped_until: dict[str, float] = {}
 
     @property
     def is_automatic(self) -> bool:
-        return self._name == "auto"
+        return self.name == "auto"
 
     def open(self, header: PlanHeader) -> Lane:
         for name in LANES[:-1]:
             is_next = self.is_automatic and self._skipped_until.get(name, 0) <= time.monotonic()
-            if is_next or name == self._name:
+            if is_next or name == self.name:
                 try:
                     return self._make(name, header)
                 except LaneFailed as error:
@@ -55,7 +55,7 @@ class LaneChoice:
                 f'the {name} lane does not work from here: {error}; connect with lane="auto"'
             ) from None
         log.debug("leaving the %s lane: %s", name, error)
-        self._skipped_until[name] = time.monotonic() + _SKIPPED_S
+        self._skipped_until[name] = time.monotonic() + SKIPPED_S
 
     def _make(self, name: str, header: PlanHeader) -> Lane:
         # Imported late, so that a client that never loads does not wait for them.

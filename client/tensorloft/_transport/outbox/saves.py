@@ -21,7 +21,7 @@ from tensorloft._core.units import human_bytes
 from tensorloft._transport.outbox.status import Failure, SaveFuture, Status, explained
 from tensorloft._transport.outbox.writer import Mark, Writer
 from tensorloft._transport.spool import saves as files
-from tensorloft._transport.upload import PreparedSave, RanksMissing, Upload, describe_save
+from tensorloft._transport.upload import Outgoing, RanksMissing, Route, Upload, describe_save
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.versions import Version, spooled_version
 from tensorloft.proto.v1.manifest_pb2 import Manifest
@@ -46,7 +46,9 @@ class PendingSave:
     encoded: EncodedTree | None = None
     path: Path | None = None
     future: SaveFuture = field(default_factory=SaveFuture)
-    prepared: PreparedSave | None = None
+    route: Route = field(default_factory=Route)
+    hashed: Outgoing | None = None
+    """Keeps what has been hashed of `encoded`, from one try to the next."""
     upload: Upload | None = None
     """Set while it waits for other ranks."""
     spool_error: TensorloftError | None = None
@@ -67,15 +69,15 @@ class PendingSave:
             and self.writer.destination.is_same_trial(other.writer.destination)
         )
 
-    def prepare(self) -> PreparedSave:
+    def outgoing(self) -> Outgoing:
         if self.path:
-            return files.read_save(self.path)
+            return Outgoing.of_prepared(files.read_save(self.path))
         assert self.encoded
-        self.prepared = self.prepared or PreparedSave.of(self.header, self.encoded)
-        return self.prepared
+        self.hashed = self.hashed or Outgoing.of_tree(self.header, self.encoded)
+        return self.hashed
 
     def release_memory(self) -> None:
-        encoded, self.encoded, self.prepared = self.encoded, None, None
+        encoded, self.encoded, self.hashed = self.encoded, None, None
         if encoded:
             encoded.release()
 
@@ -167,10 +169,10 @@ class SaveQueue:
 
     def _advance(self, save: PendingSave) -> Version | None:
         if save.upload is None:
-            prepared = save.prepare()
+            outgoing = save.outgoing()
             if trial_id := save.writer.destination.trial_id:
-                prepared.header.version.trial_id = trial_id
-            save.upload = Upload(save.writer.connection, prepared, save.ranks_timeout_s)
+                outgoing.header.version.trial_id = trial_id
+            save.upload = Upload(save.writer.connection, outgoing, save.route, save.ranks_timeout_s)
         return save.upload.advance()
 
     def _handle(self, save: PendingSave, error: Exception) -> None:
@@ -248,7 +250,7 @@ class SaveQueue:
         """Move the save from memory to its journal, or set its `spool_error`."""
         journal, save.upload = save.writer.journal, None
         try:
-            prepared = save.prepare()
+            prepared = save.outgoing().prepare()
             size_bytes = files.file_bytes(prepared)
             with journal.spool.reserving():
                 evicted = self._to_evict(save, size_bytes - journal.spool.free_bytes())

@@ -1,0 +1,168 @@
+"""Bringing a save's pieces to the server: while some are written, the next are hashed."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Final, TypeVar
+
+from tensorloft._core.limits import MIB
+from tensorloft._core.parallel import run_in_parallel
+from tensorloft._core.progress import Progress
+from tensorloft._transport.connection import Connection
+from tensorloft._transport.deltas import Delta
+from tensorloft._transport.digests import DIGESTS, HASHING_THREADS, Piece, digest_of
+from tensorloft._transport.lanes.parts import Layout
+from tensorloft._transport.lanes.write_choice import WriteLanes
+from tensorloft._transport.packing import STREAMS, PackWriter
+from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES
+from tensorloft.proto.v1.trees_pb2 import CommitHeader, PlanSaveRequest
+from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
+
+T = TypeVar("T")
+
+_SMALLEST_PACK_BYTES: Final = 8 * MIB
+_MOST_PIECES: Final = DIGESTS_PER_CALL // 2  # A piece's base is asked after with it.
+
+
+class Pipeline:
+    """One try at having the server hold every piece, under a new upload."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        lanes: WriteLanes,
+        header: CommitHeader,
+        pieces: Sequence[Piece],
+        delta: Delta | None,
+        progress: Progress | None,
+    ) -> None:
+        """The upload's id is put in `header` as soon as there is one."""
+        self._connection = connection
+        self._lanes = lanes
+        self._header = header
+        self._pieces = list(dict.fromkeys(pieces))
+        self._delta = delta
+        self._base_digests = delta.base_digests if delta else {}
+        self._progress = progress
+        self._done_bytes, self._total_bytes = 0, sum(each.size_bytes for each in self._pieces)
+        self._pack_bytes = min(max(self._total_bytes // STREAMS, _SMALLEST_PACK_BYTES), PACK_BYTES)
+        self._computing = threading.Semaphore(HASHING_THREADS)
+        self._lock = threading.Lock()
+        self._writer: PackWriter | None = None
+        self._claimed: set[bytes] = set()
+        self._waiting: list[Piece] = []
+        """Missing pieces that are too few for a pack so far."""
+        self._failure: BaseException | None = None
+
+    def run(self) -> None:
+        self._header.upload_id = ""
+        if self._base_digests and self._lanes.offer(self._connection) is None:
+            self._base_digests = {}
+        try:
+            self._each(self._bring, self._groups(self._pieces) or [[]])
+            self._each(self._write, self._groups(self._waiting))
+        finally:
+            if self._writer:
+                self._writer.close()
+
+    def _each(self, work: Callable[[T], None], items: Sequence[T]) -> None:
+        def noting_failure(item: T) -> None:
+            try:
+                self._stop_if_failed()
+                work(item)
+            except BaseException as error:
+                self._failure = self._failure or error
+
+        run_in_parallel(noting_failure, items, STREAMS)
+        if self._failure:
+            raise self._failure
+
+    def _bring(self, group: list[Piece]) -> None:
+        with self._computing:
+            for piece in group:
+                self._stop_if_failed()
+                if piece.digest:
+                    continue
+                if piece in self._base_digests:
+                    piece.digest = digest_of(piece.source)
+                else:
+                    DIGESTS.fill(piece)
+        lacked = self._ask(group)
+        with self._lock:
+            new = {each.digest: each for each in group if each.digest in lacked}
+            missing = [piece for digest, piece in new.items() if digest not in self._claimed]
+            self._claimed.update(new)
+        self._report(_size_bytes(group) - _size_bytes(missing))
+        if self._base_digests:
+            missing = self._patch(missing, lacked)
+        if 2 * _size_bytes(missing) < self._pack_bytes:
+            with self._lock:
+                self._waiting += missing
+                if 2 * _size_bytes(self._waiting) < self._pack_bytes:
+                    return
+                missing, self._waiting = self._waiting, []
+        for pack in self._groups(missing):
+            self._write(pack)
+
+    def _ask(self, group: Sequence[Piece]) -> set[bytes]:
+        """Return the digests that the server lacks, of the pieces and of their bases."""
+        bases = [self._base_digests[each] for each in group if each in self._base_digests]
+        digests = list(dict.fromkeys([each.digest for each in group] + bases))
+        request = PlanSaveRequest(digests=b"".join(digests))
+        plan, response = self._connection.stub(TreeServiceStub).PlanSave, None
+        with self._lock:  # The first to ask begins the upload.
+            if not self._writer:
+                self._stop_if_failed()
+                response = plan(request)
+                upload_id = self._header.upload_id = response.upload_id
+                self._writer = PackWriter(self._connection, self._lanes, upload_id, self._report)
+        request.upload_id = self._header.upload_id
+        return {digests[position] for position in (response or plan(request)).missing}
+
+    def _patch(self, missing: Sequence[Piece], lacked: set[bytes]) -> list[Piece]:
+        """Send patches where they can be applied and pay, and return the other pieces."""
+        assert self._delta and self._writer
+        patches, whole = [], []
+        with self._computing:
+            for piece in missing:
+                base = self._base_digests.get(piece)
+                if base and base not in lacked and (patch := self._delta.patch(piece)):
+                    patches.append((piece, base, patch))
+                else:
+                    whole.append(piece)
+        return whole + self._writer.write_patches(patches) if patches else whole
+
+    def _write(self, pack: list[Piece]) -> None:
+        assert self._writer
+        self._writer.write(Layout(pack, is_large=pack[0].size_bytes > self._pack_bytes))
+
+    def _groups(self, pieces: Iterable[Piece]) -> list[list[Piece]]:
+        """Group pieces in their order, so that neighbours in the tree can be read together."""
+        groups: list[list[Piece]] = []
+        room = 0
+        for piece in pieces:
+            if piece.size_bytes > room or len(groups[-1]) == _MOST_PIECES:
+                groups.append([])
+                room = self._pack_bytes
+            groups[-1].append(piece)
+            room -= piece.size_bytes
+        return groups
+
+    def _report(self, size_bytes: int) -> None:
+        """Count bytes as done, and stop this thread if another has failed."""
+        self._stop_if_failed()
+        if self._progress and size_bytes:
+            with self._lock:
+                self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
+                self._progress(self._done_bytes, self._total_bytes)
+
+    def _stop_if_failed(self) -> None:
+        if self._failure:
+            raise _Stopped
+
+
+class _Stopped(Exception):
+    """Another thread of the save has failed."""
+
+
+def _size_bytes(pieces: Iterable[Piece]) -> int:
+    return sum(piece.size_bytes for piece in pieces)

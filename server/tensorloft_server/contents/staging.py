@@ -1,0 +1,196 @@
+"""Packs that a client writes in parts: into the folder, to the bucket, or through the server.
+
+The order is that of `packs`: the blob's row, its bytes and their fsync, and then its contents.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any, Final
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import Conflict, InvalidInput, Unauthenticated
+from tensorloft._core.limits import GIB, MIB, TENSOR_BYTES
+from tensorloft._values.blocks import CHECKSUM_BYTES, View, block_bytes_for
+from tensorloft._values.chunks import ChunkReader, other_digest
+from tensorloft._values.tensors.memory import aligned
+from tensorloft_server.contents.leases import Lease, Leases
+from tensorloft_server.contents.packs import Packs, check_piece_list
+from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.contents.trust import mismatches
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage.blobs import MissingBlob
+
+PART_ROUTE: Final = "/uploads"
+_TICKET: Final = "upload ticket"
+_TICKET_LIFETIME_S: Final = 12 * 3600
+_MOST_PARTS: Final = 10_000
+_LEAST_PART_BYTES: Final = 5 * MIB
+_MOST_PART_BYTES: Final = GIB
+
+
+@dataclass(frozen=True)
+class StagedBlob:
+    """A blob that has been begun. The caller holds this, signed, as a ticket."""
+
+    workspace_id: int
+    lease_id: str
+    username: str
+    id: int
+    key: str
+    handle: str
+    size_bytes: int
+    part_bytes: int
+    is_direct: bool
+    """Its bytes do not pass through the server."""
+
+    @property
+    def part_offsets(self) -> range:
+        return range(0, self.size_bytes, self.part_bytes)
+
+    def lease(self) -> Lease:
+        return Lease(self.lease_id, self.workspace_id)
+
+
+@dataclass(frozen=True)
+class WriteAccess:
+    """What lets a client write one blob."""
+
+    ticket: str
+    path: str
+    urls: Sequence[str]
+    urls_are_direct: bool
+
+
+class Staging:
+    """Begins such packs, takes their parts, and finishes them. Access is checked above."""
+
+    def __init__(self, runtime: Runtime, leases: Leases, packs: Packs) -> None:
+        self._runtime = runtime
+        self._blobs = runtime.blobs
+        self._leases = leases
+        self._packs = packs
+        self._is_folder = self._blobs.local_path("") is not None
+        self.lanes = ["local"] * self._is_folder + ["http", "grpc"] * self._blobs.takes_parts
+        self.renew_s = runtime.settings.upload_idle_s / 4
+
+    def begin(
+        self, lease: Lease, username: str, lane: str, size_bytes: int, part_bytes: int
+    ) -> WriteAccess:
+        assert lease.workspace_id is not None
+        if lane not in self.lanes:
+            raise InvalidInput("this store cannot be written on that lane; see GetWriteLanes")
+        TENSOR_BYTES.check(size_bytes, "the upload")
+        least_bytes = max(min(size_bytes, _LEAST_PART_BYTES), -(-size_bytes // _MOST_PARTS))
+        if not 0 < least_bytes <= part_bytes <= _MOST_PART_BYTES:
+            raise InvalidInput(
+                f"a blob of {size_bytes:,} bytes cannot have parts of {part_bytes:,}; give a size "
+                f"above 0, and parts of {least_bytes:,} to {_MOST_PART_BYTES:,} bytes"
+            )
+        blob_id, key = self._packs.add_blob(lease, size_bytes)
+        handle = self._blobs.begin_parts(key)
+        is_direct = lane == ("local" if self._is_folder else "http")
+        owner = lease.workspace_id, lease.id, username
+        blob = StagedBlob(*owner, blob_id, key, handle, size_bytes, part_bytes, is_direct)
+        ticket = self._runtime.signer.sign(_TICKET, astuple(blob), _TICKET_LIFETIME_S)
+        own_url = f"{self._runtime.endpoints.public_http}{PART_ROUTE}/{ticket}"
+        urls = [
+            self._blobs.part_url(key, handle, number, _TICKET_LIFETIME_S) or f"{own_url}/{number}"
+            for number in range(len(blob.part_offsets) if lane == "http" else 0)
+        ]
+        return WriteAccess(ticket, handle if lane == "local" else "", urls, not self._is_folder)
+
+    def blob_of(self, ticket: str) -> StagedBlob:
+        """Raises `Unauthenticated` for a ticket that is forged or has expired."""
+        return StagedBlob(*self._runtime.signer.verify(_TICKET, ticket))
+
+    def write_part(self, blob: StagedBlob, number: int, chunks: Iterable[View]) -> str:
+        """Write one part, and return its receipt."""
+        if blob.is_direct:
+            raise Unauthenticated(f"the {_TICKET} is for another lane; ask for a new one")
+        if not 0 <= number < len(blob.part_offsets):
+            raise InvalidInput(f"the blob has {len(blob.part_offsets)} parts, numbered from 0")
+        offset, lease, reader = blob.part_offsets[number], blob.lease(), ChunkReader(chunks)
+        size_bytes = min(blob.part_bytes, blob.size_bytes - offset)
+        self._packs.check_free_space(size_bytes)
+        self._leases.check(lease)
+
+        def exactly() -> Iterator[memoryview]:
+            left_bytes = size_bytes
+            for chunk in reader.take(size_bytes):
+                self._leases.keep_alive(lease)
+                left_bytes -= len(chunk)
+                yield chunk
+            if left_bytes or not reader.at_end():
+                raise InvalidInput(f"part {number} must have {size_bytes:,} bytes; send it again")
+
+        with _still_open():
+            return self._blobs.write_part(
+                blob.key, blob.handle, number, range(offset, offset + size_bytes), exactly()
+            )
+
+    def finish(
+        self,
+        blob: StagedBlob,
+        digests: Sequence[bytes],
+        sizes: Sequence[int],
+        checksums: bytes,
+        receipts: Sequence[str],
+    ) -> None:
+        """Make the blob durable, and record that it holds these pieces."""
+        rows, lease = _rows(blob, digests, sizes, checksums), blob.lease()
+        if len(receipts) != len(blob.part_offsets):
+            raise InvalidInput(f"give a receipt for each of {len(blob.part_offsets)} parts")
+        self._leases.check(lease)
+        with self._runtime.catalog.read() as connection:
+            if connection.scalar(sa.select(blobs.c.size_bytes).where(blobs.c.id == blob.id)):
+                return
+            damaged = sa.select(contents.c.id).where(contents.c.damaged)
+            repairs = list(select_by_digest(connection, damaged, blob.workspace_id, digests))
+        with _still_open():
+            self._blobs.finish_parts(blob.key, blob.handle, blob.size_bytes, receipts)
+        # A repair changes what other users' versions read, so nobody's word is taken for one.
+        is_hashed = bool(repairs) or not blob.is_direct
+        if is_hashed:
+            keep_alive = partial(self._leases.keep_alive, lease)
+            for row in mismatches(self._blobs, blob.key, rows.values(), keep_alive):
+                raise other_digest(row["digest"])
+        vouched_by = None if is_hashed else blob.username
+        self._packs.record(lease, blob.id, blob.size_bytes, rows, vouched_by=vouched_by)
+
+
+@contextmanager
+def _still_open() -> Iterator[None]:
+    try:
+        yield
+    except MissingBlob:
+        raise Conflict(
+            "the blob is finished, has been given up, or lacks parts; begin another"
+        ) from None
+
+
+def _rows(
+    blob: StagedBlob, digests: Sequence[bytes], sizes: Sequence[int], checksums: bytes
+) -> dict[bytes, dict[str, Any]]:
+    check_piece_list(digests, sizes)
+    rows, end, used = {}, 0, 0
+    for digest, size_bytes in zip(digests, sizes, strict=True):
+        offset, block_bytes = aligned(end), block_bytes_for(size_bytes)
+        length = -(-size_bytes // block_bytes) * CHECKSUM_BYTES
+        rows[digest] = {
+            "digest": digest,
+            "size_bytes": size_bytes,
+            "blob_offset": offset,
+            "block_bytes": block_bytes,
+            "checksums": checksums[used : used + length],
+        }
+        end, used = offset + size_bytes, used + length
+    if (end, used) != (blob.size_bytes, len(checksums)):
+        raise InvalidInput(
+            f"the pieces take {end:,} bytes and {used:,} of checksums, but the blob has "
+            f"{blob.size_bytes:,} and the request {len(checksums):,}"
+        )
+    return rows
