@@ -6,19 +6,25 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
+import psutil
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
-from benchmarks.harness import Bench, Contestant, Ratio, Row, fastest
-from benchmarks.servers import Server
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, fastest, peak_mb
+from benchmarks.servers import Server, metered
+from benchmarks.snapshots import snapshots
 from benchmarks.workloads import Tree, assert_equal, loading, saving
 from tensorloft import Loft
+from tests.support.services import S3
 
+LANES = "local", "http", "grpc"
 STREAMS = 1, 2, 4
 LAYER = "model.layers.7."
 
@@ -29,8 +35,11 @@ def run(bench: Bench) -> Iterator[Row]:
     with bench.server() as server, server.connect() as loft:
         loft.save("model", model)
         yield from _loads(bench, server, model)
-        yield from _saves(bench, loft, model)
+        yield from _saves(bench, server, loft, model)
         yield from _small_leaves(bench, loft)
+        yield from _deltas(bench, server)
+        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
+    yield from _saves_to_s3(bench, model)
 
 
 def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
@@ -65,19 +74,84 @@ def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
     yield Ratio("Load the model, `grpc` lane", grpc, restore)
 
 
-def _saves(bench: Bench, loft: Loft, model: Tree) -> Iterator[Row]:
-    ours, orbax, safetensors = bench.race(
-        saving(loft, "model", model, model),
-        _orbax_saving(bench.scratch / "saved", model),
-        _safetensors_saving(bench.scratch / "saved.safetensors", model),
-    )
-    yield Ratio("Save the model, all new bytes, durable", ours, orbax, target=1.2, aim=2)
-    yield Ratio("Save the model, all new bytes, durable", ours, safetensors)
+def _saves(bench: Bench, server: Server, loft: Loft, model: Tree) -> Iterator[Row]:
+    with ExitStack() as stack:
+        lanes = [stack.enter_context(server.connect(lane=lane)) for lane in LANES]
+        local, http, grpc, orbax, safetensors = bench.race(
+            *(saving(each, "model", model, model) for each in lanes),
+            _orbax_saving(bench.scratch / "saved", model),
+            _safetensors_saving(bench.scratch / "saved.safetensors", model),
+        )
+    work = "Save the model, all new bytes, durable, `{}` lane".format
+    yield Ratio(work("local"), local, safetensors, target=0.9, aim=1.3)
+    yield Ratio(work("http"), http, orbax, target=1.2, aim=2)
+    yield Ratio(work("grpc"), grpc, orbax)
     ours, safetensors = bench.race(
         saving(loft, "model", model, [name for name in model if name.startswith(LAYER)]),
         _safetensors_saving(bench.scratch / "saved.safetensors", model),
     )
     yield Ratio("Save it with one layer changed", ours, safetensors, target=3, aim=8)
+
+
+def _saves_to_s3(bench: Bench, model: Tree) -> Iterator[Row]:
+    cpu_s: dict[str, list[float]] = {"http": [], "grpc": []}
+    with S3() as s3, mock.patch.dict(os.environ, s3.environment), ExitStack() as stack:
+        server = stack.enter_context(bench.server("--blobs", s3.new_prefix()))
+        process = psutil.Process(server.pid)
+
+        def contestant(lane: str) -> Contestant:
+            save = saving(stack.enter_context(server.connect(lane=lane)), "model", model, model)
+
+            def work() -> object:
+                before_s = sum(process.cpu_times()[:2])
+                version = save.work()
+                cpu_s[lane].append(sum(process.cpu_times()[:2]) - before_s)
+                return version
+
+            return replace(save, name=f"`{lane}` lane", work=work)
+
+        http, grpc = bench.race(*map(contestant, cpu_s), rounds=min(bench.rounds, 3))
+        yield Ratio("Save the model to S3, `http` lane", http, grpc)
+        http, grpc = (Timing(f"`{lane}` lane", taken[1:]) for lane, taken in cpu_s.items())
+        yield Ratio("The server's CPU for that", http, grpc, target=5, aim=20)
+        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
+
+
+def _deltas(bench: Bench, server: Server) -> Iterator[Row]:
+    """Each round saves the next step of a real run. What is sent is counted on the wire."""
+    files = snapshots()
+    steps = map(load_file, files)
+    before, sent_bytes, changed = next(steps), 0, 0
+    with metered(server) as client:
+        client.loft.save("metered", before, delta=True)
+        for tree in itertools.islice(steps, 3):
+            client.moved_bytes = 0
+            version = client.loft.save("metered", tree, delta=True)
+            sent_bytes += client.moved_bytes
+            changed += workloads.changed_values(before, tree)
+            assert_equal(client.loft.load(version), before := tree)
+        client.loft.delete("metered", all_versions=True)
+    yield Bound("Sent for each changed value, with `delta=True`", sent_bytes / changed, 1.6, "B")
+
+    steps, tree = map(load_file, itertools.cycle(files + files[-2:0:-1])), {}
+    with server.connect() as loft:
+
+        def prepare() -> None:
+            loft.prune("policy", keep_last=1)
+            loft.gc()
+            tree.update(next(steps))
+
+        loft.save("policy", next(steps), delta=True)
+        ours, safetensors = bench.race(
+            Contestant(
+                "tensorloft",
+                lambda: loft.save("policy", tree, delta=True),
+                lambda version: assert_equal(loft.load(version), tree),
+                prepare,
+            ),
+            _safetensors_saving(bench.scratch / "saved.safetensors", before),
+        )
+    yield Ratio("Save the next step with `delta=True`", ours, safetensors)
 
 
 def _small_leaves(bench: Bench, loft: Loft) -> Iterator[Row]:

@@ -78,5 +78,11 @@ def saving(loft: Loft, name: str, tree: Tree, changed: Collection[str]) -> Conte
     return Contestant("tensorloft", lambda: loft.save(name, tree), check, prepare)
 
 
+def changed_values(one: Tree, other: Tree) -> int:
+    """Count the values whose bits differ."""
+    kinds = {name: f"u{array.itemsize}" for name, array in one.items()}
+    return sum(int(np.count_nonzero(one[n].view(k) != other[n].view(k))) for n, k in kinds.items())
+
+
 def _words(array: np.ndarray) -> Any:
     return array.reshape(-1).view(np.uint64)

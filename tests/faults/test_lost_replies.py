@@ -8,7 +8,8 @@ import pytest
 
 import tensorloft
 from tests.support import events
-from tests.support.trees import noise, same
+from tests.support.nudging import nudged
+from tests.support.trees import MIB, noise, same
 
 
 class Forgetful(grpc.GenericRpcHandler):
@@ -56,6 +57,13 @@ def test_each_write_of_trees_happens_once(unlucky, loft):
     unlucky.prune("t", keep_last=2)
     assert [each.number for each in loft.versions("t")] == [3, 4]
     assert unlucky.delete("t", all_versions=True) == 2
+
+
+def test_a_lane_and_a_patch_store_their_pieces_once(unlucky, loft):
+    tensor = noise(0, 9 * MIB)
+    assert unlucky.save("t", tensor, delta=True).sent_bytes == 9 * MIB
+    assert unlucky.save("t", nudged(tensor), delta=True).sent_bytes < MIB / 4
+    assert same([loft.load(each) for each in loft.versions("t")], [tensor, nudged(tensor)])
 
 
 def test_ranks_make_one_version(unlucky, loft):

@@ -15,10 +15,13 @@ from hypothesis.stateful import (
 
 import tensorloft
 from tensorloft._transport.lanes.choice import LANES
+from tests.support.nudging import nudged
 from tests.support.trees import blob_bytes, blob_files, find_stored, flip, noise, same
 
 # Few, so that versions share them, and of unlike sizes, so that packs become mostly dead.
 TENSORS = [noise(seed, 256 << 2 * seed) for seed in range(6)]
+# The next steps of the two largest, which a delta sends as patches.
+TENSORS += [nudged(each) for each in TENSORS[-2:]]
 
 
 class Store(RuleBasedStateMachine):
@@ -27,18 +30,32 @@ class Store(RuleBasedStateMachine):
         self.server, self.clients, self.loft = server, clients, clients[0]
         self.versions = {}
         self.damaged = set()
+        self.last_delta = "a", [4, 5], 0
 
     def used(self):
         return {number for tree in self.versions.values() for number in tree}
 
-    @rule(name=st.sampled_from("ab"), tree=st.lists(st.integers(0, 5), max_size=4))
-    def save(self, name, tree):
-        version = self.loft.save(name, [TENSORS[number] for number in tree])
+    @rule(
+        name=st.sampled_from("ab"),
+        tree=st.lists(st.integers(0, len(TENSORS) - 1), max_size=4),
+        client=st.integers(0, len(LANES) - 1),
+        delta=st.booleans(),
+    )
+    def save(self, name, tree, client, delta):
+        version = self.clients[client].save(name, [TENSORS[each] for each in tree], delta=delta)
+        if delta:
+            self.last_delta = name, tree, client
         lacked = set(tree) - (self.used() - self.damaged)
         assert version.sent_bytes <= sum(TENSORS[number].nbytes for number in lacked)
         assert version.ref not in self.versions
         self.versions[version.ref] = tree
         self.damaged -= set(tree)
+
+    @rule()
+    def step(self):
+        """Save the last delta again, with each tensor that has a near one exchanged for that."""
+        name, tree, client = self.last_delta
+        self.save(name, [{4: 6, 5: 7, 6: 4, 7: 5}.get(each, each) for each in tree], client, True)
 
     @precondition(lambda self: self.versions)
     @rule(data=st.data())

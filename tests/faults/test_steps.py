@@ -1,12 +1,16 @@
 """A kill, and a failed operation, at every step of each kind of write."""
 
+import errno
+import os
 import re
 from functools import partial
 
 import pytest
 
 import tensorloft
+from tensorloft._transport.lanes.choice import LANES
 from tests.support import events
+from tests.support.nudging import nudged
 from tests.support.server import wait_for
 from tests.support.trees import MIB, blob_bytes, blob_files, noise, same
 
@@ -31,13 +35,13 @@ each_fault = pytest.mark.parametrize(
 )
 
 
-def at_each_step(server, fault, chosen, work, prepare=lambda loft, number: None):
+def at_each_step(server, fault, chosen, work, prepare=lambda loft, number: None, **options):
     """Do `work` with the fault at each `chosen` step, until it takes fewer steps than that.
 
     Yields a new client, the number of the try, and whether the work was acknowledged.
     """
     for number, step in enumerate(chosen, 1):
-        with server.connect(retry_s=0) as loft:
+        with server.connect(retry_s=0, **options) as loft:
             prepare(loft, number)
             server.arm(step, fault)
             try:
@@ -63,21 +67,56 @@ def leaves_no_garbage(server):
 
 
 @each_fault
-def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault, chosen):
+@pytest.mark.parametrize(
+    "way", ["grpc", "local", "http", "delta", pytest.param("parts", marks=pytest.mark.soak)]
+)
+def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault, chosen, way):
+    large_bytes = 9 * MIB if way == "parts" else MIB // 4
+
     def tree(number):
-        return {"shared": noise(0), "small": noise([1, number]), "large": noise([2, number], MIB)}
+        large = nudged(noise([2, number], large_bytes))
+        return {"shared": noise(0), "small": noise([1, number]), "large": large}
+
+    def prepare(loft, number):
+        if way == "delta":
+            base = tree(number) | {"large": noise([2, number], large_bytes)}
+            loft.save("t", base, step=0, delta=True)
 
     def save(loft, number):
-        loft.save("t", tree(number), step=number)
+        return loft.save("t", tree(number), step=number, delta=way == "delta")
 
-    for loft, number, acknowledged in at_each_step(faulty, fault, chosen, save):
+    def work(loft, number):
+        assert (save(loft, number).sent_bytes < large_bytes) == (way == "delta")
+
+    lane = way if way in LANES else "grpc"
+    for loft, number, acknowledged in at_each_step(faulty, fault, chosen, work, prepare, lane=lane):
         before = loft.versions("t") if loft.trees() else []
         made = [each for each in before if each.step == number]
         assert len(made) == 1 if acknowledged else len(made) <= 1
         save(loft, number)
-        for version in loft.versions("t"):
+        saved = [each for each in loft.versions("t") if each.step]
+        for version in saved:
             assert same(loft.load(version), tree(version.step))
-        assert {each.step for each in loft.versions("t")} == set(range(1, number + 1))
+        assert {each.step for each in saved} == set(range(1, number + 1))
+    assert leaves_no_garbage(faulty)
+
+
+@pytest.mark.parametrize("operation", ["write", "fsync"])
+def test_a_client_that_cannot_write_the_folder_sends_its_save_instead(
+    faulty, operation, monkeypatch, caplog
+):
+    real = getattr(os, operation)
+
+    def failing(descriptor, *arguments):
+        if os.readlink(f"/proc/self/fd/{descriptor}").startswith(str(faulty.data / "blobs")):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real(descriptor, *arguments)
+
+    monkeypatch.setattr(os, operation, failing)
+    with faulty.connect(lane="local") as loft:
+        assert same(loft.load(loft.save("t", noise(0))), noise(0))
+        assert loft.fsck(deep=True) == []
+    assert "Input/output error" in caplog.text
     assert leaves_no_garbage(faulty)
 
 
@@ -144,7 +183,7 @@ def test_a_first_start_that_is_killed_while_it_migrates_is_finished_by_the_next(
 def test_bytes_and_their_folders_are_synced_before_any_row_points_at_them(new_faulty):
     """A kill leaves the page cache whole, so only the order shows what a power cut would do."""
     faulty = new_faulty().start()
-    with faulty.connect() as loft:
+    with faulty.connect(lane="grpc") as loft:
         faulty.arm()
         loft.save("t", [noise(0, MIB), noise(1)])
         saving = ", ".join(faulty.disarm())
@@ -163,3 +202,16 @@ def test_bytes_and_their_folders_are_synced_before_any_row_points_at_them(new_fa
     # The old pack goes only when the rows have moved to a durable new one.
     removal = f"unlink, unlink(, {commit})+"
     assert re.fullmatch(f"({commit}, )+{pack}, {commit}, {removal}", collecting), collecting
+
+
+@pytest.mark.parametrize("way", ["local", "http", "delta"])
+def test_every_other_way_to_save_syncs_in_that_order_too(new_faulty, way):
+    faulty = new_faulty().start()
+    with faulty.connect(lane=way if way in LANES else "grpc") as loft:
+        loft.save("t", noise(0, MIB), delta=True)
+        faulty.arm()
+        loft.save("t", nudged(noise(0, MIB)), delta=way == "delta")
+        saving = ", ".join(faulty.disarm())
+    commit, written = "commit, committed", "" if way == "local" else "(write, )+"
+    pack = f"(mkdir, fsync folder, )*open, {written}fsync, replace, fsync folder"
+    assert re.fullmatch(f"{commit}, {commit}, {pack}, {commit}, {commit}", saving), saving

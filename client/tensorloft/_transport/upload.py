@@ -133,7 +133,7 @@ class Upload:
 
     def _send_all(self) -> Version | None:
         save, route = self._save, self._route
-        delta = route.copies and Delta(route.copies, route.key, save.manifest, save.pieces)
+        delta = Delta(route.copies, route.key, save.manifest, save.pieces) if route.copies else None
         Pipeline(
             self._connection, route.lanes, self._header, save.pieces, delta, self._progress
         ).run()

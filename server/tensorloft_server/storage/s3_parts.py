@@ -11,7 +11,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Final
+from typing import Final, cast
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
@@ -89,10 +89,9 @@ class Multipart:
         headers: Mapping[str, str] = {},
     ) -> tuple[bytes, str]:
         """Return the response's body and ETag."""
-        request = urllib.request.Request(self._signed(method, url, query), method=method)
-        request.data = body
-        for name, value in {"Content-Type": "application/octet-stream", **headers}.items():
-            request.add_header(name, value)
+        headers = {"Content-Type": "application/octet-stream", **headers}
+        signed = self._signed(method, url, query)
+        request = urllib.request.Request(signed, cast(bytes, body), headers, method=method)
         try:
             with self._opener.open(request, timeout=_TIMEOUT_S) as response:
                 return response.read(), response.headers.get("ETag", "")
