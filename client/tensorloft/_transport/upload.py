@@ -144,7 +144,7 @@ class Upload:
             return decode_version(response.version)
         self._receipt = response.receipt
         self._waiting_since = self._waiting_since or time.monotonic()
-        return None
+        return self._ask_after_ranks()
 
     def _commit(self) -> pb.CommitSaveResponse:
         manifest = self._save.prepare().manifest
