@@ -6,7 +6,7 @@ import io
 import operator
 import wave
 from concurrent.futures import ThreadPoolExecutor
-from hashlib import sha256
+from hashlib import sha256, shake_128
 
 import ml_dtypes
 import numpy as np
@@ -56,6 +56,7 @@ def fill(server, scratch):
         token = admin.access.create_token("for ever", username="ada").secret
     with server.connect(token=token, workspace="team") as loft:
         _fill_trees(loft, scratch)
+        _fill_history(loft)
         _fill_runs(loft, scratch / "logs")
         chosen = [each.id for each in loft.experiments()]
         loft.boards.share(loft.boards.launch(chosen, description="live").id)
@@ -80,6 +81,22 @@ def _fill_trees(loft, scratch):
     loft.push(scratch / "model.safetensors", "safetensors")
     loft.compute("t['w'] * 2", {"t": "sharded"}, save_as="computed")
     loft.diff("sharded", loft.save("sharded", {"w": np.ones((2, 4))}))
+
+
+def _fill_history(loft):
+    """Every way to encode a block, a chain of patches, and a base that no version uses."""
+    ramp = np.arange(70_000, dtype=np.uint32) % 251
+    for step in range(4):
+        sparse = ramp.copy()  # Its second block never changes.
+        sparse[: 100 * step : 7] += 1
+        tree = {"sparse": sparse, "dense": np.linspace(1, 2, 2000, dtype=np.float32) + step / 2**20}
+        if step == 0:
+            tree["floats"] = np.linspace(-1, 1, 3000).astype(ml_dtypes.bfloat16)
+            tree["planes"] = np.arange(3000, dtype=np.int16)
+            tree["raw"] = np.frombuffer(shake_128(b"raw").digest(5000), np.uint8)
+        loft.save("history", tree)
+    loft.compact("history")
+    loft.delete("history@3")
 
 
 def _fill_runs(loft, logs):

@@ -9,6 +9,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from tensorloft._values.blocks import block_offsets
+from tensorloft._values.codecs.wire import Method
 from tensorloft_server.storage.schema import metadata
 from tests.promises import contents, freezing
 from tests.support.server import COMMAND
@@ -34,6 +36,20 @@ def test_the_present_schema_is_frozen_with_rows_in_every_table(tmp_path):
             t: database.execute(f"SELECT count(*) FROM {t}").fetchone() for t in metadata.tables
         }
     assert {table for table, count in counts.items() if count == (0,)} <= PASSING
+
+
+def test_the_present_schema_is_frozen_with_every_encoding(tmp_path):
+    unpack(freezing.present_archive(), tmp_path)
+    query = """SELECT key, blob_offset, block_sizes FROM encodings
+        JOIN contents ON contents.id = content_id JOIN blobs ON blobs.id = contents.blob_id"""
+    with closing(sqlite3.connect(tmp_path / "data/catalog.sqlite")) as database:
+        rows = database.execute(query).fetchall()
+    methods = {
+        (tmp_path / "data/blobs" / key).read_bytes()[offset + at]
+        for key, offset, sizes in rows
+        for at in block_offsets(sizes)[:-1]
+    }
+    assert methods == set(Method)
 
 
 @pytest.mark.parametrize("source", ["data", "backup"])

@@ -20,7 +20,8 @@ from tensorloft_server.contents.pieces import MAX_CHAIN, Content, Encoding, Unre
 from tensorloft_server.contents.rewriting import Chains, Copies, Rewriter
 from tensorloft_server.runtime.context import Runtime
 
-_CHAINS_PER_ROOT: Final = 6
+_CHAINS_PER_ROOT: Final = 10
+"""More would save space, but while the root is the newest, each save has them all made anew."""
 
 
 class Job(NamedTuple):

@@ -22,8 +22,8 @@ from tensorloft_server.contents.tables import (
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob
 from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
 
-MAX_CHAIN: Final = 3
-"""The most patches that a read applies, one over another."""
+MAX_CHAIN: Final = 2
+"""The most patches that a read applies, one over another. Each costs about a plain load."""
 
 
 class Encoding(NamedTuple):
