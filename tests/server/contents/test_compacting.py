@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import tensorloft
 from tensorloft._transport.lanes.choice import LANES
@@ -75,6 +76,31 @@ def test_shards_are_patches_against_the_same_ranks_next(loft):
     done = loft.compact("t")
     assert done.compacted_piece_count == 2 and done.after_bytes < done.before_bytes / 20
     assert same(loft.load("t@1", "w"), trees[0]["w"])
+
+
+def test_a_folders_files_are_compacted_and_pulled_byte_for_byte(loft, tmp_path):
+    for step, tree in enumerate(history(2)):
+        (folder := tmp_path / f"step{step}").mkdir()
+        save_file({"w": tree["w"]}, folder / "model.safetensors")
+        (folder / "log.txt").write_text(f"step {step}\n" * 2000 * (step + 1))
+        loft.push(folder, "t")
+    done = loft.compact("t")
+    assert done.compacted_piece_count == 2 and done.after_bytes < done.before_bytes / 15
+    loft.pull("t@1", f"{tmp_path}/out/")
+    for path in (tmp_path / "step0").iterdir():
+        assert (tmp_path / "out" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_a_follower_of_an_alias_goes_back_into_compacted_history(loft):
+    trees = [{"w": each["w"]} for each in history(4)]
+    save_all(loft, trees)
+    loft.compact("t")
+    target = {"w": np.zeros_like(trees[0]["w"])}
+    loft.alias("t@3", "live")
+    with loft.follow("t@live", into=target) as follower:
+        assert follower.update(timeout_s=30).number == 3 and same(target, trees[2])
+        loft.alias("t@1", "live")
+        assert follower.update(timeout_s=30).number == 1 and same(target, trees[0])
 
 
 def test_chains_stay_short_and_history_small_when_compacted_after_every_save(loft, workspace):
@@ -156,11 +182,11 @@ def test_the_server_compacts_what_is_old_enough_when_idle(start_server):
 
 
 def test_damage_to_a_base_names_every_version_that_needs_it_and_a_save_repairs_it(start_server):
-    server, trees = start_server(), history(4, 600_000)
+    server, trees = start_server(), history(3, 600_000)
     with server.connect() as loft:
         saved = save_all(loft, trees)
         loft.compact()
-        for number in 4, 3:  # A plain base, and then one that is itself a patch.
+        for number in 3, 2:  # A plain base, and then one that is itself a patch.
             path, offset = stored_at(server, loft, f"t@{number}")
             flip(path, offset + 20)
             assert same(loft.tensor("t@1", "w")[2000:], trees[0]["w"][2000:])  # Other blocks.
