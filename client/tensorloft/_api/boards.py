@@ -144,6 +144,8 @@ class Boards:
     def kill(self, board_id: str) -> Tensorboard:
         """End a board, if it has not ended, and return its record. That and its log stay.
 
+        One that ended from idleness can no longer be woken.
+
         Raises:
             PermissionDenied: The caller is neither its owner nor an admin of its workspace.
         """
@@ -220,20 +222,26 @@ class Boards:
 
         return boards(next(responses))
 
-    def share(self, board_id: str, expires_in_s: float | None = None) -> pb.ShareLink:
+    def share(
+        self, board_id: str, expires_in_s: float | None = None, *, weights: bool = False
+    ) -> pb.ShareLink:
         """Make a link (`.url`) that shows this board, and nothing else, to whoever holds it.
 
         Args:
             expires_in_s: How long it works: seven days by default, and at most a year.
+            weights: Open the projector too, whose matrices its holders can then download.
 
         Raises:
             InvalidInput: That time is not positive, or is over a year.
             PermissionDenied: The caller is neither its owner nor an admin of its workspace.
-            Conflict: The board has ended.
+            Conflict: The board has ended, and not just from idleness.
         """
-        with checked("the expiry"):
+        with checked("the link"):
             request = pb.CreateShareLinkRequest(
-                tensorboard_id=_id(board_id), expires_in_s=expires_in_s, request_id=new_request_id()
+                tensorboard_id=_id(board_id),
+                expires_in_s=expires_in_s,
+                request_id=new_request_id(),
+                weights=weights,
             )
         return self._stub.CreateShareLink(request).share_link
 

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Final
 
-from tensorloft._api.logdir import EventFile, escape_name, find_runs
+from tensorloft._api.embeddings import EmbeddingSender
+from tensorloft._api.logdir import LogFile, Run, escape_name, find_runs
 from tensorloft._api.run_records import Experiment, decode_experiment, decode_trial
 from tensorloft._core.errors import Conflict, InvalidInput, NotFound, StorageFull, Unavailable
 from tensorloft._core.limits import MIB
@@ -47,7 +48,8 @@ class Sync:
         self._told: set[str] = set()
         self._opened: pb.Experiment | None = None
         self._trials: dict[str, pb.Trial] = {}
-        self._sent: dict[str, list[EventFile]] = {}
+        self._sent: dict[str, Run] = {}
+        self._embeddings = EmbeddingSender(connection, self._notice)
         self._hiding: set[str] = set()
         self._done_bytes = self._total_bytes = 0
 
@@ -60,18 +62,18 @@ class Sync:
     def send_changes(self) -> None:
         if self._opened is None:
             self._open()
-        runs = [run for run in find_runs(self._logdir, self._notice) if self._is_nameable(run[0])]
+        runs = [run for run in find_runs(self._logdir, self._notice) if self._is_nameable(run.name)]
         if not runs:
             self._notice(f"{self._logdir} has no event files yet")
-        changed = [(name, files) for name, files in runs if self._sent.get(name) != files]
-        for name, _ in changed:
-            self._trial(name)  # Here, so that ids follow the order of the names.
+        changed = [run for run in runs if self._sent.get(run.name) != run]
+        for run in changed:
+            self._trial(run.name)  # Here, so that ids follow the order of the names.
         self._done_bytes = 0
-        self._total_bytes = sum(file.size_bytes for _, files in changed for file in files)
+        self._total_bytes = sum(file.size_bytes for run in changed for file in run.files)
         self._failed.clear()
         with ThreadPoolExecutor(_RUNS_AT_ONCE, "tensorloft-sync") as threads:
             try:
-                for sending in [threads.submit(self._send_run, *run) for run in changed]:
+                for sending in [threads.submit(self._send_run, run) for run in changed]:
                     sending.result()
             except BaseException:
                 self._failed.set()
@@ -96,6 +98,7 @@ class Sync:
         request = pb.ListTrialsRequest(experiment=self._experiment)
         listed = items(self._stub.ListTrials, request, "trials")
         self._trials = {trial.name: trial for trial in listed}
+        self._embeddings.forget()
         self._opened = opened.experiment
         return opened.experiment
 
@@ -105,28 +108,31 @@ class Sync:
             trial = self._trials[name] = self._stub.OpenTrial(request).trial
         return trial
 
-    def _send_run(self, name: str, files: list[EventFile]) -> None:
+    def _send_run(self, run: Run) -> None:
         if self._is_cut_short():
             return None
         # If the trial was deleted, or the store restored from a backup, ask for it afresh.
         with suppress(NotFound, Conflict):
-            return self._connection.retrying(partial(self._send_files, name, files))
+            return self._connection.retrying(partial(self._send_files, run))
         self._open()
-        return self._connection.retrying(partial(self._send_files, name, files))
+        return self._connection.retrying(partial(self._send_files, run))
 
-    def _send_files(self, name: str, files: list[EventFile]) -> None:
+    def _send_files(self, run: Run) -> None:
+        name, files = run.name, run.files
         trial = self._trial(name)
         request = pb.ListEventFilesRequest(experiment_id=trial.experiment_id, trial_id=trial.id)
         stored = list(items(self._stub.ListEventFiles, request, "files"))
-        if stored and not {each.name for each in stored} & {
-            escape_name(f.path.name) for f in files
-        }:
+        if (
+            files
+            and stored
+            and not {each.name for each in stored} & {escape_name(f.path.name) for f in files}
+        ):
             self._notice(
                 f"the trial {name!r} of {self._experiment!r} has event files from elsewhere, and "
                 f"those of {self._logdir} go on from them. Give another project another "
                 "experiment, with `tensorloft sync --experiment`, or another `serve --data`"
             )
-        unchanged, whole = self._sent.get(name, []), True
+        unchanged, whole = self._sent[name].files if name in self._sent else [], True
         for file in files:
             file_name = escape_name(file.path.name)
             namesakes = [each for each in stored if each.name == file_name]
@@ -142,8 +148,9 @@ class Sync:
             except OSError as error:
                 self._notice(f"{file.path} is not sent: {error.strerror}")
                 whole = False
+        self._embeddings.send(trial.id, run.embeddings, self._is_cut_short)
         if whole and not self._is_cut_short():
-            self._sent[name] = files
+            self._sent[name] = run
             self._report_hidden(name)
 
     def _report_hidden(self, name: str) -> None:
@@ -171,7 +178,7 @@ class Sync:
                 f"`{shlex.join(command)} --raw`"
             )
 
-    def _send_file(self, source: BinaryIO, file: EventFile, known: pb.EventFile) -> None:
+    def _send_file(self, source: BinaryIO, file: LogFile, known: pb.EventFile) -> None:
         self._advance(min(known.stored_bytes, file.size_bytes))
         damage = []
         if file.size_bytes > known.stored_bytes:

@@ -225,11 +225,14 @@ def priority(loft: "Loft", board: str, priority: int) -> None:
 @click.option(
     "--expires-in", type=duration_s, metavar="DURATION", help="At most 365d.  [default: 7d]"
 )
+@click.option(
+    "--weights", is_flag=True, help="Open the projector too, and so give out its matrices."
+)
 @json_option
 @with_loft
-def share(loft: "Loft", board: str, expires_in: float | None, as_json: bool) -> None:
+def share(loft: "Loft", board: str, expires_in: float | None, weights: bool, as_json: bool) -> None:
     """Print a link that shows this board, and nothing else, without a login."""
-    link = loft.boards.share(_full_id(loft, board), expires_in)
+    link = loft.boards.share(_full_id(loft, board), expires_in, weights=weights)
     if as_json:
         print_json(_as_json(link))
         return
@@ -247,8 +250,13 @@ def shares(loft: "Loft", board: str, as_json: bool) -> None:
     if as_json:
         print_json([_as_json(link) for link in links])
         return
-    rows = [(link.id, link.username, _time(link.expire_time), link.url) for link in links]
-    print_table(["LINK", "MADE BY", "EXPIRES", "URL"], rows, empty="This board is not shared.")
+    rows = [
+        (link.id, link.username, _time(link.expire_time), "yes" if link.weights else "no", link.url)
+        for link in links
+    ]
+    print_table(
+        ["LINK", "MADE BY", "EXPIRES", "WEIGHTS", "URL"], rows, empty="This board is not shared."
+    )
 
 
 @board_command.command()

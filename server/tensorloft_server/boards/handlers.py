@@ -16,6 +16,7 @@ from tensorloft_server.boards.records import Board, LogLine
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.shares import Share
 from tensorloft_server.boards.wire import encode_board
+from tensorloft_server.runs import embedding_handlers
 from tensorloft_server.runtime.feeds import Wait, map_news
 
 _SORT_KEYS: Final = {
@@ -122,7 +123,11 @@ class BoardHandlers:
     ) -> pb.CreateShareLinkResponse:
         expires_in_s = request.expires_in_s if request.HasField("expires_in_s") else None
         share = self._boards.shares.create(
-            current_caller(), request.tensorboard_id, expires_in_s, request.request_id
+            current_caller(),
+            request.tensorboard_id,
+            expires_in_s,
+            request.request_id,
+            request.weights,
         )
         return pb.CreateShareLinkResponse(share_link=_encode_share(share))
 
@@ -167,6 +172,7 @@ def _encode_share(share: Share) -> pb.ShareLink:
         username=share.username,
         create_time=timestamp(share.created_us),
         expire_time=timestamp(share.expires_us),
+        weights=share.weights,
     )
 
 
@@ -175,5 +181,6 @@ def services(boards: Boards) -> list[RpcService]:
     watches = "WatchTensorboards", "ReadTensorboardLogs"
     return [
         RpcService(descriptor, BoardHandlers(boards), watches=watches),
-        provider.service(boards.view),
+        provider.service(boards),
+        embedding_handlers.service(boards.embeddings),
     ]

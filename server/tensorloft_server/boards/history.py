@@ -92,10 +92,15 @@ def changes(
             found = [(find(connection, row.board_id), State(row.state)) for row in rows]
         permit.check()
         if rows:
-            moved = [replace(board, state=state) for board, state in found if board]
+            moved = [_as_it_was(board, state) for board, state in found if board]
             yield moved, paging.page_token(after_id)
         if len(rows) < _BATCH:
             yield Wait(topic, permit.topic)
+
+
+def _as_it_was(board: Board, state: State) -> Board:
+    """A board that has ended and is live again can only have been idle."""
+    return replace(board, state=state, exit_status=board.exit_status or board.idle_status)
 
 
 def _last_lines(connection: sa.Connection, board_ids: Sequence[str]) -> Mapping[str, int]:

@@ -52,6 +52,9 @@ class Launch:
     priority: int | None = None
     arguments: Sequence[str] = ()
     request_id: str = ""
+    matrix_version_id: int | None = None
+    """With `matrix_leaf`, one matrix for its projector, which the caller is known to see."""
+    matrix_leaf: int | None = None
 
     @classmethod
     def like(cls, board: Board, request_id: str = "") -> Self:
@@ -64,6 +67,8 @@ class Launch:
             board.priority,
             board.arguments,
             request_id,
+            board.matrix_version_id,
+            board.matrix_leaf,
         )
 
 
@@ -90,8 +95,10 @@ class Launcher:
             )
         experiment_ids = tuple(dict.fromkeys(launch.experiment_ids))
         trial_ids = tuple(dict.fromkeys(launch.trial_ids))
+        if not (experiment_ids or trial_ids or launch.matrix_version_id):
+            raise InvalidInput("a board needs something to show; give experiment ids or trial ids")
         names, shown_experiment_ids = self._sources(caller, experiment_ids, trial_ids)
-        description = launch.description.strip() or _shortened(", ".join(names))
+        description = launch.description.strip() or shortened(", ".join(names))
         board = Board(
             id=str(uuid.uuid4()),
             job_id=str(uuid.uuid4()),
@@ -111,6 +118,8 @@ class Launcher:
             state=State.QUEUED,
             exit_status="",
             started_us=now_us(),
+            matrix_version_id=launch.matrix_version_id,
+            matrix_leaf=launch.matrix_leaf,
         )
         return board, shown_experiment_ids
 
@@ -135,8 +144,6 @@ class Launcher:
     def _sources(
         self, caller: Caller, experiment_ids: Sequence[int], trial_ids: Sequence[int]
     ) -> tuple[list[str], set[int]]:
-        if not (experiment_ids or trial_ids):
-            raise InvalidInput("a board needs something to show; give experiment ids or trial ids")
         BOARD_SOURCES.check(len(experiment_ids) + len(trial_ids), "the board")
         names = []
         for experiment_id in experiment_ids:
@@ -185,6 +192,18 @@ def find_earlier_launch(
     return earlier
 
 
+def find_on_matrix(change: BoardTransaction, wanted: Launch, user_id: int | None) -> Board | None:
+    """Return a board on that matrix: the user's own, live or asleep, or with None any live one."""
+    query = RECORDS.where(
+        boards.c.matrix_version_id == wanted.matrix_version_id,
+        boards.c.matrix_leaf == wanted.matrix_leaf,
+    )
+    for board in map(decode, change.connection.execute(query).all()):
+        if user_id in (None, board.user_id) and (board.live or (user_id and board.asleep)):
+            return board
+    return None
+
+
 def insert(
     change: BoardTransaction,
     board: Board,
@@ -196,16 +215,14 @@ def insert(
         row[f"{name}_json"] = json.dumps(getattr(board, name))
     change.connection.execute(boards.insert(), {**row, "request_id": request_id})
     keys = {"id": board.id, "started_us": board.started_us, "description": board.description}
-    change.connection.execute(
-        board_experiments.insert(),
-        [{"experiment_id": each, **keys} for each in shown_experiment_ids],
-    )
+    if shown := [{"experiment_id": each, **keys} for each in shown_experiment_ids]:
+        change.connection.execute(board_experiments.insert(), shown)
     change.add_log_line(
         board, f"launched by {board.username} in the {board.pool} pool", state=board.state
     )
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     if len(text) <= _DESCRIPTION_CHARACTERS:
         return text
     return text[: _DESCRIPTION_CHARACTERS - 3] + "..."

@@ -11,6 +11,8 @@ from tensorboard.data.proto import data_provider_pb2 as pb
 
 from tensorloft._core.errors import InvalidInput, NotFound, PermissionDenied
 from tensorloft_server.access.calls import RpcService, principal
+from tensorloft_server.boards import projector
+from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.view import View
 from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, SeriesSource
 
@@ -25,15 +27,23 @@ class ProviderHandlers:
     The messages are TensorBoard's own, which have no types.
     """
 
+    def __init__(self, boards: Boards) -> None:
+        self._boards = boards
+
     def GetExperiment(self, request: Any, context: grpc.ServicerContext) -> Any:
         board = _view(request).board
-        response = pb.GetExperimentResponse(data_location=board.description, name=board.description)
+        location = board.description
+        if deleted := self._boards.remains(board).deleted_count:
+            location += f" ({deleted:,} of its experiments and trials deleted)"
+        response = pb.GetExperimentResponse(data_location=location, name=board.description)
         response.creation_time.FromMicroseconds(board.started_us)
         return response
 
     def ListPlugins(self, request: Any, context: grpc.ServicerContext) -> Any:
         view = _view(request)
         names = {name for source in view.sources for name in source.plugins(view.trial_ids)}
+        if self._boards.projector.has_data(view):
+            names.add(projector.PLUGIN)
         return pb.ListPluginsResponse(plugins=[pb.Plugin(name=name) for name in sorted(names)])
 
     def ListRuns(self, request: Any, context: grpc.ServicerContext) -> Any:
@@ -85,9 +95,9 @@ class ProviderHandlers:
             yield pb.ReadBlobResponse(data=piece)
 
 
-def service(authenticate: Callable[[str | None], View]) -> RpcService:
+def service(boards: Boards) -> RpcService:
     descriptor = pb.DESCRIPTOR.services_by_name["TensorBoardDataProvider"]
-    return RpcService(descriptor, ProviderHandlers(), authenticate=authenticate)
+    return RpcService(descriptor, ProviderHandlers(boards), authenticate=boards.view)
 
 
 def _view(request: Any) -> View:

@@ -27,7 +27,7 @@ NEXT_STATES: Final[Mapping[State, Set[State]]] = {
     State.STARTING: {State.QUEUED, State.PULLING, State.RUNNING, *_ENDS},
     State.RUNNING: {State.QUEUED, State.PULLING, State.STARTING, *_ENDS},
     State.TERMINATING: {State.TERMINATED},
-    State.TERMINATED: set(),
+    State.TERMINATED: {State.QUEUED},  # Only one that is asleep.
 }
 LIVE_STATES: Final = (State.QUEUED, State.PULLING, State.STARTING, State.RUNNING)
 
@@ -64,6 +64,11 @@ class Board:
     """The SHA-256 of the worker's certificate, if it speaks TLS."""
     replica_id: str | None = None
     lease_until_us: int = 0
+    asleep: bool = False
+    """It ended only from idleness, and a visit may wake it."""
+    matrix_version_id: int | None = None
+    """For a board that was opened on one matrix, its version, which may be gone."""
+    matrix_leaf: int | None = None
 
     @property
     def service_address(self) -> str:
@@ -74,9 +79,24 @@ class Board:
         return self.idle_timeout_us / 1e6
 
     @property
+    def idle_status(self) -> str:
+        return f"idle: no request for {self.idle_timeout_s:g} s"
+
+    @property
     def live(self) -> bool:
         """Whether it answers or is on its way to."""
         return self.state in LIVE_STATES
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A board, and what a visitor may do with it."""
+
+    board: Board
+    weights: bool
+    """Whether they may see what its projector shows."""
+    waker: str
+    """Who they are, for the log, if they may wake it, and otherwise empty."""
 
 
 @dataclass(frozen=True)

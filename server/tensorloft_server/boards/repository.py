@@ -118,6 +118,21 @@ class BoardTransaction:
         state = State.TERMINATING if has_worker else State.TERMINATED
         return self.advance(board, state, exit_status, level, exit_status=exit_status)
 
+    def requeue(self, board: Board, text: str) -> Board:
+        """Put a board that is asleep back in its pool's queue, under the same id."""
+        assert board.asleep
+        return self.advance(
+            board,
+            State.QUEUED,
+            text,
+            asleep=False,
+            exit_status="",
+            ended_us=None,
+            worker_id="",
+            worker_place="",
+            lease_until_us=0,
+        )
+
     def add_log_line(
         self,
         board: Board,

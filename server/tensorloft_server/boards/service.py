@@ -5,10 +5,13 @@ from __future__ import annotations
 import builtins
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Final
 
-from tensorloft._core.errors import NotFound, Unavailable
+import sqlalchemy as sa
+
+from tensorloft._core.errors import NotFound, PermissionDenied, Unauthenticated, Unavailable
+from tensorloft._core.text import printable
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.permits import Permit
@@ -16,18 +19,38 @@ from tensorloft_server.access.service import Access
 from tensorloft_server.boards import history, launch, repository
 from tensorloft_server.boards.launch import Launch, Launcher
 from tensorloft_server.boards.listing import BoardFilter, Order, Search
-from tensorloft_server.boards.records import SHARED_POOL, Board, LogLine, State
+from tensorloft_server.boards.projector import Projector
+from tensorloft_server.boards.records import SHARED_POOL, Board, LogLine, State, Visit
 from tensorloft_server.boards.shares import Shares
 from tensorloft_server.boards.supervisor import Supervisor
 from tensorloft_server.boards.view import View
 from tensorloft_server.boards.worker_auth import WorkerAuth
 from tensorloft_server.programs.service import Programs
+from tensorloft_server.runs.embeddings import Embeddings
 from tensorloft_server.runs.service import Runs
+from tensorloft_server.runs.tables import experiments
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.feeds import Wait
+from tensorloft_server.storage.catalog import batches
 
 _READY_WAIT_S: Final = 10
 _KILL_WAIT_S: Final = 5
+_MATRIX_IDLE_S: Final = 3600
+"""A board on one matrix is made by a click, so it sleeps and leaves its owner's quota."""
+
+
+@dataclass(frozen=True)
+class Remains:
+    """What still exists of all that a board was launched on."""
+
+    experiment_ids: Sequence[int]
+    trial_ids: Sequence[int]
+    has_matrix: bool
+    deleted_count: int
+    """Of its experiments and trials."""
+
+    def __bool__(self) -> bool:
+        return bool(self.experiment_ids or self.trial_ids or self.has_matrix)
 
 
 class Boards:
@@ -46,6 +69,8 @@ class Boards:
         self._launcher = Launcher(runtime.settings, runs, self._supervisor.pools)
         self.pools = self._supervisor.pools
         self.shares = Shares(runtime, access, self._repository)
+        self.embeddings = Embeddings(runtime.catalog)
+        self.projector = Projector(runtime.catalog, programs._trees, self.embeddings)
         self.route = self._supervisor.route
 
     may_manage = staticmethod(repository.may_manage)
@@ -63,13 +88,8 @@ class Boards:
         request_id = stored_request_id(wanted.request_id)
         board, shown_experiment_ids = self._launcher.draft(caller, wanted)
         with self._repository.change() as change:
-            if earlier := launch.find_earlier_launch(change, board, request_id):
-                board = earlier
-            else:
-                self._launcher.check_quota(change, board)
-                launch.insert(change, board, shown_experiment_ids, request_id)
-                if board.pool == SHARED_POOL:
-                    board = self._supervisor.shared.admit(change, board)
+            earlier = launch.find_earlier_launch(change, board, request_id)
+            board = earlier or self._add(change, board, shown_experiment_ids, request_id)
         if board.state is State.RUNNING:
             return board
         self._supervisor.wake()
@@ -78,17 +98,90 @@ class Boards:
     def relaunch(self, caller: Caller, board_id: str, request_id: str = "") -> Board:
         """Launch a board of the caller's own like that one, on those of its sources that remain."""
         old = self.get(caller, board_id)
-        remaining = self._runs.trials_of(old.workspace_id, old.experiment_ids, old.trial_ids)
+        if not (left := self.remains(old)):
+            raise NotFound(f"all that board {old.id} showed has been deleted; launch one on others")
         wanted = Launch.like(old, request_id)
-        if remaining:
-            experiment_ids = {trial.experiment_id for trial in remaining}
-            trial_ids = {trial.id for trial in remaining}
-            wanted = replace(
-                wanted,
-                experiment_ids=[each for each in old.experiment_ids if each in experiment_ids],
-                trial_ids=[each for each in old.trial_ids if each in trial_ids],
-            )
+        wanted = replace(wanted, experiment_ids=left.experiment_ids, trial_ids=left.trial_ids)
         return self.launch(replace(caller, workspace_id=old.workspace_id), wanted)
+
+    def open_projector(self, caller: Caller, ref: str, path: object) -> str:
+        """Return the address, on this server, of a projector that shows one matrix.
+
+        An editor's own board on it is reused, or else launched. A viewer gets anyone's live one.
+
+        Args:
+            ref: A version in the call's workspace.
+            path: The keys that lead to the matrix, as a tuple.
+
+        Raises:
+            NotFound: There is no such version, or nothing at `path`.
+            InvalidInput: What is there is not a matrix of real numbers.
+            PermissionDenied: A board has to be launched, and the caller is not an editor.
+            QuotaExceeded: The caller has as many live boards as the server allows.
+        """
+        version, leaf, name = self.projector.resolve(caller, ref, path)
+        wanted = Launch(
+            description=launch.shortened(printable(f"{version.ref}: {name}")),
+            idle_timeout_s=_MATRIX_IDLE_S,
+            matrix_version_id=version.id,
+            matrix_leaf=leaf,
+        )
+        owner_id = caller.user_id if caller.has(Role.EDITOR) else None
+        with self._repository.change() as change:
+            board = launch.find_on_matrix(change, wanted, owner_id)
+            board = board or self._add(change, *self._launcher.draft(caller, wanted), None)
+        self._supervisor.shared.wake()
+        return f"{board.service_address}#projector"
+
+    def visit(self, caller: Caller, board_id: str) -> Visit:
+        """Return what a user may do with a board. Whoever sees it may load its weights anyway."""
+        board = self.get(caller, board_id)
+        return Visit(board, True, caller.username if self.may_manage(caller, board) else "")
+
+    def wake(self, visit: Visit) -> Board:
+        """Put a board that is asleep back in its pool, if its owner could launch it now.
+
+        Returns:
+            Its record. One whose old worker is still being removed is not woken yet.
+
+        Raises:
+            NotFound: All that it showed has been deleted.
+            PermissionDenied: Its owner is no longer an editor of its workspace.
+            QuotaExceeded: Its owner has as many live boards as the server allows.
+        """
+        board = visit.board
+        if not (visit.waker and board.asleep and board.state is State.TERMINATED):
+            return board
+        if not self.remains(board):
+            raise NotFound(f"all that board {board.id} showed has been deleted")
+        if not self._owner_may_launch(board):
+            raise PermissionDenied(
+                f"its owner, {board.username}, may no longer launch boards in its workspace"
+            )
+        with self._repository.change() as change:
+            board = repository.find(change.connection, board.id) or board
+            if board.asleep and board.state is State.TERMINATED:  # Nobody has been quicker.
+                self._launcher.check_quota(change, board)
+                board = self._admit(change, change.requeue(board, f"woken by {visit.waker}"))
+        self._supervisor.wake()
+        return board
+
+    def remains(self, board: Board) -> Remains:
+        """Return which of a board's experiments and trials, and whether its matrix, still exist."""
+        query = sa.select(experiments.c.id).filter_by(workspace_id=board.workspace_id)
+        with self._repository.read() as connection:
+            present = {
+                each
+                for batch in batches(board.experiment_ids)
+                for each in connection.scalars(query.where(experiments.c.id.in_(batch)))
+            }
+        trials = {each.id for each in self._runs.trials_of(board.workspace_id, (), board.trial_ids)}
+        return Remains(
+            [each for each in board.experiment_ids if each in present],
+            [each for each in board.trial_ids if each in trials],
+            self.projector.version_of(board) is not None,
+            len(board.experiment_ids) + len(board.trial_ids) - len(present) - len(trials),
+        )
 
     def get(self, caller: Caller, board_id: str, wait: bool = False) -> Board:
         """With `wait`, give the board a few seconds to answer or to end."""
@@ -122,6 +215,9 @@ class Boards:
             board = repository.find_manageable(change.connection, caller, board_id)
             if board.live:
                 board = change.end(board, f"killed by {caller.username}")
+            elif board.asleep:
+                change.add_log_line(board, f"killed by {caller.username}; it will not wake")
+                board = change.update(board, asleep=False)
         if board.state is State.TERMINATING:
             self._supervisor.wake()
             with suppress(Unavailable):  # The kill stands, whether or not we see it through.
@@ -167,11 +263,37 @@ class Boards:
 
     def view(self, credential: str | None) -> View:
         """Return what the holder of a board's credential may read."""
-        board = self._repository.find(self._auth.board_id(credential))
+        board_id, weights = self._auth.claim(credential)
+        board = self._repository.find(board_id)
         if board is None or not board.live:
             raise NotFound("the board has ended; launch a new one")
+        return self.view_of(board, weights)
+
+    def view_of(self, board: Board, weights: bool) -> View:
+        """Return what a board shows, to anyone."""
         trials = self._runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
-        return View(board, trials, (self._runs.source, self._programs.source))
+        return View(board, trials, (self._runs.source, self._programs.source), weights)
+
+    def _add(
+        self,
+        change: repository.BoardTransaction,
+        board: Board,
+        shown_experiment_ids: set[int],
+        request_id: str | None,
+    ) -> Board:
+        self._launcher.check_quota(change, board)
+        launch.insert(change, board, shown_experiment_ids, request_id)
+        return self._admit(change, board)
+
+    def _admit(self, change: repository.BoardTransaction, board: Board) -> Board:
+        """A board of any other pool is left in the queue, for that pool's reconciler."""
+        return self._supervisor.shared.admit(change, board) if board.pool == SHARED_POOL else board
+
+    def _owner_may_launch(self, board: Board) -> bool:
+        try:
+            return self._access.caller_for(board.user_id).has(Role.EDITOR, board.workspace_id)
+        except Unauthenticated:
+            return False
 
     def _wait_for_state(
         self, caller: Caller, board_id: str, states: Sequence[State], timeout_s: float

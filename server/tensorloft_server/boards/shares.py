@@ -12,7 +12,7 @@ from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
 from tensorloft_server.access.tables import users
 from tensorloft_server.boards.launch import YEAR_S
-from tensorloft_server.boards.records import Board
+from tensorloft_server.boards.records import Visit
 from tensorloft_server.boards.repository import (
     BoardRepository,
     find_manageable,
@@ -39,6 +39,8 @@ class Share:
     username: str
     created_us: int
     expires_us: int
+    weights: bool
+    """Whether it opens the projector, and so gives out the matrices that are shown there."""
 
 
 class Shares:
@@ -54,7 +56,12 @@ class Shares:
         self._repository = repository
 
     def create(
-        self, caller: Caller, board_id: str, expires_in_s: float | None = None, request_id: str = ""
+        self,
+        caller: Caller,
+        board_id: str,
+        expires_in_s: float | None = None,
+        request_id: str = "",
+        weights: bool = False,
     ) -> Share:
         lifetime_s = _DEFAULT_LIFETIME_S if expires_in_s is None else expires_in_s
         if not 0 < lifetime_s <= YEAR_S:
@@ -70,11 +77,14 @@ class Shares:
             }
             query = _SHARES.where(*(board_shares.c[name] == value for name, value in key.items()))
             if change.connection.execute(query).first() is None:
-                require_live(board)
+                if not board.asleep:
+                    require_live(board)
                 share_id, now = uuid.uuid4().hex, now_us()
-                times = {"created_us": now, "expires_us": now + round(lifetime_s * 1e6)}
-                change.connection.execute(board_shares.insert(), {"id": share_id, **key, **times})
-                change.add_log_line(board, f"{caller.username} made share link {share_id}")
+                row = {"id": share_id, "weights": weights, "created_us": now, **key}
+                row["expires_us"] = now + round(lifetime_s * 1e6)
+                change.connection.execute(board_shares.insert(), row)
+                made = f"{caller.username} made share link {share_id}"
+                change.add_log_line(board, f"{made}, which shows weights" if weights else made)
             return self._decode(change.connection.execute(query).one())
 
     def list(
@@ -108,8 +118,8 @@ class Shares:
                 change.connection.execute(board_shares.update().where(this), {"expires_us": 0})
                 change.add_log_line(board, f"{caller.username} revoked share link {share_id}")
 
-    def board(self, token: str) -> Board:
-        """Return the board that a link's token opens, or raise `Unauthenticated`."""
+    def visit(self, token: str) -> Visit:
+        """Return what a link's token opens, or raise `Unauthenticated`."""
         query = sa.select(board_shares).where(
             board_shares.c.id == self._signer.verify(_PURPOSE, token),
             board_shares.c.expires_us > now_us(),
@@ -121,7 +131,8 @@ class Shares:
         try:
             maker = self._access.caller_for(share.user_id)
             with self._repository.read() as connection:
-                return find_visible(connection, maker, share.board_id)
+                board = find_visible(connection, maker, share.board_id)
+            return Visit(board, share.weights, waker=f"share link {share.id}")
         except (NotFound, Unauthenticated):
             raise Unauthenticated(
                 "whoever made this share link can no longer see the board; ask for a new one"
@@ -129,4 +140,6 @@ class Shares:
 
     def _decode(self, row: sa.Row[Any]) -> Share:
         url = f"{self._endpoints.public_http}/share/{self._signer.sign(_PURPOSE, row.id)}/"
-        return Share(row.id, row.board_id, url, row.name, row.created_us, row.expires_us)
+        return Share(
+            row.id, row.board_id, url, row.name, row.created_us, row.expires_us, row.weights
+        )

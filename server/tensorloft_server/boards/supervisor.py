@@ -71,7 +71,7 @@ class Supervisor:
         for reconciler in self._reconcilers.values():
             reconciler.wake()
 
-    def route(self, board: Board) -> Route | None:
+    def route(self, board: Board, weights: bool) -> Route | None:
         """Count a request as use of the board, and return its route if it has one yet."""
         if board.state is not State.RUNNING:
             return None
@@ -80,12 +80,12 @@ class Supervisor:
         if board.pool == SHARED_POOL:
             if not (worker := self.shared.worker()):
                 return None
-            headers = self._auth.headers(worker.id, board.id, endpoints.address)
+            headers = self._auth.headers(worker.id, board.id, endpoints.address, weights)
             return Route(worker.address, worker.fingerprint, headers)
         reconciler = self._reconcilers.get(board.pool)
         ours = reconciler and reconciler.pool.local and board.replica_id == self._runtime.replica_id
         provider = endpoints.address if ours else endpoints.peer_address
-        headers = self._auth.headers(board.worker_id, board.id, provider)
+        headers = self._auth.headers(board.worker_id, board.id, provider, weights)
         return Route(board.worker_address, board.worker_fingerprint, headers)
 
     def _postpone_idle_deadline(self, seen: Board) -> None:
@@ -99,7 +99,7 @@ class Supervisor:
             with self._repository.change() as change:
                 for board in filter(None, map(change.current, idle)):
                     if board.idle_at_us is not None and board.idle_at_us < now_us():
-                        change.end(board, f"idle: no request for {board.idle_timeout_s:g} s")
+                        change.update(change.end(board, board.idle_status), asleep=True)
             self.wake()
 
     def _release_leases(self, replica_id: str) -> None:

@@ -34,6 +34,9 @@ boards: Final = sa.Table(
     # The replica that drives a board's own worker. Another may take over when the lease is out.
     sa.Column("replica_id", Text),
     sa.Column("lease_until_us", sa.BigInteger, nullable=False),
+    sa.Column("asleep", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("matrix_version_id", sa.BigInteger, index=True),
+    sa.Column("matrix_leaf", sa.Integer),
     sa.UniqueConstraint("user_id", "request_id"),
     sa.Index(None, "pool", "state", "user_id"),
     # Each filter has an index in each order, so that a page is read and never sorted.
@@ -84,5 +87,6 @@ board_shares: Final = sa.Table(
     sa.Column("created_us", sa.BigInteger, nullable=False),
     # Revoking a link expires it.
     sa.Column("expires_us", sa.BigInteger, nullable=False),
+    sa.Column("weights", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.UniqueConstraint("board_id", "user_id", "request_id"),
 )

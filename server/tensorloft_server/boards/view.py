@@ -8,14 +8,15 @@ from tensorloft_server.runs.source import Selection, SeriesSource
 
 
 class View:
-    """The trials and the sources of series that one board may read."""
+    """The trials and the sources of series that one board may read, and whether weights too."""
 
     def __init__(
-        self, board: Board, trials: Sequence[Trial], sources: Sequence[SeriesSource]
+        self, board: Board, trials: Sequence[Trial], sources: Sequence[SeriesSource], weights: bool
     ) -> None:
         self.board = board
         self.trials = trials
         self.sources = sources
+        self.weights = weights
         self.trial_ids = [trial.id for trial in trials]
         self.run_names = _run_names(board, trials)
 

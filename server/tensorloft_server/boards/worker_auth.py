@@ -42,16 +42,20 @@ class WorkerAuth:
         config = WorkerConfig(self._secret(worker_id), arguments, identity_pem, self._roots_pem)
         return config, fingerprint
 
-    def headers(self, worker_id: str, board_id: str, provider_address: str) -> dict[str, str]:
+    def headers(
+        self, worker_id: str, board_id: str, provider_address: str, weights: bool = False
+    ) -> dict[str, str]:
         """Return what lets one request to a worker read one board."""
-        credential = self._signer.sign(_CREDENTIAL, board_id, _CREDENTIAL_LIFETIME_S)
+        credential = self._signer.sign(_CREDENTIAL, [board_id, weights], _CREDENTIAL_LIFETIME_S)
         ticket = Ticket(board_id, credential, provider_address, self._server_name)
         return {SECRET_HEADER: self._secret(worker_id), TICKET_HEADER: ticket.to_json()}
 
-    def board_id(self, credential: str | None) -> str:
+    def claim(self, credential: str | None) -> tuple[str, bool]:
+        """Return the id of a credential's board, and whether its visitor may see weights."""
         if not credential:
             raise Unauthenticated("this service is for board workers; open a board instead")
-        return str(self._signer.verify(_CREDENTIAL, credential))
+        board_id, weights = self._signer.verify(_CREDENTIAL, credential)
+        return board_id, weights
 
     def _secret(self, worker_id: str) -> str:
         return self._signer.sign("worker secret", worker_id)

@@ -1,6 +1,8 @@
 """The series that were logged, as a source for boards."""
 
 import functools
+import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -45,6 +47,8 @@ class StoredSeries:
         return [SeriesInfo(row.trial_id, row.tag.decode(), *row[3:]) for row in rows]
 
     def read_scalars(self, selection: Selection, most_points: int) -> list[Points[float]]:
+        if most_points == 1:
+            return self._last_points(selection)
         found = []
         with self._catalog.read() as connection:
             curves = Curves(connection)
@@ -98,6 +102,22 @@ class StoredSeries:
         data = row.data
         return (data[start : start + MIB] for start in range(0, len(data), MIB))
 
+    def _last_points(self, selection: Selection) -> list[Points[float]]:
+        """Take each from its series' summary, with the time of the series' latest point."""
+        wanted = "shown_count", "last_step", "max_wall_time", "last"
+        found = []
+        with self._catalog.read() as connection:
+            curves = Curves(connection)
+            for row in selected(connection, SeriesKind.SCALAR, selection, *wanted):
+                series_id, trial_id, tag, count, step, wall_time, value = row
+                if count is None:  # The summary is stale.
+                    points = curves.of(trial_id, series_id).sample(1)
+                    found.append(_points(row, points, points.values.tolist()))
+                elif count:
+                    value = math.nan if value is None else value
+                    found.append(Points(trial_id, tag.decode(), (step,), (wall_time,), (value,)))
+        return found
+
 
 def selected(
     connection: sa.Connection, kind: SeriesKind, selection: Selection, *more: str
@@ -113,10 +133,10 @@ def selected(
     rows = [
         row
         for part in batches(list(selection.trial_ids))
-        for row in connection.execute(query, {**values, "trial_ids": part})
+        for row in connection.execute(query, {**values, "trial_ids": part}).all()
         if tags is None or row.tag in tags
     ]
-    return sorted(rows, key=lambda row: row.id)
+    return sorted(rows, key=operator.itemgetter(0))
 
 
 def item_batches(

@@ -16,18 +16,22 @@ from tensorloft._core.errors import (
     DeadlineExceeded,
     LimitExceeded,
     NotFound,
+    PermissionDenied,
+    QuotaExceeded,
     Unauthenticated,
     Unavailable,
 )
 from tensorloft_server.access.caller import Role
-from tensorloft_server.boards.records import Board, State
+from tensorloft_server.boards.records import Board, State, Visit
 from tensorloft_server.boards.supervisor import Route
 from tensorloft_server.boards.worker.contract import REFUSED_STATUS
 from tensorloft_server.domains import Domains
-from tensorloft_server.web import auth, pages
+from tensorloft_server.web import auth, pages, projector
 
 _SESSION: Final = web.AppKey("board workers", aiohttp.ClientSession)
 _PAGE_PATHS: Final = ("", "index.html")
+_FRAME_PATHS: Final = ("data/plugin_entry.html", "data/plugin/projector/projector_binary.html")
+"""TensorBoard's own pages inside its page. They hold nothing that was logged."""
 _PAGE_WAIT_S: Final = 5
 """How long a browser waits for a worker before it gets a page that says so."""
 _DATA_WAIT_S: Final = 45
@@ -48,6 +52,15 @@ _RESPONSE_HEADERS: Final = (
 _SCRIPT_TYPES: Final = ("application/javascript", "text/javascript")
 # What was logged, an SVG for one, is served from the console's origin and must not run there.
 _SANDBOX: Final = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_SAFE_HEADERS: Final = {
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",  # A share link's address is its secret.
+}
+_PROJECTOR_HEADERS: Final = {
+    **_SAFE_HEADERS,
+    "Cache-Control": "private, no-store",
+    "Content-Security-Policy": _SANDBOX,
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +68,7 @@ class _BoardRequest:
     """A request to a board, from someone who may see it."""
 
     request: web.Request
-    find: Callable[[], Board]
+    find: Callable[[], Visit]
     """Checks that right again, and returns the board's present record. It blocks."""
 
     @property
@@ -102,7 +115,7 @@ async def _add_slash(request: web.Request) -> web.Response:
 async def _as_user(request: web.Request) -> web.StreamResponse:
     async def answer(request: web.Request) -> web.StreamResponse:
         caller, boards = await auth.caller_of(request), request.app[auth.DOMAINS].boards
-        find = partial(boards.get, caller, request.match_info["board_id"])
+        find = partial(boards.visit, caller, request.match_info["board_id"])
         return await _answer(_BoardRequest(request, find))
 
     wants_page = request.match_info["path"] in _PAGE_PATHS
@@ -111,7 +124,7 @@ async def _as_user(request: web.Request) -> web.StreamResponse:
 
 async def _by_link(request: web.Request) -> web.StreamResponse:
     shares = request.app[auth.DOMAINS].boards.shares
-    board_request = _BoardRequest(request, partial(shares.board, request.match_info["token"]))
+    board_request = _BoardRequest(request, partial(shares.visit, request.match_info["token"]))
     try:
         return await _answer(board_request)
     except Unauthenticated as error:
@@ -121,23 +134,42 @@ async def _by_link(request: web.Request) -> web.StreamResponse:
 
 
 async def _answer(board_request: _BoardRequest) -> web.StreamResponse:
-    """Forward the request, waiting out a worker that is starting or is being replaced."""
+    """Forward the request, waking the board, and waiting out a worker that is on its way."""
     request, domains = board_request.request, board_request.request.app[auth.DOMAINS]
 
-    def locate() -> tuple[Board, Route | None]:
-        board = board_request.find()
-        return board, domains.boards.route(board)
+    boards = domains.boards
+
+    def locate() -> tuple[Visit, Board, Route | None] | web.Response:
+        visit = board_request.find()
+        if board_request.is_page and not boards.remains(visit.board):
+            return pages.render(request, "boards/gone.html", 410, board=visit.board)
+        try:
+            board = boards.wake(visit)
+        except (PermissionDenied, QuotaExceeded) as error:
+            if not board_request.is_page:
+                raise
+            return pages.render(
+                request, "boards/asleep.html", 503, board=visit.board, problem=error
+            )
+        return visit, board, boards.route(board, visit.weights)
 
     for_person = board_request.is_page and "text/html" in request.headers.get("Accept", "")
     deadline = time.monotonic() + (_PAGE_WAIT_S if for_person else _DATA_WAIT_S)
     pause_s = _RETRY_S
     while True:
-        board, route = await asyncio.to_thread(locate)
+        if isinstance(located := await asyncio.to_thread(locate), web.Response):
+            return located
+        visit, board, route = located
+        if route and (own := projector.ROUTES.get(board_request.parts[2])):
+            return await projector.answer(
+                request, own, boards, board, visit.weights, _PROJECTOR_HEADERS
+            )
         if route and (response := await _forward(board_request, route)) is not None:
             return response
         in_queue = board.state is State.QUEUED and pause_s >= _LONGEST_RETRY_S
-        if not board.live or in_queue or time.monotonic() > deadline:
-            return _unavailable_response(board_request, board)
+        is_coming = board.live or bool(board.asleep and visit.waker)
+        if not is_coming or in_queue or time.monotonic() > deadline:
+            return _unavailable_response(board_request, board, is_coming)
         if domains.runtime.stopping.is_set():
             raise Unavailable("the server is stopping; try again")
         await asyncio.sleep(pause_s)
@@ -208,9 +240,9 @@ def _response_headers(
     headers = _select_headers(reply.headers, _RESPONSE_HEADERS)
     caching = reply.headers.get("Cache-Control", "no-cache")
     headers["Cache-Control"] = caching if "private" in caching else f"private, {caching}"
-    headers["X-Content-Type-Options"] = "nosniff"
-    headers["Referrer-Policy"] = "same-origin"  # A share link's address is its secret.
-    if board_request.is_page and (policy := reply.headers.get("Content-Security-Policy")):
+    headers.update(_SAFE_HEADERS)
+    is_own_page = board_request.is_page or board_request.parts[2] in _FRAME_PATHS
+    if is_own_page and (policy := reply.headers.get("Content-Security-Policy")):
         headers["Content-Security-Policy"] = policy
     elif reply.content_type not in _SCRIPT_TYPES:  # TensorBoard's own, some run as web workers.
         headers["Content-Security-Policy"] = _SANDBOX
@@ -221,13 +253,15 @@ def _response_headers(
     return headers
 
 
-def _unavailable_response(board_request: _BoardRequest, board: Board) -> web.Response:
+def _unavailable_response(
+    board_request: _BoardRequest, board: Board, is_coming: bool
+) -> web.Response:
     if not board_request.is_page:
-        if board.live:
+        if is_coming:
             state = "unreachable" if board.state is State.RUNNING else board.state.name.lower()
             raise Unavailable(f"board {board.id} is {state}; try again")
         raise NotFound(f"board {board.id} has ended ({board.exit_status}); launch a new one")
-    if board.live:
+    if is_coming:
         response = pages.render(board_request.request, "boards/waiting.html", 503, board=board)
         response.headers["Retry-After"] = "1"
         return response

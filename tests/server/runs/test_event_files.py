@@ -259,15 +259,14 @@ def test_odd_folder_names_are_spelled_out_and_links_followed(loft, logs, sync, t
     assert [trial.name for trial in loft.experiment("logs").trials] == ["caf\\xe9\\n", "linked"]
 
 
-def test_projector_and_profiler_files_get_a_notice(logs, sync):
+def test_profiler_files_get_a_notice(logs, sync):
     append(logs, curve([(0, 1)]))
-    (logs / "projector_config.pbtxt").touch()
     (logs / "plugins/profile/today").mkdir(parents=True)
     (logs / "plugins/profile/today/host.xplane.pb").touch()
 
-    projector, profiler = sync()
+    (notice,) = sync()
 
-    assert "projector" in projector and "profiler" in profiler
+    assert "profiler" in notice
 
 
 def test_a_wrong_folder_is_refused_and_an_empty_one_noticed(loft, logs, sync):

@@ -66,7 +66,8 @@ class LaunchTensorboardRequest(google.protobuf.message.Message):
     """By default, the names of what it shows."""
     idle_timeout_s: builtins.float
     """The board ends after this long without a request; 0 is never. The default is never in the
-    shared pool, and the server's setting, 5 minutes unless changed, in the others.
+    shared pool, and the server's setting, 5 minutes unless changed, in the others. A request from
+    its owner, an admin or a share link then wakes it: it is QUEUED again, under the same id.
     """
     priority: builtins.int
     """From 1, which leaves the queue first, to 99. The default is 42."""
@@ -494,12 +495,15 @@ class ShareLink(google.protobuf.message.Message):
     USERNAME_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     id: builtins.str
     tensorboard_id: builtins.str
     url: builtins.str
     """A secret: it is all that is needed to see the board."""
     username: builtins.str
     """Who made it."""
+    weights: builtins.bool
+    """It opens the projector."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -513,9 +517,10 @@ class ShareLink(google.protobuf.message.Message):
         username: builtins.str = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        weights: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "tensorboard_id", b"tensorboard_id", "url", b"url", "username", b"username"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "tensorboard_id", b"tensorboard_id", "url", b"url", "username", b"username", "weights", b"weights"]) -> None: ...
 
 global___ShareLink = ShareLink
 
@@ -526,19 +531,23 @@ class CreateShareLinkRequest(google.protobuf.message.Message):
     TENSORBOARD_ID_FIELD_NUMBER: builtins.int
     EXPIRES_IN_S_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
     tensorboard_id: builtins.str
     expires_in_s: builtins.float
     """Seven days by default, and at most a year."""
     request_id: builtins.str
+    weights: builtins.bool
+    """Open the projector too. Whoever holds the link can then download the matrices shown there."""
     def __init__(
         self,
         *,
         tensorboard_id: builtins.str = ...,
         expires_in_s: builtins.float | None = ...,
         request_id: builtins.str = ...,
+        weights: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_expires_in_s", b"_expires_in_s", "expires_in_s", b"expires_in_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expires_in_s", b"_expires_in_s", "expires_in_s", b"expires_in_s", "request_id", b"request_id", "tensorboard_id", b"tensorboard_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_expires_in_s", b"_expires_in_s", "expires_in_s", b"expires_in_s", "request_id", b"request_id", "tensorboard_id", b"tensorboard_id", "weights", b"weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_expires_in_s", b"_expires_in_s"]) -> typing.Literal["expires_in_s"] | None: ...
 
 global___CreateShareLinkRequest = CreateShareLinkRequest

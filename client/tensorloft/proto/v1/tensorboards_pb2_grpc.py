@@ -136,7 +136,8 @@ class TensorboardServiceServicer(object):
         """Ends a board. It stops answering at once, through share links too.
 
         The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-        Killing a board that has ended changes nothing.
+        Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
+        no longer wakes it.
 
         PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
         """
@@ -183,11 +184,12 @@ class TensorboardServiceServicer(object):
     def CreateShareLink(self, request, context):
         """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
 
-        It works until it expires or is revoked, the board ends, or its maker can no longer see the
-        board. A retry with the same `request_id` returns the same link.
+        It works until it expires or is revoked, the board is killed or crashes, or its maker can no
+        longer see the board. It wakes a board that ended from idleness. A retry with the same
+        `request_id` returns the same link.
 
         PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
-        FAILED_PRECONDITION: the board has ended.
+        FAILED_PRECONDITION: the board has ended, and cannot be woken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -61,7 +61,8 @@ class TensorboardServiceStub:
     """Ends a board. It stops answering at once, through share links too.
 
     The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-    Killing a board that has ended changes nothing.
+    Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
+    no longer wakes it.
 
     PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
     """
@@ -107,11 +108,12 @@ class TensorboardServiceStub:
     ]
     """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
 
-    It works until it expires or is revoked, the board ends, or its maker can no longer see the
-    board. A retry with the same `request_id` returns the same link.
+    It works until it expires or is revoked, the board is killed or crashes, or its maker can no
+    longer see the board. It wakes a board that ended from idleness. A retry with the same
+    `request_id` returns the same link.
 
     PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
-    FAILED_PRECONDITION: the board has ended.
+    FAILED_PRECONDITION: the board has ended, and cannot be woken.
     """
 
     ListShareLinks: grpc.UnaryUnaryMultiCallable[
@@ -176,7 +178,8 @@ class TensorboardServiceAsyncStub:
     """Ends a board. It stops answering at once, through share links too.
 
     The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-    Killing a board that has ended changes nothing.
+    Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
+    no longer wakes it.
 
     PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
     """
@@ -222,11 +225,12 @@ class TensorboardServiceAsyncStub:
     ]
     """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
 
-    It works until it expires or is revoked, the board ends, or its maker can no longer see the
-    board. A retry with the same `request_id` returns the same link.
+    It works until it expires or is revoked, the board is killed or crashes, or its maker can no
+    longer see the board. It wakes a board that ended from idleness. A retry with the same
+    `request_id` returns the same link.
 
     PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
-    FAILED_PRECONDITION: the board has ended.
+    FAILED_PRECONDITION: the board has ended, and cannot be woken.
     """
 
     ListShareLinks: grpc.aio.UnaryUnaryMultiCallable[
@@ -299,7 +303,8 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         """Ends a board. It stops answering at once, through share links too.
 
         The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-        Killing a board that has ended changes nothing.
+        Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
+        no longer wakes it.
 
         PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
         """
@@ -355,11 +360,12 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkResponse]]:
         """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
 
-        It works until it expires or is revoked, the board ends, or its maker can no longer see the
-        board. A retry with the same `request_id` returns the same link.
+        It works until it expires or is revoked, the board is killed or crashes, or its maker can no
+        longer see the board. It wakes a board that ended from idleness. A retry with the same
+        `request_id` returns the same link.
 
         PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
-        FAILED_PRECONDITION: the board has ended.
+        FAILED_PRECONDITION: the board has ended, and cannot be woken.
         """
 
     @abc.abstractmethod

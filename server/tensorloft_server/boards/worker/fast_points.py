@@ -19,7 +19,7 @@ _new_point: Final = functools.partial(tuple.__new__, _Point)
 
 
 class Provider(grpc_provider.GrpcDataProvider):  # type: ignore[misc]
-    """TensorBoard's data provider, with a faster `read_scalars`."""
+    """TensorBoard's data provider, with faster ways to scalars."""
 
     def read_scalars(
         self,
@@ -39,6 +39,17 @@ class Provider(grpc_provider.GrpcDataProvider):  # type: ignore[misc]
         with grpc_provider._translate_grpc_error():
             runs = self._stub.ReadScalars(request).runs
         return {run.run_name: {tag.tag_name: _points(tag.data) for tag in run.tags} for run in runs}
+
+    def last_points(self, experiment_id: str) -> dict[str, dict[str, Any]]:
+        """Return a `ScalarData` with the last point of every curve, by run and tag."""
+        request = pb.ReadScalarsRequest(
+            experiment_id=experiment_id,
+            plugin_filter={"plugin_name": "scalars"},
+            downsample={"num_points": 1},
+        )
+        with grpc_provider._translate_grpc_error():
+            runs = self._stub.ReadScalars(request).runs
+        return {run.run_name: {tag.tag_name: tag.data for tag in run.tags} for run in runs}
 
 
 def _points(data: Any) -> list[_Point]:

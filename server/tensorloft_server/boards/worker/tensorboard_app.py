@@ -21,7 +21,6 @@ from tensorboard.plugins.custom_scalar.custom_scalars_plugin import CustomScalar
 from tensorboard.plugins.distribution.distributions_plugin import DistributionsPlugin
 from tensorboard.plugins.graph.graphs_plugin import GraphsPlugin
 from tensorboard.plugins.histogram.histograms_plugin import HistogramsPlugin
-from tensorboard.plugins.hparams.hparams_plugin import HParamsPlugin
 from tensorboard.plugins.image.images_plugin import ImagesPlugin
 from tensorboard.plugins.mesh.mesh_plugin import MeshPlugin
 from tensorboard.plugins.metrics.metrics_plugin import MetricsPlugin
@@ -31,6 +30,8 @@ from tensorboard.plugins.text.text_plugin import TextPlugin
 
 from tensorloft_server.boards.worker import fast_json, fast_points
 from tensorloft_server.boards.worker.contract import Ticket
+from tensorloft_server.boards.worker.fast_hparams import HParamsPlugin
+from tensorloft_server.boards.worker.projector import ProjectorPlugin
 
 ticket: Final[ContextVar[Ticket]] = ContextVar("ticket")
 """That of the request which this thread is answering."""
@@ -50,6 +51,7 @@ _PLUGINS: Final = (
     PrCurvesPlugin,
     HParamsPlugin,
     MeshPlugin,
+    ProjectorPlugin,
 )
 _EVERY_POINT: Final = 2**31 - 1
 _CALL_TIMEOUT_S: Final = 120
