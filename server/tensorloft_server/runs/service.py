@@ -252,6 +252,10 @@ class Runs(registry.TrialRegistry):
         """Describe each damaged series of any workspace. There is no access check."""
         return list(find_damage(self._catalog, deep))
 
+    def refresh_summaries(self, experiment_ids: Collection[int]) -> None:
+        """Bring the summaries of these experiments' trials up to date. There is no access check."""
+        self._refresh_summaries(trials.c.experiment_id.in_(experiment_ids))
+
     def _refresh_summaries(self, scope: sa.ColumnElement[bool]) -> None:
         """Bring stale summaries up to date. On a full disk, listings compute what they show."""
         stale = sa.select(trials.c.id).where(trials.c.summaries_stale == sa.true())

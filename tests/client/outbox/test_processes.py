@@ -263,3 +263,14 @@ def test_sigterm_while_the_program_ends_loses_no_save(own, name):
     with own.connect() as loft:
         loft.upload()
         assert saved(loft, name) == [1]
+
+
+def test_a_handler_that_was_set_in_c_is_left_alone(own, name):
+    script = """
+        import faulthandler
+        faulthandler.register(signal.SIGTERM)
+        with tensorloft.connect().trial(NAME, "a"):
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+    """
+    assert run(own, name, script)[1].count("most recent call first") >= 2

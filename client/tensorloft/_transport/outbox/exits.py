@@ -1,6 +1,7 @@
 """Ending in order: at the end of the program, and on SIGTERM."""
 
 import atexit
+import ctypes
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from typing import Final
 _callbacks: Final[set[Callable[[], None]]] = set()
 _guarded: Final[set[object]] = set()
 _handler_pid = 0
+_own_handler: int | None = None
 _has_run = False
 _was_terminated = False
 _exit_signal = 0
@@ -60,11 +62,12 @@ def is_failure(error: BaseException | None) -> bool:
 
 def guard_against_sigterm(owner: object) -> None:
     """Until every owner has let go, raise `Terminated`, unless the program has its own handler."""
-    global _handler_pid
+    global _handler_pid, _own_handler
     _guarded.add(owner)
-    if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    if _is_main_thread() and _installed_handler() is None:
         _handler_pid = os.getpid()
         signal.signal(signal.SIGTERM, _on_sigterm)
+        _own_handler = _installed_handler()
 
 
 def stop_guarding(owner: object) -> None:
@@ -84,8 +87,17 @@ def _on_sigterm(number: int, _frame: FrameType | None) -> None:
     raise Terminated
 
 
+def _installed_handler() -> int | None:
+    """Ask the system, since `signal` does not know of a handler set in C, such as JAX's."""
+    get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+        ("PyOS_getsig", ctypes.pythonapi)
+    )
+    address: int | None = get_handler(signal.SIGTERM)
+    return address
+
+
 def _remove_handler() -> None:
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm and _installed_handler() == _own_handler:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
