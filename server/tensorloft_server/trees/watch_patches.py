@@ -2,14 +2,14 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft._core.parallel import CORES
-from tensorloft._values.blocks import CHECKSUM_BYTES
+from tensorloft._values.blocks import CHECKSUM_BYTES, block_bytes_for
 from tensorloft._values.codecs import Layout, layout_of, patch_block
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.contents.pieces import Content, Unreadable, locate, read_blocks
@@ -23,6 +23,7 @@ _ENTRY_BYTES: Final = 1024
 _PAYING_SHARE: Final = 0.6
 """A patch that is a larger share of the plain bytes saves too little for its work."""
 _DENSE_BYTES: Final = 4 * MIB
+"""A piece may begin densely, as the embeddings of common tokens do, for about this long."""
 
 _Key: TypeAlias = tuple[int, bytes, bytes, int]
 """A workspace, the digests of a base and a piece, and an offset in them."""
@@ -65,21 +66,29 @@ class Patches:
         with self._catalog.read() as connection:
             found = locate(connection, version.workspace_id, [*digests, *base_digests])
         for number, (digest, base_digest) in enumerate(zip(digests, base_digests, strict=True)):
-            if not (content := found.get(digest)):
-                continue
-            block_bytes, patch_bytes = content.block_bytes, 0
-            for offset in range(0, content.size_bytes, max(_RUN_BYTES, block_bytes)):
-                key = version.workspace_id, base_digest, digest, offset
-                blocks = self._run(key, content, found.get(base_digest), layout_of(dtypes[digest]))
-                patch_bytes += sum(map(len, blocks))
-                # One dense stretch, such as the common tokens' embeddings, is not the whole piece.
-                if not blocks or patch_bytes > _PAYING_SHARE * min(
-                    content.size_bytes, offset + _DENSE_BYTES
-                ):
-                    break
-                checksums = content.checksums[offset // block_bytes * CHECKSUM_BYTES :]
-                checksums = checksums[: len(blocks) * CHECKSUM_BYTES]
-                yield Run(number, offset, block_bytes, blocks, checksums)
+            if content := found.get(digest):
+                base, layout = found.get(base_digest), layout_of(dtypes[digest])
+                patch = self._patch(version.workspace_id, content, base_digest, base, layout)
+                yield from _runs_that_pay(number, content, patch)
+
+    def _patch(
+        self,
+        workspace_id: int,
+        content: Content,
+        base_digest: bytes,
+        base: Content | None,
+        layout: Layout,
+    ) -> Iterator[Sequence[bytes]]:
+        """Yield the blocks of each run: those that the saver sent, or else our own."""
+        step = content.block_bytes
+        sent = self._trees.saves.recent_patches.get(workspace_id, base_digest, content.digest)
+        run_bytes = max(_RUN_BYTES, step)
+        for offset in range(0, content.size_bytes, run_bytes):
+            if sent and step == block_bytes_for(content.size_bytes):
+                yield sent[offset // step : (offset + run_bytes) // step]
+            else:
+                key = workspace_id, base_digest, content.digest, offset
+                yield self._run(key, content, base, layout)
 
     def _run(
         self, key: _Key, content: Content, base: Content | None, layout: Layout
@@ -122,3 +131,18 @@ class Patches:
             while self._kept_bytes > _KEPT_BYTES:
                 _, oldest = self._kept.popitem(last=False)
                 self._kept_bytes -= _ENTRY_BYTES + sum(map(len, oldest))
+
+
+def _runs_that_pay(
+    piece_number: int, content: Content, patch: Iterable[Sequence[bytes]]
+) -> Iterator[Run]:
+    first, patch_bytes, step = 0, 0, content.block_bytes
+    for blocks in patch:
+        patch_bytes += sum(map(len, blocks))
+        judged_bytes = min(content.size_bytes, first * step + _DENSE_BYTES)
+        if not blocks or patch_bytes > _PAYING_SHARE * judged_bytes:
+            return
+        end = first + len(blocks)
+        checksums = content.checksums[first * CHECKSUM_BYTES : end * CHECKSUM_BYTES]
+        yield Run(piece_number, first * step, step, blocks, checksums)
+        first = end
