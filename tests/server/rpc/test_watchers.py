@@ -77,3 +77,18 @@ def test_patches_are_only_for_pieces_of_the_version(loft):
     request = watch_pb2.ReadPatchesRequest(ref="policy", digests=bytes(32), base_digests=bytes(32))
     with pytest.raises(tensorloft.InvalidInput, match="pieces of policy@1"):
         list(stub.ReadPatches(request))
+
+
+def test_a_follower_on_one_replica_takes_patches_of_what_is_saved_on_another(
+    start_server, postgres_url, tmp_path
+):
+    shared = "--database", postgres_url, "--blobs", tmp_path / "blobs"
+    first, second = start_server(*shared), start_server(*shared)
+    weights, model = np.arange(100_000.0), np.zeros(100_000)
+    with first.connect() as trainer, second.connect() as reader:
+        watch, follower = reader.watch("policy"), reader.follow("policy", model)
+        for position in range(2):
+            weights[position] = -1
+            assert trainer.save("policy", weights, delta=True) == next(watch) == follower.update(0)
+            assert np.array_equal(model, weights)
+        assert follower.received_bytes < 1000

@@ -1,7 +1,6 @@
 """A patch that has been decoded and checked against what it changes, but not yet applied."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
@@ -9,12 +8,11 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from tensorloft._core.errors import CorruptData
-from tensorloft._values.blocks import CHECKSUM_BYTES
-from tensorloft._values.codecs import changes_of, decode_block
+from tensorloft._values.codecs import changes_of_blocks, decode_block
 from tensorloft._values.tensors.memory import Bytes
 
-_BYTES_PER_SPARSE_CHANGE: Final = 16
-"""With changes closer than this, a copy of the new block is smaller and sooner written."""
+_SPARSE_BYTES: Final = 16
+"""With changes closer than this, a copy of the new blocks is smaller and sooner written."""
 
 Write = Callable[[], None]
 """Sets values to what they must be, so it may be repeated."""
@@ -43,40 +41,45 @@ class Edit:
         if offset != self._checked_bytes or self.block_bytes not in (0, block_bytes):
             return
         self.block_bytes = block_bytes
-        end = min(offset + len(blocks) * block_bytes, self._base.size)
+        old = self._base[offset : offset + len(blocks) * block_bytes]
         try:
-            self.writes += self._decoded(self._base[offset:end], blocks, checksums)
+            new, writes = _decoded(old, block_bytes, blocks)
         except CorruptData:
-            self.writes = []
             return
-        self._checked_bytes = end
-        self.checksums += checksums
+        if checksums_of(new, block_bytes) == checksums:
+            self._checked_bytes += old.size
+            self.checksums += checksums
+            self.writes += writes
 
-    def _decoded(self, base: Bytes, blocks: Sequence[bytes], checksums: bytes) -> Iterator[Write]:
-        scratch = np.empty(min(self.block_bytes, base.size), np.uint8)
-        sparse = defaultdict(list)
-        for number, encoded in enumerate(blocks):
-            at = number * self.block_bytes
-            old = base[at : at + self.block_bytes]
-            changes = changes_of(encoded, old.size)
-            if changes is None or len(changes.positions) * _BYTES_PER_SPARSE_CHANGE > old.size:
-                new = np.empty_like(old)
-                decode_block(encoded, new, old)
-                yield partial(np.copyto, old, new)
-            elif len(changes.positions):
-                new = scratch[: old.size]
-                new[:] = old
-                words = new.view(changes.differences.dtype)
-                values = words.take(changes.positions) + changes.differences
-                words[changes.positions] = values
-                sparse[words.dtype].append((changes.positions + at // words.itemsize, values))
-            else:
-                new = old
-            if not checksums.startswith(xxh3_64_digest(new.data), number * CHECKSUM_BYTES):
-                raise CorruptData("a patched block fails its checksum")
-        for word, found in sparse.items():
-            words = base[: base.size - base.size % word.itemsize].view(word)
-            yield partial(words.__setitem__, *map(np.concatenate, zip(*found, strict=True)))
+
+def _decoded(old: Bytes, block_bytes: int, blocks: Sequence[bytes]) -> tuple[Bytes, list[Write]]:
+    """Return what the blocks make of `old`, and the writes that would make `old` the same."""
+    starts = range(0, old.size, block_bytes)
+    if len(starts) != len(blocks):
+        raise CorruptData("a patch is longer than its piece")
+    new = old.copy()
+    views = [new[at : at + block_bytes] for at in starts]
+    found = changes_of_blocks(zip(blocks, map(len, views), strict=True))
+    sparse = []
+    for at, view, encoded, changes in zip(starts, views, blocks, found, strict=True):
+        if changes is None:
+            decode_block(encoded, view, view)
+        elif len(changes.positions):
+            sparse.append((at, view, changes))
+    words = {changes.differences.dtype for _, _, changes in sparse}
+    count = sum(len(changes.positions) for _, _, changes in sparse)
+    is_sparse = all(each is not None for each in found) and count * _SPARSE_BYTES <= old.size
+    if is_sparse and not count:
+        return new, []
+    if not is_sparse or len(words) > 1 or old.size % (word := words.pop()).itemsize:
+        for _, view, changes in sparse:
+            changes.apply(view)
+        return new, [partial(np.copyto, old, new)]
+    positions = np.concatenate([each.positions + at // word.itemsize for at, _, each in sparse])
+    values = new.view(word).take(positions)
+    values += np.concatenate([each.differences for _, _, each in sparse])
+    new.view(word)[positions] = values
+    return new, [partial(old.view(word).__setitem__, positions, values)]
 
 
 def checksums_of(data: Bytes, block_bytes: int) -> bytes:
