@@ -24,11 +24,11 @@ def test_one_users_watches_reach_their_cap_while_others_save_watch_and_stop_the_
     with stock_channel(server) as (channel, _), server.connect(retry_s=0, lane="grpc") as loft:
         boards = tensorboards_pb2_grpc.TensorboardServiceStub(channel).WatchTensorboards
         versions = watch_pb2_grpc.WatchServiceStub(channel).WatchVersions
-        held = []
-        for number in range(WATCHES_PER_USER):
-            request = REQUEST if number < 300 else tensorboards_pb2.WatchTensorboardsRequest()
-            held.append((versions if number < 300 else boards)(request, **as_viewer))
-            next(held[-1])
+        held = [versions(REQUEST, **as_viewer) for _ in range(300)]
+        request = tensorboards_pb2.WatchTensorboardsRequest()
+        held += [boards(request, **as_viewer) for _ in range(WATCHES_PER_USER - len(held))]
+        for each in held:
+            next(each)
         with pytest.raises(grpc.RpcError, match="close some"):
             next(versions(REQUEST, **as_viewer))
         assert open_calls(server, "stream") == 0

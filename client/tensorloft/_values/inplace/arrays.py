@@ -103,7 +103,7 @@ class _TorchArray(TargetArray):
         if not array.is_cpu or not array.is_contiguous() or array.is_conj() or array.is_neg():
             return None
         # Not `numpy()`, after which the caller's tensor could never be resized again.
-        memory = np.from_dlpack(_bytes_of(array))
+        memory = np.from_dlpack(_bytes_of(array)).view(np.uint8)
         return memory if memory.flags.writeable else None
 
     def converted(self, values: Any) -> Any:
