@@ -19,7 +19,7 @@ from tensorloft_server.boards import handlers as boards
 from tensorloft_server.boards.determined import handlers as determined
 from tensorloft_server.domains import Domains
 from tensorloft_server.programs import handlers as programs
-from tensorloft_server.rpc.admission import PLACES, Admission
+from tensorloft_server.rpc.admission import PLACES, WATCHES, Admission
 from tensorloft_server.rpc.guard import Guard
 from tensorloft_server.rpc.watchers import Watchers
 from tensorloft_server.runs import handlers as runs
@@ -38,6 +38,9 @@ _OPTIONS: Final = (
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
     ("grpc.http2.max_frame_size", _WINDOW_BYTES),
+    # After a restart every watcher calls at once, and gRPC would cancel calls past 1,000 at random.
+    ("grpc.server.max_pending_requests", WATCHES + _THREADS),
+    ("grpc.server.max_pending_requests_hard_limit", WATCHES + _THREADS),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
