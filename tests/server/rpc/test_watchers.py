@@ -15,9 +15,8 @@ from tests.support.server import wait_for
 REQUEST = watch_pb2.WatchVersionsRequest(ref="policy")
 
 
-def test_one_users_watches_reach_their_cap_while_others_save_watch_and_stop_the_server(
-    start_server,
-):
+@pytest.mark.parametrize("count", [600, pytest.param(WATCHES_PER_USER, marks=pytest.mark.soak)])
+def test_one_users_many_watches_let_others_save_watch_and_stop_the_server(start_server, count):
     server = start_server()
     viewer = new_person(server)
     as_viewer = {"metadata": [("authorization", f"Bearer {viewer.token}")]}
@@ -26,11 +25,12 @@ def test_one_users_watches_reach_their_cap_while_others_save_watch_and_stop_the_
         versions = watch_pb2_grpc.WatchServiceStub(channel).WatchVersions
         held = [versions(REQUEST, **as_viewer) for _ in range(300)]
         request = tensorboards_pb2.WatchTensorboardsRequest()
-        held += [boards(request, **as_viewer) for _ in range(WATCHES_PER_USER - len(held))]
+        held += [boards(request, **as_viewer) for _ in range(count - len(held))]
         for each in held:
             next(each)
-        with pytest.raises(grpc.RpcError, match="close some"):
-            next(versions(REQUEST, **as_viewer))
+        if count == WATCHES_PER_USER:
+            with pytest.raises(grpc.RpcError, match="close some"):
+                next(versions(REQUEST, **as_viewer))
         assert open_calls(server, "stream") == 0
 
         own = loft.watch("policy")
@@ -39,7 +39,7 @@ def test_one_users_watches_reach_their_cap_while_others_save_watch_and_stop_the_
         assert {next(each).versions[0].number for each in held[:300]} == {1}
 
         held.pop().cancel()
-        wait_for(lambda: open_calls(server, "watch") == WATCHES_PER_USER)
+        wait_for(lambda: open_calls(server, "watch") == count)
         assert next(versions(REQUEST, **as_viewer)).current.number == 1
         assert server.stop() == 0
         assert {each.details() for each in held} == {"the server is stopping; try again"}
