@@ -97,7 +97,7 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         with _one_rank_of_each_disk_first():
             step = trial.restore(parent / "checkpoint-{step}", version)
         self._restored = None if step is None else parent / f"checkpoint-{step}"
-        return self._restored and str(self._restored)
+        return str(self._restored) if self._restored else None
 
     def __enter__(self) -> Self:
         """In a `with` block, an exception marks the run as failed at once, and not at exit."""
@@ -164,6 +164,8 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
             logged = self._logged if step == self._logged_step else {}
             scores = {tag: value for tag, value in logged.items() if tag.startswith("eval/")}
             share |= {"metrics": scores, **_retention(args)}
+        if args.hub_token:  # It is pickled with the other arguments, which resuming does not need.
+            share["exclude"].append("/training_args.bin")
         self.trial.push_async(folder, step, notice=_log.debug, **share)
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:

@@ -147,7 +147,7 @@ class Checker:
                 texts = (lost[piece.digest] for piece in leaf.tensor.pieces if piece.digest in lost)
                 if problem := next(texts, None):
                     path = outline.paths[number]
-                    name = f"the file {path[1]}" if path[:1] == (FILES,) else format_path(path)
+                    name = f"the file {path[1]!s}" if path[:1] == (FILES,) else format_path(path)
                     yield Damage(problem, *location, name)
 
     def _missing_contents(self, version: StoredVersion, outline: Outline) -> dict[bytes, str]:

@@ -207,6 +207,7 @@ def test_report_to_names_the_trial_after_the_run_and_sends_no_secret(
     [summary] = loft.trials("sweep", where="learning_rate == 0.01 and state == 'finished'")
     assert (summary.hparams["model/hidden_size"], summary.hparams["peft/r"]) == (16, 2)
     assert "hush" not in str(summary.hparams)
+    assert not any(b"hf_hush" in path.read_bytes() for path in loft.pull("sweep/a", tmp_path / "p"))
     assert list(loft.scalars("sweep", "a", "train/epoch", raw=True).steps) == [*range(1, 7)]
     losses = dict(curve(loft, "a", "eval/loss"))
     assert curve(loft, "a", "best/eval/loss") == [(6, losses[4])] != [(6, losses[6])]
