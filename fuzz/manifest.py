@@ -11,7 +11,6 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorloft import InvalidInput
-from tensorloft._formats.export import Export
 from tensorloft._values.manifests.decode import decode_tree
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.manifests.pieces import checked_pieces
@@ -20,6 +19,7 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft._values.table import table_of
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.memory import Bytes, aligned_empty
+from tensorloft._values.weights.export import Export
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Manifest
 
 _MOST_BYTES = 1 << 20

@@ -6,11 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 from tensorloft import InvalidInput
-from tensorloft._formats.export import Export
 from tensorloft._formats.readers import read_weights
 from tensorloft._formats.writers import write_weights
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.table import table_of
+from tensorloft._values.weights.export import Export
 
 
 def _read(path: Path) -> tuple[Outline, dict[int, bytes]]:

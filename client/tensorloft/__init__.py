@@ -65,6 +65,7 @@ _HOMES = {
     "TrialSummary": "_api.run_records",
     "Usage": "_api.admin",
     "Version": "_values.versions",
+    "Watch": "_api.watching",
     "connect": "_api.loft",
 }
 
@@ -92,6 +93,7 @@ if TYPE_CHECKING:
     )
     from tensorloft._api.trial import Trial
     from tensorloft._api.uploading import Leftover
+    from tensorloft._api.watching import Watch
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorTable
     from tensorloft._values.manifests.callbacks import HostCallback
@@ -168,5 +170,6 @@ __all__ = [
     "Unavailable",
     "Usage",
     "Version",
+    "Watch",
     "connect",
 ]

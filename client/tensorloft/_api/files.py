@@ -78,8 +78,8 @@ def pull(
     dequantize: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> list[Path]:
-    from tensorloft._formats.export import Export
     from tensorloft._formats.writers import may_name_folder, write_weights
+    from tensorloft._values.weights.export import Export
 
     opened = open_version(session, ref)
     wants_all = not as_path(path) and shard_bytes is None and not dequantize
@@ -136,7 +136,7 @@ def table(session: Session, ref: str | Version) -> "TensorTable":
 
 
 def file_metadata(session: Session, ref: str | Version) -> Mapping[str, Any]:
-    from tensorloft._formats.export import origin_metadata
+    from tensorloft._values.weights.export import origin_metadata
 
     opened = open_version(session, ref)
     return origin_metadata(opened.outline.manifest.origin, opened.version.ref)

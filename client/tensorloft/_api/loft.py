@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from tensorloft._api.access import Access
     from tensorloft._api.boards import Boards
     from tensorloft._api.following import Follower
+    from tensorloft._api.watching import Watch
     from tensorloft._formats.table import TensorTable
     from tensorloft.programs import Function, Program
 
@@ -428,7 +429,7 @@ class Loft:
 
         return load_into(self._session, target, ref, path, cast)
 
-    def watch(self, ref: str, *, after: int | Version | None = None) -> Iterator[Version]:
+    def watch(self, ref: str, *, after: int | Version | None = None) -> "Watch":
         """Yield each new version of a tree, or for `NAME@alias` each that the alias moves to.
 
         None that comes after this call returns is missed, even if the server restarts. The tree

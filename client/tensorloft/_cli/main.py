@@ -41,6 +41,7 @@ COMMANDS: Final = {
         "logout": ("login", "Revoke and forget the saved login."),
         "whoami": ("login", "Show which user you are logged in as."),
         "user": ("access", "Manage users."),
+        "audit": ("access", "Show who did what."),
         "token": ("access", "Manage tokens."),
         "workspace": ("access", "Manage workspaces and their members."),
     },

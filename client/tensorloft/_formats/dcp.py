@@ -14,7 +14,7 @@ import zstandard
 from tensorloft._core.errors import InvalidInput
 from tensorloft._formats.disk import SourceFile
 from tensorloft._formats.nested import UnreadTensor, encode_nested, nest
-from tensorloft._formats.pytorch import _OLDEST_SAFE_TORCH, _allowing_plain_values
+from tensorloft._formats.pytorch import OLDEST_SAFE_TORCH, allowing_plain_values
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.manifests.sources import Box, EncodedTree
 from tensorloft._values.tensors.dtypes import DTYPES, dtype_named
@@ -173,7 +173,7 @@ class _Entry:
 
     def leaf(self) -> Any:
         if (tensor := self.description) is None:
-            with warnings.catch_warnings(action="ignore"), _allowing_plain_values(_import_torch()):
+            with warnings.catch_warnings(action="ignore"), allowing_plain_values(_import_torch()):
                 return self.items[None].load()
         sources = []
         for box, item in self.items.items():
@@ -230,9 +230,9 @@ def _import_torch() -> Any:
         import torch
     except ImportError:
         torch = None
-    if torch is None or torch.__version__ < _OLDEST_SAFE_TORCH:
+    if torch is None or torch.__version__ < OLDEST_SAFE_TORCH:
         raise InvalidInput(
-            f"only PyTorch {_OLDEST_SAFE_TORCH} or later can read a distributed checkpoint safely; "
+            f"only PyTorch {OLDEST_SAFE_TORCH} or later can read a distributed checkpoint safely; "
             "install tensorloft[dcp]"
         )
     return torch

@@ -9,10 +9,8 @@ from typing import IO, Any, Final
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import HEADER_BYTES
-from tensorloft._formats import gguf_metadata as types
 from tensorloft._formats.contents import FileTensor, flat_tree
 from tensorloft._formats.disk import FileRange, NumberedName, SourceFile
-from tensorloft._formats.export import Export, origin_metadata
 from tensorloft._formats.gguf_header import (
     ALIGNMENT_KEY,
     MAGIC,
@@ -22,12 +20,14 @@ from tensorloft._formats.gguf_header import (
     read_parts,
     round_up,
 )
-from tensorloft._formats.gguf_metadata import GgufMetadata, encode_string
 from tensorloft._formats.staging import Staging
 from tensorloft._formats.table import step_blocks
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import BY_GGUF_ID, DType
+from tensorloft._values.weights import gguf_metadata as types
+from tensorloft._values.weights.export import Export, origin_metadata
+from tensorloft._values.weights.gguf_metadata import GgufMetadata, encode_string
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 _MAX_NAME_BYTES: Final = 63  # GGML_MAX_NAME, less the final NUL.

@@ -9,8 +9,8 @@ from typing import Any, Final, NamedTuple, Self
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import TENSOR_RANK, TREE_NODES
 from tensorloft._formats.disk import NumberedName, PathName, SourceFile, as_local_path
-from tensorloft._formats.gguf_metadata import Cursor, GgufMetadata
 from tensorloft._values.tensors.dtypes import BY_GGUF_ID, DType
+from tensorloft._values.weights.gguf_metadata import Cursor, GgufMetadata
 
 MAGIC: Final = b"GGUF"
 VERSIONS: Final = (2, 3)

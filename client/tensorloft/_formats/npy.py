@@ -22,11 +22,11 @@ from tensorloft._formats import fortran
 from tensorloft._formats.contents import Entry, FileTensor, flat_tree, single_leaf
 from tensorloft._formats.detect import NotWeights
 from tensorloft._formats.disk import SourceFile, read_chunks
-from tensorloft._formats.export import Export
 from tensorloft._formats.staging import Staging
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import DTYPES, DType
+from tensorloft._values.weights.export import Export
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 _SUFFIX: Final = ".npy"

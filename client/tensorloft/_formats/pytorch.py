@@ -25,7 +25,7 @@ from tensorloft._values.structure.typed_values import TypedValue
 from tensorloft._values.tensors.dtypes import DTYPES
 
 # Earlier releases can be made to run code in spite of `weights_only` (CVE-2025-32434).
-_OLDEST_SAFE_TORCH: Final = "2.6"
+OLDEST_SAFE_TORCH: Final = "2.6"
 _PLAIN_CLASSES: Final = (
     *(dt.date, dt.datetime, dt.time, dt.timedelta, dt.timezone),
     *(Decimal, Fraction, UUID, range, slice, frozenset, argparse.Namespace),
@@ -79,20 +79,20 @@ def _load(file: SourceFile) -> Any:
             f"{file.path} is a PyTorch pickle, which only PyTorch can read safely; install torch, "
             "or push the model as safetensors"
         ) from None
-    if torch.__version__ < _OLDEST_SAFE_TORCH:  # It compares as a version, not as text.
+    if torch.__version__ < OLDEST_SAFE_TORCH:  # It compares as a version, not as text.
         raise NotWeights(
             f"PyTorch {torch.__version__} cannot read {file.path} safely; upgrade to "
-            f"{_OLDEST_SAFE_TORCH} or later, or push the model as safetensors"
+            f"{OLDEST_SAFE_TORCH} or later, or push the model as safetensors"
         )
     mappable = file.head.startswith(b"PK")
     try:
-        with warnings.catch_warnings(action="ignore"), _allowing_plain_values(torch):
+        with warnings.catch_warnings(action="ignore"), allowing_plain_values(torch):
             return torch.load(str(file.path), "cpu", weights_only=True, mmap=mappable)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise _load_error(file, error) from None
 
 
-def _allowing_plain_values(torch: Any) -> AbstractContextManager[None]:
+def allowing_plain_values(torch: Any) -> AbstractContextManager[None]:
     """Let the unpickler make the plain values that a tree can hold, whose classes only compute."""
     paths = {
         "PosixPath": Path,

@@ -9,7 +9,7 @@ from typing import Final
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MANIFEST_BYTES
 from tensorloft._formats.disk import SourceFile, reading
-from tensorloft._formats.json_text import json_object
+from tensorloft._values.weights.json_text import json_object
 
 TRAINER_STATE: Final = "trainer_state.json"
 _STEP_NAME: Final = re.compile(r"(?:(?:checkpoint|ckpt|step|global_step)[-_]?)?([0-9]{1,18})", re.I)

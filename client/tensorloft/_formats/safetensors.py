@@ -1,42 +1,28 @@
-"""safetensors: a length, a JSON header, and then the tensors' bytes with no gaps."""
+"""Reading safetensors files, and writing a model as one or as shards."""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import IO, Any, Final, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import HEADER_BYTES, TREE_NODES
 from tensorloft._formats.contents import FileTensor, flat_tree
 from tensorloft._formats.disk import FileRange, NumberedName, SourceFile
-from tensorloft._formats.export import Export
-from tensorloft._formats.json_text import json_object
 from tensorloft._formats.shards import ShardIndex, encode_index
 from tensorloft._formats.staging import Staging
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import DTYPES, DType
+from tensorloft._values.weights.export import Export
+from tensorloft._values.weights.json_text import json_object
+from tensorloft._values.weights.safetensors import (
+    DTYPE_NAMES,
+    LENGTH_BYTES,
+    METADATA,
+    encode_safetensors,
+)
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
-
-_DTYPE_NAMES: Final = {
-    "BOOL": "bool",
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F6_E2M3": "float6_e2m3fn_packed",
-    "F6_E3M2": "float6_e3m2fn_packed",
-    "F4": "float4_e2m1fn_packed",
-}
-_CODES: Final = {name: code for code, name in _DTYPE_NAMES.items()}
-_METADATA: Final = "__metadata__"
-_LENGTH_BYTES: Final = 8
 
 
 class _Contents(NamedTuple):
@@ -44,10 +30,6 @@ class _Contents(NamedTuple):
 
     tensors: dict[str, FileTensor]
     metadata: dict[str, str] | None
-
-
-def supports_dtype(dtype: DType) -> bool:
-    return dtype.name in _CODES
 
 
 def read_safetensors(files: Sequence[SourceFile], index: ShardIndex | None = None) -> EncodedTree:
@@ -79,19 +61,19 @@ def _truncated(file: SourceFile, what: str, end: int) -> InvalidInput:
 
 
 def _read_file(file: SourceFile) -> _Contents:
-    if file.size_bytes < _LENGTH_BYTES:
-        raise _truncated(file, "the length of its header", _LENGTH_BYTES)
-    header_bytes = int.from_bytes(file.head[:_LENGTH_BYTES], "little")
+    if file.size_bytes < LENGTH_BYTES:
+        raise _truncated(file, "the length of its header", LENGTH_BYTES)
+    header_bytes = int.from_bytes(file.head[:LENGTH_BYTES], "little")
     HEADER_BYTES.check(header_bytes, f"the header of {file.path} is too large: it")
-    data_offset = _LENGTH_BYTES + header_bytes
+    data_offset = LENGTH_BYTES + header_bytes
     if data_offset > file.size_bytes:
         raise _truncated(file, "its header", data_offset)
     with file.open() as stream:
-        stream.seek(_LENGTH_BYTES)
+        stream.seek(LENGTH_BYTES)
         header = json_object(stream.read(header_bytes), f"the header of {file.path}")
-    metadata = header.pop(_METADATA, None)
+    metadata = header.pop(METADATA, None)
     if metadata is not None and not _is_text_map(metadata):
-        raise _damaged(file, f"its {_METADATA} is not an object of strings")
+        raise _damaged(file, f"its {METADATA} is not an object of strings")
     TREE_NODES.check(len(header), str(file.path))
     tensors, spans = {}, []
     for name, entry in header.items():
@@ -115,16 +97,16 @@ def _read_entry(file: SourceFile, name: str, entry: Any) -> tuple[DType, tuple[i
     if not isinstance(entry, dict):
         raise _damaged(file, f"the entry of {tensor} is not an object")
     code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
-    if not isinstance(code, str) or code not in _DTYPE_NAMES:
+    if not isinstance(code, str) or code not in DTYPE_NAMES:
         raise InvalidInput(
             f"{tensor} of {file.path} has the unknown dtype {code!r:.80}; the known ones are "
-            f"{', '.join(_DTYPE_NAMES)}"
+            f"{', '.join(DTYPE_NAMES)}"
         )
     if shape is None or not _is_counts(shape):
         raise _damaged(file, f"the shape of {tensor}, {shape!r:.80}, is not a list of counts")
     if not offsets or not _is_counts(offsets) or len(offsets) != 2 or offsets[0] > offsets[1]:
         raise _damaged(file, f"the data_offsets of {tensor}, {offsets!r:.80}, are not a range")
-    dtype, (start, end) = DTYPES[_DTYPE_NAMES[code]], offsets
+    dtype, (start, end) = DTYPES[DTYPE_NAMES[code]], offsets
     size_bytes = dtype.checked_size_bytes(shape, f"{tensor} of {file.path}")
     if math.prod(shape) % dtype.block_values:
         raise _damaged(file, f"{tensor}, {code} of shape {shape}, does not end on a byte")
@@ -159,52 +141,15 @@ def write_safetensors(
     export: Export, parts: Sequence[Sequence[TensorRow]], staging: Staging, name: str
 ) -> None:
     """Write the file `name`, or shards and their index if `name` is an index's."""
-    for row in export.rows:
-        if row.name == _METADATA:
-            raise InvalidInput(f"safetensors keeps the name {_METADATA} for itself; use .npz")
-        if math.prod(row.dims) % DTYPES[row.dtype].block_values:
-            raise InvalidInput(
-                f"the tensor {row.name!r} does not end on a byte, as safetensors requires; pad it"
-            )
-    metadata = _metadata(export)
     if not name.lower().endswith(".json"):
         with staging.create(name) as file:
-            _write_file(file, export, parts[0], metadata)
+            file.writelines(encode_safetensors(export, parts[0])[1])
         return
     stem, _, suffix = name[: -len(".index.json")].rpartition(".")
     numbered = NumberedName(stem, 1, len(parts), f".{suffix}")
     shards = {numbered.with_number(number): rows for number, rows in enumerate(parts, 1)}
     for shard, rows in shards.items():
         with staging.create(shard) as file:
-            _write_file(file, export, rows, metadata)
+            file.writelines(encode_safetensors(export, rows)[1])
     with staging.create(name) as file:
         file.write(encode_index(shards, export.origin.index_metadata_json))
-
-
-def _metadata(export: Export) -> dict[str, str] | None:
-    pairs = export.file_metadata()
-    if export.is_from_torch:  # transformers and huggingface_hub refuse a file without this.
-        pairs = {"format": "pt", **pairs}
-    if not pairs and not export.origin.safetensors_metadata_json:
-        return None
-    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in pairs.items()}
-
-
-def _write_file(
-    file: IO[bytes], export: Export, rows: Sequence[TensorRow], metadata: Mapping[str, str] | None
-) -> None:
-    # Widest first, so that each tensor is aligned and readers can map it.
-    laid_out = sorted(rows, key=lambda row: -DTYPES[row.dtype].cell_bytes)
-    offsets, end = {}, 0
-    for row in laid_out:
-        offsets[row.name] = (end, end := end + row.size_bytes)
-    header: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
-    for row in rows:
-        entry = {"dtype": _CODES[row.dtype], "shape": row.shape, "data_offsets": offsets[row.name]}
-        header[row.name] = entry
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-    text += b" " * (-len(text) % 8)
-    HEADER_BYTES.check(len(text), f"the safetensors header of {export.ref}")
-    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-    for _, chunks in export.data(laid_out):
-        file.writelines(chunks)

@@ -10,8 +10,8 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import HEADER_BYTES
 from tensorloft._formats.detect import NotWeights
 from tensorloft._formats.disk import SourceFile, sibling
-from tensorloft._formats.json_text import json_object
 from tensorloft._values.table import TensorRow
+from tensorloft._values.weights.json_text import json_object
 
 _Value = TypeVar("_Value")
 

@@ -10,10 +10,11 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.names import whole_number
 from tensorloft._formats import gguf, npy, safetensors
 from tensorloft._formats.disk import NumberedName, PathName, as_local_path
-from tensorloft._formats.export import Export
 from tensorloft._formats.staging import Staging, staged
 from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import DType, dtype_named
+from tensorloft._values.weights.export import Export
+from tensorloft._values.weights.safetensors import supports_dtype
 
 _Parts = Sequence[Sequence[TensorRow]]
 
@@ -26,7 +27,7 @@ class _Writer(NamedTuple):
 
 
 _WRITERS: Final = {
-    ".safetensors": _Writer(safetensors.supports_dtype, safetensors.write_safetensors),
+    ".safetensors": _Writer(supports_dtype, safetensors.write_safetensors),
     ".gguf": _Writer(gguf.supports_dtype, gguf.write_gguf),
     ".npz": _Writer(npy.supports_dtype, npy.write_npz),
     ".npy": _Writer(npy.supports_dtype, npy.write_npy),

@@ -8,8 +8,6 @@ from typing import Any, Final
 import numpy as np
 
 from tensorloft._core.errors import CorruptData, InvalidInput
-from tensorloft._formats.gguf_metadata import ARRAY, Cursor, GgufMetadata
-from tensorloft._formats.json_text import json_object
 from tensorloft._values.structure.annotations import TORCH_OBJECT
 from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.outline import Outline
@@ -18,6 +16,8 @@ from tensorloft._values.structure.typed_values import TypedValue, restore
 from tensorloft._values.table import TensorRow, table_leaves, table_of
 from tensorloft._values.tensors.dtypes import DType, dtype_named
 from tensorloft._values.tensors.packing import to_floats
+from tensorloft._values.weights.gguf_metadata import ARRAY, Cursor, GgufMetadata
+from tensorloft._values.weights.json_text import json_object
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
 Fetch = Callable[[Sequence[int]], Iterator[memoryview]]
