@@ -91,7 +91,10 @@ def test_a_header_whose_length_starts_like_a_pickle_is_still_safetensors(tmp_pat
 
 
 def test_a_real_model_comes_back_bit_for_bit_and_is_stored_once(loft, tmp_path):
-    folder = needs.model_folder()
+    folder = tmp_path / "snapshot"  # The cache may hold more of the model than these.
+    folder.mkdir()
+    for name in "config.json", "model.safetensors":
+        (folder / name).symlink_to(needs.model_folder() / name)
     version = loft.push(folder, "smol")
     tree = loft.load("smol")
     expected = raw_contents(folder / "model.safetensors")
@@ -102,7 +105,7 @@ def test_a_real_model_comes_back_bit_for_bit_and_is_stored_once(loft, tmp_path):
         assert (array.dtype, list(array.shape)) == (ml_dtypes.bfloat16, expected[name]["shape"])
         assert array.tobytes() == expected[name]["data"], name
     del expected
-    assert version.size_bytes == sum(array.nbytes for array in tree.values())
+    assert version.size_bytes == sum(each.stat().st_size for each in folder.iterdir())
     assert loft.push(folder / "model.safetensors", "again").sent_bytes < version.size_bytes / 100
     assert loft.save("saved", tree).sent_bytes < version.size_bytes / 100
     (out,) = loft.pull("again", tmp_path / "out.safetensors")
