@@ -1,8 +1,11 @@
 """`loft.access`."""
 
+import socket
+import time
+from collections.abc import Callable
 from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, Final
 
 from tensorloft._core.errors import InvalidInput, NotFound, Unauthenticated
 from tensorloft._core.names import utf8, whole_number
@@ -10,6 +13,8 @@ from tensorloft._transport.connection import Connection, done_if_retried, new_re
 from tensorloft._transport.paging import PAGE_SIZE, items
 from tensorloft.proto.v1 import access_pb2 as pb
 from tensorloft.proto.v1.access_pb2_grpc import AccessServiceStub
+
+_POLL_S: Final = 1
 
 
 class Access:
@@ -36,6 +41,27 @@ class Access:
         """
         request = pb.LoginRequest(**_texts(username=username, password=password))
         return self._stub.Login(request).token
+
+    def has_single_sign_on(self) -> bool:
+        """Return whether `sign_on` works on this server. Needs no token."""
+        return self._stub.GetServerVersion(pb.GetServerVersionRequest()).single_sign_on
+
+    def sign_on(self, show: Callable[[str, str], object] = print) -> str:
+        """Log in by single sign-on, and return a token to pass to `connect`. Needs no token.
+
+        Args:
+            show: Is given a URL and a code. This waits until the person has opened the one, on any
+                machine, and typed the other there.
+
+        Raises:
+            Conflict: The server has no single sign-on.
+            Unauthenticated: The person refused, or ten minutes have passed.
+        """
+        begun = self._stub.BeginSignOn(pb.BeginSignOnRequest(host=socket.gethostname()))
+        show(begun.url, begun.code)
+        while not (token := self._stub.PollSignOn(pb.PollSignOnRequest(secret=begun.secret)).token):
+            time.sleep(_POLL_S)
+        return token
 
     def logout(self) -> None:
         """Revoke this connection's token, if a login gave it."""
@@ -108,6 +134,21 @@ class Access:
         """
         texts = _texts(username=username, display_name=display_name)
         return self._stub.UpdateUser(pb.UpdateUserRequest(admin=admin, active=active, **texts)).user
+
+    def link_user(self, username: str, subject: str | None) -> pb.User:
+        """Set who signs in as a user by single sign-on, and return the user.
+
+        Args:
+            subject: The provider's `sub` claim, or None for nobody. A user who loses a subject by
+                this loses their logins, and what its groups gave them.
+
+        Raises:
+            Conflict: The server has no single sign-on.
+            NotFound: There is no such user.
+            PermissionDenied: The caller is not a server admin.
+        """
+        request = pb.LinkUserRequest(**_texts(username=username, subject=subject))
+        return self._stub.LinkUser(request).user
 
     def set_password(self, password: str, *, username: str = "", current: str = "") -> None:
         """Replace a user's password, and end their logins apart from this connection's.
@@ -296,11 +337,11 @@ class Access:
         """
         texts = _texts(workspace=str(workspace), user=user, action=action, target=target)
         request = pb.ListAuditEntriesRequest(**texts)
-        for field, time in (request.start_time, since), (request.end_time, until):
-            if isinstance(time, datetime):
-                field.FromDatetime(time if time.tzinfo else time.astimezone())
-            elif time is not None:
-                raise InvalidInput(f"since and until must be datetimes, not {time!r:.80}")
+        for field, moment in (request.start_time, since), (request.end_time, until):
+            if isinstance(moment, datetime):
+                field.FromDatetime(moment if moment.tzinfo else moment.astimezone())
+            elif moment is not None:
+                raise InvalidInput(f"since and until must be datetimes, not {moment!r:.80}")
         if limit is not None:
             limit = whole_number(limit, "the limit", range(2**31))
             request.page_size = min(limit, PAGE_SIZE)

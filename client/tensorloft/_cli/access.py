@@ -62,7 +62,9 @@ def add_user(
 def list_users(loft: "Loft", as_json: bool) -> None:
     """List users."""
     columns = "id", "name", "display_name", "admin", "active", "has_password", "create_time"
-    _print_listing(loft.access.users(), columns, as_json, "No users.")
+    users = loft.access.users()
+    linked = ["subject"] if any(user.subject for user in users) else []
+    _print_listing(users, [*columns, *linked], as_json, "No users.")
 
 
 @user_command.command("edit")
@@ -80,6 +82,29 @@ def edit_user(
     user = loft.access.update_user(name, display_name=display_name, admin=admin, active=active)
     state = "an active" if user.active else "a disabled"
     _echo(f"{user.name} is {state} {'admin' if user.admin else 'user'}.")
+
+
+@user_command.command("link")
+@click.argument("name")
+@click.argument("subject")
+@with_loft
+def link_user(loft: "Loft", name: str, subject: str) -> None:
+    """Let SUBJECT of the identity provider sign in as NAME.
+
+    `tensorloft user list` shows the subjects of those who have signed in.
+    """
+    if not trimmed(subject):
+        raise click.UsageError("the subject is empty; see `tensorloft user list`")
+    user = loft.access.link_user(name, subject)
+    _echo(f"{user.subject} now signs in as {user.name}.")
+
+
+@user_command.command("unlink")
+@click.argument("name")
+@with_loft
+def unlink_user(loft: "Loft", name: str) -> None:
+    """Let nobody sign in as NAME through the identity provider, and end their logins."""
+    _echo(f"Single sign-on no longer leads to {loft.access.link_user(name, None).name}.")
 
 
 @user_command.command("password")

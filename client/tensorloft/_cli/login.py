@@ -42,7 +42,10 @@ def login_command(
     ca_file: str | None,
     workspace: str | None,
 ) -> None:
-    """Log in as NAME, and remember the server and the token for later commands."""
+    """Log in as NAME, and remember the server and the token for later commands.
+
+    With no NAME, a server that has single sign-on gives a code to confirm in any browser.
+    """
     if token_stdin:
         token = piped_secret("token")
     if token and (name or password_stdin):
@@ -51,7 +54,8 @@ def login_command(
     if link and not name:
         token = server.token
     elif not token:
-        token = _by_password(server, name, piped=password_stdin or not sys.stdin.isatty())
+        token = None if name or password_stdin else _by_sign_on(server)
+        token = token or _by_password(server, name, piped=password_stdin or not sys.stdin.isatty())
     with _connect(server, token, workspace) as loft:
         me = loft.access.whoami()
         if workspace:
@@ -100,6 +104,17 @@ def whoami_command(loft: "tensorloft.Loft") -> None:
     kind = "a server admin" if me.admin else "a user"
     server = f"{loft._session.connection.address} (Tensorloft {loft.access.server_version()})"
     click.echo(printable(f"{me.name}, {kind} of {server}"))
+
+
+def _by_sign_on(server: Credentials) -> str | None:
+    """Return None if the server has no single sign-on."""
+
+    def show(url: str, code: str) -> None:
+        text = f"In a browser on any machine, open {url}\nand enter the code {code}\nWaiting..."
+        click.echo(printable(text, keep_lines=True), err=True)
+
+    with _connect(server, None) as loft:
+        return loft.access.sign_on(show) if loft.access.has_single_sign_on() else None
 
 
 def _by_password(server: Credentials, name: str | None, piped: bool) -> str:

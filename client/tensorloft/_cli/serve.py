@@ -1,6 +1,7 @@
 """`tensorloft serve`."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +17,11 @@ from tensorloft._core.text import unquoted
 
 def server_module(name: str) -> ModuleType:
     """Import a module of the server, whose dependencies a plain install lacks."""
+    if sys.platform == "win32":
+        raise InvalidInput(
+            "the server does not run on Windows, as it needs POSIX file locks and resource limits; "
+            "run it under WSL 2, in a container or on Linux, and connect to it from here"
+        )
     try:
         return import_module(f"tensorloft_server.serve.{name}")
     except ModuleNotFoundError as error:
@@ -79,6 +85,8 @@ def serve_command(paths: tuple[Path, ...], demo: bool, **settings: Any) -> None:
     Each PATH that is a log folder is followed and gets a board; each that is a checkpoint is
     imported. Every option can also be set as TENSORLOFT_<OPTION>.
     """
+    server = server_module("main")
+    import_module("tensorloft_server.storage.catalog").check_database(settings["database"])
     from tensorloft._cli.serve_paths import classify_paths
 
-    server_module("main").serve(Settings(**settings), classify_paths(paths), demo)
+    server.serve(Settings(**settings), classify_paths(paths), demo)

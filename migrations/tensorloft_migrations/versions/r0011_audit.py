@@ -22,3 +22,19 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.add_column("workspaces", sa.Column("quota_bytes", sa.BigInteger))
+    op.add_column("users", sa.Column("issuer", Text))
+    op.add_column("users", sa.Column("subject", Text))
+    op.add_column("users", sa.Column("admin_by_group", sa.Boolean))
+    op.create_index("ix_users_issuer_subject", "users", ["issuer", "subject"], unique=True)
+    op.add_column("members", sa.Column("role_by_hand", sa.Integer))
+    op.create_table(
+        "pending_logins",
+        sa.Column("id", BigId, primary_key=True),
+        sa.Column("digest", sa.LargeBinary, nullable=False, unique=True),
+        sa.Column("code", Text, nullable=False, unique=True),
+        sa.Column("host", Text, nullable=False),
+        sa.Column("address", Text, nullable=False),
+        sa.Column("token_id", BigId, sa.ForeignKey("tokens.id", ondelete="CASCADE"), index=True),
+        sa.Column("expires_us", sa.BigInteger, nullable=False, index=True),
+        sqlite_autoincrement=True,
+    )

@@ -1,5 +1,7 @@
 """`AccessService`."""
 
+from urllib.parse import unquote
+
 import grpc
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -27,7 +29,11 @@ class AccessHandlers:
     def GetServerVersion(
         self, request: pb.GetServerVersionRequest, context: grpc.ServicerContext
     ) -> pb.GetServerVersionResponse:
-        return pb.GetServerVersionResponse(version=VERSION, store_id=self._access.store_id)
+        return pb.GetServerVersionResponse(
+            version=VERSION,
+            store_id=self._access.store_id,
+            single_sign_on=bool(self._access.sign_on),
+        )
 
     def Login(self, request: pb.LoginRequest, context: grpc.ServicerContext) -> pb.LoginResponse:
         login = self._access.login(request.username, request.password, "tensorloft login")
@@ -36,6 +42,20 @@ class AccessHandlers:
             user=_encode_user(login.user),
             expire_time=timestamp(login.expires_us),
         )
+
+    def BeginSignOn(
+        self, request: pb.BeginSignOnRequest, context: grpc.ServicerContext
+    ) -> pb.BeginSignOnResponse:
+        sign_on = self._access.require_sign_on()
+        address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]  # ipv4:HOST:PORT
+        code, secret = sign_on.terminals.begin(request.host, address)
+        return pb.BeginSignOnResponse(url=sign_on.terminal_url, code=code, secret=secret)
+
+    def PollSignOn(
+        self, request: pb.PollSignOnRequest, context: grpc.ServicerContext
+    ) -> pb.PollSignOnResponse:
+        login = self._access.require_sign_on().login_terminal(request.secret)
+        return pb.PollSignOnResponse(token=login.token if login else "")
 
     def Logout(self, request: pb.LogoutRequest, context: grpc.ServicerContext) -> pb.LogoutResponse:
         self._access.logout(current_caller())
@@ -82,6 +102,12 @@ class AccessHandlers:
             active=request.active if request.HasField("active") else None,
         )
         return pb.UpdateUserResponse(user=_encode_user(user))
+
+    def LinkUser(
+        self, request: pb.LinkUserRequest, context: grpc.ServicerContext
+    ) -> pb.LinkUserResponse:
+        user = self._access.link_user(current_caller(), request.username, request.subject)
+        return pb.LinkUserResponse(user=_encode_user(user))
 
     def SetPassword(
         self, request: pb.SetPasswordRequest, context: grpc.ServicerContext
@@ -189,7 +215,8 @@ class AccessHandlers:
 
 def services(access: Access) -> list[RpcService]:
     descriptor = pb.DESCRIPTOR.services_by_name["AccessService"]
-    return [RpcService(descriptor, AccessHandlers(access), public=("GetServerVersion", "Login"))]
+    public = "GetServerVersion", "Login", "BeginSignOn", "PollSignOn"
+    return [RpcService(descriptor, AccessHandlers(access), public=public)]
 
 
 def timestamp(time_us: int | None) -> Timestamp | None:
@@ -219,6 +246,7 @@ def _encode_user(user: User) -> pb.User:
         active=user.active,
         has_password=user.has_password,
         create_time=timestamp(user.created_us),
+        subject=user.subject,
     )
 
 

@@ -1,5 +1,6 @@
-"""Changing who has which role in a workspace."""
+"""Changing who has which role in a workspace, by hand or by their groups."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,15 +16,41 @@ def set_member(
     user: sa.Row[Any],
     workspace_id: int,
     role: Role | None,
+    role_by_hand: int | None = None,
 ) -> None:
-    """Give `user` a role in place of any that they had, or with None take theirs away."""
+    """Give `user` a role in place of any that they had, or with None take theirs away.
+
+    `caller` is None if their groups decide it, and `role_by_hand` is then the column of `members`.
+    """
     # Changes to one user's roles take turns.
     connection.execute(sa.select(users.c.id).filter_by(id=user.id).with_for_update(key_share=True))
     key = {"user_id": user.id, "workspace_id": workspace_id}
     before = connection.scalar(members.delete().filter_by(**key).returning(members.c.role))
     if role:
-        connection.execute(members.insert().values(role=role.value, **key))
+        connection.execute(
+            members.insert().values(role=role.value, role_by_hand=role_by_hand, **key)
+        )
     if role != before:
+        details = {
+            "role": role and role.name.lower(),
+            "was": before and Role(before).name.lower(),
+            "by": None if caller else "groups",
+        }
         action = "role.grant" if role else "role.revoke"
-        details = {"role": role and role.name.lower(), "was": before and Role(before).name.lower()}
         record(connection, caller, action, user.name, workspace_id=workspace_id, details=details)
+
+
+def set_group_roles(
+    connection: sa.Connection, user: sa.Row[Any], roles: Mapping[int, Role]
+) -> None:
+    """Make `roles`, by workspace id, all that groups give `user`. A higher one by hand wins."""
+    by_hand = {
+        row.workspace_id: row.role if row.role_by_hand is None else row.role_by_hand
+        for row in connection.execute(members.select().filter_by(user_id=user.id))
+    }
+    for workspace_id in sorted({*by_hand, *roles}):
+        own = by_hand.get(workspace_id, 0)
+        if roles.get(workspace_id, 0) > own:
+            set_member(connection, None, user, workspace_id, roles[workspace_id], own)
+        else:
+            set_member(connection, None, user, workspace_id, Role(own) if own else None)

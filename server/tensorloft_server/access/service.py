@@ -2,19 +2,21 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Final
 from urllib.parse import urlencode
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft._core.errors import Conflict, InvalidInput, PermissionDenied, Unauthenticated
 from tensorloft._core.text import read_secret
 from tensorloft_server.access.audit import record, record_failed_login
 from tensorloft_server.access.audit_log import AuditLog
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
+from tensorloft_server.access.logins import Login as Login
+from tensorloft_server.access.logins import issue_login, pass_on_login
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.passwords import Passwords, prehash
+from tensorloft_server.access.sign_on.service import SignOn
 from tensorloft_server.access.tables import (
     TokenKind,
     login_codes,
@@ -60,15 +62,6 @@ _BEARER: Final = (
 )
 
 
-@dataclass(frozen=True)
-class Login:
-    """A successful login: the user, and the token that it gave."""
-
-    user: User
-    token: str = field(repr=False)
-    expires_us: int | None
-
-
 class Access:
     """The access domain: authentication, users, tokens and workspaces.
 
@@ -85,6 +78,9 @@ class Access:
         self.tokens = Tokens(self._catalog)
         self.workspaces = Workspaces(self._catalog)
         self.audit = AuditLog(self._catalog, runtime.settings.audit_days)
+        settings = runtime.settings
+        configured = settings.oidc_issuer or settings.oidc_client_id
+        self.sign_on = SignOn(runtime, self.login_lifetime_s) if configured else None
         self._expiry = Periodic("expiring audit entries", _EXPIRY_INTERVAL_S, self.audit.expire)
 
     def start(self) -> None:
@@ -173,7 +169,7 @@ class Access:
             unchanged = users.select().filter_by(id=row.id, password_hash=stored_hash, active=True)
             with self._catalog.write() as connection:
                 if user := connection.execute(unchanged.with_for_update(read=True)).first():
-                    return self._issue_login(connection, as_user(user), origin)
+                    return issue_login(connection, as_user(user), origin, self.login_lifetime_s)
         failure = (row.name, "wrong password") if row else ("", "unknown user")
         record_failed_login(self._catalog, *failure)
         raise Unauthenticated("invalid credentials: the user name or the password is wrong")
@@ -220,20 +216,21 @@ class Access:
         self._catalog.make_room()
         with self._catalog.write() as connection:
             token_id = connection.scalar(spend.returning(login_codes.c.token_id))
-            owner = sa.select(users, tokens.c.expires_us).join(tokens)
-            row = connection.execute(owner.where(tokens.c.id == token_id, unexpired())).first()
-            if row is None:
-                raise Unauthenticated("this link has been used or has expired; ask for a new one")
-            return self._issue_login(connection, as_user(row), "login link", row.expires_us)
+            login = pass_on_login(connection, token_id, "login link", self.login_lifetime_s)
+        if login is None:
+            raise Unauthenticated("this link has been used or has expired; ask for a new one")
+        return login
 
-    def _issue_login(
-        self, connection: sa.Connection, user: User, origin: str, latest_us: int | None = None
-    ) -> Login:
-        issued = issue(
-            connection, user.id, TokenKind.LOGIN, origin, self.login_lifetime_s, latest_us=latest_us
-        )
-        record_token(connection, user.id, "login.succeed", issued.token)
-        return Login(user, issued.secret, issued.token.expires_us)
+    def link_user(self, caller: Caller, username: str, subject: str) -> User:
+        """As a server admin, do what `Accounts.link` does."""
+        caller.require_admin()
+        return self.require_sign_on().accounts.link(caller, username, subject)
+
+    def require_sign_on(self) -> SignOn:
+        """Return `sign_on`, or raise `Conflict` if the server has none."""
+        if self.sign_on is None:
+            raise Conflict("this server has no single sign-on; start it with --oidc-issuer")
+        return self.sign_on
 
     def _first_password_hash(self) -> str | None:
         path = self._runtime.settings.admin_password_file

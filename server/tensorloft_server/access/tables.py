@@ -12,7 +12,7 @@ class TokenKind(enum.IntEnum):
     """Where a token came from, which decides when it ends."""
 
     LOGIN = 1
-    """From a password or a login link. It ends at logout, and when the password changes."""
+    """From any way of logging in. It ends at logout, and when the password changes."""
     API = 2
     SERVER = 3
     """The one in a server's data folder."""
@@ -42,6 +42,11 @@ users: Final = sa.Table(
     sa.Column("password_hash", Text),
     sa.Column("request_id", Text),
     sa.Column("created_us", sa.BigInteger, nullable=False),
+    # The identity that signs in as this user, if any does.
+    sa.Column("issuer", Text),
+    sa.Column("subject", Text),
+    sa.Column("admin_by_group", sa.Boolean),  # True if only a group makes them a server admin.
+    sa.Index("ix_users_issuer_subject", "issuer", "subject", unique=True),
     sqlite_autoincrement=True,
 )
 
@@ -51,6 +56,8 @@ members: Final = sa.Table(
     sa.Column("user_id", sa.ForeignKey("users.id"), primary_key=True),
     sa.Column("workspace_id", sa.ForeignKey("workspaces.id"), primary_key=True, index=True),
     sa.Column("role", sa.Integer, nullable=False),
+    # Set while a group gives `role`: the one that is left when the group goes, or 0 for none.
+    sa.Column("role_by_hand", sa.Integer),
 )
 
 # Revoking a token deletes its row.
@@ -78,6 +85,20 @@ login_codes: Final = sa.Table(
         "token_id", sa.ForeignKey("tokens.id", ondelete="CASCADE"), nullable=False, index=True
     ),
     sa.Column("expires_us", sa.BigInteger, nullable=False, index=True),
+)
+
+# Terminals that wait for a browser. `token_id` is the login of whoever approved.
+pending_logins: Final = sa.Table(
+    "pending_logins",
+    metadata,
+    sa.Column("id", BigId, primary_key=True),
+    sa.Column("digest", sa.LargeBinary, nullable=False, unique=True),
+    sa.Column("code", Text, nullable=False, unique=True),
+    sa.Column("host", Text, nullable=False),
+    sa.Column("address", Text, nullable=False),
+    sa.Column("token_id", sa.ForeignKey("tokens.id", ondelete="CASCADE"), index=True),
+    sa.Column("expires_us", sa.BigInteger, nullable=False, index=True),
+    sqlite_autoincrement=True,
 )
 
 # Keyed by a digest, since people type their password as their name now and then.

@@ -31,6 +31,8 @@ class User:
     active: bool
     has_password: bool
     created_us: int
+    subject: str
+    """Who they are to the identity provider; empty if they do not sign in through it."""
 
 
 class Users:
@@ -117,6 +119,8 @@ class Users:
             }
             if changed:
                 record(connection, caller, "user.update", row.name, details=changed)
+            if is_admin is not None:
+                changes["admin_by_group"] = False
             if changes:
                 update = users.update().where(users.c.id == row.id).values(changes)
                 row = connection.execute(update.returning(users)).one()
@@ -131,6 +135,11 @@ class Users:
         """
         with self._catalog.read() as connection:
             row = managed_user(connection, caller, name)
+        if row.subject and not (row.password_hash or caller.is_admin):
+            # A password would let them in after the provider has stopped doing so.
+            raise PermissionDenied(
+                "you log in by single sign-on; only an admin can give you a password"
+            )
         if (
             not caller.is_admin
             and row.password_hash
@@ -168,7 +177,14 @@ def new_user(name: str, is_admin: bool) -> dict[str, object]:
 def as_user(row: sa.Row[Any]) -> User:
     has_password = row.password_hash is not None
     return User(
-        row.id, row.name, row.display_name, row.is_admin, row.active, has_password, row.created_us
+        row.id,
+        row.name,
+        row.display_name,
+        row.is_admin,
+        row.active,
+        has_password,
+        row.created_us,
+        row.subject or "",
     )
 
 

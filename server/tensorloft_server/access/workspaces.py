@@ -185,14 +185,20 @@ def _select_visible(caller: Caller) -> sa.Select[Any]:
     return query if caller.is_admin else query.where(workspaces.c.id.in_(list(caller.roles)))
 
 
-def find_with_role(
-    connection: sa.Connection, caller: Caller, workspace: str, role: Role
-) -> sa.Row[Any]:
-    workspace_id, name = workspace_key(workspace or str(caller.workspace_id))
+def workspace_row(connection: sa.Connection, workspace: str) -> sa.Row[Any]:
+    """Return the workspace with that name or id, or raise `NotFound`."""
+    workspace_id, name = workspace_key(workspace)
     matches = workspaces.c.folded_name == name if name else workspaces.c.id == workspace_id
     row = connection.execute(workspaces.select().where(matches)).first()
     if row is None:
         raise unknown_workspace(workspace)
+    return row
+
+
+def find_with_role(
+    connection: sa.Connection, caller: Caller, workspace: str, role: Role
+) -> sa.Row[Any]:
+    row = workspace_row(connection, workspace or str(caller.workspace_id))
     caller.require(role, row.id)
     return row
 

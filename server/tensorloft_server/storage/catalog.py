@@ -30,6 +30,7 @@ AnyRow: TypeAlias = "sa.Row[*tuple[Any, ...]]"
 AnySelect: TypeAlias = "sa.Select[*tuple[Any, ...]]"
 
 _WAIT_S: Final = 30
+_OLDEST_SQLITE: Final = 3, 35  # For RETURNING.
 _IN_CLAUSE_VALUES: Final = 10_000
 # Without them, a call waits for hours on a database whose machine has vanished.
 _LIBPQ_DEFAULTS: Final = {
@@ -53,6 +54,7 @@ class Catalog:
     def __init__(self, url: str) -> None:
         self.url = _parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        check_database(url)
         self._write_lock = threading.Lock()
         self._reserved_space = (
             ReservedSpace(Path(self.url.database or "").parent) if self.is_sqlite else None
@@ -116,6 +118,18 @@ class Catalog:
 
     def _exclusive_writer(self) -> AbstractContextManager[object]:
         return _acquired(self._write_lock) if self.is_sqlite else nullcontext()
+
+
+def check_database(url: str | None) -> None:
+    """Raise `InvalidInput`, touching nothing, if this Python cannot use `url`. None is SQLite."""
+    is_sqlite = not url or _parse_url(url).get_backend_name() == "sqlite"
+    if is_sqlite and sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise InvalidInput(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the server needs 3.35 or newer. "
+            "Install Tensorloft under a Python that brings its own, as `uv venv --managed-python` "
+            "or `conda create -c conda-forge -n loft python` gives, or use PostgreSQL with "
+            "--database postgresql://..."
+        )
 
 
 def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:

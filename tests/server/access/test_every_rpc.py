@@ -15,6 +15,7 @@ NOTHING, LOGIN, VIEWER, EDITOR, ADMIN, SERVER_ADMIN = Needs
 REFUSALS = grpc.StatusCode.NOT_FOUND, grpc.StatusCode.PERMISSION_DENIED
 STANDARD_SERVICES = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"}
 PROVIDER = "tensorboard.data.TensorBoardDataProvider"
+NO_SIGN_ON = b"has no single sign-on"  # test_sign_on.py calls these on a server that has it.
 
 
 def empty(t):
@@ -61,6 +62,9 @@ CALLS = {
     "tensorloft.v1.AccessService": {
         "GetServerVersion": (NOTHING, empty),
         "Login": (NOTHING, lambda t: {"username": t.editor_name}),
+        "BeginSignOn": (NOTHING, empty),
+        "PollSignOn": (NOTHING, empty),
+        "LinkUser": (SERVER_ADMIN, lambda t: {"username": t.editor_name, "subject": "s"}),
         "Logout": (LOGIN, empty),
         "GetCurrentUser": (LOGIN, empty),
         "CreateLoginLink": (LOGIN, empty),
@@ -237,7 +241,9 @@ def test_an_rpc_serves_those_who_may_call_it_and_nobody_else(
     if needs is NOTHING:
         status, reply = attempt(None)
         assert not team.shows_in(reply)
-        assert status is grpc.StatusCode.OK or b"invalid credentials" in reply
+        assert (
+            status is grpc.StatusCode.OK or b"invalid credentials" in reply or NO_SIGN_ON in reply
+        )
         return
     for token in None, "tl_wrong", team.blob.ticket, team.share.url.split("/")[-2]:
         assert attempt(token)[0] is grpc.StatusCode.UNAUTHENTICATED
@@ -256,6 +262,8 @@ def test_an_rpc_serves_those_who_may_call_it_and_nobody_else(
     status, reply = attempt(team.tokens[needs])
     if method == "AwaitRanks":  # It got as far as finding that this rank has saved nothing.
         assert b"the part of rank 0" in reply
+    elif method == "LinkUser":
+        assert NO_SIGN_ON in reply
     else:
         assert status is grpc.StatusCode.OK, reply
 

@@ -1,5 +1,7 @@
 """What domains may count on, whichever database is underneath."""
 
+import sqlite3
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -7,7 +9,8 @@ import pytest
 import sqlalchemy as sa
 
 from tensorloft import CorruptData, InvalidInput, Unavailable
-from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft._cli.serve import serve_command
+from tensorloft_server.storage.catalog import Catalog, batches, check_database
 from tensorloft_server.storage.schema import BigId, Text
 
 tables = sa.MetaData()
@@ -124,3 +127,20 @@ def test_a_bad_url_is_explained_without_its_password(url, complaint):
     with pytest.raises(InvalidInput, match=complaint) as caught:
         Catalog(url)
     assert "secret" not in str(caught.value)
+
+
+def test_an_old_sqlite_is_named_with_its_remedy_before_anything_is_touched(monkeypatch, tmp_path):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    with pytest.raises(InvalidInput, match=r"SQLite 3\.34\.1.*3\.35.*conda"):
+        serve_command(["--data", str(tmp_path / "data")], standalone_mode=False)
+    with pytest.raises(InvalidInput, match=r"3\.35"):
+        Catalog(f"sqlite:///{tmp_path}/catalog.sqlite")
+    assert not list(tmp_path.iterdir())
+    check_database("postgresql://loft@localhost/loft")
+
+
+def test_windows_is_named_as_the_reason_that_the_server_does_not_start(monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(InvalidInput, match=r"Windows.*WSL"):
+        patch.setattr(sys, "platform", "win32")
+        serve_command(["--data", str(tmp_path / "data")], standalone_mode=False)

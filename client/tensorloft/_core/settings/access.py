@@ -10,7 +10,7 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class AccessSettings:
-    """The options of `serve` for the first admin and for logins."""
+    """The options of `serve` for the first admin, logins, the audit record and single sign-on."""
 
     admin_password_file: Path | None = option(
         None,
@@ -25,3 +25,19 @@ class AccessSettings:
         "How long the audit record keeps an entry; 0 is for ever.",
         click.FloatRange(0, 36_500),
     )
+    oidc_issuer: str | None = option(
+        None, "URL of an OpenID Connect provider; turns single sign-on on."
+    )
+    oidc_client_id: str | None = option(None, "This server's client id at that provider.")
+    oidc_client_secret_file: Path | None = option(
+        None,
+        "File with its client secret, unless it is a public client.",
+        click.Path(exists=True, dir_okay=False, path_type=Path),
+    )
+    oidc_scopes: str = option("openid profile email", "Scopes to ask the provider for.")
+    oidc_groups_claim: str = option("groups", "The claim that lists a person's groups.")
+    oidc_roles: str = option(
+        "*=1:editor", "Roles that groups give, as GROUP=WORKSPACE:ROLE;... The group * is everyone."
+    )
+    oidc_admin_group: str | None = option(None, "The group whose members are server admins.")
+    oidc_required_group: str | None = option(None, "The group without which nobody may sign in.")

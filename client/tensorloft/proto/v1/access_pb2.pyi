@@ -54,7 +54,7 @@ class _TokenKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     TOKEN_KIND_UNSPECIFIED: _TokenKind.ValueType  # 0
     TOKEN_KIND_LOGIN: _TokenKind.ValueType  # 1
-    """From a password or a login link."""
+    """From a password, a login link or single sign-on."""
     TOKEN_KIND_API: _TokenKind.ValueType  # 2
     """From CreateToken."""
     TOKEN_KIND_SERVER: _TokenKind.ValueType  # 3
@@ -64,7 +64,7 @@ class TokenKind(_TokenKind, metaclass=_TokenKindEnumTypeWrapper): ...
 
 TOKEN_KIND_UNSPECIFIED: TokenKind.ValueType  # 0
 TOKEN_KIND_LOGIN: TokenKind.ValueType  # 1
-"""From a password or a login link."""
+"""From a password, a login link or single sign-on."""
 TOKEN_KIND_API: TokenKind.ValueType  # 2
 """From CreateToken."""
 TOKEN_KIND_SERVER: TokenKind.ValueType  # 3
@@ -82,6 +82,7 @@ class User(google.protobuf.message.Message):
     ACTIVE_FIELD_NUMBER: builtins.int
     HAS_PASSWORD_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     display_name: builtins.str
@@ -89,6 +90,8 @@ class User(google.protobuf.message.Message):
     """A server admin."""
     active: builtins.bool
     has_password: builtins.bool
+    subject: builtins.str
+    """Who they are to the identity provider. Empty if they do not sign in through it."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -101,9 +104,10 @@ class User(google.protobuf.message.Message):
         active: builtins.bool = ...,
         has_password: builtins.bool = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        subject: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active", b"active", "admin", b"admin", "create_time", b"create_time", "display_name", b"display_name", "has_password", b"has_password", "id", b"id", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active", b"active", "admin", b"admin", "create_time", b"create_time", "display_name", b"display_name", "has_password", b"has_password", "id", b"id", "name", b"name", "subject", b"subject"]) -> None: ...
 
 global___User = User
 
@@ -270,16 +274,20 @@ class GetServerVersionResponse(google.protobuf.message.Message):
 
     VERSION_FIELD_NUMBER: builtins.int
     STORE_ID_FIELD_NUMBER: builtins.int
+    SINGLE_SIGN_ON_FIELD_NUMBER: builtins.int
     version: builtins.str
     store_id: builtins.str
     """The same for every replica of a store, and after a move or a restore. It is no secret."""
+    single_sign_on: builtins.bool
+    """Whether BeginSignOn works."""
     def __init__(
         self,
         *,
         version: builtins.str = ...,
         store_id: builtins.str = ...,
+        single_sign_on: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["store_id", b"store_id", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["single_sign_on", b"single_sign_on", "store_id", b"store_id", "version", b"version"]) -> None: ...
 
 global___GetServerVersionResponse = GetServerVersionResponse
 
@@ -324,6 +332,76 @@ class LoginResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["expire_time", b"expire_time", "token", b"token", "user", b"user"]) -> None: ...
 
 global___LoginResponse = LoginResponse
+
+@typing.final
+class BeginSignOnRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    """The name of the caller's machine, which the person is shown."""
+    def __init__(
+        self,
+        *,
+        host: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host"]) -> None: ...
+
+global___BeginSignOnRequest = BeginSignOnRequest
+
+@typing.final
+class BeginSignOnResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """The page into which the person types `code`. It is the same for everybody."""
+    code: builtins.str
+    secret: builtins.str
+    """For PollSignOn; show it to nobody."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+        code: builtins.str = ...,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "secret", b"secret", "url", b"url"]) -> None: ...
+
+global___BeginSignOnResponse = BeginSignOnResponse
+
+@typing.final
+class PollSignOnRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: builtins.int
+    secret: builtins.str
+    def __init__(
+        self,
+        *,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["secret", b"secret"]) -> None: ...
+
+global___PollSignOnRequest = PollSignOnRequest
+
+@typing.final
+class PollSignOnResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    token: builtins.str
+    """Empty while the person has not answered."""
+    def __init__(
+        self,
+        *,
+        token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token", b"token"]) -> None: ...
+
+global___PollSignOnResponse = PollSignOnResponse
 
 @typing.final
 class LogoutRequest(google.protobuf.message.Message):
@@ -535,6 +613,42 @@ class UpdateUserResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["user", b"user"]) -> None: ...
 
 global___UpdateUserResponse = UpdateUserResponse
+
+@typing.final
+class LinkUserRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USERNAME_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
+    username: builtins.str
+    subject: builtins.str
+    """The provider's `sub` claim. Empty for none."""
+    def __init__(
+        self,
+        *,
+        username: builtins.str = ...,
+        subject: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["subject", b"subject", "username", b"username"]) -> None: ...
+
+global___LinkUserRequest = LinkUserRequest
+
+@typing.final
+class LinkUserResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    @property
+    def user(self) -> global___User: ...
+    def __init__(
+        self,
+        *,
+        user: global___User | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["user", b"user"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["user", b"user"]) -> None: ...
+
+global___LinkUserResponse = LinkUserResponse
 
 @typing.final
 class SetPasswordRequest(google.protobuf.message.Message):

@@ -52,6 +52,16 @@ class AccessServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginResponse.FromString,
                 _registered_method=True)
+        self.BeginSignOn = channel.unary_unary(
+                '/tensorloft.v1.AccessService/BeginSignOn',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.BeginSignOnRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.BeginSignOnResponse.FromString,
+                _registered_method=True)
+        self.PollSignOn = channel.unary_unary(
+                '/tensorloft.v1.AccessService/PollSignOn',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.PollSignOnRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.PollSignOnResponse.FromString,
+                _registered_method=True)
         self.Logout = channel.unary_unary(
                 '/tensorloft.v1.AccessService/Logout',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutRequest.SerializeToString,
@@ -81,6 +91,11 @@ class AccessServiceStub(object):
                 '/tensorloft.v1.AccessService/UpdateUser',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserResponse.FromString,
+                _registered_method=True)
+        self.LinkUser = channel.unary_unary(
+                '/tensorloft.v1.AccessService/LinkUser',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LinkUserRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LinkUserResponse.FromString,
                 _registered_method=True)
         self.SetPassword = channel.unary_unary(
                 '/tensorloft.v1.AccessService/SetPassword',
@@ -174,6 +189,26 @@ class AccessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BeginSignOn(self, request, context):
+        """Begins a login by single sign-on, for a program with no browser. Show the person the URL and
+        the code, and call PollSignOn. Needs no token.
+
+        FAILED_PRECONDITION: the server has no single sign-on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PollSignOn(self, request, context):
+        """Gives the token, once, after the person has confirmed the code. Call it every second or so.
+        Needs no token.
+
+        UNAUTHENTICATED: the code was refused, ten minutes have passed, or the token has been given.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Logout(self, request, context):
         """Revokes the call's own token if a login gave it, and leaves any other kind alone.
         """
@@ -218,6 +253,16 @@ class AccessServiceServicer(object):
         server admin. Disabling a user revokes their tokens for good. Safe to retry.
 
         FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LinkUser(self, request, context):
+        """Sets which of the identity provider's subjects signs in as a user. A user who loses a subject
+        by this loses their logins, and what its groups gave them. Needs a server admin. Safe to retry.
+
+        FAILED_PRECONDITION: the server has no single sign-on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -337,6 +382,16 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginResponse.SerializeToString,
             ),
+            'BeginSignOn': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginSignOn,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.BeginSignOnRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.BeginSignOnResponse.SerializeToString,
+            ),
+            'PollSignOn': grpc.unary_unary_rpc_method_handler(
+                    servicer.PollSignOn,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.PollSignOnRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.PollSignOnResponse.SerializeToString,
+            ),
             'Logout': grpc.unary_unary_rpc_method_handler(
                     servicer.Logout,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LogoutRequest.FromString,
@@ -366,6 +421,11 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     servicer.UpdateUser,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserResponse.SerializeToString,
+            ),
+            'LinkUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.LinkUser,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LinkUserRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.LinkUserResponse.SerializeToString,
             ),
             'SetPassword': grpc.unary_unary_rpc_method_handler(
                     servicer.SetPassword,
@@ -490,6 +550,60 @@ class AccessService(object):
             '/tensorloft.v1.AccessService/Login',
             tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_access__pb2.LoginResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BeginSignOn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/BeginSignOn',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.BeginSignOnRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.BeginSignOnResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PollSignOn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/PollSignOn',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.PollSignOnRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.PollSignOnResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -652,6 +766,33 @@ class AccessService(object):
             '/tensorloft.v1.AccessService/UpdateUser',
             tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_access__pb2.UpdateUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LinkUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/LinkUser',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.LinkUserRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.LinkUserResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,26 @@ class AccessServiceStub:
     RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
     """
 
+    BeginSignOn: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.BeginSignOnRequest,
+        tensorloft.proto.v1.access_pb2.BeginSignOnResponse,
+    ]
+    """Begins a login by single sign-on, for a program with no browser. Show the person the URL and
+    the code, and call PollSignOn. Needs no token.
+
+    FAILED_PRECONDITION: the server has no single sign-on.
+    """
+
+    PollSignOn: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.PollSignOnRequest,
+        tensorloft.proto.v1.access_pb2.PollSignOnResponse,
+    ]
+    """Gives the token, once, after the person has confirmed the code. Call it every second or so.
+    Needs no token.
+
+    UNAUTHENTICATED: the code was refused, ten minutes have passed, or the token has been given.
+    """
+
     Logout: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.LogoutRequest,
         tensorloft.proto.v1.access_pb2.LogoutResponse,
@@ -91,6 +111,16 @@ class AccessServiceStub:
     server admin. Disabling a user revokes their tokens for good. Safe to retry.
 
     FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+    """
+
+    LinkUser: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.LinkUserRequest,
+        tensorloft.proto.v1.access_pb2.LinkUserResponse,
+    ]
+    """Sets which of the identity provider's subjects signs in as a user. A user who loses a subject
+    by this loses their logins, and what its groups gave them. Needs a server admin. Safe to retry.
+
+    FAILED_PRECONDITION: the server has no single sign-on.
     """
 
     SetPassword: grpc.UnaryUnaryMultiCallable[
@@ -219,6 +249,26 @@ class AccessServiceAsyncStub:
     RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
     """
 
+    BeginSignOn: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.BeginSignOnRequest,
+        tensorloft.proto.v1.access_pb2.BeginSignOnResponse,
+    ]
+    """Begins a login by single sign-on, for a program with no browser. Show the person the URL and
+    the code, and call PollSignOn. Needs no token.
+
+    FAILED_PRECONDITION: the server has no single sign-on.
+    """
+
+    PollSignOn: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.PollSignOnRequest,
+        tensorloft.proto.v1.access_pb2.PollSignOnResponse,
+    ]
+    """Gives the token, once, after the person has confirmed the code. Call it every second or so.
+    Needs no token.
+
+    UNAUTHENTICATED: the code was refused, ten minutes have passed, or the token has been given.
+    """
+
     Logout: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.LogoutRequest,
         tensorloft.proto.v1.access_pb2.LogoutResponse,
@@ -263,6 +313,16 @@ class AccessServiceAsyncStub:
     server admin. Disabling a user revokes their tokens for good. Safe to retry.
 
     FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+    """
+
+    LinkUser: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.LinkUserRequest,
+        tensorloft.proto.v1.access_pb2.LinkUserResponse,
+    ]
+    """Sets which of the identity provider's subjects signs in as a user. A user who loses a subject
+    by this loses their logins, and what its groups gave them. Needs a server admin. Safe to retry.
+
+    FAILED_PRECONDITION: the server has no single sign-on.
     """
 
     SetPassword: grpc.aio.UnaryUnaryMultiCallable[
@@ -396,6 +456,30 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def BeginSignOn(
+        self,
+        request: tensorloft.proto.v1.access_pb2.BeginSignOnRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.BeginSignOnResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.BeginSignOnResponse]]:
+        """Begins a login by single sign-on, for a program with no browser. Show the person the URL and
+        the code, and call PollSignOn. Needs no token.
+
+        FAILED_PRECONDITION: the server has no single sign-on.
+        """
+
+    @abc.abstractmethod
+    def PollSignOn(
+        self,
+        request: tensorloft.proto.v1.access_pb2.PollSignOnRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.PollSignOnResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.PollSignOnResponse]]:
+        """Gives the token, once, after the person has confirmed the code. Call it every second or so.
+        Needs no token.
+
+        UNAUTHENTICATED: the code was refused, ten minutes have passed, or the token has been given.
+        """
+
+    @abc.abstractmethod
     def Logout(
         self,
         request: tensorloft.proto.v1.access_pb2.LogoutRequest,
@@ -451,6 +535,18 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         server admin. Disabling a user revokes their tokens for good. Safe to retry.
 
         FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
+        """
+
+    @abc.abstractmethod
+    def LinkUser(
+        self,
+        request: tensorloft.proto.v1.access_pb2.LinkUserRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.LinkUserResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.LinkUserResponse]]:
+        """Sets which of the identity provider's subjects signs in as a user. A user who loses a subject
+        by this loses their logins, and what its groups gave them. Needs a server admin. Safe to retry.
+
+        FAILED_PRECONDITION: the server has no single sign-on.
         """
 
     @abc.abstractmethod
