@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tensorloft import InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft import InvalidInput, PermissionDenied, StorageFull, Unauthenticated
 from tensorloft._core.settings import Settings
 from tensorloft_server.access.audit import record, record_failed_login
 from tensorloft_server.access.audit_log import AuditFilter, AuditLog
@@ -17,6 +17,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
+from tests.faults.test_full_disk import cramped, disk, fill  # noqa: F401  (Fixtures.)
 from tests.support.people import new_person
 
 
@@ -83,6 +84,30 @@ def test_a_workspaces_admin_sees_only_its_entries(server, loft, workspace):
             own.access.audit(workspace=1)
     with server.connect(token=editor.token) as own, pytest.raises(PermissionDenied):
         own.access.audit()
+
+
+def test_the_command_prints_and_filters_entries(cli, workspace):
+    cli("workspace", "quota", workspace, "1GB")
+    [row] = json.loads(
+        cli("audit", "-w", workspace, "--since", "1h", "--limit", 1, "--json").stdout
+    )
+    assert (row["user"], row["action"], row["target"]) == ("admin", "workspace.quota", workspace)
+    assert datetime.fromisoformat(row["time"]) <= datetime.now(UTC)
+    assert "bytes=1000000000" in cli("audit", "--target", workspace).stdout
+    assert "No entries" in cli("audit", "--until", "2000-01-01").stderr
+    assert "not a time" in cli("audit", "--since", "yesterday", check=False).stderr
+
+
+def test_people_log_in_and_read_the_record_on_a_full_disk(cramped):  # noqa: F811
+    ada = new_person(cramped, "a password", admin=True)
+    with cramped.connect() as loft:
+        fill(cramped.data.with_name("filler"))
+        with pytest.raises(StorageFull):  # Once the database's own slack has gone.
+            for number in range(10_000):
+                loft.access.add_workspace(f"filler{number}")
+        token = loft.access.login(ada.name, ada.password)
+    with cramped.connect(token=token) as own:
+        assert own.access.audit(limit=1)[0].action == "login.succeed"
 
 
 def test_a_quota_is_set_listed_and_lifted(cli, workspace):

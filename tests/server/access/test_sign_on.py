@@ -152,7 +152,10 @@ def test_a_headless_terminal_logs_in_by_a_code_that_no_link_carries(
     with output.open("w") as file, open(os.devnull) as nothing:
         login = CLIENT_FORKS.start(
             *("-m", "tensorloft", "login", "--address", pair[0].address),
-            stdin=nothing, stdout=file, stderr=file, env=env,
+            stdin=nothing,
+            stdout=file,
+            stderr=file,
+            env=env,
         )
     try:
         shown = wait_for(lambda: re.search(r"open (\S+)\n.*code (\S+)\n", output.read_text()))

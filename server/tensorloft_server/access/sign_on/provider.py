@@ -86,7 +86,7 @@ class Provider:
         return str(url)
 
     async def identify(self, attempt: Attempt, code: str) -> Identity:
-        """Trade the code that a browser brought back. Raises `PermissionDenied` if it is no good."""
+        """Trade the code that a browser brought back. Raises `PermissionDenied` if it is spent."""
         metadata = await self._metadata()
         tokens = await self._exchange(metadata, attempt, code)
         keys = await self._fetch(metadata["jwks_uri"])
