@@ -83,10 +83,9 @@ class EncodedPieces:
         for each in wanted:
             if each.size_bytes > _TASK_BYTES:
                 step = max(_TASK_BYTES // each.block_bytes, 1) * each.block_bytes
-                memory, missing = self._large[each.checksums] = begun.pop(each.checksums, None) or (
-                    aligned_empty(each.size_bytes),
-                    set(range(0, each.size_bytes, step)),
-                )
+                if (state := begun.pop(each.checksums, None)) is None:
+                    state = aligned_empty(each.size_bytes), set(range(0, each.size_bytes, step))
+                memory, missing = self._large[each.checksums] = state
                 if not missing:  # It came whole in a fetch that then failed.
                     arrived[each] = memory
                 for start in missing:
@@ -178,7 +177,7 @@ def _read(lane: Lane, blobs: Sequence[Blob], ranges: Sequence[_Range]) -> dict[_
         ):
             spans.append([])
         spans[-1].append(each)
-    found = {}
+    found: dict[_Range, memoryview] = {}
     for span in spans:
         start = span[0].start
         data = aligned_empty(span[-1].end - start).data

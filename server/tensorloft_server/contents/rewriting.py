@@ -4,22 +4,19 @@ The new blob is durable, and has been decoded and checked, before a row points a
 are then garbage like any other, so a crash at any moment loses nothing.
 """
 
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import StorageFull
-from tensorloft._core.units import human_bytes
 from tensorloft._values.blocks import View
 from tensorloft._values.tensors.memory import aligned
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.leases import Lease, Leases
-from tensorloft_server.contents.packs import BLOB_FOLDER
+from tensorloft_server.contents.packs import Packs
 from tensorloft_server.contents.pieces import MAX_CHAIN, Content
-from tensorloft_server.contents.tables import blobs, contents, encodings, pins
+from tensorloft_server.contents.tables import contents, encodings, pins
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import BlobWriter
 from tensorloft_server.storage.catalog import batches
@@ -51,35 +48,19 @@ class Copies:
 class Rewriter:
     """Writes copies of contents, and moves their rows to them."""
 
-    def __init__(self, runtime: Runtime, leases: Leases) -> None:
+    def __init__(self, runtime: Runtime, leases: Leases, packs: Packs) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
-        self._reserve_bytes = runtime.settings.reserve_mb * 1_000_000
+        self._packs = packs
         self._leases = leases
 
     @contextmanager
     def writing(self, lease: Lease, most_bytes: int) -> Iterator[Copies]:
         """Yield a new blob, which is durable and held by `lease` when the block ends."""
-        free_bytes = self._blobs.free_bytes()
-        if free_bytes is not None and free_bytes - most_bytes < self._reserve_bytes:
-            raise StorageFull(
-                f"the server's disk has {human_bytes(free_bytes)} free, too little to rewrite "
-                f"{human_bytes(most_bytes)} and keep its reserve; delete versions and run "
-                "`tensorloft gc`, or add space"
-            )
-        name = secrets.token_hex(16)
-        key = f"{BLOB_FOLDER}/{name[0]}/{name}"
-        with self._leases.transaction() as connection:
-            self._leases.renew(connection, lease)
-            row = blobs.insert().values(workspace_id=lease.workspace_id, key=key, size_bytes=0)
-            blob_id = connection.execute(row.returning(blobs.c.id)).scalar_one()
-            self._leases.pin(connection, lease, [blob_id])
+        blob_id, key = self._packs.add_blob(lease, most_bytes)
         with self._blobs.create(key, most_bytes) as writer:
             yield (copies := Copies(blob_id, key, writer))
-        with self._leases.transaction() as connection:
-            self._leases.renew(connection, lease)
-            whole = blobs.update().values(size_bytes=copies.size_bytes)
-            connection.execute(whole.where(blobs.c.id == blob_id))
+        self._packs.record(lease, blob_id, copies.size_bytes, {})
 
     def move(
         self,

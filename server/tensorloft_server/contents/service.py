@@ -15,7 +15,7 @@ class Contents:
     def __init__(self, runtime: Runtime) -> None:
         self.leases = Leases(runtime)
         self.packs = Packs(runtime, self.leases)
-        rewriter = Rewriter(runtime, self.leases)
+        rewriter = Rewriter(runtime, self.leases, self.packs)
         self.collector = Collector(runtime, self.leases, self.packs, rewriter)
         self.compactor = Compactor(runtime, self.leases, rewriter)
         self.plain_copies = PlainCopies(runtime, self.leases, rewriter)
