@@ -1,4 +1,4 @@
-"""What boards cost: memory, listing among many records, and the way to a first curve."""
+"""What boards cost: memory, listing among many records, a first curve, and the HParams page."""
 
 import random
 import uuid
@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import search
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row
 from benchmarks.servers import Server, serving, wait_for
 from benchmarks.tensorboards import Board, stock_tensorboard, write_scalars
@@ -48,12 +49,40 @@ def run(bench: Bench) -> Iterator[Row]:
         )
         yield Ratio("Launch a shared board, to its first curve of 1,000 points", shared, stock)
         yield Ratio("The same in the process pool", process, stock)
+    with bench.server() as server, server.connect() as loft:
+        small, large = bench.race(*(hparams_page(server, loft, n) for n in (200, 2000)), warm_gib=0)
+        work = f"The HParams page of 2,000 trials with {len(search.TAGS)} tags"
+        yield Bound(work, large.median_s, 2, "s")
+        yield Bound(f"{work}, against 200", large.median_s / small.median_s, 12, "times")
     with ExitStack() as stack:
         few, many = (_with_records(bench, stack, count) for count in (1000, 100_000))
         for name, options in LISTINGS.items():
             small, large = bench.race(_page(few, options), _page(many, options))
             work = f"List {PAGE} boards among 100,000, against 1,000: {name}"
             yield Bound(work, large.median_s / small.median_s, 2, "times")
+
+
+def hparams_page(server: Server, loft: Loft, trial_count: int) -> Contestant:
+    """Make that many trials, and ask for their first page as the tab does, sorted by a metric."""
+    name = f"sweep{trial_count}"
+    search.fill(loft, name, trial_count, search.STEPS)
+    board = Board.on(server, loft.boards.launch([loft.experiment(name).id]))
+    endless = {"minValue": "-Infinity", "maxValue": "Infinity"}
+
+    def work() -> Any:
+        metrics = [each["name"] for each in board.hparams("experiment", {})["metricInfos"]]
+        columns = [{"metric": each, "filterInterval": endless} for each in metrics]
+        columns[0]["order"] = "ORDER_ASC"
+        wanted = {"allowedStatuses": ["STATUS_UNKNOWN"], "colParams": columns, "sliceSize": PAGE}
+        return board.hparams("session_groups", wanted)
+
+    def check(page: Any) -> None:
+        values = [[m["value"] for m in each["metricValues"]] for each in page["sessionGroups"]]
+        assert page["totalSize"] == trial_count
+        assert [len(each) for each in values] == [len(search.TAGS)] * PAGE
+        assert values == sorted(values)
+
+    return Contestant(name, work, check)
 
 
 def _log_curve(loft: Loft) -> int:

@@ -53,6 +53,11 @@ class Board:
         """Return the routes of a board that `loft.boards.launch` gave."""
         return cls(server.http + record.service_address, server.token)
 
+    def hparams(self, route: str, request: object) -> Any:
+        """Return the answer of one of the HParams page's routes."""
+        body = self.get(f"data/plugin/hparams/{route}", request=json.dumps(request))
+        return json.loads(body or "null")
+
     def get(self, route: str, **query: str) -> bytes | None:
         """Ask on a new connection, and return the body if the status is 200."""
         url = urlsplit(self.url)

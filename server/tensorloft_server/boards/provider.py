@@ -65,6 +65,8 @@ class ProviderHandlers:
         return _listing(request, pb.ListBlobSequencesResponse(), SeriesKind.BLOBS)
 
     def ReadScalars(self, request: Any, context: grpc.ServicerContext) -> Any:
+        if request.downsample.num_points == 1:  # HParams asks that of every curve.
+            self._boards.refresh_summaries(_view(request))
         response = pb.ReadScalarsResponse()
         for data, _, values in _samples(request, response, lambda source: source.read_scalars):
             data.value.extend(values)

@@ -274,6 +274,10 @@ class Boards:
         trials = self._runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
         return View(board, trials, (self._runs.source, self._programs.source), weights)
 
+    def refresh_summaries(self, view: View) -> None:
+        """Make the last points of a board's curves quick to read."""
+        self._runs.refresh_summaries({trial.experiment_id for trial in view.trials})
+
     def _add(
         self,
         change: repository.BoardTransaction,

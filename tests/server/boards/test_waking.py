@@ -86,3 +86,22 @@ def test_a_board_says_what_is_gone_and_a_new_one_drops_nothing_else(server, loft
     again = loft.boards.list()[-1]
     assert reply.headers["Location"] == again.service_address
     assert (again.state, again.experiment_ids) == (RUNNING, [experiment.id, emptied.id])
+
+
+def test_waking_respects_the_quota_and_two_replicas_wake_a_board_once(start_server, tmp_path):
+    store = "--database", f"sqlite:///{tmp_path}/catalog.sqlite", "--blobs", tmp_path / "blobs"
+    one, other = (start_server(*store, "--shared-boards-per-user", 1) for _ in range(2))
+    with one.connect() as loft:
+        experiment = log_experiment(loft)
+        board, url = asleep(loft, experiment)
+        blocker = loft.boards.launch([experiment.id])
+
+        assert "at the limit of 1 live" in request(url).text
+        assert request(f"{url}data/runs").status == 429
+        loft.boards.kill(blocker.id)
+        urls = [f"{url}data/runs".replace(one.http, each.http) for each in (one, other) * 2]
+        with ThreadPoolExecutor(4) as visitors:
+            assert [each.json() for each in visitors.map(request, urls)] == [["a", "b"]] * 4
+
+        said = [line.text.split()[0] for line in loft.boards.logs(board.id)]
+        assert said.count("woken") in (said.count("idle:"), said.count("idle:") - 1)
