@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final
 
 from tensorloft._core.errors import Conflict, Unavailable
@@ -65,21 +65,21 @@ class PackWriter:
             for name, failure in failures.items():
                 self._lanes.give_up(name, failure)
 
-    def write_patches(self, patches: Sequence[tuple[Piece, bytes, list[bytes]]]) -> list[Piece]:
+    def write_patches(self, patches: Mapping[Piece, tuple[bytes, list[bytes]]]) -> list[Piece]:
         """Send pieces as their bases' digests and patches. Return those that must go whole."""
-        pieces = [piece for piece, _, _ in patches]
+        pieces = list(patches)
         header = pb.PatchesHeader(
             upload_id=self._upload_id,
             digests=b"".join([piece.digest for piece in pieces]),
             sizes_bytes=[piece.size_bytes for piece in pieces],
-            base_digests=b"".join([base for _, base, _ in patches]),
+            base_digests=b"".join([base for base, _ in patches.values()]),
         )
         with self._grpc_streams:
             reply = send_stream(
                 self._connection,
                 "UploadService/UploadPatches",
                 pb.UploadPatchesRequest(header=header),
-                lambda: (chunk for _, _, patch in patches for chunk in patch),
+                lambda: (chunk for _, patch in patches.values() for chunk in patch),
             )
         refused = [pieces[at] for at in pb.UploadPatchesResponse.FromString(reply).refused]
         self._report(sum(each.size_bytes for each in set(pieces) - set(refused)))

@@ -1,7 +1,9 @@
 """Bringing a save's pieces to the server: while some are written, the next are hashed."""
 
+import operator
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Final, TypeVar
 
 from tensorloft._core.limits import MIB
@@ -20,6 +22,8 @@ from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 T = TypeVar("T")
 
 _SMALLEST_PACK_BYTES: Final = 8 * MIB
+_PACKS: Final = 4  # Each costs several syncs, during which the disk takes nothing else.
+_DELTA_PACKS: Final = 8  # The server begins to apply patches sooner.
 _MOST_PIECES: Final = DIGESTS_PER_CALL // 2  # A piece's base is asked after with it.
 
 
@@ -44,13 +48,15 @@ class Pipeline:
         self._base_digests = delta.base_digests if delta else {}
         self._progress = progress
         self._done_bytes, self._total_bytes = 0, sum(each.size_bytes for each in self._pieces)
-        self._pack_bytes = min(max(self._total_bytes // STREAMS, _SMALLEST_PACK_BYTES), PACK_BYTES)
+        share_bytes = self._total_bytes // (_DELTA_PACKS if self._base_digests else _PACKS)
+        self._pack_bytes = min(max(share_bytes, _SMALLEST_PACK_BYTES), PACK_BYTES)
         self._computing = threading.Semaphore(HASHING_THREADS)
         self._lock = threading.Lock()
         self._writer: PackWriter | None = None
         self._claimed: set[bytes] = set()
         self._waiting: list[Piece] = []
         """Missing pieces that are too few for a pack so far."""
+        self._groups_left = 0
         self._failure: BaseException | None = None
 
     def run(self) -> None:
@@ -58,8 +64,9 @@ class Pipeline:
         if self._base_digests and self._lanes.offer(self._connection) is None:
             self._base_digests = {}
         try:
-            self._each(self._bring, self._groups(self._pieces) or [[]])
-            self._each(self._write, self._groups(self._waiting))
+            groups = self._groups(self._pieces) or [[]]
+            self._groups_left = len(groups)
+            self._each(self._bring, groups)
         finally:
             if self._writer:
                 self._writer.close()
@@ -78,30 +85,46 @@ class Pipeline:
 
     def _bring(self, group: list[Piece]) -> None:
         with self._computing:
-            for piece in group:
-                self._stop_if_failed()
-                if piece.digest:
-                    continue
-                if piece in self._base_digests:
-                    piece.digest = digest_of(piece.source)
-                else:
-                    DIGESTS.fill(piece)
+            patches = {piece: patch for piece in group if (patch := self._compute(piece))}
         lacked = self._ask(group)
         with self._lock:
             new = {each.digest: each for each in group if each.digest in lacked}
             missing = [piece for digest, piece in new.items() if digest not in self._claimed]
             self._claimed.update(new)
         self._report(_size_bytes(group) - _size_bytes(missing))
-        if self._base_digests:
-            missing = self._patch(missing, lacked)
-        if 2 * _size_bytes(missing) < self._pack_bytes:
-            with self._lock:
-                self._waiting += missing
-                if 2 * _size_bytes(self._waiting) < self._pack_bytes:
-                    return
-                missing, self._waiting = self._waiting, []
-        for pack in self._groups(missing):
-            self._write(pack)
+        patched = {
+            piece: (self._base_digests[piece], patches[piece])
+            for piece in missing
+            if piece in patches and self._base_digests[piece] not in lacked
+        }
+        tasks = [partial(self._write, pack) for pack in self._full_packs(missing, patched)]
+        tasks += [partial(self._write_patches, patched)] if patched else []
+        self._each(operator.call, tasks)
+
+    def _compute(self, piece: Piece) -> list[bytes] | None:
+        """Hash a piece. Return its patch, made while its bytes are in the cache, if it has one."""
+        self._stop_if_failed()
+        base = self._base_digests.get(piece)
+        if not (base and self._delta):
+            if not piece.digest:
+                DIGESTS.fill(piece)
+            return None
+        piece.digest = piece.digest or digest_of(piece.source)
+        return None if piece.digest == base else self._delta.patch(piece)
+
+    def _full_packs(self, missing: list[Piece], patched: Container[Piece]) -> list[list[Piece]]:
+        """Return the packs to write now. Too few pieces for one wait, unless no more will come."""
+        whole = [piece for piece in missing if piece not in patched]
+        with self._lock:
+            self._groups_left -= 1
+            if 2 * _size_bytes(whole) < self._pack_bytes:
+                self._waiting += whole
+                whole = []
+            packs = self._groups(whole)
+            if not self._groups_left or 2 * _size_bytes(self._waiting) >= self._pack_bytes:
+                packs += self._groups(self._waiting)
+                self._waiting = []
+        return packs
 
     def _ask(self, group: Sequence[Piece]) -> set[bytes]:
         """Return the digests that the server lacks, of the pieces and of their bases."""
@@ -118,18 +141,10 @@ class Pipeline:
         request.upload_id = self._header.upload_id
         return {digests[position] for position in (response or plan(request)).missing}
 
-    def _patch(self, missing: Sequence[Piece], lacked: set[bytes]) -> list[Piece]:
-        """Send patches where they can be applied and pay, and return the other pieces."""
-        assert self._delta and self._writer
-        patches, whole = [], []
-        with self._computing:
-            for piece in missing:
-                base = self._base_digests.get(piece)
-                if base and base not in lacked and (patch := self._delta.patch(piece)):
-                    patches.append((piece, base, patch))
-                else:
-                    whole.append(piece)
-        return whole + self._writer.write_patches(patches) if patches else whole
+    def _write_patches(self, patches: Mapping[Piece, tuple[bytes, list[bytes]]]) -> None:
+        assert self._writer
+        for pack in self._groups(self._writer.write_patches(patches)):
+            self._write(pack)
 
     def _write(self, pack: list[Piece]) -> None:
         assert self._writer

@@ -85,9 +85,14 @@ class Saves:
         """Return the upload's id, and the positions of the digests that it must send."""
         workspace_id = caller.require(Role.EDITOR)
         query = sa.select(contents.c.digest, contents.c.blob_id).where(~contents.c.damaged)
+        lease = Lease(upload_id, workspace_id)
+        if upload_id and digests:  # With nothing to pin, it need not wait for a busy disk.
+            with self._catalog.read() as connection:
+                found = select_by_digest(connection, query, workspace_id, digests)
+                if next(found, None) is None and not self._leases.is_due(connection, lease):
+                    return upload_id, list(range(len(digests)))
         with self._leases.transaction() as connection:
             if upload_id:
-                lease = Lease(upload_id, workspace_id)
                 self._leases.renew(connection, lease)
             else:
                 lease = self._leases.begin(connection, workspace_id)
