@@ -127,6 +127,7 @@ def _deltas(bench: Bench, server: Server) -> Iterator[Row]:
         for tree in itertools.islice(steps, 3):
             client.moved_bytes = 0
             version = client.loft.save("metered", tree, delta=True)
+            assert version.sent_bytes
             sent_bytes += client.moved_bytes
             changed += workloads.changed_values(before, tree)
             assert_equal(client.loft.load(version), before := tree)

@@ -55,7 +55,8 @@ def test_saves_stop_short_of_filling_the_disk(cramped):
         assert len(loft.versions("t")) == seed > 3
         with loft.trial("sweep", "a") as trial:
             trial.log({"loss": 1}, step=1)
-        loft.delete("t@1")
+        for number in 1, 2:  # The database's journal grows meanwhile.
+            loft.delete(f"t@{number}")
         loft.gc()
         loft.save("t", noise(seed, 8 * MIB))
 
