@@ -1,11 +1,14 @@
 """A workspace with one of everything, for the tests that walk every RPC and route."""
 
 import enum
+import functools
 import uuid
 
+import grpc
 import numpy as np
 
-from tensorloft.proto.v1 import trees_pb2, trees_pb2_grpc
+from tensorloft._core.protocol import WORKSPACE_HEADER
+from tensorloft.proto.v1 import trees_pb2, trees_pb2_grpc, uploads_pb2, uploads_pb2_grpc
 from tests.support.people import new_person
 
 
@@ -25,6 +28,7 @@ class Team:
 
     def __init__(self, server):
         self.name = name = f"secret-{uuid.uuid4().hex[:12]}"
+        self._server = server
         self.admin = server.connect(workspace=name)
         with server.connect() as admin:
             self.workspace_id = admin.access.add_workspace(name).id
@@ -53,6 +57,26 @@ class Team:
             plan = list(trees.PlanLoad(trees_pb2.PlanLoadRequest(ref=self.ref)))
         self.manifest = b"".join(part.manifest for part in plan)
         self.blob = next(blob for part in plan for blob in part.pieces.new_blobs)
+
+    @functools.cached_property
+    def staged(self):
+        """The ticket and the receipt of the editor's unfinished blob, which holds b"x"."""
+        with self._server.connect(token=self.tokens[Needs.EDITOR], workspace=self.name) as editor:
+            uploads = editor._session.connection.stub(uploads_pb2_grpc.UploadServiceStub)
+            ticket = uploads.BeginBlob(uploads_pb2.BeginBlobRequest(**self.new_blob())).ticket
+        metadata = [
+            ("authorization", f"Bearer {self.tokens[Needs.EDITOR]}"),
+            (WORKSPACE_HEADER, self.name),
+        ]
+        parts = {"header": {"ticket": ticket}}, {"data": b"x"}
+        with grpc.insecure_channel(self._server.address, [("grpc.enable_http_proxy", 0)]) as plain:
+            send = uploads_pb2_grpc.UploadServiceStub(plain).UploadPart
+            sent = send((uploads_pb2.UploadPartRequest(**p) for p in parts), metadata=metadata)
+        return ticket, sent.receipt
+
+    def new_blob(self):
+        lane = uploads_pb2.WRITE_LANE_GRPC
+        return {"upload_id": self.upload_id, "lane": lane, "size_bytes": 1, "part_bytes": 8 << 20}
 
     def shows_in(self, data):
         return self.name.encode() in data or self.board_id.encode() in data

@@ -2,6 +2,7 @@
 
 import grpc
 import pytest
+import xxhash
 from blake3 import blake3
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -42,6 +43,22 @@ def log(t):
 def upload(t):
     header = {"upload_id": t.upload_id, "digests": blake3(b"x").digest(), "sizes_bytes": [1]}
     return {"header": header, "data": b"x"}
+
+
+def patch(t):
+    header = {**upload(t)["header"], "base_digests": blake3(b"y").digest()}
+    return {"header": header, "data": (1).to_bytes(4, "little") + b"x"}
+
+
+def finish(t):
+    ticket, receipt = t.staged
+    piece = {"digests": blake3(b"x").digest(), "checksums": xxhash.xxh3_64_digest(b"x")}
+    return {"ticket": ticket, "sizes_bytes": [1], "receipts": [receipt], **piece}
+
+
+def embedding(t):
+    shape = {"name": "new", "row_count": 1, "column_count": 1}
+    return {**of_trial(t), "embedding": shape, "tensor": bytes(4)}
 
 
 def commit(t):
@@ -140,6 +157,21 @@ CALLS = {
         "ReadBlob": (VIEWER, lambda t: {"ticket": t.blob.ticket, "size_bytes": 4096}),
         "DeleteVersions": (EDITOR, of_ref),
         "PruneVersions": (EDITOR, lambda t: {"name": t.tree, "keep_last": 1, **of_trial(t)}),
+    },
+    "tensorloft.v1.UploadService": {
+        "GetWriteLanes": (EDITOR, empty),
+        "BeginBlob": (EDITOR, lambda t: t.new_blob()),
+        "UploadPart": (EDITOR, lambda t: {"header": {"ticket": t.staged[0]}, "data": b"x"}),
+        "FinishBlob": (EDITOR, finish),
+        "UploadPatches": (EDITOR, patch),
+    },
+    "tensorloft.v1.WatchService": {
+        "WatchVersions": (VIEWER, lambda t: {"ref": t.tree}),
+        "ReadPatches": (VIEWER, of_ref),
+    },
+    "tensorloft.v1.EmbeddingService": {
+        "ListEmbeddings": (VIEWER, of_trial),
+        "PutEmbedding": (EDITOR, embedding),
     },
     "tensorloft.v1.ProgramService": {
         "GetStats": (VIEWER, of_ref),
