@@ -15,6 +15,7 @@ DOMAINS: Final = web.AppKey("domains", Domains)
 _CALLER: Final = web.RequestKey("caller", Caller)
 # Where scripts written for Determined put their token.
 _DETERMINED_COOKIE: Final = "auth"
+_YEAR_S: Final = 365 * 86_400
 
 
 def install(app: web.Application, domains: Domains) -> None:
@@ -83,6 +84,17 @@ def end_session(request: web.Request, response: web.StreamResponse) -> None:
     response.del_cookie(_cookie_name(request))
 
 
+def remember_workspace(request: web.Request, response: web.StreamResponse, chosen: int) -> None:
+    """Have pages that name no workspace, and the next login, stay in this one."""
+    if last_workspace(request) != str(chosen) and not bearer_token(request):
+        name = f"{_cookie_name(request)}_workspace"
+        response.set_cookie(name, str(chosen), max_age=_YEAR_S, httponly=True, samesite="Lax")
+
+
+def last_workspace(request: web.Request) -> str:
+    return request.cookies.get(f"{_cookie_name(request)}_workspace", "")
+
+
 def local_url(request: web.Request, path: str) -> str:
     """Return one of our paths as a browser must ask for it, behind a reverse proxy too."""
     return urlsplit(_public_http(request)).path + path
@@ -100,8 +112,14 @@ def needs_login(request: web.Request) -> web.Response:
             "the token is missing, wrong or expired; send `Authorization: Bearer TOKEN`, or log in "
             "at /login"
         )
-    back = request.rel_url.raw_path_qs if request.method == "GET" else "/"
+    back = request.rel_url.raw_path_qs if request.method == "GET" else _referring_page(request)
     return redirect(request, f"/login?{urlencode({'next': back}, safe='/')}")
+
+
+def _referring_page(request: web.Request) -> str:
+    """Return the page that a form was on. The login checks that it is one of ours."""
+    address = request.headers.get("Referer", "").partition("://")[2]
+    return f"/{address.partition('/')[2]}".removeprefix(local_url(request, "")) or "/"
 
 
 def _session(request: web.Request) -> str | None:

@@ -2,9 +2,11 @@
 
 import functools
 import hmac
+import json
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Final
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -78,6 +80,24 @@ def page(handler: Handler) -> Handler:
     return answer
 
 
+@web.middleware
+async def missing_pages(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Give a browser a page for an address that no route has, or none for its method."""
+    try:
+        return await handler(request)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as refusal:
+        if "text/html" not in request.headers.get("Accept", ""):
+            raise
+        status = HTTPStatus(refusal.status)
+        problem = "there is no page at this address; check it for a typing mistake"
+        if allowed := refusal.headers.get("Allow"):
+            problem = f"this address takes only {allowed}; use the button on the page that led here"
+        heading = status.phrase.capitalize()
+        response = render(request, "error.html", status, heading=heading, problem=problem)
+        response.headers.extend({"Allow": allowed} if allowed else {})
+        return response
+
+
 async def read_form(request: web.Request) -> MultiDict[str]:
     """Return a form's fields, unless another site's page sent it."""
     auth.refuse_other_sites(request)
@@ -114,7 +134,10 @@ def _templates() -> "jinja2.Environment":
     templates.filters.update(
         bytes=human_bytes,
         counted=_counted,
-        number=_number,
+        hparam=hparam_text,
+        number=number_text,
+        place=_place,
+        python=repr,
         relative=_relative,
         sentence=_sentence,
         utc=_utc,
@@ -126,10 +149,26 @@ def _counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def _number(value: float | None) -> str:
+def number_text(value: float | None) -> str:
+    """Write a measurement: a whole number exactly, and any other to five digits."""
     if value is None:
         return ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.5g}".replace("nan", "NaN")
+    if isinstance(value, int) or (value.is_integer() and abs(value) <= 2**53):
+        return f"{int(value):,}"
+    return f"{value:,.0f}" if 1e5 <= abs(value) < 1e9 else f"{value:.5g}".replace("nan", "NaN")
+
+
+def hparam_text(value: object) -> str:
+    """Write a hyperparameter in full, as a filter would have it."""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace("nan", "NaN")
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+
+
+def _place(link: str) -> tuple[str, str]:
+    """Return the field by which a pager's link names its page."""
+    fields = parse_qsl(link.removeprefix("?"))
+    return next((each for each in fields if each[0] in ("from", "after")), ("from", ""))
 
 
 def _relative(time_us: int) -> str:

@@ -1,11 +1,13 @@
 """Pages of boards."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
 from aiohttp import web
 
+from tensorloft._core.errors import InvalidInput, QuotaExceeded, wire_error
 from tensorloft._core.units import duration_s
 from tensorloft_server.boards.launch import Launch
 from tensorloft_server.boards.listing import BoardFilter, Order
@@ -42,9 +44,18 @@ def _launch(page: PageRequest) -> web.Response:
         trial_ids=[whole_number(each) for each in form.getall("trial", [])],
         pool=form.get("pool", ""),
         description=form.get("description", ""),
-        request_id=form.get("request_id", ""),
+        request_id=page.request_id,
     )
-    return page.redirect(page.domains.boards.launch(page.caller, wanted).service_address)
+    try:
+        board = page.domains.boards.launch(page.caller, wanted)
+        while wanted.request_id and not board.live:  # This form's earlier board has ended since.
+            board = page.domains.boards.launch(page.caller, replace(wanted, request_id=board.id))
+    except (InvalidInput, QuotaExceeded) as error:
+        if not (wanted.experiment_ids or wanted.trial_ids):
+            raise InvalidInput("nothing is ticked; go back and tick what to show") from None
+        errors = {"pool" if isinstance(error, QuotaExceeded) else "description": error}
+        return page.render("launch", wire_error(error).http_status, wanted=wanted, errors=errors)
+    return page.redirect(board.service_address)
 
 
 @routes.get("/w/{workspace}/boards/{board_id}")
@@ -53,7 +64,7 @@ def _show(page: PageRequest) -> web.Response:
     boards, caller = page.domains.boards, page.caller
     board = boards.get(caller, page.request.match_info["board_id"])
     if board.workspace_id != caller.workspace_id:
-        return page.redirect(f"/w/{board.workspace_id}/boards/{board.id}")
+        return page.in_workspace(board.workspace_id)
     may_manage = boards.may_manage(caller, board)
     trials = page.domains.runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
     return page.render(
@@ -67,11 +78,20 @@ def _show(page: PageRequest) -> web.Response:
     )
 
 
+@routes.get("/w/{workspace}/boards/{board_id}/kill")
+@view
+def _confirm_killing(page: PageRequest) -> web.Response:
+    boards = page.domains.boards
+    board = boards.get(page.caller, page.request.match_info["board_id"])
+    shares, _ = boards.shares.list(page.caller, board.id, PAGE_ROWS)
+    return page.render("kill_board", board=board, share_count=len(shares))
+
+
 @routes.post("/w/{workspace}/boards/{board_id}/kill")
 @view
 def _kill(page: PageRequest) -> web.Response:
     page.domains.boards.kill(page.caller, page.request.match_info["board_id"])
-    return page.redirect("boards")
+    return page.redirect(page.came_from("boards"))
 
 
 @routes.post("/w/{workspace}/boards/{board_id}/shares")
@@ -81,9 +101,18 @@ def _share(page: PageRequest) -> web.Response:
         page.caller,
         page.request.match_info["board_id"],
         duration_s(page.form.get("expires_in", "7d")),
-        page.form.get("request_id", ""),
+        page.request_id,
     )
     return page.redirect(f"boards/{share.board_id}")
+
+
+@routes.get("/w/{workspace}/boards/{board_id}/shares/{share_id}/revoke")
+@view
+def _confirm_unsharing(page: PageRequest) -> web.Response:
+    boards = page.domains.boards
+    board = boards.get(page.caller, page.request.match_info["board_id"])
+    boards.shares.list(page.caller, board.id, 1)  # It refuses whoever could not revoke one.
+    return page.render("revoke_share", board=board)
 
 
 @routes.post("/w/{workspace}/boards/{board_id}/shares/{share_id}/revoke")

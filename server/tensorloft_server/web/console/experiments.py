@@ -1,52 +1,111 @@
-"""Pages of experiments, from which boards are launched."""
+"""Pages of experiments, where trials are compared and boards are launched."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from typing import Final
 
 from aiohttp import web
 
+from tensorloft._core.errors import InvalidInput
+from tensorloft_server.runs import search
+from tensorloft_server.runs.columns import joined
+from tensorloft_server.runs.queries import TrialSummary
+from tensorloft_server.runs.registry import Trial
+from tensorloft_server.web.console import charts, columns
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 
 routes: Final = web.RouteTableDef()
 
-_MOST_COLUMNS: Final = 6
+# Default columns come from this many trials. The list to choose from has every trial's.
+_SAMPLED_TRIALS: Final = 200
+_LEADING: Final = 5
+_MOST_CHARTED: Final = 10
 
 
 @routes.get("/w/{workspace}/experiments")
 @view
 def _list(page: PageRequest) -> web.Response:
     rows = page.paged(partial(page.domains.runs.list_experiments, page.caller))
-    return page.render("experiments", rows=rows)
+    return page.render("experiments", rows=rows, ticked=_ticked(page, "experiment"))
 
 
 @routes.get("/w/{workspace}/experiments/{experiment_id}")
 @view
 def _show(page: PageRequest) -> web.Response:
-    runs, caller = page.domains.runs, page.caller
+    runs, browser, caller = page.domains.runs, page.browsers.trials, page.caller
     experiment = runs.experiment(caller, whole_number(page.request.match_info["experiment_id"]))
     if experiment.workspace_id != caller.workspace_id:
-        return page.redirect(f"/w/{experiment.workspace_id}/experiments/{experiment.id}")
-    rows = page.paged(partial(runs.summarize, caller, experiment.name, ()))
-    last = {row.trial.id: {each.tag: each.last for each in row.scalars} for row in rows.shown}
-    varied = (
-        name
-        for row in rows.shown
-        for name, value in row.hparams.items()
-        if len(rows.shown) == 1 or value != rows.shown[0].hparams.get(name)
-    )
-    saved = page.domains.trees.of_trials(list(last))
+        return page.in_workspace(experiment.workspace_id)
+    errors = _mistakes(page)
+    where, sort = ("" if name in errors else page.query(name).strip() for name in ("where", "sort"))
+    names = browser.names(caller, experiment.id, None if page.query("pick") else _SAMPLED_TRIALS)
+    sort = sort or columns.default_sort(names)
+    sorted_by = columns.used_by(sort, names)
+    chosen = [columns.parse(each) for each in page.query_all("column")] or [
+        *columns.used_by(where, names),
+        *columns.defaults(names, experiment.trial_count),
+    ]
+    # What decides the order comes first, where a narrow screen has it beside the name.
+    shown = list(dict.fromkeys([*sorted_by, *chosen]))
+    tags = list(dict.fromkeys(each.name for each in shown if not each.is_hparam))
+
+    def listing(start: int, size: int) -> tuple[list[TrialSummary], int]:
+        return browser.page(caller, experiment, tags, where, sort, start, size)
+
+    rows = page.positioned(listing)
+    ticked = _ticked(page, "trial")
+    if ticked:
+        known = runs.trials_of(caller.workspace_id, (), ticked)
+        charted = [each for each in known if each.experiment_id == experiment.id]
+        ticked = [each.id for each in charted]
+    if not ticked:
+        leading = listing(0, _LEADING)[0] if rows.previous else rows.shown[:_LEADING]
+        charted = [row.trial for row in leading]
+    metric = page.query("metric") or next(iter([*tags, *columns.by_interest(names.tags)]), "")
+    saved = page.browsers.trees.newest_of_trials(caller, [row.trial.id for row in rows.shown])
+    every = {(True, name) for name in names.hparams} | {(False, tag) for tag in names.tags}
     return page.render(
         "experiment",
+        400 if errors else 200,
+        errors=errors,
         experiment=experiment,
         rows=rows,
-        last=last,
-        tags=_most_common(tag for values in last.values() for tag in values),
-        hparams=_most_common(varied),
+        sort=sort,
+        columns=shown,
+        left_out=len(every - {(each.is_hparam, each.name) for each in shown}),
+        names=names,
+        column=columns.Column,
+        ticked=ticked,
+        metric=metric,
+        metrics=sorted({metric, *tags, *names.tags}),
+        charted=[each.id for each in charted[:_MOST_CHARTED]],
+        chart=_chart(page, charted[:_MOST_CHARTED], metric) if metric and charted else None,
         newest={version.trial_id: version for version in saved},
     )
 
 
-def _most_common(names: Iterable[str]) -> list[str]:
-    return sorted(name for name, _ in Counter(names).most_common(_MOST_COLUMNS))
+def _mistakes(page: PageRequest) -> dict[str, str]:
+    errors = {}
+    for field, parse in ("where", search.condition), ("sort", search.ordering):
+        try:
+            parse(page.query(field))
+        except InvalidInput as error:
+            errors[field] = f"this {str(error).partition(' ')[2]}"
+    return errors
+
+
+def _ticked(page: PageRequest, name: str) -> list[int]:
+    numbers = dict.fromkeys(map(whole_number, page.query_all(name)))
+    return [each for each in numbers if each < 2**31]
+
+
+def _chart(page: PageRequest, trials: Sequence[Trial], tag: str) -> charts.Chart:
+    ids = [each.id for each in trials]
+    found = page.browsers.trials.curves(page.caller, ids, [tag], charts.MOST_POINTS)
+    curves = [
+        charts.Curve(
+            each.name, found.get((each.id, tag), joined([])), page.url(f"trials/{each.id}")
+        )
+        for each in trials
+    ]
+    return charts.lay_out(curves, scale=page.query("scale"))

@@ -65,7 +65,12 @@ def _login_page(
     request: web.Request, wanted: str, problem: TensorloftError | None = None, username: str = ""
 ) -> web.Response:
     status = wire_error(problem).http_status if problem else 200
-    values = {"next": _destination(wanted), "problem": problem, "username": username}
+    values: dict[str, object] = {
+        "next": _destination(wanted),
+        "problem": problem,
+        "username": username,
+    }
+    values["is_own_address"] = request.path == "/login"
     return render(request, "console/login.html", status, **values)
 
 

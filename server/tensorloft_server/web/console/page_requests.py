@@ -2,26 +2,49 @@
 
 import asyncio
 import functools
+import hashlib
+import json
 import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Final, Generic, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from multidict import MultiDict
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft_server.access.browsing import TokenBrowser
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.access.service import is_local_path
 from tensorloft_server.access.workspaces import Workspace
 from tensorloft_server.domains import Domains
+from tensorloft_server.programs.browsing import NonfiniteVersions
+from tensorloft_server.runs.browsing import TrialBrowser
+from tensorloft_server.trees.browsing import TreeBrowser
 from tensorloft_server.web import auth, pages
 
 T = TypeVar("T")
 
 PAGE_ROWS: Final = 100
+# These say where in a page one is, so a link to another view of it drops them.
+_PLACES: Final = ("after", "from", "at", "pick")
+
+
+class Browsers:
+    """The domains' read-only questions that only the console asks."""
+
+    def __init__(self, domains: Domains) -> None:
+        catalog = domains.runtime.catalog
+        self.tokens = TokenBrowser(catalog)
+        self.trials = TrialBrowser(catalog, domains.runs)
+        self.trees = TreeBrowser(catalog)
+        self.nonfinite = NonfiniteVersions(domains.programs)
+
+
+BROWSERS: Final = web.AppKey("browsers", Browsers)
 
 
 @dataclass(frozen=True)
@@ -32,7 +55,9 @@ class Rows(Generic[T]):
     next: str | None = None
     previous: str | None = None
     first: str | None = None
+    last: str | None = None
     place: str = ""
+    total: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,17 +80,41 @@ class PageRequest:
     def workspace(self) -> Workspace | None:
         return next((w for w in self.workspaces if w.id == self.caller.workspace_id), None)
 
+    @property
+    def browsers(self) -> Browsers:
+        return self.request.app[BROWSERS]
+
+    @property
+    def search_text(self) -> str:
+        return self.query("find").strip().casefold()
+
+    @property
+    def request_id(self) -> str:
+        """The same when a form is sent twice, and another once any of its fields differs."""
+        if not (own := self.form.get("request_id") or self.query("request_id")):
+            return ""
+        said = json.dumps([own, self.request.path, sorted(self.form.items())])
+        return hashlib.sha256(said.encode()).hexdigest()[:32]
+
     def query(self, name: str) -> str:
         return self.request.query.get(name, "")
 
+    def query_all(self, name: str) -> list[str]:
+        return [each for each in self.request.query.getall(name, []) if each]
+
+    def kept(self, *dropped: str) -> list[tuple[str, str]]:
+        """Return what a form must send again to stay on this view, but for its own fields."""
+        pairs = self.request.query.items()
+        return [(key, value) for key, value in pairs if value and key not in (*_PLACES, *dropped)]
+
     def link(self, **changes: object) -> str:
         """Return this page's query with `changes`, from its first page unless they say another."""
-        kept = {
-            key: value for key, value in self.request.query.items() if key not in ("after", "from")
-        }
-        return (
-            f"?{urlencode({k: v for k, v in {**kept, **changes}.items() if v}, errors='replace')}"
-        )
+        pairs = [*self.kept(*changes), *((key, value) for key, value in changes.items() if value)]
+        return f"?{urlencode(pairs, errors='replace')}"
+
+    def url(self, path: str) -> str:
+        """Return the address of one of the workspace's pages."""
+        return auth.local_url(self.request, f"/w/{self.caller.workspace_id}/{path}")
 
     def paged(self, listing: Callable[[int, str], tuple[Sequence[T], str]]) -> Rows[T]:
         """Return the page asked for of `listing(page_size, page_token)`."""
@@ -73,17 +122,34 @@ class PageRequest:
         first = self.link() if self.query("after") else None
         return Rows(shown, next=self.link(after=token) if token else None, first=first)
 
-    def sliced(self, rows: Sequence[T]) -> Rows[T]:
-        start = min(whole_number(self.query("from") or "0"), max(len(rows) - 1, 0))
-        end = min(start + PAGE_ROWS, len(rows))
+    def positioned(
+        self,
+        listing: Callable[[int, int], tuple[Sequence[T], int]],
+        size: int = PAGE_ROWS,
+        start: int | None = None,
+    ) -> Rows[T]:
+        """Return the page asked for of `listing(start, size)`, which also gives the total."""
+        start = whole_number(self.query("from") or "0") if start is None else start
+        shown, total = listing(start, size)
+        last = max(total - 1, 0) // size * size
+        if start > last and not shown:
+            shown, total = listing(start := last, size)
+        end = start + len(shown)
         return Rows(
-            rows[start:end],
-            next=self.link(**{"from": end}) if end < len(rows) else None,
-            previous=self.link(**{"from": max(start - PAGE_ROWS, 0)}) if start else None,
-            place=f"{start + 1:,} to {end:,} of {len(rows):,}",
+            shown,
+            next=self.link(**{"from": end}) if end < total else None,
+            previous=self.link(**{"from": max(start - size, 0)}) if start else None,
+            first=self.link() if start > size else None,
+            last=self.link(**{"from": last}) if end < last else None,
+            place=f"{start + 1:,} to {end:,} of {total:,}",
+            total=total,
         )
 
+    def sliced(self, rows: Sequence[T], size: int = PAGE_ROWS) -> Rows[T]:
+        return self.positioned(lambda start, most: (rows[start : start + most], len(rows)), size)
+
     def render(self, template: str, status: int = 200, /, **values: object) -> web.Response:
+        """`errors`, among the values, has what to say beside each field of that name."""
         return pages.render(
             self.request,
             f"console/{template}.html",
@@ -92,13 +158,24 @@ class PageRequest:
             here=auth.local_url(self.request, f"/w/{self.caller.workspace_id}"),
             may_edit=self.caller.has(Role.EDITOR),
             request_id=uuid.uuid4().hex,
-            **values,
+            **{"errors": {}, **values},
         )
 
     def redirect(self, path: str) -> web.Response:
         """`path` is within the workspace's pages, unless it begins with a slash."""
         base = "" if path.startswith("/") else f"/w/{self.caller.workspace_id}/"
         return auth.redirect(self.request, base + path)
+
+    def came_from(self, otherwise: str) -> str:
+        """Return the path of the page, with its filter, whose button led here."""
+        path = self.form.get("next") or self.query("next")
+        return quote(path, safe="/%?&=+:@,") if is_local_path(path) else otherwise
+
+    def in_workspace(self, workspace_id: int) -> web.Response:
+        """Redirect to this page in the workspace that its subject is in."""
+        return self.redirect(
+            f"/w/{workspace_id}/{self.request.rel_url.raw_path_qs.split('/', 3)[3]}"
+        )
 
 
 def view(answer: Callable[[PageRequest], web.Response]) -> Handler:
@@ -119,17 +196,20 @@ def view(answer: Callable[[PageRequest], web.Response]) -> Handler:
 
         def respond() -> web.Response:
             workspaces = request.app[auth.DOMAINS].access.workspaces.visible(caller)
-            home = (
-                caller
-                if named or not workspaces
-                else replace(caller, workspace_id=workspaces[0].id)
-            )
+            home = caller
+            if workspaces and not named:
+                last = auth.last_workspace(request)
+                chosen = next((w for w in workspaces if str(w.id) == last), workspaces[0])
+                home = replace(caller, workspace_id=chosen.id)
             return answer(PageRequest(request, home, workspaces, form, lambda: not gone.is_set()))
 
         try:
-            return await asyncio.to_thread(respond)
+            response = await asyncio.to_thread(respond)
         finally:
             gone.set()
+        if named:
+            auth.remember_workspace(request, response, caller.workspace_id)
+        return response
 
     return route
 

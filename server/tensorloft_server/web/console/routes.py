@@ -7,17 +7,27 @@ from aiohttp import web
 
 from tensorloft._core.errors import Unauthenticated
 from tensorloft_server.domains import Domains
-from tensorloft_server.web import auth
-from tensorloft_server.web.console import account, boards, experiments, login, trees
-from tensorloft_server.web.console.page_requests import PageRequest, view
+from tensorloft_server.web import auth, pages
+from tensorloft_server.web.console import (
+    account,
+    boards,
+    downloads,
+    experiments,
+    login,
+    trees,
+    trials,
+)
+from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, PageRequest, view
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 
 
 def install(app: web.Application, domains: Domains) -> None:
+    app[BROWSERS] = Browsers(domains)
+    app.middlewares.append(pages.missing_pages)
     app.router.add_static("/static", _STATIC)
     app.router.add_get("/", _index)
-    for part in login, account, boards, experiments, trees:
+    for part in login, account, boards, experiments, trials, trees, downloads:
         app.add_routes(part.routes)
 
 

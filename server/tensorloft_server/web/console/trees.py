@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +11,21 @@ from typing import Any, Final
 
 from aiohttp import web
 
-from tensorloft._core.errors import InvalidInput
+from tensorloft._core.errors import InvalidInput, NotFound, wire_error
+from tensorloft._values.statistics import LeafDiff
+from tensorloft._values.structure.folders import file_sizes
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Path, format_path
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft_server.programs.scans import describe_leaf
-from tensorloft_server.web.console.page_requests import PageRequest, view
+from tensorloft_server.trees.versions import StoredVersion
+from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, view
 
 routes: Final = web.RouteTableDef()
+
+_RANKS: Final = {"added": 0, "removed": 1, "reshaped": 2, "not finite": 3, "changed": 4}
+_TENSOR: Final = re.compile(r"\w+\[([\d, ]*)\]")
 
 # Names may hold slashes and dots, which a path would not keep, so they travel in the query.
 
@@ -38,17 +45,49 @@ class _Leaf:
 @routes.get("/w/{workspace}/trees")
 @view
 def _list(page: PageRequest) -> web.Response:
-    listing = partial(page.domains.trees.list_trees, page.caller, page.query("prefix").strip())
-    return page.render("trees", rows=page.paged(listing))
+    browser, prefix = page.browsers.trees, page.query("prefix").strip()
+    names = browser.names(page.caller, page.search_text)
+    rows = page.sliced([name for name in names if name.startswith(prefix)])
+    return page.render("trees", rows=rows, newest=browser.newest(page.caller, rows.shown))
 
 
 @routes.get("/w/{workspace}/versions")
 @view
 def _versions(page: PageRequest) -> web.Response:
-    trees = page.domains.trees
-    newest = trees.resolve(page.caller, page.query("name"))
-    rows = page.paged(partial(trees.list_versions, page.caller, newest.name))
-    return page.render("versions", newest=newest, rows=rows)
+    browser, caller = page.browsers.trees, page.caller
+    newest = page.domains.trees.resolve(caller, page.query("name"))
+    name, found, start, errors = newest.name, None, None, {}
+    if wanted := page.query("at").strip().lstrip("@").replace(",", ""):
+        if not re.fullmatch("-?[0-9]{1,19}", wanted):
+            errors["at"] = "give a whole number"
+        elif found := browser.nearest(caller, name, int(wanted), page.query("by") == "step"):
+            start = browser.count(caller, name, after_number=found.number)
+        else:
+            errors["at"] = "no version of this tree has a step"
+    total = browser.count(caller, name)
+    rows = page.positioned(
+        lambda first, size: (browser.page(caller, name, first, size), total), PAGE_ROWS, start
+    )
+    oldest = rows.shown[-1] if rows.shown else newest
+    return page.render(
+        "versions",
+        400 if errors else 200,
+        errors=errors,
+        newest=newest,
+        rows=rows,
+        found=found,
+        before_page=browser.neighbour(caller, oldest) if rows.next else None,
+        nonfinite=page.browsers.nonfinite.among(caller, rows.shown),
+    )
+
+
+@routes.get("/w/{workspace}/files")
+@view
+def _files(page: PageRequest) -> web.Response:
+    version = page.domains.trees.resolve(page.caller, page.query("ref"))
+    sizes = file_sizes(page.domains.trees.outline(version).manifest.folder)
+    rows = page.sliced([each for each in sizes.items() if page.search_text in each[0].casefold()])
+    return _version_page(page, "files", version, rows=rows)
 
 
 @routes.get("/w/{workspace}/tensors")
@@ -56,16 +95,17 @@ def _versions(page: PageRequest) -> web.Response:
 def _tensors(page: PageRequest) -> web.Response:
     version = page.domains.trees.resolve(page.caller, page.query("ref"))
     outline = page.domains.trees.outline(version)
-    numbers, find = _leaf_order(outline, page.query("sort") == "read"), _search_text(page)
+    numbers, find = _leaf_order(outline, page.query("sort") == "read"), page.search_text
     if find:
         names = [_name(path).casefold() for path in outline.paths]
         numbers = [number for number in numbers if find in names[number]]
     rows = page.sliced(numbers)
     tensors = [leaf.tensor for leaf in outline.manifest.leaves if leaf.HasField("tensor")]
     metadata = json.loads(version.metadata_json or "{}")
-    return page.render(
+    return _version_page(
+        page,
         "tensors",
-        version=version,
+        version,
         rows=rows,
         leaves=[_leaf(outline, number) for number in rows.shown],
         tensor_count=len(tensors),
@@ -80,15 +120,16 @@ def _tensors(page: PageRequest) -> web.Response:
 def _stats(page: PageRequest) -> web.Response:
     version = page.domains.trees.resolve(page.caller, page.query("ref"))
     found = list(page.domains.programs.stats(page.caller, version.ref, wanted=page.waiting))
-    find = _search_text(page)
+    find = page.search_text
     shown = [each for each in found if find in _name(each.path).casefold()]
     if page.query("sort") == "norm":
         shown.sort(key=lambda each: -each.norm)
     else:
         shown.sort(key=lambda each: not (each.nan_count or each.inf_count))
-    return page.render(
+    return _version_page(
+        page,
         "stats",
-        version=version,
+        version,
         rows=page.sliced(shown),
         name=_name,
         tensor_count=len(found),
@@ -102,26 +143,63 @@ def _stats(page: PageRequest) -> web.Response:
 def _diff(page: PageRequest) -> web.Response:
     trees, caller = page.domains.trees, page.caller
     after = trees.resolve(caller, page.query("ref"))
-    if not page.query("against").strip():
-        return page.render("diff", version=after, before=None)
-    before = trees.resolve(caller, page.query("against").strip())
+    before, errors = None, {}
+    if against := page.query("against").strip():
+        try:
+            is_bare = against.startswith("@")
+            before = trees.resolve(caller, after.name + against if is_bare else against)
+        except (InvalidInput, NotFound) as error:
+            errors["against"] = error
+    if before is None:
+        status = wire_error(errors["against"]).http_status if errors else 200
+        suggested = page.browsers.trees.neighbour(caller, after)
+        return _version_page(
+            page, "diff", after, status, before=None, suggested=suggested, errors=errors
+        )
     found = list(page.domains.programs.diff(caller, before.ref, after.ref, wanted=page.waiting))
-    find = _search_text(page)
+    find = page.search_text
     shown = [each for each in found if find in _name(each.path).casefold()]
-    shown.sort(key=lambda each: (not each.nonfinite_count, -(each.relative_norm or 0)))
-    return page.render(
+    shown.sort(key=lambda each: (_RANKS[_change(each)], -(each.relative_norm or 0)))
+    return _version_page(
+        page,
         "diff",
-        version=after,
+        after,
+        change=_change,
         before=before,
         rows=page.sliced(shown),
         name=_name,
-        counts=Counter(each.status for each in found),
+        counts=Counter(sorted(map(_change, found), key=_RANKS.__getitem__)),
         share=partial(_share, _largest([each.relative_norm or 0 for each in found])),
     )
 
 
-def _search_text(page: PageRequest) -> str:
-    return page.query("find").strip().casefold()
+def _version_page(
+    page: PageRequest, template: str, version: StoredVersion, status: int = 200, **values: object
+) -> web.Response:
+    """Render a tab of `version.html`."""
+    manifest, trial = page.domains.trees.outline(version).manifest, None
+    if version.trial_id:
+        trial = next(
+            iter(page.domains.runs.trials_of(version.workspace_id, (), [version.trial_id])), None
+        )
+    return page.render(
+        template,
+        status,
+        version=version,
+        trial=trial,
+        file_count=len(manifest.folder.files),
+        has_tensors=any(leaf.HasField("tensor") for leaf in manifest.leaves),
+        **values,
+    )
+
+
+def _change(diff: LeafDiff) -> str:
+    if diff.status != "changed":
+        return diff.status
+    shapes = [_TENSOR.fullmatch(each) for each in (diff.before, diff.after)]
+    if shapes[0] and shapes[1] and shapes[0][1] != shapes[1][1]:
+        return "reshaped"
+    return "not finite" if diff.nonfinite_count else "changed"
 
 
 def _leaf_order(outline: Outline, as_read: bool) -> list[int]:
@@ -150,7 +228,7 @@ def _name(path: Path) -> str:
 
 
 def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
 
 
 def _largest(values: Sequence[float]) -> float:

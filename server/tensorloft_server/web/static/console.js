@@ -1,25 +1,70 @@
 // Conveniences only: every page works without them.
 
-for (const form of document.querySelectorAll("form[data-chooses]")) {
-  const all = form.querySelector("[data-all]");
-  if (!all) continue;
-  const boxes = [...form.querySelectorAll("tbody [type=checkbox]")];
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+
+for (const each of all("[data-unscripted]")) each.remove();
+for (const each of all("[data-scripted]")) each.hidden = false;
+for (const form of all("form[data-instant]")) form.addEventListener("change", () => form.submit());
+
+// Reloading the answer to a form then asks for the page, and does not send the form again.
+for (const each of all("[data-address]")) history.replaceState(null, "", each.dataset.address);
+
+// A second click would lose the answer to the first.
+let sentAt = -Infinity;
+addEventListener("pageshow", () => (sentAt = -Infinity));
+addEventListener("submit", (event) => {
+  if ((event.submitter?.getAttribute("formmethod") ?? event.target.method) !== "post") return;
+  if (event.timeStamp - sentAt < 5000) event.preventDefault();
+  else sentAt = event.timeStamp;
+});
+
+// The links that lead up to a list lead to it as it was last filtered.
+const rememberView = () => sessionStorage.setItem(location.pathname, location.search);
+addEventListener("pageshow", () => {
+  rememberView();
+  for (const link of all(".trail a, .bar nav a:not([aria-current])")) {
+    if (!link.pathname.endsWith("/versions")) link.search = sessionStorage.getItem(link.pathname) ?? "";
+  }
+});
+
+for (const form of all("form[data-chooses]")) {
+  const noun = form.dataset.chooses;
+  const every = form.querySelector("[data-all]");
   const output = form.querySelector("output");
-  const hint = output.value;
-  const update = () => {
-    const count = boxes.filter((box) => box.checked).length;
-    output.value = count ? `${count} ${form.dataset.chooses}${count > 1 ? "s" : ""} chosen` : hint;
-    form.querySelector("button").disabled = !count;
-    all.checked = count === boxes.length;
-    all.indeterminate = count > 0 && !all.checked;
+  if (!every) continue;
+  const boxes = all("tbody [type=checkbox]", form);
+  const withTicks = (address, ids) => {
+    const url = new URL(address, location);
+    url.searchParams.delete(noun);
+    for (const id of ids) url.searchParams.append(noun, id);
+    return url.search || "?";
   };
-  all.hidden = false;
+  // The address, and each link and form that changes the view, hold the ticks.
+  const update = () => {
+    const ids = new FormData(form).getAll(noun);
+    history.replaceState(null, "", withTicks(location, ids));
+    rememberView();
+    for (const link of all('a[href^="?"]:not([data-clears])')) link.href = withTicks(link.href, ids);
+    for (const other of all("main form:not([method], [data-chooses])")) {
+      for (const old of all(`[name=${noun}]`, other)) old.remove();
+      for (const value of ids) {
+        other.append(Object.assign(document.createElement("input"), { type: "hidden", name: noun, value }));
+      }
+    }
+    output.value = ids.length ? `${ids.length} ${noun}${ids.length > 1 ? "s" : ""} chosen` : `Tick ${noun}s to see them together`;
+    form.querySelector("[data-clears]").hidden = !ids.length;
+    output.closest(".launcher").classList.toggle("idle", !ids.length);
+    for (const button of all(".launcher button", form)) button.disabled = !ids.length;
+    every.checked = boxes.every((box) => box.checked);
+    every.indeterminate = !every.checked && boxes.some((box) => box.checked);
+  };
+  every.hidden = false;
   form.addEventListener("change", (event) => {
-    if (event.target === all) for (const box of boxes) box.checked = all.checked;
+    if (event.target === every) for (const box of boxes) box.checked = every.checked;
     update();
   });
   form.addEventListener("click", (event) => {
-    if (event.target.closest("a, input")) return;
+    if (event.target.closest("a, input") || !getSelection().isCollapsed) return;
     event.target.closest("tbody tr")?.querySelector("[type=checkbox]").click();
   });
   addEventListener("pageshow", update);

@@ -1,0 +1,167 @@
+"""Line charts, laid out for `charts.html` to draw. Places are percentages from the top left."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorloft_server.runs.columns import Columns
+
+Floats = NDArray[np.float64]
+
+MOST_POINTS: Final = 400
+# A value this many interquartile ranges out would flatten everything else.
+_OUTLYING: Final = 30
+_LARGEST: Final = 1e300
+_SUFFIXES: Final = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+
+
+class Curve(NamedTuple):
+    """Points to draw, with the name and the address that the legend gives them."""
+
+    name: str
+    points: Columns
+    href: str = ""
+
+
+class Mark(NamedTuple):
+    """Something that happened at a step. Its `kind` is a class of the style sheet."""
+
+    kind: str
+    step: int
+    label: str
+    href: str = ""
+
+
+@dataclass(frozen=True)
+class Line:
+    """A curve as it is drawn."""
+
+    name: str
+    href: str
+    path: str
+    dots: str
+    """The path of the points that have no neighbour to be joined to."""
+    first_nonfinite: tuple[float, Mark] | None
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Lines and marks, and each axis's places with their labels."""
+
+    lines: Sequence[Line]
+    marks: Sequence[tuple[float, Mark]]
+    x_ticks: Sequence[tuple[float, str]]
+    y_ticks: Sequence[tuple[float, str]]
+    is_cut: bool
+    """Some finite values lie outside the chart."""
+
+
+class _Axis(NamedTuple):
+    """A range of values, which is never empty."""
+
+    low: float
+    high: float
+
+    def place(self, value: float) -> float:
+        return round((value - self.low) / (self.high - self.low) * 100, 2)
+
+    def ticks(self, least_gap: float = 0) -> tuple[list[float], float]:
+        """Return up to six round values, and the gap between them."""
+        rough = max((self.high - self.low) / 5, least_gap)
+        power = 10.0 ** math.floor(math.log10(rough))
+        gap = next(each * power for each in (1, 2, 5, 10, 20) if each * power >= rough)
+        first, last = math.ceil(self.low / gap), math.floor(self.high / gap)
+        return [number * gap for number in range(first, last + 1)], gap
+
+
+def lay_out(curves: Sequence[Curve], marks: Sequence[Mark] = (), scale: str = "") -> Chart:
+    """`scale` is "log", "full", or else linear without the values that are far out."""
+    is_log = scale == "log"
+    with np.errstate(all="ignore"):
+        heights = [_heights(each.points.values, is_log) for each in curves]
+    finite = [each[np.isfinite(each)] for each in heights]
+    low, high = _value_range([each for each in finite if len(each)], scale in ("log", "full"))
+    is_cut = any(
+        np.count_nonzero((low <= own) & (own <= high)) < np.isfinite(curve.points.values).sum()
+        for curve, own in zip(curves, finite, strict=True)
+    )
+    margin = max((high - low) * 0.05, abs(high) * 1e-9) if high > low else abs(high) * 0.1
+    margin = margin if margin > 1 / _LARGEST else 1
+    y = _Axis(low - margin, high + margin)
+
+    steps = [int(each.points.steps[at]) for each in curves if len(each.points) for at in (0, -1)]
+    steps += [mark.step for mark in marks]
+    first, last = float(min(steps, default=0)), float(max(steps, default=0))
+    room = 0 if last > first else max(1, abs(last) * 1e-9)
+    x = _Axis(first - room, last + room)
+
+    x_ticks, x_gap = x.ticks(least_gap=1)
+    y_ticks, y_gap = y.ticks(least_gap=1 if is_log and high - low > 2 else 0)
+    return Chart(
+        [_line(curve, own, x, y) for curve, own in zip(curves, heights, strict=True)],
+        [(x.place(mark.step), mark) for mark in marks],
+        [(x.place(each), _label(each, x_gap)) for each in x_ticks],
+        [
+            (round(100 - y.place(each), 2), _power(each) if is_log else _label(each, y_gap))
+            for each in y_ticks
+        ],
+        is_cut,
+    )
+
+
+def _heights(values: Floats, is_log: bool) -> Floats:
+    bounded = np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+    return np.log10(bounded) if is_log else bounded
+
+
+def _value_range(curves: Sequence[Floats], whole: bool) -> tuple[float, float]:
+    if not curves:
+        return 0, 1
+    values = np.concatenate(curves)
+    lower, upper = np.quantile(values, [0.25, 0.75])
+    if not whole and upper > lower:
+        # Where the curves begin is no outlier, however far they then fall.
+        starts = [each[0] for each in curves]
+        lower, upper = min(lower, *starts), max(upper, *starts)
+        reach = (upper - lower) * _OUTLYING
+        if values.min() < lower - reach or upper + reach < values.max():
+            reach = upper - lower
+            values = values[(lower - reach <= values) & (values <= upper + reach)]
+    return float(values.min()), float(values.max())
+
+
+def _line(curve: Curve, heights: Floats, x: _Axis, y: _Axis) -> Line:
+    steps, values = curve.points.steps, curve.points.values
+    with np.errstate(all="ignore"):
+        across = (steps - x.low) / (x.high - x.low) * 100
+        down = (100 - (heights - y.low) / (y.high - y.low) * 100).clip(-1000, 1100)
+    drawn = np.flatnonzero(np.isfinite(heights))
+    paths: tuple[list[str], list[str]] = [], []
+    for run in np.split(drawn, np.flatnonzero(np.diff(drawn) > 1) + 1) if len(drawn) else ():
+        pairs = zip(across[run].tolist(), down[run].tolist(), strict=True)
+        points = " ".join(f"{a:.2f},{b:.2f}" for a, b in pairs)
+        paths[len(run) == 1].append(f"M{points}h0")
+    first_nonfinite = None
+    for at in np.flatnonzero(~np.isfinite(values))[:1]:
+        step, what = int(steps[at]), "NaN" if np.isnan(values[at]) else "infinity"
+        first_nonfinite = x.place(step), Mark("nonfinite", step, f"First {what} at step {step:,}")
+    return Line(curve.name, curve.href, "".join(paths[0]), "".join(paths[1]), first_nonfinite)
+
+
+def _label(value: float, gap: float) -> str:
+    """Write a tick with just the digits that tell it from its neighbours."""
+    if not value:
+        return "0"
+    digits = max(math.floor(math.log10(abs(value))) - math.floor(math.log10(gap)) + 1, 3)
+    for size, suffix in _SUFFIXES:
+        if size <= abs(value) < 1000 * size:
+            return f"{value / size:.{digits}g}{suffix}"
+    return f"{value:.{digits}g}"
+
+
+def _power(exponent: float) -> str:
+    return f"{10.0 ** min(exponent, 308):.3g}"

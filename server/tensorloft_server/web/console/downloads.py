@@ -1,0 +1,65 @@
+"""Downloads of a version's weights and files, streamed from the store as the browser reads."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import chain
+from typing import Final
+from urllib.parse import quote
+
+from aiohttp import web
+
+from tensorloft._core.errors import NotFound
+from tensorloft._values.blocks import View
+from tensorloft._values.structure.folders import FILES, file_sizes
+from tensorloft_server.web.console.page_requests import PageRequest, view
+
+routes: Final = web.RouteTableDef()
+
+_BATCH_BYTES: Final = 1 << 20
+
+
+@routes.get("/w/{workspace}/download")
+@view
+def _download(page: PageRequest) -> web.Response:
+    trees = page.domains.trees
+    version = trees.resolve(page.caller, page.query("ref"))
+    outline = trees.outline(version)
+    if path := page.query("file"):
+        sizes = file_sizes(outline.manifest.folder)
+        if path not in sizes:
+            raise NotFound(f"{version.ref} has no file {path[:200]!r}; see its list of files")
+        chunks = trees.read(version, outline.leaf_number((FILES, path)))
+        return _attachment(path.rpartition("/")[2], sizes[path], chunks)
+
+    def fetch(numbers: Sequence[int]) -> Iterator[memoryview]:
+        chunks = chain.from_iterable(trees.read_each(version, numbers))
+        return (memoryview(each).cast("B") for each in chunks if len(each))
+
+    raise NotFound("weights")
+
+
+def _attachment(name: str, size_bytes: int, chunks: Iterator[View]) -> web.Response:
+    """The length is told first, so a browser knows a download that damage has cut short."""
+
+    def next_batch() -> bytes:
+        batch = bytearray()
+        while len(batch) < _BATCH_BYTES and (chunk := next(chunks, None)) is not None:
+            batch += memoryview(chunk)
+        return bytes(batch)
+
+    first = next_batch()  # Here, an error can still become a page.
+
+    async def body() -> AsyncIterator[bytes]:
+        yield first
+        while batch := await asyncio.to_thread(next_batch):
+            yield batch
+
+    headers = {
+        "Content-Type": "application/octet-stream",
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
+        "Content-Length": str(size_bytes),
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-store",
+    }
+    return web.Response(body=body(), headers=headers)
