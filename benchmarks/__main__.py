@@ -21,6 +21,7 @@ SUITES: Final = (
     "headers",
     "runs",
     "search",
+    "console",
     "boards",
     "analysis",
     "startup",
