@@ -15,6 +15,8 @@ Array: TypeAlias = npt.NDArray[np.float32]
 Layers: TypeAlias = list[dict[str, Array]]
 
 EXPERIMENT: Final = "demo"
+VIEW: Final = "#scalars&tagFilter=%5E%28loss%7Caccuracy%29%24"
+"""What follows a board's address for it to open on the loss and the accuracy."""
 _RATES: Final = (0.01, 0.03, 0.1, 1.0)
 _WIDTHS: Final = (2, 48, 48, 1)
 _STEPS: Final = 600

@@ -50,8 +50,10 @@ def run_startup_tasks(
             boards[demonstration.EXPERIMENT] = _find_or_launch_board(loft, demonstration.run(loft))
 
         def print_links() -> None:
+            views = {demonstration.EXPERIMENT: demonstration.VIEW} if demo else {}
             lines = [
-                f"Board on {name}:\n  {loft.boards.url(board)}" for name, board in boards.items()
+                f"Board on {name}:\n  {loft.boards.url(board)}{views.get(name, '')}"
+                for name, board in boards.items()
             ]
             lines += [f"Stored {tree.ref} ({human_bytes(tree.size_bytes)})" for tree in trees]
             commands = [["show", tree.name] for tree in trees[:1]]

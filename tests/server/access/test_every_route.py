@@ -4,6 +4,7 @@ import json
 import re
 from urllib.parse import quote, urlencode
 
+import numpy as np
 import pytest
 
 from tensorloft_server.web.listener import build_app
@@ -25,6 +26,7 @@ ROUTES = {
     "GET /readyz": NOTHING,
     "GET /metrics": LOGIN,
     "GET /blobs/{ticket}": SIGNED,
+    "PUT /parts/{ticket}/{number}": SIGNED,
     # Boards
     "GET /proxy/{board_id}": NOTHING,
     "GET /proxy/{board_id}/{path}": VIEWER,
@@ -37,20 +39,28 @@ ROUTES = {
     "GET /account": LOGIN,
     "POST /account/password": LOGIN,
     "POST /account/tokens": LOGIN,
+    "GET /account/tokens/{token_id}/revoke": EDITOR,
     "POST /account/tokens/{token_id}/revoke": EDITOR,
     "GET /w/{workspace}/boards": VIEWER,
     "POST /w/{workspace}/boards": EDITOR,
     "GET /w/{workspace}/boards/{board_id}": VIEWER,
+    "GET /w/{workspace}/boards/{board_id}/kill": EDITOR,
+    "GET /w/{workspace}/boards/{board_id}/shares/{share_id}/revoke": EDITOR,
     "POST /w/{workspace}/boards/{board_id}/kill": EDITOR,
     "POST /w/{workspace}/boards/{board_id}/shares": EDITOR,
     "POST /w/{workspace}/boards/{board_id}/shares/{share_id}/revoke": EDITOR,
     "GET /w/{workspace}/experiments": VIEWER,
     "GET /w/{workspace}/experiments/{experiment_id}": VIEWER,
+    "GET /w/{workspace}/trials/{trial_id}": VIEWER,
     "GET /w/{workspace}/trees": VIEWER,
     "GET /w/{workspace}/versions": VIEWER,
     "GET /w/{workspace}/tensors": VIEWER,
     "GET /w/{workspace}/stats": VIEWER,
     "GET /w/{workspace}/diff": VIEWER,
+    "GET /w/{workspace}/files": VIEWER,
+    "GET /w/{workspace}/metadata": VIEWER,
+    "GET /w/{workspace}/download": VIEWER,
+    "POST /w/{workspace}/projector": EDITOR,
     # Determined
     "GET /info": NOTHING,
     "GET /det/interactive/{board_id}/{rest}": NOTHING,
@@ -80,6 +90,8 @@ def request_for(route, team, **changed):
         **dict.fromkeys(["workspace", "id"], team.workspace_id),
         **dict.fromkeys(["path", "rest"], "data/runs"),
         "experiment_id": team.experiment_id,
+        "trial_id": team.trial_id,
+        "number": 1,
         "share_id": team.share.id,
         "token_id": team.token_id,
         "token": team.share.url.split("/")[-2],
@@ -93,6 +105,7 @@ def request_for(route, team, **changed):
     if url.startswith("/api/"):
         return method, url, json.dumps({"experimentIds": [team.experiment_id], "priority": 1}), {}
     form = {"experiment": team.experiment_id, "password": "new", "again": "new"}
+    form |= {"ref": "matrix", "leaf": 0}
     return method, url, urlencode(form), {"Content-Type": "application/x-www-form-urlencoded"}
 
 
@@ -103,6 +116,8 @@ def test_every_route_has_a_row(domains):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_route_serves_those_who_may_use_it_and_nobody_else(server, team, outsider, route):
+    if route.endswith("/projector"):
+        team.admin.save("matrix", {team.name: np.eye(2)})
     needs, before = ROUTES[route], team.state()
 
     def attempt(token, headers=None, /, **changed):
@@ -121,7 +136,10 @@ def test_a_route_serves_those_who_may_use_it_and_nobody_else(server, team, outsi
             {"ticket": f"{ticket}x", "token": f"x{link}"},
         ):
             assert attempt(outsider.token, **forged).status in (401, 404)
-        assert team.name in attempt(None).text
+        if route.startswith("PUT"):  # A ticket to read is none to write.
+            assert attempt(None).status in (401, 404)
+        else:
+            assert team.name in attempt(None).text
         return
 
     for token in None, "tl_wrong":

@@ -4,18 +4,46 @@ import re
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+from tensorloft.proto.v1.runs_pb2 import LogRequest, OpenTrialRequest
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+from tests.server.web import scene
 from tests.support import needs
+from tests.support.backends import arguments_for
 from tests.support.people import new_person
+from tests.support.server import wait_for
 
 MARKUP = '"><img src=x><script>alert(1)</script><b>'
+# `hidden` has each key figure that is out of view, and each name that is once its table is scrolled.
+LAYOUT = """() => {
+  const all = (selector) => [...document.querySelectorAll(selector)];
+  const hidden = (selector) => all(selector).filter((each) => {
+    const box = each.getBoundingClientRect();
+    return box.left < 0 || box.right > innerWidth;
+  }).map((each) => each.innerText);
+  const figures = hidden("td.name + td, .buttons td button");
+  for (const table of all(".scroll")) table.scrollLeft = 9999;
+  return {
+    width: document.documentElement.scrollWidth,
+    isDark: getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0] < 128,
+    addresses: all("a[href], form").map((each) => each.href?.baseVal === undefined
+      ? each.href ?? each.action : new URL(each.href.baseVal, location).href),
+    hidden: [...figures, ...hidden("td.name, td:first-child")],
+  };
+}"""
+NO_PAGE = re.compile("/download|/metadata|#")
 
 
 @pytest.fixture(scope="module")
 def chromium():
     program, api = needs.program("chromium"), needs.module("playwright.sync_api")
     with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
+        browser = playwright.chromium.launch(
+            executable_path=program,
+            args=["--no-proxy-server"],
+            ignore_default_args=["--disable-back-forward-cache"],
+        )
         yield browser
         browser.close()
 
@@ -67,8 +95,12 @@ def test_a_user_logs_in_launches_a_board_sees_a_curve_and_kills_it(page, server,
     assert 40 < len(heights) <= 50  # Those far outside the chart are not drawn.
     assert heights == sorted(set(heights))  # The loss falls, and a screen's y points down.
 
-    page.goto(f"/w/{workspace}/boards")
+    page.goto(f"/w/{workspace}/boards?mine=1")
     page.get_by_role("button", name="Kill").click()
+    page.get_by_text("will stop for everyone").wait_for()
+    assert not loft.boards.get(board.id).exit_status
+    page.get_by_role("button", name="Kill").click()
+    page.wait_for_url("**/boards?mine=1")
     page.get_by_text(f"killed by {ada.name}").wait_for()
     page.goto(board.service_address)
     page.get_by_role("heading", name="This board has ended").wait_for()
@@ -108,6 +140,133 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
         assert MARKUP in page.locator("main").inner_text(), url
         assert page.locator("b, body script, img:not(.brand img)").count() == 0, url
         links = page.eval_on_selector_all("a[href]", "links => links.map(each => each.href)")
-        waiting += [each for each in links if f"/w/{space}/" in each]
-    assert len(seen) == 11
+        waiting += [each for each in links if f"/w/{space}/" in each and not NO_PAGE.search(each)]
+    assert len(seen) == 12
     assert complaints == []
+
+
+def enter(page, loft, workspace, path):
+    page.goto(loft.access.login_link(f"/w/{workspace}/{path}"))
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_ticks_outlast_paging_and_choose_the_chart_and_the_board(
+    chromium, loft, workspace, scripts
+):
+    stub = loft._session.connection.stub(RunServiceStub)
+    for number in range(102):
+        trial = stub.OpenTrial(OpenTrialRequest(experiment="sweep", name=f"t{number:03}")).trial
+        points = {"tag": "loss", "steps": [1, 2], "values": [200, number]}
+        stub.Log(LogRequest(trial_id=trial.id, writer_id="w", sequence=1, scalars=[points]))
+    with chromium.new_context(java_script_enabled=scripts) as context:
+        page, role = context.new_page(), "link" if scripts else "button"
+        enter(page, loft, workspace, f"experiments/{trial.experiment_id}")
+        page.get_by_role("link", name="last loss").click()
+        page.locator("[aria-sort=descending]").wait_for()
+        page.get_by_label("Choose t100").check()
+        page.get_by_role(role, name="Next").click()
+        page.get_by_label("Choose t000").check()
+        page.get_by_role(role, name="Previous").click()
+        assert page.get_by_label("Choose t100").is_checked()
+        assert page.locator(".legend li").all_inner_texts() == ["t000", "t100"]
+        assert "csrf" not in page.url
+        if scripts:
+            page.get_by_label("Filter").fill("last('loss') < 3")
+            page.get_by_label("Filter").press("Enter")
+            page.get_by_role("link", name="t002").click()
+            page.locator(".trail").get_by_role("link", name="sweep").click()
+            page.get_by_text("3 of 102 trials").wait_for()
+        page.route("**/proxy/**", lambda route: route.abort())
+        page.get_by_role("button", name="Launch board").click(no_wait_after=True)
+        [board] = wait_for(loft.boards.list)
+    assert board.description == "sweep/t000, sweep/t100"
+
+
+def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, loft, workspace):
+    for experiment in "a", "b":
+        loft.trial(experiment, "t").flush()
+    enter(page, loft, workspace, "experiments")
+    page.reload()  # Chromium does not keep a page that was loaded as a cookie was set.
+
+    def launch_and_go_back(clicks=1):
+        page.get_by_role("button", name="Launch board").click(click_count=clicks)
+        page.wait_for_url("**/proxy/**", wait_until="commit")
+        page.go_back(wait_until="commit")
+        wait_for(lambda: page.evaluate("document.querySelector('.launcher') !== null"))
+        return [each.description for each in loft.boards.list(states="live")]
+
+    page.get_by_label("Choose a", exact=True).check()
+    assert launch_and_go_back(clicks=2) == ["a"]
+    page.get_by_label("Choose b", exact=True).check()
+    assert launch_and_go_back() == ["a", "a, b"]
+
+
+def test_reloading_keeps_the_token_that_was_just_made(page, server):
+    log_in(page, new_person(server, "secret"))
+    page.goto("/account")
+    page.get_by_role("button", name="Make token").dblclick()
+    secret = page.get_by_label("New token").input_value()
+    page.reload()
+    assert page.locator("tbody tr").count() == 3
+    with server.connect(token=secret) as client:
+        assert client.access.whoami()
+
+
+def test_a_login_keeps_the_filter_and_the_tab_with_no_script(chromium, server):
+    ada, wanted = new_person(server, "secret"), f"{server.http}/w/1/boards?show=live#images"
+    with chromium.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        page.goto(wanted)
+        page.get_by_label("User name").fill(ada.name)
+        for password, then in ("wrong", "#password-problem"), ("secret", "h1:text('Boards')"):
+            page.get_by_label("Password").fill(password)
+            page.get_by_role("button", name="Log in").click()
+            page.locator(then).wait_for()
+        assert page.url == wanted
+
+
+@pytest.mark.parametrize(
+    ("backends", "looks"),
+    [
+        ("postgres+s3", [("dark", 390)]),
+        pytest.param(
+            "sqlite+folder",
+            [("light", 390), ("dark", 390), ("light", 1280), ("dark", 1280)],
+            marks=pytest.mark.soak,
+        ),
+    ],
+)
+def test_every_page_fits_and_works_behind_a_prefix(
+    chromium, start_server, request, tmp_path, backends, looks
+):
+    with scene.PrefixProxy() as proxy, chromium.new_context() as context:
+        proxy.target = start_server("--public-url", proxy.url, *arguments_for(backends, request))
+        page, complaints = context.new_page(), []
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error.message))
+        with proxy.target.connect(lane="grpc") as loft:
+            paths = scene.fill(loft, tmp_path / "model")
+            page.goto(loft.access.login_link())
+        paths["jump"] = f"{paths['versions']}&by=step&at=70"
+        for scheme, width in looks:
+            page.emulate_media(color_scheme=scheme)
+            page.set_viewport_size({"width": width, "height": 800})
+            for name, path in paths.items():
+                assert page.goto(f"{proxy.url}/{path}").status == 200, name
+                seen = page.evaluate(LAYOUT)
+                assert seen["width"] <= width, name
+                assert seen["isDark"] == (scheme == "dark"), name
+                assert all(each.startswith(proxy.url) for each in seen["addresses"]), name
+                assert seen["hidden"] == [], name
+
+        page.goto(f"{proxy.url}/{paths['files']}")
+        for link in "model.safetensors", "Download":
+            with page.expect_download() as started:
+                page.get_by_role("link", name=link).click()
+            weights = load_file(started.value.path())
+            assert weights["model.embed_tokens.weight"].tolist() == [[1] * 4] * 8
+        assert complaints == []
+        page.goto(f"{proxy.url}/{paths['tensors']}")
+        page.get_by_role("button", name="Projector").click()
+        page.wait_for_url(f"{proxy.url}/proxy/*/#projector", wait_until="commit")
+    assert "Traceback" not in proxy.target.log()

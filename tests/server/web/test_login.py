@@ -76,6 +76,37 @@ def test_a_form_needs_this_logins_own_hidden_field(server, loft, ada):
         assert client.access.whoami().name == ada.name
 
 
+def test_a_form_sent_again_revokes_no_token_and_makes_no_second(server, loft):
+    grace = new_person(server, "secret")
+    browser = Visitor(server, browser=True).log_in(grace)
+    form = {"csrf": browser.csrf(), "request_id": "one page", "description": "job"}
+    secret = re.search(r'value="(tl_.*?)"', browser.post("/account/tokens", **form).text)[1]
+    before = loft.access.tokens(grace.name)
+    again = browser.post("/account/tokens", **form)
+    assert "still works" in browser.get(again.headers["Location"]).text
+    assert loft.access.tokens(grace.name) == before
+    assert Visitor(server, secret).get("/account").status == 200
+    assert "tl_" in browser.post("/account/tokens", **{**form, "description": "other"}).text
+
+
+def test_revoking_the_servers_own_token_warns_of_what_will_stop(server, loft):
+    own = next(each for each in loft.access.tokens() if "connection.json" in each.description)
+    page = Visitor(server, server.token).get(f"/account/tokens/{own.id}/revoke").text
+    assert "the server's own token" in page
+
+
+def test_the_workspace_and_a_forms_page_outlast_a_login(server, workspace):
+    grace = new_person(server, "secret", roles={workspace: "editor"})
+    browser = Visitor(server, browser=True).log_in(grace)
+    home = re.search(
+        r'href="(/w/\d+/boards)" aria-current="page"', browser.get(f"/w/{workspace}/boards").text
+    )[1]
+    browser.post("/logout", csrf=browser.csrf())
+    late = browser.post(home, {"Referer": f"{server.http}{home}?show=live"})
+    assert late.headers["Location"] == f"/login?next={home}%3Fshow%3Dlive"
+    assert browser.log_in(grace).get("/").headers["Location"] == home != "/w/1/boards"
+
+
 def test_a_password_is_changed_on_the_account_page(server, loft):
     grace = new_person(server, "old")
     browser = Visitor(server, browser=True).log_in(grace)
@@ -83,7 +114,7 @@ def test_a_password_is_changed_on_the_account_page(server, loft):
     def change(**fields):
         return browser.post("/account/password", csrf=browser.csrf(), password="new", **fields)
 
-    assert "differ" in change(current="old", again="other").text
+    assert re.search('id="again-problem".*differ', change(current="old", again="other").text)
     assert change(current="guess", again="new").status == 403
     assert change(current="old", again="new").status == 303
     assert loft.access.login(grace.name, "new")

@@ -1,9 +1,15 @@
 import html
+import itertools
 import re
+import socket
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
 
+from tensorloft_server.runs.columns import Columns
+from tensorloft_server.web.console import charts
+from tests.server.web import scene
 from tests.support.people import Visitor, new_person
 
 
@@ -27,7 +33,7 @@ def rows(page):
     def text(cell):
         return " ".join(html.unescape(re.sub("<.*?>", " ", cell, flags=re.S)).split())
 
-    found = re.findall("<tr>(.*?)</tr>", page.partition("<tbody>")[2], re.S)
+    found = re.findall("<tr.*?>(.*?)</tr>", page.partition("<tbody>")[2], re.S)
     return [[text(cell) for cell in re.findall("<td.*?>(.*?)</td>", row, re.S)] for row in found]
 
 
@@ -74,10 +80,115 @@ def test_trials_show_the_hparams_that_vary_their_last_values_and_their_checkpoin
             trial.log({"loss": loss}, step=2)
     trial.save({"w": np.zeros(2)}, step=2000)
     shown = rows(pages(f"experiments/{loft.experiment('sweep').id}"))
-    assert [row[:4] for row in shown] == [
-        ["slow", "0.001", "0.25", ""],
-        ["fast", "10", "NaN", "step 2,000"],
+    assert [row[1:6] for row in shown] == [
+        ["slow", "0.25", "Finished", "0.001", ""],
+        ["fast", "NaN", "Finished", "10", "step 2,000"],
     ]
+
+
+def test_trials_are_sorted_filtered_and_charted_by_the_address(pages, loft):
+    for number in range(7):
+        with loft.trial("sweep", f"t{number}") as trial:
+            trial.log_hparams({"seed": 1234567 + number, "lr": number})
+            trial.log({"lr": 2_000_000.0 + number, **{f"a{n}": 0 for n in range(40)}}, step=1)
+            trial.log({"val/loss": 1 + number}, step=1)
+            trial.log({"val/loss": 9 - number}, step=2)
+
+    def show(status=200, **query):
+        return pages(f"experiments/{loft.experiment('sweep').id}?{urlencode(query, True)}", status)
+
+    def charted(page):
+        return re.findall('<g class="curve .*?<title>(.*?)<', page)[::-1]
+
+    assert [row[1:3] for row in rows(show())[:2]] == [["t6", "3"], ["t5", "4"]]
+    assert "37 more" in show()
+    assert charted(show()) == ["t6", "t5", "t4", "t3", "t2"]
+    assert charted(show(trial=trial.id)) == ["t6"]
+    page = show(where="1 < lr < 4", sort="-min('val/loss')", column=["lr", "last('lr')", "seed"])
+    assert [row[1:7] for row in rows(page)] == [
+        ["t3", "4", "Finished", "3", "2,000,003", "1234570"],
+        ["t2", "3", "Finished", "2", "2,000,002", "1234569"],
+    ]
+    assert re.findall(r"<small>(\w+)</small> <span>lr<", page) == ["hparam", "last"]
+    assert "2 of 7 trials" in page
+    assert show(pick=1).count('name="column"') == 42 * 3 + 2
+    assert "No trial matches" in show(where="lr > 9")
+    assert rows(show(**{"from": 500}))
+    for field in "where", "sort":
+        assert re.search(f'id="{field}-problem".*position 4', show(400, **{field: "lr = 1"}))
+    assert "cannot be read" in show(400, column=r"last('\ud800')")
+
+
+def test_a_trial_shows_its_marks_its_origin_and_its_relatives(pages, loft, tmp_path):
+    page = pages(scene.fill(loft, tmp_path / "model")["trial"].split("/", 2)[2])
+    first_chart = page.split('<svg class="chart"')[1]
+    assert re.findall('class="mark.*?<title>(.*?)<', first_chart) == [
+        "val/loss: First NaN at step 111",
+        "Attempt 2 resumed at step 60",
+        "Checkpoint @1, step 30",
+        "Checkpoint @2, step 60",
+        "Checkpoint @5, step 90",
+        "Checkpoint @6, step 120, not finite",
+        "Checkpoint @7, step 150, not finite",
+    ]
+    assert {"@3 Abandoned", "@2 production"} <= {row[0] for row in rows(page) if row}
+    assert "1234867" in page
+    assert socket.gethostname() in page
+    fork = pages(re.search(r'Fork: <a href="/w/\d+/(.*?)">lr-0.3-cooled</a> at step 30', page)[1])
+    assert re.search("Forked from <a.*?>lr-0.3</a> at step 30", fork)
+    assert "Fork:" not in fork
+
+
+@pytest.mark.parametrize("scale", ["", "full", "log"])
+def test_any_numbers_make_a_chart(scale):
+    edges = [0, 1, 1 + 2e-16, -3, 5e-324, 1e-300, 1.7e308, -1.7e308, np.nan, np.inf]
+    for steps in (0, 1, 2), (-(2**63), 0, 2**63 - 1), (2**62, 2**62 + 1, 2**62 + 2):
+        for values in itertools.product(edges, repeat=3):
+            points = Columns.of(steps, [0, 0, 0], values)
+            chart = charts.lay_out([charts.Curve("", points)], scale=scale)
+            assert not re.search("nan|inf", chart.lines[0].path + chart.lines[0].dots)
+            assert 0 < len(chart.y_ticks) <= 9, values
+
+
+def test_an_outlier_does_not_flatten_a_chart_unless_all_is_asked_for():
+    curve = charts.Curve("", Columns.of(range(51), [0] * 51, [*np.linspace(2, 1, 50), 1e20]))
+    fitted, full = charts.lay_out([curve]), charts.lay_out([curve], scale="full")
+    assert (fitted.is_cut, fitted.y_ticks[-1][1]) == (True, "2")
+    assert (full.is_cut, full.y_ticks[-1][1]) == (False, "1e+20")
+
+
+def test_trees_are_found_by_any_part_of_the_name_in_any_case(pages, loft):
+    for name in "gpt/\u00c9tude", "gpt/\u00c9tude", "bert/small", "100%":
+        loft.save(name, {})
+    assert [row[:2] for row in rows(pages("trees?find=%C3%A9TU"))] == [["gpt/\u00c9tude", "@2"]]
+    assert [row[0] for row in rows(pages("trees?find=%25"))] == ["100%"]
+    assert [row[0] for row in rows(pages("trees?prefix=b"))] == ["bert/small"]
+
+
+def test_versions_come_newest_first_with_a_jump_and_a_mark_on_nan(pages, loft):
+    for number in range(1, 106):
+        loft.save("t", {"w": np.array(np.nan if number == 105 else 0)}, step=number * 10)
+    loft.delete("t@104")
+    first = pages("versions?name=t")
+    assert [row[0] for row in rows(first)[:2]] == ["@105 NaN or inf", "@103"]
+    assert "1 to 100 of 104" in first
+    assert first.count(">Changes<") == 100
+    second = pages(f"versions{next_query(first)}")
+    assert [row[1] for row in rows(second)] == ["40", "30", "20", "10"]
+    assert 'rel="prev"' in second
+    assert rows(pages("versions?name=t&at=50"))[0][1] == "500"
+    assert rows(pages("versions?name=t&by=step&at=52"))[0][1] == "50"
+    assert 'id="at-problem"' in pages("versions?name=t&at=x", 400)
+    assert 'value="t@103"' in pages("diff?ref=t")
+    assert 'value="t@2"' in pages("diff?ref=t@1")
+    assert 'id="against-problem"' in pages("diff?ref=t&against=t@104", 404)
+
+
+def test_a_browser_gets_a_page_for_a_wrong_address_or_method(server):
+    for path, status in ("/nothing", 404), ("/static/nothing", 404), ("/logout", 405):
+        reply = Visitor(server, browser=True).get(path)
+        assert (reply.status, "Back to the console" in reply.text) == (status, True)
+    assert reply.headers["Allow"] == "POST"
 
 
 def test_a_tensor_table_is_searched_ordered_and_paged(pages, loft):
@@ -112,18 +223,24 @@ def test_statistics_put_what_is_not_finite_first(pages, loft):
     ]
 
 
-def test_a_comparison_shows_the_largest_change_first_and_no_equal_leaf(pages, loft):
+def test_a_comparison_shows_structure_then_the_largest_change_and_no_equal_leaf(pages, loft):
     ones = np.ones(4)
-    loft.save("t", {"gone": ones, "little": ones, "much": ones, "same": ones})
-    loft.save("t", {"little": ones + 0.5, "much": ones + 2, "new": ones, "same": ones})
+    names = "gone", "little", "much", "nan", "same", "wider"
+    loft.save("t", dict.fromkeys(names, ones))
+    changed = {"little": ones + 0.5, "much": ones + 2, "nan": ones * np.nan, "wider": np.ones(5)}
+    loft.save("t", {**changed, "new": ones, "same": ones})
     path = html.unescape(re.search(r'href="/w/\d+/(diff.*?)"', pages("versions?name=t"))[1])
     shown = rows(pages(path))
-    assert shown[0][:7] == ["much", "Changed", "float64[4]", "4", "2", "2", "2"]
-    assert {row[0]: row[1] for row in shown[1:]} == {
-        "little": "Changed",
-        "gone": "Removed",
-        "new": "Added",
-    }
+    assert [row[:2] for row in shown] == [
+        ["new", "Added"],
+        ["gone", "Removed"],
+        ["wider", "Reshaped"],
+        ["nan", "Not finite"],
+        ["much", "Changed"],
+        ["little", "Changed"],
+    ]
+    assert shown[3][4:7] == ["\u2013"] * 3
+    assert shown[4][2:7] == ["float64[4]", "4", "2", "2", "2"]
     assert "Nothing differs" in pages("diff?ref=t&against=t@2")
     assert 'value="t@1"' in pages("diff?ref=t")
 

@@ -102,6 +102,7 @@ def _share(page: PageRequest) -> web.Response:
         page.request.match_info["board_id"],
         duration_s(page.form.get("expires_in", "7d")),
         page.request_id,
+        weights=bool(page.form.get("weights")),
     )
     return page.redirect(f"boards/{share.board_id}")
 

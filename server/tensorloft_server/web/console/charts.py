@@ -70,8 +70,8 @@ class _Axis(NamedTuple):
         return round((value - self.low) / (self.high - self.low) * 100, 2)
 
     def ticks(self, least_gap: float = 0) -> tuple[list[float], float]:
-        """Return up to six round values, and the gap between them."""
-        rough = max((self.high - self.low) / 5, least_gap)
+        """Return up to eight round values, and the gap between them."""
+        rough = max((self.high - self.low) / 7, least_gap)
         power = 10.0 ** math.floor(math.log10(rough))
         gap = next(each * power for each in (1, 2, 5, 10, 20) if each * power >= rough)
         first, last = math.ceil(self.low / gap), math.floor(self.high / gap)
@@ -89,8 +89,7 @@ def lay_out(curves: Sequence[Curve], marks: Sequence[Mark] = (), scale: str = ""
         np.count_nonzero((low <= own) & (own <= high)) < np.isfinite(curve.points.values).sum()
         for curve, own in zip(curves, finite, strict=True)
     )
-    margin = max((high - low) * 0.05, abs(high) * 1e-9) if high > low else abs(high) * 0.1
-    margin = margin if margin > 1 / _LARGEST else 1
+    margin = _margin(low, high, is_log)
     y = _Axis(low - margin, high + margin)
 
     steps = [int(each.points.steps[at]) for each in curves if len(each.points) for at in (0, -1)]
@@ -100,22 +99,18 @@ def lay_out(curves: Sequence[Curve], marks: Sequence[Mark] = (), scale: str = ""
     x = _Axis(first - room, last + room)
 
     x_ticks, x_gap = x.ticks(least_gap=1)
-    y_ticks, y_gap = y.ticks(least_gap=1 if is_log and high - low > 2 else 0)
     return Chart(
         [_line(curve, own, x, y) for curve, own in zip(curves, heights, strict=True)],
         [(x.place(mark.step), mark) for mark in marks],
         [(x.place(each), _label(each, x_gap)) for each in x_ticks],
-        [
-            (round(100 - y.place(each), 2), _power(each) if is_log else _label(each, y_gap))
-            for each in y_ticks
-        ],
+        [(round(100 - y.place(height), 2), text) for height, text in _y_ticks(y, is_log)],
         is_cut,
     )
 
 
 def _heights(values: Floats, is_log: bool) -> Floats:
     bounded = np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
-    return np.log10(bounded) if is_log else bounded
+    return np.log10(np.where(bounded > 1 / _LARGEST, bounded, np.nan)) if is_log else bounded
 
 
 def _value_range(curves: Sequence[Floats], whole: bool) -> tuple[float, float]:
@@ -132,6 +127,14 @@ def _value_range(curves: Sequence[Floats], whole: bool) -> tuple[float, float]:
             reach = upper - lower
             values = values[(lower - reach <= values) & (values <= upper + reach)]
     return float(values.min()), float(values.max())
+
+
+def _margin(low: float, high: float, is_log: bool) -> float:
+    """Return the room above and below the values, which gives even a flat curve a range."""
+    if is_log:
+        return min(max((high - low) * 0.05, 1e-9), 1) if high > low else 0.1
+    margin = max((high - low) * 0.05, abs(high) * 1e-9) if high > low else abs(high) * 0.1
+    return margin if margin > 1 / _LARGEST else 1
 
 
 def _line(curve: Curve, heights: Floats, x: _Axis, y: _Axis) -> Line:
@@ -163,5 +166,16 @@ def _label(value: float, gap: float) -> str:
     return f"{value:.{digits}g}"
 
 
-def _power(exponent: float) -> str:
-    return f"{10.0 ** min(exponent, 308):.3g}"
+def _y_ticks(y: _Axis, is_log: bool) -> list[tuple[float, str]]:
+    if not is_log:
+        values, gap = y.ticks()
+        return [(each, _label(each, gap)) for each in values]
+    if y.high - y.low > 2.5:
+        return [(each, f"1e{each:.0f}") for each in y.ticks(least_gap=1)[0]]
+    if y.high - y.low > 1:
+        powers = range(math.floor(y.low), math.ceil(y.high))
+        values, gap = [each * 10.0**power for power in powers for each in (1, 2, 5)], math.inf
+    else:
+        values, gap = _Axis(10**y.low, 10**y.high).ticks()
+    ticks = [(math.log10(each), _label(each, min(each, gap))) for each in values]
+    return [each for each in ticks if y.low <= each[0] <= y.high]

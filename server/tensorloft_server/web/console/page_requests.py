@@ -173,9 +173,8 @@ class PageRequest:
 
     def in_workspace(self, workspace_id: int) -> web.Response:
         """Redirect to this page in the workspace that its subject is in."""
-        return self.redirect(
-            f"/w/{workspace_id}/{self.request.rel_url.raw_path_qs.split('/', 3)[3]}"
-        )
+        rest = self.request.rel_url.raw_path_qs.split("/", 3)[3]
+        return self.redirect(f"/w/{workspace_id}/{rest}")
 
 
 def view(answer: Callable[[PageRequest], web.Response]) -> Handler:

@@ -20,7 +20,7 @@ from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft_server.programs.scans import describe_leaf
 from tensorloft_server.trees.versions import StoredVersion
-from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, view
+from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, view, whole_number
 
 routes: Final = web.RouteTableDef()
 
@@ -40,6 +40,7 @@ class _Leaf:
     size_bytes: int = 0
     value: str = ""
     """For a leaf that is no tensor."""
+    number: int = 0
 
 
 @routes.get("/w/{workspace}/trees")
@@ -112,6 +113,21 @@ def _tensors(page: PageRequest) -> web.Response:
         value_count=sum(math.prod(tensor.shape) for tensor in tensors),
         dtypes=[name for name, _ in Counter(tensor.dtype for tensor in tensors).most_common()],
         metadata={key: _shown(value) for key, value in metadata.items()},
+    )
+
+
+@routes.post("/w/{workspace}/projector")
+@view
+def _open_projector(page: PageRequest) -> web.Response:
+    version = page.domains.trees.resolve(page.caller, page.form.get("ref", ""))
+    paths, number = (
+        page.domains.trees.outline(version).paths,
+        whole_number(page.form.get("leaf", "")),
+    )
+    if number >= len(paths):
+        raise NotFound(f"{version.ref} has no leaf {number}; choose one from its table")
+    return page.redirect(
+        page.domains.boards.open_projector(page.caller, version.ref, paths[number])
     )
 
 
@@ -219,7 +235,7 @@ def _leaf(outline: Outline, number: int) -> _Leaf:
     if not leaf.HasField("tensor"):
         return _Leaf(name, value=describe_leaf(leaf))
     dtype, shape = leaf.tensor.dtype, tuple(leaf.tensor.shape)
-    return _Leaf(name, dtype, shape, dtype_named(dtype).size_bytes(shape))
+    return _Leaf(name, dtype, shape, dtype_named(dtype).size_bytes(shape), number=number)
 
 
 def _name(path: Path) -> str:
