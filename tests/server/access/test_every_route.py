@@ -26,7 +26,7 @@ ROUTES = {
     "GET /readyz": NOTHING,
     "GET /metrics": LOGIN,
     "GET /blobs/{ticket}": SIGNED,
-    "PUT /parts/{ticket}/{number}": SIGNED,
+    "PUT /uploads/{ticket}/{number}": SIGNED,
     # Boards
     "GET /proxy/{board_id}": NOTHING,
     "GET /proxy/{board_id}/{path}": VIEWER,

@@ -15,7 +15,7 @@ from tests.support.people import new_person
 from tests.support.server import wait_for
 
 MARKUP = '"><img src=x><script>alert(1)</script><b>'
-# `hidden` has each key figure that is out of view, and each name that is once its table is scrolled.
+# `hidden` has the key figures that are out of view, and the names that scrolling takes out of it.
 LAYOUT = """() => {
   const all = (selector) => [...document.querySelectorAll(selector)];
   const hidden = (selector) => all(selector).filter((each) => {

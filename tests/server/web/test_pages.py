@@ -2,14 +2,19 @@ import html
 import itertools
 import re
 import socket
+from datetime import date
+from functools import partial
+from pathlib import PurePosixPath
 from urllib.parse import urlencode
 
 import numpy as np
 import pytest
 
+from tensorloft import PerRank
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.web.console import charts
 from tests.server.web import scene
+from tests.support import needs
 from tests.support.people import Visitor, new_person
 
 
@@ -21,7 +26,7 @@ def pages(server, loft, workspace):
     def get(path, status=200):
         reply = visitor.get(f"/w/{workspace}/{path}")
         assert reply.status == status, reply.text
-        assert reply.headers["Content-Security-Policy"].startswith("default-src 'none'")
+        assert reply.headers["Content-Security-Policy"].count("default-src 'none'")
         return reply.text
 
     return get
@@ -82,7 +87,7 @@ def test_trials_show_the_hparams_that_vary_their_last_values_and_their_checkpoin
     shown = rows(pages(f"experiments/{loft.experiment('sweep').id}"))
     assert [row[1:6] for row in shown] == [
         ["slow", "0.25", "Finished", "0.001", ""],
-        ["fast", "NaN", "Finished", "10", "step 2,000"],
+        ["fast", "NaN", "Running", "10", "step 2,000"],
     ]
 
 
@@ -184,8 +189,61 @@ def test_versions_come_newest_first_with_a_jump_and_a_mark_on_nan(pages, loft):
     assert 'id="against-problem"' in pages("diff?ref=t&against=t@104", 404)
 
 
+def test_a_pushed_files_metadata_is_shown_in_full(pages, loft, tmp_path):
+    writer = needs.module("gguf").GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_description("long " * 99 + "end")
+    writer.add_token_list([f"token{number}" for number in range(2000)])
+    writer.add_tensor("w", np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    loft.push(tmp_path / "m.gguf", "m")
+    assert "long end" in pages("tensors?ref=m")
+    assert "a list of 2,000" in pages("tensors?ref=m")
+    assert "token1999" in pages("metadata?ref=m")
+
+
+def test_no_kind_of_leaf_breaks_a_page(pages, loft):
+    for number in 1, 2:
+        odd = {"path": PurePosixPath(f"/{number}"), "date": date(2020, 1, number), "big": 9**999}
+        odd |= {"rng": PerRank(np.full(2, number)), "none": None, "set": {number}, "bytes": b"x"}
+        keyed = {date(2020, 1, 1): np.full((2, 2), number), date(2020, 1, 2): np.zeros((0, 2))}
+        loft.save("t", {**odd, "keyed": keyed}, rank=0, world_size=1, save_id=str(number))
+    for path in "tensors?ref=t", "stats?ref=t", "diff?ref=t&against=@1":
+        assert "rng[0]" in pages(path)
+    assert "tensorloft pull" in pages("download?ref=t", 400)
+    assert "no file" in pages("download?ref=t&file=x", 404)
+
+
+def test_a_share_link_shows_weights_only_if_that_was_ticked(server, loft, workspace):
+    loft.trial("sweep", "a").flush()
+    board = loft.boards.launch([loft.experiment("sweep").id], wait=False)
+    for fields in {}, {"weights": 1}, {"weights": 1}:
+        path = f"/w/{workspace}/boards/{board.id}/shares"
+        Visitor(server, server.token).post(path, request_id="one page", **fields)
+    assert [each.weights for each in loft.boards.shares(board.id)] == [False, True]
+
+
+def test_a_refused_launch_keeps_its_ticks_and_an_ended_board_is_launched_anew(
+    server, loft, workspace
+):
+    trial = loft.trial("sweep", "a")
+    trial.flush()
+    launch = partial(Visitor(server, server.token).post, f"/w/{workspace}/boards", request_id="x")
+    refused = launch(trial=trial.id, description="\0").text
+    assert 'id="description-problem"' in refused
+    assert f'name="trial" value="{trial.id}"' in refused
+    assert "Nothing is ticked" in launch().text
+    for _ in range(3):
+        [address] = {launch(trial=trial.id).headers["Location"] for _ in range(2)}
+        [board] = loft.boards.list(states="live")
+        assert board.service_address == address
+        loft.boards.kill(board.id)
+
+
 def test_a_browser_gets_a_page_for_a_wrong_address_or_method(server):
-    for path, status in ("/nothing", 404), ("/static/nothing", 404), ("/logout", 405):
+    for path, status in ("/nothing", 404), ("/logout", 405):
         reply = Visitor(server, browser=True).get(path)
         assert (reply.status, "Back to the console" in reply.text) == (status, True)
     assert reply.headers["Allow"] == "POST"

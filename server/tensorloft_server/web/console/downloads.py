@@ -1,16 +1,20 @@
 """Downloads of a version's weights and files, streamed from the store as the browser reads."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Iterator, Sequence
 from itertools import chain
 from typing import Final
 from urllib.parse import quote
 
 from aiohttp import web
+from tensorloft._values.weights.export import Export, origin_metadata
+from tensorloft._values.weights.safetensors import encode_safetensors
 
-from tensorloft._core.errors import NotFound
+from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._values.blocks import View
 from tensorloft._values.structure.folders import FILES, file_sizes
+from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console.page_requests import PageRequest, view
 
 routes: Final = web.RouteTableDef()
@@ -35,7 +39,34 @@ def _download(page: PageRequest) -> web.Response:
         chunks = chain.from_iterable(trees.read_each(version, numbers))
         return (memoryview(each).cast("B") for each in chunks if len(each))
 
-    raise NotFound("weights")
+    metadata = json.loads(version.metadata_json or "{}")
+    try:
+        export = Export(version.ref, outline, fetch, metadata=metadata, dequantize=True)
+        size_bytes, parts = encode_safetensors(export, export.rows)
+    except InvalidInput as error:
+        raise InvalidInput(
+            f"{version.ref} cannot be one safetensors file, so use `tensorloft pull`: {error}"
+        ) from None
+    name = f"{_file_stem(version)}.safetensors"
+    return _attachment(name, size_bytes, parts)
+
+
+@routes.get("/w/{workspace}/metadata")
+@view
+def _metadata(page: PageRequest) -> web.Response:
+    version = page.domains.trees.resolve(page.caller, page.query("ref"))
+    origin = page.domains.trees.outline(version).manifest.origin
+    both = {
+        "version": json.loads(version.metadata_json or "{}"),
+        "file": dict(origin_metadata(origin, version.ref)),
+    }
+    text = json.dumps(both, ensure_ascii=False, indent=1, default=repr).encode(errors="replace")
+    name = f"{_file_stem(version)}.json"
+    return _attachment(name, len(text), iter([text]))
+
+
+def _file_stem(version: StoredVersion) -> str:
+    return f"{version.name.replace('/', '-')}-{version.number}"
 
 
 def _attachment(name: str, size_bytes: int, chunks: Iterator[View]) -> web.Response:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Final
 
 from aiohttp import web
+from tensorloft._values.weights.export import origin_metadata
 
 from tensorloft._core.errors import InvalidInput, NotFound, wire_error
 from tensorloft._values.statistics import LeafDiff
@@ -24,6 +25,7 @@ from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, 
 
 routes: Final = web.RouteTableDef()
 
+_LONGEST_LIST: Final = 1000
 _RANKS: Final = {"added": 0, "removed": 1, "reshaped": 2, "not finite": 3, "changed": 4}
 _TENSOR: Final = re.compile(r"\w+\[([\d, ]*)\]")
 
@@ -113,6 +115,7 @@ def _tensors(page: PageRequest) -> web.Response:
         value_count=sum(math.prod(tensor.shape) for tensor in tensors),
         dtypes=[name for name, _ in Counter(tensor.dtype for tensor in tensors).most_common()],
         metadata={key: _shown(value) for key, value in metadata.items()},
+        file_metadata=_file_metadata(outline, version.ref),
     )
 
 
@@ -241,6 +244,20 @@ def _leaf(outline: Outline, number: int) -> _Leaf:
 def _name(path: Path) -> str:
     """A weights file's names are shown as the file has them."""
     return path[0] if len(path) == 1 and isinstance(path[0], str) else format_path(path)
+
+
+def _file_metadata(outline: Outline, ref: str) -> dict[str, str]:
+    """Return what the pushed file said of itself. A vocabulary is left to the download."""
+    try:
+        pairs = dict(origin_metadata(outline.manifest.origin, ref))
+    except InvalidInput as error:
+        return {"Unreadable": str(error)}
+    return {
+        key: f"a list of {len(value):,}, in the JSON"
+        if isinstance(value, list) and len(value) > _LONGEST_LIST
+        else _shown(value)
+        for key, value in pairs.items()
+    }
 
 
 def _shown(value: Any) -> str:
