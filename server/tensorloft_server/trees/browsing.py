@@ -57,7 +57,7 @@ class TreeBrowser:
 
     def neighbour(self, caller: Caller, version: StoredVersion) -> StoredVersion | None:
         """Return the version before this one, or else the one after it."""
-        query = _named(caller, version.name).where(version.number != _NUMBER)
+        query = _named(caller, version.name).where(sa.literal(version.number) != _NUMBER)
         query = query.order_by(version.number < _NUMBER, sa.func.abs(_NUMBER - version.number))
         return next(iter(self._select(query.limit(1))), None)
 

@@ -163,11 +163,14 @@ def test_ticks_outlast_paging_and_choose_the_chart_and_the_board(
         enter(page, loft, workspace, f"experiments/{trial.experiment_id}")
         page.get_by_role("link", name="last loss").click()
         page.locator("[aria-sort=descending]").wait_for()
+        page.wait_for_load_state()
         page.get_by_label("Choose t100").check()
         page.get_by_role(role, name="Next").click()
+        page.wait_for_url("**from=100*")
         page.get_by_label("Choose t000").check()
         page.get_by_role(role, name="Previous").click()
         assert page.get_by_label("Choose t100").is_checked()
+        page.wait_for_load_state()
         assert page.locator(".legend li").all_inner_texts() == ["t000", "t100"]
         assert "csrf" not in page.url
         if scripts:
