@@ -17,7 +17,7 @@ from tests.support.server import COMMAND
 
 ARCHIVES = sorted(freezing.FOLDER.glob("*.tar.xz"))
 # Work that is under way, and what lasts minutes.
-PASSING = {"leases", "pins", "rank_parts", "login_codes", "login_failures"}
+PASSING = {"leases", "pins", "rank_parts", "expired_saves", "login_codes", "login_failures"}
 
 
 def unpack(archive, folder):

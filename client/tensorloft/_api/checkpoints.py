@@ -138,7 +138,7 @@ def find_to_resume(
             f'(a new trial can say so with resume="never"), and {error}'
         ) from None
     spooled = _newest_spooled(launch)  # The server has refused it, perhaps for want of room.
-    if spooled and (not stored or spooled.written_ns > stored.create_time.ToNanoseconds()):
+    if spooled and (not stored or spooled.header.version.save_time > stored.save_time):
         return spooled
     return stored
 

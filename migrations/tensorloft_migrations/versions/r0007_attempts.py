@@ -133,6 +133,13 @@ def _create_tables_of_trees() -> None:
         sqlite_autoincrement=True,
     )
     op.create_table(
+        "expired_saves",
+        _required("request_key", sa.LargeBinary, primary_key=True),
+        _required("fingerprints", sa.LargeBinary),
+        _required("created_us", sa.BigInteger),
+        _required("version_json", Text),
+    )
+    op.create_table(
         "former_refs",
         _required("tree_id", BigId, sa.ForeignKey("trees.id"), primary_key=True),
         _required("number", sa.BigInteger, primary_key=True),

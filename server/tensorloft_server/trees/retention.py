@@ -144,7 +144,7 @@ def apply(connection: sa.Connection, saved: StoredVersion, rule: Retention) -> l
     query = sa.select(rows.id).where(rows.trial_id == saved.trial_id, rows.warned_unscored)
     warned = set(connection.scalars(query))
     dropped = expired.scored + [each for each in expired.unscored if each.id in warned]
-    versions.remove(connection, [each.id for each in dropped])
+    versions.expire(connection, dropped)
     if not (named := [each for each in expired.unscored if each.id not in warned][:_REFS_NAMED]):
         return []
     ours = tables.versions.update().where(rows.id.in_([each.id for each in named]))

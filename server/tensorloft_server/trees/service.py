@@ -247,11 +247,9 @@ class Trees:
 
     def expire_deletion_records(self) -> None:
         """Forget the request ids of deletions that are too old to be retried."""
-        deletions = tables.deletions
         with self._catalog.write() as connection:
-            connection.execute(
-                deletions.delete().where(deletions.c.created_us < now_us() - _DAY_US)
-            )
+            for table in tables.deletions, tables.expired_saves:
+                connection.execute(table.delete().where(table.c.created_us < now_us() - _DAY_US))
 
     def _present_name(self, caller: Caller, name: str, page_token: str) -> str:
         """Return the name that a tree has since its trial was renamed, or raise `NotFound`."""

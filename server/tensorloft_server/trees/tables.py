@@ -132,3 +132,14 @@ deletions: Final = sa.Table(
     sa.Column("deleted_count", sa.BigInteger, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
 )
+
+# Versions that retention has deleted, kept for a day. A rank that asks late, or a save that is
+# sent again, then still learns that it was stored.
+expired_saves: Final = sa.Table(
+    "expired_saves",
+    metadata,
+    sa.Column("request_key", sa.LargeBinary, primary_key=True),
+    sa.Column("fingerprints", sa.LargeBinary, nullable=False),
+    sa.Column("created_us", sa.BigInteger, nullable=False),
+    sa.Column("version_json", Text, nullable=False),
+)

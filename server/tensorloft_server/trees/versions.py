@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Final
 
@@ -21,6 +21,7 @@ from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.tables import (
     aliases,
+    expired_saves,
     former_refs,
     manifests,
     trees,
@@ -29,6 +30,7 @@ from tensorloft_server.trees.tables import (
 )
 
 FINGERPRINT_BYTES: Final = 16
+_EXPIRED: Final = sa.select(expired_saves).where(expired_saves.c.request_key == sa.bindparam("key"))
 
 
 @dataclass(frozen=True)
@@ -228,9 +230,12 @@ def made_by(
     """Return the version that an earlier try of this request made, if one did."""
     query = ALL_VERSIONS.add_columns(versions.c.fingerprints)
     row = connection.execute(query.where(versions.c.request_key == request_key)).first()
-    if row is None:
+    if row is not None:
+        version = StoredVersion(*row[:-1])
+    elif row := connection.execute(_EXPIRED, {"key": request_key}).first():
+        version = StoredVersion(**json.loads(row.version_json), manifest_digest=b"")
+    else:
         return None
-    version = StoredVersion(*row[:-1])
     if fingerprint and not row.fingerprints.startswith(fingerprint, rank * FINGERPRINT_BYTES):
         raise AlreadyExists(
             f"this request id or save id has already made {version.ref}, from other values; use a "
@@ -303,6 +308,20 @@ def take_numbers(
         .returning(trees.c.id, trees.c.last_number)
     ).one()
     return tree_id, last_number
+
+
+def expire(connection: sa.Connection, expired: Sequence[StoredVersion]) -> None:
+    """Remove versions for retention, and remember which requests made them."""
+    for version in expired:
+        fields = asdict(version)
+        del fields["manifest_digest"]
+        remembered = sa.select(
+            *versions.c["request_key", "fingerprints"],
+            sa.literal(now_us(), sa.BigInteger),
+            sa.literal(json.dumps(fields)),
+        ).where(versions.c.id == version.id)
+        connection.execute(expired_saves.insert().from_select(list(expired_saves.c), remembered))
+    remove(connection, [each.id for each in expired])
 
 
 def remove(connection: sa.Connection, ids: Sequence[int]) -> int:

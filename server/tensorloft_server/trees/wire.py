@@ -44,6 +44,7 @@ def encode_version(version: StoredVersion, abandoned: bool = False) -> pb.Versio
         attempt_key=version.attempt_key or "",
         inputs=version.inputs,
         abandoned=abandoned,
+        save_time=version.saved_at,
     )
 
 

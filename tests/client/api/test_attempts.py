@@ -16,6 +16,10 @@ import pytest
 
 import tensorloft
 from tensorloft._api import checkpoints
+from tensorloft._api.saving import Save
+from tensorloft._transport.upload import Outgoing, Upload
+from tensorloft._values.manifests.encode import encode_tree
+from tensorloft.proto.v1.trees_pb2 import CommitHeader
 from tests.support import needs
 from tests.support.server import wait_for
 
@@ -336,3 +340,21 @@ def test_a_launch_that_takes_over_from_a_silent_one_decides_the_state(server, wo
             trial.resume()
             trial.log({"loss": 1}, 2)
         assert [trial.state, trial.attempts()[0].state] == ["finished", "crashed"]
+
+
+def test_a_rank_hears_of_its_version_though_retention_has_deleted_it(loft):
+    trial = loft.trial("sweep", "a")
+
+    def commit(rank, step):
+        new = {"trial_id": trial.id, "step": step, "retention": {"keep_last": 1}}
+        header = CommitHeader(version=new, rank={"save_id": "i", "index": rank, "count": 2})
+        route = Save(loft._session, header.version)._route
+        return Upload(
+            loft._session.connection, Outgoing.of_tree(header, encode_tree(step)), route, 5
+        )
+
+    slow = [commit(1, step) for step in (1, 2)]
+    assert [each.advance() for each in slow] == [None, None]
+    assert [commit(0, step).run().step for step in (1, 2)] == [1, 2]
+    assert [each.run().number for each in slow] == [1, 2]
+    assert [each.step for each in trial.versions()] == [2]

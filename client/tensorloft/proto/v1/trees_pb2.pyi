@@ -80,6 +80,7 @@ class Version(google.protobuf.message.Message):
     ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     ABANDONED_FIELD_NUMBER: builtins.int
+    SAVE_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     number: builtins.int
     """From 1, and never reused."""
@@ -99,6 +100,8 @@ class Version(google.protobuf.message.Message):
     attempt_key: builtins.str
     abandoned: builtins.bool
     """Its trial went back to before it. Set in listings of a trial's versions."""
+    save_time: builtins.float
+    """As in `NewVersion`; for one that was saved without it, when it was stored."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -132,9 +135,10 @@ class Version(google.protobuf.message.Message):
         attempt_key: builtins.str = ...,
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         abandoned: builtins.bool = ...,
+        save_time: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt_id", b"_attempt_id", "_step", b"_step", "_trial_id", b"_trial_id", "attempt_id", b"attempt_id", "create_time", b"create_time", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt_id", b"_attempt_id", "_step", b"_step", "_trial_id", b"_trial_id", "abandoned", b"abandoned", "aliases", b"aliases", "attempt_id", b"attempt_id", "attempt_key", b"attempt_key", "create_time", b"create_time", "created_by", b"created_by", "inputs", b"inputs", "leaf_count", b"leaf_count", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "number", b"number", "sent_bytes", b"sent_bytes", "size_bytes", b"size_bytes", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt_id", b"_attempt_id", "_step", b"_step", "_trial_id", b"_trial_id", "abandoned", b"abandoned", "aliases", b"aliases", "attempt_id", b"attempt_id", "attempt_key", b"attempt_key", "create_time", b"create_time", "created_by", b"created_by", "inputs", b"inputs", "leaf_count", b"leaf_count", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "number", b"number", "save_time", b"save_time", "sent_bytes", b"sent_bytes", "size_bytes", b"size_bytes", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt_id", b"_attempt_id"]) -> typing.Literal["attempt_id"] | None: ...
     @typing.overload
