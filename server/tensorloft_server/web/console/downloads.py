@@ -8,12 +8,12 @@ from typing import Final
 from urllib.parse import quote
 
 from aiohttp import web
-from tensorloft._values.weights.export import Export, origin_metadata
-from tensorloft._values.weights.safetensors import encode_safetensors
 
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._values.blocks import View
 from tensorloft._values.structure.folders import FILES, file_sizes
+from tensorloft._values.weights.export import Export, origin_metadata
+from tensorloft._values.weights.safetensors import encode_safetensors
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console.page_requests import PageRequest, view
 

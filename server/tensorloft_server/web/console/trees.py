@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Final
 
 from aiohttp import web
-from tensorloft._values.weights.export import origin_metadata
 
 from tensorloft._core.errors import InvalidInput, NotFound, wire_error
 from tensorloft._values.statistics import LeafDiff
@@ -19,6 +18,7 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Path, format_path
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named
+from tensorloft._values.weights.export import origin_metadata
 from tensorloft_server.programs.scans import describe_leaf
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, view, whole_number
