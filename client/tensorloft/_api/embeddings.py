@@ -89,7 +89,7 @@ def read_matrix(data: bytes, shape: Sequence[int] = ()) -> npt.NDArray[np.float3
     if not data or data.isspace():
         raise ValueError("it is empty")
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig")
-    return np.loadtxt(text, "<f4", comments=None, ndmin=2)
+    return np.loadtxt(text, "<f4", comments=None, quotechar='"', ndmin=2)
 
 
 def read_labels(data: bytes, row_count: int) -> bytes:

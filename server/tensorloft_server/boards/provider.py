@@ -157,6 +157,7 @@ def _samples(
     entries = _entries(request, response, lambda source, chosen: reader(source)(chosen, most or 1))
     for entry, number, points in entries:
         if most:
-            entry.data.step.extend(points.steps)
-            entry.data.wall_time.extend(points.wall_times)
-            yield entry.data, number, points.values
+            data = entry.data
+            data.step.extend(points.steps)
+            data.wall_time.extend(points.wall_times)
+            yield data, number, points.values

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 V = TypeVar("V")
 
@@ -41,8 +41,7 @@ class SeriesInfo:
     """For blobs, the most at any one step."""
 
 
-@dataclass(frozen=True)
-class Points(Generic[V]):
+class Points(NamedTuple, Generic[V]):
     """A sample of one series, sorted by step. It always has the last point."""
 
     trial_id: int

@@ -54,7 +54,7 @@ class _Handler(list_session_groups.Handler):  # type: ignore[misc]
             tag
             for by_tag in self._points().values()
             for tag, data in by_tag.items()
-            if not math.isfinite(sum(data.value))
+            if data.value and not math.isfinite(data.value[0])
         }
         used = [each.metric for each in request.col_params if _decides(each, not_finite)]
         used.append(request.aggregation_metric)
