@@ -239,7 +239,10 @@ def describe_class(name: str, owner: Definition) -> Iterator[str]:
     }
     if rows := [attribute_row(key, each) for key, each in public.items() if key not in methods]:
         yield table(["Attribute", "Type", "Meaning"], rows)
+    has_hooks = bool(bases) and ".integrations." in owner.module.name
     for key, method in methods.items():
+        if has_hooks and not method.docstring:  # Only the framework calls it.
+            continue
         on_class = method.decorators & {"classmethod", "staticmethod"}
         called = f"{name}.{key}" if on_class else key
         yield f"#### `{name}.{key}`"

@@ -5,7 +5,10 @@ Each line is one thing that a program may rely on, so a later release keeps ever
 
 import dataclasses
 import enum
+import functools
+import importlib
 import inspect
+import pkgutil
 import sys
 import tempfile
 from contextlib import closing
@@ -14,6 +17,7 @@ from pathlib import Path
 import click
 
 import tensorloft
+from tensorloft import integrations
 from tensorloft._cli.main import cli
 from tensorloft._core.errors import WIRE_ERRORS
 from tensorloft._core.settings import Settings
@@ -34,6 +38,21 @@ RETURNED = {
     *("LazyTensor", "LeafDiff", "Loft", "ScalarSummary", "Scalars", "SeriesInfo", "TensorStats"),
     *("Trial", "TrialInfo", "TrialSummary", "Usage", "Version"),
 }
+# What their classes have, such as hooks, is theirs to promise.
+FRAMEWORKS = ("lightning.", "torch.", "transformers.")
+
+
+@functools.cache
+def integration_modules():
+    """Return each by its name, or None for one whose framework is not installed."""
+    found = {}
+    for each in pkgutil.iter_modules(integrations.__path__, f"{integrations.__name__}."):
+        if "._" not in each.name:
+            try:
+                found[each.name] = importlib.import_module(each.name)
+            except ImportError:
+                found[each.name] = None
+    return found
 
 
 def of_callable(name, function):
@@ -59,6 +78,9 @@ def of_class(name, kind):
         yield from of_callable(name, kind)
     ours = [base for base in kind.__mro__ if base.__module__.startswith("tensorloft")]
     members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    for base in kind.__mro__:
+        if base.__module__.startswith(FRAMEWORKS):
+            members -= set(vars(base))
     for member in members:
         if member.startswith("_") and member not in PROTOCOLS:
             continue
@@ -79,6 +101,15 @@ def of_module(module):
             yield from of_callable(name, value)
         else:
             yield f"python {name}"
+
+
+def of_integrations():
+    """One that cannot be imported here is taken to be as it was recorded."""
+    for name, module in integration_modules().items():
+        if module:
+            yield from of_module(module)
+        else:
+            yield from (line for line in recorded() if line.startswith(f"python {name}."))
 
 
 def of_command(name, command):
@@ -112,6 +143,7 @@ def present():
     return {
         *of_module(tensorloft),
         *of_module(tensorloft.programs),
+        *of_integrations(),
         *of_command("tensorloft", cli),
         *routes(),
         *(f"error {kind.__name__} {' '.join(map(str, row))}" for kind, row in WIRE_ERRORS.items()),
@@ -123,6 +155,8 @@ def recorded():
 
 
 if __name__ == "__main__":
+    if absent := [name for name, module in integration_modules().items() if not module]:
+        sys.exit(f"A release records every integration; install the framework of {absent[0]}")
     if broken := sorted(recorded() - present()):
         sys.exit("A release must keep these:\n" + "\n".join(broken))
     RECORD.write_text("".join(f"{line}\n" for line in sorted(present())), encoding="utf-8")

@@ -120,7 +120,7 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
                 rank_zero_warn(f"the hyperparameter {name!r} is not logged: {error}")
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """Note the model's Trainer. No other call tells a logger of it."""
+        # No other call tells a logger of its Trainer.
         if model._trainer is not None:
             self._trainer = weakref.ref(model._trainer)
 
