@@ -1,5 +1,6 @@
 """Paths, dates, dtypes and the like, as leaves, keys and static fields."""
 
+import array
 import dataclasses
 import datetime as dt
 import json
@@ -36,6 +37,7 @@ HASHABLE = [
     *(np.dtype(ml_dtypes.bfloat16), np.float16, np.bool_, ml_dtypes.bfloat16),
 ]
 VALUES = [*HASHABLE, bytearray(b"\0a"), slice(None, Fraction(1, 2), -1), Decimal("NaN"), {Path()}]
+VALUES += [array.array("f", [0.1, -0.0]), array.array("Q", [2**64 - 1]), array.array("b")]
 
 
 @dataclasses.dataclass

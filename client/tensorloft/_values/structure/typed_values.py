@@ -4,6 +4,7 @@ The types are a fixed table, and nothing is imported by a stored name. Only `res
 objects of them, and the server never calls it.
 """
 
+import array
 import datetime as dt
 import functools
 import os
@@ -23,7 +24,7 @@ import numpy as np
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.tensors.dtypes import DTYPES
 
-UNHASHABLE_TYPES: Final = frozenset({"bytearray", "slice"})
+UNHASHABLE_TYPES: Final = frozenset({"array", "bytearray", "slice"})
 _TORCH_CONSTANTS: Final = ("dtype", "layout", "qscheme", "memory_format")
 _DTYPE_CODE: Final = re.compile(r"[<>|][biufcSUVOmM]\d{0,9}(\[\w{1,12}\])?")
 
@@ -50,6 +51,8 @@ def as_typed(value: object) -> TypedValue | None:
             return value
         case bytearray():
             return TypedValue("bytearray", bytes(value))
+        case array.array():  # Not as bytes, since the size of an item depends on the system.
+            return TypedValue("array", (value.typecode, tuple(value)))
         case PurePath():
             return _typed_path(value)
         case dt.datetime() | dt.time():
@@ -192,6 +195,7 @@ def _torch_version(text: str) -> object:
 
 
 _MAKERS: Final[Mapping[str, Callable[[Any], object]]] = {
+    "array": lambda parts: array.array(*parts),
     "bytearray": lambda data: bytearray(memoryview(data)),
     "path": lambda name: Path(os.fsdecode(name)),
     "posix_path": lambda name: PurePosixPath(os.fsdecode(name)),
