@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any, Final, Self
+from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 from safetensors import safe_open
@@ -40,6 +41,7 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
             its `output_dir`.
         loft: The default connects as `tensorloft.connect()` does.
         checkpoints: False sends only metrics and hyperparameters.
+        resume: As for `Loft.trial`. An offline trial's first launch needs "never" to `restore`.
     """
 
     def __init__(
@@ -49,11 +51,13 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         *,
         loft: tensorloft.Loft | None = None,
         checkpoints: bool = True,
+        resume: str = "allow",
     ) -> None:
         self._experiment = experiment or os.environ.get("TENSORLOFT_EXPERIMENT")
         self._name = trial or os.environ.get("TENSORLOFT_TRIAL")
         self._loft = loft
         self._pushes_checkpoints = checkpoints
+        self._resume = resume
         self._trial: tensorloft.Trial | None = None
         self._restored: Path | None = None
         self._is_training = self._has_trained = False
@@ -76,7 +80,9 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
                     "the trial has no name until training begins; give one, as in "
                     'TensorloftCallback("sweep", "a")'
                 )
-            self._trial = self.loft.trial(self._experiment, self._name)
+            # Only one rank can find it new.
+            resume = "allow" if self._resume == "never" and _rank() else self._resume
+            self._trial = self.loft.trial(self._experiment, self._name, resume=resume)
         return self._trial
 
     def restore(
@@ -93,9 +99,11 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         Raises:
             Unavailable: The server is away, and the spool has no checkpoint of this trial.
         """
-        trial, parent = self.trial, Path(folder).expanduser()
+        parent, step = Path(folder).expanduser(), None
+        is_new = self._resume == "never" and version is None and self._pushed_step is None
         with _one_rank_of_each_disk_first():
-            step = trial.restore(parent / "checkpoint-{step}", version)
+            if not (is_new and _rank()):
+                step = self.trial.restore(parent / "checkpoint-{step}", version)
         self._restored = None if step is None else parent / f"checkpoint-{step}"
         return str(self._restored) if self._restored else None
 
@@ -108,6 +116,8 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._name_after(args)
+        if added := _added_by_report_to.pop(id(control), None):
+            added.stand_down()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         self._name_after(args)
@@ -211,7 +221,24 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
                 state.best_model_checkpoint = str(folder)
 
 
-INTEGRATION_TO_CALLBACK["tensorloft"] = TensorloftCallback
+class _AddedByReportTo(TensorloftCallback):
+    """Gives way to a callback that the same Trainer is given, or all would be stored twice."""
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._name_after(args)
+        self._control = control  # While it lives, no other has its id.
+        _added_by_report_to[id(control)] = self
+
+    def stand_down(self) -> None:
+        for hook in vars(TensorloftCallback):
+            if hook.startswith("on_"):
+                setattr(self, hook, lambda *_, **__: None)
+
+
+_added_by_report_to: Final = WeakValueDictionary[int, _AddedByReportTo]()
+"""By the `control` of its Trainer, which is all that tells a callback whose it is."""
+
+INTEGRATION_TO_CALLBACK["tensorloft"] = _AddedByReportTo
 
 
 def _check_start(state: Any, restored: Path | None) -> None:
@@ -293,7 +320,7 @@ def _share_of(folder: Path) -> dict[str, Any] | None:
         if listing - taken or not rank:
             others_files[rank] = listing & taken
         taken |= listing
-    if (rank := dist.get_rank() if _has_ranks() else 0) not in others_files:
+    if (rank := _rank()) not in others_files:
         return None
     return {
         "exclude": [f"/{glob.escape(name)}" for name in others_files[rank]],
@@ -306,8 +333,7 @@ def _share_of(folder: Path) -> dict[str, Any] | None:
 @contextmanager
 def _one_rank_of_each_disk_first() -> Iterator[None]:
     """Take turns: rank 0, each machine's first rank, and the rest, who only check the files."""
-    is_first = not _has_ranks() or dist.get_rank() == 0
-    turn = 0 if is_first else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
+    turn = 0 if _rank() == 0 else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
     for _ in range(turn):
         _barrier()
     yield
@@ -317,6 +343,10 @@ def _one_rank_of_each_disk_first() -> Iterator[None]:
 
 def _has_ranks() -> bool:
     return bool(dist.is_available() and dist.is_initialized())
+
+
+def _rank() -> int:
+    return int(dist.get_rank()) if _has_ranks() else 0
 
 
 def _barrier() -> None:

@@ -163,8 +163,13 @@ def weights(loft, ref):
 
 @pytest.mark.parametrize(
     ("kind", "disks"),
-    [("dense", "a"), ("lora", "a"), ("mixtral", "a"), ("dense", "aa"), ("lora", "ab")],
-    ids=["dense", "lora", "mixtral", "two ranks on one disk", "two ranks on two disks"],
+    [
+        pytest.param("dense", "a", id="dense"),
+        pytest.param("lora", "a", id="lora", marks=pytest.mark.soak),
+        pytest.param("mixtral", "a", id="mixtral"),
+        pytest.param("dense", "aa", id="two ranks on one disk", marks=pytest.mark.soak),
+        pytest.param("lora", "ab", id="two ranks on two disks"),
+    ],
 )
 def test_a_killed_run_resumes_on_an_empty_disk_bit_for_bit(loft, launch, tmp_path, kind, disks):
     def folders(launch_name):
@@ -212,6 +217,24 @@ def test_report_to_names_the_trial_after_the_run_and_sends_no_secret(
     losses = dict(curve(loft, "a", "eval/loss"))
     assert curve(loft, "a", "best/eval/loss") == [(6, losses[4])] != [(6, losses[6])]
     trainer.pop_callback(TensorloftCallback).loft.close()
+
+
+def test_a_callback_takes_the_place_of_the_one_that_report_to_adds(loft, tmp_path):
+    callback = TensorloftCallback("sweep", "a", loft=loft)
+    make_trainer(tmp_path, [callback], max_steps=2, report_to="tensorloft").train()
+    assert [each.step for each in callback.trial.versions()] == [2]
+    assert len(loft.trials(None)) == len(callback.trial.attempts()) == 1
+
+
+def test_offline_launches_go_on_from_each_other(loft, server, workspace, cli, tmp_path):
+    for steps, resume in (2, "never"), (4, "allow"):
+        with server.connect(workspace=workspace, offline=True, spool=tmp_path / "spool") as away:
+            callback = TensorloftCallback("sweep", "a", loft=away, resume=resume)
+            trainer = make_trainer(tmp_path / resume, [callback], max_steps=steps)
+            trainer.train(resume_from_checkpoint=callback.restore(tmp_path / resume))
+    cli("upload", tmp_path / "spool")
+    assert [step for step, _ in curve(loft, "a", "train/loss")] == [1, 2, 3, 4]
+    assert loft.get_trial("sweep", "a").latest().step == 4
 
 
 def fail():
