@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
@@ -12,11 +13,14 @@ from typing import Any, Final
 import zstandard
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft._formats.disk import SourceFile
+from tensorloft._formats.archives import Window, stored_members
+from tensorloft._formats.detect import NotWeights
+from tensorloft._formats.disk import FileRange, SourceFile
+from tensorloft._formats.listing import Notice
 from tensorloft._formats.nested import UnreadTensor, encode_nested, nest
 from tensorloft._formats.pytorch import OLDEST_SAFE_TORCH, allowing_plain_values
 from tensorloft._values.manifests.encode import encode_tree
-from tensorloft._values.manifests.sources import Box, EncodedTree
+from tensorloft._values.manifests.sources import Box, ByteSource, EncodedTree
 from tensorloft._values.tensors.dtypes import DTYPES, dtype_named
 from tensorloft.proto.v1.manifest_pb2 import TORCH_CLASS_TENSOR, Tensor
 
@@ -34,8 +38,11 @@ def is_dcp_folder(folder: Path) -> bool:
     return any(folder.glob("*.distcp"))
 
 
-def read_dcp(folder: Path) -> EncodedTree:
-    """Return the state dict under its nested keys. Each chunk is read only while it is sent."""
+def read_dcp(folder: Path, notice: Notice) -> EncodedTree:
+    """Return the state dict under its nested keys. Each chunk is read only while it is sent.
+
+    A value that only an unrestricted unpickler reads is left out, and `notice` is told.
+    """
     entries: dict[str, _Entry] = {}
     files: dict[str, SourceFile] = {}
     for path in _metadata_files(folder):
@@ -48,7 +55,15 @@ def read_dcp(folder: Path) -> EncodedTree:
                 raise InvalidInput(
                     f"{path} is incomplete or damaged ({error!s:.200}); copy the whole folder again"
                 ) from None
-    return encode_nested(nest((each.path, each.leaf()) for each in entries.values()), "dcp")
+    leaves = []
+    for entry in entries.values():
+        try:
+            leaves.append((entry.path, entry.leaf()))
+        except NotWeights as error:
+            if entry.description or isinstance(entry.path[-1], int):  # A list can have no gap.
+                raise
+            notice(f"kept in its file, and not in the tree: {error}")
+    return encode_nested(nest(leaves), "dcp")
 
 
 def _metadata_files(folder: Path) -> list[Path]:
@@ -78,7 +93,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         if (module, name) == ("torch", "Size"):
             return tuple
         if not _RECORDS.fullmatch(f"{module}.{name}"):
-            raise InvalidInput(
+            raise NotWeights(
                 f"{self._path} names {module:.80}.{name:.80}, which is no part of the format and "
                 "could run code; if you trust it, load it with dcp.load and save it with "
                 "TensorloftWriter"
@@ -106,12 +121,37 @@ class _Item:
     length: int
     is_compressed: bool
 
-    def read(self) -> bytes:
+    def __post_init__(self) -> None:
         if not 0 <= self.offset <= self.offset + self.length <= self.file.size_bytes:
             raise InvalidInput(f"{self.file.path} is truncated: it ends inside {self.key!r}")
+
+    def read(self) -> bytes:
         with self.file.open() as stream:
             stream.seek(self.offset)
             return stream.read(self.length)
+
+    def source(self, dtype_name: str, shape: tuple[int, ...]) -> ByteSource:
+        """Return a chunk's bytes: where they lie as they are, those that the file has too."""
+        torch, unpickled = _import_torch(), _ChunkSource(self, dtype_name, shape)
+        if self.is_compressed:
+            return unpickled
+        with suppress(Exception), self.file.open() as stream:  # Unpickling will name any damage.
+            archive = Window(stream, self.offset, self.length)
+            found = torch.load(archive, "meta", weights_only=True)
+            is_plain = type(found) is torch.Tensor and not (found.is_conj() or found.is_neg())
+            described = str(found.dtype), tuple(found.shape), found.is_contiguous()
+            members = {name.partition("/")[2]: at for name, *at in stored_members(archive)}
+            archive.seek(members["byteorder"][0])
+            start, size_bytes = members["data/0"]
+            if (
+                is_plain
+                and described == (f"torch.{dtype_name}", shape, True)
+                and archive.read(members["byteorder"][1]) == b"little"
+                and size_bytes == unpickled.size_bytes
+                and start + size_bytes <= self.length
+            ):
+                return FileRange(self.file, self.offset + start, size_bytes)
+        return unpickled
 
     def load(self) -> Any:
         torch, data = _import_torch(), self.read()
@@ -121,7 +161,7 @@ class _Item:
             return torch.load(io.BytesIO(data), "cpu", weights_only=True)
         except Exception as error:  # PyTorch's own text advises turning the protection off.
             if named := re.search(r"GLOBAL (\S+)", str(error)):
-                raise InvalidInput(
+                raise NotWeights(
                     f"{self.key!r} in {self.file.path} is a pickle that names {named[1]}, which "
                     "weights_only=True refuses; if you trust it, load it with dcp.load and save it "
                     "with TensorloftWriter"
@@ -182,7 +222,7 @@ class _Entry:
                     tensor.pieces.add()
                 else:
                     tensor.pieces.add(start=box.start, shape=box.shape)
-                sources.append(_ChunkSource(item, tensor.dtype, box.shape))
+                sources.append(item.source(tensor.dtype, box.shape))
         return UnreadTensor(tensor, sources)
 
 
@@ -202,7 +242,7 @@ def _add_entries(
             files[name] = SourceFile.at(folder / name)
         transforms = list(getattr(place, "transform_descriptors", None) or ())
         if transforms not in ([], [_ZSTD]):
-            raise InvalidInput(
+            raise NotWeights(
                 f"{folder} was written through the extensions {transforms!r:.200}; load it with "
                 "dcp.load and save it with TensorloftWriter"
             )
@@ -231,7 +271,7 @@ def _import_torch() -> Any:
     except ImportError:
         torch = None
     if torch is None or torch.__version__ < OLDEST_SAFE_TORCH:
-        raise InvalidInput(
+        raise NotWeights(
             f"only PyTorch {OLDEST_SAFE_TORCH} or later can read a distributed checkpoint safely; "
             "install tensorloft[dcp]"
         )

@@ -11,6 +11,7 @@ from typing import Final
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
+from tensorloft._formats.archives import stored_members
 from tensorloft._formats.dcp import is_dcp_folder, read_dcp
 from tensorloft._formats.detect import NotWeights, main_files, may_be_other_data
 from tensorloft._formats.disk import FileRange, SourceFile
@@ -28,7 +29,6 @@ from tensorloft.proto.v1.manifest_pb2 import Folder, Manifest
 _PIECE_BYTES: Final = 16 * MIB
 _SAFETENSORS: Final = ".safetensors"
 _INDEX: Final = ".safetensors.index.json"
-_ZIP_NAME_LENGTHS: Final = struct.Struct("<26xHH")
 
 
 def read_folder(
@@ -71,15 +71,13 @@ def _read_main_model(
     """Return the one model at the top of the folder, if there is one that can be read safely."""
     paths = {file.path for file in listing.files.values()}
     found = main_files(path for path in paths if path.parent == folder)
-    if all(map(may_be_other_data, found)):
-        if any(path.suffix == ".distcp" for path in paths) and is_dcp_folder(folder):
-            return read_dcp(folder)
-        if is_orbax_folder(folder):
-            return read_orbax(folder)
-    if len(found) != 1:
-        return None
     try:
-        return read_model(found[0], stack, paths)
+        if all(map(may_be_other_data, found)):
+            if any(path.suffix == ".distcp" for path in paths) and is_dcp_folder(folder):
+                return read_dcp(folder, notice)
+            if is_orbax_folder(folder):
+                return read_orbax(folder, notice)
+        return read_model(found[0], stack, paths) if len(found) == 1 else None
     except NotWeights as error:
         notice(f"kept as a file, and not as tensors: {error}")
         return None
@@ -128,18 +126,9 @@ def _tensor_ranges(file: SourceFile, may_share_members: bool) -> Sequence[FileRa
         if file.path.name.lower().endswith(_SAFETENSORS):
             return [each for each in read_safetensors([file]).sources if type(each) is FileRange]
         if may_share_members and file.head.startswith(b"PK"):
-            return list(_zip_members(file))
+            with file.open() as stream:
+                return [FileRange(file, *place) for _, *place in stored_members(stream)]
     return ()
-
-
-def _zip_members(file: SourceFile) -> Iterator[FileRange]:
-    """PyTorch's file is an archive that holds each storage as it is."""
-    with file.open() as stream, zipfile.ZipFile(stream) as archive:
-        for member in archive.infolist():
-            if member.compress_type == zipfile.ZIP_STORED and member.file_size:
-                stream.seek(member.header_offset)
-                lengths = _ZIP_NAME_LENGTHS.unpack(stream.read(_ZIP_NAME_LENGTHS.size))
-                yield FileRange(file, stream.tell() + sum(lengths), member.file_size)
 
 
 def _cut(file: SourceFile, known: Iterable[FileRange]) -> Iterator[FileRange]:

@@ -12,7 +12,9 @@ import numpy as np
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
+from tensorloft._formats.detect import NotWeights
 from tensorloft._formats.disk import reading
+from tensorloft._formats.listing import Notice
 from tensorloft._formats.nested import UnreadTensor, encode_nested, nest
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.tensors.dtypes import dtype_of
@@ -33,17 +35,17 @@ def is_orbax_folder(folder: Path) -> bool:
     return _is_checkpoint(folder) or _newest_step(folder) is not None
 
 
-def read_orbax(folder: Path) -> EncodedTree:
+def read_orbax(folder: Path, notice: Notice) -> EncodedTree:
     """Return an item's tree, or a step's items by name unless it has only the default one.
 
-    Of a manager's folder, the newest step is read.
+    Of a manager's folder, the newest step is read. `notice` is told of an item that is left out.
     """
     if not _is_checkpoint(folder):
         folder = _newest_step(folder) or folder
     if _UNFINISHED in folder.name:
         raise InvalidInput(f"{folder} is a save that did not finish; push an earlier step")
     with _explaining(folder):
-        return encode_nested(_read_item(folder.absolute()), "orbax")
+        return encode_nested(_read_item(folder.absolute(), notice), "orbax")
 
 
 def _is_checkpoint(folder: Path) -> bool:
@@ -74,7 +76,7 @@ def _explaining(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def _read_item(folder: Path) -> Any:
+def _read_item(folder: Path, notice: Notice) -> Any:
     if (folder / _TREE_FILE).is_file():
         return _read_tree(folder)
     if (folder / _JSON_FILE).is_file():
@@ -82,13 +84,16 @@ def _read_item(folder: Path) -> Any:
     # Orbax reserves "metrics" for what `best_fn` is given, which is no part of the state.
     items = sorted(each for each in folder.iterdir() if each.is_dir() and each.name != "metrics")
     if not items:
-        raise InvalidInput(
-            f"{folder} is neither a pytree nor JSON as Orbax saves them; push the folder of "
-            "another item, or restore it with Orbax and save it with `loft.save`"
-        )
+        raise NotWeights(f"{folder} is neither a pytree nor JSON as Orbax saves them")
     if [each.name for each in items] == ["default"]:
-        return _read_item(items[0])
-    return {each.name: _read_item(each) for each in items}
+        return _read_item(items[0], notice)
+    found = {}
+    for each in items:
+        try:
+            found[each.name] = _read_item(each, notice)
+        except NotWeights as error:  # A data loader's position, for one, has a format of its own.
+            notice(f"kept in its files, and not in the tree: {error}")
+    return found
 
 
 def _read_tree(folder: Path) -> Any:
@@ -179,5 +184,5 @@ def _import_tensorstore() -> Any:
     try:
         import tensorstore
     except ImportError:
-        raise InvalidInput("reading an Orbax folder needs tensorloft[orbax]; install it") from None
+        raise NotWeights("reading an Orbax folder needs tensorloft[orbax]; install it") from None
     return tensorstore

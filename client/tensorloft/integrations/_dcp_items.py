@@ -1,11 +1,14 @@
 """DCP's flat items as a tree to save, and a stored tree as such items."""
 
 import io
+import math
 import pickle
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
+from functools import reduce
+from itertools import takewhile
+from operator import getitem
 from typing import Any, Final
 
 import numpy as np
@@ -21,7 +24,10 @@ _Path = tuple[Any, ...]
 
 _DICTS: Final = (dict, OrderedDict, defaultdict, Counter)
 _PLAIN: Final = (type(None), bool, int, float, complex, str, bytes)
-_READ_THREADS: Final = 4
+_BATCH_BYTES: Final = 128 * 2**20
+
+NO_TENSORS: Final = "dcp_no_tensors"
+"""In a version's metadata: its arrays were all NumPy's, which are plain values to DCP."""
 
 
 def tree_to_save(plan: Any, planner: Any) -> dict[str, Any]:
@@ -83,7 +89,10 @@ class StoredItems:
         if not isinstance(outline, Mapping):
             raise InvalidInput(f"{version} is not a dict, so it is no state dict; use `loft.load`")
         # Beside PyTorch's tensors, a NumPy array is a plain value to DCP.
-        self._has_torch = any(getattr(each, "from_torch", False) for each in _leaves(outline))
+        self._is_numpy_plain = NO_TENSORS in version.metadata or any(
+            getattr(each, "from_torch", False) for each in _leaves(outline)
+        )
+        self._outline = outline
         self._items: dict[str, tuple[_Path, Any]] = {}
         self.metadata = dcp.Metadata({}, planner_data={})
         self._add(outline, (), ())
@@ -105,7 +114,7 @@ class StoredItems:
     def _is_tensor(self, value: Any) -> bool:
         if not isinstance(value, TensorInfo) or value.is_scalar:
             return False
-        return value.from_torch or not self._has_torch
+        return value.from_torch or not self._is_numpy_plain
 
     def _is_flattened(self, value: Any) -> bool:
         if type(value) is list:
@@ -121,22 +130,53 @@ class StoredItems:
         return dcp.TensorStorageMetadata(TensorProperties(dtype), size, [whole])
 
     def read(self, loft: Loft, items: list[Any], planner: Any) -> None:
-        def fetch(item: Any) -> Any:
-            key = item.storage_index.fqn
-            path, stored = self._items[key]
+        for batch in self._batches([each for each in items if each.type == LoadItemType.TENSOR]):
+            self._read_boxes(loft, batch, planner)
+        for item in items:
             if item.type == LoadItemType.BYTE_IO:
-                return self._value(loft, path, stored, _current(planner, item))
-            dtype = self.metadata.state_dict_metadata[key].properties.dtype
-            box = torch.empty(item.lengths, dtype=dtype, device="meta")
-            return loft.load(
-                self.version, path, Shard(box, item.storage_offsets, stored.shape)
-            ).array
+                path, stored = self._items[item.storage_index.fqn]
+                _deliver(planner, item, self._value(loft, path, stored, _current(planner, item)))
 
-        with ThreadPoolExecutor(_READ_THREADS, "tensorloft-dcp") as threads:
-            for first in range(0, len(items), _READ_THREADS):
-                batch = items[first : first + _READ_THREADS]
-                for item, value in zip(batch, threads.map(fetch, batch), strict=True):
-                    _deliver(planner, item, value)
+    def _batches(self, items: list[Any]) -> Iterator[dict[_Path, Any]]:
+        """Group the boxes for one `load` each, which takes one box of a tensor."""
+        turns: dict[int, list[Any]] = defaultdict(list)
+        seen: Counter[str] = Counter()
+        for item in items:
+            turns[seen[item.storage_index.fqn]].append(item)
+            seen[item.storage_index.fqn] += 1
+        for turn in turns.values():
+            batch: dict[_Path, Any] = {}
+            room = _BATCH_BYTES
+            for item in turn:
+                path, stored = self._items[item.storage_index.fqn]
+                size_bytes = math.prod(item.lengths) * getattr(torch, stored.dtype).itemsize
+                if batch and size_bytes > room:
+                    yield batch
+                    batch, room = {}, _BATCH_BYTES
+                batch[path] = item
+                room -= size_bytes
+            yield batch
+
+    def _read_boxes(self, loft: Loft, batch: dict[_Path, Any], planner: Any) -> None:
+        def example(stored: Any, path: _Path) -> Any:
+            if type(stored) in _DICTS:
+                return {key: example(each, (*path, key)) for key, each in stored.items()}
+            if type(stored) in (list, tuple):
+                return [example(each, (*path, index)) for index, each in enumerate(stored)]
+            dtype = getattr(torch, stored.dtype, None) if isinstance(stored, TensorInfo) else None
+            if dtype is None or not (stored.shape or path in batch):
+                return ...
+            start = lengths = (0,) * len(stored.shape)
+            if path in batch:
+                start, lengths = batch[path].storage_offsets, batch[path].lengths
+            return Shard(torch.empty(lengths, dtype=dtype, device="meta"), start, stored.shape)
+
+        top = tuple(keys[0] for keys in takewhile(_are_equal, zip(*batch, strict=False)))
+        loaded = loft.load(self.version, top, example(reduce(getitem, top, self._outline), top))
+        for path, item in batch.items():
+            target = planner.resolve_tensor(item).detach()
+            target.copy_(reduce(getitem, path[len(top) :], loaded).array)
+            planner.commit_tensor(item, target)
 
     def _value(self, loft: Loft, path: _Path, stored: Any, current: Any) -> Any:
         if isinstance(current, torch.Tensor) and isinstance(stored, TensorInfo):
@@ -147,6 +187,10 @@ class StoredItems:
         if tensors and all(each.from_torch for each in tensors):
             return loft.load(self.version, path, framework="torch")
         return loft.load(self.version, path, like=_example(stored))
+
+
+def _are_equal(keys: _Path) -> bool:
+    return len(set(keys)) == 1
 
 
 def _example(stored: Any) -> Any:
@@ -165,11 +209,6 @@ def _current(planner: Any, item: Any) -> Any:
 
 
 def _deliver(planner: Any, item: Any, value: Any) -> None:
-    if item.type == LoadItemType.TENSOR:
-        target = planner.resolve_tensor(item).detach()
-        target.copy_(value)
-        planner.commit_tensor(item, target)
-        return
     if isinstance(value, torch.Tensor) and isinstance(_current(planner, item), torch.Tensor):
         return  # It was a NumPy array, and has been filled in place.
     # A planner takes only a pickle. This one is made here, of data, and was never stored.

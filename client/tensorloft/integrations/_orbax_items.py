@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from tensorloft import InvalidInput, Loft, Shard, TensorInfo, Version
+from tensorloft import InvalidInput, Loft, Shard, TensorInfo, Trial, Version
 
 _ITEMS_KEY: Final = "orbax_items"
 _SAVES: Final = (ocp.args.StandardSave, ocp.args.PyTreeSave, ocp.args.JsonSave)
@@ -75,6 +75,24 @@ def restore(loft: Loft, version: Version, args: Any) -> Any:
         return _restore_item(loft, version, (), args)
     restored = {name: _restore_item(loft, version, (name,), each) for name, each in args.items()}
     return ocp.args.Composite(**restored)
+
+
+def restore_latest(trial: Trial, args: Any) -> Any:
+    """Restore through `Trial.resume`, which also reads the spool, and needs a whole target."""
+
+    def like(item: Any) -> Any:
+        if item is not None:
+            _check_args(item, _RESTORES, {"item"})
+        return ... if item is None or item.item is None else item.item
+
+    def restored(tree: Any, item: Any) -> Any:
+        is_json = isinstance(item, ocp.args.JsonRestore)
+        return _plain(tree) if like(item) is ... and not is_json else tree
+
+    if not isinstance(args, ocp.args.Composite):
+        return restored(trial.resume(like(args))[0], args)
+    tree, _ = trial.resume({name: like(each) for name, each in args.items()})
+    return ocp.args.Composite(**{name: restored(tree[name], each) for name, each in args.items()})
 
 
 def _restore_item(loft: Loft, version: Version, place: _Path, args: Any) -> Any:

@@ -17,6 +17,7 @@ from tensorloft import (
     Shard,
     TensorloftError,
     Trial,
+    Unavailable,
     Version,
     connect,
 )
@@ -29,7 +30,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{__name__} needs PyTorch; install tensorloft[dcp] ({error})") from error
 
-from tensorloft.integrations._dcp_items import StoredItems, tree_to_save
+from tensorloft.integrations._dcp_items import NO_TENSORS, StoredItems, tree_to_save
 
 __all__ = ["TensorloftReader", "TensorloftWriter"]
 
@@ -90,18 +91,20 @@ class TensorloftWriter(dcp.StorageWriter):  # type: ignore[misc]
         count = len(plans)
         if not self._uses_collectives and distributed.is_initialized():
             count = self._world_size or distributed.get_world_size()
-        return [dataclasses.replace(plan, storage_data=count) for plan in plans]
+        has_tensors = any(item.tensor_data for plan in plans for item in plan.items)
+        no_tensors = count == len(plans) and not has_tensors  # Only if all the plans are known.
+        return [dataclasses.replace(plan, storage_data=(count, no_tensors)) for plan in plans]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        with (
-            _client(self._target, self._loft) as loft,
-            self._among(plan.storage_data, loft) as ranks,
-        ):
-            self.version = self._save(loft, tree_to_save(plan, planner), ranks)
+        count, no_tensors = plan.storage_data
+        with _client(self._target, self._loft) as loft, self._among(count, loft) as options:
+            if no_tensors:
+                options["metadata"] = {**(self._options.get("metadata") or {}), NO_TENSORS: True}
+            self.version = self._save(loft, tree_to_save(plan, planner), options)
         return _finished([WriteResult(item.index, _size_bytes(item), None) for item in plan.items])
 
     def finish(self, metadata: Any, results: Any) -> None:
-        """The server has published the version already, as the last rank's part arrived."""
+        pass  # The server has published the version already, as the last rank's part arrived.
 
     def _save(self, loft: Loft, tree: Any, ranks: Mapping[str, Any]) -> Version:
         options = {**self._options, **ranks}
@@ -188,7 +191,12 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
     def read_metadata(self) -> Any:
         wanted = self._wanted
         if wanted is None and isinstance(self._source, Trial):
-            wanted = self._source.latest()
+            try:
+                wanted = self._source.latest()
+            except Unavailable as error:
+                raise Unavailable(
+                    f"{error}; `trial.resume(like=state_dict)` also reads the spool"
+                ) from None
         if wanted is None:
             raise NotFound(f"{self._source} has no checkpoint; load only if `trial.latest()`")
         with _client(self._source, self._loft) as loft:
@@ -196,13 +204,13 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
         return self._stored.metadata
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
-        """Nothing differs between the coordinator and the others."""
+        pass  # Nothing differs between the coordinator and the others.
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return dataclasses.replace(plan, storage_data=self._stored.version)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        """Give all ranks one version, as another may have appeared while they were asking."""
+        # Give all ranks one version, as another may have appeared while they were asking.
         newest = max((plan.storage_data for plan in plans), key=lambda each: each.number)
         return [dataclasses.replace(plan, storage_data=newest) for plan in plans]
 

@@ -56,7 +56,8 @@ class _Checkpoint:
     step: int
     time: datetime
     metrics: Any
-    version: Version | Future[Version]
+    version: Version | Future[Version] | None
+    """None if an earlier launch left it in the spool, and the server is away."""
 
 
 class TensorloftCheckpointManager:
@@ -99,7 +100,7 @@ class TensorloftCheckpointManager:
                 self.trial = self._open_trial(experiment, name, resume)
                 stack.push(self.trial)
             if resume != "never":
-                self.reload()
+                self._find_steps()
             self._stack = stack.pop_all()
 
     def _open_trial(self, experiment: str, name: str, resume: str) -> Trial:
@@ -111,6 +112,16 @@ class TensorloftCheckpointManager:
             save_id = bytes(multihost_utils.broadcast_one_to_all(drawn).tolist()).hex()
             self._ranks = {"rank": rank, "world_size": count, "save_id": save_id}
         return first or self._loft.trial(experiment, name)
+
+    def _find_steps(self) -> None:
+        try:
+            self.reload()
+        except Unavailable:
+            if self._options.read_only:
+                raise
+            _, step = self.trial.resume()
+            if step is not None:
+                self._checkpoints = {step: _Checkpoint(step, datetime.now(UTC), None, None)}
 
     # Steps
 
@@ -257,6 +268,8 @@ class TensorloftCheckpointManager:
             InvalidInput: The target does not match. The text gives the path.
         """
         checkpoint = self._find(step)
+        if checkpoint.version is None and not self._has_saved:
+            return items.restore_latest(self.trial, args)
         version = _result(checkpoint.version)
         restored = items.restore(self._loft, version, args)
         if resume is None:
@@ -336,7 +349,9 @@ def _policy(options: Any, merit: Callable[[Any], float]) -> Any:
     return kinds.AnyPreservationPolicy(policies)
 
 
-def _result(version: Version | Future[Version]) -> Version:
+def _result(version: Version | Future[Version] | None) -> Version:
+    if version is None:
+        raise Unavailable("this step was found in the spool; `reload` once the server is back")
     return version.result() if isinstance(version, Future) else version
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import pickle
+import re
 from collections import namedtuple
 from pathlib import Path
 
@@ -9,8 +10,7 @@ import numpy as np
 import pytest
 
 import tensorloft
-from tensorloft._formats.dcp import is_dcp_folder, read_dcp
-from tests.client.values.conftest import run_job  # noqa: F401
+from tensorloft._formats.dcp import is_dcp_folder
 from tests.support import needs
 
 torch = needs.module("torch")
@@ -40,7 +40,7 @@ def as_lists(tree):
     return tree.tolist() if hasattr(tree, "tolist") else tree
 
 
-def test_jobs_of_several_ranks_resume_exactly_and_load_on_any_number(run_job, loft, tmp_path):  # noqa: F811
+def test_jobs_of_several_ranks_resume_exactly_and_load_on_any_number(run_job, loft, tmp_path):
     env = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
     (found,) = run_job("dcp_ranks", [tmp_path], env=env)
 
@@ -126,6 +126,19 @@ def test_a_trial_is_rolled_back_only_by_a_reader_that_is_given_it(loft):
     assert list(loft.scalars("sweep", "a", "loss").values) == [1, 0]
 
 
+def test_an_offline_save_is_resumed_by_the_trial(workspace, tmp_path):
+    def state(n):
+        return {"model": {"w": torch.full((2,), n)}, "groups": [{"lr": n}]}
+
+    with tensorloft.connect(workspace=workspace, offline=True, spool=tmp_path) as offline:
+        with offline.trial("sweep", "a") as trial:
+            dcp.save(state(2), storage_writer=TensorloftWriter(trial, 5))
+        with offline.trial("sweep", "a") as trial:
+            with pytest.raises(dcp.CheckpointException, match=r"trial\.resume"):
+                dcp.load(state(0), storage_reader=TensorloftReader(trial))
+            assert repr(trial.resume(like=state(0))) == repr((state(2), 5))
+
+
 def test_mistakes_are_refused_with_the_remedy(loft):
     writer = TensorloftWriter("name", loft=loft)
     with pytest.raises(dcp.CheckpointException, match=r"at a\.b: .* save its state_dict"):
@@ -158,13 +171,46 @@ def test_a_folder_is_read_without_running_its_pickles(loft, tmp_path):
     dcp.save(state, checkpoint_id=tmp_path / "good")
     assert repr(loft.load(imported(loft, tmp_path / "good"), like=state)) == repr(state)
 
-    dcp.save({"trap": Trap(tmp_path / "ran")}, checkpoint_id=tmp_path / "bad")
-    with pytest.raises(tensorloft.InvalidInput, match=r"'trap' in .* names (_?io\.)open"):
-        read_dcp(tmp_path / "bad")
+    told = []
+    dcp.save({"trap": Trap(tmp_path / "ran"), "w": torch.ones(1)}, checkpoint_id=tmp_path / "bad")
+    assert list(loft.load(loft.push(tmp_path / "bad", "bad", notice=told.append))) == ["w"]
+    assert re.search(r"not in the tree: 'trap' in .* names (_?io\.)open", told.pop())
     (tmp_path / "bad/.metadata").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
-    with pytest.raises(tensorloft.InvalidInput, match="could run code"):
-        read_dcp(tmp_path / "bad")
+    assert loft.load(loft.push(tmp_path / "bad", "bad", notice=told.append)) == {}
+    assert "could run code" in told.pop()
+    assert set(loft.files("bad")) == {".metadata", "__0_0.distcp"}
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_folder_shares_its_bytes_with_its_tensors(loft, tmp_path):
+    state = {"w": torch.randn(512, 512), "turned": torch.randn(2, 3).T, "n": torch.tensor(2)}
+    dcp.save(state, checkpoint_id=tmp_path / "in")
+
+    assert imported(loft, tmp_path / "in").sent_bytes < 1.1 * state["w"].nbytes
+    assert as_lists(loft.load("imported")) == as_lists(state)
+    for path in loft.pull("imported", f"{tmp_path}/out/"):
+        assert path.read_bytes() == (tmp_path / "in" / path.name).read_bytes()
+
+
+def test_a_state_with_only_numpy_arrays_comes_back(loft):
+    dcp.save({"a": np.ones(2), "b": [np.ones(1)]}, storage_writer=TensorloftWriter("n", loft=loft))
+    state = {"a": np.zeros(2), "b": [np.zeros(1)]}
+    dcp.load(state, storage_reader=TensorloftReader("n", loft=loft))
+    assert repr(state) == repr({"a": np.ones(2), "b": [np.ones(1)]})
+
+
+def test_many_tensors_are_read_in_few_calls(loft, monkeypatch):
+    def state(n):
+        return {part: {f"w{i}": torch.full((4,), n * i) for i in range(50)} for part in "ab"}
+
+    dcp.save(state(1) | {"c": torch.ones(9)}, storage_writer=TensorloftWriter("n", loft=loft))
+    loaded, calls, load = state(0), [], loft.load
+    monkeypatch.setattr("tensorloft.integrations._dcp_items._BATCH_BYTES", 40 * 32)
+    monkeypatch.setattr(loft, "load", lambda *given: calls.append(given[1]) or load(*given))
+    dcp.load(loaded, storage_reader=TensorloftReader("n", loft=loft))
+
+    assert as_lists(loaded) == as_lists(state(1))
+    assert calls == [("a",), (), ("b",)]
 
 
 def test_a_damaged_folder_is_refused(loft, tmp_path):

@@ -2,13 +2,13 @@
 
 import signal
 import socket
+import sys
 
 import numpy as np
 import pytest
 
 import tensorloft
 from tensorloft._formats.orbax import is_orbax_folder, read_orbax
-from tests.client.values.conftest import run_job  # noqa: F401
 from tests.support import needs
 
 jax, optax = needs.module("jax"), needs.module("optax")
@@ -37,7 +37,7 @@ def imported(loft, folder, name="imported", step=None):
     return loft.push(folder, name, step=step)
 
 
-def test_a_flax_run_that_is_killed_ends_where_a_whole_one_does(run_job, loft, tmp_path):  # noqa: F811
+def test_a_flax_run_that_is_killed_ends_where_a_whole_one_does(run_job, loft, tmp_path):
     assert run_job("orbax_training", [tmp_path]) == [-signal.SIGKILL]
 
     assert loft.diff("sweep/killed", "sweep/whole") == {}
@@ -49,7 +49,7 @@ def test_a_flax_run_that_is_killed_ends_where_a_whole_one_does(run_job, loft, tm
     assert [each.resumed_from for each in trial.attempts()][1:] == ["sweep/killed@2"]
 
 
-def test_jax_processes_save_as_ranks_and_restore_their_own_parts(run_job, loft):  # noqa: F811
+def test_jax_processes_save_as_ranks_and_restore_their_own_parts(run_job, loft):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -159,6 +159,25 @@ def test_saving_goes_on_while_the_server_is_away(start_server):
         assert [each.step for each in manager.trial.versions()] == [3]
 
 
+def test_offline_launches_go_on_from_each_other(loft, workspace, tmp_path):
+    for step, resume in (1, "never"), (2, "allow"), (3, "allow"):
+        with (
+            tensorloft.connect(workspace=workspace, offline=True, spool=tmp_path) as offline,
+            Manager("sweep", "a", Options(max_to_keep=1), loft=offline, resume=resume) as manager,
+        ):
+            assert manager.latest_step() == (step - 1 or None)
+            if step > 1:
+                wanted = args.Composite(a=args.StandardRestore(new_state(0)), b=args.JsonRestore())
+                restored = manager.restore(step - 1, args=wanted)
+                assert (shown(restored.a), restored.b) == (shown(new_state(step - 1)), [step - 1])
+            manager.trial.log({"loss": step}, step)
+            saved = args.Composite(a=args.StandardSave(new_state(step)), b=args.JsonSave([step]))
+            assert manager.save(step, args=saved)
+    loft.upload(tmp_path)
+    assert list(loft.scalars("sweep", "a", "loss").steps) == [1, 2, 3]
+    assert Manager("sweep", "a", loft=loft).restore().b == [3]
+
+
 def test_a_new_trial_saves_offline(loft, workspace, tmp_path):
     with (
         tensorloft.connect(workspace=workspace, offline=True, spool=tmp_path) as offline,
@@ -215,4 +234,20 @@ def test_of_a_managers_folder_the_newest_finished_step_is_read(loft, tmp_path):
     for folder, step in ("", 10), ("at_9", 9), ("at_9/default", 9):
         assert loft.load(imported(loft, tmp_path / folder)) == {"n": step}
     with pytest.raises(tensorloft.InvalidInput, match="did not finish"):
-        read_orbax(tmp_path / "at_11.orbax-checkpoint-tmp")
+        read_orbax(tmp_path / "at_11.orbax-checkpoint-tmp", print)
+
+
+def test_what_cannot_be_read_as_a_tree_is_kept_as_files(loft, tmp_path, monkeypatch):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=args.Composite(state=args.StandardSave({"n": 1})))
+    (tmp_path / "1/loader").mkdir()
+    (tmp_path / "1/loader/process_0-of-1.json").write_text("{}")
+    told = []
+
+    assert loft.load(loft.push(tmp_path / "1", "a", notice=told.append)) == {"state": {"n": 1}}
+    assert "loader is neither a pytree nor JSON" in told.pop()
+    monkeypatch.setitem(sys.modules, "tensorstore", None)
+    assert loft.load(loft.push(tmp_path / "1", "b", notice=told.append)) == {}
+    assert "needs tensorloft[orbax]" in told.pop()
+    assert loft.files("a") == loft.files("b")
+    assert "loader/process_0-of-1.json" in loft.files("a")

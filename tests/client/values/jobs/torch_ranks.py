@@ -9,31 +9,20 @@ import sys
 
 import torch
 import torch._dynamo  # An optimizer's first step would import it in every rank.
-from torch import distributed, nn
+from torch import distributed
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorloft
 from tensorloft._values.manifests.per_rank import PerRank
+from tests.support.torch_models import new_model, whole
 
 
 def spread(mesh, *placements):
     """Neither axis of the first divides evenly, and the second leaves ranks with nothing."""
     values = torch.arange(15.0).reshape(5, 3), torch.ones(1, 1, dtype=torch.bfloat16)
     return [distribute_tensor(each, mesh, [where]) for where in placements for each in values]
-
-
-def new_model(seed, mesh=None):
-    torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
-    if mesh is not None and mesh.ndim == 2:
-        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    if mesh is not None:
-        fully_shard(model, mesh=mesh["dp"])
-    return model, torch.optim.Adam(model.parameters(), 0.1)
 
 
 def step(model, optimizer):
@@ -47,13 +36,6 @@ def step(model, optimizer):
 def state_of(model, optimizer):
     own = PerRank(torch.get_rng_state())
     return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "rng": own}
-
-
-def whole(state_dict):
-    return {
-        name: (each.full_tensor() if isinstance(each, DTensor) else each).tolist()
-        for name, each in state_dict.items()
-    }
 
 
 def refusal(call, *arguments, **options):

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import tensorloft
 from tensorloft.integrations.dcp import TensorloftReader, TensorloftWriter
-from tests.client.values.jobs.torch_ranks import new_model, whole
+from tests.support.torch_models import new_model, whole
 
 GRID = torch.arange(16.0).reshape(4, 4)
 
