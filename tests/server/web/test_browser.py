@@ -176,7 +176,9 @@ def test_ticks_outlast_paging_and_choose_the_chart_and_the_board(
         if scripts:
             page.get_by_label("Filter").fill("last('loss') < 3")
             page.get_by_label("Filter").press("Enter")
+            page.wait_for_url("**where=*")
             page.get_by_role("link", name="t002").click()
+            page.wait_for_url("**/trials/*")
             page.locator(".trail").get_by_role("link", name="sweep").click()
             page.get_by_text("3 of 102 trials").wait_for()
         page.route("**/proxy/**", lambda route: route.abort())

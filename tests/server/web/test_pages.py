@@ -162,6 +162,12 @@ def test_an_outlier_does_not_flatten_a_chart_unless_all_is_asked_for():
     assert (full.is_cut, full.y_ticks[-1][1]) == (False, "1e+20")
 
 
+def test_a_curve_that_overflows_names_its_first_nan_too():
+    curve = charts.Curve("", Columns.of([1, 2, 3], [0] * 3, [1, np.inf, np.nan]))
+    _, mark = charts.lay_out([curve]).lines[0].first_nonfinite
+    assert mark.label == "First infinity at step 2, first NaN at step 3"
+
+
 def test_trees_are_found_by_any_part_of_the_name_in_any_case(pages, loft):
     for name in "gpt/\u00c9tude", "gpt/\u00c9tude", "bert/small", "100%":
         loft.save(name, {})

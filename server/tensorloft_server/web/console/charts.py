@@ -151,7 +151,10 @@ def _line(curve: Curve, heights: Floats, x: _Axis, y: _Axis) -> Line:
     first_nonfinite = None
     for at in np.flatnonzero(~np.isfinite(values))[:1]:
         step, what = int(steps[at]), "NaN" if np.isnan(values[at]) else "infinity"
-        first_nonfinite = x.place(step), Mark("nonfinite", step, f"First {what} at step {step:,}")
+        label, nan_steps = f"First {what} at step {step:,}", steps[np.isnan(values)]
+        if what != "NaN" and len(nan_steps):
+            label += f", first NaN at step {int(nan_steps[0]):,}"
+        first_nonfinite = x.place(step), Mark("nonfinite", step, label)
     return Line(curve.name, curve.href, "".join(paths[0]), "".join(paths[1]), first_nonfinite)
 
 

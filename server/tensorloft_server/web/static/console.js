@@ -19,13 +19,18 @@ addEventListener("submit", (event) => {
 });
 
 // The links that lead up to a list lead to it as it was last filtered.
-const rememberView = () => sessionStorage.setItem(location.pathname, location.search);
-addEventListener("pageshow", () => {
+// An address may name its workspace, where links have its id.
+const WORKSPACE = /\/w\/[^/]+\//;
+const byId = document.querySelector(".bar nav a")?.pathname.match(WORKSPACE)?.[0] ?? "$&";
+const rememberView = () => sessionStorage.setItem(location.pathname.replace(WORKSPACE, byId), location.search);
+const restoreViews = () => {
   rememberView();
   for (const link of all(".trail a, .bar nav a:not([aria-current])")) {
     if (!link.pathname.endsWith("/versions")) link.search = sessionStorage.getItem(link.pathname) ?? "";
   }
-});
+};
+restoreViews();
+addEventListener("pageshow", restoreViews);
 
 for (const form of all("form[data-chooses]")) {
   const noun = form.dataset.chooses;
