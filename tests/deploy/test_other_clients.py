@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tensorloft._core.errors import WIRE_ERRORS
-from tensorloft_server.rpc.admission import PLACES
+from tensorloft_server.rpc.admission import SLOTS
 from tests.support import needs
 
 PAGE = (needs.ROOT / "docs/rpc.md").read_text()
@@ -57,4 +57,4 @@ def test_the_page_has_every_error_and_the_present_limits():
     for kind, wire in WIRE_ERRORS.items():
         row = f"| `{wire.reason}` | `{wire.grpc_status}` | {wire.http_status} | `{kind.__name__}` |"
         assert row in PAGE
-    assert f"{PLACES['stream']} streams and {PLACES['call']} other calls" in PAGE
+    assert f"{SLOTS['stream']} streams and {SLOTS['call']} other calls" in PAGE

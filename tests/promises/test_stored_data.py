@@ -17,7 +17,8 @@ from tests.support.server import COMMAND
 
 ARCHIVES = sorted(freezing.FOLDER.glob("*.tar.xz"))
 # Work that is under way, and what lasts minutes.
-PASSING = {"leases", "pins", "rank_parts", "expired_saves", "login_codes", "login_failures"}
+PASSING = {"leases", "pins", "rank_parts", "expired_saves"}
+PASSING |= {"login_codes", "login_failures", "pending_logins"}
 
 
 def unpack(archive, folder):

@@ -15,11 +15,11 @@ from tensorloft._core.errors import QuotaExceeded, Unavailable
 from tensorloft_server.runtime import metrics
 
 # Streams can last, so they have slots of their own and never take those of short calls.
-PLACES: Final[Mapping[str, int]] = {"stream": 256, "call": 224}
+SLOTS: Final[Mapping[str, int]] = {"stream": 256, "call": 224}
 # A watch holds no thread while it waits, so only memory limits their number.
 WATCHES: Final = 5000
 WATCHES_PER_USER: Final = 2000
-_LIMITS: Final[Mapping[str, int]] = {**PLACES, "watch": WATCHES}
+_LIMITS: Final[Mapping[str, int]] = {**SLOTS, "watch": WATCHES}
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from tensorloft_server.boards import handlers as boards
 from tensorloft_server.boards.determined import handlers as determined
 from tensorloft_server.domains import Domains
 from tensorloft_server.programs import handlers as programs
-from tensorloft_server.rpc.admission import PLACES, WATCHES, Admission
+from tensorloft_server.rpc.admission import SLOTS, WATCHES, Admission
 from tensorloft_server.rpc.guard import Guard
 from tensorloft_server.rpc.watchers import Watchers
 from tensorloft_server.runs import handlers as runs
@@ -29,7 +29,7 @@ from tensorloft_server.trees import handlers as trees
 from tensorloft_server.trees import upload_handlers, watch_handlers
 
 # The spare ones answer health checks, and refuse the calls that find no slot.
-_THREADS: Final = sum(PLACES.values()) + 32
+_THREADS: Final = sum(SLOTS.values()) + 32
 _WINDOW_BYTES: Final = 4 * MIB
 _OPTIONS: Final = (
     ("grpc.so_reuseport", 0),  # A second server would otherwise share the port silently.

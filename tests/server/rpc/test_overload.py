@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tensorloft
 from tensorloft.proto.v1 import tensorboards_pb2, tensorboards_pb2_grpc, trees_pb2, trees_pb2_grpc
-from tensorloft_server.rpc.admission import PLACES
+from tensorloft_server.rpc.admission import SLOTS
 from tests.deploy.usage import log_losses
 from tests.support.server import ServerProcess, wait_for
 from tests.support.services import fetch
@@ -95,7 +95,7 @@ def test_a_stream_too_many_is_refused_while_other_calls_go_on(server):
     ):
         trees = trees_pb2_grpc.TreeServiceStub(channel)
         wait_for(lambda: open_calls(server, "stream") == 0)
-        held = [trees.UploadPieces.future(requests(), **as_admin) for _ in range(PLACES["stream"])]
+        held = [trees.UploadPieces.future(requests(), **as_admin) for _ in range(SLOTS["stream"])]
         wait_for(lambda: open_calls(server, "stream") == len(held))
         with pytest.raises(grpc.RpcError) as caught:
             next(trees.ReadTensor(READ, **as_admin))
@@ -108,7 +108,7 @@ def test_a_stream_too_many_is_refused_while_other_calls_go_on(server):
 def test_a_call_too_many_is_refused_while_health_answers(server):
     with stock_channel(server) as (channel, as_admin), silence() as requests:
         unfinished = channel.stream_unary("/tensorloft.v1.TreeService/ListTrees")
-        calls = [unfinished.future(requests(), **as_admin) for _ in range(PLACES["call"])]
+        calls = [unfinished.future(requests(), **as_admin) for _ in range(SLOTS["call"])]
         wait_for(lambda: open_calls(server, "call") == len(calls))
         with server.connect(retry_s=0) as loft, pytest.raises(tensorloft.Unavailable, match="busy"):
             loft.trees()
