@@ -36,4 +36,4 @@ def _page(server: Server, experiment_id: int, trial_count: int) -> Contestant:
         assert f"1 to {PAGE} of {trial_count:,}" in page
         assert page.count('<path d="M') == 5
 
-    return Contestant(f"the same, of {trial_count:,}", fetch, check)
+    return Contestant(f"{trial_count:,} trials", fetch, check)

@@ -192,6 +192,7 @@ def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, lof
         loft.trial(experiment, "t").flush()
     enter(page, loft, workspace, "experiments")
     page.reload()  # Chromium does not keep a page that was loaded as a cookie was set.
+    page.evaluate("window.kept = true")
 
     def launch_and_go_back(clicks=1):
         page.get_by_role("button", name="Launch board").click(click_count=clicks)
@@ -202,6 +203,7 @@ def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, lof
 
     page.get_by_label("Choose a", exact=True).check()
     assert launch_and_go_back(clicks=2) == ["a"]
+    assert page.evaluate("window.kept")
     page.get_by_label("Choose b", exact=True).check()
     assert launch_and_go_back() == ["a", "a, b"]
 
