@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Final, Self
 
 from tensorloft._api.session import Session
-from tensorloft._api.waiting import WaitingCall
 from tensorloft._core.errors import DeadlineExceeded, InvalidInput, Unavailable
 from tensorloft._core.names import whole_number
 from tensorloft._core.refs import Ref
+from tensorloft._transport.waiting import WaitingCall
 from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import watch_pb2 as pb
 

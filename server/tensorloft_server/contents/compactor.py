@@ -12,9 +12,9 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from tensorloft._values.blocks import pack_block_sizes
+from tensorloft._values.chunks import ChunkReader
 from tensorloft._values.codecs import Layout, compress_block, needs_base, patch_block
 from tensorloft_server.contents import pieces
-from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.contents.leases import Leases
 from tensorloft_server.contents.pieces import MAX_CHAIN, Content, Encoding, Unreadable
 from tensorloft_server.contents.rewriting import Chains, Copies, Rewriter

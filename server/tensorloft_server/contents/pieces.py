@@ -9,9 +9,9 @@ from blake3 import blake3
 
 from tensorloft._core.errors import CorruptData
 from tensorloft._values.blocks import block_offsets, blocks_match
+from tensorloft._values.chunks import ChunkReader
 from tensorloft._values.codecs import decode_blocks
 from tensorloft._values.framing import MESSAGE_BYTES
-from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.contents.tables import (
     ENCODING_HOLDS,
     WITH_ENCODINGS,
@@ -22,7 +22,7 @@ from tensorloft_server.contents.tables import (
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob
 from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
 
-MAX_CHAIN: Final = 2
+MAX_CHAIN: Final = 1
 """The most patches that a read applies, one over another. Each costs about a plain load."""
 
 
@@ -130,21 +130,29 @@ def patches_of(connection: sa.Connection, base_ids: Collection[int]) -> dict[int
 
 
 def mark(catalog: Catalog, found: Collection[Content], *, damaged: bool) -> None:
-    """Record whether contents are damaged, unless they have moved since they were read.
-
-    Damage spreads to the patches that rest on them, so that no save relies on those either.
-    """
+    """Record whether contents are damaged, unless they have moved since they were read."""
     if not found:
         return
-    update = contents.update().values(damaged=damaged)
     with catalog.write() as connection:
         catalog.lock(connection, "contents")
         now = by_id(connection, [each.id for each in found])
         ids = [each.id for each in found if each.id in now and now[each.id].blob_id == each.blob_id]
-        for _ in range(MAX_CHAIN + 1 if damaged else 1):
-            for batch in batches(ids):
-                connection.execute(update.where(contents.c.id.in_(batch)))
-            ids = list(patches_of(connection, ids))
+        (mark_damaged if damaged else _mark_sound)(connection, ids)
+
+
+def mark_damaged(connection: sa.Connection, ids: Sequence[int]) -> None:
+    """Mark contents and the patches that rest on them, so that no save relies on either."""
+    for _ in range(MAX_CHAIN + 1):
+        for batch in batches(ids):
+            connection.execute(
+                contents.update().values(damaged=True).where(contents.c.id.in_(batch))
+            )
+        ids = list(patches_of(connection, ids))
+
+
+def _mark_sound(connection: sa.Connection, ids: Sequence[int]) -> None:
+    for batch in batches(ids):
+        connection.execute(contents.update().values(damaged=False).where(contents.c.id.in_(batch)))
 
 
 def read_blocks(store: BlobStore, content: Content, start: int, end: int) -> Iterator[bytes]:

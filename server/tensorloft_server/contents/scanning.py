@@ -7,9 +7,9 @@ from typing import Final
 import sqlalchemy as sa
 
 from tensorloft._values.blocks import PieceHasher
+from tensorloft._values.chunks import ChunkReader
 from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft_server.contents import pieces, tables
-from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.contents.pieces import Content
 from tensorloft_server.storage.blobs import BlobStore, MissingBlob
 from tensorloft_server.storage.catalog import Catalog

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MANIFEST_BYTES
+from tensorloft._values.chunks import ChunkReader
 from tensorloft._values.framing import MESSAGE_BYTES, framed
 from tensorloft._values.structure.paths import decode_path, format_path
 from tensorloft._values.tensors.dtypes import dtype_named
@@ -17,7 +18,6 @@ from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.calls import RpcService, current_caller
-from tensorloft_server.contents.chunks import ChunkReader
 from tensorloft_server.trees import wire
 from tensorloft_server.trees.outlines import parse_manifest
 from tensorloft_server.trees.ranks import Rank

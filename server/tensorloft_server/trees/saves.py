@@ -15,7 +15,7 @@ from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.leases import Lease, Leases
 from tensorloft_server.contents.packs import Packs, check_piece_list
 from tensorloft_server.contents.patching import Patching
-from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.pieces import Content, locate, mark_damaged, select_by_digest
 from tensorloft_server.contents.recent_patches import RecentPatches
 from tensorloft_server.contents.staging import StagedBlob, Staging
 from tensorloft_server.contents.tables import blobs, contents
@@ -84,7 +84,7 @@ class Saves:
     ) -> tuple[str, list[int]]:
         """Return the upload's id, and the positions of the digests that it must send."""
         workspace_id = caller.require(Role.EDITOR)
-        query = sa.select(contents.c.digest, contents.c.blob_id).where(~contents.c.damaged)
+        query = sa.select(contents.c.id).where(~contents.c.damaged)
         lease = Lease(upload_id, workspace_id)
         if upload_id and digests:  # With nothing to pin, it need not wait for a busy disk.
             with self._catalog.read() as connection:
@@ -96,11 +96,10 @@ class Saves:
                 self._leases.renew(connection, lease)
             else:
                 lease = self._leases.begin(connection, workspace_id)
-            rows = select_by_digest(connection, query, workspace_id, digests)
-            holders = {row[0]: row[1] for row in rows}
-            sound = self._sound_blobs(connection, sorted(set(holders.values())))
-            self._leases.pin(connection, lease, sound)
-        return lease.id, [n for n, digest in enumerate(digests) if holders.get(digest) not in sound]
+            stored = self._sound(connection, locate(connection, workspace_id, digests).values())
+            self._leases.pin(connection, lease, {each.blob_id for each in stored})
+        present = {each.digest for each in stored}
+        return lease.id, [n for n, digest in enumerate(digests) if digest not in present]
 
     def upload(
         self,
@@ -182,20 +181,21 @@ class Saves:
         with self._leases.transaction() as connection:
             self._leases.end(connection, lease)
 
-    def _sound_blobs(self, connection: sa.Connection, blob_ids: Sequence[int]) -> set[int]:
-        """Leave out, and mark, the blobs whose files are gone or short.
+    def _sound(self, connection: sa.Connection, found: Iterable[Content]) -> list[Content]:
+        """Leave out the damaged, and mark those that need a file that is gone or short.
 
         A save must not rest on those, and a look at a file costs next to nothing.
         """
-        sound = set(blob_ids)
-        for batch in batches(blob_ids):
+        unmarked = [each for each in found if not each.damaged]
+        lost: set[int] = set()
+        for batch in batches(list({layer.blob_id for each in unmarked for layer in each.chain})):
             for blob in connection.execute(sa.select(blobs).where(blobs.c.id.in_(batch))).all():
                 path = self._blobs.local_path(blob.key)
                 if path and not (path.is_file() and path.stat().st_size >= blob.size_bytes):
-                    sound.remove(blob.id)
-                    in_blob = contents.update().where(contents.c.blob_id == blob.id)
-                    connection.execute(in_blob.values(damaged=True))
-        return sound
+                    lost.add(blob.id)
+                    in_blob = sa.select(contents.c.id).where(contents.c.blob_id == blob.id)
+                    mark_damaged(connection, connection.scalars(in_blob).all())
+        return [each for each in unmarked if lost.isdisjoint(layer.blob_id for layer in each.chain)]
 
 
 def _request_key(workspace_id: int, request_id: str) -> bytes:

@@ -186,22 +186,30 @@ def test_damage_to_a_base_names_every_version_that_needs_it_and_a_save_repairs_i
     with server.connect() as loft:
         saved = save_all(loft, trees)
         loft.compact()
-        for number in 3, 2:  # A plain base, and then one that is itself a patch.
-            path, offset = stored_at(server, loft, f"t@{number}")
-            flip(path, offset + 20)
-            assert same(loft.tensor("t@1", "w")[2000:], trees[0]["w"][2000:])  # Other blocks.
-            for name in LANES:
-                with server.connect(lane=name) as reader, pytest.raises(tensorloft.CorruptData):
-                    reader.load("t@1")
-            for deep in False, True:
-                found = [(each.ref, each.tensor) for each in loft.fsck(deep)]
-                assert found == [(ref, "w") for ref in list(saved)[:number]]
-            assert loft.save("again", trees[number - 1]).sent_bytes == 1_200_000
-            assert layers(loft, f"t@{number}") == []
-            assert loft.fsck() == [] and all_load(loft, saved)
-            loft.delete("again", all_versions=True)
-            loft.gc()
+        path, offset = stored_at(server, loft, "t@3")
+        flip(path, offset + 20)
+        assert same(loft.tensor("t@1", "w")[2000:], trees[0]["w"][2000:])  # Other blocks.
+        for name in LANES:
+            with server.connect(lane=name) as reader, pytest.raises(tensorloft.CorruptData):
+                reader.load("t@1")
+        for deep in False, True:
+            found = [(each.ref, each.tensor) for each in loft.fsck(deep)]
+            assert found == [(ref, "w") for ref in saved]
+        assert loft.save("again", trees[2]).sent_bytes == 1_200_000
+        assert loft.fsck() == [] and all_load(loft, saved)
+        loft.delete("again", all_versions=True)
+        loft.gc()
         assert loft.fsck(deep=True) == []
+
+
+def test_a_save_does_not_rest_on_a_patch_whose_base_has_lost_its_file(start_server):
+    server, trees = start_server(), [{"w": each["w"]} for each in history(2)]
+    with server.connect() as loft:
+        save_all(loft, trees)
+        loft.compact()
+        stored_at(server, loft, "t@2")[0].unlink()
+        assert loft.save("again", trees[0]).sent_bytes == 400_000
+        assert same(loft.load("again"), trees[0]) and same(loft.load("t@1"), trees[0])
 
 
 def test_damage_is_never_compacted_nor_made_a_base(start_server):

@@ -1,5 +1,0 @@
-"""Reading a stream of chunks in other lengths."""
-
-from tensorloft._values.chunks import ChunkReader
-
-__all__ = ["ChunkReader"]
