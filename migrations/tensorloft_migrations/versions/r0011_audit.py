@@ -1,4 +1,4 @@
-"""Add the audit record, quotas and single sign-on."""
+"""Add the audit record and single sign-on."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,7 +21,6 @@ def upgrade() -> None:
         sa.Column("details", Text, nullable=False),
         sqlite_autoincrement=True,
     )
-    op.add_column("workspaces", sa.Column("quota_bytes", sa.BigInteger))
     op.add_column("users", sa.Column("issuer", Text))
     op.add_column("users", sa.Column("subject", Text))
     op.add_column("users", sa.Column("admin_by_group", sa.Boolean))

@@ -182,12 +182,6 @@ class AccessServiceStub:
     ALREADY_EXISTS: the name is taken.
     """
 
-    SetWorkspaceQuota: grpc.UnaryUnaryMultiCallable[
-        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
-        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse,
-    ]
-    """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
-
     SetMember: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.SetMemberRequest,
         tensorloft.proto.v1.access_pb2.SetMemberResponse,
@@ -383,12 +377,6 @@ class AccessServiceAsyncStub:
 
     ALREADY_EXISTS: the name is taken.
     """
-
-    SetWorkspaceQuota: grpc.aio.UnaryUnaryMultiCallable[
-        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
-        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse,
-    ]
-    """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
 
     SetMember: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.SetMemberRequest,
@@ -621,14 +609,6 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
 
         ALREADY_EXISTS: the name is taken.
         """
-
-    @abc.abstractmethod
-    def SetWorkspaceQuota(
-        self,
-        request: tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
-        context: _ServicerContext,
-    ) -> typing.Union[tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse]]:
-        """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
 
     @abc.abstractmethod
     def SetMember(
