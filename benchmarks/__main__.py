@@ -17,6 +17,8 @@ from benchmarks.harness import Bench, Bound, Ratio, Row
 SUITES: Final = (
     "trees",
     "background",
+    "following",
+    "history",
     "scale",
     "headers",
     "runs",
