@@ -14,6 +14,7 @@ from tensorboard.compat.proto import graph_pb2
 
 import tensorloft
 from tests.client.formats.files import Q, noise, write_gguf
+from tests.server.boards.test_projector import ask, write_embedding
 from tests.server.runs.launches import Run, ref_of
 from tests.server.runs.test_on_boards import drawn
 from tests.support import events
@@ -62,6 +63,8 @@ def fill(server, scratch):
         loft.boards.share(loft.boards.launch(chosen, description="live").id)
         arguments = ["--window_title=ended"]
         loft.boards.kill(loft.boards.launch(chosen, pool="process", tensorboard_args=arguments).id)
+    with server.connect(token=token, workspace="team", lane="local") as loft:
+        loft.save("unverified", np.arange(500))
     return token
 
 
@@ -121,6 +124,7 @@ def _fill_runs(loft, logs):
     first += events.scalar(2**40, 1, "tokens")
     events.append(logs / "resumed", first + events.scalar(100, 1)[:-1] + b"!")
     events.append(logs / "resumed", events.curve([(50, -1), (51, -2)], events.T0 + 9), number=1)
+    write_embedding(logs / "resumed", metadata=["é", *"bcdef"])
     loft.sync(logs, "synced", notice=lambda text: None)
 
 
@@ -158,6 +162,8 @@ def observe(server, token, scratch):
             seen["attempts"] = [(e.user, e.resumed_from, e.abandoned) for e in run.attempts()]
             seen["line"] = [(e.step, e.abandoned, dict(e.metrics)) for e in run.versions()]
             seen["moved"] = [loft.version(f"lineage/before@{e}").ref for e in ("2", "good")]
+            words = {"run": "synced/resumed", "name": "words:00007"}
+            seen["words"] = [ask(server, live, e, **words).body for e in ("tensor", "metadata")]
         for name in "gguf", "safetensors":
             [path] = loft.pull(name, scratch / f"pulled.{name}")
             seen[name] = path.read_bytes()
