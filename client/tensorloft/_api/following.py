@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import UTC
 from typing import Any, Final, Self
 
 from tensorloft._api.loading import open_version
@@ -39,7 +40,7 @@ class Follower:
     """
 
     version: Version | None
-    """What the model holds. None before the first update."""
+    """What the model holds. None before the first update, and after a write that failed."""
     received_bytes: int
     """Of patches, tensors and structure, in the last update."""
 
@@ -132,29 +133,33 @@ class Follower:
 
     def _wait_for_other(self, deadline: float) -> str | None:
         """Return the ref of the newest version, once that is not the one held."""
-        held = self.version and self.version.ref
-        if (current := self._current()) and current != held:
-            return current
+        if (current := self._current()) and not self._holds(current):
+            return _ref_of(current)
         try:
             while (response := self._news.next(deadline)) is not None:
-                if response.HasField("current") and _ref_of(response.current) != held:
+                if response.HasField("current") and not self._holds(response.current):
                     return _ref_of(response.current)
             return None
         finally:
             self._news.hang_up()
 
-    def _current(self) -> str | None:
+    def _holds(self, version: pb.Version) -> bool:
+        """The ref alone does not tell: a store restored from a backup gives numbers out again."""
+        named = _ref_of(version), version.create_time.ToDatetime(UTC)
+        return self.version is not None and (self.version.ref, self.version.created) == named
+
+    def _current(self) -> pb.Version | None:
         connection = self._session.connection
         trees = connection.with_options(connection.workspace, retry_s=0).stub(TreeServiceStub)
         try:
-            return _ref_of(trees.GetVersion(pb.GetVersionRequest(ref=self._ref), _ASK_S).version)
+            return trees.GetVersion(pb.GetVersionRequest(ref=self._ref), _ASK_S).version
         except NotFound:
             return None
 
     def _has_moved_from(self, ref: str) -> bool:
         with suppress(Unavailable):
             current = self._current()
-            return current != ref and (current is not None or ref != str(self.version))
+            return ref != (_ref_of(current) if current else str(self.version))
         return True
 
     def _fill(self, download: Download) -> None:
@@ -165,10 +170,14 @@ class Follower:
     def _changing(self, download: Download) -> Iterator[None]:
         """Hold the lock, under which a reader finds `version` and the values in agreement."""
         with self._lock:
+            held: Download | None = download
             try:
                 yield
+            except Exception:  # A device has failed, and the next update must write it all.
+                held = None
+                raise
             finally:  # An interruption is raised only once all has been written.
-                self._held, self.version = download, download.version
+                self._held, self.version = held, held.version if held else None
 
     def _repair(self) -> None:
         started = time.monotonic()

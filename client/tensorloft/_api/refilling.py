@@ -78,7 +78,7 @@ class Refiller:
         lock: AbstractContextManager[Any],
         only_if_changed: bool = False,
     ) -> None:
-        """Make the target equal to the version. If this raises, the target is as it was.
+        """Make the target equal to the version. If fetching fails, the target is as it was.
 
         With `only_if_changed`, the lock is not taken when there is nothing to write.
         """

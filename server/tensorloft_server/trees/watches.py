@@ -58,6 +58,10 @@ class Watches:
         permit = Permit(self._access, caller, workspace_id)
         resumed = paging.after_key(cursor, int)
         position: int | None = resumed[0] if resumed else None
+        if position:  # A store that has been restored from a backup gives its ids out again.
+            last = sa.select(sa.func.max(alias_changes.c.id if ref.alias else _VERSION.id))
+            with self._catalog.read() as connection:
+                position = min(position, connection.scalar(last) or 0)
         told = None
         while True:
             with self._catalog.read() as connection:

@@ -1,5 +1,6 @@
 """Filling a model in place, once and from each new version."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -263,6 +264,44 @@ def test_a_follower_survives_a_cut_link_a_restart_and_the_loss_of_its_base(start
         server.cli("gc")
         assert follower.update(60) == newest
         assert bits(model) == bits(tree)
+
+
+def test_followers_and_watches_go_on_when_the_store_is_put_back(start_server, tmp_path_factory):
+    server, target = start_server(), {"w": np.zeros(3)}
+    server.stop()
+    backup = shutil.copytree(server.data, tmp_path_factory.mktemp("backup") / "data")
+    with server.restart().connect() as loft, loft.follow("policy", into=target) as follower:
+        watch = loft.watch("policy")
+        lost = loft.save("policy", {"w": np.full(3, 1.0)})
+        assert follower.update(timeout_s=30) == next(watch) == lost
+        server.stop()
+        shutil.rmtree(server.data)
+        shutil.copytree(backup, server.data)
+        server.restart()
+        assert not watch._news.next().versions  # It has found the server again.
+        again = loft.save("policy", {"w": np.full(3, 2.0)})
+        assert again.ref == lost.ref
+        assert follower.update(timeout_s=0) == again and list(target["w"]) == [2, 2, 2]
+        assert next(watch) == again
+
+
+def test_a_follower_whose_write_failed_claims_no_version_and_writes_it_again(loft):
+    class Failing(dict):
+        fails = True
+
+        def __setitem__(self, key, value):
+            if self.fails:
+                raise RuntimeError("the device is lost")
+            super().__setitem__(key, value)
+
+    target = Failing(w=np.zeros(3), step=0)
+    version = loft.save("policy", {"w": np.ones(3), "step": 7})
+    with loft.follow("policy", into=target) as follower:
+        with pytest.raises(RuntimeError, match="device"):
+            follower.update(timeout_s=30)
+        assert follower.version is None
+        target.fails = False
+        assert follower.update(timeout_s=30) == version and target["step"] == 7
 
 
 def test_a_follower_goes_on_to_the_next_when_its_version_is_deleted_under_it(loft, monkeypatch):

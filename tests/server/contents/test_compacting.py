@@ -242,22 +242,23 @@ def test_a_tree_that_is_not_there_is_named(loft):
 
 
 def test_compacted_history_is_backed_up_restored_and_moved(start_server, tmp_path, request):
-    server, target = start_server(), arguments_for("postgres+s3", request)
+    on_request = "--compact-idle-s", 0
+    server, target = start_server(*on_request), arguments_for("postgres+s3", request)
     with server.connect() as loft:
         saved = save_all(loft, history(6))
         loft.compact()
-        loft.delete("t@5")  # Now only a base.
-        del saved["t@5"]
+        loft.delete("t@6")  # Now only a base.
+        del saved["t@6"]
         loft.gc()
         loft.backup(tmp_path / "backup")
     data = tmp_path / "restored"
     subprocess.run([*COMMAND, "restore", tmp_path / "backup", "--data", data], check=True)
     moving = "--to-database", target[1], "--to-blobs", target[3]
     subprocess.run([*COMMAND, "move", "--data", data, *moving], check=True)
-    with start_server(*target, data=data).connect() as loft:
+    with start_server(*target, *on_request, data=data).connect() as loft:
         assert all_load(loft, saved) and loft.usage()[0].base_bytes > 0
         loft.alias("t@1", "first")
-        assert loft.compact().expanded_piece_count == 1
+        assert loft.compact().expanded_piece_count == 2  # That one, and the newest.
         assert loft.usage()[0].base_bytes == 0
         assert all_load(loft, saved) and loft.fsck(deep=True) == []
         loft.delete("t@2")
