@@ -24,5 +24,5 @@ class Domains:
         self.watches = Watches(runtime.catalog, self.access)
         self.patches = Patches(runtime, self.trees)
         self.programs = Programs(runtime, self.runs, self.trees)
-        self.boards = Boards(runtime, self.access, self.runs, self.programs)
+        self.boards = Boards(runtime, self.access, self.runs, self.trees, self.programs)
         self.admin = Admin(runtime, self.contents, self.runs, self.trees)

@@ -32,6 +32,7 @@ from tensorloft_server.runs.tables import experiments
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.feeds import Wait
 from tensorloft_server.storage.catalog import batches
+from tensorloft_server.trees.service import Trees
 
 _READY_WAIT_S: Final = 10
 _KILL_WAIT_S: Final = 5
@@ -59,7 +60,9 @@ class Boards:
     A board in a workspace where the caller has no role is `NotFound`.
     """
 
-    def __init__(self, runtime: Runtime, access: Access, runs: Runs, programs: Programs) -> None:
+    def __init__(
+        self, runtime: Runtime, access: Access, runs: Runs, trees: Trees, programs: Programs
+    ) -> None:
         self._access = access
         self._runs = runs
         self._programs = programs
@@ -70,7 +73,7 @@ class Boards:
         self.pools = self._supervisor.pools
         self.shares = Shares(runtime, access, self._repository)
         self.embeddings = Embeddings(runtime.catalog)
-        self.projector = Projector(runtime.catalog, programs._trees, self.embeddings)
+        self.projector = Projector(runtime.catalog, trees, self.embeddings)
         self.route = self._supervisor.route
 
     may_manage = staticmethod(repository.may_manage)

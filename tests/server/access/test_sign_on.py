@@ -131,6 +131,14 @@ def test_the_disabled_and_those_outside_the_required_group_stay_out(admin, sign_
     assert admin.audit(target=subject, limit=1)[0].details["reason"] == "disabled"
 
 
+def test_the_login_page_offers_it_and_keeps_the_destination(provider, pair, subject):
+    provider.describe(subject, groups=["lab"])
+    browser, wanted = Browser(pair), f"{PUBLIC}/w/1/trees?find=a%26b&from=0"
+    page = browser.open(f"{PUBLIC}/login?next=/w/1/trees%3Ffind%3Da%2526b%26from%3D0").text
+    link = re.search(r'href=".*(/login/sso.*?)".*>Log in with single sign-on<', page)[1]
+    assert browser.sign_in(subject, PUBLIC + link).url == wanted
+
+
 def test_a_sign_in_ends_once_on_this_server_in_the_browser_that_began_it(provider, pair, subject):
     provider.describe(subject, groups=["lab"])
     browser, start = Browser(pair), f"{PUBLIC}/login/sso?next=//example.invalid"
@@ -219,6 +227,7 @@ def test_a_provider_that_is_down_harms_nothing_and_may_return_with_new_keys(
 def test_with_nothing_configured_there_is_no_single_sign_on(server, loft, cli):
     assert not loft.access.has_single_sign_on()
     assert Visitor(server).get("/login/sso").status == 404
+    assert "single sign-on" not in Visitor(server).get("/login").text
     assert "give a user name" in cli("login", check=False).stderr
 
 

@@ -69,8 +69,9 @@ def _login_page(
         "next": _destination(wanted),
         "problem": problem,
         "username": username,
+        "is_own_address": request.path == "/login",
+        "has_sign_on": request.app[auth.DOMAINS].access.sign_on is not None,
     }
-    values["is_own_address"] = request.path == "/login"
     return render(request, "console/login.html", status, **values)
 
 

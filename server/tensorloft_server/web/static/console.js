@@ -9,6 +9,9 @@ for (const form of all("form[data-instant]")) form.addEventListener("change", ()
 // Reloading the answer to a form then asks for the page, and does not send the form again.
 for (const each of all("[data-address]")) history.replaceState(null, "", each.dataset.address);
 
+// A board's tab is the address's fragment, which the way through an identity provider would lose.
+for (const link of all("[data-keeps-tab]")) link.search += encodeURIComponent(location.hash);
+
 // A second click would lose the answer to the first.
 let sentAt = -Infinity;
 addEventListener("pageshow", () => (sentAt = -Infinity));
