@@ -137,8 +137,8 @@ class Launcher:
         if (live or 0) >= most:
             kind = "shared" if shared else "dedicated"
             raise QuotaExceeded(
-                f"{board.username} is at the limit of {most:,} live {kind} boards; kill one, or "
-                f"have the server started with a larger --{kind}-boards-per-user"
+                f"the user {board.username} is at the limit of {most:,} live {kind} boards; kill "
+                f"one, or have the server started with a larger --{kind}-boards-per-user"
             )
 
     def _sources(

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.runs.tables import attempts
 from tensorloft_server.storage.catalog import AnySelect, Catalog
 from tensorloft_server.trees import tables, versions
+from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
 
 _NUMBER = tables.versions.c.number
@@ -16,8 +18,9 @@ _STEP = tables.versions.c.step
 class TreeBrowser:
     """Read-only questions about the trees of the caller's workspace."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, trees: Trees) -> None:
         self._catalog = catalog
+        self._trees = trees
 
     def names(self, caller: Caller, part: str) -> list[str]:
         """Return the names that contain `part`, in any case, sorted."""
@@ -32,11 +35,27 @@ class TreeBrowser:
         query = _visible(caller).where(tables.trees.c.name.in_(names))
         return self._greatest(query, tables.versions.c.tree_id, _NUMBER)
 
-    def newest_of_trials(self, caller: Caller, trial_ids: Sequence[int]) -> list[StoredVersion]:
-        """Return the version that each of a page of trials stored last."""
+    def newest_of_trials(
+        self, caller: Caller, trial_ids: Sequence[int]
+    ) -> dict[int, StoredVersion]:
+        """Return, by trial, the last checkpoint that each of a page of trials has not abandoned."""
         trial_id = tables.versions.c.trial_id
         query = _visible(caller).where(trial_id.in_(trial_ids))
-        return self._greatest(query, trial_id, tables.versions.c.id)
+        stored = self._greatest(query, trial_id, tables.versions.c.id)
+        # Only a second attempt abandons anything, so the others' histories need not be read.
+        owner = attempts.c.trial_id
+        several = sa.select(owner).where(owner.in_([each.trial_id for each in stored]))
+        with self._catalog.read() as connection:
+            relaunched = connection.scalars(
+                several.group_by(owner).having(sa.func.count() > 1)
+            ).all()
+        kept = [each for each in stored if each.trial_id not in relaunched]
+        return {each.trial_id or 0: each for each in (*kept, *self._trees.on_lines(relaunched))}
+
+    def abandoned(self, shown: Sequence[StoredVersion]) -> set[int]:
+        """Return the ids of those versions that their trial has left behind by a rollback."""
+        saved = {each.id: each.trial_id for each in shown if each.trial_id}
+        return saved.keys() - {each.id for each in self._trees.on_lines(list(set(saved.values())))}
 
     def count(self, caller: Caller, name: str, after_number: int = 0) -> int:
         query = _named(caller, name).where(after_number < _NUMBER)

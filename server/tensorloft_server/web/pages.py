@@ -3,6 +3,7 @@
 import functools
 import hmac
 import json
+import re
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Final
@@ -181,8 +182,10 @@ def _relative(time_us: int) -> str:
 
 
 def _sentence(error: object) -> str:
-    text = str(error)
-    return f"{text[:1].upper()}{text[1:].rstrip('.')}."
+    """A first word that is a version's or a field's name keeps its case."""
+    text = str(error).rstrip(".")
+    is_name = re.match(r"\S*[@/_]", text)
+    return f"{text if is_name else text[:1].upper() + text[1:]}."
 
 
 def _utc(time_us: int) -> str:

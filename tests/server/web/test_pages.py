@@ -16,6 +16,7 @@ from tensorloft_server.web.console import charts
 from tests.server.web import scene
 from tests.support import needs
 from tests.support.people import Visitor, new_person
+from tests.support.server import wait_for
 
 
 @pytest.fixture
@@ -89,6 +90,33 @@ def test_trials_show_the_hparams_that_vary_their_last_values_and_their_checkpoin
         ["slow", "0.25", "Finished", "0.001", ""],
         ["fast", "NaN", "Running", "10", "step 2,000"],
     ]
+
+
+def test_a_rollback_moves_a_trials_checkpoint_back_and_marks_the_later_versions(pages, loft):
+    with loft.trial("sweep", "a") as trial:
+        for step in 10, 20:
+            trial.log({"loss": 1.0}, step=step)
+            trial.save({"w": np.zeros(2)}, step)
+    with loft.trial("sweep", "a") as trial:
+        trial.resume(version=trial.versions()[0])
+        trial.log({"loss": 0.5}, step=11)
+    assert "step 10" in rows(pages(f"experiments/{loft.experiment('sweep').id}"))[0]
+    assert ["Abandoned" in row[0] for row in rows(pages("versions?name=sweep/a"))] == [True, False]
+
+
+def test_an_error_keeps_the_case_of_the_name_that_it_begins_with(pages, loft):
+    loft.save("model", {"w": np.zeros(2)})
+    assert "model@1 has no file" in pages("download?ref=model&file=x", 404)
+
+
+def test_killing_a_sleeping_board_says_that_it_will_not_wake(server, loft, workspace):
+    loft.trial("sweep", "a").flush()
+    board = loft.boards.launch([loft.experiment("sweep").id], idle_timeout_s=1, wait=False)
+    admin, path = Visitor(server, server.token), f"/w/{workspace}/boards"
+    wait_for(lambda: "Asleep" in admin.get(path).text)
+    assert "will never wake again" in admin.get(f"{path}/{board.id}/kill").text
+    admin.post(f"{path}/{board.id}/kill")
+    assert "Asleep" not in admin.get(path).text
 
 
 def test_trials_are_sorted_filtered_and_charted_by_the_address(pages, loft):

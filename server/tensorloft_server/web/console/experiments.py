@@ -62,7 +62,7 @@ def _show(page: PageRequest) -> web.Response:
         leading = listing(0, _LEADING)[0] if rows.previous else rows.shown[:_LEADING]
         charted = [row.trial for row in leading]
     metric = page.query("metric") or next(iter([*tags, *columns.by_interest(names.tags)]), "")
-    saved = page.browsers.trees.newest_of_trials(caller, [row.trial.id for row in rows.shown])
+    newest = page.browsers.trees.newest_of_trials(caller, [row.trial.id for row in rows.shown])
     every = {(True, name) for name in names.hparams} | {(False, tag) for tag in names.tags}
     return page.render(
         "experiment",
@@ -80,7 +80,7 @@ def _show(page: PageRequest) -> web.Response:
         metrics=sorted({metric, *tags, *names.tags}),
         charted=[each.id for each in charted[:_MOST_CHARTED]],
         chart=_chart(page, charted[:_MOST_CHARTED], metric) if metric and charted else None,
-        newest={version.trial_id: version for version in saved},
+        newest=newest,
     )
 
 

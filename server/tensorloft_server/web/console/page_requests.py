@@ -40,7 +40,7 @@ class Browsers:
         catalog = domains.runtime.catalog
         self.tokens = TokenBrowser(catalog)
         self.trials = TrialBrowser(catalog, domains.runs)
-        self.trees = TreeBrowser(catalog)
+        self.trees = TreeBrowser(catalog, domains.trees)
         self.nonfinite = NonfiniteVersions(domains.programs)
 
 

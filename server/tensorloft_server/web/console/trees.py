@@ -79,6 +79,7 @@ def _versions(page: PageRequest) -> web.Response:
         newest=newest,
         rows=rows,
         found=found,
+        abandoned=browser.abandoned(rows.shown),
         before_page=browser.neighbour(caller, oldest) if rows.next else None,
         nonfinite=page.browsers.nonfinite.among(caller, rows.shown),
     )
