@@ -62,16 +62,6 @@ class Stop(transformers.TrainerCallback):
             self.how()
 
 
-class KeepInStep(transformers.TrainerCallback):
-    """Lets no rank's uploads fall a whole checkpoint behind another's."""
-
-    def __init__(self, callback):
-        self.callback = callback
-
-    def on_save(self, args, state, control, **_):
-        self.callback.trial.flush()
-
-
 def make_trainer(folder, callbacks, kind="dense", **options):
     """Ten steps, over several epochs. The eval's `score` is set by the step."""
     tokens = torch.randint(32, (16, 8), generator=torch.Generator().manual_seed(0))
@@ -111,8 +101,6 @@ def job(name, folder, kind="dense", kill=False, **options):
 
     callback = TensorloftCallback("sweep", name)
     trainer = make_trainer(f"{folder}/out", [callback, *[Stop(die)] * kill], kind, **options)
-    if trainer.args.save_on_each_node:
-        trainer.add_callback(KeepInStep(callback))
     trainer.train(resume_from_checkpoint=callback.restore(f"{folder}/scratch"))
     trainer.save_model(f"{folder}/final")
 
