@@ -36,7 +36,7 @@ def tree_to_save(plan: Any, planner: Any) -> dict[str, Any]:
     for item in plan.items:
         key = item.index.fqn
         if tensor := item.tensor_data:
-            shards[key].append(Shard(planner.resolve_data(item), tensor.chunk.offsets, tensor.size))
+            shards[key].append(_shard(planner.resolve_data(item), tensor))
         else:
             leaves[key] = _checked(key, planner.lookup_object(item.index))
     leaves |= {key: Shards(parts) for key, parts in shards.items()}
@@ -51,6 +51,13 @@ def tree_to_save(plan: Any, planner: Any) -> dict[str, Any]:
         if key in leaves:
             set_element(tree, paths.get(key, (key,)), leaves.pop(key))
     return tree
+
+
+def _shard(chunk: Any, described: Any) -> Shard:
+    start, shape = described.chunk.offsets, described.size
+    if chunk.dtype == torch.float4_e2m1fn_x2:  # DCP counts pairs, and a tree counts values.
+        start, shape = ((*each[:-1], 2 * each[-1]) for each in (start, shape))
+    return Shard(chunk, start, shape)
 
 
 def _checked(key: str, value: Any) -> Any:

@@ -199,6 +199,20 @@ def test_a_state_with_only_numpy_arrays_comes_back(loft):
     assert repr(state) == repr({"a": np.ones(2), "b": [np.ones(1)]})
 
 
+def test_packed_floats_and_other_values_come_back_beside_tensors(loft):
+    def state(n):
+        packed = torch.full((2, 3), n, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        others = {"size": torch.Size([n]), "set": {n}, "pair": (np.full(2, n), "text"), "none": []}
+        return {"a": torch.full((2,), n), "b": torch.tensor(n), "packed": packed, **others}
+
+    dcp.save(state(2), storage_writer=TensorloftWriter("n", loft=loft))
+    loaded, saved = state(1), state(2)
+    dcp.load(loaded, storage_reader=TensorloftReader("n", loft=loft))
+
+    assert loaded.pop("packed").view(torch.uint8).equal(saved.pop("packed").view(torch.uint8))
+    assert repr(loaded) == repr(saved)
+
+
 def test_many_tensors_are_read_in_few_calls(loft, monkeypatch):
     def state(n):
         return {part: {f"w{i}": torch.full((4,), n * i) for i in range(50)} for part in "ab"}
