@@ -256,6 +256,10 @@ class Runs(registry.TrialRegistry):
         """Bring the summaries of these experiments' trials up to date. There is no access check."""
         self._refresh_summaries(trials.c.experiment_id.in_(experiment_ids))
 
+    def refresh_trial_summaries(self, trial_id: int) -> None:
+        """Bring one trial's summaries up to date, if it still exists. There is no access check."""
+        self._refresh_summaries(trials.c.id == trial_id)
+
     def _refresh_summaries(self, scope: sa.ColumnElement[bool]) -> None:
         """Bring stale summaries up to date. On a full disk, listings compute what they show."""
         stale = sa.select(trials.c.id).where(trials.c.summaries_stale == sa.true())

@@ -34,4 +34,4 @@ class Summarizer:
         for trial_id in ids:
             if self._runtime.stopping.wait(_PAUSE_S):
                 return
-            self._runs._refresh_summaries(trials.c.id == trial_id)
+            self._runs.refresh_trial_summaries(trial_id)
