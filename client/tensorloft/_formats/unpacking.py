@@ -24,7 +24,7 @@ from tensorloft._values.manifests.sources import Box, LeafSelection
 from tensorloft._values.structure.folders import check_folder, file_sizes
 from tensorloft.proto.v1.manifest_pb2 import Folder, FolderFile
 
-_BATCH_BYTES: Final = 64 * MIB
+_BATCH_BYTES: Final = 32 * MIB
 _RUN_BYTES: Final = 8 * MIB
 _INDEX: Final = ".index.json"
 

@@ -70,7 +70,8 @@ def test_a_folder_of_large_files_makes_the_trip_in_little_memory(server, workspa
     write_sparse(source / "optimizer.pt", b"opaque", size_bytes)
 
     out = tmp_path / "out"
-    assert growth_mb(server, workspace, source, out) < MOST_MB
+    # A push's streams take about 115 MB. One whole file on top would be 293.
+    assert growth_mb(server, workspace, source, out) < 220
     for name in "model.safetensors", "optimizer.pt":
         assert filecmp.cmp(source / name, out / name, shallow=False)
         (out / name).unlink()
