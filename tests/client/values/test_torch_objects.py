@@ -123,6 +123,7 @@ def test_a_pushed_file_keeps_all_of_these_and_its_plain_values(loft, tmp_path):
     restored = loft.load(loft.push(tmp_path / "all.pt", "all"), framework="torch")
 
     assert [(type(each), each) for each in restored["plain"]] == [(type(v), v) for v in plain]
+    objects["parameter"] = OBJECTS["frozen"]()  # Only a `like` gives it a gradient.
     assert list(map(contents, restored["objects"].values())) == list(
         map(contents, objects.values())
     )

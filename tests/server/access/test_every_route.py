@@ -101,6 +101,8 @@ def request_for(route, team, **changed):
     url = pattern.format(**{name: quote(str(value)) for name, value in parts.items()})
     if method == "GET":
         query = {"name": team.tree, "ref": team.tree, "against": team.ref}
+        if url.endswith("/trees"):  # Its search box repeats what it was asked.
+            query = {}
         return method, f"{url}?{urlencode(query)}" if url.startswith("/w/") else url, None, {}
     if url.startswith("/api/"):
         return method, url, json.dumps({"experimentIds": [team.experiment_id], "priority": 1}), {}

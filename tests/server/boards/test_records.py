@@ -37,9 +37,9 @@ def test_the_record_has_determineds_names_and_numbers():
     assert all(task_pb2.State.Value(f"STATE_{state.name}") == state for state in State)
 
 
-def test_every_state_has_a_way_to_the_end_and_the_end_has_no_way_out():
+def test_every_state_has_a_way_to_the_end_and_only_waking_leads_out_of_it():
     assert all(State.TERMINATED in NEXT_STATES[state] for state in set(State) - {State.TERMINATED})
-    assert not NEXT_STATES[State.TERMINATED]
+    assert NEXT_STATES[State.TERMINATED] == {State.QUEUED}
 
 
 def test_a_launched_board_answers_and_every_field_of_its_record_is_true(server, member, experiment):
