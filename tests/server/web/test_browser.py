@@ -187,6 +187,17 @@ def test_ticks_outlast_paging_and_choose_the_chart_and_the_board(
     assert board.description == "sweep/t000, sweep/t100"
 
 
+def went_back(page):
+    """Just after a commit, Chromium refuses the command until it has swapped the new page in."""
+    try:
+        page.go_back(wait_until="commit")
+    except Exception as error:
+        if "getNavigationHistory" not in str(error):
+            raise
+        return False
+    return True
+
+
 def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, loft, workspace):
     for experiment in "a", "b":
         loft.trial(experiment, "t").flush()
@@ -197,7 +208,7 @@ def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, lof
     def launch_and_go_back(clicks=1):
         page.get_by_role("button", name="Launch board").click(click_count=clicks)
         page.wait_for_url("**/proxy/**", wait_until="commit")
-        page.go_back(wait_until="commit")
+        wait_for(lambda: went_back(page))
         wait_for(lambda: page.evaluate("document.querySelector('.launcher') !== null"))
         return [each.description for each in loft.boards.list(states="live")]
 
