@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, Final
 
+from tensorloft._core.batches import size_batches
 from tensorloft._core.limits import MIB
 from tensorloft._transport.background import in_thread
-from tensorloft._transport.download import Download, size_batches
+from tensorloft._transport.download import Download
 from tensorloft._values.manifests.sources import LeafSelection
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named

@@ -12,6 +12,7 @@ from typing import Final
 
 from blake3 import blake3
 
+from tensorloft._core.batches import size_batches
 from tensorloft._core.errors import InvalidInput, TensorloftError
 from tensorloft._core.files import sync_folder
 from tensorloft._core.limits import MIB
@@ -131,16 +132,9 @@ def _write_files(
 
 
 def _batches(folder: Folder, wanted: Sequence[int]) -> Iterator[list[LeafSelection]]:
-    batch: list[LeafSelection] = []
-    room = _BATCH_BYTES
-    for number in wanted:
-        for start, end in _spans(folder.files[number]):
-            if end - start > room:
-                yield batch
-                batch, room = [], _BATCH_BYTES
-            batch.append(LeafSelection(number, Box((start,), (end - start,))))
-            room -= end - start
-    yield batch
+    spans = [(number, *span) for number in wanted for span in _spans(folder.files[number])]
+    boxes = [LeafSelection(number, Box((start,), (end - start,))) for number, start, end in spans]
+    return size_batches(boxes, [end - start for _, start, end in spans], _BATCH_BYTES)
 
 
 def _spans(file: FolderFile) -> Iterator[tuple[int, int]]:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import accumulate
-from typing import Final, TypeVar
+from typing import Final
 
-from tensorloft._core.limits import KIB, MIB
+from tensorloft._core.batches import BATCH_BYTES, size_batches
+from tensorloft._core.limits import KIB
 from tensorloft._core.parallel import run_in_parallel
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.lanes.base import LaneFailed
@@ -25,9 +26,6 @@ from tensorloft._values.tensors.memory import Bytes, aligned_copy, aligned_empty
 from tensorloft._values.versions import decode_version
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
-T = TypeVar("T")
-
-_BATCH_BYTES: Final = 64 * MIB
 _NOT_WORTH_A_CALL_BYTES: Final = 256 * KIB
 _SLICE_THREADS: Final = 4
 
@@ -98,7 +96,7 @@ class Download:
         """Yield the tensors' bytes back to back, in bounded memory. No chunk spans two of them."""
         leaves = list(leaf_numbers)
         for batch in size_batches(leaves, list(map(self.size_bytes, leaves))):
-            if (size_bytes := self.size_bytes(batch[0])) > _BATCH_BYTES:
+            if (size_bytes := self.size_bytes(batch[0])) > BATCH_BYTES:
                 yield from stream_slice(*self._address(batch[0]), (), size_bytes)
             else:
                 yield from (
@@ -160,22 +158,6 @@ class Download:
     def _read_box(self, leaf: int, box: Box) -> Bytes:
         size_bytes = math.prod(box.shape) * self._layout(leaf)[0]
         return read_slice(*self._address(leaf), slices_of(box), size_bytes)
-
-
-def size_batches(
-    items: Sequence[T], sizes: Sequence[int], most_bytes: int = _BATCH_BYTES
-) -> Iterator[list[T]]:
-    """Group items in their order, up to `most_bytes` a group. A larger item is alone in one."""
-    batch: list[T] = []
-    room = most_bytes
-    for item, size_bytes in zip(items, sizes, strict=True):
-        if batch and size_bytes > room:
-            yield batch
-            batch, room = [], most_bytes
-        batch.append(item)
-        room -= size_bytes
-    if batch:
-        yield batch
 
 
 def _places(plan: Plan) -> list[tuple[str, int]]:
