@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final, TypeAlias, TypeVar
@@ -21,6 +21,8 @@ from tensorloft._core.errors import (
     Unavailable,
 )
 from tensorloft._core.text import trimmed
+from tensorloft_server.storage import shrinking
+from tensorloft_server.storage.fair_lock import FairLock
 from tensorloft_server.storage.reserved_space import ReservedSpace
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,10 @@ _LIBPQ_DEFAULTS: Final = {
     "application_name": "tensorloft",
     "client_encoding": "UTF8",
 }
+_OWN_TABLES: Final = (
+    "FROM pg_class WHERE relkind = 'r' AND pg_has_role(relowner, 'USAGE') "
+    "AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
+)
 
 
 class Catalog:
@@ -55,10 +61,9 @@ class Catalog:
         self.url = _parse_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         check_database(url)
-        self._write_lock = threading.Lock()
-        self._reserved_space = (
-            ReservedSpace(Path(self.url.database or "").parent) if self.is_sqlite else None
-        )
+        self._write_lock = FairLock()
+        self._path = Path(self.url.database or "")
+        self._reserved_space = ReservedSpace(self._path.parent) if self.is_sqlite else None
         if self.is_sqlite:
             self._writer = _sqlite_engine(self.url, "BEGIN IMMEDIATE", pool_size=1, max_overflow=0)
             self._reader = _sqlite_engine(self.url, "BEGIN", pool_size=8, max_overflow=24)
@@ -110,11 +115,51 @@ class Catalog:
         if self._reserved_space:
             self._reserved_space.adjust()
 
+    def size_bytes(self) -> int:
+        """Return the disk space that it takes, with what is free inside it and SQLite's log."""
+        if self.is_sqlite:
+            return shrinking.size_bytes(self._path)
+        with self.read() as connection:
+            total = f"SELECT sum(pg_total_relation_size(oid)) {_OWN_TABLES}"
+            return int(connection.exec_driver_sql(total).scalar() or 0)
+
+    def rebuild_bytes(self) -> int:
+        """Return the bytes in use that `shrink` must copy before it can give any back, if any."""
+        if not self.is_sqlite:
+            return 0
+        with self.read() as connection:
+            return 0 if shrinking.is_shrinkable(connection) else shrinking.used_bytes(connection)
+
+    def shrink(self, stopping: threading.Event | None = None) -> int:
+        """Give the space of deleted rows back to the disk, and return how many bytes that was.
+
+        It works beside other writers, and does what it can on a full disk or until `stopping` is
+        set. PostgreSQL gives back only the ends of its tables, and reuses the rest.
+        """
+        before_bytes = self.size_bytes()
+        self.make_room()
+        with suppress(StorageFull):
+            if self.is_sqlite:
+                shrinking.shrink(self._path, self._outside_transaction, stopping)
+            else:
+                with self._outside_transaction() as connection:
+                    query = f"SELECT string_agg(oid::regclass::text, ', ') {_OWN_TABLES}"
+                    if tables := connection.exec_driver_sql(query).scalar():
+                        connection.exec_driver_sql(f"VACUUM (SKIP_LOCKED) {tables}")
+        self.make_room()
+        return max(0, before_bytes - self.size_bytes())
+
     def close(self) -> None:
         if self._reserved_space:
             self._reserved_space.release()
         self._reader.dispose()
         self._writer.dispose()
+
+    @contextmanager
+    def _outside_transaction(self) -> Iterator[sa.Connection]:
+        options = {"no_begin": True} if self.is_sqlite else {"isolation_level": "AUTOCOMMIT"}
+        with _typed_errors(), self._exclusive_writer(), self._writer.connect() as connection:
+            yield connection.execution_options(**options)
 
     def _exclusive_writer(self) -> AbstractContextManager[object]:
         return _acquired(self._write_lock) if self.is_sqlite else nullcontext()
@@ -151,8 +196,8 @@ def insert_many(
 
 
 @contextmanager
-def _acquired(lock: threading.Lock) -> Iterator[None]:
-    if not lock.acquire(timeout=_WAIT_S):
+def _acquired(lock: FairLock) -> Iterator[None]:
+    if not lock.acquire(_WAIT_S):
         raise Unavailable("the database is busy with other writes; try again")
     try:
         yield
@@ -220,7 +265,14 @@ def _sqlite_engine(url: sa.URL, begin: str, **pool: int) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _record: object) -> None:
-        for pragma in "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON":
+        shrinking.make_shrinkable(connection)
+        # Some builds zero each freed page through the log, so that deleting takes as much room.
+        for pragma in (
+            "journal_mode=WAL",
+            "synchronous=FULL",
+            "foreign_keys=ON",
+            "secure_delete=FAST",
+        ):
             connection.execute(f"PRAGMA {pragma}")
         if begin == "BEGIN":
             connection.execute("PRAGMA query_only=ON")
@@ -229,7 +281,8 @@ def _sqlite_engine(url: sa.URL, begin: str, **pool: int) -> sa.Engine:
 
     @sa.event.listens_for(engine, "begin")
     def start(connection: sa.Connection) -> None:
-        connection.exec_driver_sql(begin)
+        if not connection.get_execution_options().get("no_begin"):
+            connection.exec_driver_sql(begin)
 
     return engine
 

@@ -1,7 +1,9 @@
 """What domains may count on, whichever database is underneath."""
 
+import os
 import sqlite3
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,7 +13,10 @@ import sqlalchemy as sa
 from tensorloft import CorruptData, InvalidInput, Unavailable
 from tensorloft._cli.serve import serve_command
 from tensorloft_server.storage.catalog import Catalog, batches, check_database
+from tensorloft_server.storage.fair_lock import FairLock
 from tensorloft_server.storage.schema import BigId, Text
+from tests.support.server import wait_for
+from tests.support.trees import MIB
 
 tables = sa.MetaData()
 counters = sa.Table(
@@ -22,6 +27,9 @@ counters = sa.Table(
     sa.Column("value", sa.BigInteger),
     sa.Column("parent_id", sa.ForeignKey("counters.id")),
     sqlite_autoincrement=True,
+)
+files = sa.Table(
+    "files", tables, sa.Column("id", BigId, primary_key=True), sa.Column("data", sa.LargeBinary)
 )
 
 
@@ -93,6 +101,75 @@ def test_batches_fit_an_in_clause(catalog):
             for part in batches(range(70_000))
         ]
     assert sum(counts) == 1
+
+
+def add_files(catalog, count):
+    data = [os.urandom(MIB) for _ in range(count)]
+    for each in data:
+        with catalog.write() as connection:
+            connection.execute(files.insert().values(data=each))
+    return data
+
+
+def delete_files(catalog, which):
+    with catalog.write() as connection:
+        connection.execute(files.delete().where(which))
+
+
+def test_deleting_takes_no_room_and_shrinking_gives_it_back(catalog):
+    kept = add_files(catalog, 12)[:2]
+    catalog.shrink()
+    full_bytes = catalog.size_bytes()
+    assert full_bytes > 12 * MIB
+    delete_files(catalog, files.c.id > 2)
+    assert catalog.size_bytes() < full_bytes + MIB
+    assert catalog.shrink() > 9 * MIB
+    assert catalog.size_bytes() < 3 * MIB
+    assert sorted(kept) == column(catalog, files.c.data)
+    with pytest.raises(ZeroDivisionError), catalog.write() as connection:  # Still a transaction.
+        connection.execute(files.delete())
+        raise ZeroDivisionError
+    assert len(column(catalog, files.c.id)) == 2
+
+
+@pytest.mark.parametrize("made_by_release", [False, True])
+def test_sqlite_shrinks_around_what_stays_once_its_readers_have_left(tmp_path, made_by_release):
+    path = tmp_path / "catalog.sqlite"
+    if made_by_release:
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute("PRAGMA journal_mode=WAL")
+    with closing(Catalog(f"sqlite:///{path}")) as catalog:
+        with catalog.schema_change() as connection:
+            tables.create_all(connection)
+        kept = add_files(catalog, 12)[-2:]
+        assert bool(catalog.rebuild_bytes()) == made_by_release
+        with catalog.read() as reader:
+            assert reader.scalar(sa.select(sa.func.count()).select_from(files)) == 12
+            delete_files(catalog, files.c.id <= 10)
+            assert catalog.shrink() == 0
+            assert len(reader.scalars(sa.select(files.c.data)).all()) == 12
+        catalog.shrink()
+        assert path.stat().st_size == catalog.size_bytes() < 3 * MIB
+        assert (catalog.rebuild_bytes(), column(catalog, files.c.data)) == (0, sorted(kept))
+
+
+def test_a_loop_of_writes_lets_in_whoever_waits():
+    lock, order = FairLock(), []
+
+    def write(name):
+        assert lock.acquire(30)
+        order.append(name)
+        lock.release()
+
+    assert lock.acquire(0)
+    assert not lock.acquire(0.01)
+    others = [threading.Thread(target=write, args=(name,)) for name in "abc"]
+    for count, other in enumerate(others, 2):
+        other.start()
+        wait_for(lambda count=count: len(lock._turns) == count)
+    lock.release()
+    write("loop")
+    assert order == ["a", "b", "c", "loop"]
 
 
 def test_a_file_that_is_no_database_is_named_and_kept(tmp_path):
