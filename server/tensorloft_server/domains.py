@@ -19,7 +19,7 @@ class Domains:
         self.runtime = runtime
         self.access = Access(runtime)
         self.contents = Contents(runtime)
-        self.runs = Runs(runtime)
+        self.runs = Runs(runtime, self.contents)
         self.trees = Trees(runtime, self.contents, self.runs)
         self.watches = Watches(runtime.catalog, self.access)
         self.patches = Patches(runtime, self.trees)

@@ -247,6 +247,23 @@ class Access:
         request = pb.RenameWorkspaceRequest(**_texts(workspace=str(workspace), name=name))
         return self._stub.RenameWorkspace(request).workspace
 
+    def set_quota(self, size_bytes: int | None, *, workspace: str | int = "") -> pb.Workspace:
+        """Limit what a workspace may store, and return it.
+
+        Args:
+            size_bytes: The limit, or None for none.
+            workspace: Its name or id; by default the connection's.
+
+        Raises:
+            InvalidInput: The size is not a whole number of 0 or more.
+            NotFound: There is no such workspace.
+            PermissionDenied: The caller is not a server admin.
+        """
+        request = pb.SetWorkspaceQuotaRequest(**_texts(workspace=str(workspace)))
+        if size_bytes is not None:
+            request.quota_bytes = whole_number(size_bytes, "the quota", range(2**63))
+        return self._stub.SetWorkspaceQuota(request).workspace
+
     def members(self, workspace: str | int = "") -> list[pb.Member]:
         """Return the users who have a role in a workspace. Server admins need none.
 

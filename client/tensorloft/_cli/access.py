@@ -12,7 +12,7 @@ from tensorloft._cli.login import password_stdin_option, piped_secret
 from tensorloft._cli.output import json_option, print_json, print_table
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.text import printable, trimmed
-from tensorloft._core.units import duration_s
+from tensorloft._core.units import duration_s, human_bytes, size_bytes
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tensorloft import Loft
 
 _SHORT_PASSWORD: Final = 8
-_HEADINGS: Final = {"create_time": "created", "expire_time": "expires"}
+_HEADINGS: Final = {"create_time": "created", "expire_time": "expires", "quota_bytes": "quota"}
 _ROLES: Final = click.Choice(["viewer", "editor", "admin"], case_sensitive=False)
 
 
@@ -191,7 +191,7 @@ def add_workspace(loft: "Loft", name: str) -> None:
 @with_loft
 def list_workspaces(loft: "Loft", as_json: bool) -> None:
     """List the workspaces in which you have a role."""
-    columns = "id", "name", "role", "create_time"
+    columns = "id", "name", "role", "create_time", "quota_bytes"
     _print_listing(loft.access.workspaces(), columns, as_json, "You have no role in any workspace.")
 
 
@@ -203,6 +203,18 @@ def rename_workspace(loft: "Loft", chosen: str, name: str) -> None:
     """Give a workspace another name."""
     renamed = loft.access.rename_workspace(name, workspace=chosen)
     _echo(f"Workspace {renamed.id} is now {renamed.name}.")
+
+
+@workspace_command.command("quota")
+@click.argument("chosen", metavar="WORKSPACE")
+@click.argument("size")
+@with_loft
+def set_quota(loft: "Loft", chosen: str, size: str) -> None:
+    """Limit what a workspace may store to SIZE, such as 500GB, or `none`. Needs a server admin."""
+    limit = None if trimmed(size).lower() == "none" else size_bytes(size)
+    name = loft.access.set_quota(limit, workspace=chosen).name
+    quota = "no quota" if limit is None else f"a quota of {human_bytes(limit)}"
+    _echo(f"Workspace {name} has {quota}.")
 
 
 @workspace_command.command("members")
@@ -319,6 +331,8 @@ def _print_listing(
 
 
 def _cell(column: str, value: Any) -> object:
+    if column == "quota_bytes":
+        return "none" if value is None else human_bytes(value)
     if isinstance(value, Mapping):
         return ", ".join(f"{name}={text}" for name, text in value.items())
     if isinstance(value, bool):

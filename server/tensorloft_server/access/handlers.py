@@ -166,6 +166,13 @@ class AccessHandlers:
         renamed = self._workspaces.rename(current_caller(), request.workspace, request.name)
         return pb.RenameWorkspaceResponse(workspace=_encode_workspace(renamed))
 
+    def SetWorkspaceQuota(
+        self, request: pb.SetWorkspaceQuotaRequest, context: grpc.ServicerContext
+    ) -> pb.SetWorkspaceQuotaResponse:
+        size_bytes = request.quota_bytes if request.HasField("quota_bytes") else None
+        limited = self._workspaces.set_quota(current_caller(), request.workspace, size_bytes)
+        return pb.SetWorkspaceQuotaResponse(workspace=_encode_workspace(limited))
+
     def SetMember(
         self, request: pb.SetMemberRequest, context: grpc.ServicerContext
     ) -> pb.SetMemberResponse:
@@ -260,6 +267,7 @@ def _encode_workspace(workspace: Workspace) -> pb.Workspace:
         name=workspace.name,
         role=pb.Role.ValueType(workspace.role),
         create_time=timestamp(workspace.created_us),
+        quota_bytes=workspace.quota_bytes,
     )
 
 

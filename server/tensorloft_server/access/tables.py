@@ -26,6 +26,7 @@ workspaces: Final = sa.Table(
     sa.Column("folded_name", Text, nullable=False, unique=True),
     sa.Column("request_id", Text),
     sa.Column("created_us", sa.BigInteger, nullable=False),
+    sa.Column("quota_bytes", sa.BigInteger),
     sqlite_autoincrement=True,
 )
 

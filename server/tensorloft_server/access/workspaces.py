@@ -27,6 +27,7 @@ class Workspace:
     role: Role
     """The caller's."""
     created_us: int
+    quota_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,27 @@ class Workspaces:
             update = workspaces.update().where(workspaces.c.id == row.id).values(names)
             return _as_workspace(caller, connection.execute(update.returning(workspaces)).one())
 
+    def set_quota(self, caller: Caller, workspace: str, size_bytes: int | None) -> Workspace:
+        """Limit what a workspace may store, or with None lift the limit."""
+        caller.require_admin()
+        if size_bytes is not None and size_bytes < 0:
+            raise InvalidInput(f"the quota is {size_bytes} bytes; give 0 or more, or none")
+        self._catalog.make_room()
+        with self._catalog.write() as connection:
+            row = find_with_role(connection, caller, workspace, Role.ADMIN)
+            if size_bytes != row.quota_bytes:
+                details = {"bytes": "none" if size_bytes is None else size_bytes}
+                record(
+                    connection,
+                    caller,
+                    "workspace.quota",
+                    row.name,
+                    workspace_id=row.id,
+                    details=details,
+                )
+            update = workspaces.update().filter_by(id=row.id).values(quota_bytes=size_bytes)
+            return _as_workspace(caller, connection.execute(update.returning(workspaces)).one())
+
     def set_role(self, caller: Caller, workspace: str, username: str, role: Role | None) -> None:
         """Give a user `role`, or with None take theirs away."""
         with self._catalog.write() as connection:
@@ -121,6 +143,13 @@ class Workspaces:
         self._catalog.lock(connection, "workspace names")
         named = workspaces.select().filter_by(folded_name=_names(name)["folded_name"])
         return connection.execute(named).first()
+
+
+def quota_bytes(connection: sa.Connection, workspace_id: int) -> int | None:
+    """Return the most that a workspace may store, or None if it has no limit."""
+    query = sa.select(workspaces.c.quota_bytes).filter_by(id=workspace_id)
+    quota: int | None = connection.scalar(query)
+    return quota
 
 
 def new_workspace(name: str) -> dict[str, object]:
@@ -178,4 +207,4 @@ def find_with_role(
 
 def _as_workspace(caller: Caller, row: sa.Row[Any]) -> Workspace:
     role = Role.ADMIN if caller.is_admin else caller.roles[row.id]
-    return Workspace(row.id, row.name, role, row.created_us)
+    return Workspace(row.id, row.name, role, row.created_us, row.quota_bytes)

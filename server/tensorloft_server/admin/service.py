@@ -16,6 +16,7 @@ from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.admin import backups
 from tensorloft_server.admin.checker import Checked, Checker, Damage
+from tensorloft_server.admin.quotas import Quotas
 from tensorloft_server.contents import tables as content_tables
 from tensorloft_server.contents.collector import Collected
 from tensorloft_server.contents.compactor import Compacted
@@ -61,6 +62,8 @@ class Admin:
         self._compacting = Periodic(
             "compacting history", runtime.settings.compact_idle_s, trees.history.maintain
         )
+        contents.room.quotas = Quotas(runtime.catalog)
+        contents.room.free_up = lambda lacking_bytes: None
         backups.clear_scratch(runtime.settings.data)
 
     def start(self) -> None:

@@ -163,7 +163,7 @@ class Collector:
             return self._rewrite_encoded(live, workspace_id)
         size_bytes = sum(content.size_bytes for content in live)
         with (
-            self._leases.held(workspace_id) as lease,
+            self._leases.held(workspace_id, "collecting") as lease,
             self._packs.writing(lease, size_bytes, replacing=blob_id) as pack,
         ):
             for content, chunks in read_in_order(self._blobs, live):
@@ -172,7 +172,7 @@ class Collector:
         return pack.size_bytes
 
     def _rewrite_encoded(self, live: Sequence[Content], workspace_id: int) -> int:
-        with self._leases.held(workspace_id) as lease:
+        with self._leases.held(workspace_id, "collecting") as lease:
             with self._rewriter.writing(lease, sum(each.stored_bytes for each in live)) as copies:
                 in_order = read_in_order(self._blobs, live)
                 moves = [(old, copies.add(old, chunks)) for old, chunks in in_order]

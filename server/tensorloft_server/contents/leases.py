@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, Literal, TypeAlias
 
 import sqlalchemy as sa
 
@@ -22,6 +22,9 @@ from tensorloft_server.storage.schema import now_us
 
 _ID_BYTES: Final = 16
 
+Purpose: TypeAlias = Literal["upload", "rewriting", "collecting"]
+"""An upload counts against the quota and may empty the trash. Collecting may use the reserve."""
+
 
 @dataclass
 class Lease:
@@ -30,6 +33,7 @@ class Lease:
     id: str
     workspace_id: int | None
     renewed_at: float = -math.inf
+    purpose: Purpose = "upload"
 
 
 class Leases:
@@ -95,10 +99,11 @@ class Leases:
         return connection.scalar(gone) or 0
 
     @contextmanager
-    def held(self, workspace_id: int | None) -> Iterator[Lease]:
+    def held(self, workspace_id: int | None, purpose: Purpose = "rewriting") -> Iterator[Lease]:
         """Hold a lease for the server's own work, however long that takes."""
         with self.transaction() as connection:
             lease = self.begin(connection, workspace_id)
+        lease.purpose = purpose
         renewing = Periodic("renewing a lease", self._idle_s / 4, lambda: self.keep_alive(lease))
         renewing.start()
         try:

@@ -12,13 +12,13 @@ from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import InvalidInput, StorageFull
+from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import KIB, TENSOR_BYTES
-from tensorloft._core.units import human_bytes
 from tensorloft._values.blocks import DIGESTS_PER_CALL, PieceHasher, View, block_bytes_for
 from tensorloft._values.tensors.memory import aligned
 from tensorloft_server.contents.leases import Lease, Leases
 from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.room import Room
 from tensorloft_server.contents.tables import blobs, contents
 from tensorloft_server.contents.trust import unverified_blobs
 from tensorloft_server.runtime.context import Runtime
@@ -85,10 +85,10 @@ class Pack:
 class Packs:
     """Writes new packs, and records their contents once they are durable."""
 
-    def __init__(self, runtime: Runtime, leases: Leases) -> None:
+    def __init__(self, runtime: Runtime, leases: Leases, room: Room) -> None:
+        self.room = room
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
-        self._reserve_bytes = runtime.settings.reserve_mb * 1_000_000
         self._leases = leases
 
     @contextmanager
@@ -111,7 +111,11 @@ class Packs:
 
     def add_blob(self, lease: Lease, expected_bytes: int) -> tuple[int, str]:
         """Add the row of a blob that is about to be written, and return its id and key."""
-        self.check_free_space(expected_bytes)
+        assert lease.workspace_id is not None
+        if lease.purpose == "upload":
+            self.room.require(lease.workspace_id, expected_bytes)
+        else:
+            self.room.check(expected_bytes, use_reserve=lease.purpose == "collecting")
         name = secrets.token_hex(16)
         key = f"{BLOB_FOLDER}/{name[0]}/{name}"
         with self._leases.transaction() as connection:
@@ -175,17 +179,6 @@ class Packs:
                 contents.c.blob_id.in_(sa.select(unverified_blobs.c.blob_id)),
             ),
         )
-
-    def check_free_space(self, size_bytes: int) -> None:
-        """Raise `StorageFull` if so much more would eat into the reserve."""
-        free_bytes = self._blobs.free_bytes()
-        if free_bytes is not None and free_bytes - size_bytes < self._reserve_bytes:
-            raise StorageFull(
-                f"the server's disk has {human_bytes(free_bytes)} free, too little for "
-                f"{human_bytes(size_bytes)} more and a reserve of "
-                f"{human_bytes(self._reserve_bytes)}; delete versions and run `tensorloft gc`, or "
-                "add space"
-            )
 
 
 def check_piece_list(digests: Sequence[bytes], sizes: Sequence[int]) -> None:

@@ -6,6 +6,7 @@ from tensorloft_server.contents.leases import Leases
 from tensorloft_server.contents.packs import Packs
 from tensorloft_server.contents.plain_copies import PlainCopies
 from tensorloft_server.contents.rewriting import Rewriter
+from tensorloft_server.contents.room import Room
 from tensorloft_server.runtime.context import Runtime
 
 
@@ -14,7 +15,8 @@ class Contents:
 
     def __init__(self, runtime: Runtime) -> None:
         self.leases = Leases(runtime)
-        self.packs = Packs(runtime, self.leases)
+        self.room = Room(runtime)
+        self.packs = Packs(runtime, self.leases, self.room)
         rewriter = Rewriter(runtime, self.leases, self.packs)
         self.collector = Collector(runtime, self.leases, self.packs, rewriter)
         self.compactor = Compactor(runtime, self.leases, rewriter)

@@ -115,7 +115,7 @@ class Staging:
             raise InvalidInput(f"the blob has {len(blob.part_offsets)} parts, numbered from 0")
         offset, lease, reader = blob.part_offsets[number], blob.lease(), ChunkReader(chunks)
         size_bytes = min(blob.part_bytes, blob.size_bytes - offset)
-        self._packs.check_free_space(size_bytes)
+        self._packs.room.require_on_disk(size_bytes)
         self._leases.check(lease)
 
         def exactly() -> Iterator[memoryview]:

@@ -85,11 +85,13 @@ class TrialTrees(Protocol):
 
 
 _EXPERIMENTS: Final = sa.select(
-    experiments,
+    *experiments.c["id", "workspace_id", "name", "created_us"],
     sa.select(sa.func.count()).where(trials.c.experiment_id == experiments.c.id).scalar_subquery(),
-)
-ALL_TRIALS: Final = sa.select(trials, experiments.c.name, experiments.c.workspace_id).join(
-    experiments
+).where(experiments.c.deleted_us.is_(None))
+ALL_TRIALS: Final = (
+    sa.select(*trials.c[Trial.__match_args__[:-2]], experiments.c.name, experiments.c.workspace_id)
+    .join_from(trials, experiments)
+    .where(trials.c.deleted_us.is_(None))
 )
 _TRIALS_AMONG: Final = [
     ALL_TRIALS.where(

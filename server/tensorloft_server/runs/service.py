@@ -13,6 +13,7 @@ from tensorloft._core.names import check_name
 from tensorloft._values.hparams import Hparam
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs import (
     appending,
     attempts,
@@ -79,8 +80,9 @@ class SeriesEntry:
 class Runs(registry.TrialRegistry):
     """Trials' attempts and series: writing, reading and searching them."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, contents: Contents) -> None:
         super().__init__(runtime.catalog)
+        self._contents = contents
         self.files = EventFiles(runtime.catalog)
         self.source: SeriesSource = StoredSeries(runtime.catalog)
 
@@ -278,8 +280,8 @@ class Runs(registry.TrialRegistry):
 
 def _lock(connection: sa.Connection, trial_id: int) -> bool:
     """Lock a trial until the transaction ends, and say whether it is still there."""
-    query = sa.select(trials.c.id).where(trials.c.id == trial_id).with_for_update(key_share=True)
-    return connection.scalar(query) is not None
+    query = sa.select(trials.c.id).filter_by(id=trial_id, deleted_us=None)
+    return connection.scalar(query.with_for_update(key_share=True)) is not None
 
 
 def _curve(

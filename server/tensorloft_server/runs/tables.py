@@ -4,15 +4,18 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft_server.storage.schema import BigId, Text, metadata
+from tensorloft_server.storage.schema import BigId, Text, metadata, trash_columns
 
+# In the trash, an experiment or a trial has no parent, so no listing has it and its name is free.
+# `former_*_id` is where it would go back to, and is cleared when its removal for good begins.
 experiments: Final = sa.Table(
     "experiments",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("workspace_id", sa.Integer, sa.ForeignKey("workspaces.id"), nullable=False),
+    sa.Column("workspace_id", sa.Integer, sa.ForeignKey("workspaces.id")),
     sa.Column("name", Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
+    *trash_columns("experiments", "workspace"),
     sa.UniqueConstraint("workspace_id", "name"),
     sqlite_autoincrement=True,
 )
@@ -21,12 +24,7 @@ trials: Final = sa.Table(
     "trials",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column(
-        "experiment_id",
-        sa.Integer,
-        sa.ForeignKey("experiments.id", ondelete="CASCADE"),
-        nullable=False,
-    ),
+    sa.Column("experiment_id", sa.Integer, sa.ForeignKey("experiments.id", ondelete="CASCADE")),
     sa.Column("name", Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
     sa.Column("updated_us", sa.BigInteger, nullable=False),
@@ -42,6 +40,8 @@ trials: Final = sa.Table(
     sa.Column("alive_until_us", sa.BigInteger, nullable=False, server_default="0"),
     # The summaries in `series`, or `trial_hparams`, have to be computed again.
     sa.Column("summaries_stale", sa.Boolean, nullable=False, server_default=sa.true(), index=True),
+    # A trial that is deleted with its experiment stays in it, and gets only `deleted_us`.
+    *trash_columns("trials", "experiment"),
     sa.UniqueConstraint("experiment_id", "name"),
     sqlite_autoincrement=True,
 )

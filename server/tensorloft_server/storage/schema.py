@@ -1,7 +1,7 @@
 """What every domain's tables share, and the store's own table."""
 
 import time
-from typing import Final
+from typing import Any, Final
 
 import sqlalchemy as sa
 
@@ -27,6 +27,22 @@ class ShortBytes(sa.LargeBinary):
 
     def bind_processor(self, dialect: sa.Dialect) -> None:
         return None
+
+
+def trash_columns(table: str, parent: str) -> list[sa.Column[Any] | sa.Index]:
+    """Return the columns, all NULL at first, of a table whose rows can be in the trash."""
+    former = f"former_{parent}_id"
+    made: list[sa.Column[Any] | sa.Index] = [
+        sa.Column("deleted_us", sa.BigInteger),
+        sa.Column("deleted_by", Text),
+        sa.Column(former, sa.Integer),
+    ]
+    for column in "deleted_us", former:  # Partial, so that no search for live rows uses them.
+        is_set = sa.column(column).is_not(None)
+        made.append(
+            sa.Index(f"ix_{table}_{column}", column, sqlite_where=is_set, postgresql_where=is_set)
+        )
+    return made
 
 
 def now_us() -> int:

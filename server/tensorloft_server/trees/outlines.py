@@ -14,7 +14,8 @@ from tensorloft._core.limits import MANIFEST_BYTES, MIB
 from tensorloft._values.manifests.pieces import checked_pieces
 from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1.manifest_pb2 import Manifest
-from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.contents.service import Contents
+from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees.tables import manifests
 from tensorloft_server.trees.versions import CheckedManifest, StoredVersion
 
@@ -43,8 +44,8 @@ def check_manifest(manifest: Manifest, *, complete: bool = True) -> CheckedManif
 class Outlines:
     """Reads versions' manifests, and caches their parsed form."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, runtime: Runtime, contents: Contents) -> None:
+        self._catalog = runtime.catalog
         self._kept: OrderedDict[int, tuple[Outline, int]] = OrderedDict()
         self._in_use: WeakValueDictionary[int, Outline] = WeakValueDictionary()
         self._lock = threading.Lock()

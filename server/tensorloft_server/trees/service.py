@@ -46,7 +46,7 @@ class Trees:
 
     def __init__(self, runtime: Runtime, contents: Contents, runs: Runs) -> None:
         self._catalog = runtime.catalog
-        self.outlines = Outlines(runtime.catalog)
+        self.outlines = Outlines(runtime, contents)
         self._leases = contents.leases
         self._packs = contents.packs
         self.aliases = aliases.Aliases(runtime.catalog)
@@ -83,7 +83,7 @@ class Trees:
             return self.saves.commit(lease.id, request_id, new, manifest)
 
         with (
-            self._leases.held(new.workspace_id) as lease,
+            self._leases.held(new.workspace_id, "upload") as lease,
             Draft(self._packs, lease, publish) as draft,
         ):
             yield draft

@@ -8,7 +8,7 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft_server.storage.schema import BigId, Text, metadata
+from tensorloft_server.storage.schema import BigId, Text, metadata, trash_columns
 
 # A row outlives its versions, so that no number is used twice.
 trees: Final = sa.Table(
@@ -50,6 +50,9 @@ versions: Final = sa.Table(
     # It was stored in no trial by a release in which a trial's retention could not reach it.
     sa.Column("retention_exempt", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("warned_unscored", sa.Boolean, nullable=False, server_default=sa.false()),
+    # In the trash it keeps its tree and number, and `ALL_VERSIONS` leaves it out. While its trial
+    # is there, `former_trial_id` has what `trial_id` had.
+    *trash_columns("versions", "trial"),
     sa.UniqueConstraint("tree_id", "number"),
     sqlite_autoincrement=True,
 )

@@ -155,12 +155,15 @@ _OTHER_COLUMNS: Final[Mapping[str, Any]] = {
     .where(_HELD.c.version_id == versions.c.id)
     .scalar_subquery(),
 }
-ALL_VERSIONS: Final = sa.select(
+STORED_VERSIONS: Final = sa.select(
     *(
         _OTHER_COLUMNS[name] if name in _OTHER_COLUMNS else versions.c[name]
         for name in StoredVersion.__dataclass_fields__
     )
 ).join_from(versions, trees)
+"""With those in the trash."""
+IS_LIVE: Final = versions.c.deleted_us.is_(None)
+ALL_VERSIONS: Final = STORED_VERSIONS.where(IS_LIVE)
 
 
 def select(connection: sa.Connection, query: AnySelect) -> list[StoredVersion]:

@@ -1,4 +1,4 @@
-"""The audit record."""
+"""The audit record, and the quota that a workspace carries."""
 
 import json
 from contextlib import closing
@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tensorloft import PermissionDenied, StorageFull, Unauthenticated
+from tensorloft import InvalidInput, PermissionDenied, StorageFull, Unauthenticated
 from tensorloft._core.settings import Settings
 from tensorloft_server.access.audit import record, record_failed_login
 from tensorloft_server.access.audit_log import AuditFilter, AuditLog
 from tensorloft_server.access.service import Access
 from tensorloft_server.access.tables import audit_entries
+from tensorloft_server.access.workspaces import quota_bytes
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints
 from tensorloft_server.storage.schema import now_us
@@ -86,12 +87,13 @@ def test_a_workspaces_admin_sees_only_its_entries(server, loft, workspace):
 
 
 def test_the_command_prints_and_filters_entries(cli, workspace):
+    cli("workspace", "quota", workspace, "1GB")
     [row] = json.loads(
         cli("audit", "-w", workspace, "--since", "1h", "--limit", 1, "--json").stdout
     )
-    assert (row["user"], row["action"], row["target"]) == ("admin", "workspace.create", workspace)
+    assert (row["user"], row["action"], row["target"]) == ("admin", "workspace.quota", workspace)
     assert datetime.fromisoformat(row["time"]) <= datetime.now(UTC)
-    assert "workspace.create" in cli("audit", "--target", workspace).stdout
+    assert "bytes=1000000000" in cli("audit", "--target", workspace).stdout
     assert "No entries" in cli("audit", "--until", "2000-01-01").stderr
     assert "not a time" in cli("audit", "--since", "yesterday", check=False).stderr
 
@@ -106,6 +108,25 @@ def test_people_log_in_and_read_the_record_on_a_full_disk(cramped):  # noqa: F81
         token = loft.access.login(ada.name, ada.password)
     with cramped.connect(token=token) as own:
         assert own.access.audit(limit=1)[0].action == "login.succeed"
+
+
+def test_a_quota_is_set_listed_and_lifted(cli, workspace):
+    def listed():
+        return json.loads(cli("workspace", "list", "--json").stdout)[-1]["quota_bytes"]
+
+    for size, stored in ("1.5 GiB", 3 << 29), ("0", 0), ("None", None):
+        cli("workspace", "quota", workspace, size)
+        assert listed() == stored
+    assert "not a size" in cli("workspace", "quota", workspace, "lots", check=False).stderr
+
+
+def test_other_domains_read_the_quota(inside):
+    catalog, access, admin = inside
+    access.workspaces.set_quota(admin, "default", 5 << 40)
+    with pytest.raises(InvalidInput):
+        access.workspaces.set_quota(admin, "default", -1)
+    with catalog.read() as connection:
+        assert quota_bytes(connection, 1) == 5 << 40
 
 
 def test_an_entry_lasts_only_if_its_deed_does_and_pages_miss_none(inside):

@@ -95,6 +95,7 @@ CALLS = {
         "CreateWorkspace": (SERVER_ADMIN, lambda t: {"name": f"{t.name}-2"}),
         "ListWorkspaces": (LOGIN, empty),
         "RenameWorkspace": (ADMIN, lambda t: {"workspace": t.name, "name": f"{t.name}-2"}),
+        "SetWorkspaceQuota": (SERVER_ADMIN, lambda t: {"workspace": t.name, "quota_bytes": 1}),
         "ListAuditEntries": (ADMIN, lambda t: {"workspace": t.name}),
         "SetMember": (ADMIN, lambda t: {"workspace": t.name, "username": "admin", "role": 1}),
         "RemoveMember": (ADMIN, lambda t: {"workspace": t.name, "username": t.editor_name}),

@@ -24,7 +24,7 @@ class Store:
 
     def __init__(self, catalog):
         self.catalog = catalog
-        self.runs = Runs(SimpleNamespace(catalog=catalog))
+        self.runs = Runs(SimpleNamespace(catalog=catalog), None)
         self.trial = self.runs.open_trial(ADMIN, "sweep", "a")[0]
         self.sequence = 0
 

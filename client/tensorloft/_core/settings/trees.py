@@ -9,10 +9,13 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class TreeSettings:
-    """The options of `serve` for uploads, garbage, compaction and free space."""
+    """The options of `serve` for uploads, the trash, garbage, compaction and free space."""
 
     gc_interval_s: float = option(
         600.0, "Seconds between collections of garbage; 0 turns them off.", click.FloatRange(0)
+    )
+    trash_days: float = option(
+        7.0, "Days for which what people delete can be restored.", click.FloatRange(0, 36_500)
     )
     compact_after_s: float = option(
         86400.0, "Age in seconds from which versions are compacted when idle.", click.FloatRange(0)
@@ -25,6 +28,4 @@ class TreeSettings:
     upload_idle_s: float = option(
         60.0, "Seconds of silence after which an upload may be collected.", click.FloatRange(0.1)
     )
-    reserve_mb: int = option(
-        32, "Disk space that saves leave free, for the database.", click.IntRange(0)
-    )
+    reserve_mb: int = option(32, "Disk space that saves and logging leave free.", click.IntRange(0))

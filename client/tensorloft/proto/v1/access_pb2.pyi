@@ -154,10 +154,13 @@ class Workspace(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
+    QUOTA_BYTES_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     role: global___Role.ValueType
     """The caller's."""
+    quota_bytes: builtins.int
+    """The most that it may store. Unset for no limit."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -167,9 +170,11 @@ class Workspace(google.protobuf.message.Message):
         name: builtins.str = ...,
         role: global___Role.ValueType = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        quota_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "id", b"id", "name", b"name", "role", b"role"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "create_time", b"create_time", "quota_bytes", b"quota_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "create_time", b"create_time", "id", b"id", "name", b"name", "quota_bytes", b"quota_bytes", "role", b"role"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_quota_bytes", b"_quota_bytes"]) -> typing.Literal["quota_bytes"] | None: ...
 
 global___Workspace = Workspace
 
@@ -905,6 +910,45 @@ class RenameWorkspaceResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["workspace", b"workspace"]) -> None: ...
 
 global___RenameWorkspaceResponse = RenameWorkspaceResponse
+
+@typing.final
+class SetWorkspaceQuotaRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    QUOTA_BYTES_FIELD_NUMBER: builtins.int
+    workspace: builtins.str
+    """A name or id; empty for the workspace of the call."""
+    quota_bytes: builtins.int
+    """Unset for no limit."""
+    def __init__(
+        self,
+        *,
+        workspace: builtins.str = ...,
+        quota_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes", "workspace", b"workspace"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_quota_bytes", b"_quota_bytes"]) -> typing.Literal["quota_bytes"] | None: ...
+
+global___SetWorkspaceQuotaRequest = SetWorkspaceQuotaRequest
+
+@typing.final
+class SetWorkspaceQuotaResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    @property
+    def workspace(self) -> global___Workspace: ...
+    def __init__(
+        self,
+        *,
+        workspace: global___Workspace | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["workspace", b"workspace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["workspace", b"workspace"]) -> None: ...
+
+global___SetWorkspaceQuotaResponse = SetWorkspaceQuotaResponse
 
 @typing.final
 class SetMemberRequest(google.protobuf.message.Message):

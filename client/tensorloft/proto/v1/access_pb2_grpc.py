@@ -132,6 +132,11 @@ class AccessServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.FromString,
                 _registered_method=True)
+        self.SetWorkspaceQuota = channel.unary_unary(
+                '/tensorloft.v1.AccessService/SetWorkspaceQuota',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaResponse.FromString,
+                _registered_method=True)
         self.SetMember = channel.unary_unary(
                 '/tensorloft.v1.AccessService/SetMember',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetMemberRequest.SerializeToString,
@@ -324,6 +329,13 @@ class AccessServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetWorkspaceQuota(self, request, context):
+        """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetMember(self, request, context):
         """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
         retry.
@@ -449,6 +461,11 @@ def add_AccessServiceServicer_to_server(servicer, server):
                     servicer.RenameWorkspace,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.SerializeToString,
+            ),
+            'SetWorkspaceQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetWorkspaceQuota,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaResponse.SerializeToString,
             ),
             'SetMember': grpc.unary_unary_rpc_method_handler(
                     servicer.SetMember,
@@ -965,6 +982,33 @@ class AccessService(object):
             '/tensorloft.v1.AccessService/RenameWorkspace',
             tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_access__pb2.RenameWorkspaceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetWorkspaceQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.AccessService/SetWorkspaceQuota',
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_access__pb2.SetWorkspaceQuotaResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -182,6 +182,12 @@ class AccessServiceStub:
     ALREADY_EXISTS: the name is taken.
     """
 
+    SetWorkspaceQuota: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse,
+    ]
+    """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
+
     SetMember: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.SetMemberRequest,
         tensorloft.proto.v1.access_pb2.SetMemberResponse,
@@ -377,6 +383,12 @@ class AccessServiceAsyncStub:
 
     ALREADY_EXISTS: the name is taken.
     """
+
+    SetWorkspaceQuota: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
+        tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse,
+    ]
+    """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
 
     SetMember: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.access_pb2.SetMemberRequest,
@@ -609,6 +621,14 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
 
         ALREADY_EXISTS: the name is taken.
         """
+
+    @abc.abstractmethod
+    def SetWorkspaceQuota(
+        self,
+        request: tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.SetWorkspaceQuotaResponse]]:
+        """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry."""
 
     @abc.abstractmethod
     def SetMember(

@@ -1,0 +1,96 @@
+"""Whether there is room for a write: within its workspace's quota, and on the disks."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final, Protocol
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import StorageFull
+from tensorloft._core.limits import MIB
+from tensorloft._core.units import human_bytes
+from tensorloft_server.runtime.context import Runtime
+
+_KEPT_FROM_COLLECTOR_BYTES: Final = 4 * MIB
+
+
+class Quotas(Protocol):
+    """What the byte store needs of quotas, which count what the domains above it keep."""
+
+    def admit(self, workspace_id: int, size_bytes: int) -> None:
+        """Raise `QuotaExceeded` if so much more would take the workspace past its quota."""
+
+    def check(self, connection: sa.Connection, workspace_id: int) -> None:
+        """Raise `QuotaExceeded` if this transaction leaves the workspace past its quota."""
+
+
+class Room:
+    """Refuses writes that do not fit, after making room for them if it can."""
+
+    quotas: Quotas
+    """Set by `Admin`, as it is made."""
+    free_up: Callable[[Callable[[], int]], None]
+    """Set by `Admin`. Frees space while the given function says that some bytes are lacking."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._catalog = runtime.catalog
+        self._blobs = runtime.blobs
+        self._reserve_bytes = runtime.settings.reserve_mb * 1_000_000
+
+    def require(self, workspace_id: int, size_bytes: int) -> None:
+        """Make sure of room for a user's bytes in the blobs. Call it outside any transaction.
+
+        Raises `QuotaExceeded` or `StorageFull`.
+        """
+        self.quotas.admit(workspace_id, size_bytes)
+        self.require_on_disk(size_bytes)
+
+    def require_on_disk(self, size_bytes: int) -> None:
+        """Like `require`, for bytes that the quota has already admitted."""
+        self._require(self._blobs.free_bytes, size_bytes)
+
+    def require_in_catalog(self, size_bytes: int) -> None:
+        """Like `require_on_disk`, for bytes that go to the catalog."""
+        self._require(self._catalog_free_bytes, size_bytes)
+
+    def check(self, size_bytes: int, *, use_reserve: bool = False) -> None:
+        """Raise `StorageFull` unless the blobs have room now, for the server's own rewriting.
+
+        The reserve is for the writes that must come before space can be freed.
+        """
+        kept_bytes = self._reserve_bytes
+        if use_reserve:
+            kept_bytes = min(kept_bytes, _KEPT_FROM_COLLECTOR_BYTES)
+        if _lacking(free_bytes := self._blobs.free_bytes(), size_bytes + kept_bytes):
+            raise self._full(free_bytes, size_bytes)
+
+    def lacking_bytes(self) -> int:
+        """Return how much of the reserve is used up, on the fuller of the two disks."""
+        disks = self._blobs.free_bytes(), self._catalog_free_bytes()
+        return max(_lacking(free_bytes, self._reserve_bytes) for free_bytes in disks)
+
+    def _catalog_free_bytes(self) -> int | None:
+        if not self._catalog.is_sqlite:
+            return None
+        return shutil.disk_usage(Path(self._catalog.url.database or "").parent).free
+
+    def _require(self, free_bytes: Callable[[], int | None], size_bytes: int) -> None:
+        def lacking_bytes() -> int:
+            return _lacking(free_bytes(), size_bytes + self._reserve_bytes)
+
+        if lacking_bytes():
+            self.free_up(lacking_bytes)
+            if lacking_bytes():
+                raise self._full(free_bytes(), size_bytes)
+
+    def _full(self, free_bytes: int | None, size_bytes: int) -> StorageFull:
+        return StorageFull(
+            f"the server's disk has {human_bytes(free_bytes or 0)} free, too little for "
+            f"{human_bytes(size_bytes)} more and a reserve of {human_bytes(self._reserve_bytes)}; "
+            "delete versions or trials and run `tensorloft gc`, or add space"
+        )
+
+
+def _lacking(free_bytes: int | None, needed_bytes: int) -> int:
+    return 0 if free_bytes is None else max(0, needed_bytes - free_bytes)
