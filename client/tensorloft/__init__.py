@@ -39,6 +39,7 @@ _HOMES = {
     "Computation": "_api.analysis",
     "DLPackTensor": "_values.tensors.dlpack",
     "Damage": "_api.admin",
+    "DiskUsage": "_api.admin",
     "Experiment": "_api.run_records",
     "Follower": "_api.following",
     "GgufHeader": "_formats.gguf_header",
@@ -60,10 +61,12 @@ _HOMES = {
     "TensorRow": "_values.table",
     "TensorStats": "_values.statistics",
     "TensorTable": "_formats.table",
+    "TrashEntry": "_api.trash",
     "Trial": "_api.trial",
     "TrialInfo": "_api.run_records",
     "TrialSummary": "_api.run_records",
     "Usage": "_api.admin",
+    "UsageRow": "_api.admin",
     "Version": "_values.versions",
     "Watch": "_api.watching",
     "connect": "_api.loft",
@@ -71,7 +74,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tensorloft._api.access import Access
-    from tensorloft._api.admin import Collected, Compacted, Damage, Usage
+    from tensorloft._api.admin import Collected, Compacted, Damage, DiskUsage, Usage, UsageRow
     from tensorloft._api.aliases import AliasChange
     from tensorloft._api.analysis import Computation
     from tensorloft._api.boards import Boards
@@ -91,6 +94,7 @@ if TYPE_CHECKING:
         TrialInfo,
         TrialSummary,
     )
+    from tensorloft._api.trash import TrashEntry
     from tensorloft._api.trial import Trial
     from tensorloft._api.uploading import Leftover
     from tensorloft._api.watching import Watch
@@ -133,6 +137,7 @@ __all__ = [
     "DLPackTensor",
     "Damage",
     "DeadlineExceeded",
+    "DiskUsage",
     "Experiment",
     "Follower",
     "GgufHeader",
@@ -163,12 +168,14 @@ __all__ = [
     "TensorStats",
     "TensorTable",
     "TensorloftError",
+    "TrashEntry",
     "Trial",
     "TrialInfo",
     "TrialSummary",
     "Unauthenticated",
     "Unavailable",
     "Usage",
+    "UsageRow",
     "Version",
     "Watch",
     "connect",

@@ -57,6 +57,8 @@ def test_each_write_of_trees_happens_once(unlucky, loft):
     unlucky.prune("t", keep_last=2)
     assert [each.number for each in loft.versions("t")] == [3, 4]
     assert unlucky.delete("t", all_versions=True) == 2
+    assert unlucky.undelete("t") == 2
+    assert [each.number for each in loft.versions("t")] == [3, 4]
 
 
 def test_a_lane_and_a_patch_store_their_pieces_once(unlucky, loft):
@@ -90,6 +92,8 @@ def test_each_point_is_stored_once(unlucky, loft, tmp_path):
     unlucky.delete_trial("renamed", "b")
     unlucky.delete_experiment("synced")
     assert [(each.name, each.trials) for each in loft.experiments()] == [("renamed", [])]
+    assert [each.name for each in unlucky.trash()] == ["synced", "renamed/b"]
+    assert unlucky.undelete("renamed/b") == unlucky.undelete("synced") == 1
 
 
 def test_boards_users_and_tokens_are_made_once(unlucky, loft, workspace):

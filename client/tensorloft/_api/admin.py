@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from tensorloft._api.session import Session
+from tensorloft._core.names import utf8
 from tensorloft._core.progress import Progress
 from tensorloft._core.refs import tree_name
 from tensorloft.proto.v1 import admin_pb2 as pb
 
-T = TypeVar("T", "Usage", "Collected", "Compacted", "Damage")
+T = TypeVar("T", "Usage", "UsageRow", "DiskUsage", "Collected", "Compacted", "Damage")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """The space that one workspace's trees take."""
+    """The space that one workspace takes."""
 
     workspace: str
     tree_count: int
@@ -32,6 +33,46 @@ class Usage:
     """The distinct tensors that they use, if none were compacted."""
     base_bytes: int = 0
     """The part of `live_bytes` that no version uses, and that patches rest on."""
+    media_bytes: int = 0
+    """Images and other large logged values, in the blobs."""
+    catalog_bytes: int = 0
+    """Points, small logged values and manifests, in the database."""
+    used_bytes: int = 0
+    """What the quota counts: `live_bytes`, `media_bytes` and `catalog_bytes`."""
+    trash_bytes: int = 0
+    """What only the trash holds."""
+    garbage_bytes: int = 0
+    """The part of `stored_bytes` that nothing needs."""
+    quota_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageRow:
+    """The space that one user, experiment or tree takes. What several share counts for each."""
+
+    workspace: str
+    name: str
+    """Empty for what belongs to no experiment, or to no known user."""
+    version_count: int
+    version_bytes: int
+    """The distinct tensors of its versions, as those are stored, and their manifests."""
+    series_bytes: int
+    """What its trials have logged."""
+
+    @property
+    def used_bytes(self) -> int:
+        """The two together."""
+        return self.version_bytes + self.series_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskUsage:
+    """What the server's database takes, and the room that is left."""
+
+    database_bytes: int | None
+    """With its indexes, and what is free inside it. None for anyone but a server admin."""
+    free_bytes: int | None
+    """For blobs. None on S3, and for anyone but a server admin."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +85,10 @@ class Collected:
     abandoned_upload_count: int
     paused: bool
     """A backup was being taken, so blobs were left for later."""
+    emptied_count: int = 0
+    """The trash's entries that were removed for good."""
+    catalog_freed_bytes: int = 0
+    """What the database gave back to its disk. `freed_bytes` is of the blobs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +121,21 @@ class Damage:
 def usage(session: Session) -> list[Usage]:
     rows = session.admin.GetUsage(pb.GetUsageRequest()).workspaces
     return [_decode(Usage, row) for row in rows]
+
+
+def usage_by(session: Session, by: str) -> list[UsageRow]:
+    utf8(by, "by")
+    request = pb.GetUsageBreakdownRequest(by=by)
+
+    def attempt() -> list[UsageRow]:
+        responses = session.admin.GetUsageBreakdown(request)
+        return [_decode(UsageRow, row) for response in responses for row in response.rows]
+
+    return session.connection.retrying(attempt)
+
+
+def disk_usage(session: Session) -> DiskUsage:
+    return _decode(DiskUsage, session.admin.GetUsage(pb.GetUsageRequest()))
 
 
 def gc(session: Session) -> Collected:
@@ -116,4 +176,7 @@ def backup(
 
 def _decode(kind: type[T], message: Message) -> T:
     values: dict[str, Any] = {field.name: getattr(message, field.name) for field in fields(kind)}
+    for field in message.DESCRIPTOR.fields:
+        if field.has_presence and not message.HasField(field.name):
+            values[field.name] = None
     return kind(**values)

@@ -16,6 +16,7 @@ from tensorloft._api import (
     loading,
     run_records,
     runs,
+    trash,
     trees,
     uploading,
 )
@@ -37,6 +38,7 @@ from tensorloft._api.run_records import (
 )
 from tensorloft._api.saving import Save, describe_ranks
 from tensorloft._api.session import Session
+from tensorloft._api.trash import TrashEntry
 from tensorloft._api.trial import Trial
 from tensorloft._api.uploading import Leftover
 from tensorloft._core.names import check_name
@@ -295,11 +297,11 @@ class Loft:
         return runs.rename_trial(self._session, experiment, name, new_name)
 
     def delete_experiment(self, name: str) -> None:
-        """Delete an experiment's trials and all that they logged. Their checkpoints stay."""
+        """Move an experiment and all that its trials logged to the trash. Checkpoints stay."""
         runs.delete_experiment(self._session, name)
 
     def delete_trial(self, experiment: str, name: str) -> None:
-        """Delete a trial and all that it logged. Its checkpoints stay."""
+        """Move a trial and all that it logged to the trash. Its checkpoints stay."""
         runs.delete_trial(self._session, experiment, name)
 
     # Trees
@@ -337,6 +339,7 @@ class Loft:
         Raises:
             InvalidInput: A leaf or key cannot be stored. The text gives its path.
             StorageFull: The server has no room.
+            QuotaExceeded: The workspace would be past its quota.
         """
         new = describe_version(name, step, metadata)
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
@@ -502,13 +505,41 @@ class Loft:
         """Return the changes to `NAME@alias`, or to every alias of `NAME`, oldest first."""
         return aliases.history(self._session, ref)
 
-    def delete(self, ref: str | Version, all_versions: bool = False) -> int:
-        """Delete `name@N`, or with `all_versions` a bare name, and return how many went."""
-        return trees.delete(self._session, ref, all_versions)
+    def delete(
+        self, ref: str | Version, all_versions: bool = False, *, permanent: bool = False
+    ) -> int:
+        """Move `name@N`, or with `all_versions` a bare name, to the trash. Returns how many went.
 
-    def prune(self, name: str, keep_last: int) -> int:
-        """Delete all but a tree's newest versions, and return how many went."""
-        return trees.prune(self._session, name, keep_last)
+        With `permanent`, the versions that you saved yourself skip the trash.
+        """
+        return trees.delete(self._session, ref, all_versions, permanent)
+
+    def prune(self, name: str, keep_last: int, *, permanent: bool = False) -> int:
+        """Delete all but a tree's newest versions, as `delete` does, and return how many went."""
+        return trees.prune(self._session, name, keep_last, permanent)
+
+    # The trash
+
+    def trash(self) -> list[TrashEntry]:
+        """Return the versions, trials and experiments that can be restored, the newest first."""
+        return trash.entries(self._session)
+
+    def undelete(self, target: str | Version | TrashEntry, *, name: str | None = None) -> int:
+        """Restore from the trash, and return how many entries came back.
+
+        Args:
+            target: `NAME@N`, `EXPERIMENT/TRIAL`, `EXPERIMENT`, or an entry or its id. A name means
+                what was last deleted under it, with the versions that were last deleted from the
+                tree of that name.
+            name: A new name for the trial or the experiment.
+
+        Raises:
+            NotFound: The trash has nothing of that name.
+            AlreadyExists: The name has been taken since; give another.
+            Conflict: The trial's experiment is in the trash too.
+            QuotaExceeded: The workspace would be past its quota.
+        """
+        return trash.undelete(self._session, target, name)
 
     # Files
 
@@ -671,6 +702,14 @@ class Loft:
         """Return the space used by this workspace, or for a server admin by each."""
         return admin.usage(self._session)
 
+    def usage_by(self, by: str) -> list[admin.UsageRow]:
+        """Return the space of each "user", "experiment" or "tree", the largest first."""
+        return admin.usage_by(self._session, by)
+
+    def disk_usage(self) -> admin.DiskUsage:
+        """Return the size of the server's database, and the room left. For server admins."""
+        return admin.disk_usage(self._session)
+
     def compact(
         self, name: str | None = None, *, progress: Progress | None = None
     ) -> admin.Compacted:
@@ -681,7 +720,7 @@ class Loft:
         return admin.compact(self._session, name, progress)
 
     def gc(self) -> Collected:
-        """Remove now the bytes that no version needs. For server admins."""
+        """Empty every workspace's trash, and give unused space back. For server admins."""
         return admin.gc(self._session)
 
     def fsck(self, deep: bool = False, *, progress: Progress | None = None) -> list[Damage]:

@@ -17,6 +17,7 @@ from tensorloft._transport.spool.folder import Spool
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
 from tensorloft.proto.v1.programs_pb2_grpc import ProgramServiceStub
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+from tensorloft.proto.v1.trash_pb2_grpc import TrashServiceStub
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
 _sessions: Final["weakref.WeakValueDictionary[str, Session]"] = weakref.WeakValueDictionary()
@@ -51,6 +52,7 @@ class Session:
         self.admin = connection.stub(AdminServiceStub)
         self.programs = connection.stub(ProgramServiceStub)
         self.runs = connection.stub(RunServiceStub)
+        self.trash = connection.stub(TrashServiceStub)
         self.trees = connection.stub(TreeServiceStub)
         self.ranked_save_counts: Counter[object] = Counter()
         """How often each rank has saved a name and step under a save id."""

@@ -23,16 +23,21 @@ def get_version(session: Session, ref: str | Version) -> Version:
     return decode_version(session.trees.GetVersion(pb.GetVersionRequest(ref=ref_text(ref))).version)
 
 
-def delete(session: Session, ref: str | Version, all_versions: bool = False) -> int:
+def delete(session: Session, ref: str | Version, all_versions: bool, permanent: bool) -> int:
     request = pb.DeleteVersionsRequest(
-        ref=ref_text(ref), all_versions=bool(all_versions), request_id=new_request_id()
+        ref=ref_text(ref),
+        all_versions=bool(all_versions),
+        request_id=new_request_id(),
+        permanent=bool(permanent),
     )
     return session.trees.DeleteVersions(request).deleted_count
 
 
-def prune(session: Session, name: str, keep_last: int) -> int:
+def prune(session: Session, name: str, keep_last: int, permanent: bool) -> int:
     request = pb.PruneVersionsRequest(
-        name=tree_name(name), keep_last=whole_number(keep_last, "keep_last", range(1, 2**32))
+        name=tree_name(name),
+        keep_last=whole_number(keep_last, "keep_last", range(1, 2**32)),
+        permanent=bool(permanent),
     )
     return session.trees.PruneVersions(request).deleted_count
 

@@ -20,26 +20,6 @@ if TYPE_CHECKING:
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
-@click.command("usage")
-@json_option
-@with_loft
-def usage_command(loft: "Loft", as_json: bool) -> None:
-    """Report the space that trees take, and what sharing tensors and compaction save."""
-    rows = loft.usage()
-    if as_json:
-        print_json([{**asdict(r), "saved_bytes": r.logical_bytes - r.live_bytes} for r in rows])
-        return
-    columns = ["WORKSPACE", "TREES", "VERSIONS", "SIZE", "SHARED", "COMPACTED", "STORED", "GARBAGE"]
-    lines = []
-    for row in rows:
-        plain_bytes = row.plain_bytes or row.live_bytes  # An older server does not say.
-        saved = row.logical_bytes - plain_bytes, max(plain_bytes - row.live_bytes, 0)
-        garbage = row.stored_bytes - row.live_bytes
-        sizes = map(human_bytes, (row.logical_bytes, *saved, row.stored_bytes, garbage))
-        lines.append([row.workspace, row.tree_count, row.version_count, *sizes])
-    print_table(columns, lines, right=columns[1:])
-
-
 @click.command("compact")
 @click.argument("name", required=False)
 @json_option
@@ -59,24 +39,6 @@ def compact_command(loft: "Loft", name: str | None, as_json: bool) -> None:
         click.echo("Nothing to compact. Newest and aliased versions stay plain.")
     if done.damaged_piece_count:
         raise CorruptData("damaged pieces were left as they are; `tensorloft fsck` names them")
-
-
-@click.command("gc")
-@json_option
-@with_loft
-def gc_command(loft: "Loft", as_json: bool) -> None:
-    """Reclaim now the space of deleted versions and abandoned uploads."""
-    done = loft.gc()
-    if as_json:
-        print_json(asdict(done))
-    elif done.paused:
-        click.echo("A backup is being taken, so blobs stay until it has ended.")
-    else:
-        click.echo(
-            f"Freed {human_bytes(done.freed_bytes)}. Blobs removed: {done.removed_blob_count}; "
-            f"packs rewritten: {done.rewritten_pack_count}; abandoned uploads: "
-            f"{done.abandoned_upload_count}."
-        )
 
 
 @click.command("fsck")

@@ -46,8 +46,9 @@ COMMANDS: Final = {
         "workspace": ("access", "Manage workspaces and their members."),
     },
     "Administration": {
-        "usage": ("admin", "Report the space used and saved."),
-        "gc": ("admin", "Reclaim the space of deleted data."),
+        "usage": ("space", "Report the space used and saved."),
+        "trash": ("space", "List and restore what has been deleted."),
+        "gc": ("space", "Empty the trash, and reclaim its space."),
         "compact": ("admin", "Compress the history of trees."),
         "fsck": ("admin", "Check stored data."),
         "backup": ("admin", "Copy a live server's data to a folder."),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -26,6 +27,12 @@ def _as_standard_json(value: Any) -> Any:
 def print_json(value: Any) -> None:
     """Print standard JSON, with "NaN", "Infinity" and "-Infinity" as strings, as protobuf does."""
     click.echo(json.dumps(_as_standard_json(value), indent=2))
+
+
+def print_undo(*names: str) -> None:
+    """Say how to restore what has just been deleted."""
+    words = ["--"] * any(name.startswith("-") for name in names) + list(names)
+    click.echo(f"To undo: tensorloft trash restore {printable(shlex.join(words))}", err=True)
 
 
 def _cell(value: object) -> str:

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import json_option, print_json, print_table
-from tensorloft._core.errors import NotFound, StorageFull, Unavailable
+from tensorloft._cli.output import json_option, print_json, print_table, print_undo
+from tensorloft._core.errors import NotFound, QuotaExceeded, StorageFull, Unavailable
 from tensorloft._core.progress import byte_progress
 from tensorloft._core.text import printable
 
@@ -45,7 +45,7 @@ def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool
             click.echo(f"Warning: {printable(text)}", err=True)
 
     # Following goes on to wait for a server that is away.
-    with suppress(*([Unavailable, StorageFull] if follow else [])):
+    with suppress(*([Unavailable, StorageFull, QuotaExceeded] if follow else [])):
         with byte_progress("Sending") as progress:
             synced = loft.sync(logdir, experiment, notice=notice, progress=progress)
         trials = _counted(len(synced.trials), "trial")
@@ -179,11 +179,12 @@ def rename_experiment(loft: "Loft", name: str, new_name: str) -> None:
 @_yes_option
 @with_loft
 def delete_experiment(loft: "Loft", name: str, yes: bool) -> None:
-    """Delete an experiment and all that its trials logged. Checkpoints stay."""
+    """Move an experiment and all that its trials logged to the trash. Checkpoints stay."""
     trials = _counted(len(loft.experiment(name).trials), "trial")
     _confirm(yes, f"experiment {printable(name)}, with {trials}")
     loft.delete_experiment(name)
     click.echo(f"Deleted {printable(name)}.")
+    print_undo(name)
 
 
 @click.group()
@@ -287,10 +288,11 @@ def rename_trial(loft: "Loft", experiment: str, name: str, new_name: str) -> Non
 @_yes_option
 @with_loft
 def delete_trial(loft: "Loft", experiment: str, name: str, yes: bool) -> None:
-    """Delete a trial and all that it logged. Checkpoints stay."""
+    """Move a trial and all that it logged to the trash. Checkpoints stay."""
     _confirm(yes, f"trial {printable(name)}, with {len(loft.series(experiment, name))} series")
     loft.delete_trial(experiment, name)
     click.echo(f"Deleted {printable(name)}.")
+    print_undo(f"{experiment}/{name}")
 
 
 def _counted(count: int, noun: str) -> str:
@@ -299,7 +301,7 @@ def _counted(count: int, noun: str) -> str:
 
 def _confirm(yes: bool, what: str) -> None:
     if not yes and sys.stdin.isatty():
-        click.confirm(f"Delete {what}, for good?", abort=True, err=True)
+        click.confirm(f"Delete {what}?", abort=True, err=True)
 
 
 def _require(tags: Sequence[str], present: Sequence[str], experiment: str) -> None:

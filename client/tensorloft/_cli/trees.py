@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tensorloft._cli.connect import with_loft
-from tensorloft._cli.output import json_option, print_json, print_table
+from tensorloft._cli.output import json_option, print_json, print_table, print_undo
 from tensorloft._core.errors import NotFound
 from tensorloft._core.text import printable
 from tensorloft._core.units import human_bytes
@@ -63,10 +63,13 @@ def _listing(loft: "Loft", name: str) -> list["Version"]:
 @click.command("rm")
 @click.argument("refs", nargs=-1, required=True, metavar="REF...")
 @click.option("--all", "all_versions", is_flag=True, help="Delete every version of a bare name.")
+@click.option("--permanent", is_flag=True, help="Skip the trash, for versions that you saved.")
 @with_loft
-def rm_command(loft: "Loft", refs: tuple[str, ...], all_versions: bool) -> None:
-    """Delete the version NAME@N, or with --all the whole tree NAME."""
+def rm_command(loft: "Loft", refs: tuple[str, ...], all_versions: bool, permanent: bool) -> None:
+    """Move the version NAME@N, or with --all the whole tree NAME, to the trash."""
     for ref in refs:
-        count = loft.delete(ref, all_versions)
+        count = loft.delete(ref, all_versions, permanent=permanent)
         what = f"{count} version{'s' * (count != 1)} of " * all_versions
         click.echo(f"Deleted {what}{printable(ref)}")
+    if not permanent:
+        print_undo(*refs)

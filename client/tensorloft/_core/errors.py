@@ -41,7 +41,7 @@ class PermissionDenied(TensorloftError):
 
 
 class QuotaExceeded(TensorloftError):
-    """The caller already has as many of these as the server allows."""
+    """The workspace, or the caller, already has as much as the server allows."""
 
 
 class StorageFull(TensorloftError):

@@ -162,11 +162,8 @@ class TensorloftCheckpointManager:
         return items.describe(self._loft, _result(self._find(step).version))
 
     def delete(self, step: int) -> None:
-        """Delete a step. Raises `Conflict` if it has an alias."""
-        checkpoint = self._find(step)
-        with suppress(NotFound):  # Every process of a job deletes it.
-            self._loft.delete(_result(checkpoint.version))
-        del self._checkpoints[checkpoint.step]
+        """Move a step to the trash. Raises `Conflict` if it has an alias."""
+        self._delete(self._find(step), permanent=False)
 
     # Saving
 
@@ -329,7 +326,12 @@ class TensorloftCheckpointManager:
             for each, is_kept in zip(durable[:-1], verdicts, strict=False):
                 if not is_kept:
                     with suppress(Conflict):
-                        self.delete(each.step)
+                        self._delete(each, permanent=True)
+
+    def _delete(self, checkpoint: Any, permanent: bool) -> None:
+        with suppress(NotFound):  # Every process of a job deletes it.
+            self._loft.delete(_result(checkpoint.version), permanent=permanent)
+        del self._checkpoints[checkpoint.step]
 
 
 def _policy(options: Any, merit: Callable[[Any], float]) -> Any:

@@ -145,13 +145,6 @@ class Workspaces:
         return connection.execute(named).first()
 
 
-def quota_bytes(connection: sa.Connection, workspace_id: int) -> int | None:
-    """Return the most that a workspace may store, or None if it has no limit."""
-    query = sa.select(workspaces.c.quota_bytes).filter_by(id=workspace_id)
-    quota: int | None = connection.scalar(query)
-    return quota
-
-
 def new_workspace(name: str) -> dict[str, object]:
     return {**_names(name), "created_us": now_us()}
 

@@ -1,8 +1,9 @@
-"""`AdminService`."""
+"""`AdminService` and `TrashService`."""
 
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import asdict
 from itertools import chain
+from typing import Final
 
 from grpc import ServicerContext as Context
 from xxhash import xxh3_128
@@ -10,10 +11,15 @@ from xxhash import xxh3_128
 from tensorloft._values.blocks import View
 from tensorloft._values.framing import framed
 from tensorloft.proto.v1 import admin_pb2 as pb
+from tensorloft.proto.v1 import trash_pb2
 from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.admin.checker import Checked
 from tensorloft_server.admin.service import Admin
+from tensorloft_server.admin.trash import Trash, TrashEntry
 from tensorloft_server.storage.store import FORMAT_VERSION
+
+_ROWS_PER_MESSAGE: Final = 1000
 
 
 class AdminHandlers:
@@ -23,8 +29,18 @@ class AdminHandlers:
         self._admin = admin
 
     def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
-        rows = self._admin.usage(current_caller())
-        return pb.GetUsageResponse(workspaces=[pb.WorkspaceUsage(**asdict(row)) for row in rows])
+        caller, usage = current_caller(), self._admin.usage
+        rows = [pb.WorkspaceUsage(**asdict(row)) for row in usage.of_workspaces(caller)]
+        disk = asdict(usage.of_disk(caller)) if caller.is_admin else {}
+        return pb.GetUsageResponse(workspaces=rows, **disk)
+
+    def GetUsageBreakdown(
+        self, request: pb.GetUsageBreakdownRequest, context: Context
+    ) -> Iterator[pb.GetUsageBreakdownResponse]:
+        rows = self._admin.usage.breakdown(current_caller(), request.by)
+        for start in range(0, len(rows), _ROWS_PER_MESSAGE):
+            some = rows[start : start + _ROWS_PER_MESSAGE]
+            yield pb.GetUsageBreakdownResponse(rows=[pb.UsageRow(**asdict(row)) for row in some])
 
     def CollectGarbage(
         self, request: pb.CollectGarbageRequest, context: Context
@@ -71,6 +87,39 @@ class AdminHandlers:
         )
 
 
+class TrashHandlers:
+    """Decodes the RPCs of `TrashService`, whose rules are in `Trash`."""
+
+    def __init__(self, trash: Trash) -> None:
+        self._trash = trash
+
+    def ListTrash(
+        self, request: trash_pb2.ListTrashRequest, context: Context
+    ) -> trash_pb2.ListTrashResponse:
+        page, token = self._trash.entries(current_caller(), request.page_size, request.page_token)
+        return trash_pb2.ListTrashResponse(entries=map(_encode_entry, page), next_page_token=token)
+
+    def Undelete(
+        self, request: trash_pb2.UndeleteRequest, context: Context
+    ) -> trash_pb2.UndeleteResponse:
+        count = self._trash.restore(
+            current_caller(), request.target, request.new_name, request.request_id
+        )
+        return trash_pb2.UndeleteResponse(restored_count=count)
+
+
+def _encode_entry(entry: TrashEntry) -> trash_pb2.TrashEntry:
+    return trash_pb2.TrashEntry(
+        id=entry.id,
+        kind=entry.kind,
+        name=entry.name,
+        deleted_by=entry.deleted_by,
+        delete_time=timestamp(entry.deleted_us),
+        expire_time=timestamp(entry.expires_us),
+        size_bytes=entry.size_bytes,
+    )
+
+
 def _file(key: str, chunks: Iterable[View], problems: Sized) -> Iterator[pb.BackupResponse | bytes]:
     """`problems` grows as `chunks` finds them."""
     hasher, known = xxh3_128(), len(problems)
@@ -87,4 +136,9 @@ def _file(key: str, chunks: Iterable[View], problems: Sized) -> Iterator[pb.Back
 
 
 def services(admin: Admin) -> list[RpcService]:
-    return [RpcService(pb.DESCRIPTOR.services_by_name["AdminService"], AdminHandlers(admin))]
+    return [
+        RpcService(pb.DESCRIPTOR.services_by_name["AdminService"], AdminHandlers(admin)),
+        RpcService(
+            trash_pb2.DESCRIPTOR.services_by_name["TrashService"], TrashHandlers(admin.trash)
+        ),
+    ]

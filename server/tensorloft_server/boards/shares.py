@@ -7,6 +7,7 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, NotFound, Unauthenticated
+from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.access.names import stored_request_id
 from tensorloft_server.access.service import Access
@@ -85,6 +86,14 @@ class Shares:
                 change.connection.execute(board_shares.insert(), row)
                 made = f"{caller.username} made share link {share_id}"
                 change.add_log_line(board, f"{made}, which shows weights" if weights else made)
+                record(
+                    change.connection,
+                    caller,
+                    "share.create",
+                    board.id,
+                    workspace_id=board.workspace_id,
+                    details={"link": share_id, "weights": weights, "seconds": round(lifetime_s)},
+                )
             return self._decode(change.connection.execute(query).one())
 
     def list(
@@ -117,6 +126,14 @@ class Shares:
             if row.expires_us:
                 change.connection.execute(board_shares.update().where(this), {"expires_us": 0})
                 change.add_log_line(board, f"{caller.username} revoked share link {share_id}")
+                record(
+                    change.connection,
+                    caller,
+                    "share.revoke",
+                    board.id,
+                    workspace_id=board.workspace_id,
+                    details={"link": share_id},
+                )
 
     def visit(self, token: str) -> Visit:
         """Return what a link's token opens, or raise `Unauthenticated`."""

@@ -37,6 +37,7 @@ from tensorloft_server.storage.schema import metadata, now_us
 log = logging.getLogger(__name__)
 
 _IS_UNPINNED: Final = ~sa.exists().where(pins.c.blob_id == blobs.c.id)
+_A_BACKUP: Final = sa.select(leases.c.id).where(leases.c.workspace_id.is_(None)).limit(1)
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Collected:
     rewritten_pack_count: int = 0
     abandoned_upload_count: int = 0
     paused: bool = False
+    emptied_count: int = 0
+    catalog_freed_bytes: int = 0
 
 
 class Collector:
@@ -61,8 +64,11 @@ class Collector:
         self._packs = packs
         self._rewriter = rewriter
 
-    def collect(self, *, unknown_blobs: bool) -> Collected:
-        """Run once. With `unknown_blobs`, also remove the blobs that the catalog does not list."""
+    def collect(self, *, unknown_blobs: bool = False, thorough: bool = False) -> Collected:
+        """Run once. With `unknown_blobs`, also remove the blobs that the catalog does not list.
+
+        If `thorough`, less garbage is worth a rewrite.
+        """
         done = Collected()
         self._catalog.make_room()
         self._expire_leases(done)
@@ -70,6 +76,8 @@ class Collector:
         self._remove_empty_blobs(done)  # First, so that rewriting has room.
         if not done.paused:
             self._rewrite_sparse_packs(done, _IS_UNPINNED, 2)
+        if thorough and not done.paused:
+            self._rewrite_sparse_packs(done, _IS_UNPINNED, 16)
         if unknown_blobs and not done.paused:
             self._remove_unknown_blobs(done)
         self._catalog.make_room()
@@ -88,6 +96,11 @@ class Collector:
             chosen = _IS_UNPINNED & blobs.c.id.in_(batch)
             self._rewrite_sparse_packs(done, chosen, 16 if thorough else 2)
         return done
+
+    def is_paused(self) -> bool:
+        """Say whether a backup is being taken, which keeps every blob."""
+        with self._catalog.read() as connection:
+            return connection.scalar(_A_BACKUP) is not None
 
     def _expire_leases(self, done: Collected) -> None:
         with self._leases.transaction(collecting=True) as connection:
@@ -114,8 +127,7 @@ class Collector:
         is_empty = ~sa.exists().where(contents.c.blob_id == blobs.c.id)
         with self._catalog.read() as connection:
             # A backup that begins after this snapshot will not need these blobs.
-            backup = sa.select(leases.c.id).where(leases.c.workspace_id.is_(None)).limit(1)
-            done.paused = connection.scalar(backup) is not None
+            done.paused = connection.scalar(_A_BACKUP) is not None
             empty = connection.execute(sa.select(blobs).where(is_empty, _IS_UNPINNED)).all()
         for batch in () if done.paused else batches(empty):
             for blob in batch:
@@ -140,6 +152,7 @@ class Collector:
             .group_by(blobs.c.id)
             .having(one_in * garbage_bytes >= blobs.c.size_bytes)
             .having(sa.func.max(sa.cast(contents.c.damaged, sa.Integer)) == 0)
+            .order_by(sa.func.sum(STORED_BYTES))  # On a full disk, each makes room for the next.
         )
         with self._catalog.read() as connection:
             sparse = connection.execute(query).all()

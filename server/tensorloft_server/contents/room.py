@@ -13,6 +13,7 @@ from tensorloft._core.units import human_bytes
 from tensorloft_server.runtime.context import Runtime
 
 _KEPT_FROM_COLLECTOR_BYTES: Final = 4 * MIB
+_UNDER_WAY_BYTES: Final = 256 * MIB
 
 
 class Quotas(Protocol):
@@ -21,7 +22,7 @@ class Quotas(Protocol):
     def admit(self, workspace_id: int, size_bytes: int) -> None:
         """Raise `QuotaExceeded` if so much more would take the workspace past its quota."""
 
-    def check(self, connection: sa.Connection, workspace_id: int) -> None:
+    def check(self, connection: sa.Connection, workspace_id: int, *, recount: bool = False) -> None:
         """Raise `QuotaExceeded` if this transaction leaves the workspace past its quota."""
 
 
@@ -69,6 +70,10 @@ class Room:
         """Return how much of the reserve is used up, on the fuller of the two disks."""
         disks = self._blobs.free_bytes(), self._catalog_free_bytes()
         return max(_lacking(free_bytes, self._reserve_bytes) for free_bytes in disks)
+
+    def is_tight(self) -> bool:
+        """Say whether the blobs' disk has room for no more than a few packs."""
+        return _lacking(self._blobs.free_bytes(), self._reserve_bytes + _UNDER_WAY_BYTES) > 0
 
     def _catalog_free_bytes(self) -> int | None:
         if not self._catalog.is_sqlite:

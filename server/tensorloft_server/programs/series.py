@@ -164,7 +164,7 @@ class CheckpointSeries:
                     yield _Series(trial_id, tag, show, steps, wall_times, encoded)
 
     def _select(self, query: AnySelect, trial_ids: Sequence[int]) -> list[AnyRow]:
-        query = query.where(versions.c.step.is_not(None))
+        query = query.where(versions.c.step.is_not(None), versions.c.deleted_us.is_(None))
         with self._catalog.read() as connection:
             return [
                 row

@@ -13,6 +13,7 @@ from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.limits import NAME_BYTES
 from tensorloft._core.names import check_name
 from tensorloft._core.text import trimmed
+from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.attempts import ResumePoint, State, state_now
 from tensorloft_server.runs.tables import experiments, trials
@@ -77,6 +78,12 @@ class TrialTrees(Protocol):
 
     def give_tree(self, connection: sa.Connection, trial: Trial, name: str) -> None:
         """Make the tree `name` the trial's: move its versions there, and adopt pushed ones."""
+
+    def release_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+        """Make plain versions of the checkpoints of trials that go to the trash."""
+
+    def return_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> set[int]:
+        """Undo that, and return the ids of the trials whose tree another has had meanwhile."""
 
     def resume_point(
         self, connection: sa.Connection, trial: Trial, given: ResumePoint
@@ -210,6 +217,7 @@ class TrialRegistry:
                 created_us=now,
                 updated_us=now,
                 request_key=request_key,
+                username=caller.username,
                 summaries_stale=False,
             )
             trial = trial_by_id(connection, caller, trial_id)
@@ -243,24 +251,68 @@ class TrialRegistry:
             return trial_by_id(connection, caller, trial_id)
 
     def delete_experiment(self, caller: Caller, experiment_id: int) -> None:
-        """Delete it from the call's workspace, if it is there."""
-        ours = experiments.c.workspace_id == caller.require(Role.EDITOR)
+        """Move it to the trash, with its trials, if it is in the call's workspace."""
+        workspace_id = caller.require(Role.EDITOR)
+        one = experiments.update().filter_by(id=experiment_id, workspace_id=workspace_id)
+        gone = one.values(workspace_id=None, former_workspace_id=workspace_id, **_deleted(caller))
         self._catalog.make_room()
         with self._catalog.write() as connection:
-            connection.execute(experiments.delete().where(ours, experiments.c.id == experiment_id))
+            if name := connection.scalar(gone.returning(experiments.c.name)):
+                its_own = trials.c.experiment_id == experiment_id
+                marked = connection.execute(
+                    trials.update().where(its_own), {"deleted_us": now_us()}
+                )
+                if self.trees:
+                    self.trees.release_versions(connection, its_own)
+                record(
+                    connection,
+                    caller,
+                    "experiment.delete",
+                    name,
+                    workspace_id=workspace_id,
+                    details={"trials": marked.rowcount},
+                )
 
     def delete_trial(self, caller: Caller, trial_id: int) -> None:
-        """Delete it from the call's workspace, if it is there."""
-        ours = sa.exists().where(
-            experiments.c.id == trials.c.experiment_id,
-            experiments.c.workspace_id == caller.require(Role.EDITOR),
-        )
+        """Move it to the trash, if it is in the call's workspace."""
+        workspace_id, one = caller.require(Role.EDITOR), trials.c.id == trial_id
+        query = ALL_TRIALS.where(one, experiments.c.workspace_id == workspace_id)
         self._catalog.make_room()
         with self._catalog.write() as connection:
-            connection.execute(trials.delete().where(ours, trials.c.id == trial_id))
+            if row := connection.execute(query.with_for_update(of=trials)).first():
+                trial = Trial(*row)
+                place = {"experiment_id": None, "former_experiment_id": trial.experiment_id}
+                connection.execute(trials.update().where(one).values(**place, **_deleted(caller)))
+                if self.trees:
+                    self.trees.release_versions(connection, one)
+                record(
+                    connection,
+                    caller,
+                    "trial.delete",
+                    f"{trial.experiment_name}/{trial.name}",
+                    workspace_id=workspace_id,
+                    details={"run_by": trial.username or None},
+                )
 
-    def _name_tree(self, connection: sa.Connection, trial: Trial) -> None:
-        """Give a new or renamed trial the tree of its name, or a like one if another has that."""
+    def return_trees(self, connection: sa.Connection, restored: sa.ColumnElement[bool]) -> None:
+        """Give trials that are back from the trash their checkpoints, and trees of their names."""
+        disturbed = self.trees.return_versions(connection, restored) if self.trees else set()
+        other = trials.alias()
+        has_rival = sa.exists().where(
+            other.c.tree_name == trials.c.tree_name, other.c.id != trials.c.id
+        )
+        query = ALL_TRIALS.add_columns(has_rival).where(restored).order_by(trials.c.id)
+        for *row, is_claimed in connection.execute(query).all():
+            trial = Trial(*row)
+            is_renamed = trial.tree_name != plain_tree_name(trial.experiment_name, trial.name)
+            if is_claimed or is_renamed or trial.id in disturbed:
+                connection.execute(trials.update().filter_by(id=trial.id).values(tree_name=""))
+                self._name_tree(connection, trial, is_restored=True)
+
+    def _name_tree(
+        self, connection: sa.Connection, trial: Trial, is_restored: bool = False
+    ) -> None:
+        """Give a trial the tree of its name, or a like one if another trial has that."""
         name = plain = plain_tree_name(trial.experiment_name, trial.name)
         self._catalog.lock(connection, f"tree {trial.workspace_id} {name}")
         count = 1
@@ -270,7 +322,7 @@ class TrialRegistry:
             count += 1
             name = with_suffix(plain, str(count))
         former = dict.fromkeys([*json.loads(trial.former_tree_names_json), trial.tree_name, plain])
-        if name != trial.tree_name and self.trees:
+        if self.trees and (is_restored or name != trial.tree_name):
             self.trees.give_tree(connection, trial, name)
         connection.execute(
             trials.update()
@@ -383,6 +435,10 @@ def _id_named(
         others = sa.select(table.c.name).where(ours).order_by(table.c.name).limit(_NAMES_SHOWN + 1)
         raise not_among(noun, name, place, connection.scalars(others))
     return int(found)
+
+
+def _deleted(caller: Caller) -> dict[str, Any]:
+    return {"deleted_us": now_us(), "deleted_by": caller.username}
 
 
 def _rename(connection: sa.Connection, table: sa.Table, row_id: int, name: str, noun: str) -> None:

@@ -28,7 +28,7 @@ class Summarizer:
         self._periodic.wake()
 
     def _refresh(self) -> None:
-        stale = sa.select(trials.c.id).where(trials.c.summaries_stale == sa.true())
+        stale = sa.select(trials.c.id).filter_by(summaries_stale=True, deleted_us=None)
         with self._runtime.catalog.read() as connection:
             ids = connection.scalars(stale.order_by(trials.c.id.desc())).all()
         for trial_id in ids:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import Conflict, InvalidInput
 from tensorloft._core.refs import Ref, alias_name
+from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.paging import page_by_id
@@ -132,9 +133,19 @@ def _replace(
     """Remove the alias from the version's tree, record where it goes, and return the tree's id."""
     tree = sa.select(trees.c.id).filter_by(workspace_id=version.workspace_id, name=version.name)
     tree_id: int = connection.execute(tree).scalar_one()
+    held = versions.with_alias(version.workspace_id, version.name, alias)
+    before = next(iter(versions.select(connection, held)), None)
     connection.execute(aliases.delete().filter_by(tree_id=tree_id, name=alias))
     change = vars(AliasChange(alias, ref, caller.username, now_us()))
     connection.execute(
         alias_changes.insert(), {**change, "tree_id": tree_id, "request_key": request_key}
+    )
+    record(
+        connection,
+        caller,
+        "alias.set" if ref else "alias.remove",
+        f"{version.name}@{alias}",
+        workspace_id=version.workspace_id,
+        details={"to": ref or None, "from": before.ref if before else None},
     )
     return tree_id

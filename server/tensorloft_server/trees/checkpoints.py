@@ -9,10 +9,11 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.refs import Ref
+from tensorloft_server.contents.room import Room
 from tensorloft_server.runs import attempts, registry, scalar_summaries
 from tensorloft_server.runs.attempts import ResumePoint
 from tensorloft_server.runs.registry import Trial
-from tensorloft_server.runs.tables import trial_saves, trials
+from tensorloft_server.runs.tables import experiments, trial_saves, trials
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees import aliases, retention, tables, versions
 from tensorloft_server.trees.tables import alias_changes, former_refs, trees
@@ -30,8 +31,9 @@ class Committed:
 class Checkpoints:
     """Adds versions to their trials, and is the `TrialTrees` of runs."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, room: Room) -> None:
         self._catalog = catalog
+        self._room = room
 
     def place(self, connection: sa.Connection, new: NewVersion) -> NewVersion:
         """Return `new` with the tree and trial that it belongs to now, both locked."""
@@ -55,15 +57,39 @@ class Checkpoints:
     def add(
         self, connection: sa.Connection, new: NewVersion, manifest: CheckedManifest, **row: Any
     ) -> Committed:
-        """Add a version from `place`, as `versions.insert` does, and apply its retention."""
+        """Add a version from `place`, apply its retention, and hold the result to the quota."""
         version = versions.insert(self._catalog, connection, new, manifest, **row)
-        if version.trial_id is None:
-            return Committed(version)
-        _record_save(connection, version)
-        if new.retention is None:
-            return Committed(version)
-        aliases.hold_still(self._catalog, connection, new.workspace_id)
-        return Committed(version, tuple(retention.apply(connection, version, new.retention)))
+        warnings = []
+        if version.trial_id is not None:
+            _record_save(connection, version)
+            if new.retention is not None:
+                aliases.hold_still(self._catalog, connection, new.workspace_id)
+                warnings = retention.apply(connection, version, new.retention)
+        self._room.quotas.check(connection, new.workspace_id)
+        return Committed(version, tuple(warnings))
+
+    def release_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+        rows = tables.versions.c
+        theirs = tables.versions.update().where(
+            rows.trial_id.in_(sa.select(trials.c.id).where(which))
+        )
+        connection.execute(theirs.values(trial_id=None, former_trial_id=rows.trial_id))
+
+    def return_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> set[int]:
+        rows, ids = tables.versions.c, sa.select(trials.c.id).where(which)
+        theirs = tables.versions.update().where(
+            rows.former_trial_id.is_not(None), rows.former_trial_id.in_(ids)
+        )
+        connection.execute(theirs.values(trial_id=rows.former_trial_id, former_trial_id=None))
+        placed = sa.exists().where(rows.tree_id == trees.c.id).correlate(trials, experiments)
+        has_strays = placed.where(rows.trial_id == trials.c.id, trees.c.name != trials.c.tree_name)
+        has_strangers = placed.where(
+            trees.c.workspace_id == experiments.c.workspace_id,
+            trees.c.name == trials.c.tree_name,
+            rows.had_trial,
+            rows.trial_id.is_distinct_from(trials.c.id),
+        )
+        return set(connection.scalars(ids.join(experiments).where(has_strays | has_strangers)))
 
     def resume_point(
         self, connection: sa.Connection, trial: Trial, given: ResumePoint
@@ -99,8 +125,18 @@ class Checkpoints:
             for version in versions.of_trial(connection, trial.id):
                 _record_save(connection, version)
         elif old_id := _tree_id(connection, workspace_id, trial.tree_name):
-            own = sa.or_(rows.trial_id == trial.id, rows.trial_id.is_(None))
-            self._move(connection, workspace_id, old_id, own, name)
+            own = rows.trial_id == trial.id
+            # While it was in the trash, a new trial of its name may have moved its versions aside.
+            were_there = sa.select(former_refs.c.version_id).filter_by(tree_id=old_id)
+            aside = own & rows.id.in_(were_there) & rows.tree_id.not_in([old_id, tree_id or 0])
+            for aside_id in connection.scalars(
+                sa.select(rows.tree_id).where(aside).distinct()
+            ).all():
+                self._move(connection, workspace_id, aside_id, aside, name)
+            owner = registry.trial_of_tree(connection, workspace_id, trial.tree_name)
+            if old_id != tree_id:
+                plain = rows.trial_id.is_(None) & sa.literal(not owner or owner.id == trial.id)
+                self._move(connection, workspace_id, old_id, own | plain, name)
 
     def _move(
         self,

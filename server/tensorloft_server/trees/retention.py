@@ -14,7 +14,7 @@ from tensorloft_server.runs.lineage import Line
 from tensorloft_server.runs.scores import logged_scores
 from tensorloft_server.runs.tables import attempts
 from tensorloft_server.storage.catalog import batches
-from tensorloft_server.trees import tables, versions
+from tensorloft_server.trees import tables, trash, versions
 from tensorloft_server.trees.versions import Metric, Retention, StoredVersion
 
 _REFS_NAMED: Final = 20
@@ -144,7 +144,7 @@ def apply(connection: sa.Connection, saved: StoredVersion, rule: Retention) -> l
     query = sa.select(rows.id).where(rows.trial_id == saved.trial_id, rows.warned_unscored)
     warned = set(connection.scalars(query))
     dropped = expired.scored + [each for each in expired.unscored if each.id in warned]
-    versions.expire(connection, dropped)
+    drop(connection, saved.created_by, dropped)
     if not (named := [each for each in expired.unscored if each.id not in warned][:_REFS_NAMED]):
         return []
     ours = tables.versions.update().where(rows.id.in_([each.id for each in named]))
@@ -154,6 +154,14 @@ def apply(connection: sa.Connection, saved: StoredVersion, rule: Retention) -> l
         "rank that, and the next save deletes it. Log the metric at the steps that you save, give "
         "it to `save` in `metrics`, or keep a version with an alias"
     ]
+
+
+def drop(connection: sa.Connection, username: str, expired: Sequence[StoredVersion]) -> int:
+    """Remove what a user's own rule has expired. What others saved goes to the trash."""
+    own = [each for each in expired if each.created_by == username]
+    versions.expire(connection, own)
+    others = [each for each in expired if each.created_by != username]
+    return len(own) + trash.discard(connection, username, others, permanent=False)
 
 
 def _listed(found: Sequence[StoredVersion]) -> str:

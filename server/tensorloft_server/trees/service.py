@@ -23,7 +23,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import now_us
-from tensorloft_server.trees import aliases, retention, tables, versions
+from tensorloft_server.trees import aliases, retention, tables, trash, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.drafts import Draft
 from tensorloft_server.trees.history import History
@@ -50,7 +50,7 @@ class Trees:
         self._leases = contents.leases
         self._packs = contents.packs
         self.aliases = aliases.Aliases(runtime.catalog)
-        runs.trees = checkpoints = Checkpoints(runtime.catalog)
+        runs.trees = checkpoints = Checkpoints(runtime.catalog, contents.room)
         self.saves = Saves(runtime, checkpoints, self._leases, self._packs)
         self.loads = Loads(runtime, self.outlines, contents.plain_copies)
         self.history = History(runtime, contents, self.outlines, self.loads)
@@ -92,6 +92,7 @@ class Trees:
         """Return the newest version of each tree whose name begins with `prefix`."""
         name, other = tables.trees.c.name, tables.versions.alias()
         newest = sa.select(sa.func.max(other.c.number)).where(other.c.tree_id == tables.trees.c.id)
+        newest = newest.where(other.c.deleted_us.is_(None))
         query = ALL_VERSIONS.where(
             tables.trees.c.workspace_id == caller.require(Role.VIEWER),
             tables.versions.c.number == newest.scalar_subquery(),
@@ -181,8 +182,18 @@ class Trees:
         best = ranking.best_first(scores, metric)[0]
         return best, scores[best.id]
 
-    def delete(self, caller: Caller, text: str, all_versions: bool, request_id: str = "") -> int:
-        """Delete one version or all of a tree's, and return how many that was."""
+    def delete(
+        self,
+        caller: Caller,
+        text: str,
+        all_versions: bool,
+        request_id: str = "",
+        permanent: bool = False,
+    ) -> int:
+        """Move one version or all of a tree's to the trash, and return how many that was.
+
+        With `permanent`, those that the caller saved are removed at once.
+        """
         workspace_id, ref = caller.require(Role.EDITOR), Ref.parse(text)
         if ref.alias or all_versions == (ref.number is not None):
             raise InvalidInput(
@@ -210,7 +221,7 @@ class Trees:
                         f"deleted; move that, or remove {version.name}@{version.aliases[0]} with "
                         "`unalias`"
                     )
-            count = versions.remove(connection, [version.id for version in found])
+            count = trash.discard(connection, caller.username, found, permanent)
             connection.execute(
                 tables.deletions.insert().values(
                     request_key=key, deleted_count=count, created_us=now_us()
@@ -218,10 +229,18 @@ class Trees:
             )
             return count
 
-    def prune(self, caller: Caller, name: str, trial_id: int | None, rule: Retention) -> int:
+    def prune(
+        self,
+        caller: Caller,
+        name: str,
+        trial_id: int | None,
+        rule: Retention,
+        permanent: bool = False,
+    ) -> int:
         """Delete the versions of a tree, or of a trial in it, that `rule` does not keep.
 
-        Returns how many went. Aliased versions, and those that an attempt needs, are kept.
+        Returns how many went. Aliased versions, and those that an attempt needs, are kept. A tree's
+        go as by `delete`, and a trial's as by the retention of a save.
         """
         workspace_id = caller.require(Role.EDITOR)
         retention.check(rule)
@@ -243,7 +262,10 @@ class Trees:
             if not present:
                 raise NotFound(f"there are no versions of {name!r} to prune")
             expired = Ranking(connection, present).expired(rule, exempt)
-            return versions.remove(connection, [e.id for e in expired.scored + expired.unscored])
+            found = expired.scored + expired.unscored
+            if trial_id is None:
+                return trash.discard(connection, caller.username, found, permanent)
+            return retention.drop(connection, caller.username, found)
 
     def expire_deletion_records(self) -> None:
         """Forget the request ids of deletions that are too old to be retried."""

@@ -1,4 +1,4 @@
-"""The audit record, and the quota that a workspace carries."""
+"""The audit record."""
 
 import json
 from contextlib import closing
@@ -12,7 +12,6 @@ from tensorloft_server.access.audit import record, record_failed_login
 from tensorloft_server.access.audit_log import AuditFilter, AuditLog
 from tensorloft_server.access.service import Access
 from tensorloft_server.access.tables import audit_entries
-from tensorloft_server.access.workspaces import quota_bytes
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints
 from tensorloft_server.storage.schema import now_us
@@ -110,23 +109,36 @@ def test_people_log_in_and_read_the_record_on_a_full_disk(cramped):  # noqa: F81
         assert own.access.audit(limit=1)[0].action == "login.succeed"
 
 
-def test_a_quota_is_set_listed_and_lifted(cli, workspace):
-    def listed():
-        return json.loads(cli("workspace", "list", "--json").stdout)[-1]["quota_bytes"]
+def test_deletions_aliases_and_shares_leave_a_trace(server, loft, workspace):
+    ada = new_person(server, roles={workspace: "editor"})
+    with loft.trial("sweep", "a") as trial:
+        trial.save([1], step=1)
+    loft.save("t", [1]), loft.save("t", [2])
+    with server.connect(token=ada.token, workspace=workspace) as hers:
+        hers.alias("t@1", "best"), hers.alias("t@2", "best"), hers.unalias("t@best")
+        board = hers.boards.launch(trial_ids=[trial.id], wait=False)
+        link = hers.boards.share(board.id)
+        hers.boards.unshare(board.id, link.id), hers.boards.kill(board.id)
+        hers.delete("t@1"), hers.undelete("t@1"), hers.prune("t", 1)
+        hers.delete_trial("sweep", "a"), hers.delete_experiment("sweep")
+    loft.gc()
 
-    for size, stored in ("1.5 GiB", 3 << 29), ("0", 0), ("None", None):
-        cli("workspace", "quota", workspace, size)
-        assert listed() == stored
-    assert "not a size" in cli("workspace", "quota", workspace, "lots", check=False).stderr
-
-
-def test_other_domains_read_the_quota(inside):
-    catalog, access, admin = inside
-    access.workspaces.set_quota(admin, "default", 5 << 40)
-    with pytest.raises(InvalidInput):
-        access.workspaces.set_quota(admin, "default", -1)
-    with catalog.read() as connection:
-        assert quota_bytes(connection, 1) == 5 << 40
+    found = loft.access.audit(workspace=workspace, user=ada.name)[::-1]
+    assert [(each.action, each.target, dict(each.details)) for each in found] == [
+        ("alias.set", "t@best", {"to": "t@1"}),
+        ("alias.set", "t@best", {"to": "t@2", "from": "t@1"}),
+        ("alias.remove", "t@best", {"from": "t@2"}),
+        ("share.create", board.id, {"link": link.id, "weights": "false", "seconds": "604800"}),
+        ("share.revoke", board.id, {"link": link.id}),
+        ("version.delete", "t@1", {"saved_by": "admin"}),
+        ("version.restore", "t@1", {}),
+        ("version.delete", "t@1", {"saved_by": "admin"}),
+        ("trial.delete", "sweep/a", {"run_by": "admin"}),
+        ("experiment.delete", "sweep", {"trials": "0"}),
+    ]
+    [emptied] = loft.access.audit(workspace=workspace, action="trash.empty")
+    assert (emptied.user, emptied.target) == ("admin", "gc")
+    assert dict(emptied.details) == {"versions": "1", "trials": "1", "experiments": "1"}
 
 
 def test_an_entry_lasts_only_if_its_deed_does_and_pages_miss_none(inside):

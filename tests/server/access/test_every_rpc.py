@@ -35,6 +35,12 @@ def of_trial(t):
     return {"trial_id": t.trial_id}
 
 
+def in_trash(t):
+    if not t.admin.trash():
+        t.admin.delete(t.admin.save(f"{t.name}-deleted", [1]))
+    return {}
+
+
 def log(t):
     points = {"tag": "new", "steps": [1], "values": [1], "wall_times": [1]}
     return {"trial_id": t.trial_id, "writer_id": "w", "sequence": 1, "scalars": [points]}
@@ -182,10 +188,15 @@ CALLS = {
     },
     "tensorloft.v1.AdminService": {
         "GetUsage": (VIEWER, empty),
+        "GetUsageBreakdown": (VIEWER, lambda t: {"by": "tree"}),
         "CompactHistory": (EDITOR, empty),
         "CollectGarbage": (SERVER_ADMIN, empty),
         "CheckStore": (SERVER_ADMIN, empty),
         "Backup": (SERVER_ADMIN, empty),
+    },
+    "tensorloft.v1.TrashService": {
+        "ListTrash": (VIEWER, in_trash),
+        "Undelete": (EDITOR, lambda t: {**in_trash(t), "target": f"{t.name}-deleted"}),
     },
     "tensorloft.v1.TensorboardService": {
         "LaunchTensorboard": (EDITOR, lambda t: {"experiment_ids": [t.experiment_id]}),

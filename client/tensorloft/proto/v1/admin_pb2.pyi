@@ -27,14 +27,27 @@ class GetUsageResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKSPACES_FIELD_NUMBER: builtins.int
+    DATABASE_BYTES_FIELD_NUMBER: builtins.int
+    FREE_BYTES_FIELD_NUMBER: builtins.int
+    database_bytes: builtins.int
+    """For a server admin: the whole database, with its indexes and what is free inside it."""
+    free_bytes: builtins.int
+    """For a server admin: the room left for blobs, if they are in a folder."""
     @property
     def workspaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkspaceUsage]: ...
     def __init__(
         self,
         *,
         workspaces: collections.abc.Iterable[global___WorkspaceUsage] | None = ...,
+        database_bytes: builtins.int | None = ...,
+        free_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workspaces", b"workspaces"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_database_bytes", b"_database_bytes", "_free_bytes", b"_free_bytes", "database_bytes", b"database_bytes", "free_bytes", b"free_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_database_bytes", b"_database_bytes", "_free_bytes", b"_free_bytes", "database_bytes", b"database_bytes", "free_bytes", b"free_bytes", "workspaces", b"workspaces"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_database_bytes", b"_database_bytes"]) -> typing.Literal["database_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_free_bytes", b"_free_bytes"]) -> typing.Literal["free_bytes"] | None: ...
 
 global___GetUsageResponse = GetUsageResponse
 
@@ -51,6 +64,12 @@ class WorkspaceUsage(google.protobuf.message.Message):
     STORED_BYTES_FIELD_NUMBER: builtins.int
     PLAIN_BYTES_FIELD_NUMBER: builtins.int
     BASE_BYTES_FIELD_NUMBER: builtins.int
+    MEDIA_BYTES_FIELD_NUMBER: builtins.int
+    CATALOG_BYTES_FIELD_NUMBER: builtins.int
+    USED_BYTES_FIELD_NUMBER: builtins.int
+    TRASH_BYTES_FIELD_NUMBER: builtins.int
+    GARBAGE_BYTES_FIELD_NUMBER: builtins.int
+    QUOTA_BYTES_FIELD_NUMBER: builtins.int
     workspace_id: builtins.int
     workspace: builtins.str
     tree_count: builtins.int
@@ -65,6 +84,17 @@ class WorkspaceUsage(google.protobuf.message.Message):
     """The distinct pieces that versions use, if none were compacted."""
     base_bytes: builtins.int
     """The part of `live_bytes` that no version uses, and that is kept because patches rest on it."""
+    media_bytes: builtins.int
+    """Images and other large logged values, in the blobs. No version uses them."""
+    catalog_bytes: builtins.int
+    """Points, small logged values and manifests, in the catalog."""
+    used_bytes: builtins.int
+    """What the quota counts: `live_bytes`, `media_bytes` and `catalog_bytes`."""
+    trash_bytes: builtins.int
+    """What only the trash holds, in the blobs and the catalog."""
+    garbage_bytes: builtins.int
+    """The part of `stored_bytes` that neither the trash nor anything else needs."""
+    quota_bytes: builtins.int
     def __init__(
         self,
         *,
@@ -77,10 +107,80 @@ class WorkspaceUsage(google.protobuf.message.Message):
         stored_bytes: builtins.int = ...,
         plain_bytes: builtins.int = ...,
         base_bytes: builtins.int = ...,
+        media_bytes: builtins.int = ...,
+        catalog_bytes: builtins.int = ...,
+        used_bytes: builtins.int = ...,
+        trash_bytes: builtins.int = ...,
+        garbage_bytes: builtins.int = ...,
+        quota_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["base_bytes", b"base_bytes", "live_bytes", b"live_bytes", "logical_bytes", b"logical_bytes", "plain_bytes", b"plain_bytes", "stored_bytes", b"stored_bytes", "tree_count", b"tree_count", "version_count", b"version_count", "workspace", b"workspace", "workspace_id", b"workspace_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "base_bytes", b"base_bytes", "catalog_bytes", b"catalog_bytes", "garbage_bytes", b"garbage_bytes", "live_bytes", b"live_bytes", "logical_bytes", b"logical_bytes", "media_bytes", b"media_bytes", "plain_bytes", b"plain_bytes", "quota_bytes", b"quota_bytes", "stored_bytes", b"stored_bytes", "trash_bytes", b"trash_bytes", "tree_count", b"tree_count", "used_bytes", b"used_bytes", "version_count", b"version_count", "workspace", b"workspace", "workspace_id", b"workspace_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_quota_bytes", b"_quota_bytes"]) -> typing.Literal["quota_bytes"] | None: ...
 
 global___WorkspaceUsage = WorkspaceUsage
+
+@typing.final
+class GetUsageBreakdownRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BY_FIELD_NUMBER: builtins.int
+    by: builtins.str
+    """"user", "experiment" or "tree"."""
+    def __init__(
+        self,
+        *,
+        by: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by"]) -> None: ...
+
+global___GetUsageBreakdownRequest = GetUsageBreakdownRequest
+
+@typing.final
+class GetUsageBreakdownResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageRow]: ...
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___UsageRow] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
+
+global___GetUsageBreakdownResponse = GetUsageBreakdownResponse
+
+@typing.final
+class UsageRow(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_COUNT_FIELD_NUMBER: builtins.int
+    VERSION_BYTES_FIELD_NUMBER: builtins.int
+    SERIES_BYTES_FIELD_NUMBER: builtins.int
+    workspace: builtins.str
+    name: builtins.str
+    """Empty for what belongs to no experiment, or to no known user."""
+    version_count: builtins.int
+    version_bytes: builtins.int
+    """The distinct pieces of its versions as they are stored, and their manifests."""
+    series_bytes: builtins.int
+    """What its trials have logged. A tree has none."""
+    def __init__(
+        self,
+        *,
+        workspace: builtins.str = ...,
+        name: builtins.str = ...,
+        version_count: builtins.int = ...,
+        version_bytes: builtins.int = ...,
+        series_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "series_bytes", b"series_bytes", "version_bytes", b"version_bytes", "version_count", b"version_count", "workspace", b"workspace"]) -> None: ...
+
+global___UsageRow = UsageRow
 
 @typing.final
 class CompactHistoryRequest(google.protobuf.message.Message):
@@ -160,12 +260,18 @@ class CollectGarbageResponse(google.protobuf.message.Message):
     REWRITTEN_PACK_COUNT_FIELD_NUMBER: builtins.int
     ABANDONED_UPLOAD_COUNT_FIELD_NUMBER: builtins.int
     PAUSED_FIELD_NUMBER: builtins.int
+    EMPTIED_COUNT_FIELD_NUMBER: builtins.int
+    CATALOG_FREED_BYTES_FIELD_NUMBER: builtins.int
     freed_bytes: builtins.int
     removed_blob_count: builtins.int
     rewritten_pack_count: builtins.int
     abandoned_upload_count: builtins.int
     paused: builtins.bool
     """A backup is being taken, so blobs were left for later."""
+    emptied_count: builtins.int
+    """The trash's entries that were removed for good."""
+    catalog_freed_bytes: builtins.int
+    """What the database gave back to its disk. `freed_bytes` is of the blobs."""
     def __init__(
         self,
         *,
@@ -174,8 +280,10 @@ class CollectGarbageResponse(google.protobuf.message.Message):
         rewritten_pack_count: builtins.int = ...,
         abandoned_upload_count: builtins.int = ...,
         paused: builtins.bool = ...,
+        emptied_count: builtins.int = ...,
+        catalog_freed_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abandoned_upload_count", b"abandoned_upload_count", "freed_bytes", b"freed_bytes", "paused", b"paused", "removed_blob_count", b"removed_blob_count", "rewritten_pack_count", b"rewritten_pack_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_upload_count", b"abandoned_upload_count", "catalog_freed_bytes", b"catalog_freed_bytes", "emptied_count", b"emptied_count", "freed_bytes", b"freed_bytes", "paused", b"paused", "removed_blob_count", b"removed_blob_count", "rewritten_pack_count", b"rewritten_pack_count"]) -> None: ...
 
 global___CollectGarbageResponse = CollectGarbageResponse
 

@@ -41,6 +41,11 @@ class AdminServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
                 _registered_method=True)
+        self.GetUsageBreakdown = channel.unary_stream(
+                '/tensorloft.v1.AdminService/GetUsageBreakdown',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageBreakdownRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageBreakdownResponse.FromString,
+                _registered_method=True)
         self.CollectGarbage = channel.unary_unary(
                 '/tensorloft.v1.AdminService/CollectGarbage',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CollectGarbageRequest.SerializeToString,
@@ -69,16 +74,25 @@ class AdminServiceServicer(object):
     """
 
     def GetUsage(self, request, context):
-        """Reports the space that trees take. Anyone but a server admin gets the call's workspace alone,
+        """Reports the space that workspaces take. Anyone but a server admin gets the call's workspace alone,
         and needs the viewer role there.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsageBreakdown(self, request, context):
+        """Streams the space in use by user, experiment or tree, the largest first, on the terms of
+        GetUsage. What several of them share counts for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CollectGarbage(self, request, context):
-        """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
-        dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+        """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
+        and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
+        removes no blob.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,6 +135,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'GetUsageBreakdown': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetUsageBreakdown,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageBreakdownRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageBreakdownResponse.SerializeToString,
             ),
             'CollectGarbage': grpc.unary_unary_rpc_method_handler(
                     servicer.CollectGarbage,
@@ -172,6 +191,33 @@ class AdminService(object):
             '/tensorloft.v1.AdminService/GetUsage',
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsageBreakdown(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorloft.v1.AdminService/GetUsageBreakdown',
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageBreakdownRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.GetUsageBreakdownResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,16 +27,25 @@ class AdminServiceStub:
         tensorloft.proto.v1.admin_pb2.GetUsageRequest,
         tensorloft.proto.v1.admin_pb2.GetUsageResponse,
     ]
-    """Reports the space that trees take. Anyone but a server admin gets the call's workspace alone,
+    """Reports the space that workspaces take. Anyone but a server admin gets the call's workspace alone,
     and needs the viewer role there.
+    """
+
+    GetUsageBreakdown: grpc.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.admin_pb2.GetUsageBreakdownRequest,
+        tensorloft.proto.v1.admin_pb2.GetUsageBreakdownResponse,
+    ]
+    """Streams the space in use by user, experiment or tree, the largest first, on the terms of
+    GetUsage. What several of them share counts for each.
     """
 
     CollectGarbage: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         tensorloft.proto.v1.admin_pb2.CollectGarbageResponse,
     ]
-    """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
-    dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+    """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
+    and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
+    removes no blob.
     """
 
     CompactHistory: grpc.UnaryStreamMultiCallable[
@@ -78,16 +87,25 @@ class AdminServiceAsyncStub:
         tensorloft.proto.v1.admin_pb2.GetUsageRequest,
         tensorloft.proto.v1.admin_pb2.GetUsageResponse,
     ]
-    """Reports the space that trees take. Anyone but a server admin gets the call's workspace alone,
+    """Reports the space that workspaces take. Anyone but a server admin gets the call's workspace alone,
     and needs the viewer role there.
+    """
+
+    GetUsageBreakdown: grpc.aio.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.admin_pb2.GetUsageBreakdownRequest,
+        tensorloft.proto.v1.admin_pb2.GetUsageBreakdownResponse,
+    ]
+    """Streams the space in use by user, experiment or tree, the largest first, on the terms of
+    GetUsage. What several of them share counts for each.
     """
 
     CollectGarbage: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         tensorloft.proto.v1.admin_pb2.CollectGarbageResponse,
     ]
-    """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
-    dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+    """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
+    and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
+    removes no blob.
     """
 
     CompactHistory: grpc.aio.UnaryStreamMultiCallable[
@@ -131,8 +149,18 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.admin_pb2.GetUsageRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.admin_pb2.GetUsageResponse, collections.abc.Awaitable[tensorloft.proto.v1.admin_pb2.GetUsageResponse]]:
-        """Reports the space that trees take. Anyone but a server admin gets the call's workspace alone,
+        """Reports the space that workspaces take. Anyone but a server admin gets the call's workspace alone,
         and needs the viewer role there.
+        """
+
+    @abc.abstractmethod
+    def GetUsageBreakdown(
+        self,
+        request: tensorloft.proto.v1.admin_pb2.GetUsageBreakdownRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.admin_pb2.GetUsageBreakdownResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.admin_pb2.GetUsageBreakdownResponse]]:
+        """Streams the space in use by user, experiment or tree, the largest first, on the terms of
+        GetUsage. What several of them share counts for each.
         """
 
     @abc.abstractmethod
@@ -141,8 +169,9 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse, collections.abc.Awaitable[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse]]:
-        """Removes the bytes that no version or live upload needs, and rewrites packs that are mostly
-        dead. Safe to repeat, and to cut off. While a backup is being taken it removes nothing.
+        """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
+        and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
+        removes no blob.
         """
 
     @abc.abstractmethod

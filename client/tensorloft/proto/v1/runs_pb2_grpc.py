@@ -219,8 +219,8 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteExperiment(self, request, context):
-        """Deletes an experiment with its trials and their series. Checkpoints stay, as plain versions.
-        Safe to repeat: an id that is already gone is OK.
+        """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
+        Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -101,8 +101,8 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
     ]
-    """Deletes an experiment with its trials and their series. Checkpoints stay, as plain versions.
-    Safe to repeat: an id that is already gone is OK.
+    """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
+    Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
     """
 
     DeleteTrial: grpc.UnaryUnaryMultiCallable[
@@ -257,8 +257,8 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
     ]
-    """Deletes an experiment with its trials and their series. Checkpoints stay, as plain versions.
-    Safe to repeat: an id that is already gone is OK.
+    """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
+    Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
     """
 
     DeleteTrial: grpc.aio.UnaryUnaryMultiCallable[
@@ -435,8 +435,8 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse]]:
-        """Deletes an experiment with its trials and their series. Checkpoints stay, as plain versions.
-        Safe to repeat: an id that is already gone is OK.
+        """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
+        Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
         """
 
     @abc.abstractmethod

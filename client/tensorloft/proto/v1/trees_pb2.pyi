@@ -1476,17 +1476,21 @@ class DeleteVersionsRequest(google.protobuf.message.Message):
     REF_FIELD_NUMBER: builtins.int
     ALL_VERSIONS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    PERMANENT_FIELD_NUMBER: builtins.int
     ref: builtins.str
     all_versions: builtins.bool
     request_id: builtins.str
+    permanent: builtins.bool
+    """Those that the caller saved skip the trash."""
     def __init__(
         self,
         *,
         ref: builtins.str = ...,
         all_versions: builtins.bool = ...,
         request_id: builtins.str = ...,
+        permanent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all_versions", b"all_versions", "ref", b"ref", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_versions", b"all_versions", "permanent", b"permanent", "ref", b"ref", "request_id", b"request_id"]) -> None: ...
 
 global___DeleteVersionsRequest = DeleteVersionsRequest
 
@@ -1514,12 +1518,15 @@ class PruneVersionsRequest(google.protobuf.message.Message):
     KEEP_LAST_FIELD_NUMBER: builtins.int
     KEEP_BEST_FIELD_NUMBER: builtins.int
     METRIC_FIELD_NUMBER: builtins.int
+    PERMANENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     trial_id: builtins.int
     """If set, only this trial's versions of the tree are counted or deleted."""
     keep_last: builtins.int
     """At least 1: the newest version is always kept."""
     keep_best: builtins.int
+    permanent: builtins.bool
+    """Those that the caller saved skip the trash. With `trial_id` they always do."""
     @property
     def metric(self) -> global___Metric:
         """Needed with `keep_best`."""
@@ -1532,9 +1539,10 @@ class PruneVersionsRequest(google.protobuf.message.Message):
         keep_last: builtins.int = ...,
         keep_best: builtins.int = ...,
         metric: global___Metric | None = ...,
+        permanent: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_trial_id", b"_trial_id", "metric", b"metric", "trial_id", b"trial_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_trial_id", b"_trial_id", "keep_best", b"keep_best", "keep_last", b"keep_last", "metric", b"metric", "name", b"name", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_trial_id", b"_trial_id", "keep_best", b"keep_best", "keep_last", b"keep_last", "metric", b"metric", "name", b"name", "permanent", b"permanent", "trial_id", b"trial_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_trial_id", b"_trial_id"]) -> typing.Literal["trial_id"] | None: ...
 
 global___PruneVersionsRequest = PruneVersionsRequest

@@ -338,8 +338,8 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteVersions(self, request, context):
-        """Deletes one version, or all of a tree's. Their numbers are not used again, and their bytes
-        go at the next collection. A repeat with the same `request_id` succeeds and deletes no more.
+        """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
+        used again. A repeat with the same `request_id` succeeds and deletes no more.
 
         INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
         """
@@ -348,7 +348,8 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PruneVersions(self, request, context):
-        """Deletes the versions of a tree that are neither among the newest nor among the best.
+        """Deletes the versions of a tree that are neither among the newest nor among the best. They go
+        to the trash, as by DeleteVersions.
 
         NOT_FOUND: no version's step has the metric. Nothing is deleted.
         """

@@ -201,8 +201,8 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.DeleteVersionsRequest,
         tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse,
     ]
-    """Deletes one version, or all of a tree's. Their numbers are not used again, and their bytes
-    go at the next collection. A repeat with the same `request_id` succeeds and deletes no more.
+    """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
+    used again. A repeat with the same `request_id` succeeds and deletes no more.
 
     INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
     """
@@ -211,7 +211,8 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.PruneVersionsRequest,
         tensorloft.proto.v1.trees_pb2.PruneVersionsResponse,
     ]
-    """Deletes the versions of a tree that are neither among the newest nor among the best.
+    """Deletes the versions of a tree that are neither among the newest nor among the best. They go
+    to the trash, as by DeleteVersions.
 
     NOT_FOUND: no version's step has the metric. Nothing is deleted.
     """
@@ -399,8 +400,8 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.DeleteVersionsRequest,
         tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse,
     ]
-    """Deletes one version, or all of a tree's. Their numbers are not used again, and their bytes
-    go at the next collection. A repeat with the same `request_id` succeeds and deletes no more.
+    """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
+    used again. A repeat with the same `request_id` succeeds and deletes no more.
 
     INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
     """
@@ -409,7 +410,8 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.PruneVersionsRequest,
         tensorloft.proto.v1.trees_pb2.PruneVersionsResponse,
     ]
-    """Deletes the versions of a tree that are neither among the newest nor among the best.
+    """Deletes the versions of a tree that are neither among the newest nor among the best. They go
+    to the trash, as by DeleteVersions.
 
     NOT_FOUND: no version's step has the metric. Nothing is deleted.
     """
@@ -637,8 +639,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.DeleteVersionsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse]]:
-        """Deletes one version, or all of a tree's. Their numbers are not used again, and their bytes
-        go at the next collection. A repeat with the same `request_id` succeeds and deletes no more.
+        """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
+        used again. A repeat with the same `request_id` succeeds and deletes no more.
 
         INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
         """
@@ -649,7 +651,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.PruneVersionsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.PruneVersionsResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.PruneVersionsResponse]]:
-        """Deletes the versions of a tree that are neither among the newest nor among the best.
+        """Deletes the versions of a tree that are neither among the newest nor among the best. They go
+        to the trash, as by DeleteVersions.
 
         NOT_FOUND: no version's step has the metric. Nothing is deleted.
         """

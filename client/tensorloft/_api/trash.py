@@ -1,0 +1,56 @@
+"""Listing the trash, and restoring from it."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from tensorloft._api.session import Session
+from tensorloft._core.names import check_name, utf8
+from tensorloft._transport.connection import new_request_id
+from tensorloft._transport.paging import items
+from tensorloft._values.versions import Version
+from tensorloft.proto.v1 import trash_pb2 as pb
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrashEntry:
+    """A version, trial or experiment that was deleted, and can be restored."""
+
+    id: str
+    """Such as "trial:12". It tells apart entries of one name."""
+    kind: str
+    """One of "version", "trial" and "experiment"."""
+    name: str
+    """`NAME@N`, `EXPERIMENT/TRIAL` or `EXPERIMENT`."""
+    deleted_by: str
+    deleted: datetime
+    expires: datetime
+    """It goes sooner if the server's disk needs the room, or an admin runs `gc`."""
+    size_bytes: int | None
+    """Of a version's tensors, some of which other versions may share."""
+
+
+def entries(session: Session) -> list[TrashEntry]:
+    return [
+        TrashEntry(
+            id=each.id,
+            kind=each.kind,
+            name=each.name,
+            deleted_by=each.deleted_by,
+            deleted=each.delete_time.ToDatetime(UTC),
+            expires=each.expire_time.ToDatetime(UTC),
+            size_bytes=each.size_bytes if each.HasField("size_bytes") else None,
+        )
+        for each in items(session.trash.ListTrash, pb.ListTrashRequest(), "entries")
+    ]
+
+
+def undelete(session: Session, target: str | Version | TrashEntry, name: str | None) -> int:
+    if isinstance(target, Version | TrashEntry):
+        target = target.ref if isinstance(target, Version) else target.id
+    utf8(target, "what to restore")
+    request = pb.UndeleteRequest(
+        target=target,
+        new_name="" if name is None else check_name(name, "new"),
+        request_id=new_request_id(),
+    )
+    return session.trash.Undelete(request).restored_count

@@ -1,0 +1,94 @@
+"""Getting space back: as time passes, when an admin asks, and when the disk runs short."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._core.units import human_bytes
+from tensorloft_server.access.caller import Caller
+from tensorloft_server.access.tables import workspaces
+from tensorloft_server.admin.holdings import trash_bytes
+from tensorloft_server.admin.trash import Trash
+from tensorloft_server.contents.collector import Collected
+from tensorloft_server.contents.service import Contents
+from tensorloft_server.runs.service import Runs
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage.schema import now_us
+from tensorloft_server.trees.service import Trees
+
+log = logging.getLogger(__name__)
+
+_REST_S: Final = 5
+"""After freeing too little. Callers that try again and again then cost no more collections."""
+
+
+class Cleaner:
+    """Empties the trash, runs the collector and shrinks the catalog, one run at a time."""
+
+    def __init__(
+        self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees, trash: Trash
+    ) -> None:
+        self._catalog = runtime.catalog
+        self._stopping = runtime.stopping
+        self._collector = contents.collector
+        self._room = contents.room
+        self._runs = runs
+        self._trees = trees
+        self._trash = trash
+        self._lock = threading.Lock()
+        self._rests_until = 0.0
+
+    def collect_due(self) -> None:
+        """Remove what has been in the trash for its time, and the garbage."""
+        with self._lock:
+            self._trash.empty(now_us() - self._trash.kept_us, "expired")
+            self._collect()
+        self.free_up(self._room.lacking_bytes)
+
+    def collect_all(self, caller: Caller) -> Collected:
+        """Empty the trash, and remove the garbage and the blobs that the catalog does not list.
+
+        No other run removes those blobs, since someone may have put back an old database.
+        """
+        with self._lock:
+            count = self._trash.empty(max(self._trash.deletion_times(), default=0), "gc", caller)
+            done = self._collect(unknown_blobs=True, thorough=self._room.is_tight())
+        done.emptied_count = count
+        return done
+
+    def free_up(self, lacking_bytes: Callable[[], int]) -> None:
+        """Free space while some is lacking: the garbage, and then the trash, the oldest first.
+
+        The trash is left alone if all of it would not be enough.
+        """
+        with self._lock:
+            if lacking_bytes() and time.monotonic() >= self._rests_until:
+                self._collect(thorough=True)
+            times, step = self._trash.deletion_times(), 1
+            if times and 0 < lacking_bytes() <= self._trash_bytes():
+                while times and lacking_bytes() and not self._collector.is_paused():
+                    count = self._trash.empty(times[:step][-1], "disk full")
+                    log.warning("the disk is full, so %d of the trash's entries have gone", count)
+                    self._collect(thorough=True)
+                    times, step = times[step:], 2 * step
+            if not lacking_bytes():
+                self._rests_until = 0
+            elif time.monotonic() >= self._rests_until:
+                self._rests_until = time.monotonic() + _REST_S
+
+    def _collect(self, *, unknown_blobs: bool = False, thorough: bool = False) -> Collected:
+        done = self._collector.collect(unknown_blobs=unknown_blobs, thorough=thorough)
+        self._trees.expire_deletion_records()
+        done.catalog_freed_bytes = self._catalog.shrink(self._stopping)
+        if done.removed_blob_count:
+            log.info("collected %s of garbage", human_bytes(done.freed_bytes))
+        return done
+
+    def _trash_bytes(self) -> int:
+        with self._catalog.read() as connection:
+            ids = connection.scalars(sa.select(workspaces.c.id)).all()
+            return sum(sum(trash_bytes(connection, each)) for each in ids)

@@ -1,0 +1,86 @@
+"""Queries for what a workspace holds, in use or in the trash, and the bytes that this takes."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from tensorloft_server.contents.tables import (
+    ENCODING_HOLDS,
+    STORED_BYTES,
+    WITH_ENCODINGS,
+    blobs,
+    contents,
+    encodings,
+)
+from tensorloft_server.runs.tables import series, trials
+from tensorloft_server.runs.trash import ANY_TRIALS
+from tensorloft_server.storage.catalog import AnySelect
+from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
+
+
+class Holdings:
+    """A workspace's versions and trials: those in use, or those in the trash."""
+
+    def __init__(self, workspace_id: int, *, in_trash: bool = False) -> None:
+        self.versions = (
+            sa.select(versions.c.id)
+            .join(trees)
+            .where(trees.c.workspace_id == workspace_id)
+            .where(
+                versions.c.deleted_us.is_not(None) if in_trash else versions.c.deleted_us.is_(None)
+            )
+        )
+        self.trials = (
+            ANY_TRIALS.where(ANY_TRIALS.selected_columns.workspace_id == workspace_id)
+            .where(trials.c.deleted_us.is_not(None) if in_trash else trials.c.deleted_us.is_(None))
+            .with_only_columns(trials.c.id)
+        )
+        self.pieces = self.versions.join(version_contents).with_only_columns(
+            version_contents.c.content_id
+        )
+        self.manifests = self.versions.join(manifests).with_only_columns(
+            sa.func.length(manifests.c.data)
+        )
+        self.media = [self.trials.where(sa.false())]
+        """A query for each table in which trials refer to contents."""
+        self.series = [
+            self.trials.join(series, series.c.trial_id == trials.c.id).with_only_columns(
+                series.c.point_count
+            )
+        ]
+        """A query for each table in which trials take room, with the bytes of each row."""
+
+    def catalog_bytes(self, connection: sa.Connection) -> int:
+        return sum(total(connection, each) for each in (self.manifests, *self.series))
+
+    def has(self, *, media: bool = True) -> sa.ColumnElement[bool]:
+        """Return the condition that a content is used here, or that a patch here rests on it."""
+        used = sa.union(self.pieces, *self.media) if media else self.pieces
+        bases = sa.select(encodings.c.base_id).join_from(encodings, contents, ENCODING_HOLDS)
+        bases = bases.where(contents.c.id.in_(used), encodings.c.base_id.is_not(None))
+        return contents.c.id.in_(used) | contents.c.id.in_(bases.correlate(None))
+
+
+def total(connection: sa.Connection, query: AnySelect) -> int:
+    """Return the sum of a query's one column."""
+    column: sa.ColumnElement[Any] = query.selected_columns[0]
+    return int(connection.scalar(query.with_only_columns(sa.func.sum(column))) or 0)
+
+
+def content_bytes(
+    connection: sa.Connection, workspace_id: int, which: sa.ColumnElement[bool]
+) -> int:
+    """Return what some of a workspace's contents take, as they are stored."""
+    query = sa.select(STORED_BYTES).select_from(WITH_ENCODINGS)
+    return total(connection, query.where(contents.c.workspace_id == workspace_id, which))
+
+
+def blob_bytes(connection: sa.Connection, workspace_id: int) -> int:
+    return total(connection, sa.select(blobs.c.size_bytes).filter_by(workspace_id=workspace_id))
+
+
+def trash_bytes(connection: sa.Connection, workspace_id: int) -> tuple[int, int]:
+    """Return what only the trash holds: in the blobs, and in the catalog."""
+    live, deleted = Holdings(workspace_id), Holdings(workspace_id, in_trash=True)
+    in_blobs = content_bytes(connection, workspace_id, deleted.has() & ~live.has())
+    return in_blobs, deleted.catalog_bytes(connection)

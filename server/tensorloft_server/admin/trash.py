@@ -1,0 +1,186 @@
+"""The trash, as one list over versions, trials and experiments: who may see it and restore."""
+
+import re
+import secrets
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Final
+
+import sqlalchemy as sa
+
+from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.refs import Ref
+from tensorloft._core.text import trimmed
+from tensorloft_server.access.audit import record
+from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.contents.service import Contents
+from tensorloft_server.runs import trash as run_trash
+from tensorloft_server.runs.service import Runs
+from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage import paging
+from tensorloft_server.storage.catalog import AnyRow, batches
+from tensorloft_server.storage.schema import Text, now_us
+from tensorloft_server.trees import tables, versions
+from tensorloft_server.trees import trash as tree_trash
+
+_NO_SIZE: Final = sa.cast(None, sa.BigInteger).label("size_bytes")
+_ENTRIES: Final = sa.union_all(
+    *(
+        query.add_columns(sa.cast(sa.literal(kind), Text).label("kind"), size)
+        for kind, query, size in (
+            ("experiment", run_trash.EXPERIMENTS, _NO_SIZE),
+            ("trial", run_trash.TRIALS, _NO_SIZE),
+            ("version", tree_trash.VERSIONS, tables.versions.c.size_bytes),
+        )
+    )
+).subquery()
+_ENTRY: Final = _ENTRIES.c
+_ORDER: Final = _ENTRY.deleted_us, _ENTRY.kind, _ENTRY.id
+_ID: Final = re.compile("(experiment|trial|version):([0-9]{1,18})")
+
+
+@dataclass(frozen=True)
+class TrashEntry:
+    """Something that was deleted, and can be restored."""
+
+    id: str
+    """Such as "trial:12"."""
+    kind: str
+    """One of "version", "trial" and "experiment"."""
+    name: str
+    deleted_by: str
+    deleted_us: int
+    expires_us: int
+    size_bytes: int | None
+    """Of a version's tensors."""
+
+
+class Trash:
+    """Lists, restores and empties what people have deleted."""
+
+    def __init__(self, runtime: Runtime, contents: Contents, runs: Runs) -> None:
+        self._catalog = runtime.catalog
+        self._stopping = runtime.stopping
+        self._leases = contents.leases
+        self._room = contents.room
+        self._runs = runs
+        self.kept_us = round(runtime.settings.trash_days * 86_400e6)
+
+    def entries(
+        self, caller: Caller, page_size: int = 0, page_token: str = ""
+    ) -> tuple[list[TrashEntry], str]:
+        """Return a page of the workspace's trash, the last deleted first."""
+        query = sa.select(_ENTRIES).filter_by(workspace_id=caller.require(Role.VIEWER))
+        size = paging.page_size(page_size)
+        if after := paging.after_key(page_token, int, str, int):
+            kinds = sa.BigInteger, Text, sa.BigInteger
+            query = query.where(sa.tuple_(*_ORDER) < sa.tuple_(*map(sa.literal, after, kinds)))
+        with self._catalog.read() as connection:
+            rows = connection.execute(query.order_by(*map(sa.desc, _ORDER)).limit(size + 1)).all()
+        page = list(map(self._decode, rows[:size]))
+        if len(rows) <= size:
+            return page, ""
+        return page, paging.page_token(*(rows[size - 1]._mapping[each] for each in _ORDER))
+
+    def restore(self, caller: Caller, target: str, new_name: str = "", request_id: str = "") -> int:
+        """Put back an entry, given by its id or name, and return how many entries that was.
+
+        A name means the last experiment and trial of that name, and that tree's last deletion.
+        """
+        workspace_id = caller.require(Role.EDITOR)
+        key = versions.key_of("undelete", workspace_id, target, request_id or secrets.token_hex())
+        done = tables.deletions.c
+        with self._leases.transaction() as connection:
+            self._catalog.lock(connection, "trash")
+            count = connection.scalar(sa.select(done.deleted_count).where(done.request_key == key))
+            if count is not None:
+                return int(count)
+            found = _find(connection, workspace_id, target)
+            if new_name and {row.kind for row in found} == {"version"}:
+                raise InvalidInput("a version goes back under its own ref; give no new name")
+            count = sum(self._restore(connection, caller, row, new_name) for row in found)
+            if not count:
+                raise NotFound(
+                    f"the trash has nothing named {target[:600]!r}; see `tensorloft trash list`"
+                )
+            self._room.quotas.check(connection, workspace_id, recount=True)
+            noted = {"request_key": key, "deleted_count": count, "created_us": now_us()}
+            connection.execute(tables.deletions.insert(), noted)
+            return count
+
+    def deletion_times(self) -> list[int]:
+        """Return when the entries of every workspace were deleted, in order."""
+        query = sa.select(_ENTRY.deleted_us).distinct().order_by(_ENTRY.deleted_us)
+        with self._catalog.read() as connection:
+            return list(connection.scalars(query))
+
+    def empty(self, until_us: int, reason: str, caller: Caller | None = None) -> int:
+        """Remove for good what was deleted until then, and return how many entries that was.
+
+        It also finishes what an earlier call left. There is no access check.
+        """
+        due = sa.select(_ENTRY.workspace_id, _ENTRY.kind).where(_ENTRY.deleted_us <= until_us)
+        counts: dict[int, Counter[str]] = defaultdict(Counter)
+        self._catalog.make_room()
+        with self._catalog.write() as connection:
+            self._catalog.lock(connection, "trash")
+            for workspace_id, kind in connection.execute(due):
+                counts[workspace_id][f"{kind}s"] += 1
+            for workspace_id, kinds in counts.items():
+                record(
+                    connection,
+                    caller,
+                    "trash.empty",
+                    reason,
+                    workspace_id=workspace_id,
+                    details=kinds,
+                )
+            run_trash.give_up(connection, until_us)
+        tree_trash.remove(self._catalog, self._leases, until_us, self._stopping)
+        run_trash.remove_given_up(self._catalog, self._stopping)
+        return sum(kinds.total() for kinds in counts.values())
+
+    def _restore(self, connection: sa.Connection, caller: Caller, row: AnyRow, name: str) -> bool:
+        if row.kind == "experiment":
+            run_trash.restore_experiment(connection, self._runs, row.id, name)
+        elif row.kind == "trial":
+            run_trash.restore_trial(connection, self._runs, row.id, name)
+        elif not tree_trash.restore(connection, row.id):
+            return False
+        record(
+            connection,
+            caller,
+            f"{row.kind}.restore",
+            row.name,
+            workspace_id=row.workspace_id,
+            details={"as": (row.kind != "version" and name) or None},
+        )
+        return True
+
+    def _decode(self, row: AnyRow) -> TrashEntry:
+        times = row.deleted_us, row.deleted_us + self.kept_us
+        return TrashEntry(
+            f"{row.kind}:{row.id}", row.kind, row.name, row.deleted_by, *times, row.size_bytes
+        )
+
+
+def _find(connection: sa.Connection, workspace_id: int, target: str) -> list[AnyRow]:
+    """Return the entries that `target` means, an experiment before a trial before versions."""
+    ours = sa.select(_ENTRIES).filter_by(workspace_id=workspace_id)
+    if given := _ID.fullmatch(trimmed(target)):
+        one = _ENTRY.kind == given[1], _ENTRY.id == sa.literal(int(given[2]), sa.BigInteger)
+        if found := list(connection.execute(ours.where(*one))):
+            return found
+    if "\0" in target:
+        return []
+    last = ours.where(_ENTRY.name.in_({target, trimmed(target)})).order_by(_ENTRY.deleted_us.desc())
+    found = [
+        row
+        for kind in ("experiment", "trial")
+        for row in connection.execute(last.where(_ENTRY.kind == kind).limit(1))
+    ]
+    with suppress(InvalidInput):  # A trial's name need not be a ref.
+        for ids in batches(tree_trash.named(connection, workspace_id, Ref.parse(target))):
+            found += connection.execute(ours.where(_ENTRY.kind == "version", _ENTRY.id.in_(ids)))
+    return found
