@@ -152,7 +152,7 @@ def _breakdown(
         return sums(key, sa.select(STORED_BYTES).select_from(joined))
 
     held = Holdings(workspace.id)
-    counts = sums(of_version, held.versions.with_only_columns(sa.literal_column("1", sa.Integer)))
+    counts = sums(of_version, held.versions.with_only_columns(sa.literal(1, sa.Integer)))
     of_versions = stored(of_version, held.pieces) + sums(of_version, held.manifests)
     of_series: Counter[str] = Counter()
     if of_trial is not None:

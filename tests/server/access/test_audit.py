@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tensorloft import InvalidInput, PermissionDenied, StorageFull, Unauthenticated
+from tensorloft import PermissionDenied, StorageFull, Unauthenticated
 from tensorloft._core.settings import Settings
 from tensorloft_server.access.audit import record, record_failed_login
 from tensorloft_server.access.audit_log import AuditFilter, AuditLog

@@ -15,7 +15,7 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 
 
 def train(loft, name="a", steps=(1, 2), experiment="sweep", offset=0):
-    with loft.trial(experiment, name, hparams={"lr": 0.1}) as trial:
+    with loft.trial(experiment, name) as trial:
         for step in steps:
             trial.log({"loss": step + offset}, step=step)
             trial.log_image("sample", IMAGE, step=step)
@@ -168,7 +168,7 @@ def test_each_workspace_has_its_own_trash(server, loft):
 
 @pytest.mark.parametrize("name", ["a@b", "100% _'\"", "trial:1", " spaced ", "é/日本"])
 def test_any_name_is_found_in_the_trash(loft, name):
-    loft.trial(name, name).finish()
+    loft.trial(name, name).close()
     loft.delete_trial(name, name), loft.delete_experiment(name)
     assert loft.undelete(name) == loft.undelete(f"{name}/{name}") == 1
     assert [each.name for each in loft.trials(name)] == [name]
