@@ -52,6 +52,7 @@ _HOMES = {
     "LoggedImage": "_api.run_records",
     "LoggedText": "_api.run_records",
     "PerRank": "_values.manifests.per_rank",
+    "Repaired": "_api.admin",
     "ScalarSummary": "_api.run_records",
     "Scalars": "_api.run_records",
     "SeriesInfo": "_api.run_records",
@@ -74,7 +75,15 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tensorloft._api.access import Access
-    from tensorloft._api.admin import Collected, Compacted, Damage, DiskUsage, Usage, UsageRow
+    from tensorloft._api.admin import (
+        Collected,
+        Compacted,
+        Damage,
+        DiskUsage,
+        Repaired,
+        Usage,
+        UsageRow,
+    )
     from tensorloft._api.aliases import AliasChange
     from tensorloft._api.analysis import Computation
     from tensorloft._api.boards import Boards
@@ -157,6 +166,7 @@ __all__ = [
     "PermissionDenied",
     "ProgramError",
     "QuotaExceeded",
+    "Repaired",
     "ScalarSummary",
     "Scalars",
     "SeriesInfo",

@@ -118,6 +118,17 @@ class Damage:
     problem: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Repaired:
+    """What one repair did, and what it could not."""
+
+    piece_count: int
+    """Of those taken from the backup. The patches that rest on them are mended too."""
+    size_bytes: int
+    damage: list[Damage]
+    """What a deep check still finds."""
+
+
 def usage(session: Session) -> list[Usage]:
     rows = session.admin.GetUsage(pb.GetUsageRequest()).workspaces
     return [_decode(Usage, row) for row in rows]

@@ -102,12 +102,14 @@ def _update(connection: Connection, old: BackupFolder, progress: Progress | None
             old.save_list()
             _remove_unlisted(old)
         raise
+    if (damaged := response.summary.damaged_piece_count) and old.catalog:
+        new.last_sound = old.last_sound or old
     new.save_list()
     _remove_unlisted(new)
-    if damaged := response.summary.damaged_piece_count:
+    if damaged:
         raise CorruptData(
             f"the backup is complete, but {damaged:,} pieces were already damaged in the store; "
-            "`tensorloft fsck --deep` names their tensors"
+            "the last backup from before that is kept with it, for `tensorloft fsck --repair`"
         )
     return done_bytes
 
@@ -119,7 +121,7 @@ def _has_other_files(path: Path) -> bool:
 
 
 def _remove_unlisted(backup: BackupFolder) -> None:
-    listed = {backup.path / file.name for file in (backup.catalog, *backup.blobs.values()) if file}
+    listed = {backup.path / file.name for file in backup.files()}
     for path in *backup.path.glob("catalog-*.sqlite*"), *backup.path.glob("blobs/packs/*/*"):
         if path not in listed:
             path.unlink()

@@ -730,6 +730,17 @@ class Loft:
         """
         return admin.fsck(self._session, deep, progress=progress)
 
+    def repair(
+        self, backup: str | os.PathLike[str], *, progress: Progress | None = None
+    ) -> admin.Repaired:
+        """Check every byte, and replace the damaged pieces that a backup has. For server admins.
+
+        The backup is a folder on this machine, of any age, and is only read.
+        """
+        from tensorloft._api.repair import repair
+
+        return repair(self._session, backup, progress)
+
     def backup(self, folder: str | os.PathLike[str], *, progress: Progress | None = None) -> int:
         """Copy the whole store, as it is at one instant, into a folder here. For server admins.
 

@@ -43,23 +43,38 @@ def compact_command(loft: "Loft", name: str | None, as_json: bool) -> None:
 
 @click.command("fsck")
 @click.option("--deep", is_flag=True, help="Read and hash every stored byte.")
+@click.option(
+    "--repair",
+    "backup",
+    type=_FOLDER,
+    metavar="BACKUP",
+    help="Check deeply, and replace what is damaged with the copies in this backup.",
+)
 @json_option
 @with_loft
-def fsck_command(loft: "Loft", deep: bool, as_json: bool) -> None:
+def fsck_command(loft: "Loft", deep: bool, backup: Path | None, as_json: bool) -> None:
     """Check stored data, and name what is damaged. Damage gives exit status 1."""
     with byte_progress("Checking") as progress:
-        found = loft.fsck(deep, progress=progress)
+        repaired = loft.repair(backup, progress=progress) if backup else None
+        found = repaired.damage if repaired else loft.fsck(deep, progress=progress)
+    if repaired and repaired.piece_count:
+        size = human_bytes(repaired.size_bytes)
+        click.echo(f"Pieces repaired: {repaired.piece_count:,} ({size}).", err=as_json)
     if as_json:
         print_json([asdict(each) for each in found])
     elif found:
         rows = ([each.workspace, each.ref, each.tensor, each.problem] for each in found)
         print_table(["WORKSPACE", "VERSION", "TENSOR", "PROBLEM"], rows)
+    elif repaired and repaired.piece_count:
+        click.echo("No damage is left.")
     else:
-        click.echo("No damage found." + " For a check of every byte, add --deep." * (not deep))
+        is_deep = deep or repaired
+        click.echo("No damage found." + " For a check of every byte, add --deep." * (not is_deep))
     if found:
+        first = "That backup cannot mend this; try another" if backup else "Try --repair BACKUP"
         raise CorruptData(
-            "the store is damaged. Saving or pushing the same values again mends a tensor in every "
-            "version that has it; otherwise restore a backup, or delete those versions"
+            f"the store is damaged. {first}. Saving, pushing or logging the same values again "
+            "mends them too, wherever they are used; otherwise delete what is named above"
         )
 
 

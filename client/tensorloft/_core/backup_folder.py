@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from xxhash import xxh3_128
 
@@ -44,6 +44,8 @@ class BackupFolder:
     catalog: BackupFile | None = None
     blobs: dict[str, BackupFile] = field(default_factory=dict)
     """By key."""
+    last_sound: "BackupFolder | None" = None
+    """While the store is damaged, the backup from before that, which may have the good copies."""
 
     @classmethod
     def at(cls, path: Path) -> Self:
@@ -52,15 +54,20 @@ class BackupFolder:
             listed = json.loads((path / LIST_FILE).read_bytes())
             if listed["layout_version"] > _LAYOUT_VERSION:
                 raise Conflict(f"the backup in {path} is from a newer release; upgrade Tensorloft")
-            catalog = listed["catalog"] and BackupFile(**listed["catalog"])
-            blobs = {_check_name(key): BackupFile(**each) for key, each in listed["blobs"].items()}
-            return cls(path, listed["store_id"], catalog, blobs)
+            return cls._listed(path, listed)
         except FileNotFoundError:
             return cls(path)
         except NotADirectoryError:
             raise InvalidInput(f"{path} is not a folder; a backup needs one") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise CorruptData(f"{path / LIST_FILE} is damaged; take the backup anew") from None
+
+    @classmethod
+    def _listed(cls, path: Path, listed: dict[str, Any]) -> Self:
+        catalog = listed["catalog"] and BackupFile(**listed["catalog"])
+        blobs = {_check_name(key): BackupFile(**each) for key, each in listed["blobs"].items()}
+        earlier = listed.get("last_sound")
+        return cls(path, listed["store_id"], catalog, blobs, earlier and cls._listed(path, earlier))
 
     @classmethod
     def complete(cls, path: Path) -> Self:
@@ -75,6 +82,10 @@ class BackupFolder:
 
     def read_blob(self, key: str) -> Iterator[bytes]:
         return self._read(self.blobs[key])
+
+    def files(self) -> list[BackupFile]:
+        own = filter(None, (self.catalog, *self.blobs.values()))
+        return [*own, *(self.last_sound.files() if self.last_sound else ())]
 
     def has(self, file: BackupFile) -> bool:
         path = self.path / file.name
@@ -104,7 +115,8 @@ class BackupFolder:
 
     def save_list(self) -> None:
         listed = {**asdict(self), "layout_version": _LAYOUT_VERSION}
-        del listed["path"]
+        for each in filter(None, (listed, listed["last_sound"])):
+            del each["path"]
         self.write(LIST_FILE, [json.dumps(listed, indent=1).encode()])
 
     def _read(self, file: BackupFile) -> Iterator[bytes]:

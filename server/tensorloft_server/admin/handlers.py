@@ -1,9 +1,9 @@
 """`AdminService` and `TrashService`."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import asdict
 from itertools import chain
-from typing import Final
+from typing import Any, Final
 
 from grpc import ServicerContext as Context
 from xxhash import xxh3_128
@@ -18,6 +18,7 @@ from tensorloft_server.admin.checker import Checked
 from tensorloft_server.admin.service import Admin
 from tensorloft_server.admin.trash import Trash, TrashEntry
 from tensorloft_server.storage.store import FORMAT_VERSION
+from tensorloft_server.trees import wire
 
 _ROWS_PER_MESSAGE: Final = 1000
 
@@ -37,10 +38,8 @@ class AdminHandlers:
     def GetUsageBreakdown(
         self, request: pb.GetUsageBreakdownRequest, context: Context
     ) -> Iterator[pb.GetUsageBreakdownResponse]:
-        rows = self._admin.usage.breakdown(current_caller(), request.by)
-        for start in range(0, len(rows), _ROWS_PER_MESSAGE):
-            some = rows[start : start + _ROWS_PER_MESSAGE]
-            yield pb.GetUsageBreakdownResponse(rows=[pb.UsageRow(**asdict(row)) for row in some])
+        for some in _in_messages(self._admin.usage.breakdown(current_caller(), request.by)):
+            yield pb.GetUsageBreakdownResponse(rows=[pb.UsageRow(**each) for each in some])
 
     def CollectGarbage(
         self, request: pb.CollectGarbageRequest, context: Context
@@ -63,6 +62,20 @@ class AdminHandlers:
                 progress = event
             damage = [] if event is progress else [pb.Damage(**asdict(event))]
             yield pb.CheckStoreResponse(**asdict(progress), damage=damage)
+
+    def ListDamagedPieces(
+        self, request: pb.ListDamagedPiecesRequest, context: Context
+    ) -> Iterator[pb.ListDamagedPiecesResponse]:
+        for some in _in_messages(self._admin.repairs.damaged(current_caller())):
+            yield pb.ListDamagedPiecesResponse(pieces=[pb.DamagedPiece(**each) for each in some])
+
+    def RepairPieces(self, requests: Iterator[bytes], context: Context) -> pb.RepairPiecesResponse:
+        first, chunks = wire.header_and_data(pb.RepairPiecesRequest, requests)
+        header, digests = first.header, wire.decode_digests(first.header.digests)
+        self._admin.repairs.replace(
+            current_caller(), header.workspace_id, digests, header.sizes_bytes[:], chunks
+        )
+        return pb.RepairPiecesResponse()
 
     def Backup(
         self, requests: Iterator[pb.BackupRequest], context: Context
@@ -108,6 +121,12 @@ class TrashHandlers:
         return trash_pb2.UndeleteResponse(restored_count=count)
 
 
+def _in_messages(rows: Sequence[Any]) -> Iterator[list[dict[str, Any]]]:
+    """Yield the fields of as many dataclasses as one message should have."""
+    for start in range(0, len(rows), _ROWS_PER_MESSAGE):
+        yield [asdict(row) for row in rows[start : start + _ROWS_PER_MESSAGE]]
+
+
 def _encode_entry(entry: TrashEntry) -> trash_pb2.TrashEntry:
     return trash_pb2.TrashEntry(
         id=entry.id,
@@ -137,7 +156,11 @@ def _file(key: str, chunks: Iterable[View], problems: Sized) -> Iterator[pb.Back
 
 def services(admin: Admin) -> list[RpcService]:
     return [
-        RpcService(pb.DESCRIPTOR.services_by_name["AdminService"], AdminHandlers(admin)),
+        RpcService(
+            pb.DESCRIPTOR.services_by_name["AdminService"],
+            AdminHandlers(admin),
+            unparsed={"RepairPieces"},
+        ),
         RpcService(
             trash_pb2.DESCRIPTOR.services_by_name["TrashService"], TrashHandlers(admin.trash)
         ),

@@ -10,6 +10,7 @@ from tensorloft_server.admin import backups
 from tensorloft_server.admin.checker import Checked, Checker, Damage
 from tensorloft_server.admin.cleaner import Cleaner
 from tensorloft_server.admin.quotas import Quotas
+from tensorloft_server.admin.repairs import Repairs
 from tensorloft_server.admin.trash import Trash
 from tensorloft_server.admin.usage import Usage
 from tensorloft_server.contents.collector import Collected
@@ -22,7 +23,7 @@ from tensorloft_server.trees.service import Trees
 
 
 class Admin:
-    """The admin domain: usage, the trash, garbage collection, compaction, checks and backups."""
+    """The admin domain: usage, the trash, collection, compaction, checks, repairs and backups."""
 
     def __init__(self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees) -> None:
         self.store_id = runtime.store.id
@@ -31,6 +32,7 @@ class Admin:
         self._trees = trees
         self._checker = Checker(runtime, runs, trees)
         self.usage = Usage(runtime)
+        self.repairs = Repairs(runtime.catalog, contents)
         self.trash = Trash(runtime, contents, runs)
         self._cleaner = Cleaner(runtime, contents, runs, trees, self.trash)
         contents.room.quotas = Quotas(runtime.catalog)

@@ -74,8 +74,8 @@ class Trash:
         query = sa.select(_ENTRIES).filter_by(workspace_id=caller.require(Role.VIEWER))
         size = paging.page_size(page_size)
         if after := paging.after_key(page_token, int, str, int):
-            kinds = sa.BigInteger, Text, sa.BigInteger
-            query = query.where(sa.tuple_(*_ORDER) < sa.tuple_(*map(sa.literal, after, kinds)))
+            last = sa.tuple_(*after, types=[sa.BigInteger(), Text, sa.BigInteger()])
+            query = query.where(sa.tuple_(*_ORDER) < last)
         with self._catalog.read() as connection:
             rows = connection.execute(query.order_by(*map(sa.desc, _ORDER)).limit(size + 1)).all()
         page = list(map(self._decode, rows[:size]))

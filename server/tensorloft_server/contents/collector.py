@@ -207,15 +207,18 @@ class Collector:
                 done.freed_bytes += info.size_bytes
 
 
-def _is_unused() -> sa.ColumnElement[bool]:
-    """A content is in use while it is pinned, or a restricting foreign key points at it."""
+def is_referenced() -> sa.ColumnElement[bool]:
+    """Return the condition that a restricting foreign key points at a content."""
     references = (
         key.parent
         for table in metadata.tables.values()
         for key in table.foreign_keys
         if key.references(contents) and key.ondelete != "CASCADE"
     )
-    return sa.and_(
-        *(~sa.exists().where(column == contents.c.id) for column in references),
-        ~sa.exists().where(pins.c.blob_id == contents.c.blob_id),
+    return sa.or_(
+        *(sa.exists().where(each == contents.c.id).correlate(contents) for each in references)
     )
+
+
+def _is_unused() -> sa.ColumnElement[bool]:
+    return ~is_referenced() & ~sa.exists().where(pins.c.blob_id == contents.c.blob_id)

@@ -17,7 +17,7 @@ from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.attempts import ResumePoint, State, state_now
 from tensorloft_server.runs.tables import experiments, trials
-from tensorloft_server.storage.catalog import Catalog, batches
+from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import now_us
 
@@ -91,11 +91,11 @@ class TrialTrees(Protocol):
         """Return `given`, completed from its version if that is still there."""
 
 
-_EXPERIMENTS: Final = sa.select(
+_EXPERIMENTS: Final[AnySelect] = sa.select(
     *experiments.c["id", "workspace_id", "name", "created_us"],
     sa.select(sa.func.count()).where(trials.c.experiment_id == experiments.c.id).scalar_subquery(),
 ).where(experiments.c.deleted_us.is_(None))
-ALL_TRIALS: Final = (
+ALL_TRIALS: Final[AnySelect] = (
     sa.select(*trials.c[Trial.__match_args__[:-2]], experiments.c.name, experiments.c.workspace_id)
     .join_from(trials, experiments)
     .where(trials.c.deleted_us.is_(None))

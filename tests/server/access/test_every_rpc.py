@@ -51,6 +51,11 @@ def upload(t):
     return {"header": header, "data": b"x"}
 
 
+def repair(t):
+    piece = {"digests": blake3(b"x").digest(), "sizes_bytes": [1]}
+    return {"header": {"workspace_id": t.workspace_id, **piece}, "data": b"x"}
+
+
 def patch(t):
     header = {**upload(t)["header"], "base_digests": blake3(b"y").digest()}
     return {"header": header, "data": (1).to_bytes(4, "little") + b"x"}
@@ -192,6 +197,8 @@ CALLS = {
         "CompactHistory": (EDITOR, empty),
         "CollectGarbage": (SERVER_ADMIN, empty),
         "CheckStore": (SERVER_ADMIN, empty),
+        "ListDamagedPieces": (SERVER_ADMIN, empty),
+        "RepairPieces": (SERVER_ADMIN, repair),
         "Backup": (SERVER_ADMIN, empty),
     },
     "tensorloft.v1.TrashService": {

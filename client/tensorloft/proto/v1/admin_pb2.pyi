@@ -354,6 +354,116 @@ class Damage(google.protobuf.message.Message):
 global___Damage = Damage
 
 @typing.final
+class ListDamagedPiecesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListDamagedPiecesRequest = ListDamagedPiecesRequest
+
+@typing.final
+class ListDamagedPiecesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PIECES_FIELD_NUMBER: builtins.int
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DamagedPiece]: ...
+    def __init__(
+        self,
+        *,
+        pieces: collections.abc.Iterable[global___DamagedPiece] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pieces", b"pieces"]) -> None: ...
+
+global___ListDamagedPiecesResponse = ListDamagedPiecesResponse
+
+@typing.final
+class DamagedPiece(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_ID_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    HAS_DAMAGED_BASE_FIELD_NUMBER: builtins.int
+    workspace_id: builtins.int
+    digest: builtins.bytes
+    """The BLAKE3 of its plain bytes."""
+    size_bytes: builtins.int
+    has_damaged_base: builtins.bool
+    """It is a patch against a damaged piece, and may need no more than the repair of that."""
+    def __init__(
+        self,
+        *,
+        workspace_id: builtins.int = ...,
+        digest: builtins.bytes = ...,
+        size_bytes: builtins.int = ...,
+        has_damaged_base: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "has_damaged_base", b"has_damaged_base", "size_bytes", b"size_bytes", "workspace_id", b"workspace_id"]) -> None: ...
+
+global___DamagedPiece = DamagedPiece
+
+@typing.final
+class RepairPiecesRequest(google.protobuf.message.Message):
+    """The first message has the header, and the others the bytes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The pieces' next plain bytes, back to back with no padding."""
+    @property
+    def header(self) -> global___RepairHeader: ...
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        header: global___RepairHeader | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "header", b"header"]) -> None: ...
+
+global___RepairPiecesRequest = RepairPiecesRequest
+
+@typing.final
+class RepairHeader(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKSPACE_ID_FIELD_NUMBER: builtins.int
+    DIGESTS_FIELD_NUMBER: builtins.int
+    SIZES_BYTES_FIELD_NUMBER: builtins.int
+    workspace_id: builtins.int
+    digests: builtins.bytes
+    """32 bytes for each piece, back to back."""
+    @property
+    def sizes_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One for each digest."""
+
+    def __init__(
+        self,
+        *,
+        workspace_id: builtins.int = ...,
+        digests: builtins.bytes = ...,
+        sizes_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests", "sizes_bytes", b"sizes_bytes", "workspace_id", b"workspace_id"]) -> None: ...
+
+global___RepairHeader = RepairHeader
+
+@typing.final
+class RepairPiecesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RepairPiecesResponse = RepairPiecesResponse
+
+@typing.final
 class BackupRequest(google.protobuf.message.Message):
     """The keys of all the messages count together."""
 

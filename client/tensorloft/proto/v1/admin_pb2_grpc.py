@@ -61,6 +61,16 @@ class AdminServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreResponse.FromString,
                 _registered_method=True)
+        self.ListDamagedPieces = channel.unary_stream(
+                '/tensorloft.v1.AdminService/ListDamagedPieces',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.ListDamagedPiecesRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.ListDamagedPiecesResponse.FromString,
+                _registered_method=True)
+        self.RepairPieces = channel.stream_unary(
+                '/tensorloft.v1.AdminService/RepairPieces',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.RepairPiecesRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.RepairPiecesResponse.FromString,
+                _registered_method=True)
         self.Backup = channel.stream_stream(
                 '/tensorloft.v1.AdminService/Backup',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.BackupRequest.SerializeToString,
@@ -119,6 +129,23 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListDamagedPieces(self, request, context):
+        """Streams the pieces that a read or a check has marked as damaged, and that something needs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RepairPieces(self, request_iterator, context):
+        """Takes good copies of damaged pieces, all or none, whatever the workspace's quota. The patches
+        that rest on them count as sound again after the next CheckStore. Safe to repeat.
+
+        INVALID_ARGUMENT: the bytes do not have the digests.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Backup(self, request_iterator, context):
         """Streams the files of a backup: the catalog as it was at one instant, as an SQLite database
         whatever the server runs on, and every blob that it refers to. They hold the hashes of
@@ -155,6 +182,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.CheckStore,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreResponse.SerializeToString,
+            ),
+            'ListDamagedPieces': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListDamagedPieces,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.ListDamagedPiecesRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.ListDamagedPiecesResponse.SerializeToString,
+            ),
+            'RepairPieces': grpc.stream_unary_rpc_method_handler(
+                    servicer.RepairPieces,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.RepairPiecesRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_admin__pb2.RepairPiecesResponse.SerializeToString,
             ),
             'Backup': grpc.stream_stream_rpc_method_handler(
                     servicer.Backup,
@@ -299,6 +336,60 @@ class AdminService(object):
             '/tensorloft.v1.AdminService/CheckStore',
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_admin__pb2.CheckStoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListDamagedPieces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorloft.v1.AdminService/ListDamagedPieces',
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.ListDamagedPiecesRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.ListDamagedPiecesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RepairPieces(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tensorloft.v1.AdminService/RepairPieces',
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.RepairPiecesRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_admin__pb2.RepairPiecesResponse.FromString,
             options,
             channel_credentials,
             insecure,

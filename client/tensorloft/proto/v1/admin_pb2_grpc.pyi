@@ -69,6 +69,22 @@ class AdminServiceStub:
     that the next save with the same bytes sends them again and mends every version that has them.
     """
 
+    ListDamagedPieces: grpc.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.admin_pb2.ListDamagedPiecesRequest,
+        tensorloft.proto.v1.admin_pb2.ListDamagedPiecesResponse,
+    ]
+    """Streams the pieces that a read or a check has marked as damaged, and that something needs."""
+
+    RepairPieces: grpc.StreamUnaryMultiCallable[
+        tensorloft.proto.v1.admin_pb2.RepairPiecesRequest,
+        tensorloft.proto.v1.admin_pb2.RepairPiecesResponse,
+    ]
+    """Takes good copies of damaged pieces, all or none, whatever the workspace's quota. The patches
+    that rest on them count as sound again after the next CheckStore. Safe to repeat.
+
+    INVALID_ARGUMENT: the bytes do not have the digests.
+    """
+
     Backup: grpc.StreamStreamMultiCallable[
         tensorloft.proto.v1.admin_pb2.BackupRequest,
         tensorloft.proto.v1.admin_pb2.BackupResponse,
@@ -127,6 +143,22 @@ class AdminServiceAsyncStub:
     ]
     """Checks the store, and streams its progress and what it finds. Damaged pieces are marked, so
     that the next save with the same bytes sends them again and mends every version that has them.
+    """
+
+    ListDamagedPieces: grpc.aio.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.admin_pb2.ListDamagedPiecesRequest,
+        tensorloft.proto.v1.admin_pb2.ListDamagedPiecesResponse,
+    ]
+    """Streams the pieces that a read or a check has marked as damaged, and that something needs."""
+
+    RepairPieces: grpc.aio.StreamUnaryMultiCallable[
+        tensorloft.proto.v1.admin_pb2.RepairPiecesRequest,
+        tensorloft.proto.v1.admin_pb2.RepairPiecesResponse,
+    ]
+    """Takes good copies of damaged pieces, all or none, whatever the workspace's quota. The patches
+    that rest on them count as sound again after the next CheckStore. Safe to repeat.
+
+    INVALID_ARGUMENT: the bytes do not have the digests.
     """
 
     Backup: grpc.aio.StreamStreamMultiCallable[
@@ -197,6 +229,26 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.admin_pb2.CheckStoreResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.admin_pb2.CheckStoreResponse]]:
         """Checks the store, and streams its progress and what it finds. Damaged pieces are marked, so
         that the next save with the same bytes sends them again and mends every version that has them.
+        """
+
+    @abc.abstractmethod
+    def ListDamagedPieces(
+        self,
+        request: tensorloft.proto.v1.admin_pb2.ListDamagedPiecesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.admin_pb2.ListDamagedPiecesResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.admin_pb2.ListDamagedPiecesResponse]]:
+        """Streams the pieces that a read or a check has marked as damaged, and that something needs."""
+
+    @abc.abstractmethod
+    def RepairPieces(
+        self,
+        request_iterator: _MaybeAsyncIterator[tensorloft.proto.v1.admin_pb2.RepairPiecesRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.admin_pb2.RepairPiecesResponse, collections.abc.Awaitable[tensorloft.proto.v1.admin_pb2.RepairPiecesResponse]]:
+        """Takes good copies of damaged pieces, all or none, whatever the workspace's quota. The patches
+        that rest on them count as sound again after the next CheckStore. Safe to repeat.
+
+        INVALID_ARGUMENT: the bytes do not have the digests.
         """
 
     @abc.abstractmethod
