@@ -7,6 +7,7 @@ from tensorloft_server.contents.packs import Packs
 from tensorloft_server.contents.plain_copies import PlainCopies
 from tensorloft_server.contents.rewriting import Rewriter
 from tensorloft_server.contents.room import Room
+from tensorloft_server.contents.values import Values
 from tensorloft_server.runtime.context import Runtime
 
 
@@ -17,6 +18,7 @@ class Contents:
         self.leases = Leases(runtime)
         self.room = Room(runtime)
         self.packs = Packs(runtime, self.leases, self.room)
+        self.values = Values(runtime, self.leases, self.packs)
         rewriter = Rewriter(runtime, self.leases, self.packs)
         self.collector = Collector(runtime, self.leases, self.packs, rewriter)
         self.compactor = Compactor(runtime, self.leases, rewriter)

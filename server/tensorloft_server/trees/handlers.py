@@ -226,7 +226,11 @@ class TreeHandlers:
         self, request: pb.DeleteVersionsRequest, context: Context
     ) -> pb.DeleteVersionsResponse:
         count = self._trees.delete(
-            current_caller(), request.ref, request.all_versions, request.request_id
+            current_caller(),
+            request.ref,
+            request.all_versions,
+            request.request_id,
+            request.permanent,
         )
         return pb.DeleteVersionsResponse(deleted_count=count)
 
@@ -238,6 +242,7 @@ class TreeHandlers:
             request.name,
             request.trial_id if request.HasField("trial_id") else None,
             _retention(request),
+            request.permanent,
         )
         return pb.PruneVersionsResponse(deleted_count=count)
 

@@ -12,7 +12,6 @@ from tensorloft_server.access.tables import workspaces
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.pieces import Unreadable
 from tensorloft_server.contents.trust import unverified_blobs
-from tensorloft_server.contents.values import Values
 from tensorloft_server.domains import Domains
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints
@@ -27,7 +26,7 @@ class Store:
         domains = Domains(runtime)
         domains.access.bootstrap(None)
         self.contents = domains.contents
-        self.values = Values(runtime, self.contents.leases, self.contents.packs)
+        self.values = self.contents.values
         with self.catalog.read() as connection:
             self.workspace_id = connection.scalar(sa.select(workspaces.c.id))
 
