@@ -57,21 +57,13 @@ class Launch:
         Returns None if the server is away but is known from before, or the client is offline.
         """
         outbox, to, found = self.session.outbox, self.destination, None
-        can_go_on = to.store_id and to.resume_policy == pb.RESUME_POLICY_UNSPECIFIED
+        can_go_on = to.store_id and to.resume_policy != pb.RESUME_POLICY_MUST
         connection = outbox.connection if can_go_on else self.session.connection
-        if outbox.offline:
-            is_never = to.resume_policy == pb.RESUME_POLICY_NEVER
-            self.is_new = is_never or bool(self._made_offline())
-            if is_never and journals_of(outbox.spool, to):
-                raise AlreadyExists(
-                    f"{to.label} has data in the spool {outbox.spool.path}; choose another name, "
-                    'or resume it with resume="allow"'
-                )
-        else:
+        if not outbox.offline:
             try:
                 to.store_id = outbox.store_id(connection)
                 stub = connection.stub(RunServiceStub)
-                for earlier in self._made_offline():  # It would find its name taken, after this.
+                for earlier in self._unopened():  # It would find its name taken, after this.
                     with suppress(AlreadyExists):
                         stub.OpenTrial(earlier.open_request())
                 response = stub.OpenTrial(to.open_request())
@@ -82,13 +74,15 @@ class Launch:
             else:
                 to.bind(found := response.trial)
                 self.is_new = response.created and not journals_of(outbox.spool, to)
+        if found is None:
+            self._open_unchecked()
         outbox.start()
         self._take_over_leftovers()
         exits.guard_against_sigterm(self)
         if self.is_new:
             self.open_writer()
-        if outbox.offline:
-            self.settle()  # Other ranks may look for its journal.
+        if found is None:
+            outbox.spool_points(outbox.writers_of(to))  # Other ranks may look for its journal.
         return found
 
     def open_writer(self, resumed: pb.ResumePoint | None = None) -> Writer:
@@ -152,8 +146,6 @@ class Launch:
             return
         self.settle()
         self.session.outbox.raise_failures(self.destination)
-        if self.writer and self.writer.refusal:
-            raise self.writer.refusal
 
     def close(self, failed: bool) -> None:
         try:
@@ -171,7 +163,18 @@ class Launch:
             self.writer.end(failed=exits.is_failure(sys.exception()))
         exits.stop_guarding(self)
 
-    def _made_offline(self) -> list[Destination]:
+    def _open_unchecked(self) -> None:
+        """Take the caller's word that the trial is new. The server checks it when it is sent."""
+        spool, to = self.session.options.spool, self.destination
+        is_never = to.resume_policy == pb.RESUME_POLICY_NEVER
+        self.is_new = is_never or bool(self._unopened())
+        if is_never and journals_of(spool, to):
+            raise AlreadyExists(
+                f"{to.label} has data in the spool {spool.path}; choose another name, or resume "
+                'it with resume="allow"'
+            )
+
+    def _unopened(self) -> list[Destination]:
         """Return the spooled launches that said the trial was new, and have not been sent."""
         found = []
         for path in journals_of(self.session.options.spool, self.destination):

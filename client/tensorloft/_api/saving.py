@@ -91,13 +91,14 @@ class Save:
         # Or an earlier state could become the newest version.
         wait_s = launch.wait_s if launch else self._session.options.wait_s
         outbox.settle(launch.destination if launch else None, wait_s, every_save=True)
+        if self._writer and (refusal := self._writer.refusal) and not self._writer.is_reported:
+            raise refusal.cause  # The server would only say that it knows no such attempt.
         if launch:
             self._header.version.trial_id = launch.trial_id()
         outgoing, connection = Outgoing.of_tree(self._header, encoded), self._session.connection
         version = Upload(connection, outgoing, self._route, self._ranks.timeout_s, progress).run()
         self._note_accepted()
-        if self._writer:
-            outbox.note_saved(self._writer, self._header)
+        outbox.note_saved(self._writer, self._header)
         outbox.finish_if_exiting()
         self._raise_failures()
         return version

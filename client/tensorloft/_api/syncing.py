@@ -12,15 +12,18 @@ from typing import BinaryIO, Final
 from tensorloft._api.embeddings import EmbeddingSender
 from tensorloft._api.logdir import LogFile, Run, escape_name, find_runs
 from tensorloft._api.run_records import Experiment, decode_experiment, decode_trial
-from tensorloft._core.errors import Conflict, InvalidInput, NotFound, StorageFull, Unavailable
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unavailable
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft._transport.connection import Connection
+from tensorloft._transport.outbox.status import NO_ROOM
 from tensorloft._transport.paging import items
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
 _POLL_S: Final = 1.0
+_POLL_FOR_ROOM_S: Final = 5.0
+"""Each try sends the server bytes that it refuses."""
 _RUNS_AT_ONCE: Final = 3
 
 
@@ -80,17 +83,17 @@ class Sync:
                 raise
 
     def follow(self) -> None:
-        """Send changes until stopped, through any outage."""
-        away = False
+        """Send changes until stopped, through any outage or lack of room."""
+        awaited = ""
         while not self._stop.is_set():
             try:
                 self.send_changes()
-                away = False
-            except (Unavailable, StorageFull) as error:
-                if not away and not self._stop.is_set():
-                    self._tell(f"waiting for the server: {error}")
-                away = True
-            self._stop.wait(_POLL_S)
+                awaited = ""
+            except (Unavailable, *NO_ROOM) as error:
+                before, awaited = awaited, "room" if isinstance(error, NO_ROOM) else "the server"
+                if awaited != before and not self._stop.is_set():
+                    self._tell(f"waiting for {awaited}: {error}")
+            self._stop.wait(_POLL_FOR_ROOM_S if awaited == "room" else _POLL_S)
 
     def _open(self) -> pb.Experiment:
         """Make the experiment, and learn which trials it has."""

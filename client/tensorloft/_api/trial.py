@@ -25,6 +25,8 @@ from tensorloft._values.versions import Version
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
+_Values = Mapping[str, Any] | None
+
 
 class Trial:
     """One run of an experiment, from `Loft.trial`, or for reading from `Loft.get_trial`.
@@ -168,15 +170,12 @@ class Trial:
         Raises:
             InvalidInput: A leaf or key cannot be stored. The text gives its path.
             Unavailable: The server stayed away. `save_async` would have kept the checkpoint.
+            QuotaExceeded, StorageFull: There is no room. `save_async` would have kept it too.
             TensorloftError: This save worked, but an earlier one failed in the background.
         """
-        new = checkpoints.describe_checkpoint(
-            step, metadata, metrics, keep_last, keep_best, metric, mode
-        )
-        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        return Save(self._launch.session, new, ranks, self._launch, delta=delta).now(
-            encode_tree(tree)
-        )
+        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
+        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
+        return self._save(checkpoint, ranks, delta=delta).now(encode_tree(tree))
 
     def save_async(
         self,
@@ -197,11 +196,9 @@ class Trial:
         delta: bool = False,
     ) -> Future[Version]:
         """Copy the tree's values and `save` them in the background, as `Loft.save_async` does."""
-        new = checkpoints.describe_checkpoint(
-            step, metadata, metrics, keep_last, keep_best, metric, mode
-        )
-        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        return Save(self._launch.session, new, ranks, self._launch, delta=delta).of_tree_later(tree)
+        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
+        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
+        return self._save(checkpoint, ranks, delta=delta).of_tree_later(tree)
 
     def resume(
         self, like: Any = None, framework: str = "numpy", *, version: str | Version | None = None
@@ -250,12 +247,9 @@ class Trial:
         The arguments are those of `Loft.push` and of `save`. Ranks that have separate disks each
         push their own files, and the version has them all.
         """
-        new = checkpoints.describe_checkpoint(
-            step, metadata, metrics, keep_last, keep_best, metric, mode
-        )
-        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        save = Save(self._launch.session, new, ranks, self._launch)
-        return Push(folder, exclude, notice, rank).now(save, progress)
+        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
+        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
+        return Push(folder, exclude, notice, rank).now(self._save(checkpoint, ranks), progress)
 
     def push_async(
         self,
@@ -280,12 +274,9 @@ class Trial:
 
         Once this returns, the files may be deleted or replaced, but not rewritten in place.
         """
-        new = checkpoints.describe_checkpoint(
-            step, metadata, metrics, keep_last, keep_best, metric, mode
-        )
-        ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
-        save = Save(self._launch.session, new, ranks, self._launch)
-        return Push(folder, exclude, notice, rank).later(save)
+        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
+        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
+        return Push(folder, exclude, notice, rank).later(self._save(checkpoint, ranks))
 
     def restore(
         self,
@@ -338,15 +329,20 @@ class Trial:
 
         Raises:
             Unavailable: The server stayed away for `retry_s`. Everything is kept.
+            QuotaExceeded, StorageFull: The server has no room for some of it. Everything is kept,
+                and is sent once there is.
             TensorloftError: Points or a background save failed, and nobody has been told yet.
         """
         self._launch.flush()
 
     def close(self, *, failed: bool = False) -> None:
-        """End the attempt, and `flush`. If the server stays away, leave the rest in the spool.
+        """End the attempt, and `flush`. What the server has not taken is left in the spool.
 
         Args:
             failed: Record that the run failed. A `with` block does so when it ends by an exception.
+
+        Raises:
+            TensorloftError: As for `flush`, but not `Unavailable`.
         """
         self._launch.close(failed)
 
@@ -366,6 +362,16 @@ class Trial:
 
     def __repr__(self) -> str:
         return f"<Trial {self.id} {self.experiment!r} {self.name!r}>"
+
+    def _save(
+        self,
+        checkpoint: tuple[int, _Values, _Values, int | None, int | None, str | None, str],
+        ranks: tuple[int, int, str | None, float, bool],
+        *,
+        delta: bool = False,
+    ) -> Save:
+        new, launch = checkpoints.describe_checkpoint(*checkpoint), self._launch
+        return Save(launch.session, new, describe_ranks(*ranks), launch, delta=delta)
 
     def _add(self, entry: Entry) -> None:
         launch = self._launch

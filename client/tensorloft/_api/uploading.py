@@ -64,14 +64,17 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
             problems[path] = str(error)
     taken = {journal.path: journal.description.destination for journal in journals if journal.path}
     outbox.end(outbox.take_over(journals, session.options.retry_s))
+    by_trial: dict[tuple[str, str], str] = {}
     for path, to in taken.items():
+        trial = to.workspace, to.name_key
         try:
             outbox.raise_failures(to)
         except TensorloftError as error:
-            problems[path] = str(error)
+            problems[path] = by_trial[trial] = str(error)
         else:
             if path.exists():
-                problems[path] = str(outbox.status.outage or "the server did not take all of it")
+                cause = by_trial.get(trial) or outbox.status.outage
+                problems[path] = str(cause or "the server did not take all of it")
     outbox.close()
     return [
         Leftover(

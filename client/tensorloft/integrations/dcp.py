@@ -14,7 +14,9 @@ from tensorloft import (
     InvalidInput,
     Loft,
     NotFound,
+    QuotaExceeded,
     Shard,
+    StorageFull,
     TensorloftError,
     Trial,
     Unavailable,
@@ -135,7 +137,8 @@ class TensorloftWriter(dcp.StorageWriter):  # type: ignore[misc]
             finally:
                 store.add(ended, 1)
         except Exception as error:
-            if not isinstance(error, DeadlineExceeded):
+            # The server itself tells the others of a lack of room.
+            if not isinstance(error, DeadlineExceeded | QuotaExceeded | StorageFull):
                 self._leave_gap(loft, ranks, lambda: store.add(ended, 0) < count)
             raise
 

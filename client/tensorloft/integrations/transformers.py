@@ -29,6 +29,7 @@ _log = logging.getLogger("tensorloft")
 _SECRET: Final = re.compile(
     r"(^|_)(token|secret|password|credentials?|(api|access)_?key)($|_)", re.I
 )
+_KEPT_IN_SPOOL: Final = (tensorloft.Unavailable, tensorloft.QuotaExceeded, tensorloft.StorageFull)
 _LABEL_TABLES: Final = ("id2label", "label2id")  # Thousands of entries, for some classifiers.
 
 
@@ -159,7 +160,7 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         if control.should_save and state.global_step == self._pushed_step:
             # The Trainer is about to write over the files that are being sent.
             if self._trial:
-                with suppress(tensorloft.Unavailable):  # The spool has them by then.
+                with suppress(*_KEPT_IN_SPOOL):
                     self._trial.flush()
             _barrier()
 

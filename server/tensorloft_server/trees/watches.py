@@ -15,6 +15,7 @@ from tensorloft_server.access.service import Access
 from tensorloft_server.runtime.feeds import Wait
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import tables, versions
 from tensorloft_server.trees.tables import alias_changes, trees
 from tensorloft_server.trees.versions import StoredVersion
@@ -22,11 +23,14 @@ from tensorloft_server.trees.versions import StoredVersion
 _BATCH: Final = 16
 """Few enough that a response with the largest metadata is one that any client accepts."""
 _VERSION: Final = tables.versions.c
+_CHANGE: Final = alias_changes.c
 _MARKS: Final = sa.select(
     trees.c.workspace_id,
     trees.c.name,
     trees.c.last_number,
-    sa.select(sa.func.max(_VERSION.number)).where(_VERSION.tree_id == trees.c.id).scalar_subquery(),
+    sa.select(sa.func.max(_VERSION.number))
+    .where(_VERSION.tree_id == trees.c.id, versions.IS_LIVE)
+    .scalar_subquery(),
     sa.select(sa.func.max(alias_changes.c.id))
     .where(alias_changes.c.tree_id == trees.c.id)
     .scalar_subquery(),
@@ -39,6 +43,16 @@ class News(NamedTuple):
     versions: Sequence[StoredVersion]
     cursor: str
     current: StoredVersion | None
+
+
+class _Position(NamedTuple):
+    """The last version, or change of an alias, that a watcher knows of. A cursor holds this."""
+
+    id: int = 0
+    time_us: int = 0
+    """When it was made, since a store that is restored from a backup gives its ids out again."""
+    number: int = 0
+    """A version's. Once that has reached `after_number`, no later one is left out."""
 
 
 class Watches:
@@ -56,12 +70,10 @@ class Watches:
         if ref.number:
             raise InvalidInput(f"{ref} never changes; watch {ref.name}, or {ref.name}@ALIAS")
         permit = Permit(self._access, caller, workspace_id)
-        resumed = paging.after_key(cursor, int)
-        position: int | None = resumed[0] if resumed else None
-        if position:  # A store that has been restored from a backup gives its ids out again.
-            last = sa.select(sa.func.max(alias_changes.c.id if ref.alias else _VERSION.id))
+        position = None
+        if cursor:
             with self._catalog.read() as connection:
-                position = min(position, connection.scalar(last) or 0)
+                position = _resume(connection, ref, cursor)
         told = None
         while True:
             with self._catalog.read() as connection:
@@ -75,14 +87,14 @@ class Watches:
             state = position, current and current.ref
             if state != told:
                 told = state
-                yield News(found, paging.page_token(position), current)
+                yield News(found, paging.page_token(*position), current)
             if not events.has_more:
                 names = {ref.name, present.name}
                 yield Wait(*((_marks, (workspace_id, name)) for name in names), permit.topic)
 
 
 class _NewVersions:
-    """A tree's versions. A position is a version's id, which a rename does not change."""
+    """A tree's versions. A position has a version's id, which a rename does not change."""
 
     def __init__(
         self, connection: sa.Connection, workspace_id: int, ref: Ref, after_number: int | None
@@ -92,20 +104,27 @@ class _NewVersions:
         self._after_number = after_number
         self.has_more = False
 
-    def start(self) -> int:
-        last = self._query.with_only_columns(sa.func.max(_VERSION.id))
-        return (self._after_number is None and self._connection.scalar(last)) or 0
+    def start(self) -> _Position:
+        query = self._query.with_only_columns(*_VERSION["id", "created_us", "number"])
+        if self._after_number is not None:
+            query = query.where(_VERSION.number <= self._after_number)
+        last = self._connection.execute(query.order_by(_VERSION.id.desc()).limit(1)).first()
+        return _Position(*last or ())
 
-    def after(self, position: int) -> tuple[list[StoredVersion], int]:
-        query = self._query.where(_VERSION.id > position)
-        query = query.where(_VERSION.number > (self._after_number or 0))
+    def after(self, position: _Position) -> tuple[list[StoredVersion], _Position]:
+        query = self._query.where(_VERSION.id > position.id)
+        if self._after_number and position.number < self._after_number:
+            query = query.where(_VERSION.number > self._after_number)
         found = versions.select(self._connection, query.order_by(_VERSION.id).limit(_BATCH))
         self.has_more = len(found) == _BATCH
-        return found, found[-1].id if found else position
+        if not found:
+            return [], position
+        last = found[-1]
+        return found, _Position(last.id, last.created_us, max(last.number, position.number))
 
 
 class _AliasMoves:
-    """The versions that an alias has moved to. A position is the id of a change in its history."""
+    """The versions that an alias has moved to. A position is that of a change in its history."""
 
     def __init__(
         self, connection: sa.Connection, workspace_id: int, ref: Ref, after_number: int | None
@@ -114,35 +133,47 @@ class _AliasMoves:
         self._workspace_id = workspace_id
         self._after_ref = None if after_number is None else f"{ref.name}@{after_number}"
         self._query = (
-            sa.select(alias_changes.c.id, alias_changes.c.ref)
+            sa.select(*_CHANGE["id", "changed_us", "ref"])
             .join(trees)
             .where(trees.c.workspace_id == workspace_id, trees.c.name == ref.name)
             .where(alias_changes.c.alias == ref.alias)
         )
         self.has_more = False
 
-    def start(self) -> int:
-        last = self._last()
+    def start(self) -> _Position:
+        last, ref = self._last()
         if self._after_ref is None:
-            return last[0]
-        moved_there = self._last(alias_changes.c.ref == self._after_ref)
-        return moved_there[0] or self._last(alias_changes.c.ref != last[1])[0]
+            return last
+        moved_there, _ = self._last(_CHANGE.ref == self._after_ref)
+        return moved_there if moved_there.id else self._last(_CHANGE.ref != ref)[0]
 
-    def after(self, position: int) -> tuple[list[StoredVersion], int]:
-        query = self._query.where(alias_changes.c.id > position).order_by(alias_changes.c.id)
+    def after(self, position: _Position) -> tuple[list[StoredVersion], _Position]:
+        query = self._query.where(_CHANGE.id > position.id).order_by(_CHANGE.id)
         rows = self._connection.execute(query.limit(_BATCH)).all()
         self.has_more = len(rows) == _BATCH
         if not rows:
             return [], position
-        refs = [self._last(alias_changes.c.id <= position)[1], *(row.ref for row in rows)]
+        refs = [self._last(_CHANGE.id <= position.id)[1], *(row.ref for row in rows)]
         moves = [Ref.parse(new) for old, new in pairwise(refs) if new not in ("", old)]
         found = (_find(self._connection, self._workspace_id, ref) for ref in moves)
-        return [each for each in found if each], rows[-1].id
+        return [each for each in found if each], _Position(rows[-1].id, rows[-1].changed_us)
 
-    def _last(self, *conditions: sa.ColumnElement[bool]) -> tuple[int, str]:
-        query = self._query.where(*conditions).order_by(alias_changes.c.id.desc()).limit(1)
+    def _last(self, *conditions: sa.ColumnElement[bool]) -> tuple[_Position, str]:
+        query = self._query.where(*conditions).order_by(_CHANGE.id.desc()).limit(1)
         row = self._connection.execute(query).first()
-        return (row.id, row.ref) if row else (0, "")
+        return (_Position(row.id, row.changed_us), row.ref) if row else (_Position(), "")
+
+
+def _resume(connection: sa.Connection, ref: Ref, cursor: str) -> _Position:
+    """Return a cursor's position, moved back before all that has been made since with its ids."""
+    try:
+        position = _Position(*paging.after_key(cursor, int, int, int) or ())
+    except InvalidInput:  # An earlier release's has only the id.
+        (last_id,) = paging.after_key(cursor, int) or (0,)
+        position = _Position(last_id, now_us())
+    key, made = _CHANGE["id", "changed_us"] if ref.alias else _VERSION["id", "created_us"]
+    known = sa.select(key).where(key <= position.id, made <= position.time_us)
+    return position._replace(id=connection.scalar(known.order_by(key.desc()).limit(1)) or 0)
 
 
 def _find(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:

@@ -155,24 +155,12 @@ def test_a_program_that_just_ends_loses_nothing(server, workspace, loft, ending)
     assert values(loft) == [1, 2]
 
 
-def test_logging_to_a_deleted_trial_says_so(loft, caplog):
-    trial = loft.trial("sweep", "a")
-    loft.delete_trial("sweep", "a")
-    trial.log({"loss": 1, "lr": 2}, 0)
-
-    with pytest.raises(tensorloft.NotFound, match="gave up on 2 points of trial 'a'"):
-        trial.flush()
-
-    assert "gave up on 2 points" in caplog.text
-    trial.flush()
-
-
 def test_a_loss_does_not_hide_why_training_stopped(loft, caplog):
     with pytest.raises(ZeroDivisionError), loft.trial("sweep", "a") as trial:
         loft.delete_trial("sweep", "a")
         trial.log({"loss": 1}, 0)
         raise ZeroDivisionError
-    assert "gave up" in caplog.text
+    assert "kept in the spool" in caplog.text
 
 
 def test_hparams_keep_their_kinds_and_add_up(loft):

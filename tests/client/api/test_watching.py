@@ -1,7 +1,9 @@
 """Hearing of new versions."""
 
 import os
+import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -9,6 +11,8 @@ import numpy as np
 import pytest
 
 import tensorloft
+from tensorloft.proto.v1.watch_pb2 import WatchVersionsRequest
+from tensorloft.proto.v1.watch_pb2_grpc import WatchServiceStub
 
 
 def save(loft, value, name="policy"):
@@ -69,6 +73,47 @@ def test_a_watch_misses_nothing_over_restarts(start_server):
             save(saver, 2)
         assert seen.result(60) == [1, 2, 3]
     assert "Traceback" not in server.log()
+
+
+def test_a_watch_misses_nothing_that_is_saved_to_a_restored_store(start_server, tmp_path):
+    server, copy = start_server(), tmp_path / "copy"
+    with server.connect() as loft:
+        loft.alias(save(loft, 0), "production")
+        server.stop()
+        shutil.copytree(server.data, copy)
+        server.start()
+        for value in 1, 2:
+            loft.alias(save(loft, value), "production")
+        watches = [loft.watch("policy"), loft.watch("policy@production")]
+        watches.append(loft.watch("policy", after=3))
+        server.stop()
+        shutil.rmtree(server.data)
+        copy.rename(server.data)
+        with server.start().connect() as saver:  # The watches connect again only when read.
+            later = [saver.alias(save(saver, value), "production").ref for value in range(3, 8)]
+        assert [next(each).ref for each in watches] == [later[0]] * 3 == ["policy@2"] * 3
+        assert [numbers(each, 2) for each in watches] == [[3, 4]] * 3
+
+
+def test_a_cursor_of_an_id_alone_still_resumes(start_server):
+    with start_server().connect() as loft:
+        for value in range(3):
+            save(loft, value)
+        stub = loft._session.connection.stub(WatchServiceStub)
+        news = stub.WatchVersions(WatchVersionsRequest(ref="policy", cursor="WzFd"))  # [1]
+        assert [each.number for each in next(news).versions] == [2, 3]
+
+
+def test_a_watcher_hears_when_the_newest_version_is_deleted_and_restored(loft):
+    save(loft, 0)
+    newest = save(loft, 1)
+    stub = loft._session.connection.stub(WatchServiceStub)
+    news = stub.WatchVersions(WatchVersionsRequest(ref="policy"), timeout=20)
+    assert next(news).current.number == 2
+    for change, number in (loft.delete, 1), (loft.undelete, 2):
+        time.sleep(0.3)  # Until the stream is parked, and only its marks can wake it.
+        change(newest.ref)
+        assert next(news).current.number == number
 
 
 def test_closing_a_watch_or_its_client_ends_it_in_another_thread(server, workspace, loft):

@@ -305,6 +305,29 @@ def test_offline_launches_go_on_from_each_other(loft, workspace, tmp_path):
     assert_same_run(loft, "a", "whole")
 
 
+def test_a_new_trial_trains_while_the_server_is_away(start_server, tmp_path):
+    server = start_server()
+    with server.connect(retry_s=0.1, spool=tmp_path / "spool") as loft:
+        fit(loft, "whole")
+        server.kill()
+        fit(loft, resume="never", max_epochs=2)
+        fit(loft)
+    with server.start().connect() as loft:
+        loft.upload(tmp_path / "spool")
+        assert_same_run(loft, "a", "whole")
+
+
+def test_launches_go_on_from_each_other_past_a_quota(loft):
+    fit(loft, "whole")
+    loft.access.set_quota(0)
+    for epochs in 2, 4:
+        with pytest.raises(tensorloft.QuotaExceeded, match="kept in the spool"):
+            fit(loft, max_epochs=epochs)
+    loft.access.set_quota(None)
+    loft.upload()
+    assert_same_run(loft, "a", "whole")
+
+
 @dataclasses.dataclass
 class Config:
     folder: Path

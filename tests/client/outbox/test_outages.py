@@ -160,6 +160,21 @@ def test_a_launch_in_the_outage_resumes_from_the_spool_and_never_from_nothing(ow
         assert (trial.latest().step, trial.attempts()[-1].resumed_step) == (30, 20)
 
 
+def test_a_trial_that_is_to_be_new_begins_in_an_outage_and_takes_no_name_from_another(own, name):
+    with own.connect() as loft, loft.trial(name, "taken") as trial:
+        trial.save(1, 1)
+    with away(own), own.connect(retry_s=0.1) as loft:
+        for each in "a", "taken":
+            with loft.trial(name, each, resume="never") as trial:
+                assert trial.resume() == (None, None)
+                trial.save_async(2, 2)
+        with pytest.raises(tensorloft.AlreadyExists, match="has data in the spool"):
+            loft.trial(name, "a", resume="never")
+    with own.connect() as loft:
+        assert [each.sent for each in loft.upload()] == [True, False]
+        assert (saved(loft, name), saved(loft, name, "taken")) == ([2], [1])
+
+
 def test_a_server_that_was_never_reached_is_an_error_at_once(own, name):
     generator = random.getstate()
     with away(own), own.connect(retry_s=0.1) as loft, pytest.raises(tensorloft.Unavailable):

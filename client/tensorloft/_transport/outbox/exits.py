@@ -2,13 +2,19 @@
 
 import atexit
 import ctypes
+import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Final
+from typing import Any, Final, TextIO
+
+log = logging.getLogger("tensorloft")
+
+_FAILED_STATUS: Final = 120
+"""Python's own, for a program whose output could not be written as it ended."""
 
 _callbacks: Final[set[Callable[[], None]]] = set()
 _guarded: Final[set[object]] = set()
@@ -28,13 +34,42 @@ class Terminated(KeyboardInterrupt, SystemExit):
         SystemExit.__init__(self, 128 + self.signal_number)
 
 
+class _FailingStream:
+    """Stands in for `sys.stderr`, and fails the flush that follows the last exit handler.
+
+    That is Python's one way for an exit handler to change the status. `os._exit` would skip the
+    other handlers, and lose what the program's open files have buffered.
+    """
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        if self._stream:
+            self._stream.flush()
+        if sys.is_finalizing():
+            sys.stderr = self._stream
+            raise OSError
+
+
+def fail_program(reason: str) -> None:
+    """From an exit handler, make a program that would have ended well end with a status."""
+    if is_failing() or isinstance(sys.stderr, _FailingStream):
+        return
+    log.error("the program ends with status %d: %s", _FAILED_STATUS, reason)
+    sys.stderr = _FailingStream(sys.stderr)
+
+
 def call_at_exit(callback: Callable[[], None]) -> None:
     _callbacks.add(callback)
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():  # Its workers skip `atexit`.
+    if _is_worker():  # Those skip `atexit`.
         from multiprocessing.util import Finalize
 
         Finalize(None, _run_callbacks, exitpriority=0)
+        Finalize(None, _end_forked_worker, exitpriority=-sys.maxsize)
 
 
 def cancel_at_exit(callback: Callable[[], None]) -> None:
@@ -99,6 +134,20 @@ def _installed_handler() -> int | None:
 def _remove_handler() -> None:
     if signal.getsignal(signal.SIGTERM) is _on_sigterm and _installed_handler() == _own_handler:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _is_worker() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.parent_process())
+
+
+def _end_forked_worker() -> None:
+    """Such a worker is about to call `os._exit` itself, and so never flushes its streams last."""
+    is_forked = sys.modules["multiprocessing"].get_start_method() != "spawn"
+    if is_forked and isinstance(sys.stderr, _FailingStream):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(_FAILED_STATUS)
 
 
 def _is_main_thread() -> bool:

@@ -7,16 +7,15 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
-from tensorloft._core.errors import CorruptData, StorageFull, TensorloftError, Unavailable
+from tensorloft._core.errors import CorruptData, Unavailable
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import exits
-from tensorloft._transport.outbox.saves import PendingSave
+from tensorloft._transport.outbox.pending import PendingSave
 from tensorloft._transport.outbox.sender import Sender
-from tensorloft._transport.outbox.status import Failure, SaveFuture, Status, explained
+from tensorloft._transport.outbox.status import Failure, Refusal, SaveFuture, Status
 from tensorloft._transport.outbox.writer import Mark, Writer
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
@@ -128,24 +127,24 @@ class Outbox:
     def settle(self, of: Destination | None, wait_s: float, *, every_save: bool = False) -> None:
         """Return once the server has what was accepted so far for a trial, or offline the spool.
 
+        What the server has refused is tried once more, and then stays in the spool.
+
         Raises:
             Unavailable: It has been away for `wait_s`.
         """
         writers = [each for each in list(self._sender.writers) if _is_for(each, of)]
-        marks = [(writer, writer.mark()) for writer in writers]
         saves = [s for s in self._sender.saves.pending() if every_save or s.writer in writers]
         if self.offline:
-            self._wait_locally(lambda: all(self._is_packed(*each) for each in marks))
+            self.spool_points(writers)
             self._wait_locally(lambda: not any(save.encoded for save in saves))
             return
-        for writer in writers:
-            writer.rests_until = 0
-        saves = [] if self._sender.is_calling else saves
+        marks = [(writer, writer.mark()) for writer in writers]
+        saves, since = [] if self._sender.is_calling else saves, time.monotonic()
 
         def is_settled() -> bool:
-            return all(save.future.done() for save in saves) and all(
+            return all(save.is_settled(since) for save in saves) and all(
                 writer.has_stored(mark)
-                or (writer.refusal and writer.is_resting)
+                or (writer.refusal and writer.refusal.confirm(since))
                 or writer not in self._sender.writers
                 for writer, mark in marks
             )
@@ -153,9 +152,15 @@ class Outbox:
         if not self.status.wait(is_settled, wait_s):
             raise self.status.still_away(wait_s)
 
-    def note_saved(self, writer: Writer, header: CommitHeader) -> None:
-        """Take note of a save that the caller has sent itself."""
-        self._sender.saves.remove_superseded(PendingSave(writer, header, 0, Mark()))
+    def spool_points(self, writers: Sequence[Writer]) -> None:
+        """Return once the writers' journals have what was logged so far."""
+        marks = [(writer, writer.mark()) for writer in writers]
+        self._wait_locally(lambda: all(self._is_packed(*each) for each in marks))
+
+    def note_saved(self, writer: Writer | None, header: CommitHeader) -> None:
+        """Take note of a save that the caller has sent itself, for a trial's writer or for none."""
+        if writer := writer or self._plain_writer:
+            self._sender.saves.note_overtaken(PendingSave(writer, header, 0, Mark()))
 
     def raise_failures(
         self, of: Destination | None, *, at_save: bool = False, but: object = None
@@ -163,11 +168,13 @@ class Outbox:
         """Raise what has gone wrong for a trial, or with None for anything, and is not yet seen."""
 
         def is_chosen(failure: Failure) -> bool:
-            is_ours = of is None or not failure.destination.trial or _is_for(failure, of)
+            is_anyones = not (failure.destination.trial or isinstance(failure, Refusal))
+            is_ours = of is None or is_anyones or _is_for(failure, of)
             is_later = at_save and (not failure.stops_saves or (but and failure.future is but))
             return is_ours and not is_later
 
-        self.status.raise_failures(is_chosen)
+        if error := self.status.take_failures(is_chosen):
+            raise error.with_traceback(None)
 
     def writers_of(self, trial: Destination) -> list[Writer]:
         """Return those that one launch has begun, and the leftovers of its trial."""
@@ -179,8 +186,10 @@ class Outbox:
 
     def end(self, writers: Sequence[Writer], *, failed: bool = False) -> None:
         """End the writers, and wait until the server has all of theirs, or else the spool has."""
-        for writer in writers:
+        now = time.monotonic()
+        for writer in reversed(writers):  # No save may find the one before it gone, and pass it.
             writer.end(failed)
+            writer.closed_at = now
         if self._sender.is_calling:
             return
         saves, wait_s = self._sender.saves, max((each.wait_s for each in writers), default=0)
@@ -189,8 +198,7 @@ class Outbox:
             return [each for each in writers if each in self._sender.writers]
 
         self.status.wait(lambda: saves.spools_everything or not unsent(), wait_s, is_last=True)
-        marks = [(writer, writer.mark()) for writer in unsent()]
-        self._wait_locally(lambda: all(self._is_packed(*each) for each in marks))
+        self.spool_points(unsent())
         self._wait_locally(
             lambda: all(
                 s.spool_error or not s.encoded for s in saves.pending() if s.writer in writers
@@ -236,18 +244,8 @@ class Outbox:
     def _leave_journals(self) -> None:
         has_left_any = False
         for writer in list(self._sender.writers):
-            self._sender.writers.remove(writer)
-            exits.stop_guarding(writer)
-            if writer.points.pending_bytes and not writer.points.is_on_disk:
-                what = f"gave up on points of {writer.destination.label}"
-                cause = StorageFull(f"the server is away, and the spool {self.spool.path} is full")
-                self.status.fail(Failure(writer.destination, explained(what, cause)))
-            if writer.is_finished and not (writer.journal.path and save_files(writer.journal.path)):
-                writer.journal.remove()
-            else:
-                writer.points.sync()
-                writer.journal.release()
-                has_left_any |= bool(writer.points.pending_bytes or writer.saves)
+            self._sender.retire(writer)
+            has_left_any |= bool(writer.points.pending_bytes or writer.saves)
         if has_left_any and not self._sender.saves.lacks_threads:
             log.warning(
                 "what the server lacks is kept in %s; `tensorloft upload`, or the trial's next "
@@ -257,18 +255,23 @@ class Outbox:
 
     def _finish_at_exit(self) -> None:
         """If all is sent, the threads stay, for an exit handler that comes after this one."""
-        if self.status.is_stopped:
-            return
+        if not self.status.is_stopped:
+            self._send_rest_at_exit()
+        if error := self.status.take_failures(lambda failure: True):
+            exits.fail_program(str(error))
+
+    def _send_rest_at_exit(self) -> None:
         if exits.was_interrupted_at_exit():  # Do not wait for a server that is away.
             for writer in list(self._sender.writers):
                 writer.wait_s = 0
         self._finish(failed=exits.is_failing())
-        if self._sender.writers:
+        paths = [each.journal.path for each in list(self._sender.writers)]
+        if paths:
             self._stop()
-        if self._sender.saves.lacks_threads:
+        if paths and self._sender.saves.lacks_threads:
             self._upload_in_another_process()
-        with suppress(TensorloftError):  # Each was logged when it happened.
-            self.raise_failures(None)
+            if any(path.exists() for path in paths if path):
+                exits.fail_program(f"what the server lacks is kept in {self.spool.path}")
 
     def _upload_in_another_process(self) -> None:
         credentials = self.connection.credentials

@@ -1,11 +1,11 @@
 """Background saves: in their order, from memory while the server is well and else by the spool."""
 
+import logging
 import os
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Final
 
 from tensorloft._core.errors import (
@@ -13,73 +13,29 @@ from tensorloft._core.errors import (
     CorruptData,
     InvalidInput,
     NotFound,
+    PermissionDenied,
     StorageFull,
     TensorloftError,
+    Unauthenticated,
     Unavailable,
 )
 from tensorloft._core.units import human_bytes
-from tensorloft._transport.outbox.status import Failure, SaveFuture, Status, explained
-from tensorloft._transport.outbox.writer import Mark, Writer
+from tensorloft._transport.outbox.pending import PendingSave
+from tensorloft._transport.outbox.status import NO_ROOM, Failure, Status, explained
 from tensorloft._transport.spool import saves as files
-from tensorloft._transport.upload import Outgoing, RanksMissing, Route, Upload, describe_save
-from tensorloft._values.manifests.sources import EncodedTree
+from tensorloft._transport.upload import RanksMissing
 from tensorloft._values.versions import Version, spooled_version
 from tensorloft.proto.v1.manifest_pb2 import Manifest
-from tensorloft.proto.v1.trees_pb2 import CommitHeader
+
+log = logging.getLogger("tensorloft")
 
 _MOST_IN_MEMORY: Final = 2
 _RETRY_S: Final = 1.0
 _POLL_S: Final = 0.05
 _HOPELESS: Final = (InvalidInput, NotFound, AlreadyExists, CorruptData)
 """Sending the save again would change nothing, so it is not kept."""
-
-
-@dataclass(eq=False)
-class PendingSave:
-    """A save whose bytes are in memory (`encoded`) or in the spool (`path`)."""
-
-    writer: Writer
-    header: CommitHeader
-    ranks_timeout_s: float
-    after: Mark
-    """The points before it go first, since retention ranks by them."""
-    encoded: EncodedTree | None = None
-    path: Path | None = None
-    future: SaveFuture = field(default_factory=SaveFuture)
-    route: Route = field(default_factory=Route)
-    hashed: Outgoing | None = None
-    """Keeps what has been hashed of `encoded`, from one try to the next."""
-    upload: Upload | None = None
-    """Set while it waits for other ranks."""
-    spool_error: TensorloftError | None = None
-
-    def __post_init__(self) -> None:
-        self.future.set_running_or_notify_cancel()
-
-    @property
-    def label(self) -> str:
-        what = describe_save(self.header)
-        return what if self.header.version.name else f"{what} of {self.writer.destination.label}"
-
-    def follows(self, other: "PendingSave") -> bool:
-        """Say whether both are of one trial or tree, and of one rank."""
-        return (
-            self.header.version.name == other.header.version.name
-            and self.header.rank.index == other.header.rank.index
-            and self.writer.destination.is_same_trial(other.writer.destination)
-        )
-
-    def outgoing(self) -> Outgoing:
-        if self.path:
-            return Outgoing.of_prepared(files.read_save(self.path))
-        assert self.encoded
-        self.hashed = self.hashed or Outgoing.of_tree(self.header, self.encoded)
-        return self.hashed
-
-    def release_memory(self) -> None:
-        encoded, self.encoded, self.hashed = self.encoded, None, None
-        if encoded:
-            encoded.release()
+_REFUSALS: Final = (*NO_ROOM, Unauthenticated, PermissionDenied)
+"""The save keeps its place, and is tried again."""
 
 
 class SaveQueue:
@@ -112,17 +68,23 @@ class SaveQueue:
 
     def work(self) -> None:
         """Do one step, or sleep until there may be one."""
+        request_count = self._status.request_count
         while self._arrivals:
             self._queue.append(self._arrivals[0])
             self._arrivals.popleft()
         if self.spools_everything or self._status.outage:
-            self._spool_all()
+            self._spool_all(self._queue)
         is_sending = not self.spools_everything and self._status.is_connected
         if is_sending and time.monotonic() >= self._retry_at and self._send_next():
             return
-        is_idle = self._offline or not self._queue
+        is_idle = self._offline or all(each.held_by for each in self._queue)
         self._status.sleep(
-            _RETRY_S if is_idle else _POLL_S, lambda: self._arrivals or self._is_ready()
+            _RETRY_S if is_idle else _POLL_S,
+            lambda: (
+                self._arrivals
+                or self._is_ready()
+                or (is_idle and self._status.request_count != request_count)
+            ),
         )
 
     def remove_superseded(self, by: PendingSave) -> None:
@@ -132,32 +94,34 @@ class SaveQueue:
                 self._kept.remove(save)
                 self._finish(save)
 
+    def note_overtaken(self, by: PendingSave) -> None:
+        """A save has passed those that are refused. A trial's fall into place by their times."""
+        self.remove_superseded(by)
+        for save in self.pending():
+            if save.held_by and by.follows(save) and not save.writer.destination.trial:
+                save.is_superseded = True
+
     def _is_ready(self) -> bool:
-        waiting = next((each for each in self._queue if not each.upload), None)
-        return bool(
-            waiting
-            and waiting is self._queue[0]
-            and self._status.is_connected
-            and not self.spools_everything
-            and time.monotonic() >= self._retry_at
-            and waiting.writer.has_stored(waiting.after)
-        )
+        if not self._status.is_connected or self.spools_everything:
+            return False
+        if time.monotonic() < self._retry_at:
+            return False
+        first = next((each for each in self._queue if not _is_waiting(each)), None)
+        return bool(first and not first.upload and first.writer.has_stored(first.after))
 
     def _send_next(self) -> bool:
         """Ask after the saves that wait for ranks, and begin the next. True if one has ended."""
-        for save in list(self._queue):
+        self._hold_refused()
+        for number, save in enumerate([each for each in self._queue if not _is_waiting(each)]):
             is_new = save.upload is None
-            if save.writer.refusal:
-                self._fail(save, save.writer.refusal)
-                return True
             # One rank may lack a save that another has, so ranked saves do not wait in line.
-            is_first = save is self._queue[0]
-            if is_new and not (is_first or save.header.HasField("rank")):
+            if is_new and number and not save.header.HasField("rank"):
                 return False
             if is_new and not save.writer.has_stored(save.after):
                 return False
             try:
-                version = self._advance(save)
+                save.upload = save.upload or save.start_upload()
+                version = save.upload.advance()
             except Exception as error:
                 self._handle(save, error)
                 return True
@@ -167,29 +131,67 @@ class SaveQueue:
                 return True
         return False
 
-    def _advance(self, save: PendingSave) -> Version | None:
-        if save.upload is None:
-            outgoing = save.outgoing()
-            if trial_id := save.writer.destination.trial_id:
-                outgoing.header.version.trial_id = trial_id
-            save.upload = Upload(save.writer.connection, outgoing, save.route, save.ranks_timeout_s)
-        return save.upload.advance()
+    def _hold_refused(self) -> None:
+        """Spool what is refused and all that must follow it, and let go of what has ended."""
+        for save in [each for each in self._queue if each.is_superseded]:
+            self._fail(save, AlreadyExists("a later one was stored first"), stops_saves=False)
+        foremost: list[PendingSave] = []
+        for save in self._queue:
+            if earlier := next(filter(save.follows, foremost), None):
+                save.held_by = earlier.held_by
+                continue
+            points = None if save.writer.has_stored(save.after) else save.writer.refusal
+            save.held_by = points or save.refusal
+            foremost += [save] if save.held_by else []
+        held = [e for e in self._queue if e.held_by and e.held_by.confirm(e.accepted_at)]
+        if not held:
+            return
+        self._status.note_success("saves")
+        leaving = [each for each in held if each.writer.gives_up(each.held_by)]
+        self._spool_all(held)
+        for save in [each for each in held if not each.was_held]:
+            self._tell_of_hold(save)
+        for save in [each for each in leaving if each in self._queue]:
+            if save.refusal:
+                save.refusal.is_final = True
+            if save.spool_error and not save.path:
+                self._fail(save, save.spool_error, stops_saves=False)
+            else:
+                self._leave_queue(save)
+
+    def _tell_of_hold(self, save: PendingSave) -> None:
+        assert save.held_by
+        error = self._status.kept(save.action, save.held_by.cause)
+        if save.held_by is not save.refusal:
+            log.warning("%s", error)
+        save.future.set_exception(error)
+        self._status.notify()
 
     def _handle(self, save: PendingSave, error: Exception) -> None:
-        save.upload = None
+        save.upload, status, to = None, self._status, save.writer.destination
         if isinstance(error, RuntimeError) and "interpreter shutdown" in str(error):
             self.spools_everything = self.lacks_threads = True
         elif isinstance(error, Unavailable) and not isinstance(error, RanksMissing):
             self._retry_at = time.monotonic() + _RETRY_S
-            self._status.note_outage("saves", error)
-        elif not self._status.is_stopped:
+            status.note_outage("saves", error)
+        elif status.is_stopped:
+            return
+        elif isinstance(error, _REFUSALS) or (isinstance(error, NotFound) and to.trial):
+            save.refusal = status.refuse(save.refusal, to, save.action, error, save.tried_at)
+            save.refusal.stops_saves &= not save.writer.is_taken_over
+            save.refusal.future = None if isinstance(error, NO_ROOM) else save.future
+            status.hurry()
+        else:
             self._fail(save, error)
 
     def _succeed(self, save: PendingSave, version: Version) -> None:
         was_spooled = save.path is not None
         self.remove_superseded(save)
         self._finish(save)
-        save.future.set_result(version)
+        if save.refusal:
+            log.warning("the server has now taken %s", save.label)
+        if not save.was_held:
+            save.future.set_result(version)
         self._leave_queue(save)
         # While a backlog is sent, every other turn frees memory, so that the caller is not held
         # up for all of it and it still shrinks.
@@ -199,11 +201,10 @@ class SaveQueue:
             self._spool(held[0], may_evict=False)
 
     def _fail(self, save: PendingSave, cause: BaseException, *, stops_saves: bool = True) -> None:
-        is_refused = cause is save.writer.refusal
-        is_kept = is_refused or not (isinstance(cause, _HOPELESS) or cause is save.spool_error)
+        is_kept = not (isinstance(cause, _HOPELESS) or cause is save.spool_error)
         if is_kept and not save.path:
             self._spool(save, may_evict=True)
-        what = f"saving {save.label} in the background failed"
+        what = f"{save.action} failed"
         if is_kept and save.path:
             self._kept.append(save)
             what += ", and it is kept in the spool for `tensorloft upload`"
@@ -225,26 +226,26 @@ class SaveQueue:
             save.path = None
 
     def _leave_queue(self, save: PendingSave) -> None:
+        if save.refusal and not save.refusal.is_final:
+            self._status.withdraw(save.refusal)
         self._queue.remove(save)
         save.writer.saves.discard(save)
         if not self._queue:
             self._status.note_success("saves")
         self._status.hurry()
 
-    def _spool_all(self) -> None:
-        for save in [each for each in self._queue if each.encoded and not each.spool_error]:
+    def _spool_all(self, saves: Sequence[PendingSave]) -> None:
+        for save in [each for each in saves if each.encoded and not each.spool_error]:
             if save in self._queue:
                 self._spool(save, may_evict=True)
-        held = [each for each in self._queue if each.encoded]
-        for number, save in enumerate(held):
+                self._status.notify()
+        saves = list(saves)
+        unspooled = [each for each in saves if each.encoded]
+        for number, save in enumerate(unspooled):
             assert save.spool_error
-            is_superseded = any(each.follows(save) for each in self._after(save))
-            if self.spools_everything or is_superseded or len(held) - number > _MOST_IN_MEMORY:
+            has_newer = any(each.follows(save) for each in saves[saves.index(save) + 1 :])
+            if self.spools_everything or has_newer or len(unspooled) - number > _MOST_IN_MEMORY:
                 self._fail(save, save.spool_error, stops_saves=self._offline)
-        self._status.notify()
-
-    def _after(self, save: PendingSave) -> list[PendingSave]:
-        return self._queue[self._queue.index(save) + 1 :]
 
     def _spool(self, save: PendingSave, *, may_evict: bool) -> None:
         """Move the save from memory to its journal, or set its `spool_error`."""
@@ -309,3 +310,9 @@ class SaveQueue:
             "TENSORLOFT_SPOOL_SIZE, or upload sooner"
         )
         self._fail(save, save.spool_error, stops_saves=False)
+
+
+def _is_waiting(save: PendingSave) -> bool:
+    """Say whether a refusal keeps the save from being tried now."""
+    refusal = save.held_by
+    return bool(refusal and (refusal is not save.refusal or refusal.is_resting))

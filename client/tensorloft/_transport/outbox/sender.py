@@ -1,26 +1,27 @@
 """The threads of an outbox: one fills the journals, one sends them, and one sends the saves."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from typing import Final
 
-from tensorloft._core.errors import Conflict, StorageFull, TensorloftError, Unavailable
+from tensorloft._core.errors import Conflict, TensorloftError, Unavailable
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.saves import SaveQueue
-from tensorloft._transport.outbox.status import Failure, Status, explained
+from tensorloft._transport.outbox.status import NO_ROOM, Status
 from tensorloft._transport.outbox.writer import Writer
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
-from tensorloft._transport.spool.saves import save_files
 from tensorloft.proto.v1.access_pb2 import GetServerVersionRequest
 from tensorloft.proto.v1.access_pb2_grpc import AccessServiceStub
+
+log = logging.getLogger("tensorloft")
 
 _TICK_S: Final = 0.4
 """A point is in the spool within this, and so within a second even on a busy machine."""
 _SYNC_S: Final = 5.0
-_AFTER_REFUSAL_S: Final = 15.0
 _PROBE_TIMEOUT_S: Final = 30.0
 
 
@@ -77,6 +78,11 @@ class Sender:
         self._status.is_connected = True
         self._status.notify()
 
+    def retire(self, writer: Writer) -> None:
+        writer.leave()
+        self.writers.remove(writer)
+        exits.stop_guarding(writer)
+
     def _loop(self, step: Callable[[], None]) -> None:
         nobody = Destination(self.address, "")
         while not self._status.is_stopped:
@@ -88,10 +94,12 @@ class Sender:
         is_sync_due = time.monotonic() - self._synced_at >= _SYNC_S
         for writer in list(self.writers):
             writer.pack()
-            if is_sync_due and (status.outage or self._connection.offline):
+            if is_sync_due and (status.outage or writer.refusal or self._connection.offline):
                 writer.points.sync()
-            if writer.is_finished or (writer.is_ending and writer.refusal and not writer.saves):
-                self._retire(writer)
+            if writer.is_finished or (
+                writer.gives_up(writer.refusal) and not (writer.inbox or writer.saves)
+            ):
+                self.retire(writer)
         if is_sync_due:
             self._synced_at = time.monotonic()
         self._packed_count += 1
@@ -100,19 +108,10 @@ class Sender:
         status.notify()
         status.sleep(_TICK_S, lambda: status.request_count != request_count)
 
-    def _retire(self, writer: Writer) -> None:
-        journal = writer.journal
-        if journal.path and (not writer.is_finished or save_files(journal.path)):
-            journal.release()
-        else:
-            journal.remove()
-        self.writers.remove(writer)
-        exits.stop_guarding(writer)
-
     def _send(self) -> None:
         status = self._status
         packed_count, request_count = self._packed_count, status.request_count
-        due = [each for each in list(self.writers) if each.has_work and not each.is_resting]
+        due = [each for each in list(self.writers) if each.has_work]
         try:
             if not status.is_connected and (due or self.saves.pending() or status.outage):
                 self.connect(self._connection)
@@ -130,19 +129,26 @@ class Sender:
             status.sleep(_TICK_S, lambda: self._packed_count != packed_count)
 
     def _send_for(self, writer: Writer) -> None:
-        to = writer.destination
+        to, status, tried_at = writer.destination, self._status, time.monotonic()
+        what = f"logging to {to.label}"
         try:
             if not to.is_for_store(self.store_id, self.address):
                 raise Conflict(f"the server at {self.address} now has another store")
             writer.send()
-        except (Unavailable, StorageFull):
+        except Unavailable:
             raise
         except TensorloftError as error:
-            if not (writer.refusal or self._status.is_stopped):
-                what = f"the server refuses {to.label}, whose data is kept in {self._spool.path}"
-                failure = Failure(to, explained(what, error), stops_saves=not writer.is_taken_over)
-                self._status.fail(failure)
-            writer.refusal, writer.rests_until = error, time.monotonic() + _AFTER_REFUSAL_S
-            self._status.hurry()
+            if status.is_stopped:
+                return
+            if writer.is_taken_over and not isinstance(error, NO_ROOM):
+                writer.closed_at = tried_at  # This launch's own data must not wait behind it.
+            if writer.closed_at is not None and writer.closed_at <= tried_at:
+                writer.report_end()
+            writer.refusal = status.refuse(writer.refusal, to, what, error, tried_at)
+            writer.refusal.stops_saves &= not writer.is_taken_over
+            status.hurry()
         else:
-            writer.refusal = None
+            if writer.refusal:
+                log.warning("%s works again, and what was kept is being sent", what)
+                refusal, writer.refusal = writer.refusal, None
+                status.withdraw(refusal)

@@ -1,4 +1,4 @@
-"""What an outbox's threads and its callers share: outages, failures, and waiting."""
+"""What an outbox's threads and its callers share: outages, failures, refusals and waiting."""
 
 import logging
 import threading
@@ -6,19 +6,29 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from tensorloft._core.errors import TensorloftError, Unavailable
+from tensorloft._core.errors import (
+    NotFound,
+    QuotaExceeded,
+    StorageFull,
+    TensorloftError,
+    Unavailable,
+)
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._values.versions import Version
 
 log = logging.getLogger("tensorloft")
 
+NO_ROOM: Final = (QuotaExceeded, StorageFull)
+"""A write that meets one of these succeeds once there is room."""
 _POLL_S: Final = 0.1
 _ERRORS_NAMED: Final = 3
+_FIRST_REST_S: Final = 1.0
+_LONGEST_REST_S: Final = 15.0
 
 
 class SaveFuture(Future[Version]):
@@ -45,6 +55,32 @@ class Failure:
     future: SaveFuture | None = None
     stops_saves: bool = True
     """False where the job is better off going on, so that only `flush` and `close` raise it."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Refusal(Failure):
+    """Why the server does not take points or a save for now, such as a quota. They are kept.
+
+    It is raised each time while it stands, and not at all once a later try has succeeded.
+    """
+
+    cause: TensorloftError
+    tried_at: float
+    """When the last try began."""
+    rest_s: float = _FIRST_REST_S
+    rests_until: float = 0.0
+    asked_at: float = 0.0
+    is_final: bool = False
+    """This process tries no more, so it is raised once, as any failure is."""
+
+    @property
+    def is_resting(self) -> bool:
+        return self.asked_at <= self.tried_at and time.monotonic() < self.rests_until
+
+    def confirm(self, since: float) -> bool:
+        """Say whether a try has been refused since then, and if not, ask for one."""
+        self.asked_at = max(self.asked_at, since)
+        return since <= self.tried_at
 
 
 def explained(what: str, error: BaseException) -> TensorloftError:
@@ -145,20 +181,57 @@ class Status:
             log.error("%s", failure.error)
         self._failures.append(failure)
 
-    def raise_failures(self, chosen: Callable[[Failure], bool]) -> None:
-        """Raise, once, the chosen failures that no future's caller has seen."""
+    def kept(self, what: str, cause: TensorloftError) -> TensorloftError:
+        """Return the error that tells of something that is refused, and not lost."""
+        if isinstance(cause, NotFound):
+            cause = NotFound(f"{cause}. If it was deleted, `tensorloft trash list` may have it")
+        return explained(
+            f"{what} failed for now, and the data is kept in the spool {self._spool}, for this "
+            "process or `tensorloft upload` to send later",
+            cause,
+        )
+
+    def refuse(
+        self,
+        earlier: Refusal | None,
+        to: Destination,
+        what: str,
+        cause: TensorloftError,
+        tried_at: float,
+    ) -> Refusal:
+        """Note a refused try, after which it rests for longer. Only the first is logged."""
+        error = self.kept(what, cause)
+        if refusal := earlier:
+            refusal.error, refusal.cause = error, cause
+            refusal.rest_s = min(2 * refusal.rest_s, _LONGEST_REST_S)
+        else:
+            stops_saves = not isinstance(cause, NO_ROOM)
+            refusal = Refusal(to, error, stops_saves=stops_saves, cause=cause, tried_at=tried_at)
+            self.fail(refusal)
+        refusal.rests_until, refusal.tried_at = time.monotonic() + refusal.rest_s, tried_at
+        return refusal
+
+    def withdraw(self, refusal: Refusal) -> None:
+        with suppress(ValueError):
+            self._failures.remove(refusal)
+        self.hurry()
+
+    def take_failures(self, chosen: Callable[[Failure], bool]) -> TensorloftError | None:
+        """Return as one the chosen refusals and, once, the failures that nobody has seen."""
         errors = []
         for failure in list(self._failures):
             if chosen(failure):
-                self._failures.remove(failure)
+                if isinstance(failure, Refusal) and not failure.is_final:
+                    failure.stops_saves = False
+                else:
+                    self._failures.remove(failure)
                 if not (failure.future and failure.future.is_collected):
                     errors.append(failure.error)
-        if len(errors) == 1:
-            raise errors[0]
-        if errors:
-            more = len(errors) - _ERRORS_NAMED
-            text = "; also, ".join(map(str, errors[:_ERRORS_NAMED]))
-            raise type(errors[0])(f"{text}; and {more:,} more, in the log" if more > 0 else text)
+        if len(errors) <= 1:
+            return errors[0] if errors else None
+        more = len(errors) - _ERRORS_NAMED
+        text = "; also, ".join(map(str, errors[:_ERRORS_NAMED]))
+        return type(errors[0])(f"{text}; and {more:,} more, in the log" if more > 0 else text)
 
     @contextmanager
     def reporting_faults(self, destination: Destination) -> Iterator[None]:

@@ -16,9 +16,10 @@ from tensorloft._core.errors import (
 )
 from tensorloft._transport.connection import Connection, new_request_id
 from tensorloft._transport.outbox import batches
-from tensorloft._transport.outbox.status import Failure, Status, explained
+from tensorloft._transport.outbox.status import Failure, Refusal, Status, explained
 from tensorloft._transport.spool.journal import Journal
 from tensorloft._transport.spool.points import PointLog, Record
+from tensorloft._transport.spool.saves import save_files
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
@@ -52,10 +53,10 @@ class Writer:
         self.is_taken_over = journal.path is not None
         self.is_ending = self.is_taken_over
         """Nothing more will be added."""
-        self.refusal: TensorloftError | None = None
-        """Why the server takes nothing from this writer, such as a token that has expired."""
-        self.rests_until = 0.0
-        """When it is tried again after a refusal."""
+        self.refusal: Refusal | None = None
+        """Why the server takes no more of its points, or not even its reports."""
+        self.closed_at: float | None = None
+        """What the server refuses after this is left in the spool for another process."""
         self.saves: set[object] = set()
         """Those of its saves that are pending."""
         self._status = status
@@ -72,9 +73,9 @@ class Writer:
     def attempt(self) -> pb.ReportAttemptRequest | None:
         return self.journal.description.attempt
 
-    @property
-    def is_resting(self) -> bool:
-        return time.monotonic() < self.rests_until
+    def gives_up(self, refusal: Refusal | None) -> bool:
+        """Say whether what the refusal holds up has had its last try."""
+        return bool(refusal and self.closed_at is not None and refusal.confirm(self.closed_at))
 
     def end(self, failed: bool) -> None:
         if self.is_ending:
@@ -98,6 +99,10 @@ class Writer:
         is_behind = self.is_taken_over or self._stored_sequence < mark.sequence
         if is_behind and self.points.pending_bytes:
             return False
+        return self.is_reported
+
+    @property
+    def is_reported(self) -> bool:
         return self.attempt is None or self._reported is not None
 
     @property
@@ -107,7 +112,9 @@ class Writer:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.points.pending_bytes) or self._due_report() is not None
+        if self.refusal and self.refusal.is_resting:  # Each try is a heartbeat too.
+            return time.monotonic() - self.refusal.tried_at >= HEARTBEAT_S
+        return bool(self.refusal or self.points.pending_bytes) or self._due_report() is not None
 
     def pack(self) -> None:
         """Move what has been logged to the journal."""
@@ -131,7 +138,7 @@ class Writer:
 
     def send(self) -> None:
         """Make the next calls that are due. Raises what keeps the server from taking any."""
-        if (report := self._due_report()) is not None:
+        if (report := self._due_report(at_once=bool(self.refusal))) is not None:
             self._find_trial()
             self._report(report)
         try:
@@ -144,12 +151,35 @@ class Writer:
             self.points.acknowledge(self._in_flight[-1])
             self._in_flight = []
 
+    def report_end(self) -> None:
+        """Tell how the attempt ended though its points are refused, or it would seem to crash."""
+        if self.attempt and self._reported and self.journal.description.owns_attempt:
+            with suppress(TensorloftError):  # The journal has it too.
+                self._report(self.attempt)
+
+    def leave(self) -> None:
+        """Remove the journal if the server has all of it, and else leave it to another process."""
+        journal = self.journal
+        if self.refusal:
+            self.refusal.is_final = True
+        if self.points.pending_bytes and not self.points.is_on_disk:
+            cause = StorageFull(
+                f"the server has not taken them, and the spool {journal.spool.path} is full"
+            )
+            what = f"gave up on points of {self.destination.label}"
+            self._status.fail(Failure(self.destination, explained(what, cause)))
+        if self.is_finished and not (journal.path and save_files(journal.path)):
+            journal.remove()
+        else:
+            self.points.sync()
+            journal.release()
+
     @property
     def _is_drained(self) -> bool:
         pending = self.inbox or self.points.pending_bytes or self.saves
         return self.is_ending and not pending
 
-    def _due_report(self) -> pb.ReportAttemptRequest | None:
+    def _due_report(self, *, at_once: bool = False) -> pb.ReportAttemptRequest | None:
         if self.attempt is None:
             return None
         report = pb.ReportAttemptRequest()
@@ -163,7 +193,7 @@ class Writer:
                 report.state, report.end_time = pb.ATTEMPT_STATE_CRASHED, self.attempt.end_time
         if self._reported is not None and not owns:
             return None
-        is_beat_due = time.monotonic() - self._reported_at >= HEARTBEAT_S
+        is_beat_due = at_once or time.monotonic() - self._reported_at >= HEARTBEAT_S
         is_running = report.state == pb.ATTEMPT_STATE_RUNNING
         return report if report != self._reported or (is_running and is_beat_due) else None
 
@@ -183,8 +213,11 @@ class Writer:
         request = pb.ReportAttemptRequest(trial_id=self.destination.trial_id)
         request.MergeFrom(report)
         request.send_time = 0 if self.is_taken_over else time.time()
-        with suppress(NotFound):  # The trial was deleted, as its next point or save will say.
+        try:
             self._stub.ReportAttempt(request, timeout=_CALL_TIMEOUT_S)
+        except NotFound:  # The trial was deleted. That is news only if there is something to keep.
+            if self.points.pending_bytes or (self.journal.path and save_files(self.journal.path)):
+                raise
         self._reported, self._reported_at = report, time.monotonic()
 
     def _next_records(self) -> list[Record]:
@@ -212,8 +245,6 @@ class Writer:
         request.trial_id = self.destination.trial_id
         try:
             response = self._stub.Log(request, timeout=_CALL_TIMEOUT_S)
-        except NotFound as error:
-            self._lose(batches.point_count(request), error)
         except InvalidInput as error:
             if len(parts := parts if len(parts) > 1 else batches.split(request)) > 1:
                 self._send_batches(parts[: len(parts) // 2])

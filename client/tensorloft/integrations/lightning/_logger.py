@@ -15,6 +15,8 @@ from tensorloft import (
     LimitExceeded,
     Loft,
     NotFound,
+    QuotaExceeded,
+    StorageFull,
     TensorloftError,
     Trial,
     Unavailable,
@@ -90,7 +92,8 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
             raise
         finally:
             if not was_open:  # The training may run in another process.
-                self.finalize("success")
+                with suppress(QuotaExceeded, StorageFull):  # The spool keeps what is refused.
+                    self.finalize("success")
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Log at `step`, or where Lightning chose it, at the number of updates so far."""

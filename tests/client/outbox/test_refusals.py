@@ -1,0 +1,176 @@
+"""A job loses nothing to a quota, a full disk or the trash, and hears of each at once."""
+
+from concurrent.futures import wait
+
+import numpy as np
+import pytest
+
+import tensorloft
+from tensorloft import QuotaExceeded
+from tensorloft._transport.outbox import status
+from tests.client.outbox.jobs import logged, run, saved, spooled_saves
+from tests.support.server import wait_for
+from tests.support.trees import MIB, noise, same
+
+TOLD = r"kept in the spool.*has a quota of"
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(status, "_LONGEST_REST_S", 0.1)
+
+
+def image(seed):
+    return np.random.default_rng(seed).integers(0, 256, (400, 400, 3), np.uint8)
+
+
+def test_refused_saves_are_told_of_and_then_sent_in_order_unasked(
+    loft, spool, caplog, quick_retries
+):
+    loft.access.set_quota(MIB // 2)
+    with loft.trial("sweep", "a") as trial:
+        for step in range(4):  # Training goes on: no save raises.
+            trial.log({"loss": 1}, step)
+            future = trial.save_async(noise(step, MIB), step)
+            with pytest.raises(QuotaExceeded, match=f"step {step}.*{TOLD}"):
+                future.result()
+            with pytest.raises(QuotaExceeded, match=TOLD):
+                trial.flush()
+        with pytest.raises(QuotaExceeded, match=r"^workspace"):
+            trial.save(noise(9, MIB), 9)
+        assert (len(spooled_saves(spool)), logged(loft, "sweep")) == (4, [0, 1, 2, 3])
+        assert loft.save_async("small", 1).result().number == 1
+
+        loft.access.set_quota(None)
+        wait_for(lambda: not spooled_saves(spool))
+    versions = loft.versions("sweep/a")
+    assert [each.step for each in versions] == [0, 1, 2, 3]
+    assert all(same(loft.load(each), noise(each.step, MIB)) for each in versions)
+    assert "is away" not in caplog.text and not list(spool.glob("*.journal"))
+
+
+@pytest.mark.parametrize("call", ["flush", "close", "save", "save_async"])
+def test_once_there_is_room_no_call_raises_the_old_refusal(loft, call):
+    loft.access.set_quota(MIB // 2)
+    with loft.trial("sweep", "a") as trial:
+        wait([trial.save_async(noise(1, MIB), 1)])
+        loft.access.set_quota(None)
+        result = getattr(trial, call)(*[noise(2), 2] * call.startswith("save"))
+        assert call != "save_async" or result.result().number == 2
+        assert [each.step for each in loft.versions("sweep/a")] == [1, 2][: 1 + bool(result)]
+
+
+def test_the_end_of_a_trial_raises_once_and_leaves_all_for_upload(loft, cli):
+    loft.access.set_quota(MIB // 2)
+    with pytest.raises(QuotaExceeded, match=TOLD), loft.trial("sweep", "a") as trial:
+        for step in 1, 2, 3:
+            trial.save_async(noise(step, MIB), step)
+    assert trial.state == "finished"
+    refused = cli("upload", check=False)
+    assert (refused.returncode, "has a quota of" in refused.stderr) == (1, True)
+    loft.access.set_quota(None)
+    cli("upload")
+    assert saved(loft, "sweep") == [1, 2, 3]
+
+
+def test_the_next_launch_goes_on_from_a_refused_checkpoint_and_sends_it_first(loft):
+    loft.access.set_quota(MIB // 2)
+    with pytest.raises(QuotaExceeded), loft.trial("sweep", "a") as trial:
+        trial.save_async(noise(1, MIB), 1)
+    with loft.trial("sweep", "a") as trial:
+        assert same(trial.resume(), (noise(1, MIB), 1))
+        assert isinstance(trial.save_async(noise(2), 2).exception(), QuotaExceeded)
+        loft.access.set_quota(None)
+    assert [each.step for each in loft.versions("sweep/a")] == [1, 2]
+
+
+def test_a_save_that_fits_passes_a_refused_one_and_stays_the_latest(server, workspace):
+    loft = server.connect(workspace=workspace)
+    loft.access.set_quota(MIB // 2)
+    with loft.trial("sweep", "a") as trial:
+        wait([trial.save_async(noise(1, MIB), 1), loft.save_async("t", noise(1, MIB))])
+        trial.save(2, 2)
+        loft.save("t", 2)
+        loft.access.set_quota(None)
+        assert (trial.latest().step, saved(loft, "sweep"), loft.load("t")) == (2, [1, 2], 2)
+        with pytest.raises(tensorloft.AlreadyExists, match="a later one was stored first"):
+            loft.close()
+
+
+@pytest.mark.parametrize(("spool_size", "kept"), [(int(2.5 * MIB), [3, 4]), (1000, [4])])
+def test_where_the_spool_is_full_too_the_newest_win(server, workspace, spool_size, kept):
+    with server.connect(workspace=workspace, spool_size=spool_size) as loft:
+        loft.access.set_quota(MIB // 2)
+        trial = loft.trial("sweep", "a")
+        for step in range(5):
+            wait([trial.save_async(noise(step, MIB), step)])
+        loft.access.set_quota(None)
+        with pytest.raises(tensorloft.StorageFull, match="TENSORLOFT_SPOOL_SIZE"):
+            trial.close()
+        assert saved(loft, "sweep") == kept
+
+
+def test_a_deleted_trial_gets_all_back_with_its_restoring(loft, spool):
+    trial = loft.trial("sweep", "a")
+    for step in 1, 2:  # The job itself sends the first, and `upload` the second.
+        trial.flush()
+        loft.delete_trial("sweep", "a")
+        trial.log({"loss": 1}, step)
+        with pytest.raises(tensorloft.NotFound, match=r"kept in the spool.*trash"):
+            trial.flush()
+        assert isinstance(trial.save_async(noise(step), step).exception(), tensorloft.NotFound)
+        if step == 2:
+            with pytest.raises(tensorloft.NotFound):
+                trial.close()
+            assert "trash" in loft.upload()[0].problem
+        loft.undelete("sweep/a")
+    assert [each.sent for each in loft.upload()] == [True]
+    assert logged(loft, "sweep") == saved(loft, "sweep") == [1, 2]
+    assert trial.state == "finished"
+
+
+def test_a_deleted_trial_with_nothing_to_keep_ends_quietly(loft, spool):
+    with loft.trial("sweep", "a") as trial:
+        trial.save(1, 1)
+        loft.delete_trial("sweep", "a")
+    assert not list(spool.glob("*.journal"))
+
+
+LOSING = """
+    import atexit
+    from multiprocessing import Process
+    def main():
+        global trial
+        trial = tensorloft.connect().trial(NAME, "a")
+        trial.save_async({}, 1)
+"""
+GAP = "tensorloft.Shard(np.ones(1), start=(0,), shape=(2,))"
+
+
+@pytest.mark.parametrize(
+    ("tree", "ending", "exit_status"),
+    [
+        (GAP, "main()", 120),
+        (GAP, "main(); del trial; time.sleep(1)", 120),
+        (GAP, "atexit.register(main)", 120),
+        (GAP, "main(); raise KeyError", 1),
+        (
+            GAP,
+            "p = Process(target=main); p.start(); p.join(); exit(p.exitcode)",
+            120,
+        ),
+        ("np.ones(1 << 20)", "main()", 120),
+        ("1", "main()", 0),
+    ],
+    ids=["lost", "dropped", "in a handler", "failing", "in a worker", "refused", "stored"],
+)
+def test_a_script_that_closes_nothing_tells_of_a_failed_save_by_its_status(
+    server, workspace, loft, tmp_path, tree, ending, exit_status
+):
+    loft.access.set_quota(MIB)
+    notes = f"notes = open({str(tmp_path / 'notes')!r}, 'w'); notes.write('unflushed')"
+    script = f"{LOSING.format(tree)}    tensorloft.connect; {notes}; {ending}"
+    _, warned = run(server, "sweep", script, exit_status, TENSORLOFT_WORKSPACE=workspace)
+    assert ("ends with status 120" in warned) == (exit_status == 120)
+    assert "Exception ignored" not in warned
+    assert (tmp_path / "notes").read_text() == "unflushed"
