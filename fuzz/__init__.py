@@ -2,8 +2,12 @@
 
 A target is a module of this package with `seeds()`, which returns well-formed inputs, and
 `check(data)`, which raises only if the parser crashed or gave a wrong result. Refusing the input
-with `InvalidInput`, or a block with `CorruptData`, is correct. The tests also run every target on
-mutations of its seeds.
+with `InvalidInput`, or stored bytes with `CorruptData`, is correct. The tests also run every
+target on mutations of its seeds.
 """
 
-TARGETS = ("manifest", "safetensors", "gguf", "npy", "events", "programs", "expressions", "patches")
+TARGETS = (
+    *("manifest", "patches", "events", "batches", "programs", "expressions", "search", "names"),
+    *("safetensors", "gguf", "npy", "pytorch", "dcp", "orbax", "shards"),
+    *("spool", "backups", "projector"),
+)

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 import re
 import warnings
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ def read_dcp(folder: Path, notice: Notice) -> EncodedTree:
     for path in _metadata_files(folder):
         with SourceFile.at(path).open() as stream:
             try:
-                _add_entries(entries, _MetadataUnpickler(stream, path).load(), folder, files)
+                _add_entries(entries, _MetadataUnpickler(stream.read(), path).load(), folder, files)
             except (InvalidInput, OSError):
                 raise
             except Exception as error:  # A damaged pickle can raise nearly anything.
@@ -83,8 +84,12 @@ def _metadata_files(folder: Path) -> list[Path]:
 class _MetadataUnpickler(pickle.Unpickler):
     """Imports nothing: each class of the format becomes a record that only holds its state."""
 
-    def __init__(self, stream: Any, path: Path) -> None:
-        super().__init__(stream)
+    def __init__(self, data: bytes, path: Path) -> None:
+        # The unpickler allocates whatever a length or a memo's index says, before it checks them.
+        for opcode, argument, _ in pickletools.genops(data):
+            if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
+                raise ValueError("it numbers more objects than it has")
+        super().__init__(io.BytesIO(data))
         self._path = path
 
     def find_class(self, module: str, name: str) -> Any:

@@ -10,6 +10,15 @@ from hypothesis import strategies as st
 from fuzz import TARGETS
 from tests.support import needs
 
+# What a target needs that the client alone does not.
+NEEDED = {
+    "events": "tensorboard",
+    "batches": "tensorboard",
+    "search": "tensorboard",
+    "pytorch": "torch",
+    "dcp": "torch",
+    "orbax": "tensorstore",
+}
 NOTABLE = [
     b"\0" * 8,
     b"\xff" * 8,
@@ -34,8 +43,8 @@ EDITS = st.lists(
 
 @functools.cache
 def target(name):
-    if name == "events":  # The one parser that only the server has.
-        needs.module("tensorboard")
+    if name in NEEDED:
+        needs.module(NEEDED[name])
     module = import_module(f"fuzz.{name}")
     return module.check, module.seeds()
 

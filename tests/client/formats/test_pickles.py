@@ -7,6 +7,7 @@ import pytest
 from safetensors import safe_open
 
 from tensorloft import InvalidInput
+from tensorloft._formats.dcp import read_dcp
 from tensorloft._formats.readers import read_weights
 from tests.client.formats.files import read_all, safetensors_bytes
 from tests.support import needs
@@ -103,3 +104,10 @@ def test_any_other_pickle_is_refused_with_advice_whatever_its_name(tmp_path, nam
 def test_a_safetensors_file_named_like_a_pickle_is_read_as_what_it_is(tmp_path):
     (tmp_path / "m.bin").write_bytes(safetensors_bytes({}))
     assert read_all(tmp_path / "m.bin")[0].origin.format == "safetensors"
+
+
+def test_damaged_dcp_metadata_is_refused_before_it_can_take_gigabytes(tmp_path):
+    (tmp_path / "__0_0.distcp").write_bytes(b"data")
+    (tmp_path / ".metadata").write_bytes(b"\x80\x04N" + pickle.LONG_BINPUT + b"\0\0\0\1.")
+    with pytest.raises(InvalidInput, match=r"damaged \(it numbers more objects than it has"):
+        read_dcp(tmp_path, print)
