@@ -62,6 +62,8 @@ class BoardFilter:
     id_prefix: str = ""
     ended_after_us: int | None = None
     """Leaves out the boards that had ended by then."""
+    asleep: bool | None = None
+    """Keeps only the boards that are asleep, or only those that are not."""
 
 
 _KINDS: Final[Mapping[str, type[int] | type[str]]] = {
@@ -167,6 +169,8 @@ class Search:
             conditions.append(boards.c.id.between(self._prefix, self._prefix + "~"))
         if (since_us := self._wanted.ended_after_us) is not None:
             conditions.append(boards.c.ended_us.is_(None) | (boards.c.ended_us > since_us))
+        if self._wanted.asleep is not None:
+            conditions.append(boards.c.asleep == self._wanted.asleep)
         return conditions
 
 

@@ -22,6 +22,7 @@ from tensorloft._core.errors import (
 )
 from tensorloft._core.units import human_bytes
 from tensorloft._core.version import VERSION
+from tensorloft_server.access.caller import Role
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.web import auth
 
@@ -140,6 +141,7 @@ def _templates() -> "jinja2.Environment":
         place=_place,
         python=repr,
         relative=_relative,
+        role=_role,
         sentence=_sentence,
         utc=_utc,
     )
@@ -179,6 +181,10 @@ def _relative(time_us: int) -> str:
             span = _counted(round(abs(ahead_s) / length_s), unit)
             return f"in {span}" if ahead_s > 0 else f"{span} ago"
     return "within a minute" if ahead_s > 0 else "just now"
+
+
+def _role(role: Role) -> str:
+    return f"{'a' if role is Role.VIEWER else 'an'} {role.name.lower()}"
 
 
 def _sentence(error: object) -> str:

@@ -46,6 +46,7 @@ class Team:
                 trial.log_text(name, name, step=1)
                 trial.save({name: np.frombuffer(name.encode(), np.uint8)}, step=1)
                 trial.save({name: np.array(np.nan)}, step=2)
+            self.editor_id = editor.access.whoami().id
             self.trial_id, self.tree, self.ref = trial.id, f"{name}/{name}", f"{name}/{name}@1"
             trees = editor._session.connection.stub(trees_pb2_grpc.TreeServiceStub)
             trees.SetAlias(trees_pb2.SetAliasRequest(ref=self.tree, alias=name))
@@ -95,6 +96,8 @@ class Team:
             [line for line in admin.boards.logs(self.board_id) if "priority" in line.text],
             admin.access.members(),
             admin.access.tokens(self.editor_name),
+            admin.access.audit(workspace=self.name),
+            admin.access.audit(target=self.name),
         )
 
     def close(self):

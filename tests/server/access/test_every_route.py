@@ -11,7 +11,7 @@ from tensorloft_server.web.listener import build_app
 from tests.server.access.team import Needs
 from tests.support.people import Visitor
 
-NOTHING, LOGIN, VIEWER, EDITOR, *_ = Needs
+NOTHING, LOGIN, VIEWER, EDITOR, ADMIN, SERVER_ADMIN = Needs
 SIGNED = "a signed part of its path, and no token"
 
 # Route: the least that it needs.
@@ -61,6 +61,24 @@ ROUTES = {
     "GET /w/{workspace}/metadata": VIEWER,
     "GET /w/{workspace}/download": VIEWER,
     "POST /w/{workspace}/projector": EDITOR,
+    "GET /w/{workspace}/members": VIEWER,
+    "POST /w/{workspace}/members": ADMIN,
+    "GET /w/{workspace}/members/{user_id}/remove": ADMIN,
+    "POST /w/{workspace}/members/{user_id}/remove": ADMIN,
+    "GET /w/{workspace}/audit": ADMIN,
+    "GET /w/{workspace}/settings": ADMIN,
+    "POST /w/{workspace}/name": ADMIN,
+    "GET /admin/users": SERVER_ADMIN,
+    "POST /admin/users": SERVER_ADMIN,
+    "GET /admin/users/{user_id}": SERVER_ADMIN,
+    "POST /admin/users/{user_id}/name": SERVER_ADMIN,
+    "POST /admin/users/{user_id}/password": SERVER_ADMIN,
+    "POST /admin/users/{user_id}/tokens": SERVER_ADMIN,
+    "GET /admin/users/{user_id}/{change}": SERVER_ADMIN,
+    "POST /admin/users/{user_id}/{change}": SERVER_ADMIN,
+    "GET /admin/workspaces": SERVER_ADMIN,
+    "POST /admin/workspaces": SERVER_ADMIN,
+    "GET /admin/audit": SERVER_ADMIN,
     # Determined
     "GET /info": NOTHING,
     "GET /det/interactive/{board_id}/{rest}": NOTHING,
@@ -91,6 +109,8 @@ def request_for(route, team, **changed):
         **dict.fromkeys(["path", "rest"], "data/runs"),
         "experiment_id": team.experiment_id,
         "trial_id": team.trial_id,
+        "user_id": team.editor_id,
+        "change": "disable",
         "number": 1,
         "share_id": team.share.id,
         "token_id": team.token_id,
@@ -101,13 +121,14 @@ def request_for(route, team, **changed):
     url = pattern.format(**{name: quote(str(value)) for name, value in parts.items()})
     if method == "GET":
         query = {"name": team.tree, "ref": team.tree, "against": team.ref}
-        if url.endswith("/trees"):  # Its search box repeats what it was asked.
+        if url.endswith(("/trees", "/members", "/audit")):  # They repeat what they were asked.
             query = {}
         return method, f"{url}?{urlencode(query)}" if url.startswith("/w/") else url, None, {}
     if url.startswith("/api/"):
         return method, url, json.dumps({"experimentIds": [team.experiment_id], "priority": 1}), {}
     form = {"experiment": team.experiment_id, "password": "new", "again": "new"}
-    form |= {"ref": "matrix", "leaf": 0}
+    form |= {"ref": "matrix", "leaf": 0, "username": "admin", "role": "admin"}
+    form |= dict.fromkeys(["name", "display_name"], changed.get("workspace", f"{team.name}-new"))
     return method, url, urlencode(form), {"Content-Type": "application/x-www-form-urlencoded"}
 
 
@@ -154,8 +175,8 @@ def test_a_route_serves_those_who_may_use_it_and_nobody_else(server, team, outsi
     # From their own workspace, where a name means something else.
     reply = attempt(outsider.token, workspace=outsider.name)
     assert reply.status in (403, 404) or not team.shows_in(f"{reply.headers}{reply.text}".encode())
-    if needs is EDITOR:
-        assert attempt(team.tokens[VIEWER]).status in (403, 404)
+    for lower in (each for each in (VIEWER, EDITOR, ADMIN) if each < needs):
+        assert attempt(team.tokens[lower]).status in (403, 404)
     if route.startswith("POST"):
         forged = {"Cookie": f"auth={team.tokens[needs]}", "Origin": "https://example.invalid"}
         assert attempt(None, forged).status == 403

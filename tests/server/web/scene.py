@@ -32,6 +32,9 @@ def fill(loft, folder):
     board = loft.boards.launch([experiment.id], wait=False)
     share = loft.boards.share(board.id)
     token = loft.access.create_token("nightly job").token
+    ada = loft.access.add_user(f"ada-{board.workspace_id}", display_name="Ada Lovelace")
+    loft.access.grant(ada.name, "admin")
+    loft.access.create_token("weekly report", username=ada.name)
     ref, earlier = "sweep/lr-0.3", "sweep/lr-0.3@1"
     paths = {
         "boards": "boards",
@@ -48,10 +51,19 @@ def fill(loft, folder):
         "files": f"files?{urlencode({'ref': 'Models/Tiny'})}",
         "stats": f"stats?{urlencode({'ref': ref})}",
         "diff": f"diff?{urlencode({'ref': ref, 'against': earlier})}",
+        "members": "members",
+        "remove": f"members/{ada.id}/remove",
+        "settings": "settings",
+        "audit": "audit",
     }
     return {name: f"w/{board.workspace_id}/{path}" for name, path in paths.items()} | {
         "account": "account",
         "revoke": f"account/tokens/{token.id}/revoke",
+        "users": "admin/users",
+        "user": f"admin/users/{ada.id}",
+        "disable": f"admin/users/{ada.id}/disable",
+        "workspaces": "admin/workspaces",
+        "whole audit": "admin/audit",
     }
 
 

@@ -28,7 +28,8 @@ LAYOUT = """() => {
     width: document.documentElement.scrollWidth,
     isDark: getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0] < 128,
     addresses: all("a[href], form").map((each) => each.href?.baseVal === undefined
-      ? each.href ?? each.action : new URL(each.href.baseVal, location).href),
+      ? each.href ?? new URL(each.getAttribute("action") ?? "", location).href
+      : new URL(each.href.baseVal, location).href),
     hidden: [...figures, ...hidden("td.name, td:first-child")],
   };
 }"""
@@ -113,7 +114,9 @@ def test_a_user_logs_in_launches_a_board_sees_a_curve_and_kills_it(page, server,
 def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, workspace):
     space = loft.access.add_workspace(f"{MARKUP}{workspace}").id
     ada = new_person(server, "secret", name=f"{MARKUP}{workspace}", roles={space: "editor"})
+    loft.access.update_user(ada.name, display_name=MARKUP, admin=True)
     with server.connect(token=ada.token, workspace=space) as client:
+        me = client.access.whoami()
         client.access.create_token(MARKUP)
         with client.trial(MARKUP, MARKUP) as trial:
             trial.log_hparams({MARKUP: MARKUP})
@@ -129,6 +132,16 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
     page.on("pageerror", lambda error: complaints.append(error.message))
     log_in(page, ada)
     seen, waiting = set(), [f"{server.http}/w/{space}/boards", f"{server.http}/account"]
+    other = loft.access.add_user(f"{MARKUP}{workspace}-2").id
+    for path in (
+        f"admin/users?find={workspace}",
+        f"admin/users/{me.id}",
+        f"admin/users/{other}/disable",
+        f"admin/workspaces?from={space - 1}",
+        f"admin/audit?workspace={space}",
+        f"w/{space}/members/{me.id}/remove",
+    ):
+        waiting.append(f"{server.http}/{path}")
     while waiting:
         url = waiting.pop()
         # One page of each kind, and a comparison with and without its other side.
@@ -141,7 +154,7 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
         assert page.locator("b, body script, img:not(.brand img)").count() == 0, url
         links = page.eval_on_selector_all("a[href]", "links => links.map(each => each.href)")
         waiting += [each for each in links if f"/w/{space}/" in each and not NO_PAGE.search(each)]
-    assert len(seen) == 12
+    assert len(seen) == 21
     assert complaints == []
 
 

@@ -109,14 +109,23 @@ def test_an_error_keeps_the_case_of_the_name_that_it_begins_with(pages, loft):
     assert "model@1 has no file" in pages("download?ref=model&file=x", 404)
 
 
-def test_killing_a_sleeping_board_says_that_it_will_not_wake(server, loft, workspace):
+def test_a_sleeping_board_is_listed_as_ended_only_once_it_is_killed(server, loft, workspace):
     loft.trial("sweep", "a").flush()
     board = loft.boards.launch([loft.experiment("sweep").id], idle_timeout_s=1, wait=False)
     admin, path = Visitor(server, server.token), f"/w/{workspace}/boards"
-    wait_for(lambda: "Asleep" in admin.get(path).text)
+    wait_for(lambda: rows(admin.get(path).text)[0][1] == "Asleep")
+
+    def listed_under():
+        return [
+            name
+            for name in ("live", "asleep", "ended")
+            if rows(admin.get(f"{path}?show={name}").text)
+        ]
+
+    assert listed_under() == ["asleep"]
     assert "will never wake again" in admin.get(f"{path}/{board.id}/kill").text
     admin.post(f"{path}/{board.id}/kill")
-    assert "Asleep" not in admin.get(path).text
+    assert listed_under() == ["ended"]
 
 
 def test_trials_are_sorted_filtered_and_charted_by_the_address(pages, loft):

@@ -1,13 +1,15 @@
 """A user's own page: their tokens and their password."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Final
 
 from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput, PermissionDenied, QuotaExceeded, wire_error
+from tensorloft._core.text import trimmed
 from tensorloft._core.units import duration_s
+from tensorloft_server.access.users import User
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 
 routes: Final = web.RouteTableDef()
@@ -22,20 +24,7 @@ def _show(page: PageRequest) -> web.Response:
 @routes.post("/account/tokens")
 @view
 def _create_token(page: PageRequest) -> web.Response:
-    form, request_id = page.form, page.request_id
-    # The page was reloaded. Making the token again would revoke the one just copied.
-    if request_id and page.browsers.tokens.was_made_by(page.caller, request_id):
-        return page.redirect("/account?made=1")
-    field = "expires_in"
-    try:
-        lifetime_s = duration_s(form[field]) if form.get(field) else None
-        field = "description"
-        issued = page.domains.access.tokens.create(
-            page.caller, "", form.get(field, ""), lifetime_s, request_id
-        )
-    except InvalidInput as error:
-        return _account_page(page, 400, {field: error})
-    return _account_page(page, secret=issued.secret)
+    return create_token(page, page.domains.access.users.me(page.caller), "/account", _account_page)
 
 
 @routes.get("/account/tokens/{token_id}/revoke")
@@ -50,21 +39,49 @@ def _confirm_revoking(page: PageRequest) -> web.Response:
 def _revoke_token(page: PageRequest) -> web.Response:
     token_id = whole_number(page.request.match_info["token_id"])
     page.domains.access.tokens.revoke(page.caller, token_id)
-    return page.redirect("/account")
+    return page.redirect(page.came_from("/account"))
 
 
 @routes.post("/account/password")
 @view
 def _set_password(page: PageRequest) -> web.Response:
-    password, current = page.form.get("password", ""), page.form.get("current", "")
-    if password != page.form.get("again"):
-        return _account_page(page, 400, {"again": "the two new passwords differ; type them again"})
+    current, field = page.form.get("current", ""), "again"
     try:
+        password = new_password(page)
+        field = "password"
         page.domains.access.users.set_password(page.caller, "", password, current)
     except (InvalidInput, PermissionDenied, QuotaExceeded) as error:
-        field = "password" if isinstance(error, InvalidInput) else "current"
+        field = field if isinstance(error, InvalidInput) else "current"
         return _account_page(page, wire_error(error).http_status, {field: error})
-    return page.redirect("/account?changed=1")
+    return page.redirect("/account", done="password")
+
+
+def new_password(page: PageRequest) -> str:
+    """Return the form's `password`, or raise `InvalidInput` if its `again` differs."""
+    password = page.form.get("password", "")
+    if trimmed(password) != trimmed(page.form.get("again", "")):
+        raise InvalidInput("the two new passwords differ; type them again")
+    return password
+
+
+def create_token(
+    page: PageRequest, owner: User, path: str, show: Callable[..., web.Response]
+) -> web.Response:
+    """Answer the form that makes a token, on the page that is at `path` and that `show` renders."""
+    form, request_id = page.form, page.request_id
+    # The page was reloaded. Making the token again would revoke the one just copied.
+    if request_id and page.browsers.tokens.was_made_for(owner.id, request_id):
+        return page.redirect(path, done="token")
+    field = "expires_in"
+    try:
+        lifetime_s = duration_s(form[field]) if form.get(field) else None
+        field = "description"
+        issued = page.domains.access.tokens.create(
+            page.caller, owner.name, form.get(field, ""), lifetime_s, request_id
+        )
+    except InvalidInput as error:
+        return show(page, 400, {field: error})
+    return show(page, secret=issued.secret)
 
 
 def _account_page(

@@ -16,9 +16,10 @@ from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, 
 
 routes: Final = web.RouteTableDef()
 
-_STATES: Final[Mapping[str, tuple[State, ...]]] = {
-    "ended": (State.TERMINATING, State.TERMINATED),
-    "live": LIVE_STATES,
+_SHOWN: Final[Mapping[str, BoardFilter]] = {
+    "live": BoardFilter(states=LIVE_STATES),
+    "asleep": BoardFilter(asleep=True),
+    "ended": BoardFilter(states=(State.TERMINATING, State.TERMINATED), asleep=False),
 }
 _LOG_LINES: Final = 200
 
@@ -26,8 +27,8 @@ _LOG_LINES: Final = 200
 @routes.get("/w/{workspace}/boards")
 @view
 def _list(page: PageRequest) -> web.Response:
-    wanted = BoardFilter(
-        states=_STATES.get(page.query("show"), ()),
+    wanted = replace(
+        _SHOWN.get(page.query("show"), BoardFilter()),
         user_ids=[page.caller.user_id] if page.query("mine") else [],
     )
     boards = page.domains.boards

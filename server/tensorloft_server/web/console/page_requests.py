@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 from multidict import MultiDict
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft_server.access.browsing import TokenBrowser
+from tensorloft_server.access.browsing import TokenBrowser, UserBrowser
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.service import is_local_path
 from tensorloft_server.access.workspaces import Workspace
@@ -29,8 +29,8 @@ from tensorloft_server.web import auth, pages
 T = TypeVar("T")
 
 PAGE_ROWS: Final = 100
-# These say where in a page one is, so a link to another view of it drops them.
-_PLACES: Final = ("after", "from", "at", "pick")
+# These say where in a page one is or what was just done, so a link to another view drops them.
+_PLACES: Final = ("after", "from", "at", "pick", "done")
 
 
 class Browsers:
@@ -39,6 +39,7 @@ class Browsers:
     def __init__(self, domains: Domains) -> None:
         catalog = domains.runtime.catalog
         self.tokens = TokenBrowser(catalog)
+        self.users = UserBrowser(catalog)
         self.trials = TrialBrowser(catalog, domains.runs)
         self.trees = TreeBrowser(catalog, domains.trees)
         self.nonfinite = NonfiniteVersions(domains.programs)
@@ -87,6 +88,11 @@ class PageRequest:
     @property
     def search_text(self) -> str:
         return self.query("find").strip().casefold()
+
+    @property
+    def address(self) -> str:
+        """This page's path and query, without the word on what the last form did."""
+        return self.request.rel_url.without_query_params("done").raw_path_qs
 
     @property
     def request_id(self) -> str:
@@ -157,12 +163,18 @@ class PageRequest:
             page_request=self,
             here=auth.local_url(self.request, f"/w/{self.caller.workspace_id}"),
             may_edit=self.caller.has(Role.EDITOR),
+            may_administer=self.caller.has(Role.ADMIN),
             request_id=uuid.uuid4().hex,
             **{"errors": {}, **values},
         )
 
-    def redirect(self, path: str) -> web.Response:
-        """`path` is within the workspace's pages, unless it begins with a slash."""
+    def redirect(self, path: str, done: str = "") -> web.Response:
+        """`path` is within the workspace's pages, unless it begins with a slash.
+
+        `done` tells that page which notice to show.
+        """
+        if done:
+            path += f"{'&' if '?' in path else '?'}done={done}"
         base = "" if path.startswith("/") else f"/w/{self.caller.workspace_id}/"
         return auth.redirect(self.request, base + path)
 

@@ -10,16 +10,31 @@ from tensorloft_server.domains import Domains
 from tensorloft_server.web import auth, pages
 from tensorloft_server.web.console import (
     account,
+    audit,
     boards,
     downloads,
     experiments,
     login,
     trees,
     trials,
+    users,
+    workspaces,
 )
 from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, PageRequest, view
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
+_PARTS: Final = (
+    login,
+    account,
+    boards,
+    experiments,
+    trials,
+    trees,
+    downloads,
+    users,
+    workspaces,
+    audit,
+)
 
 
 def install(app: web.Application, domains: Domains) -> None:
@@ -27,7 +42,7 @@ def install(app: web.Application, domains: Domains) -> None:
     app.middlewares.append(pages.missing_pages)
     app.router.add_static("/static", _STATIC)
     app.router.add_get("/", _index)
-    for part in login, account, boards, experiments, trials, trees, downloads:
+    for part in _PARTS:
         app.add_routes(part.routes)
 
 
