@@ -52,6 +52,7 @@ def fill(server, scratch):
         admin.access.add_workspace("team")
         admin.access.add_user("ada", PASSWORD, display_name="Ada")
         admin.access.grant("ada", "editor", workspace="team")
+        admin.access.set_quota(5 << 40, workspace="team")
         admin.access.add_user("gone")
         admin.access.update_user("gone", active=False)
         token = admin.access.create_token("for ever", username="ada").secret
@@ -59,6 +60,7 @@ def fill(server, scratch):
         _fill_trees(loft, scratch)
         _fill_history(loft)
         _fill_runs(loft, scratch / "logs")
+        _fill_bulk_and_trash(loft)
         chosen = [each.id for each in loft.experiments()]
         loft.boards.share(loft.boards.launch(chosen, description="live").id)
         arguments = ["--window_title=ended"]
@@ -70,7 +72,7 @@ def fill(server, scratch):
 
 def _fill_trees(loft, scratch):
     loft.save("values", every_kind_of_value(), step=2**40, metadata={"note": ["é", 1]})
-    loft.delete(loft.save("values", np.arange(99)))  # Garbage, and a number that is spent.
+    loft.delete(loft.save("values", np.arange(99)), permanent=True)  # Garbage, and a spent number.
 
     def save_shard(rank):
         shard = tensorloft.Shard(np.full((2, 2), rank), (0, 2 * rank), (2, 4))
@@ -99,7 +101,7 @@ def _fill_history(loft):
             tree["raw"] = np.frombuffer(shake_128(b"raw").digest(5000), np.uint8)
         loft.save("history", tree)
     loft.compact("history")
-    loft.delete("history@3")
+    loft.delete("history@3", permanent=True)
 
 
 def _fill_runs(loft, logs):
@@ -126,6 +128,35 @@ def _fill_runs(loft, logs):
     events.append(logs / "resumed", events.curve([(50, -1), (51, -2)], events.T0 + 9), number=1)
     write_embedding(logs / "resumed", metadata=["é", *"bcdef"])
     loft.sync(logs, "synced", notice=lambda text: None)
+
+
+def _fill_bulk_and_trash(loft):
+    """Values that are too large for the catalog, in use and in each kind of entry of the trash."""
+    picture = np.frombuffer(shake_128(b"picture").digest(3 * 80 * 80), np.uint8).reshape(80, 80, 3)
+    for experiment, name in ("bulk", "kept"), ("bulk", "deleted"), ("deleted", "a"):
+        with loft.trial(experiment, name) as trial:
+            trial.log({"loss": 1}, 1)
+            trial.log_image("picture", picture, 1)
+            trial.save({"text": "long " * 100_000, "bytes": bytes(300_000), "name": name}, 1)
+    loft.delete_trial("bulk", "deleted")
+    loft.delete_experiment("deleted")
+    loft.delete("deleted/a@1")
+
+
+def check_trash(server, token):
+    """Restore what `_fill_bulk_and_trash` deleted, if the store has it. Call it after `observe`."""
+    with server.connect(token=token, workspace="team") as loft:
+        if not any(each.name == "bulk" for each in loft.experiments()):
+            return
+        assert [each.name for each in loft.trash()] == ["deleted/a@1", "deleted", "bulk/deleted"]
+        [kept] = loft.images("bulk", "kept", "picture")
+        for entry in loft.trash():
+            loft.undelete(entry)
+        for experiment, name in ("bulk", "deleted"), ("deleted", "a"):
+            assert loft.images(experiment, name, "picture")[0].encoded == kept.encoded
+            tree = loft.load(loft.get_trial(experiment, name).latest())
+            assert tree == {"text": "long " * 100_000, "bytes": bytes(300_000), "name": name}
+        assert loft.usage()[0].quota_bytes == 5 << 40
 
 
 def _fill_lineage(loft):

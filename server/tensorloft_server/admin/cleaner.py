@@ -56,7 +56,7 @@ class Cleaner:
         """
         with self._lock:
             count = self._trash.empty(max(self._trash.deletion_times(), default=0), "gc", caller)
-            done = self._collect(unknown_blobs=True, thorough=self._room.is_tight())
+            done = self._collect(requested=True, thorough=self._room.is_tight())
         done.emptied_count = count
         return done
 
@@ -80,10 +80,11 @@ class Cleaner:
             elif time.monotonic() >= self._rests_until:
                 self._rests_until = time.monotonic() + _REST_S
 
-    def _collect(self, *, unknown_blobs: bool = False, thorough: bool = False) -> Collected:
-        done = self._collector.collect(unknown_blobs=unknown_blobs, thorough=thorough)
+    def _collect(self, *, requested: bool = False, thorough: bool = False) -> Collected:
+        done = self._collector.collect(unknown_blobs=requested, thorough=thorough)
         self._trees.expire_deletion_records()
-        done.catalog_freed_bytes = self._catalog.shrink(self._stopping)
+        if self._catalog.is_sqlite or requested:  # PostgreSQL vacuums by itself in time.
+            done.catalog_freed_bytes = self._catalog.shrink(self._stopping)
         if done.removed_blob_count:
             log.info("collected %s of garbage", human_bytes(done.freed_bytes))
         return done

@@ -25,7 +25,7 @@ def test_deleting_every_tree_and_collecting_returns_the_space(start_server):
         assert loft.gc().freed_bytes == 0
         for name in "a", "b":
             loft.delete(name, all_versions=True)
-    assert "Freed 3.1 MB" in server.cli("gc").stdout
+    assert "Removed from the trash: 2; blobs removed: 2" in server.cli("gc").stdout
     assert blob_files(server.data) == []
 
 
