@@ -8,7 +8,7 @@ import re
 import secrets
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias
 
@@ -41,6 +41,7 @@ class Leases:
 
     def __init__(self, runtime: Runtime) -> None:
         self._catalog = runtime.catalog
+        self._has_bucket = runtime.blobs.local_path("") is None
         self._idle_s = runtime.settings.upload_idle_s
 
     @contextmanager
@@ -104,14 +105,25 @@ class Leases:
         with self.transaction() as connection:
             lease = self.begin(connection, workspace_id)
         lease.purpose = purpose
+        try:
+            with self._renewing(lease):
+                yield lease
+        finally:
+            with suppress(TensorloftError), self.transaction() as connection:
+                self.end(connection, lease)  # Failing that, it expires.
+
+    def while_writing(self, lease: Lease) -> AbstractContextManager[None]:
+        """Keep the lease while a write blocks, as one to a distant bucket may for minutes."""
+        return self._renewing(lease) if self._has_bucket else nullcontext()
+
+    @contextmanager
+    def _renewing(self, lease: Lease) -> Iterator[None]:
         renewing = Periodic("renewing a lease", self._idle_s / 4, lambda: self.keep_alive(lease))
         renewing.start()
         try:
-            yield lease
+            yield
         finally:
             renewing.stop()
-            with suppress(TensorloftError), self.transaction() as connection:
-                self.end(connection, lease)  # Failing that, it expires.
 
     def _expiry(self) -> int:
         return now_us() + int(self._idle_s * 1e6)

@@ -101,7 +101,7 @@ class Packs:
         unverified, or is in the blob `replacing`.
         """
         blob_id, key = self.add_blob(lease, expected_bytes)
-        with self._blobs.create(key, expected_bytes) as writer:
+        with self._leases.while_writing(lease), self._blobs.create(key, expected_bytes) as writer:
             pack = Pack(writer, self._leases, lease)
             yield pack
             pack.flush()

@@ -127,7 +127,7 @@ class Staging:
             if left_bytes or not reader.at_end():
                 raise InvalidInput(f"part {number} must have {size_bytes:,} bytes; send it again")
 
-        with _still_open():
+        with _still_open(), self._leases.while_writing(lease):
             return self._blobs.write_part(
                 blob.key, blob.handle, number, range(offset, offset + size_bytes), exactly()
             )
@@ -150,7 +150,7 @@ class Staging:
                 return
             damaged = sa.select(contents.c.id).where(contents.c.damaged)
             repairs = list(select_by_digest(connection, damaged, blob.workspace_id, digests))
-        with _still_open():
+        with _still_open(), self._leases.while_writing(lease):
             self._blobs.finish_parts(blob.key, blob.handle, blob.size_bytes, receipts)
         # A repair changes what other users' versions read, so nobody's word is taken for one.
         is_hashed = bool(repairs) or not blob.is_direct

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import TensorloftError
 from tensorloft_server.runtime import metrics
 from tensorloft_server.storage import schema
-from tensorloft_server.storage.blobs import MissingBlob
+from tensorloft_server.storage.blobs import MissingBlob, promptly
 from tensorloft_server.storage.store import MARKER_KEY, Store
 
 log = logging.getLogger(__name__)
@@ -73,6 +73,7 @@ class Readiness:
             connection.execute(sa.select(schema.store.c.id))
 
     def _probe_blobs(self) -> None:
-        list(self._store.blobs.read(MARKER_KEY, 0, 1, 1))
+        with promptly():
+            list(self._store.blobs.read(MARKER_KEY, 0, 1, 1))
         free_bytes = self._store.blobs.free_bytes()
         metrics.FREE_BYTES.set(math.nan if free_bytes is None else free_bytes)

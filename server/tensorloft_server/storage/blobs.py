@@ -1,10 +1,23 @@
 """The blob store's interface: keys and bytes, written once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Final, Protocol
+
+IS_PROMPT: Final = ContextVar("is_prompt", default=False)
+
+
+@contextmanager
+def promptly() -> Iterator[None]:
+    """Within the block, a store reports a fault in a moment, and does not try to outlast it."""
+    token = IS_PROMPT.set(True)
+    try:
+        yield
+    finally:
+        IS_PROMPT.reset(token)
 
 
 class MissingBlob(Exception):

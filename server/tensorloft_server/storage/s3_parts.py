@@ -1,69 +1,110 @@
-"""S3's multipart uploads, whose parts others may send. obstore cannot sign those requests.
+"""Large writes to S3, and multipart uploads whose parts others may send.
+
+obstore cannot sign a part for others, and its timeouts cover the whole of a request's body, so
+they cannot tell a slow upload from a stalled one.
 
 A part's URL names its upload, which ends when the object appears. So no URL can change an object.
 """
 
+import base64
 import hashlib
 import hmac
-import http.client
-import ssl
-import urllib.error
-import urllib.request
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Final, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Final, TypeAlias
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-_TIMEOUT_S: Final = 60
-_LONGEST_ERROR_BYTES: Final = 1000
-_UNFINISHABLE: Final = ("NoSuchUpload", "InvalidPart", "EntityTooSmall")
+from tensorloft._core.limits import MIB
+from tensorloft_server.storage.s3_http import Patience, Sender, failure
+
+_KEPT_BYTES: Final = 32 * MIB
+
+Url: TypeAlias = Callable[[], str]
+"""Returns a fresh URL that obstore has signed for an object."""
 
 
 class Multipart:
-    """Each method takes a URL that obstore has signed for the object, and signs it anew.
+    """Each method signs its object's URL anew, for the request that it makes.
 
     They raise `FileNotFoundError` if the upload or one of its parts is not there, or `OSError`.
     """
 
-    def __init__(self, secret_key: str, ca_file: str | None) -> None:
+    def __init__(self, secret_key: str, sender: Sender, patience: Callable[[], Patience]) -> None:
         self._secret_key = secret_key
-        self._ca_file = ca_file
+        self._sender = sender
+        self._patience = patience
 
-    def begin(self, url: str) -> str:
+    def put_whole(self, url: Url, data: bytearray) -> None:
+        self._request("PUT", url, {}, lambda: [data], _described(data))
+
+    def begin(self, url: Url) -> str:
         """Return the id of a new upload."""
-        reply, _ = self._request("POST", url, {"uploads": ""}, b"")
+        reply, _ = self._request("POST", url, {"uploads": ""}, list, {"Content-Length": "0"})
         return _parsed(reply).findtext("{*}UploadId", "")
 
     def part_url(self, url: str, upload_id: str, number: int) -> str:
         return self._signed("PUT", url, _part(upload_id, number))
 
-    def put(
-        self, url: str, upload_id: str, number: int, size_bytes: int, chunks: Iterable[memoryview]
-    ) -> str:
+    def put(self, url: Url, upload_id: str, number: int, data: bytearray) -> str:
         """Send a part, and return its ETag."""
-        length = {"Content-Length": str(size_bytes)}
-        return self._request("PUT", url, _part(upload_id, number), chunks, length)[1]
+        query = _part(upload_id, number)
+        return self._request("PUT", url, query, lambda: [data], _described(data))[1]
 
-    def complete(self, url: str, upload_id: str, etags: Sequence[str]) -> None:
+    def relay(
+        self, url: Url, upload_id: str, number: int, size_bytes: int, chunks: Iterable[memoryview]
+    ) -> str:
+        """Send a part as it arrives, and return its ETag. One too large to keep gets one try."""
+        kept: list[bytes] = []
+        rest, is_kept = iter(chunks), size_bytes <= _KEPT_BYTES
+
+        def from_the_start() -> Iterator[bytes | memoryview]:
+            yield from kept
+            for chunk in rest:
+                if is_kept:
+                    kept.append(bytes(chunk))
+                yield chunk
+
+        query, length = _part(upload_id, number), {"Content-Length": str(size_bytes)}
+        return self._request("PUT", url, query, from_the_start, length, once=not is_kept)[1]
+
+    def complete(self, url: Url, upload_id: str, etags: Sequence[str]) -> None:
+        """End the upload. The caller must then check that the object is there."""
         parts = "".join(
             f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(etag)}</ETag></Part>"
             for number, etag in enumerate(etags, 1)
         )
-        body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
-        reply, _ = self._request("POST", url, {"uploadId": upload_id}, body)
-        if _parsed(reply).tag.endswith("Error"):  # It can fail after it has answered 200.
-            raise _failure("200 OK", reply)
+        data = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
+        try_count = 0
 
-    def abort_all(self, url: str, name: str) -> None:
+        def body() -> list[bytes]:
+            nonlocal try_count
+            try_count += 1
+            return [data]
+
+        try:
+            self._request("POST", url, {"uploadId": upload_id}, body, _described(data))
+        except FileNotFoundError as error:
+            if try_count == 1 or "NoSuchUpload" not in str(error):  # Else a reply was lost.
+                raise
+
+    def abort(self, url: Url, upload_id: str) -> None:
+        with suppress(FileNotFoundError):
+            self._request("DELETE", url, {"uploadId": upload_id})
+
+    def abort_all(self, url: Url, name: str) -> None:
         """Abort the uploads of the object, whose whole `name` in its bucket ends the URL's path."""
-        parts = urlsplit(url)
-        bucket = parts._replace(path="/".join(parts.path.split("/")[: -len(name.split("/"))]) + "/")
-        reply, _ = self._request("GET", bucket.geturl(), {"uploads": "", "prefix": name})
+
+        def bucket_url() -> str:
+            parts = urlsplit(url())
+            path = "/".join(parts.path.split("/")[: -len(name.split("/"))])
+            return parts._replace(path=f"{path}/").geturl()
+
+        reply, _ = self._request("GET", bucket_url, {"uploads": "", "prefix": name})
         for upload in _parsed(reply).iterfind("{*}Upload"):
             if upload.findtext("{*}Key") == name:
-                self._request("DELETE", url, {"uploadId": upload.findtext("{*}UploadId", "")})
+                self.abort(url, upload.findtext("{*}UploadId", ""))
 
     def _signed(self, method: str, url: str, query: Mapping[str, str]) -> str:
         """Signature Version 4, with the time, the scope and the lifetime that `url` has."""
@@ -83,30 +124,29 @@ class Multipart:
     def _request(
         self,
         method: str,
-        url: str,
+        url: Url,
         query: Mapping[str, str],
-        body: bytes | Iterable[memoryview] | None = None,
+        body: Callable[[], Iterable[bytes | bytearray | memoryview]] | None = None,
         headers: Mapping[str, str] = {},
+        *,
+        once: bool = False,
     ) -> tuple[bytes, str]:
         """Return the response's body and ETag."""
-        headers = {"Content-Type": "application/octet-stream", **headers}
-        signed = self._signed(method, url, query)
-        request = urllib.request.Request(signed, cast(bytes, body), headers, method=method)
-        try:
-            with self._opener.open(request, timeout=_TIMEOUT_S) as response:
-                return response.read(), response.headers.get("ETag", "")
-        except urllib.error.HTTPError as error:
-            with error:
-                raise _failure(f"{error.code} {error.reason}", error.read()) from None
-        except http.client.HTTPException as error:
-            raise OSError(repr(error)) from None
+        patience = self._patience()
+        return (patience._replace(tries=1) if once else patience).retrying(
+            lambda: self._sender.send(
+                method,
+                self._signed(method, url(), query),
+                body() if body else None,
+                {"Content-Type": "application/octet-stream", **headers},
+                patience.silence_s,
+            )
+        )
 
-    @cached_property
-    def _opener(self) -> urllib.request.OpenerDirector:
-        context = ssl.create_default_context()
-        if self._ca_file:
-            context.load_verify_locations(self._ca_file)
-        return urllib.request.build_opener(urllib.request.HTTPSHandler(context=context))
+
+def _described(data: bytes | bytearray) -> dict[str, str]:
+    md5 = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Content-Length": str(len(data)), "Content-MD5": base64.b64encode(md5).decode()}
 
 
 def _part(upload_id: str, number: int) -> dict[str, str]:
@@ -117,9 +157,4 @@ def _parsed(reply: bytes) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(reply.strip())
     except ElementTree.ParseError:
-        raise _failure("a reply that is not XML", reply) from None
-
-
-def _failure(status: str, reply: bytes) -> OSError:
-    text = f"{status}: {reply[:_LONGEST_ERROR_BYTES].decode(errors='replace')}"
-    return (FileNotFoundError if any(code in text for code in _UNFINISHABLE) else OSError)(text)
+        raise failure(200, "but not in XML", reply) from None
