@@ -2,7 +2,6 @@
 
 import copy
 import os
-import random
 import re
 import threading
 import time
@@ -17,6 +16,7 @@ from urllib.parse import quote
 import grpc
 
 from tensorloft._core import errors as _errors
+from tensorloft._core.backoff import Backoff
 from tensorloft._core.errors import (
     DeadlineExceeded,
     InvalidInput,
@@ -40,7 +40,6 @@ OFFLINE: Final = (
     "this client is offline (offline=True, or TENSORLOFT_OFFLINE), so it can log and save but "
     "cannot ask the server anything; run `tensorloft upload`, and read, where it can be reached"
 )
-_jitter: Final = random.SystemRandom()  # The global generator belongs to the training script.
 _FOR_REASON: Final = {wire.reason: kind for kind, wire in _errors.WIRE_ERRORS.items()}
 
 
@@ -101,9 +100,17 @@ class Connection:
             self._stubs[kind] = kind(cast(grpc.Channel, self))
         return cast(T, self._stubs[kind])
 
+    @property
+    def is_closed(self) -> bool:
+        return self._channels.is_closed
+
+    def backoff(self) -> Backoff:
+        """Return the pauses with which to wait `retry_s` for a server to come back."""
+        return Backoff(self.retry_s, first_s=0.1, longest_s=0.8)
+
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it stops raising `Unavailable`, or `retry_s` has gone on that."""
-        give_up_at, failures, is_retry = None, 0, False
+        backoff, failures, is_retry = self.backoff(), 0, False
         while True:
             try:
                 return attempt()
@@ -113,16 +120,13 @@ class Connection:
                 raise
             except Unavailable as error:
                 # A retry inside `attempt` has already used the time.
-                if self.offline or self._channels.is_closed or hasattr(error, _GAVE_UP):
+                if self.offline or self.is_closed or hasattr(error, _GAVE_UP):
                     raise
-                give_up_at = give_up_at or time.monotonic() + self.retry_s
                 failures += 1
-                rounds, rest = divmod(failures, len(self._addresses))
-                if not rest:  # Every address gets its turn before any waiting.
-                    if (left_s := give_up_at - time.monotonic()) <= 0:
-                        setattr(error, _GAVE_UP, True)
-                        raise
-                    time.sleep(min(left_s, _jitter.uniform(0.5, 1) * 0.05 * 2 ** min(rounds, 4)))
+                # Every address gets its turn before any waiting.
+                if not failures % len(self._addresses) and not backoff.pause():
+                    setattr(error, _GAVE_UP, True)
+                    raise
             except TensorloftError as error:
                 if is_retry:
                     error.add_note(_AFTER_RETRY)

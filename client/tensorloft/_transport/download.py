@@ -12,7 +12,7 @@ from tensorloft._core.batches import BATCH_BYTES, size_batches
 from tensorloft._core.limits import KIB
 from tensorloft._core.parallel import run_in_parallel
 from tensorloft._transport.connection import Connection
-from tensorloft._transport.lanes.base import LaneFailed
+from tensorloft._transport.lanes.base import LaneFailed, RetriesSpent, Unreachable
 from tensorloft._transport.lanes.choice import LaneChoice
 from tensorloft._transport.plans import Location, Plan, fetch_plan
 from tensorloft._transport.slices import read_slice, slices_of, stream_slice
@@ -107,6 +107,7 @@ class Download:
         """Return the pieces' bytes. Those with the same content may be the same object."""
         found: dict[int, Bytes] = {}
         missing_pieces, failed_attempts, transfer = list(pieces), 0, Transfer()
+        backoff = self._connection.backoff()
         while missing_pieces:
             plan, before, ranges = self._plan, len(missing_pieces), transfer.finished_range_count
             arrived: dict[Location, Bytes] = {}
@@ -124,13 +125,19 @@ class Download:
                 break
             has_gained = len(missing_pieces) < before or transfer.finished_range_count > ranges
             failed_attempts = 1 if has_gained else failed_attempts + 1
-            if failed_attempts > 1:  # A fresh plan did no better.
+            if has_gained:
+                backoff = self._connection.backoff()
+            is_awaited = isinstance(failure, Unreachable) and not self._lanes.is_automatic
+            if is_awaited and (backoff.pause() or failed_attempts == 1):
+                self._plan_again()
+            elif failed_attempts > 1 or isinstance(failure, RetriesSpent):  # No plan does better.
                 if failure is None:
                     # If the piece is damaged, the server records that and names the tensor.
                     found[missing_pieces[-1]] = self._read_box(*self._place_of(missing_pieces[-1]))
                     missing_pieces.pop()
                 if failure or _places(self._plan_again()) == _places(plan):
-                    self._lanes.give_up(lane.name, failure or LaneFailed("it gives wrong bytes"))
+                    failure = failure or LaneFailed(transfer.refusal or "it gives wrong bytes")
+                    self._lanes.give_up(lane.name, failure)
                 failed_attempts = 0
             else:
                 self._plan_again()

@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from tensorloft._core.errors import Conflict, Unavailable
 from tensorloft._core.parallel import run_in_parallel
 from tensorloft._transport.connection import Connection, was_retried
 from tensorloft._transport.digests import DIGESTS, Piece
-from tensorloft._transport.lanes.base import LaneFailed
+from tensorloft._transport.lanes.base import LaneFailed, UrlExpired
 from tensorloft._transport.lanes.parts import Layout
 from tensorloft._transport.lanes.write_choice import WriteLanes
 from tensorloft._transport.streams import send_stream
@@ -110,7 +111,11 @@ class PackWriter:
         for piece in pack.pieces:
             if not piece.checksums:
                 DIGESTS.fill(piece)
-        self._connection.retrying(lambda: self._write_blob(self._writers[name], pack))
+        write = partial(self._write_blob, self._writers[name], pack)
+        try:
+            self._connection.retrying(write)
+        except UrlExpired:
+            self._connection.retrying(write)
 
     def _write_blob(self, writer: "PartWriter", pack: Layout) -> None:
         blob = self._stub.BeginBlob(

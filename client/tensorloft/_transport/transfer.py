@@ -28,6 +28,8 @@ class Transfer:
     def __init__(self) -> None:
         self._large: dict[tuple[str, int], _LargePiece] = {}
         self._encoded = EncodedPieces()
+        self.refusal = ""
+        """Why a range of the last fetch was refused, if the lane could say."""
 
     @property
     def finished_range_count(self) -> int:
@@ -61,13 +63,15 @@ class Transfer:
             large[first] = self._large[blob.key, first.offset] = piece
             tasks += [(span_bytes, partial(piece.fetch, lane, blob, at)) for at in piece.lacking]
         tasks.sort(key=lambda pair: -pair[0])  # So that the threads end together.
-        run_in_parallel(_run, [task for _, task in tasks], lane.threads)
+        self.refusal = ""
+        run_in_parallel(self._run, [task for _, task in tasks], lane.threads)
         arrived.update({place: piece.data for place, piece in large.items() if not piece.lacking})
 
-
-def _run(task: Callable[[], None]) -> None:
-    with suppress(StalePlan):
-        task()
+    def _run(self, task: Callable[[], None]) -> None:
+        try:
+            task()
+        except StalePlan as error:
+            self.refusal = str(error)
 
 
 def _spans(in_order: Iterable[Location], span_bytes: int) -> Iterator[list[Location]]:

@@ -16,6 +16,18 @@ class LaneFailed(Exception):
     """The lane does not work from here, or not now. The text says why."""
 
 
+class Unreachable(LaneFailed):
+    """No connection could be made. The host may be restarting, or a new plan may name another."""
+
+
+class RetriesSpent(LaneFailed):
+    """A request has been tried for as long as the caller allows."""
+
+
+class UrlExpired(LaneFailed):
+    """A part's URL is too old. A blob that is begun anew has fresh ones."""
+
+
 class Lane(ABC):
     """Safe to share between threads. Its methods raise `StalePlan` and `LaneFailed`."""
 

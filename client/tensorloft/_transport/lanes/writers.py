@@ -4,6 +4,7 @@ import base64
 import hashlib
 import http.client
 import os
+import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import ClassVar, TypeAlias
 from urllib.parse import urlsplit
 
+from tensorloft._core.uplink import small_slices
 from tensorloft._core.writeback import FileWriter
 from tensorloft._transport.connection import Connection
-from tensorloft._transport.lanes.base import LaneFailed
-from tensorloft._transport.lanes.http import HttpLane
+from tensorloft._transport.lanes.base import LaneFailed, UrlExpired
+from tensorloft._transport.lanes.http import HttpLane, Refusal
 from tensorloft._transport.lanes.local import LocalLane
 from tensorloft._transport.lanes.parts import Part
 from tensorloft._transport.streams import send_stream
@@ -72,7 +74,6 @@ class HttpWriter(HttpLane, PartWriter):
 
     def write(self, blob: pb.BeginBlobResponse, part: Part, watch: Watch) -> str:
         url = urlsplit(blob.urls[part.number])
-        target = url._replace(scheme="", netloc="").geturl()
         headers = {"Content-Length": str(part.size_bytes)}
         if blob.urls_are_direct:  # The bucket then refuses any other bytes than those checked here.
             md5 = hashlib.md5(usedforsecurity=False)
@@ -80,25 +81,23 @@ class HttpWriter(HttpLane, PartWriter):
                 md5.update(chunk)
             headers["Content-MD5"] = base64.b64encode(md5.digest()).decode()
 
-        def put(link: http.client.HTTPConnection) -> str:
+        def put(link: http.client.HTTPConnection, target: str) -> str:
             try:
-                link.request("PUT", target, watch(part.chunks()), headers)
-                response = link.getresponse()
-                response.read()
+                link.request("PUT", target, watch(small_slices(part.chunks())), headers)
+            except (ConnectionError, ssl.SSLEOFError):  # A refusal may precede the part's end.
+                raise Refusal(link.getresponse()) from None
+            with link.getresponse() as response:
                 if response.status not in (http.client.OK, http.client.NO_CONTENT):
-                    raise LaneFailed(f"{link.host} answers {response.status} to a part")
-            except BaseException:
-                link.close()
-                raise
-            self._idle[url.netloc].append(link)
-            return response.getheader("ETag", "")
+                    raise Refusal(response)
+                response.read()
+                return response.getheader("ETag", "")
 
-        with suppress(IndexError, OSError, http.client.HTTPException):  # It may have been closed.
-            return put(self._idle[url.netloc].pop())
         try:
-            return put(self._connect(url.scheme, url.hostname or "", url.port))
-        except (OSError, http.client.HTTPException) as error:
-            raise LaneFailed(f"{url.scheme}://{url.netloc} does not answer ({error})") from None
+            return self._request(url, put)
+        except Refusal as refusal:
+            has_expired = refusal.status in (400, 401, 403) and b"expired" in refusal.body.lower()
+            kind = UrlExpired if has_expired else LaneFailed
+            raise kind(f"{url.hostname} answers {refusal} to a part") from None
 
 
 class GrpcWriter(PartWriter):
