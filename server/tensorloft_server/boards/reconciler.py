@@ -90,7 +90,7 @@ class Reconciler:
         try:
             workers = self.pool.observe()
         except TensorloftError as error:
-            self._log_outage(str(error))
+            self._reconcile_unobserved(error)
             raise
         # A record names its worker before that is started. With the pool read first, a worker that
         # no record names is therefore an orphan, and not another replica's newest.
@@ -103,10 +103,15 @@ class Reconciler:
         for board in ours:
             self._reconcile_board(board, workers)
 
-    def _log_outage(self, cause: str) -> None:
+    def _reconcile_unobserved(self, error: TensorloftError) -> None:
+        """A board with no worker can end without its pool, and does unless that is just away."""
         for board in self._leased_here(self._unfinished_boards()):
-            if board.state is not State.RUNNING:
-                self._keep_waiting(board, cause)
+            if board.state is State.TERMINATING and not board.worker_id:
+                self._remove(board)
+            elif not (board.worker_id or isinstance(error, Unavailable)):
+                self._fail(board, str(error))
+            elif board.state is not State.RUNNING:
+                self._keep_waiting(board, str(error))
 
     def _unfinished_boards(self) -> list[Board]:
         unfinished = boards.c.state.in_([State.QUEUED, *_PLACED])

@@ -19,6 +19,9 @@ class KubernetesSettings:
     )
     kubernetes_cpu: str = option("1", "CPU limit of a board pod.")
     kubernetes_memory: str = option("1Gi", "Memory limit of a board pod.")
+    kubernetes_legacy_ca: bool = option(
+        False, "Accept a cluster's CA that lacks extensions which strict X.509 checks ask for."
+    )
     kubernetes_pod_spec: Path | None = option(
         None,
         "YAML file of further fields for a board pod's spec, such as nodeSelector.",

@@ -1,8 +1,11 @@
 """The `kubernetes` pool: a pod for each board, through the cluster's API server."""
 
 import json
+import logging
 import math
 import os
+import re
+import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -23,10 +26,19 @@ from tensorloft_server.boards.pools.base import Phase, WorkerSpec, WorkerStatus
 from tensorloft_server.boards.pools.pods import STORE_LABEL, WORKER_LABEL, Pods, pod_name, status_of
 from tensorloft_server.runtime.context import Runtime
 
+log = logging.getLogger(__name__)
+
 _TIMEOUT_S: Final = 5
 _LOG_INTERVAL_S: Final = 3.0
 _LOG_LINES: Final = 1000
 _CLOCK_SLACK_S: Final = 60
+_UNVERIFIED: Final = re.compile(r"certificate verify failed: ([^(]*)")
+# OpenSSL's words for what only VERIFY_X509_STRICT refuses.
+_STRICT_ONLY: Final = re.compile("Key Identifier|key usage extension|not marked critical")
+
+
+class _Untrusted(InvalidInput):
+    """The API server's certificate is refused, which no waiting will change."""
 
 
 @dataclass
@@ -49,11 +61,18 @@ class KubernetesPool:
         self._namespace = runtime.settings.kubernetes_namespace
         self._selector = f"{STORE_LABEL}={runtime.store.id}"
         self._pods = Pods(runtime.settings, runtime.store.id)
-        self._api = client.CoreV1Api(client.ApiClient(_configuration()))
+        configuration = _configuration()
+        self._api = client.CoreV1Api(client.ApiClient(configuration))
+        if runtime.settings.kubernetes_legacy_ca:
+            # The client has no setting for this. urllib3 adds the CA and the client's certificate.
+            pools = self._api.api_client.rest_client.pool_manager
+            pools.connection_pool_kw["ssl_context"] = _lenient_tls(configuration)
         self._seen: dict[str, WorkerStatus] = {}
         self._logs: dict[str, _LogPosition] = {}
-        with suppress(Unavailable):  # An outage passes; a missing permission should stop the start.
+        try:  # A missing permission should stop the start.
             self.observe()
+        except (Unavailable, _Untrusted) as error:
+            log.warning("boards cannot have pods now: %s", error)
 
     def start(self, spec: WorkerSpec) -> None:
         with suppress(AlreadyExists):  # The reply to an earlier try was lost.
@@ -119,6 +138,29 @@ def _configuration() -> Any:
     return configuration
 
 
+def _lenient_tls(configuration: Any) -> ssl.SSLContext:
+    """Check the chain, the name and the dates, as kubectl does, but not the form of extensions."""
+    context = urllib3.util.create_urllib3_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if not configuration.verify_ssl:
+        context.check_hostname = False
+    elif not configuration.ssl_ca_cert:
+        context.load_default_certs()
+    return context
+
+
+def _check_trust(failure: str) -> None:
+    if not (unverified := _UNVERIFIED.search(failure)):
+        return
+    remedy = "an admin must check the CA and the server's name in its kubeconfig, and the clock"
+    if _STRICT_ONLY.search(reason := unverified[1].strip()):
+        remedy = (
+            "the cluster's CA is too old for the strict X.509 checks of Python 3.13 and later; an "
+            "admin must renew it, or start the server with --kubernetes-legacy-ca"
+        )
+    raise _Untrusted(f"the Kubernetes API server's certificate is refused ({reason}): {remedy}")
+
+
 def _call(method: Callable[..., Any], *arguments: object, **options: object) -> str:
     """Return the response's text. The client's own models cost more than the call does."""
     try:
@@ -129,12 +171,15 @@ def _call(method: Callable[..., Any], *arguments: object, **options: object) -> 
     except client.ApiException as error:
         status, body = error.status or 0, error.body or error.reason
     except (urllib3.exceptions.HTTPError, OSError) as error:
+        _check_trust(str(error))
         raise Unavailable(f"the Kubernetes API server does not answer ({error})") from None
     text = body.decode(errors="replace") if isinstance(body, bytes) else str(body)
     if 200 <= status < 300:
         return text
     with suppress(ValueError, KeyError, TypeError):
         text = json.loads(text)["message"]
+    if status == 0:
+        _check_trust(text)
     if status in (0, 429) or status >= 500:
         raise Unavailable(f"the Kubernetes API server cannot answer now: {text}")
     kind = {404: NotFound, 409: AlreadyExists}.get(status, InvalidInput)
