@@ -1,6 +1,6 @@
 """Writing a batch of points, in the transaction that moves its writer's position."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Final
@@ -11,10 +11,19 @@ import sqlalchemy as sa
 from tensorloft._core.errors import NotFound
 from tensorloft_server.runs import scalar_summaries
 from tensorloft_server.runs.attempts import Attempt
-from tensorloft_server.runs.batch import Batch, NewPoints, latest, tag_digest
+from tensorloft_server.runs.batch import Batch, InContent, Item, NewPoints, latest, tag_digest
 from tensorloft_server.runs.columns import Columns, checksum, joined, pack, unpack
+from tensorloft_server.runs.items import is_large
 from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.tables import attempts, chunks, items, series, trials, writers
+from tensorloft_server.runs.tables import (
+    attempts,
+    chunks,
+    items,
+    series,
+    trials,
+    unmoved_series,
+    writers,
+)
 from tensorloft_server.storage.catalog import AnyRow, batches
 from tensorloft_server.storage.schema import now_us
 
@@ -27,7 +36,11 @@ _CHUNK_POINTS: Final = 1 << 16
 _COUNTERS: Final = ("point_count", "max_step", "max_wall_time", "max_length")
 _TOUCH_TRIAL: Final = trials.update().where(trials.c.id == sa.bindparam("row"))
 _UPDATE_WRITER: Final = writers.update().where(writers.c.id == sa.bindparam("row"))
-_UPDATE_SERIES: Final = series.update().where(series.c.id == sa.bindparam("row"))
+_UPDATE_SERIES: Final = (
+    series.update()
+    .where(series.c.id == sa.bindparam("row"))
+    .values(stored_bytes=series.c.stored_bytes + sa.bindparam("more_bytes"))
+)
 _FIND_WRITER: Final = sa.select(writers).filter_by(
     **{name: sa.bindparam(name) for name in ("trial_id", "is_file", "name", "generation")}
 )
@@ -73,6 +86,11 @@ def find_writer(
     return connection.execute(_FIND_WRITER, key).first()
 
 
+def generation_of(attempt: Attempt | None) -> int:
+    """Return the generation of a logging client's writer."""
+    return attempt.id % 2**31 if attempt else 0
+
+
 def lock_trial(connection: sa.Connection, trial_id: int) -> None:
     """Note that the trial receives data, which locks it until the transaction ends."""
     if not connection.execute(_TOUCH_TRIAL, {"row": trial_id, "updated_us": now_us()}).rowcount:
@@ -88,7 +106,7 @@ def take_writer(
     attempt: Attempt | None = None,
 ) -> AnyRow:
     """Return the row of a writer of a locked trial, made if it is new."""
-    generation = attempt.id % 2**31 if attempt else generation
+    generation = generation_of(attempt) if attempt else generation
     if writer := find_writer(connection, trial_id, is_file, name, generation):
         return writer
     key = {"trial_id": trial_id, "is_file": is_file, "name": name, "generation": generation}
@@ -118,6 +136,8 @@ def append(
             numbers = range(row.point_count, row.point_count + len(points))
             added[row.id] = replace(points, values=np.array(numbers, np.float64))
             new_items += _item_rows(row.id, numbers, new.items)
+            if any(is_large(new.key.kind, item) for parts in new.items for item in parts):
+                _note_unmoved(connection, row.id)
         elif new.key.kind == SeriesKind.SCALAR:
             stored = dict(zip(summary, row[-len(summary) :], strict=True))
             summary = scalar_summaries.extended(stored, points)
@@ -135,8 +155,12 @@ def append(
             }
         )
     if added:
-        connection.execute(_UPDATE_SERIES, counters)
-        _add_chunks(connection, writer.id, added)
+        more_bytes = _add_chunks(connection, writer.id, added)
+        for item in new_items:
+            more_bytes[item["series_id"]] += len(item["data"])
+        connection.execute(
+            _UPDATE_SERIES, [each | {"more_bytes": more_bytes[each["row"]]} for each in counters]
+        )
         progress["last_point_time"] = max(writer.last_point_time or 0.0, batch.last_point_time)
     if _may_change_what_is_shown(connection, writer, batch, attempt):
         scalar_summaries.invalidate(connection, writer.trial_id)
@@ -202,41 +226,55 @@ def _series_rows(
 
 
 def _item_rows(
-    series_id: int, numbers: range, values: Sequence[Sequence[bytes]]
+    series_id: int, numbers: range, values: Sequence[Sequence[Item]]
 ) -> list[dict[str, Any]]:
     return [
-        {
-            "series_id": series_id,
-            "number": number,
-            "position": position,
-            "checksum": checksum(data),
-            "data": data,
-        }
+        {"series_id": series_id, "number": number, "position": position, **item_columns(item)}
         for number, parts in zip(numbers, values, strict=True)
-        for position, data in enumerate(parts)
+        for position, item in enumerate(parts)
     ]
 
 
-def _add_chunks(connection: sa.Connection, writer_id: int, added: Mapping[int, Columns]) -> None:
+def item_columns(item: Item) -> dict[str, Any]:
+    if isinstance(item, InContent):
+        return {"checksum": 0, "data": b"", "content_id": item.content_id}
+    data = bytes(item)
+    return {"checksum": checksum(data), "data": data, "content_id": None}
+
+
+def _note_unmoved(connection: sa.Connection, series_id: int) -> None:
+    """A fork copies its parent's items as they lie."""
+    if not connection.scalar(sa.select(unmoved_series).filter_by(series_id=series_id)):
+        connection.execute(unmoved_series.insert().values(series_id=series_id))
+
+
+def _add_chunks(
+    connection: sa.Connection, writer_id: int, added: Mapping[int, Columns]
+) -> Counter[int]:
+    """Store the points of each series, and return how many bytes it has grown by."""
     due = [
         series_id
         for series_id, count, points in connection.execute(_OPEN_SIZES, {"writer": writer_id})
         if series_id in added
         and (count >= _MOST_OPEN_CHUNKS or points + len(added[series_id]) >= _SEALED_POINTS)
     ]
-    earlier = _take_open_chunks(connection, writer_id, due)
+    more_bytes: Counter[int] = Counter()
+    earlier = _take_open_chunks(connection, writer_id, due, more_bytes)
     rows = [
         {"series_id": series_id, "writer_id": writer_id, **row}
         for series_id, points in added.items()
         for row in _chunk_rows(joined([*earlier.get(series_id, ()), points]))
     ]
     connection.execute(chunks.insert(), rows)
+    for row in rows:
+        more_bytes[row["series_id"]] += len(row["data"])
+    return more_bytes
 
 
 def _take_open_chunks(
-    connection: sa.Connection, writer_id: int, series_ids: Sequence[int]
+    connection: sa.Connection, writer_id: int, series_ids: Sequence[int], more_bytes: Counter[int]
 ) -> dict[int, list[Columns]]:
-    """Delete the writer's open chunks in these series, and return their points."""
+    """Delete the writer's open chunks, take them off `more_bytes`, and return their points."""
     found = defaultdict(list)
     for part in batches(series_ids):
         for row in connection.execute(_OPEN_CHUNKS, {"writer": writer_id, "series_ids": part}):
@@ -247,6 +285,7 @@ def _take_open_chunks(
         if all(checksum(row.data) == row.checksum for row in rows):
             taken[series_id] = [unpack(row.data) for row in sorted(rows, key=lambda row: row.id)]
             deleted += ids
+            more_bytes[series_id] -= sum(len(row.data) for row in rows)
         else:  # Damage must neither get a fresh checksum nor stop the run from logging.
             connection.execute(chunks.update().where(chunks.c.id.in_(ids)).values(sealed=True))
     for part in batches(deleted):

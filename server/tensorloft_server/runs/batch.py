@@ -4,11 +4,12 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorloft._values.blocks import View
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.runs.source import SeriesKind
 
@@ -23,6 +24,17 @@ class SeriesKey(NamedTuple):
     plugin: str
 
 
+class InContent(NamedTuple):
+    """An item that lies in the byte store."""
+
+    content_id: int
+    size_bytes: int
+
+
+Item: TypeAlias = View | InContent
+"""A point's tensor, or one of its blobs."""
+
+
 @dataclass(frozen=True)
 class NewPoints:
     """The points that a batch adds to one series."""
@@ -31,7 +43,7 @@ class NewPoints:
     summary_metadata: bytes
     """Kept only if these are the series' first points, as TensorBoard does."""
     points: Columns
-    items: Sequence[Sequence[bytes]] = ()
+    items: Sequence[Sequence[Item]] = ()
     """Unless they are scalars, each point's one tensor or its blobs, in place of a value."""
 
 

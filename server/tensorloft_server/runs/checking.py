@@ -1,19 +1,28 @@
-"""Looking for damage in stored series."""
+"""Looking for damage in stored series and embeddings."""
 
 from collections.abc import Iterator
 from typing import Final
 
 import sqlalchemy as sa
 
+from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.appending import chunk_outline
 from tensorloft_server.runs.columns import checksum, unpack
 from tensorloft_server.runs.curves import describe
+from tensorloft_server.runs.embeddings import embedding_parts, embeddings
 from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.tables import chunks, items, series
+from tensorloft_server.runs.tables import chunks, items, series, trials
+from tensorloft_server.runs.trash import ANY_TRIALS
 from tensorloft_server.storage.catalog import AnyRow, Catalog
 
 _SERIES_A_SNAPSHOT: Final = 200
 
+# Not those whose rows are being removed for good.
+_KEPT_TRIALS: Final = (
+    ANY_TRIALS.where(ANY_TRIALS.selected_columns.workspace_id.is_not(None))
+    .with_only_columns(trials.c.id)
+    .correlate(None)
+)
 _COUNTS: Final = sa.select(
     *series.c["id", "kind", "point_count"],
     sa.select(sa.func.coalesce(sa.func.sum(chunks.c.point_count), 0))
@@ -24,22 +33,56 @@ _COUNTS: Final = sa.select(
     .where(items.c.series_id == series.c.id)
     .scalar_subquery()
     .label("item_count"),
-)
+).where(series.c.trial_id.in_(_KEPT_TRIALS))
+_DAMAGED_CONTENTS: Final = sa.select(contents.c.id).where(contents.c.damaged)
 
 
 def find_damage(catalog: Catalog, deep: bool) -> Iterator[str]:
-    """Yield a sentence for each damaged series. `deep` reads every byte."""
+    """Yield a sentence for each damaged series or embedding.
+
+    `deep` reads every byte in the catalog. Contents count as damaged once they are marked so.
+    """
+    yield from _damaged_series(catalog, deep)
+    yield from _damaged_embeddings(catalog, deep)
+
+
+def _damaged_series(catalog: Catalog, deep: bool) -> Iterator[str]:
+    lost = sa.select(items.c.series_id, sa.func.count()).group_by(items.c.series_id)
+    with catalog.read() as connection:
+        lost = lost.where(items.c.content_id.in_(_DAMAGED_CONTENTS))
+        lost_counts = dict(connection.execute(lost).all())
     after = 0
     while True:
         query = _COUNTS.where(series.c.id > after).order_by(series.c.id).limit(_SERIES_A_SNAPSHOT)
         with catalog.read() as connection:
             rows = connection.execute(query).all()
             for row in rows:
-                if fault := _miscount(row) or (deep and _bad_bytes(connection, row.id)):
+                plain = _miscount(row) or _lost_media(lost_counts.get(row.id, 0))
+                if fault := plain or (deep and _bad_bytes(connection, row.id)):
                     yield f"{describe(connection, row.id)} {fault}"
         if not rows:
             return
         after = rows[-1].id
+
+
+def _damaged_embeddings(catalog: Catalog, deep: bool) -> Iterator[str]:
+    part = embedding_parts.c
+    names = sa.select(embeddings.c.name, trials.c.name, trials.c.id).join_from(embeddings, trials)
+    names = names.where(trials.c.id.in_(_KEPT_TRIALS))
+    with catalog.read() as connection:
+        lost = sa.select(part.embedding_id).where(part.content_id.in_(_DAMAGED_CONTENTS))
+        ids = set(connection.scalars(lost))
+        if deep:
+            inline = sa.select(embedding_parts).where(part.content_id.is_(None))
+            with connection.execute(inline.execution_options(yield_per=1)) as rows:
+                ids |= {row.embedding_id for row in rows if checksum(row.data) != row.checksum}
+        for each in sorted(ids):
+            for name, trial, trial_id in connection.execute(names.where(embeddings.c.id == each)):
+                yield f"embedding {name[:200]!r} of trial {trial!r} (id {trial_id}) is damaged"
+
+
+def _lost_media(count: int) -> str:
+    return f"has {count:,} of its items in damaged or missing blobs" if count else ""
 
 
 def _miscount(row: AnyRow) -> str:
@@ -51,6 +94,8 @@ def _miscount(row: AnyRow) -> str:
 def _bad_bytes(connection: sa.Connection, series_id: int) -> str:
     for table in chunks, items:
         query = sa.select(table).where(table.c.series_id == series_id)
+        if table is items:
+            query = query.where(items.c.content_id.is_(None))
         with connection.execute(query.execution_options(yield_per=1)) as rows:
             for row in rows:
                 if checksum(row.data) != row.checksum:

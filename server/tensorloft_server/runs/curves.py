@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._core.errors import CorruptData
+from tensorloft._core.errors import CorruptData, NotFound
 from tensorloft_server.runs import sampling
 from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.columns import Columns, checksum, joined, unpack
@@ -243,7 +243,9 @@ class Curve:
 
 def describe(connection: sa.Connection, series_id: int) -> str:
     query = sa.select(series.c.tag, trials.c.name, trials.c.id).join(trials)
-    tag, name, trial_id = connection.execute(query.where(series.c.id == series_id)).one()
+    if not (row := connection.execute(query.where(series.c.id == series_id)).first()):
+        raise NotFound("the series has been deleted")
+    tag, name, trial_id = row
     return f"series {tag.decode(errors='replace')[:200]!r} of trial {name!r} (id {trial_id})"
 
 

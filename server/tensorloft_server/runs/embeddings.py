@@ -51,6 +51,8 @@ embedding_parts: Final = sa.Table(
     sa.Column("start", sa.BigInteger, primary_key=True),
     sa.Column("checksum", sa.BigInteger, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),
+    # Where it lies, unless an older release put it in `data`.
+    sa.Column("content_id", BigId, sa.ForeignKey("contents.id"), index=True),
 )
 
 TENSOR: Final = "tensor"

@@ -1,5 +1,6 @@
 """Event files: how much of each is stored, and storing more of one exactly once."""
 
+import io
 import json
 import logging
 import re
@@ -16,6 +17,7 @@ from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs import appending, hparams
 from tensorloft_server.runs.batch import Batch, SeriesKey, tag_digest
 from tensorloft_server.runs.events import read_events
+from tensorloft_server.runs.items import ItemStore
 from tensorloft_server.runs.records import Damage, Records, read_records
 from tensorloft_server.runs.registry import experiment_by_id, trial_by_id
 from tensorloft_server.runs.source import SeriesKind
@@ -52,8 +54,9 @@ class EventFile:
 class EventFiles:
     """Lists event files, and stores what they grow by."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, items: ItemStore) -> None:
         self._catalog = catalog
+        self._items = items
 
     def list(
         self, caller: Caller, experiment_id: int, trial_id: int, page_size: int, page_token: str
@@ -86,7 +89,7 @@ class EventFiles:
         if offset < 0 or generation < 0:
             raise InvalidInput("an event file's offset and generation cannot be negative")
         with self._catalog.read() as connection:
-            trial_by_id(connection, caller, trial_id, Role.EDITOR)
+            workspace_id = trial_by_id(connection, caller, trial_id, Role.EDITOR).workspace_id
             row = appending.find_writer(connection, trial_id, True, name, generation)
         file = _file(row) if row else EventFile(trial_id, name, generation)
         if offset > file.stored_bytes:
@@ -94,30 +97,35 @@ class EventFiles:
                 f"only {file.stored_bytes} bytes of {name!r} are stored, so it cannot go on at "
                 f"{offset}; send it from there"
             )
-        # `held` always ends at `offset`, and starts no earlier than what is stored.
-        held: list[bytes] = []
-        wanted_bytes = 0
+        # `held` always ends at `offset`, and starts no earlier than what is stored. Its value
+        # is no copy, and nothing else outlives `_store`, so a long record is in memory once.
+        held, wanted_bytes = io.BytesIO(), 0
         for piece in pieces:
-            held.append(piece[max(0, file.stored_bytes - offset) :])
+            held.write(piece[max(0, file.stored_bytes - offset) :])
             offset += len(piece)
             if offset - file.stored_bytes >= max(_PART_BYTES, wanted_bytes):
-                data, held = b"".join(held), []
-                file, records = self._store(file, data, more_follows=True)
-                held, wanted_bytes = [_rest(data, offset, file)], records.wanted_bytes
+                file, ending = self._store(workspace_id, file, held.getvalue(), more_follows=True)
+                held, wanted_bytes = _rest(held, offset, file), ending.wanted_bytes
         while True:
-            data = b"".join(held)
             expected = file.stored_bytes
-            file, records = self._store(file, data, more_follows=False)
-            if file.stored_bytes == expected + records.used_bytes:
-                end = records.unreadable_end
+            file, ending = self._store(workspace_id, file, held.getvalue(), more_follows=False)
+            if file.stored_bytes == expected + ending.used_bytes:
+                end = ending.unreadable_end
                 return file, end and end._replace(offset=file.stored_bytes)
-            held = [_rest(data, offset, file)]
+            held = _rest(held, offset, file)
 
-    def _store(self, file: EventFile, data: bytes, more_follows: bool) -> tuple[EventFile, Records]:
-        """Store what follows `file.stored_bytes`, unless another sender has got there first."""
+    def _store(
+        self, workspace_id: int, file: EventFile, data: bytes, more_follows: bool
+    ) -> tuple[EventFile, Records]:
+        """Store what follows `file.stored_bytes`, unless another sender has got there first.
+
+        Returns:
+            The file, and how `data` ends: its `Records`, without the records themselves.
+        """
         records = read_records(data, more_follows)
+        ending = replace(records, tables=[], singles=[])
         if not (used := records.used_bytes):
-            return file, records
+            return file, ending
         batch, damage = read_events(records, lambda tag: self._series_of(file.trial_id, tag))
         noted = [
             Damage(file.stored_bytes + at, reason)
@@ -131,15 +139,15 @@ class EventFiles:
             damage_count=file.damage_count + len(damage),
             damage=(*file.damage, *noted),
         )
-        with self._catalog.write() as connection:
+        with self._items.storing(workspace_id, batch.series) as (connection, stored):
             appending.lock_trial(connection, file.trial_id)
             row = appending.take_writer(connection, file.trial_id, True, file.name, file.generation)
             if row.position != file.stored_bytes:
-                return _file(row), records
+                return _file(row), ending
             appending.append(
                 connection,
                 row,
-                batch,
+                replace(batch, series=stored),
                 position=grown.stored_bytes,
                 head=grown.head,
                 tail=grown.tail,
@@ -150,7 +158,7 @@ class EventFiles:
                 _index_hparams(connection, file.trial_id, batch.last_point_time)
         if noted:
             log.info("trial %d: %r is damaged at byte %d: %s", file.trial_id, file.name, *noted[0])
-        return grown, records
+        return grown, ending
 
     def _series_of(self, trial_id: int, tag: str) -> SeriesKey | None:
         query = sa.select(series.c.kind, series.c.plugin).filter_by(
@@ -176,8 +184,10 @@ def _index_hparams(connection: sa.Connection, trial_id: int, wall_time: float) -
         appending.append(connection, writer, Batch(marker, wall_time))
 
 
-def _rest(data: bytes, end_offset: int, file: EventFile) -> bytes:
-    return data[len(data) - max(0, end_offset - file.stored_bytes) :]
+def _rest(held: io.BytesIO, end_offset: int, file: EventFile) -> io.BytesIO:
+    data, rest = held.getvalue(), io.BytesIO()
+    rest.write(memoryview(data)[len(data) - max(0, end_offset - file.stored_bytes) :])
+    return rest
 
 
 def _file(row: AnyRow) -> EventFile:

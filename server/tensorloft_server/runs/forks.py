@@ -6,9 +6,9 @@ from tensorloft_server.runs import appending, attempts, hparams, scalar_summarie
 from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.batch import Batch, NewPoints, SeriesKey
 from tensorloft_server.runs.curves import Curves
+from tensorloft_server.runs.items import item_batches
 from tensorloft_server.runs.lineage import FORK_WRITER
 from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.stored import item_batches
 from tensorloft_server.runs.tables import series, trials
 
 

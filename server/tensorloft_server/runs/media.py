@@ -1,7 +1,8 @@
 """Reading images, text and histograms back, as they were logged or found in event files."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -12,10 +13,11 @@ from tensorboard.util.tensor_util import make_ndarray
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft_server.runs.batch import InContent, Item
 from tensorloft_server.runs.curves import Curve
+from tensorloft_server.runs.items import ItemStore, item_batches
 from tensorloft_server.runs.queries import PointQuery
 from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.stored import item_batches
 from tensorloft_server.storage import paging
 
 _KINDS: Final = {
@@ -32,25 +34,46 @@ def kind_of(plugin: str) -> SeriesKind:
     return _KINDS[plugin]
 
 
-def read_page(
-    connection: sa.Connection, curve: Curve, tag: str, plugin: str, query: PointQuery
-) -> tuple[list[pb.MediaPoint], str]:
-    """Return whole steps up to the page's size or a few megabytes, and the next page's token."""
+class Page(NamedTuple):
+    """The steps that a page may have, with their times and items, and the next page's token."""
+
+    series_id: int
+    steps: list[tuple[int, float, list[Item]]]
+    next_token: str
+
+
+def plan_page(connection: sa.Connection, curve: Curve, tag: str, query: PointQuery) -> Page:
+    """Choose whole steps up to the page's size or a few megabytes."""
     (first,) = paging.after_key(query.page_token, int) or (query.min_step,)
     most, size_bytes = paging.page_size(query.page_size), 0
-    page: list[pb.MediaPoint] = []
+    steps: list[tuple[int, float, list[Item]]] = []
     for block in curve.blocks(max(first, query.min_step), query.max_step):
         for points, values in item_batches(connection, curve.series_id, block):
             for step, at, parts in zip(
                 points.steps.tolist(), points.wall_times, values, strict=True
             ):
-                size_bytes += sum(map(len, parts)) + len(parts) * len(tag.encode())
-                if page and (len(page) >= most or size_bytes > _PAGE_BYTES):
-                    return page, paging.page_token(step)
-                for point in _decoded(plugin, parts):
-                    point.tag, point.step, point.wall_time = tag, step, at
-                    page.append(point)
-    return page, ""
+                sizes = (e.size_bytes if isinstance(e, InContent) else len(e) for e in parts)
+                size_bytes += sum(sizes) + len(parts) * len(tag.encode())
+                if steps and (len(steps) >= most or size_bytes > _PAGE_BYTES):
+                    return Page(curve.series_id, steps, paging.page_token(step))
+                steps.append((step, at, parts))
+    return Page(curve.series_id, steps, "")
+
+
+def read_page(
+    store: ItemStore, planned: Page, tag: str, plugin: str, query: PointQuery
+) -> tuple[list[pb.MediaPoint], str]:
+    """Return the points of as many of the steps as the page holds, and the next page's token."""
+    loaded = iter(store.load(planned.series_id, [e for *_, parts in planned.steps for e in parts]))
+    most = paging.page_size(query.page_size)
+    page: list[pb.MediaPoint] = []
+    for step, at, parts in planned.steps:
+        if len(page) >= most:
+            return page, paging.page_token(step)
+        for point in _decoded(plugin, list(itertools.islice(loaded, len(parts)))):
+            point.tag, point.step, point.wall_time = tag, step, at
+            page.append(point)
+    return page, planned.next_token
 
 
 def _decoded(plugin: str, parts: Sequence[bytes]) -> Iterator[pb.MediaPoint]:

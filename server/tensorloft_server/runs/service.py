@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import CorruptData, InvalidInput, NotFound, StorageFull
+from tensorloft._core.errors import CorruptData, InvalidInput, NotFound, QuotaExceeded, StorageFull
 from tensorloft._core.names import check_name
 from tensorloft._values.hparams import Hparam
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
@@ -26,13 +26,15 @@ from tensorloft_server.runs import (
     search,
 )
 from tensorloft_server.runs.attempts import Attempt, Report, State
-from tensorloft_server.runs.batch import SCALARS_PLUGIN, Batch
+from tensorloft_server.runs.batch import SCALARS_PLUGIN, Batch, NewPoints
 from tensorloft_server.runs.batch_builder import BatchBuilder
 from tensorloft_server.runs.checking import find_damage
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.runs.curves import Curve, Curves
 from tensorloft_server.runs.files import EventFiles
+from tensorloft_server.runs.items import ItemStore
 from tensorloft_server.runs.lineage import Line
+from tensorloft_server.runs.moving import MediaMover
 from tensorloft_server.runs.queries import PointQuery
 from tensorloft_server.runs.registry import Experiment as Experiment
 from tensorloft_server.runs.registry import Trial as Trial
@@ -82,13 +84,17 @@ class Runs(registry.TrialRegistry):
 
     def __init__(self, runtime: Runtime, contents: Contents) -> None:
         super().__init__(runtime.catalog)
-        self._contents = contents
-        self.files = EventFiles(runtime.catalog)
-        self.source: SeriesSource = StoredSeries(runtime.catalog)
+        self._leases = contents.leases
+        self._items = ItemStore(runtime, contents)
+        self._mover = MediaMover(runtime, self._items, contents.room)
+        self.files = EventFiles(runtime.catalog, self._items)
+        self.source: SeriesSource = StoredSeries(runtime.catalog, self._items)
 
     def report_attempt(self, caller: Caller, report: Report) -> None:
         """Begin an attempt, keep it alive or end it. Raises `PermissionDenied` for another's."""
-        with self._catalog.write() as connection:
+        # A fork refers to its parent's contents, which the collector must see.
+        transaction = self._leases.transaction if report.resumed.ref else self._catalog.write
+        with transaction() as connection:
             trial = registry.trial_by_id(connection, caller, report.trial_id, Role.EDITOR)
             if not _lock(connection, trial.id):
                 raise NotFound(f"trial {trial.id} was deleted; open it again to start it anew")
@@ -126,42 +132,31 @@ class Runs(registry.TrialRegistry):
         return [(each, line.is_abandoned(each)) for each in found[:size]], token
 
     def log(self, caller: Caller, logged: LoggedBatch) -> tuple[int, list[str]]:
-        """Store the batch unless it is a retry, and return the last sequence and any warnings."""
-        new = logged.points.series()
-        first_times = (float(each.points.wall_times[0]) for each in new)
-        begin_time = logged.begin_time or min(
-            filter(math.isfinite, first_times), default=time.time()
-        )
-        with self._catalog.write() as connection:
-            trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
-            appending.lock_trial(connection, trial.id)
-            key = logged.attempt_key
-            attempt = attempts.require(connection, caller, trial.id, key) if key else None
-            writer = appending.take_writer(
-                connection, trial.id, False, logged.writer_id, 0, attempt
-            )
-            if logged.sequence <= writer.position:
-                return writer.position, []
-            batch = Batch(new, begin_time)
-            if logged.hparams:
-                marker = hparams.update(connection, trial.id, logged.hparams, begin_time)
-                batch = Batch([*new, *marker], begin_time)
-            went_back = appending.append(
-                connection, writer, batch, attempt, position=logged.sequence
-            )
-            if attempt is None or not new:  # Hyperparameters alone are no work of an attempt.
-                return logged.sequence, []
-            attempts.record_points(connection, attempt, batch.last_point_time)
-            if not attempt.trains:
-                if attempts.shows_training(connection, attempt, new):
-                    with scalar_summaries.following_the_line(connection, trial.id):
-                        attempts.update(connection, attempt, trains=True)
-                    attempt = replace(attempt, trains=True)
-                    own = sa.select(series.c.id).where(series.c.trial_id == trial.id)
-                    went_back = list(connection.scalars(own))
-                attempts.refresh_trial_state(connection, trial.id)
-            warnings = _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
-            return logged.sequence, warnings
+        """Store the batch unless it is a retry, and return the last sequence and any warnings.
+
+        Raises `StorageFull` or `QuotaExceeded`, having stored none of it.
+        """
+        new, workspace_id = logged.points.series(), None
+        if any(each.items for each in new):  # Their bytes are written before the transaction.
+            workspace_id, position = self._find_writer(caller, logged)
+            if logged.sequence <= position:
+                return position, []
+        try:
+            with self._items.storing(workspace_id, new) as (connection, stored):
+                return _append_logged(connection, caller, logged, stored)
+        except (StorageFull, QuotaExceeded):
+            _, position = self._find_writer(caller, logged)
+            if logged.sequence <= position:
+                return position, []
+            raise
+
+    def move_media(self) -> int:
+        """Move to the byte store what an older release kept in the catalog, and return its size.
+
+        It works beside writers and other replicas, and leaves for the next call what it has no
+        room for, or has not reached when the server stops. There is no access check.
+        """
+        return self._mover.run()
 
     def list_series(
         self,
@@ -205,7 +200,8 @@ class Runs(registry.TrialRegistry):
         with self._catalog.read() as connection:
             place = experiment, trial, tag, media.kind_of(plugin), plugin
             curve = _curve(connection, caller, *place, query)
-            return media.read_page(connection, curve, tag, plugin, query)
+            planned = media.plan_page(connection, curve, tag, query)
+        return media.read_page(self._items, planned, tag, plugin, query)
 
     def summarize(
         self,
@@ -251,7 +247,7 @@ class Runs(registry.TrialRegistry):
         return page, paging.page_token(position + len(page) if keys else page[-1].trial.id)
 
     def check(self, deep: bool) -> list[str]:
-        """Describe each damaged series of any workspace. There is no access check."""
+        """Describe each damaged series or embedding. There is no access check."""
         return list(find_damage(self._catalog, deep))
 
     def refresh_summaries(self, experiment_ids: Collection[int]) -> None:
@@ -261,6 +257,18 @@ class Runs(registry.TrialRegistry):
     def refresh_trial_summaries(self, trial_id: int) -> None:
         """Bring one trial's summaries up to date, if it still exists. There is no access check."""
         self._refresh_summaries(trials.c.id == trial_id)
+
+    def _find_writer(self, caller: Caller, logged: LoggedBatch) -> tuple[int, int]:
+        """Check that the caller may log it, and return its workspace and its writer's position."""
+        with self._catalog.read() as connection:
+            trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
+            key = logged.attempt_key
+            attempt = attempts.require(connection, caller, trial.id, key) if key else None
+            generation = appending.generation_of(attempt)
+            writer = appending.find_writer(
+                connection, trial.id, False, logged.writer_id, generation
+            )
+        return trial.workspace_id, writer.position if writer else 0
 
     def _refresh_summaries(self, scope: sa.ColumnElement[bool]) -> None:
         """Bring stale summaries up to date. On a full disk, listings compute what they show."""
@@ -276,6 +284,38 @@ class Runs(registry.TrialRegistry):
                     if _lock(connection, trial_id):
                         hparams.index(connection, trial_id, hparams.read(connection, trial_id))
                         scalar_summaries.refresh(connection, trial_id)
+
+
+def _append_logged(
+    connection: sa.Connection, caller: Caller, logged: LoggedBatch, new: Sequence[NewPoints]
+) -> tuple[int, list[str]]:
+    first_times = (float(each.points.wall_times[0]) for each in new)
+    begin_time = logged.begin_time or min(filter(math.isfinite, first_times), default=time.time())
+    trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
+    appending.lock_trial(connection, trial.id)
+    key = logged.attempt_key
+    attempt = attempts.require(connection, caller, trial.id, key) if key else None
+    writer = appending.take_writer(connection, trial.id, False, logged.writer_id, 0, attempt)
+    if logged.sequence <= writer.position:
+        return writer.position, []
+    batch = Batch(new, begin_time)
+    if logged.hparams:
+        marker = hparams.update(connection, trial.id, logged.hparams, begin_time)
+        batch = Batch([*new, *marker], begin_time)
+    went_back = appending.append(connection, writer, batch, attempt, position=logged.sequence)
+    if attempt is None or not new:  # Hyperparameters alone are no work of an attempt.
+        return logged.sequence, []
+    attempts.record_points(connection, attempt, batch.last_point_time)
+    if not attempt.trains:
+        if attempts.shows_training(connection, attempt, new):
+            with scalar_summaries.following_the_line(connection, trial.id):
+                attempts.update(connection, attempt, trains=True)
+            attempt = replace(attempt, trains=True)
+            own = sa.select(series.c.id).where(series.c.trial_id == trial.id)
+            went_back = list(connection.scalars(own))
+        attempts.refresh_trial_state(connection, trial.id)
+    warnings = _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
+    return logged.sequence, warnings
 
 
 def _lock(connection: sa.Connection, trial_id: int) -> bool:

@@ -14,22 +14,23 @@ from tensorloft._core.errors import NotFound
 from tensorloft._core.limits import MIB
 from tensorloft_server.runs import sampling
 from tensorloft_server.runs.batch import tag_digest
-from tensorloft_server.runs.columns import Columns, checksum, joined
+from tensorloft_server.runs.columns import Columns, joined
 from tensorloft_server.runs.curves import Curves, damaged
+from tensorloft_server.runs.items import ITEM_ROWS, ItemStore, item_of, items_at
 from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, V
 from tensorloft_server.runs.tables import items, series
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _BLOB_KEY: Final = re.compile(r"logged-([0-9]{1,18})-([0-9]{1,18})-([0-9]{1,9})")
 _MOST_TAGS_LOOKED_UP: Final = 100
-_POINTS_OF_ITEMS: Final = 16
 
 
 class StoredSeries:
     """The `SeriesSource` of what was logged or synced."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, store: ItemStore) -> None:
         self._catalog = catalog
+        self._store = store
 
     def plugins(self, trial_ids: Sequence[int]) -> set[str]:
         query = sa.select(series.c.plugin).distinct()
@@ -63,12 +64,11 @@ class StoredSeries:
             for row, points, numbers in _spread(
                 connection, SeriesKind.TENSOR, selection, most_points
             ):
-                stored = _items(connection, row.id, numbers, items.c.checksum, items.c.data)
-                tensors = {each.number: each.data for each in stored if _is_sound(each)}
-                if len(tensors) < len(numbers):
+                values = items_at(connection, row.id, numbers)
+                if not all(values):
                     raise damaged(connection, row.id)
-                found.append(_points(row, points, [tensors[number] for number in numbers]))
-        return found
+                found.append((row, points, [parts[0] for parts in values]))
+        return [_points(row, points, self._store.load(row.id, each)) for row, points, each in found]
 
     def read_blob_keys(self, selection: Selection, most_points: int) -> list[Points[list[str]]]:
         found = []
@@ -77,9 +77,7 @@ class StoredSeries:
                 connection, SeriesKind.BLOBS, selection, most_points
             ):
                 keys = defaultdict(list)
-                for number, position in sorted(
-                    _items(connection, row.id, numbers, items.c.position)
-                ):
+                for number, position in sorted(_positions(connection, row.id, numbers)):
                     keys[number].append(f"logged-{row.id}-{number}-{position}")
                 found.append(_points(row, points, [keys[number] for number in numbers]))
         return found
@@ -90,17 +88,15 @@ class StoredSeries:
             raise missing
         series_id, number, position = map(int, parts.groups())
         owner = sa.select(series.c.trial_id).where(series.c.id == series_id)
-        query = sa.select(items.c.checksum, items.c.data).filter_by(
-            series_id=series_id, number=number, position=position
-        )
+        query = ITEM_ROWS.where(items.c.series_id == series_id, items.c.number == number)
+        query = query.where(items.c.position == position)
         with self._catalog.read() as connection:
             ours = connection.scalar(owner) in trial_ids
             if not (row := connection.execute(query).first() if ours else None):
                 raise missing
-            if not _is_sound(row):
-                raise damaged(connection, series_id)
-        data = row.data
-        return (data[start : start + MIB] for start in range(0, len(data), MIB))
+            item = item_of(connection, row)
+        chunks = self._store.stream(series_id, item)
+        return (data[at : at + MIB] for data in chunks for at in range(0, len(data), MIB))
 
     def _last_points(self, selection: Selection) -> list[Points[float]]:
         """Take each from its series' summary, with the time of the series' latest point."""
@@ -139,21 +135,6 @@ def selected(
     return sorted(rows, key=operator.itemgetter(0))
 
 
-def item_batches(
-    connection: sa.Connection, series_id: int, points: Columns
-) -> Iterator[tuple[Columns, list[list[bytes]]]]:
-    """Yield a few points of a tensor or blob series at a time, with each one's verified items."""
-    for start in range(0, len(points), _POINTS_OF_ITEMS):
-        part = points[start : start + _POINTS_OF_ITEMS]
-        found: dict[int, list[bytes]] = {each: [] for each in part.values.astype(int).tolist()}
-        rows = _items(connection, series_id, list(found), *items.c["position", "checksum", "data"])
-        for row in sorted(rows, key=lambda row: row.position):
-            if not _is_sound(row):
-                raise damaged(connection, series_id)
-            found[row.number].append(row.data)
-        yield part, list(found.values())
-
-
 @functools.cache
 def _selecting(more: tuple[str, ...], by_tag: bool) -> sa.Executable:
     query = sa.select(*series.c["id", "trial_id", "tag", *more]).where(
@@ -176,16 +157,10 @@ def _spread(
         yield row, points, points.values.astype(int).tolist()
 
 
-def _items(
-    connection: sa.Connection, series_id: int, numbers: list[int], *wanted: sa.ColumnElement[Any]
-) -> Iterator[AnyRow]:
-    query = sa.select(items.c.number, *wanted).where(items.c.series_id == series_id)
+def _positions(connection: sa.Connection, series_id: int, numbers: list[int]) -> Iterator[AnyRow]:
+    query = sa.select(items.c.number, items.c.position).where(items.c.series_id == series_id)
     for part in batches(numbers):
         yield from connection.execute(query.where(items.c.number.in_(part)))
-
-
-def _is_sound(item: AnyRow) -> bool:
-    return bool(checksum(item.data) == item.checksum)
 
 
 def _points(row: AnyRow, points: Columns, values: Sequence[V]) -> Points[V]:

@@ -155,6 +155,8 @@ series: Final = sa.Table(
     sa.Column("shown_count", sa.BigInteger),
     *(sa.Column(name, sa.Double) for name in ("last", "least", "greatest")),
     *(sa.Column(f"{name}_step", sa.BigInteger) for name in ("last", "least", "greatest")),
+    # What its chunks and its items take in the catalog.
+    sa.Column("stored_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.UniqueConstraint("trial_id", "tag_digest", "kind", "plugin"),
     sqlite_autoincrement=True,
 )
@@ -184,6 +186,8 @@ chunks: Final = sa.Table(
     sqlite_autoincrement=True,
 )
 
+_HAS_CONTENT: Final = sa.column("content_id").is_not(None)
+
 # What the points of tensor and blob series refer to: such a point's value is its `number`.
 items: Final = sa.Table(
     "series_items",
@@ -193,4 +197,20 @@ items: Final = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True),
     sa.Column("checksum", sa.BigInteger, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),
+    # Where a large one lies. Its `data` is then empty, and its `checksum` 0.
+    sa.Column("content_id", BigId, sa.ForeignKey("contents.id")),
+    sa.Index(None, "content_id", sqlite_where=_HAS_CONTENT, postgresql_where=_HAS_CONTENT),
+)
+
+# The series that may still have large items in the catalog, where an older release kept them.
+unmoved_series: Final = sa.Table(
+    "unmoved_series",
+    metadata,
+    sa.Column(
+        "series_id",
+        BigId,
+        sa.ForeignKey("series.id", ondelete="CASCADE"),
+        primary_key=True,
+        autoincrement=False,
+    ),
 )

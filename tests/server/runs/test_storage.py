@@ -1,74 +1,12 @@
 """How points lie in the catalog, and what happens when they are damaged there."""
 
-from types import SimpleNamespace
-
 import pytest
 import sqlalchemy as sa
 
 import tensorloft
-from tensorloft.proto.v1 import runs_pb2 as pb
-from tensorloft_server.access.caller import Caller
-from tensorloft_server.access.tables import workspaces
-from tensorloft_server.runs.queries import PointQuery
-from tensorloft_server.runs.service import Runs
 from tensorloft_server.runs.source import Selection
 from tensorloft_server.runs.tables import chunks, items, series, writers
-from tensorloft_server.runs.wire import decode_batch
-from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
-
-ADMIN = Caller(1, "admin", "", is_admin=True, roles={}, workspace_id=1)
-
-
-class Store:
-    """The service on a catalog that the test can reach into."""
-
-    def __init__(self, catalog):
-        self.catalog = catalog
-        self.runs = Runs(SimpleNamespace(catalog=catalog), None)
-        self.trial = self.runs.open_trial(ADMIN, "sweep", "a")[0]
-        self.sequence = 0
-
-    def log(self, steps=(), media=(), tag="loss"):
-        self.sequence += 1
-        scalars = [{"tag": tag, "steps": steps, "values": [step / 2 for step in steps]}]
-        request = pb.LogRequest(
-            trial_id=self.trial.id,
-            writer_id="w",
-            sequence=self.sequence,
-            scalars=scalars,
-            media=media,
-        )
-        self.runs.log(ADMIN, decode_batch(request))
-
-    def steps(self, tag="loss", **query):
-        return self.runs.read_scalars(ADMIN, "sweep", "a", tag, PointQuery(**query))[
-            0
-        ].steps.tolist()
-
-    def run(self, statement):
-        with self.catalog.write() as connection:
-            result = connection.execute(statement)
-            return result.scalar() if result.returns_rows else None
-
-    def flip_a_bit(self, table):
-        data = self.run(
-            sa.select(table.c.data).order_by(sa.func.length(table.c.data).desc()).limit(1)
-        )
-        self.run(
-            table.update()
-            .where(table.c.data == data)
-            .values(data=data[:-1] + bytes([data[-1] ^ 1]))
-        )
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def store(request, tmp_path):
-    url = request.getfixturevalue("postgres_url") if request.param == "postgres" else None
-    catalog = open_store(open_catalog(tmp_path, url), open_blobs(tmp_path, None)).catalog
-    with catalog.write() as connection:
-        connection.execute(workspaces.insert().values(name="w", folded_name="w", created_us=0))
-    yield Store(catalog)
-    catalog.close()
+from tests.server.runs.local_store import ADMIN
 
 
 def count(table):
@@ -141,4 +79,5 @@ def test_a_quick_check_finds_missing_rows(store):
 def test_deleting_an_experiment_leaves_no_row(store):
     store.log([1], media=[{"tag": "t", "text": "hello"}])
     store.runs.delete_experiment(ADMIN, store.trial.experiment_id)
+    store.domains.admin.collect(ADMIN)
     assert [store.run(count(table)) for table in (writers, series, chunks, items)] == [0] * 4
