@@ -1,5 +1,6 @@
 """The server's own requests, to a bucket that is busy, slow, limited or wrongly set up."""
 
+import base64
 import json
 import os
 import random
@@ -245,6 +246,36 @@ def test_an_endpoint_that_is_closed_or_not_trusted_is_named(s3, monkeypatch, tmp
         monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
         put(blobs := S3Blobs(s3.new_prefix()), "a", DATA)
         assert whole(blobs, "a") == DATA
+
+
+def test_every_write_goes_through_the_proxy_that_the_environment_names(s3, proxy, monkeypatch):
+    logins = []
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+    monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//ada:p%40ss@"))
+    proxy.misbehave(
+        repeat(lambda asked: logins.append(asked.headers["Proxy-Authorization"])), "PUT"
+    )
+    for size_bytes in 10, MIB:
+        put(S3Blobs(s3.new_prefix()), "a", DATA[:size_bytes])
+    assert logins == [f"Basic {base64.b64encode(b'ada:p@ss').decode()}"] * 2
+
+
+def test_every_write_asks_for_the_encryption_that_the_environment_names(s3, proxy, monkeypatch):
+    kinds = []
+
+    def noting(asked):
+        kinds.append(asked.headers["x-amz-server-side-encryption"])
+        return answering(403, "AccessDenied")(asked)
+
+    monkeypatch.setenv("AWS_SERVER_SIDE_ENCRYPTION", "AES256")
+    proxy.misbehave(repeat(noting))
+    for size_bytes in SIZES.values():
+        with pytest.raises(Unavailable):
+            put(blobs := S3Blobs(s3.new_prefix()), "a", DATA[:size_bytes])
+    assert kinds == ["AES256"] * 3
+    assert not blobs.takes_parts
 
 
 def test_a_server_does_not_start_on_a_bucket_that_it_cannot_use(s3, tmp_path):
