@@ -12,7 +12,8 @@ from tensorloft_server.contents.tables import (
     contents,
     encodings,
 )
-from tensorloft_server.runs.tables import series, trials
+from tensorloft_server.runs.embeddings import embedding_parts, embeddings
+from tensorloft_server.runs.tables import items, series, trials
 from tensorloft_server.runs.trash import ANY_TRIALS
 from tensorloft_server.storage.catalog import AnySelect
 from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
@@ -41,12 +42,19 @@ class Holdings:
         self.manifests = self.versions.join(manifests).with_only_columns(
             sa.func.length(manifests.c.data)
         )
-        self.media = [self.trials.where(sa.false())]
+        its_series = self.trials.join(series, series.c.trial_id == trials.c.id)
+        its_items = its_series.join(items, items.c.series_id == series.c.id)
+        its_parts = self.trials.join(embeddings, embeddings.c.trial_id == trials.c.id).join(
+            embedding_parts, embedding_parts.c.embedding_id == embeddings.c.id
+        )
+        self.media = [
+            rows.with_only_columns(table.c.content_id).where(table.c.content_id.is_not(None))
+            for rows, table in ((its_items, items), (its_parts, embedding_parts))
+        ]
         """A query for each table in which trials refer to contents."""
         self.series = [
-            self.trials.join(series, series.c.trial_id == trials.c.id).with_only_columns(
-                series.c.point_count
-            )
+            its_series.with_only_columns(series.c.stored_bytes),
+            its_parts.with_only_columns(sa.func.length(embedding_parts.c.data)),
         ]
         """A query for each table in which trials take room, with the bytes of each row."""
 

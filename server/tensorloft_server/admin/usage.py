@@ -17,7 +17,10 @@ from tensorloft_server.storage.catalog import AnyRow, AnySelect
 from tensorloft_server.trees.tables import trees, versions
 
 _EXPERIMENT_OF_VERSION: Final = (
-    sa.select(experiments.c.name).join(trials).where(trials.c.id == versions.c.trial_id)
+    sa.select(experiments.c.name)
+    .join_from(trials, experiments)
+    .where(trials.c.id == versions.c.trial_id)
+    .correlate(versions)
 )
 # For each breakdown, the name that a version counts under, and the one that a trial does.
 _NAMES: Final[dict[str, tuple[Any, Any]]] = {

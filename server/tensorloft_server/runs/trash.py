@@ -39,6 +39,18 @@ ANY_TRIALS: Final = sa.select(trials.c.id, _HOME.label("workspace_id")).join_fro
     experiments.c.id == sa.func.coalesce(trials.c.experiment_id, trials.c.former_experiment_id),
 )
 """Every trial with its workspace, in the trash or not."""
+_GIVEN_UP_EXPERIMENTS: Final = (
+    sa.select(experiments.c.id)
+    .where(experiments.c.deleted_us.is_not(None), experiments.c.former_workspace_id.is_(None))
+    .correlate(None)
+)
+GIVEN_UP: Final = (
+    sa.select(trials.c.id)
+    .where(trials.c.deleted_us.is_not(None), trials.c.former_experiment_id.is_(None))
+    .where(trials.c.experiment_id.is_(None) | trials.c.experiment_id.in_(_GIVEN_UP_EXPERIMENTS))
+    .correlate(None)
+)
+"""The trials whose removal has begun, so that some of their rows may be gone."""
 
 
 def restore_experiment(
@@ -82,18 +94,9 @@ def give_up(connection: sa.Connection, until_us: int) -> None:
 
 def remove_given_up(catalog: Catalog, stopping: threading.Event) -> None:
     """Delete the rows in short transactions, which let other writers in and need little room."""
-    is_given_up = experiments.c.deleted_us.is_not(None), experiments.c.former_workspace_id.is_(None)
-    due = sa.select(trials.c.id).where(
-        trials.c.deleted_us.is_not(None),
-        trials.c.former_experiment_id.is_(None),
-        sa.or_(
-            trials.c.experiment_id.is_(None),
-            trials.c.experiment_id.in_(sa.select(experiments.c.id).where(*is_given_up)),
-        ),
-    )
     with catalog.read() as connection:
-        trial_ids = connection.scalars(due).all()
-        experiment_ids = connection.scalars(sa.select(experiments.c.id).where(*is_given_up)).all()
+        trial_ids = connection.scalars(GIVEN_UP).all()
+        experiment_ids = connection.scalars(_GIVEN_UP_EXPERIMENTS).all()
 
     def delete(table: sa.Table, which: sa.ColumnElement[bool]) -> None:
         some = sa.select(*table.primary_key).where(which).limit(_ROWS_AT_ONCE).correlate(None)
