@@ -11,13 +11,16 @@ BATCH_BYTES: Final = 64 * MIB
 
 
 def size_batches(
-    items: Sequence[T], sizes: Sequence[int], most_bytes: int = BATCH_BYTES
+    items: Sequence[T],
+    sizes: Sequence[int],
+    most_bytes: int = BATCH_BYTES,
+    most_items: int | None = None,
 ) -> Iterator[list[T]]:
-    """Group items in their order, up to `most_bytes` a group. A larger item is alone in one."""
+    """Group items in their order, up to both limits a group. A larger item is alone in one."""
     batch: list[T] = []
     room = most_bytes
     for item, size_bytes in zip(items, sizes, strict=True):
-        if batch and size_bytes > room:
+        if batch and (size_bytes > room or len(batch) == most_items):
             yield batch
             batch, room = [], most_bytes
         batch.append(item)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Final, TypeVar
 
+from tensorloft._core.batches import size_batches
 from tensorloft._core.limits import MIB
 from tensorloft._core.parallel import run_in_parallel
 from tensorloft._core.progress import Progress
@@ -150,17 +151,10 @@ class Pipeline:
         assert self._writer
         self._writer.write(Layout(pack, is_large=pack[0].size_bytes > self._pack_bytes))
 
-    def _groups(self, pieces: Iterable[Piece]) -> list[list[Piece]]:
+    def _groups(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
         """Group pieces in their order, so that neighbours in the tree can be read together."""
-        groups: list[list[Piece]] = []
-        room = 0
-        for piece in pieces:
-            if piece.size_bytes > room or len(groups[-1]) == _MOST_PIECES:
-                groups.append([])
-                room = self._pack_bytes
-            groups[-1].append(piece)
-            room -= piece.size_bytes
-        return groups
+        sizes = [piece.size_bytes for piece in pieces]
+        return list(size_batches(pieces, sizes, self._pack_bytes, _MOST_PIECES))
 
     def _report(self, size_bytes: int) -> None:
         """Count bytes as done, and stop this thread if another has failed."""

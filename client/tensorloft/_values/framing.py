@@ -13,15 +13,15 @@ from tensorloft._core.limits import MIB
 from tensorloft._values.blocks import View
 
 MESSAGE_BYTES: Final = MIB
-_FIELD_1_BYTES_TAG: Final = 0x0A
 
 # glibc hands a freed block back to the system, to be faulted in again for the next message, unless
 # it has seen a larger one freed. See M_MMAP_THRESHOLD in mallopt(3).
 np.empty(8 * MESSAGE_BYTES, np.uint8)
 
 
-def _prefix(size_bytes: int) -> bytes:
-    prefix = bytearray([_FIELD_1_BYTES_TAG])
+def field_prefix(size_bytes: int, field_number: int = 1) -> bytes:
+    """Return the tag and the length that precede the bytes of a field numbered below 16."""
+    prefix = bytearray([field_number << 3 | 2])
     while size_bytes >= 0x80:
         prefix.append(size_bytes & 0x7F | 0x80)
         size_bytes >>= 7
@@ -36,19 +36,19 @@ def framed(chunks: Iterable[View]) -> Iterator[bytes]:
     for chunk in chunks:
         rest = memoryview(chunk)
         while len(rest) >= room:
-            yield b"".join([_prefix(MESSAGE_BYTES), *parts, rest[:room]])
+            yield b"".join([field_prefix(MESSAGE_BYTES), *parts, rest[:room]])
             parts, rest, room = [], rest[room:], MESSAGE_BYTES
         if rest:
             parts.append(rest)
             room -= len(rest)
     if parts:
-        yield b"".join([_prefix(MESSAGE_BYTES - room), *parts])
+        yield b"".join([field_prefix(MESSAGE_BYTES - room), *parts])
 
 
 def unframed(message: bytes) -> memoryview | None:
     """Return a view of field 1, or None if the message has anything else and must be parsed."""
     for prefix_bytes in range(2, min(len(message), 7)):
-        if message.startswith(_prefix(len(message) - prefix_bytes)):
+        if message.startswith(field_prefix(len(message) - prefix_bytes)):
             return memoryview(message)[prefix_bytes:]
     return None
 

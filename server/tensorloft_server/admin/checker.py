@@ -13,6 +13,7 @@ from tensorloft._values.manifests.pieces import checked_pieces
 from tensorloft._values.structure.folders import FILES, all_leaves
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import format_path
+from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.packs import BLOB_FOLDER
@@ -22,11 +23,12 @@ from tensorloft_server.contents.tables import ENCODING_HOLDS, blobs, contents, e
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees import versions
-from tensorloft_server.trees.outlines import parse_manifest
+from tensorloft_server.trees.large_leaves import LargeLeaf
+from tensorloft_server.trees.manifests import Row
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.tables import version_contents
 from tensorloft_server.trees.tables import versions as version_rows
-from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
+from tensorloft_server.trees.versions import IS_LIVE, STORED_VERSIONS, StoredVersion
 
 _REPORT_EVERY_BYTES: Final = 64 * MIB
 _FOUND_EARLIER: Final = "an earlier read or check found it damaged"
@@ -129,28 +131,40 @@ class Checker:
             )
             for use in connection.execute(uses.where(contents.c.damaged)):
                 damaged[use.version_id][use.digest] = problems.get(use.content_id, _FOUND_EARLIER)
-            every = versions.select(connection, ALL_VERSIONS.order_by(version_rows.c.id))
+            every = versions.select(connection, STORED_VERSIONS.order_by(version_rows.c.id))
+            in_trash = set(connection.scalars(sa.select(version_rows.c.id).where(~IS_LIVE)))
         for version in every:
-            if not deep and version.id not in damaged:
-                continue
-            location = names[version.workspace_id], version.ref
-            try:
-                outline = Outline(parse_manifest(self._outlines.stored_bytes(version)))
-                lost = self._missing_contents(version, outline) if deep else {}
-            except NotFound:
-                continue
-            except (CorruptData, InvalidInput) as error:
-                yield Damage(str(error), *location)
-                continue
-            lost |= damaged[version.id]
-            for number, leaf in enumerate(all_leaves(outline.manifest) if lost else ()):
-                texts = (lost[piece.digest] for piece in leaf.tensor.pieces if piece.digest in lost)
-                if problem := next(texts, None):
-                    path = outline.paths[number]
-                    name = f"the file {path[1]!s}" if path[:1] == (FILES,) else format_path(path)
-                    yield Damage(problem, *location, name)
+            if deep or version.id in damaged:
+                note = " (the version is in the trash)" if version.id in in_trash else ""
+                for problem, name in self._check_version(version, deep, damaged[version.id]):
+                    yield Damage(problem + note, names[version.workspace_id], version.ref, name)
 
-    def _missing_contents(self, version: StoredVersion, outline: Outline) -> dict[bytes, str]:
+    def _check_version(
+        self, version: StoredVersion, deep: bool, damaged: dict[bytes, str]
+    ) -> Iterator[tuple[str, str]]:
+        """Yield each problem, with the name of the leaf that has it, if it is not all of them."""
+        try:
+            row = self._outlines.row(version)
+            outline = Outline(Manifest.FromString(self._outlines.with_stand_ins(version, row)))
+            lost = self._missing_contents(version, row, outline) if deep else {}
+        except NotFound:
+            return
+        except (CorruptData, InvalidInput) as error:
+            yield str(error), ""
+            return
+        lost |= damaged
+        yield from ((f"its manifest: {lost[d]}", "") for d in row.content_sizes if d in lost)
+        for number, leaf in enumerate(all_leaves(outline.manifest) if lost else ()):
+            if problem := next((lost[d] for d in _digests(leaf) if d in lost), None):
+                path = outline.paths[number]
+                yield (
+                    problem,
+                    f"the file {path[1]!s}" if path[:1] == (FILES,) else format_path(path),
+                )
+
+    def _missing_contents(
+        self, version: StoredVersion, row: Row, outline: Outline
+    ) -> dict[bytes, str]:
         query = sa.select(contents.c.digest, contents.c.size_bytes).join(version_contents)
         with self._catalog.read() as connection:
             versions.check_exists(connection, version)
@@ -160,5 +174,13 @@ class Checker:
                     connection.execute(query.where(version_contents.c.version_id == version.id)),
                 )
             )
-        needed, _ = checked_pieces(outline)
+        needed = {**checked_pieces(outline)[0], **row.content_sizes}
+        for large in () if row.leaves else map(LargeLeaf.behind, outline.manifest.leaves):
+            if large:
+                needed[large.digest] = large.size_bytes
         return {digest: "the database has lost its piece" for digest, _ in needed.items() - linked}
+
+
+def _digests(leaf: Leaf) -> list[bytes]:
+    large = LargeLeaf.behind(leaf)
+    return [large.digest] if large else [piece.digest for piece in leaf.tensor.pieces]

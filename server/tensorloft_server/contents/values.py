@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Final
 
 import sqlalchemy as sa
@@ -44,7 +44,7 @@ class Values:
 
         They are durable, and held until `lease` ends, so refer to them before that. What the
         workspace has already, verified and undamaged, is not written again; the rest goes into
-        one pack. Raises `StorageFull`, and `Conflict` if the lease is gone.
+        one pack. Raises as `Room.require` does, and `Conflict` if the lease is gone.
         """
         assert lease.workspace_id is not None
         assert all(values)
@@ -64,6 +64,15 @@ class Values:
             if not missing.keys() <= ids.keys():
                 raise Conflict("the upload has expired; begin it again")
         return [ids[digest] for digest in digests]
+
+    @contextmanager
+    def holding(self, workspace_id: int, values: Sequence[View]) -> Iterator[list[int]]:
+        """Store a user's values, if there are any, under a lease that lasts for the block."""
+        if not values:
+            yield []
+            return
+        with self._leases.held(workspace_id, "upload") as lease:
+            yield self.store(lease, values)
 
     def read(self, ids: Sequence[int]) -> list[bytes]:
         """Return the bytes of contents, in order, with one request for neighbours in a blob.

@@ -91,8 +91,9 @@ class Run:
             if kind == Kind.DATA:
                 yield payload
             elif kind == Kind.OUTLINE:
-                outline = self._outline(self._versions[json.loads(payload)])
-                link.send(Kind.OUTLINE, outline.manifest.SerializeToString())
+                version = self._versions[json.loads(payload)]
+                whole = self._trees.outlines.serialised(version, self._outline(version).manifest)
+                link.send(Kind.OUTLINE, b"".join(whole))
             elif kind == Kind.READ:
                 self._serve(link, *json.loads(payload))
             else:

@@ -18,6 +18,7 @@ from tensorloft_server.programs.blocks import Chunks, blocks_of
 from tensorloft_server.programs.distances import Distance, measure
 from tensorloft_server.programs.summaries import Summary, summarise
 from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.trees.large_leaves import LargeLeaf
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.versions import StoredVersion
 
@@ -167,6 +168,8 @@ def _between_numbers(a: Leaf, b: Leaf) -> Distance | None:
 def describe_leaf(leaf: Leaf) -> str:
     if leaf.HasField("tensor"):
         return f"{leaf.tensor.dtype}{leaf.tensor.shape[:]}"
+    if large := LargeLeaf.behind(leaf):
+        return large.describe()
     if leaf.HasField("callback"):
         return "a host callback"
     try:

@@ -19,7 +19,6 @@ from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.trees import wire
-from tensorloft_server.trees.outlines import parse_manifest
 from tensorloft_server.trees.ranks import Rank
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.versions import Metric, NewVersion, Retention
@@ -164,13 +163,14 @@ class TreeHandlers:
         header, saves, reader = first.header, self._trees.saves, ChunkReader(chunks)
         new = self._describe(header.version)
         MANIFEST_BYTES.check(header.manifest_size_bytes, "the manifest")
-        data = b"".join(reader.take(header.manifest_size_bytes))
-        if len(data) < header.manifest_size_bytes or not reader.at_end():
+        manifest, receipt = bytearray(), b""
+        for chunk in reader.take(header.manifest_size_bytes):
+            manifest += chunk  # It grows in place, where joining would hold all of it twice.
+        if len(manifest) < header.manifest_size_bytes or not reader.at_end():
             raise InvalidInput(
                 f"the manifest is not of the {header.manifest_size_bytes:,} bytes that the header "
                 "gives, so it may have been cut short; send it again"
             )
-        manifest, receipt = parse_manifest(data), b""
         if header.HasField("rank"):
             made, receipt = saves.commit_rank(header.upload_id, new, _rank(header.rank), manifest)
         else:
@@ -208,9 +208,9 @@ class TreeHandlers:
                 url_host_is_guess=loads.url_host_is_guess,
             )
         )
-        data = manifest.SerializeToString()
-        for at in range(0, len(data), MESSAGE_BYTES):
-            yield pb.PlanLoadResponse(manifest=data[at : at + MESSAGE_BYTES])
+        reader = ChunkReader(self._trees.outlines.serialised(version, manifest))
+        while data := b"".join(reader.take(MESSAGE_BYTES)):
+            yield pb.PlanLoadResponse(manifest=data)
         found = loads.plan(version, manifest, plain=pb.ENCODING_BLOCKS not in request.encodings)
         for pieces in wire.encode_locations(found, partial(loads.access, version)):
             yield pb.PlanLoadResponse(pieces=pieces)

@@ -15,6 +15,7 @@ from typing import Final
 
 import sqlalchemy as sa
 
+from tensorloft._core.batches import size_batches
 from tensorloft._core.errors import CorruptData, NotFound, StorageFull, TensorloftError, Unavailable
 from tensorloft._core.limits import KIB
 from tensorloft._core.units import human_bytes
@@ -31,21 +32,23 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import tables, versions
+from tensorloft_server.trees.large_leaves import LargeLeaf
 from tensorloft_server.trees.loads import Loads
 from tensorloft_server.trees.outlines import Outlines
-from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
+from tensorloft_server.trees.versions import ALL_VERSIONS, IS_LIVE, StoredVersion
 
 log = logging.getLogger(__name__)
 
 _SMALLEST_BYTES: Final = 4 * KIB
 """A smaller piece would save less than its row in the catalog takes."""
 _PIECES_PER_BLOB: Final = 2000
+_BYTES: Final = layout_of("uint8")
 
 _VERSION: Final = tables.versions.c
 _USES: Final = tables.version_contents
 _USED: Final = (
     WITH_ENCODINGS.join(_USES, _USES.c.content_id == contents.c.id)
-    .join(tables.versions, _VERSION.id == _USES.c.version_id)
+    .join(tables.versions, (_VERSION.id == _USES.c.version_id) & IS_LIVE)
     .join(tables.trees, tables.trees.c.id == _VERSION.tree_id)
 )
 
@@ -128,9 +131,10 @@ class History:
         figures = sa.select(
             sa.func.count(),
             sa.func.max(_VERSION.id),
+            sa.func.sum(_VERSION.id),
             sa.func.count().filter(_VERSION.created_us <= cutoff_us),
             sa.select(sa.func.max(tables.alias_changes.c.id)).scalar_subquery(),
-        )
+        ).where(IS_LIVE)
         with self._catalog.read() as connection:
             return tuple(connection.execute(figures).one())
 
@@ -243,11 +247,15 @@ class History:
     def _pieces(self, version: StoredVersion) -> Iterator[tuple[object, bytes, Layout]]:
         """Yield each piece's place in the tree, its digest, and what its bytes hold."""
         try:
-            outline = self._outlines.of(version)
+            outline, row = self._outlines.of(version), self._outlines.row(version)
         except (NotFound, CorruptData):  # Deleted meanwhile, or for `fsck` to report.
             return
+        for digest in row.content_sizes:
+            yield "the manifest", digest, _BYTES
         for number, leaf in enumerate(all_leaves(outline.manifest)):
             tensor, path = leaf.tensor, format_path(outline.paths[number])
+            if large := LargeLeaf.behind(leaf):
+                yield path, large.digest, _BYTES
             for piece in tensor.pieces:
                 place = path, tensor.dtype, tuple(piece.start), tuple(piece.shape)
                 yield place, piece.digest, layout_of(tensor.dtype)
@@ -259,13 +267,16 @@ class History:
 
 
 def _is_current(version: sa.FromClause) -> Condition:
-    """Say whether a version is its tree's newest, or has an alias."""
+    """Say whether a version is its tree's newest, or has an alias. The trash does not count."""
     later = tables.versions.alias()
     has_later = sa.exists().where(
-        later.c.tree_id == version.c.tree_id, later.c.number > version.c.number
+        later.c.tree_id == version.c.tree_id,
+        later.c.number > version.c.number,
+        later.c.deleted_us.is_(None),
     )
     has_alias = sa.exists().where(tables.aliases.c.version_id == version.c.id)
-    return ~has_later.correlate(version) | has_alias.correlate(version)
+    is_live = version.c.deleted_us.is_(None)
+    return is_live & (~has_later.correlate(version) | has_alias.correlate(version))
 
 
 def _stays_plain(cutoff_us: int | None) -> Condition:
@@ -281,13 +292,4 @@ def _stays_plain(cutoff_us: int | None) -> Condition:
 
 
 def _blobs_worth(found: Sequence[Content]) -> Iterator[list[Content]]:
-    group: list[Content] = []
-    room = PACK_BYTES
-    for each in found:
-        if group and (each.size_bytes > room or len(group) == _PIECES_PER_BLOB):
-            yield group
-            group, room = [], PACK_BYTES
-        group.append(each)
-        room -= each.size_bytes
-    if group:
-        yield group
+    return size_batches(found, [each.size_bytes for each in found], PACK_BYTES, _PIECES_PER_BLOB)

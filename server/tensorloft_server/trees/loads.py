@@ -1,14 +1,14 @@
 """Loading: plans that say where pieces lie, ranges of blobs, and tensors that the server cuts."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Final
 
-from tensorloft._core.errors import CorruptData, NotFound, TensorloftError, Unauthenticated
+from tensorloft._core.errors import CorruptData, NotFound, Unauthenticated
 from tensorloft._values.blocks import View
 from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft._values.manifests.pieces import box_of
@@ -17,13 +17,13 @@ from tensorloft._values.structure.paths import format_path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.contents.pieces import BASE, Content, Unreadable, locate, mark, read_blocks
-from tensorloft_server.contents.plain_copies import PlainCopies
+from tensorloft_server.contents.pieces import Content, Unreadable, locate
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import MissingBlob
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.trees import versions
-from tensorloft_server.trees.outlines import Outlines
+from tensorloft_server.trees.outlines import REPAIR, Outlines
 from tensorloft_server.trees.slicing import Selection, StoredPiece, cut
 from tensorloft_server.trees.versions import StoredVersion
 
@@ -45,12 +45,13 @@ class BlobAccess:
 class Loads:
     """Says where a version's pieces lie, and reads them."""
 
-    def __init__(self, runtime: Runtime, outlines: Outlines, plain_copies: PlainCopies) -> None:
+    def __init__(self, runtime: Runtime, outlines: Outlines, byte_store: Contents) -> None:
         self._runtime = runtime
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._outlines = outlines
-        self._plain_copies = plain_copies
+        self._plain_copies = byte_store.plain_copies
+        self._values = byte_store.values
         self.last_read_at = time.monotonic()
         self.store_id = runtime.store.id
         self.blob_folder = self._blobs.local_path("")
@@ -133,40 +134,18 @@ class Loads:
         dtype = dtype_named(tensor.dtype)
         grid = dtype.grid(tensor.shape)
         pieces = [
-            StoredPiece(box_of(piece, grid), each.block_bytes, self._reader(version, each))
+            StoredPiece(box_of(piece, grid), each.block_bytes, partial(self._values.stream, each))
             for piece, each in zip(tensor.pieces, found, strict=True)
         ]
         try:
             yield from cut(pieces, dtype.cell_bytes, selection or tuple(map(range, grid)))
+        except NotFound:
+            raise NotFound(f"{version.ref} has been deleted") from None
         except Unreadable as error:
-            with suppress(TensorloftError):  # The damage is the news, even on a full disk.
-                mark(self._catalog, [error.content], damaged=True)
-            is_own = error.content.id in {each.id for each in found}
             raise CorruptData(
                 f"the tensor {format_path(outline.paths[leaf_number])} of {version.ref} is "
-                f"damaged: {error if is_own else BASE}. Saving the same values again repairs "
-                "it, and `tensorloft fsck --deep` finds all damage"
+                f"damaged: {error}. {REPAIR}"
             ) from None
-
-    def _reader(
-        self, version: StoredVersion, content: Content
-    ) -> Callable[[int, int], Iterator[bytes]]:
-        """Return a `StoredPiece.read` that follows the content when it or a base of it is moved."""
-
-        def read(start: int, end: int) -> Iterator[bytes]:
-            nonlocal content
-            while True:
-                try:
-                    for chunk in read_blocks(self._blobs, content, start, end):
-                        yield chunk
-                        start += len(chunk)
-                    return
-                except Unreadable:
-                    tried, [content] = content, self._locate(version, [content.digest])
-                    if [c.blob_id for c in content.chain] == [c.blob_id for c in tried.chain]:
-                        raise
-
-        return read
 
     def _locate(self, version: StoredVersion, digests: Sequence[bytes]) -> list[Content]:
         self.last_read_at = time.monotonic()

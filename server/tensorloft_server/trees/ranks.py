@@ -2,27 +2,42 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.errors import (
+    WIRE_ERRORS,
+    Conflict,
+    InvalidInput,
+    NotFound,
+    QuotaExceeded,
+    StorageFull,
+    TensorloftError,
+    wire_error,
+)
 from tensorloft._core.limits import RANKS
+from tensorloft._values.blocks import View
 from tensorloft._values.manifests.joining import join
 from tensorloft.proto.v1.manifest_pb2 import Manifest
-from tensorloft_server.contents.leases import Lease, Leases
+from tensorloft_server.contents.leases import Lease
+from tensorloft_server.contents.pieces import Unreadable
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.trust import Trust
 from tensorloft_server.storage.catalog import AnyRow, Catalog
-from tensorloft_server.trees import versions
+from tensorloft_server.trees import manifests, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed, record_saver
-from tensorloft_server.trees.outlines import check_manifest
+from tensorloft_server.trees.outlines import Outlines
 from tensorloft_server.trees.tables import rank_parts
 from tensorloft_server.trees.versions import Metric, NewVersion, Retention, StoredVersion
 
 _FAILURE_CHARACTERS: Final = 2000
+_FAILURES: Final = InvalidInput, NotFound, QuotaExceeded, StorageFull
+"""What ends the save for every rank."""
 
 
 @dataclass(frozen=True)
@@ -51,20 +66,30 @@ class RankedSaves:
     """Keeps each rank's part, and publishes the version when the last has come."""
 
     def __init__(
-        self, catalog: Catalog, checkpoints: Checkpoints, leases: Leases, trust: Trust
+        self,
+        catalog: Catalog,
+        checkpoints: Checkpoints,
+        byte_store: Contents,
+        trust: Trust,
+        outlines: Outlines,
     ) -> None:
         self._trust = trust
         self._checkpoints = checkpoints
         self._catalog = catalog
-        self._leases = leases
+        self._leases = byte_store.leases
+        self._values = byte_store.values
+        self._outlines = outlines
 
     def commit(
-        self, lease: Lease, new: NewVersion, rank: Rank, manifest: Manifest
+        self, lease: Lease, new: NewVersion, rank: Rank, manifest: bytes | bytearray
     ) -> tuple[Committed | None, bytes]:
         """Keep this rank's part. Return the version if it was the last, and its fingerprint."""
         key = rank.request_key(new)
-        data = check_manifest(manifest, complete=False).data
-        fingerprint = new.fingerprint(data)
+        part = manifests.check_sent(manifest, complete=False)
+        fingerprint = new.fingerprint(part.digest)
+        if part.values:
+            with suppress(Conflict):  # The lease is gone, and the transaction finds out why.
+                self._values.store(lease, part.values)
         with self._leases.transaction() as connection:
             self._catalog.lock(connection, key.hex())
             if made := versions.made_by(connection, key, fingerprint, rank.index):
@@ -80,7 +105,7 @@ class RankedSaves:
                     lease_id=lease.id,
                     fingerprint=fingerprint,
                     metadata_json=new.metadata_json,
-                    manifest=data,
+                    manifest=part.data,
                     details_json=_details(new),
                 )
             )
@@ -89,9 +114,9 @@ class RankedSaves:
         try:
             publish = partial(self._publish, key, new, rank, lease)
             return self._trust.publish(publish, lease), fingerprint
-        except InvalidInput as error:
-            with self._leases.transaction() as connection:
-                failure = str(error)[:_FAILURE_CHARACTERS]
+        except _FAILURES as error:
+            with suppress(StorageFull), self._leases.transaction() as connection:
+                failure = f"{wire_error(error).reason}\n{str(error)[:_FAILURE_CHARACTERS]}"
                 connection.execute(rank_parts.update().where(_of(key)).values(failure=failure))
             raise
 
@@ -114,7 +139,7 @@ class RankedSaves:
                     "rank has replaced it; save it again"
                 )
             if own.failure:
-                raise InvalidInput(own.failure)
+                raise _error(own.failure)
             missing = self._missing(connection, key, rank)
             is_due = self._leases.is_due(connection, lease)
         if is_due:
@@ -145,10 +170,20 @@ class RankedSaves:
             if len(parts) < rank.count:
                 return None
             one_by_one = in_order.add_columns(rank_parts.c.manifest).execution_options(yield_per=1)
-            manifests = map(Manifest.FromString, connection.scalars(one_by_one))
-            joined = join(manifests, first_rank_wins=rank.first_rank_wins)
-        manifest = check_manifest(joined)
-        with self._leases.transaction() as connection:
+            in_rows: dict[bytes, View] = {}
+            parsed = _parsed(connection.scalars(one_by_one), in_rows)
+            joined = join(parsed, first_rank_wins=rank.first_rank_wins)
+        try:
+            read = partial(self._outlines.leaves, new.workspace_id, in_rows)
+            manifest = manifests.check(joined, in_rows, read)
+        except NotFound:
+            return None  # The lease that held a large leaf has ended, and its part with it.
+        except Unreadable as error:
+            raise Conflict(f"a large value of the save is damaged: {error}; save again") from None
+        with (
+            self._values.holding(new.workspace_id, manifest.values),
+            self._leases.transaction() as connection,
+        ):
             self._catalog.lock(connection, key.hex())
             if connection.execute(listing).all() != parts:
                 return None  # A rank has given up, or the one that changed them is publishing.
@@ -166,6 +201,19 @@ class RankedSaves:
                 fingerprints=b"".join(part.fingerprint for part in parts),
                 sent_bytes=sum(self._leases.end(connection, each) for each in ended),
             )
+
+
+def _parsed(stored: Iterable[bytes], in_rows: dict[bytes, View]) -> Iterator[Manifest]:
+    """Yield the parts with stand-ins. One that an earlier release kept adds to `in_rows`."""
+    for row in map(manifests.Row.decode, stored):
+        in_rows.update(row.leaves)
+        yield Manifest.FromString(row.data)
+
+
+def _error(failure: str) -> TensorloftError:
+    reason, _, text = failure.partition("\n")
+    errors = (kind(text) for kind, wire in WIRE_ERRORS.items() if wire.reason == reason)
+    return next(errors, InvalidInput(failure))
 
 
 def _details(new: NewVersion) -> str:

@@ -10,22 +10,21 @@ from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unauthenti
 from tensorloft._values.blocks import View
 from tensorloft._values.chunks import ChunkReader, other_digest
 from tensorloft._values.tensors.memory import aligned
-from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.contents.leases import Lease, Leases
-from tensorloft_server.contents.packs import Packs, check_piece_list
+from tensorloft_server.contents.leases import Lease
+from tensorloft_server.contents.packs import check_piece_list
 from tensorloft_server.contents.patching import Patching
-from tensorloft_server.contents.pieces import Content, locate, mark_damaged, select_by_digest
+from tensorloft_server.contents.pieces import locate, select_by_digest
 from tensorloft_server.contents.recent_patches import RecentPatches
+from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.staging import StagedBlob, Staging
-from tensorloft_server.contents.tables import blobs, contents
+from tensorloft_server.contents.tables import contents
 from tensorloft_server.contents.trust import Trust
 from tensorloft_server.runs import attempts, registry
 from tensorloft_server.runtime.context import Runtime
-from tensorloft_server.storage.catalog import batches
-from tensorloft_server.trees import retention, versions
+from tensorloft_server.trees import manifests, retention, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed
-from tensorloft_server.trees.outlines import check_manifest
+from tensorloft_server.trees.outlines import Outlines
 from tensorloft_server.trees.ranks import Rank, RankedSaves
 from tensorloft_server.trees.versions import NewVersion, StoredVersion
 
@@ -34,10 +33,11 @@ class Saves:
     """The steps of a save, for one process or for several ranks."""
 
     def __init__(
-        self, runtime: Runtime, checkpoints: Checkpoints, leases: Leases, packs: Packs
+        self, runtime: Runtime, checkpoints: Checkpoints, byte_store: Contents, outlines: Outlines
     ) -> None:
+        leases, packs = byte_store.leases, byte_store.packs
         self._catalog = runtime.catalog
-        self._blobs = runtime.blobs
+        self._values = byte_store.values
         self._checkpoints = checkpoints
         self._leases = leases
         self._packs = packs
@@ -45,7 +45,7 @@ class Saves:
         self.patching = Patching(runtime, packs, self.recent_patches)
         self.staging = Staging(runtime, leases, packs)
         self._trust = Trust(runtime, leases)
-        self._ranked = RankedSaves(runtime.catalog, checkpoints, leases, self._trust)
+        self._ranked = RankedSaves(runtime.catalog, checkpoints, byte_store, self._trust, outlines)
 
     def lease_of(self, caller: Caller, upload_id: str) -> Lease:
         return Lease(upload_id, caller.require(Role.EDITOR))
@@ -96,7 +96,9 @@ class Saves:
                 self._leases.renew(connection, lease)
             else:
                 lease = self._leases.begin(connection, workspace_id)
-            stored = self._sound(connection, locate(connection, workspace_id, digests).values())
+            stored = self._values.sound(
+                connection, locate(connection, workspace_id, digests).values()
+            )
             self._leases.pin(connection, lease, {each.blob_id for each in stored})
         present = {each.digest for each in stored}
         return lease.id, [n for n, digest in enumerate(digests) if digest not in present]
@@ -131,13 +133,13 @@ class Saves:
         upload_id: str,
         request_id: str,
         new: NewVersion,
-        manifest: Manifest,
+        manifest: bytes | bytearray,
         *,
         unless_stored: bool = False,
     ) -> Committed:
-        checked = check_manifest(manifest)
+        checked = manifests.check_sent(manifest)
         key = _request_key(new.workspace_id, request_id or secrets.token_hex())
-        fingerprint = new.fingerprint(checked.data)
+        fingerprint = new.fingerprint(checked.digest)
         lease = Lease(upload_id, new.workspace_id)
 
         def transact() -> Committed:
@@ -160,14 +162,16 @@ class Saves:
                     sent_bytes=sent_bytes,
                 )
 
-        return self._trust.publish(transact, lease)
+        # Under a lease of their own, since a commit needs no upload.
+        with self._values.holding(new.workspace_id, checked.values):
+            return self._trust.publish(transact, lease)
 
     def made_by(self, workspace_id: int, request_id: str) -> StoredVersion | None:
         with self._catalog.read() as connection:
             return versions.made_by(connection, _request_key(workspace_id, request_id), None)
 
     def commit_rank(
-        self, upload_id: str, new: NewVersion, rank: Rank, manifest: Manifest
+        self, upload_id: str, new: NewVersion, rank: Rank, manifest: bytes | bytearray
     ) -> tuple[Committed | None, bytes]:
         return self._ranked.commit(Lease(upload_id, new.workspace_id), new, rank, manifest)
 
@@ -180,22 +184,6 @@ class Saves:
         lease = self.lease_of(caller, upload_id)
         with self._leases.transaction() as connection:
             self._leases.end(connection, lease)
-
-    def _sound(self, connection: sa.Connection, found: Iterable[Content]) -> list[Content]:
-        """Leave out the damaged, and mark those that need a file that is gone or short.
-
-        A save must not rest on those, and a look at a file costs next to nothing.
-        """
-        unmarked = [each for each in found if not each.damaged]
-        lost: set[int] = set()
-        for batch in batches(list({layer.blob_id for each in unmarked for layer in each.chain})):
-            for blob in connection.execute(sa.select(blobs).where(blobs.c.id.in_(batch))).all():
-                path = self._blobs.local_path(blob.key)
-                if path and not (path.is_file() and path.stat().st_size >= blob.size_bytes):
-                    lost.add(blob.id)
-                    in_blob = sa.select(contents.c.id).where(contents.c.blob_id == blob.id)
-                    mark_damaged(connection, connection.scalars(in_blob).all())
-        return [each for each in unmarked if lost.isdisjoint(layer.blob_id for layer in each.chain)]
 
 
 def _request_key(workspace_id: int, request_id: str) -> bytes:

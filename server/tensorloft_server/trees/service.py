@@ -51,8 +51,8 @@ class Trees:
         self._packs = contents.packs
         self.aliases = aliases.Aliases(runtime.catalog)
         runs.trees = checkpoints = Checkpoints(runtime.catalog, contents.room)
-        self.saves = Saves(runtime, checkpoints, self._leases, self._packs)
-        self.loads = Loads(runtime, self.outlines, contents.plain_copies)
+        self.saves = Saves(runtime, checkpoints, contents, self.outlines)
+        self.loads = Loads(runtime, self.outlines, contents)
         self.history = History(runtime, contents, self.outlines, self.loads)
 
     def resolve(self, caller: Caller, ref: str) -> StoredVersion:
@@ -61,6 +61,7 @@ class Trees:
             return versions.resolve(connection, workspace_id, Ref.parse(ref))
 
     def outline(self, version: StoredVersion) -> Outline:
+        """Return the version's structure, with stand-ins for its large leaves; see `Outlines`."""
         return self.outlines.of(version)
 
     def read(
@@ -80,7 +81,7 @@ class Trees:
         """Yield the draft of a version from `saves.describe`, which the server makes itself."""
 
         def publish(manifest: Manifest) -> Committed:
-            return self.saves.commit(lease.id, request_id, new, manifest)
+            return self.saves.commit(lease.id, request_id, new, manifest.SerializeToString())
 
         with (
             self._leases.held(new.workspace_id, "upload") as lease,

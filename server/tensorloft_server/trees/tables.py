@@ -95,9 +95,21 @@ manifests: Final = sa.Table(
     "manifests",
     metadata,
     sa.Column("version_id", sa.ForeignKey("versions.id", ondelete="CASCADE"), primary_key=True),
+    # In the form that `manifests.Row` reads.
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
+# The manifests that earlier releases stored whole, and that may still have large leaves in them.
+old_manifests: Final = sa.Table(
+    "old_manifests",
+    metadata,
+    sa.Column(
+        "version_id",
+        sa.ForeignKey("versions.id", ondelete="CASCADE"),
+        primary_key=True,
+        autoincrement=False,
+    ),
+)
 
 version_contents: Final = sa.Table(
     "version_contents",
@@ -119,7 +131,7 @@ rank_parts: Final = sa.Table(
         "lease_id", sa.ForeignKey("leases.id", ondelete="CASCADE"), nullable=False, index=True
     ),
     sa.Column("fingerprint", sa.LargeBinary, nullable=False),
-    # Why the parts did not fit together, for the ranks that wait.
+    # Why the parts made no version, for the ranks that wait: a reason, a line break and the text.
     sa.Column("failure", Text),
     sa.Column("metadata_json", Text, nullable=False),
     sa.Column("manifest", sa.LargeBinary, nullable=False),

@@ -12,6 +12,7 @@ from blake3 import blake3
 from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFound
 from tensorloft._core.limits import METADATA_BYTES
 from tensorloft._core.refs import Ref, tree_name
+from tensorloft._values.blocks import View
 from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.attempts import check_time
@@ -124,17 +125,22 @@ class NewVersion:
         if not is_object:
             raise InvalidInput('the metadata is not a JSON object; write it as {"key": "value"}')
 
-    def fingerprint(self, manifest: bytes) -> bytes:
+    def fingerprint(self, manifest_digest: bytes) -> bytes:
         said = key_of(self.name, self.step, self.metadata_json, self.trial_id)
-        return blake3(said + blake3(manifest).digest()).digest(FINGERPRINT_BYTES)
+        return blake3(said + manifest_digest).digest(FINGERPRINT_BYTES)
 
 
 @dataclass(frozen=True)
 class CheckedManifest:
-    """A serialised manifest that is known to be valid, and what it adds up to."""
+    """A manifest that is known to be valid, as its row will have it, and what it adds up to."""
 
     data: bytes
+    digest: bytes
+    """Of the whole manifest, serialised canonically."""
     piece_sizes: Mapping[bytes, int]
+    """Of every content that it uses, by digest."""
+    values: Sequence[View]
+    """Those contents that came inside it, and that must be stored before it is."""
     size_bytes: int
     leaf_count: int
 
@@ -189,10 +195,20 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
     """Return the version that `ref` names, or named before it moved, or raise `NotFound`."""
     if found := _in_tree(connection, workspace_id, ref) or _moved(connection, workspace_id, ref):
         return found
+    if _is_in_trash(connection, workspace_id, ref):
+        raise NotFound(f"{ref} is in the trash; `tensorloft trash restore {ref}` brings it back")
     if not (newest := _in_tree(connection, workspace_id, Ref(ref.name))):
         raise NotFound(f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists them")
     lacks = f"alias {ref.alias!r}" if ref.alias else f"version {ref.number}"
     raise NotFound(f"the tree {ref.name!r} has no {lacks}; its newest is {newest.ref}")
+
+
+def _is_in_trash(connection: sa.Connection, workspace_id: int, ref: Ref) -> bool:
+    query = sa.select(versions.c.id).join_from(versions, trees).where(~IS_LIVE)
+    query = query.where(trees.c.workspace_id == workspace_id, trees.c.name == ref.name)
+    if ref.number:
+        query = query.where(versions.c.number == ref.number)
+    return not ref.alias and connection.scalar(query.limit(1)) is not None
 
 
 def _in_tree(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:
@@ -250,9 +266,7 @@ def made_by(
 def with_manifest(
     connection: sa.Connection, new: NewVersion, manifest: CheckedManifest
 ) -> StoredVersion | None:
-    same = named(new.workspace_id, new.name).where(
-        versions.c.manifest_digest == blake3(manifest.data).digest()
-    )
+    same = named(new.workspace_id, new.name).where(versions.c.manifest_digest == manifest.digest)
     return next(iter(select(connection, same.order_by(versions.c.number.desc()).limit(1))), None)
 
 
@@ -277,7 +291,7 @@ def insert(
             "leaf_count": manifest.leaf_count,
             "metadata_json": new.metadata_json,
             "created_us": now_us(),
-            "manifest_digest": blake3(manifest.data).digest(),
+            "manifest_digest": manifest.digest,
             "attempt_id": new.attempt_id,
             "save_time": new.save_time or None,
             "created_by": new.created_by,

@@ -40,8 +40,9 @@ def _download(page: PageRequest) -> web.Response:
         return (memoryview(each).cast("B") for each in chunks if len(each))
 
     metadata = json.loads(version.metadata_json or "{}")
+    whole = trees.outlines.whole(version)  # The file's metadata has the leaves that are no tensors.
     try:
-        export = Export(version.ref, outline, fetch, metadata=metadata, dequantize=True)
+        export = Export(version.ref, whole, fetch, metadata=metadata, dequantize=True)
         size_bytes, parts = encode_safetensors(export, export.rows)
     except InvalidInput as error:
         raise InvalidInput(
