@@ -58,7 +58,13 @@ class Cleaner:
             count = self._trash.empty(max(self._trash.deletion_times(), default=0), "gc", caller)
             done = self._collect(requested=True, thorough=self._room.is_tight())
         done.emptied_count = count
+        done.catalog_freed_bytes += self.move_old_values()
         return done
+
+    def move_old_values(self) -> int:
+        """Move to the blobs what the first release kept in the catalog; return how that shrank."""
+        moved = self._runs.move_media() + self._trees.outlines.move_large_leaves()
+        return self._catalog.shrink(self._stopping) if moved else 0
 
     def free_up(self, lacking_bytes: Callable[[], int]) -> None:
         """Free space while some is lacking: the garbage, and then the trash, the oldest first.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from typing import Final
 
 from tensorloft._core.errors import Conflict
 from tensorloft._core.refs import tree_name
@@ -20,6 +21,8 @@ from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees.service import Trees
+
+_MOVE_AGAIN_S: Final = 3600
 
 
 class Admin:
@@ -40,6 +43,7 @@ class Admin:
         self._background = Periodic(
             "collecting garbage", runtime.settings.gc_interval_s, self._cleaner.collect_due
         )
+        self._moving = Periodic("moving old values", _MOVE_AGAIN_S, self._cleaner.move_old_values)
         self._compacting = Periodic(
             "compacting history", runtime.settings.compact_idle_s, trees.history.maintain
         )
@@ -47,12 +51,15 @@ class Admin:
 
     def start(self) -> None:
         self._runtime.catalog.make_room()
+        self._moving.start()
+        self._moving.wake()
         if self._runtime.settings.gc_interval_s:
             self._background.start()
         if self._runtime.settings.compact_idle_s:
             self._compacting.start()
 
     def stop(self) -> None:
+        self._moving.stop()
         self._compacting.stop()
         self._background.stop()
 
