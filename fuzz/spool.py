@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fuzz.folders import NEXT_FILE, folder_of
-from tensorloft import CorruptData, InvalidInput
+from tensorloft import CorruptData
 from tensorloft._transport.spool import saves
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
@@ -56,10 +56,9 @@ def check(data: bytes) -> None:
 
 def _check_description(description: Description) -> None:
     to = description.destination
-    with suppress(InvalidInput, TypeError, ValueError):
-        to.is_same_trial(_TRIAL)
-        LogRequest(trial_id=to.trial_id)
-        to.open_request()
+    to.is_same_trial(_TRIAL)
+    LogRequest(trial_id=to.trial_id)
+    to.open_request()
     description.to_json()
 
 

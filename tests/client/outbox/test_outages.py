@@ -1,5 +1,6 @@
 """While the server is away, training goes on and nothing is lost."""
 
+import json
 import random
 import shutil
 import signal
@@ -293,3 +294,17 @@ def test_damage_in_the_spool_is_reported_and_costs_nothing_else(own, name, spool
         [leftover] = loft.upload()
         assert "fails its checksum" in leftover.problem and "step 1" in leftover.problem
         assert logged(loft, name) == saved(loft, name) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "damage", [{"address": "127.0.0@.1:1", "store_id": ""}, {"trial_id": 1.5}, {"trial_id": 2**40}]
+)
+def test_a_damaged_description_is_named_by_upload_and_stops_no_launch(own, name, spool, damage):
+    with own.connect(offline=True) as loft:
+        loft.trial(name, "a").save(1, 1)
+    [path] = spool.glob("*/journal.json")
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps({**fields, "destination": fields["destination"] | damage}))
+    with own.connect() as loft, loft.trial(name, "a") as trial:
+        assert trial.resume() == (None, None)
+        assert "journal.json is damaged" in loft.upload()[0].problem

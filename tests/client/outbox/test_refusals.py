@@ -1,14 +1,18 @@
 """A job loses nothing to a quota, a full disk or the trash, and hears of each at once."""
 
-from concurrent.futures import wait
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import tensorloft
 from tensorloft import QuotaExceeded
-from tensorloft._transport.outbox import status
+from tensorloft._api import syncing
+from tensorloft._transport.outbox import status, writer
 from tests.client.outbox.jobs import logged, run, saved, spooled_saves
+from tests.support import events
 from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
 
@@ -108,6 +112,74 @@ def test_where_the_spool_is_full_too_the_newest_win(server, workspace, spool_siz
         with pytest.raises(tensorloft.StorageFull, match="TENSORLOFT_SPOOL_SIZE"):
             trial.close()
         assert saved(loft, "sweep") == kept
+
+
+@pytest.mark.parametrize("sender", ["job", "upload"])
+def test_refused_images_hold_up_no_curve_checkpoint_or_heartbeat(loft, monkeypatch, sender):
+    monkeypatch.setattr(writer, "HEARTBEAT_S", 0.2)
+    loft.access.set_quota(MIB // 4)
+    trial = loft.trial("sweep", "a")
+    for step in range(3):
+        trial.log_image("sample", image(step), step)
+        trial.log({"loss": 1}, step)
+        with pytest.raises(QuotaExceeded, match=TOLD):
+            trial.flush()
+        assert logged(loft, "sweep")[-1] == trial.save_async(step, step).result().step == step
+    time.sleep(1)  # Longer than the server waits for a heartbeat.
+    assert loft.trials("sweep")[0].state == "running"
+    trial.log({"loss": 1}, 3)
+    if sender == "upload":
+        with pytest.raises(QuotaExceeded, match=TOLD):
+            trial.close()
+        assert (trial.state, logged(loft, "sweep")) == ("finished", [0, 1, 2, 3])
+    loft.access.set_quota(None)
+    trial.close()
+    assert [each.sent for each in loft.upload()] == [True] * (sender == "upload")
+    assert [each.step for each in loft.images("sweep", "a", "sample")] == [0, 1, 2]
+    assert (trial.state, logged(loft, "sweep")) == ("finished", [0, 1, 2, 3])
+
+
+def test_a_disk_at_its_reserve_is_told_as_such_and_costs_nothing(start_server, monkeypatch, caplog):
+    monkeypatch.setattr(writer, "HEARTBEAT_S", 0.2)
+    server = start_server("--reserve-mb", 10**9)
+    with server.connect() as loft, loft.trial("sweep", "a") as trial:
+        trial.log({"loss": 1}, 1)
+        with pytest.raises(tensorloft.StorageFull, match="logging to trial 'a' failed for now"):
+            trial.flush()
+        trial.log_image("sample", image(1), 1)
+        future = trial.save_async(noise(1), 1)
+        for call in future.result, trial.flush, lambda: trial.save(noise(2), 2):
+            with pytest.raises(tensorloft.StorageFull, match="the server's disk has"):
+                call()
+        time.sleep(1)
+        assert loft.trials("sweep")[0].state == "running" and "is away" not in caplog.text
+        server.arguments = []
+        server.restart()
+        trial.flush()
+        assert logged(loft, "sweep") == saved(loft, "sweep") == [1]
+        assert len(loft.images("sweep", "a", "sample")) == 1
+
+
+def test_a_followed_folder_waits_for_room(loft, tmp_path, monkeypatch):
+    monkeypatch.setattr(syncing, "_POLL_FOR_ROOM_S", 0.1)
+    png = {"encoded_image_string": b"\x89PNG" + noise(0, MIB).tobytes()}
+    events.append(tmp_path / "logs/a", events.summary(1, tag="sample", image=png))
+    loft.access.set_quota(MIB // 4)
+    with pytest.raises(QuotaExceeded):
+        loft.sync(tmp_path / "logs")
+    stop, told = threading.Event(), []
+    with ThreadPoolExecutor() as threads:
+        options = {"follow": True, "stop": stop, "notice": told.append}
+        following = threads.submit(loft.sync, tmp_path / "logs", **options)
+        try:
+            wait_for(lambda: told or following.done())
+            loft.access.set_quota(None)
+            wait_for(lambda: following.done() or loft.series("logs"))
+        finally:
+            stop.set()
+        following.result()
+    assert len(told) == 1 and told[0].startswith("waiting for room: workspace")
+    assert [each.step for each in loft.images("logs", "a", "sample")] == [1]
 
 
 def test_a_deleted_trial_gets_all_back_with_its_restoring(loft, spool):

@@ -87,7 +87,7 @@ class Outbox:
             assert journal.path
             attempt = journal.description.attempt
             if attempt and attempt.state == runs_pb2.ATTEMPT_STATE_RUNNING:
-                written = (each.stat().st_mtime for each in journal.path.glob("[jp0-9]*"))
+                written = (each.stat().st_mtime for each in journal.path.glob("[jmp0-9]*"))
                 attempt.state, attempt.end_time = runs_pb2.ATTEMPT_STATE_CRASHED, max(written)
             writers.append(writer := self._writer(journal, wait_s))
             found += [(path, writer) for path in save_files(journal.path)]
@@ -143,9 +143,7 @@ class Outbox:
 
         def is_settled() -> bool:
             return all(save.is_settled(since) for save in saves) and all(
-                writer.has_stored(mark)
-                or (writer.refusal and writer.refusal.confirm(since))
-                or writer not in self._sender.writers
+                writer.is_settled(mark, since) or writer not in self._sender.writers
                 for writer, mark in marks
             )
 
@@ -245,7 +243,7 @@ class Outbox:
         has_left_any = False
         for writer in list(self._sender.writers):
             self._sender.retire(writer)
-            has_left_any |= bool(writer.points.pending_bytes or writer.saves)
+            has_left_any |= bool(writer.has_points or writer.saves)
         if has_left_any and not self._sender.saves.lacks_threads:
             log.warning(
                 "what the server lacks is kept in %s; `tensorloft upload`, or the trial's next "

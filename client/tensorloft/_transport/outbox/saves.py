@@ -140,7 +140,7 @@ class SaveQueue:
             if earlier := next(filter(save.follows, foremost), None):
                 save.held_by = earlier.held_by
                 continue
-            points = None if save.writer.has_stored(save.after) else save.writer.refusal
+            points = None if save.writer.has_stored(save.after) else save.writer.scalars_refusal
             save.held_by = points or save.refusal
             foremost += [save] if save.held_by else []
         held = [e for e in self._queue if e.held_by and e.held_by.confirm(e.accepted_at)]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from tensorloft._core.errors import Conflict, TensorloftError, Unavailable
+from tensorloft._core.errors import TensorloftError, Unavailable
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.saves import SaveQueue
@@ -95,10 +95,8 @@ class Sender:
         for writer in list(self.writers):
             writer.pack()
             if is_sync_due and (status.outage or writer.refusal or self._connection.offline):
-                writer.points.sync()
-            if writer.is_finished or (
-                writer.gives_up(writer.refusal) and not (writer.inbox or writer.saves)
-            ):
+                writer.sync()
+            if writer.is_done:
                 self.retire(writer)
         if is_sync_due:
             self._synced_at = time.monotonic()
@@ -132,9 +130,7 @@ class Sender:
         to, status, tried_at = writer.destination, self._status, time.monotonic()
         what = f"logging to {to.label}"
         try:
-            if not to.is_for_store(self.store_id, self.address):
-                raise Conflict(f"the server at {self.address} now has another store")
-            writer.send()
+            has_tried_all = writer.send(self.store_id, self.address)
         except Unavailable:
             raise
         except TensorloftError as error:
@@ -148,7 +144,8 @@ class Sender:
             writer.refusal.stops_saves &= not writer.is_taken_over
             status.hurry()
         else:
-            if writer.refusal:
+            if writer.refusal and has_tried_all:
                 log.warning("%s works again, and what was kept is being sent", what)
-                refusal, writer.refusal = writer.refusal, None
-                status.withdraw(refusal)
+                status.withdraw(writer.refusal)
+                writer.refusal = None
+                status.hurry()

@@ -214,7 +214,6 @@ class Status:
     def withdraw(self, refusal: Refusal) -> None:
         with suppress(ValueError):
             self._failures.remove(refusal)
-        self.hurry()
 
     def take_failures(self, chosen: Callable[[Failure], bool]) -> TensorloftError | None:
         """Return as one the chosen refusals and, once, the failures that nobody has seen."""

@@ -1,39 +1,29 @@
 """One process's share of an attempt: its points from the caller to the journal, and on."""
 
-import logging
 import time
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final
 
-from tensorloft._core.errors import (
-    CorruptData,
-    InvalidInput,
-    NotFound,
-    StorageFull,
-    TensorloftError,
-)
-from tensorloft._transport.connection import Connection, new_request_id
+from tensorloft._core.errors import Conflict, NotFound, StorageFull, TensorloftError, Unavailable
+from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import batches
+from tensorloft._transport.outbox.point_queue import CALL_TIMEOUT_S, PointQueue
 from tensorloft._transport.outbox.status import Failure, Refusal, Status, explained
 from tensorloft._transport.spool.journal import Journal
-from tensorloft._transport.spool.points import PointLog, Record
 from tensorloft._transport.spool.saves import save_files
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
-log = logging.getLogger("tensorloft")
-
 HEARTBEAT_S = 15.0
 _MISSED_HEARTBEATS: Final = 4
-_CALL_TIMEOUT_S: Final = 30.0
 
 
 class Mark:
-    """A place among a writer's points. Its sequence is known once they are in the journal."""
+    """A place among a writer's points. Its sequences are known once they are in the journal."""
 
     sequence: int | None = None
+    media_sequence = 0
 
 
 class Writer:
@@ -47,7 +37,6 @@ class Writer:
         self.connection = connection
         self.wait_s = wait_s
         self.inbox: deque[batches.Entry | Mark] = deque()
-        self.points = PointLog(journal)
         self.is_open = True
         """False once the caller should begin another: after its end, or in a forked child."""
         self.is_taken_over = journal.path is not None
@@ -61,10 +50,10 @@ class Writer:
         """Those of its saves that are pending."""
         self._status = status
         self._stub = connection.stub(RunServiceStub)
-        self._begin_time = time.time()
-        self._id = f"{time.time_ns():020}-{new_request_id()}"  # An attempt's writers sort by it.
-        self._packed_sequence = self._stored_sequence = 0
-        self._in_flight: list[Record] = []
+        # A quota refuses only media, which must then hold up neither curves nor checkpoints.
+        self._scalars = PointQueue(connection, status, journal, "points")
+        self._media = PointQueue(connection, status, journal, "media")
+        self._takes_scalars = True
         self._is_trial_checked = not self.is_taken_over
         self._reported: pb.ReportAttemptRequest | None = None
         self._reported_at = 0.0
@@ -72,6 +61,16 @@ class Writer:
     @property
     def attempt(self) -> pb.ReportAttemptRequest | None:
         return self.journal.description.attempt
+
+    @property
+    def has_points(self) -> bool:
+        """The journal has some that the server lacks."""
+        return bool(self._scalars.points.pending_bytes or self._media.points.pending_bytes)
+
+    @property
+    def scalars_refusal(self) -> Refusal | None:
+        """The refusal, unless it is of media alone."""
+        return None if self._takes_scalars else self.refusal
 
     def gives_up(self, refusal: Refusal | None) -> bool:
         """Say whether what the refusal holds up has had its last try."""
@@ -93,13 +92,17 @@ class Writer:
         return mark
 
     def has_stored(self, mark: Mark) -> bool:
-        """Say whether the server has the attempt as it began, and every point before the mark."""
-        if mark.sequence is None:
-            return False
-        is_behind = self.is_taken_over or self._stored_sequence < mark.sequence
-        if is_behind and self.points.pending_bytes:
-            return False
-        return self.is_reported
+        """Say whether the server has the attempt as it began, and each scalar before the mark."""
+        is_stored = mark.sequence is not None and self._scalars.has_stored(mark.sequence)
+        return is_stored and self.is_reported
+
+    def is_settled(self, mark: Mark, since: float) -> bool:
+        """Say whether each point before the mark is stored, or has been refused since then."""
+        refusal = self.refusal
+        is_refused = bool(refusal and refusal.confirm(since))
+        if not self.has_stored(mark):
+            return is_refused and not self._takes_scalars
+        return is_refused or (not refusal and self._media.has_stored(mark.media_sequence))
 
     @property
     def is_reported(self) -> bool:
@@ -111,10 +114,18 @@ class Writer:
         return self._is_drained and self._due_report() is None
 
     @property
+    def is_done(self) -> bool:
+        """It is finished, or the server has refused all the rest at the last try."""
+        if not self.gives_up(self.refusal):
+            return self.is_finished
+        has_scalars = self._takes_scalars and self._scalars.points.pending_bytes
+        return not (self.inbox or self.saves or has_scalars)
+
+    @property
     def has_work(self) -> bool:
-        if self.refusal and self.refusal.is_resting:  # Each try is a heartbeat too.
-            return time.monotonic() - self.refusal.tried_at >= HEARTBEAT_S
-        return bool(self.refusal or self.points.pending_bytes) or self._due_report() is not None
+        if self._is_resting:
+            return self._takes_scalars and bool(self._scalars.points.pending_bytes)
+        return bool(self.refusal) or self.has_points or self._due_report() is not None
 
     def pack(self) -> None:
         """Move what has been logged to the journal."""
@@ -122,34 +133,31 @@ class Writer:
             with suppress(OSError):  # The first points then say that the spool does not work.
                 self.journal.folder()
         entries = list(self.inbox.copy())
-        for batch in batches.pack(each for each in entries if not isinstance(each, Mark)):
-            batch.writer_id, batch.begin_time = self._id, self._begin_time
-            batch.attempt_key = self.attempt.attempt_key if self.attempt else ""
-            batch.sequence = self._packed_sequence + batches.part_count(batch)
-            try:
-                self.points.append(batch)
-                self._packed_sequence = batch.sequence
-            except StorageFull as error:
-                self._lose(batches.point_count(batch), error)
+        self._scalars.pack(e for e in entries if not isinstance(e, (Mark, pb.MediaPoint)))
+        self._media.pack(each for each in entries if isinstance(each, pb.MediaPoint))
         for entry in entries:  # Only now, so that they are never in neither place.
             if isinstance(entry, Mark):
-                entry.sequence = self._packed_sequence
+                entry.media_sequence = self._media.packed_sequence
+                entry.sequence = self._scalars.packed_sequence
             self.inbox.popleft()
 
-    def send(self) -> None:
-        """Make the next calls that are due. Raises what keeps the server from taking any."""
-        if (report := self._due_report(at_once=bool(self.refusal))) is not None:
-            self._find_trial()
-            self._report(report)
+    def send(self, store_id: str, address: str) -> bool:
+        """Make the next calls that are due. False if refused media were left to rest."""
+        is_resting = self._is_resting
         try:
-            # After a failure the very same batch is repeated, since it may have been stored.
-            self._in_flight = self._in_flight or self._next_records()
-        except CorruptData as error:
-            self._status.fail(Failure(self.destination, explained("points were lost", error)))
-        if self._in_flight:
-            self._send_batches([record.request for record in self._in_flight])
-            self.points.acknowledge(self._in_flight[-1])
-            self._in_flight = []
+            if not self.destination.is_for_store(store_id, address):
+                raise Conflict(f"the server at {address} now has another store")
+            if report := self._due_report(at_once=bool(self.refusal) and not is_resting):
+                self._find_trial()
+                self._report(report)
+            self._scalars.send()
+        except TensorloftError as error:
+            self._takes_scalars &= isinstance(error, Unavailable)
+            raise
+        self._takes_scalars = True
+        if not is_resting:
+            self._media.send()
+        return not is_resting
 
     def report_end(self) -> None:
         """Tell how the attempt ended though its points are refused, or it would seem to crash."""
@@ -162,7 +170,7 @@ class Writer:
         journal = self.journal
         if self.refusal:
             self.refusal.is_final = True
-        if self.points.pending_bytes and not self.points.is_on_disk:
+        if any(each.points.pending_bytes and not each.points.is_on_disk for each in self._queues):
             cause = StorageFull(
                 f"the server has not taken them, and the spool {journal.spool.path} is full"
             )
@@ -171,12 +179,29 @@ class Writer:
         if self.is_finished and not (journal.path and save_files(journal.path)):
             journal.remove()
         else:
-            self.points.sync()
+            self.sync()
             journal.release()
+
+    def sync(self) -> None:
+        """Make the points that are pending survive a power cut too."""
+        for queue in self._queues:
+            queue.points.sync()
+
+    @property
+    def _queues(self) -> tuple[PointQueue, PointQueue]:
+        return self._scalars, self._media
+
+    @property
+    def _is_resting(self) -> bool:
+        """A try also makes a heartbeat, so it rests no longer than from one to the next."""
+        refusal = self.refusal
+        return bool(
+            refusal and refusal.is_resting and time.monotonic() - refusal.tried_at < HEARTBEAT_S
+        )
 
     @property
     def _is_drained(self) -> bool:
-        pending = self.inbox or self.points.pending_bytes or self.saves
+        pending = self.inbox or self.has_points or self.saves
         return self.is_ending and not pending
 
     def _due_report(self, *, at_once: bool = False) -> pb.ReportAttemptRequest | None:
@@ -214,49 +239,8 @@ class Writer:
         request.MergeFrom(report)
         request.send_time = 0 if self.is_taken_over else time.time()
         try:
-            self._stub.ReportAttempt(request, timeout=_CALL_TIMEOUT_S)
+            self._stub.ReportAttempt(request, timeout=CALL_TIMEOUT_S)
         except NotFound:  # The trial was deleted. That is news only if there is something to keep.
-            if self.points.pending_bytes or (self.journal.path and save_files(self.journal.path)):
+            if self.has_points or (self.journal.path and save_files(self.journal.path)):
                 raise
         self._reported, self._reported_at = report, time.monotonic()
-
-    def _next_records(self) -> list[Record]:
-        records = self.points.read()
-        if self.is_taken_over and not self._stored_sequence:
-            return records[:1]  # The answer says how many more are stored already.
-        chosen: list[Record] = []
-        size_bytes = 0
-        for record in records:
-            size_bytes += record.request.ByteSize()
-            if chosen and size_bytes > batches.BATCH_BYTES:
-                break
-            chosen.append(record)
-        return chosen
-
-    def _send_batches(self, group: Sequence[pb.LogRequest]) -> None:
-        """Send them as one or, if that is refused, in halves, down to the part that is at fault."""
-        parts = []
-        for batch in group:
-            is_begun = batch.sequence - batches.part_count(batch) < self._stored_sequence
-            parts += batches.split(batch) if is_begun else [batch]
-        if not (parts := [each for each in parts if each.sequence > self._stored_sequence]):
-            return
-        request = batches.merge(parts)
-        request.trial_id = self.destination.trial_id
-        try:
-            response = self._stub.Log(request, timeout=_CALL_TIMEOUT_S)
-        except InvalidInput as error:
-            if len(parts := parts if len(parts) > 1 else batches.split(request)) > 1:
-                self._send_batches(parts[: len(parts) // 2])
-                self._send_batches(parts[len(parts) // 2 :])
-            else:
-                self._lose(batches.point_count(request), error)
-        else:
-            self._stored_sequence = max(self._stored_sequence, response.sequence)
-            for warning in response.warnings:
-                log.warning("%s", warning)
-        self._stored_sequence = max(self._stored_sequence, request.sequence)
-
-    def _lose(self, count: int, error: TensorloftError) -> None:
-        what = f"gave up on {count:,} point{'s' * (count != 1)} of {self.destination.label}"
-        self._status.fail(Failure(self.destination, explained(what, error)))

@@ -1,11 +1,11 @@
 """Whom a writer's points and saves are meant for."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from blake3 import blake3
 
-from tensorloft._transport.credentials import same_server
+from tensorloft._transport.credentials import parse_addresses, same_server
 from tensorloft.proto.v1 import runs_pb2
 
 
@@ -39,6 +39,16 @@ class Destination:
     def tree_name(self) -> str:
         """The trial's tree, unless the server has had to choose another name."""
         return f"{self.experiment}/{self.trial}".replace("@", "%40")
+
+    def check(self) -> None:
+        """Raise `TypeError`, `ValueError` or `InvalidInput` if a field could never be sent."""
+        for each in fields(self):
+            if type(getattr(self, each.name)) is not each.type:
+                raise TypeError(f"{each.name} is of the wrong type")
+        if self.address:
+            parse_addresses(self.address)
+        self.open_request()  # Protobuf checks ranges and Unicode.
+        runs_pb2.Trial(id=self.trial_id, name=self.workspace)
 
     def open_request(self) -> runs_pb2.OpenTrialRequest:
         return runs_pb2.OpenTrialRequest(

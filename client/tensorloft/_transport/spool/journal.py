@@ -17,17 +17,18 @@ from typing import Final, Self
 
 from google.protobuf import json_format
 
-from tensorloft._core.errors import CorruptData
+from tensorloft._core.errors import CorruptData, InvalidInput
 from tensorloft._core.files import sync_folder, write_private
 from tensorloft._core.locks import FileLock
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import JOURNAL_SUFFIX, Spool
 from tensorloft.proto.v1.runs_pb2 import ReportAttemptRequest
 
-_FORMAT: Final = 1
+_FORMAT: Final = 2
 _DESCRIPTION: Final = "journal.json"
 _LOCK: Final = "lock"
 _TAKEN_OVER: Final = "taken-over"
+_MALFORMED: Final = InvalidInput, ValueError, TypeError, KeyError, RecursionError, json_format.Error
 
 
 @dataclass
@@ -56,11 +57,13 @@ class Description:
             fields = json.loads((journal / _DESCRIPTION).read_bytes())
             if fields["format"] > _FORMAT:
                 raise CorruptData(f"{journal} is from a later release of Tensorloft; upgrade")
-            attempt = fields["attempt"] and json_format.ParseDict(
-                fields["attempt"], ReportAttemptRequest()
-            )
-            return cls(Destination(**fields["destination"]), attempt, fields["owns_attempt"])
-        except (ValueError, TypeError, KeyError, json_format.Error) as error:
+            attempt = None
+            if fields["attempt"] is not None:
+                attempt = json_format.ParseDict(fields["attempt"], ReportAttemptRequest())
+            destination = Destination(**fields["destination"])
+            destination.check()
+            return cls(destination, attempt, fields["owns_attempt"])
+        except _MALFORMED as error:
             raise CorruptData(f"{journal / _DESCRIPTION} is damaged ({error!r})") from None
 
 

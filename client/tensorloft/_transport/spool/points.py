@@ -25,7 +25,7 @@ log = logging.getLogger("tensorloft")
 _HEADER: Final = struct.Struct("<IQ")
 _SEGMENT_BYTES: Final = MIB
 MOST_BYTES_IN_MEMORY = 256 * MIB
-"""Of a writer's points that the spool has no room for."""
+"""Of a writer's scalars, and of its media, that the spool has no room for."""
 
 
 @dataclass
@@ -55,9 +55,10 @@ class Record(NamedTuple):
 class PointLog:
     """One thread appends, and one other reads and acknowledges."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, name: str = "points") -> None:
         self._journal = journal
-        paths = sorted(journal.path.glob("points-*")) if journal.path else []
+        self._name = name
+        paths = sorted(journal.path.glob(f"{name}-*")) if journal.path else []
         self._segments = deque(_Segment(path, path.stat().st_size) for path in paths)
         self._segment_count = len(paths)
         self._offset = 0
@@ -145,7 +146,7 @@ class PointLog:
         if self.pending_bytes >= _SEGMENT_BYTES and self._journal.spool.free_bytes() < size_bytes:
             raise OSError("it is full")
         self._segment_count += 1
-        return _Segment(folder / f"points-{self._segment_count:09}")
+        return _Segment(folder / f"{self._name}-{self._segment_count:09}")
 
     def _append_in_memory(self, record: bytes, last: _Segment | None, cause: str) -> None:
         spool = self._journal.spool.path
