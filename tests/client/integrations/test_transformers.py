@@ -229,6 +229,18 @@ def fail():
     raise ZeroDivisionError
 
 
+def test_training_goes_on_past_a_quota_and_raises_at_its_end(loft, tmp_path):
+    loft.access.set_quota(0)
+    callback = TensorloftCallback("sweep", "a", loft=loft)
+    with pytest.raises(tensorloft.QuotaExceeded, match="kept in the spool"):
+        make_trainer(tmp_path / "out", [callback], max_steps=4, save_total_limit=2).train()
+    assert list(loft.scalars("sweep", "a", "train/loss").steps) == [1, 2, 3, 4]
+    loft.access.set_quota(None)
+    loft.upload()
+    assert [each.step for each in callback.trial.versions()] == [2, 4]
+    assert callback.trial.state == "finished"
+
+
 def test_a_failed_run_says_so_and_resumes_from_its_own_disk_with_one_curve(loft, tmp_path):
     with pytest.raises(ZeroDivisionError), TensorloftCallback("sweep", "a", loft=loft) as callback:
         make_trainer(tmp_path, [callback, Stop(fail)]).train()

@@ -148,7 +148,9 @@ class SaveQueue:
             return
         self._status.note_success("saves")
         leaving = [each for each in held if each.writer.gives_up(each.held_by)]
-        self._spool_all(held)
+        # A spool's files sort by age, so those before them that wait for ranks are written too.
+        begun = [e for e in self._queue if e.upload and any(map(e.follows, held))]
+        self._spool_all([each for each in self._queue if each in held or each in begun])
         for save in [each for each in held if not each.was_held]:
             self._tell_of_hold(save)
         for save in [each for each in leaving if each in self._queue]:
