@@ -6,10 +6,12 @@ import struct
 import numpy as np
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from tensorloft_server.runs.events import read_events
 from tensorloft_server.runs.records import Records, read_records
+from tensorloft_server.runs.source import SeriesKind
 
 _SEPARATOR = b"<|>"
 _REPEATS = 36  # Enough to be read in bulk.
@@ -39,6 +41,9 @@ def seeds() -> list[bytes]:
         {"histo": {"min": 0, "max": 1, "num": 2, "bucket_limit": [0.5, 1], "bucket": [1, 1]}},
         {"image": {"height": 1, "width": 1, "encoded_image_string": b"png"}},
         {"audio": {"sample_rate": 8, "encoded_audio_string": b"wav"}},
+        {"image": {"height": 1, "width": 1, "encoded_image_string": b"long" * 70}},
+        tensor([b"1", b"1", b"long" * 70], "images"),
+        tensor(np.ones((12, 3)), "histograms"),
     ]
     pairs = [
         [
@@ -79,3 +84,10 @@ def check(data: bytes) -> None:
     assert all(data.startswith(_record(payload), at) for at, payload in singles)
     one_by_one = dataclasses.replace(records, tables=[], singles=singles)
     assert _contents(records) == _contents(one_by_one)
+    # A view is read as a long record is. A board parses the tensors that this does not.
+    as_long = dataclasses.replace(
+        one_by_one, singles=[(at, memoryview(e)) for at, e in singles[:8]]
+    )
+    for each in read_events(as_long, lambda tag: None)[0].series:
+        for (tensor,) in each.items if each.key.kind == SeriesKind.TENSOR else ():
+            TensorProto.FromString(bytes(tensor))

@@ -26,7 +26,6 @@ from tensorloft_server.boards.supervisor import Supervisor
 from tensorloft_server.boards.view import View
 from tensorloft_server.boards.worker_auth import WorkerAuth
 from tensorloft_server.programs.service import Programs
-from tensorloft_server.runs.embeddings import Embeddings
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runs.tables import experiments
 from tensorloft_server.runtime.context import Runtime
@@ -72,7 +71,7 @@ class Boards:
         self._launcher = Launcher(runtime.settings, runs, self._supervisor.pools)
         self.pools = self._supervisor.pools
         self.shares = Shares(runtime, access, self._repository)
-        self.embeddings = Embeddings(runtime.catalog)
+        self.embeddings = runs.embeddings
         self.projector = Projector(runtime.catalog, trees, self.embeddings)
         self.route = self._supervisor.route
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorloft._core.limits import KEY_BYTES
+from tensorloft._values.blocks import View
 from tensorloft_server.runs.batch import NewPoints, SeriesKey
 from tensorloft_server.runs.columns import Columns, joined
 from tensorloft_server.runs.summaries import Datum
@@ -21,7 +22,7 @@ class _Series:
     steps: list[int] = field(default_factory=list)
     wall_times: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
-    items: list[Sequence[bytes]] = field(default_factory=list)
+    items: list[Sequence[View]] = field(default_factory=list)
     bulk: list[tuple[NDArray[np.intp], Columns]] = field(default_factory=list)
 
 

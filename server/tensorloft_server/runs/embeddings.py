@@ -1,4 +1,4 @@
-"""What `add_embedding` wrote for a trial. Like its images, these are in the catalog."""
+"""What `add_embedding` wrote for a trial. Like its images, these are in the byte store."""
 
 import json
 from collections import Counter
@@ -12,8 +12,11 @@ import sqlalchemy as sa
 from tensorloft._core.errors import CorruptData, InvalidInput, NotFound, TensorloftError
 from tensorloft._core.limits import KEY_BYTES, MIB
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.contents.pieces import Unreadable
+from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs import appending
 from tensorloft_server.runs.columns import checksum
+from tensorloft_server.runs.items import ItemStore
 from tensorloft_server.runs.registry import trial_by_id
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
@@ -57,8 +60,16 @@ embedding_parts: Final = sa.Table(
 
 TENSOR: Final = "tensor"
 _WHOLE: Final = sa.select(embeddings).where(embeddings.c.sizes_json.is_not(None))
+_IS_DAMAGED: Final = (
+    sa.select(contents.c.id)
+    .join_from(contents, embedding_parts)
+    .where(embedding_parts.c.embedding_id == embeddings.c.id, contents.c.damaged)
+    .exists()
+)
 _FINGERPRINT_BYTES: Final = 64
 _MOST_BYTES: Final = 1024 * MIB
+_PACK_BYTES: Final = 16 * MIB
+_PACK_PARTS: Final = 1000
 _ABANDONED_AFTER_US: Final = 3_600_000_000
 
 
@@ -81,14 +92,17 @@ class Embedding:
 class Embeddings:
     """Stores, lists and reads trials' embeddings."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, store: ItemStore) -> None:
         self._catalog = catalog
+        self._store = store
 
     def page(
         self, caller: Caller, trial_id: int, page_size: int, page_token: str
     ) -> tuple[list[Embedding], str]:
+        """List a trial's embeddings, less those known to be damaged, which a sync then repairs."""
         with self._catalog.read() as connection:
             query = _WHOLE.filter_by(trial_id=trial_by_id(connection, caller, trial_id).id)
+            query = query.where(~_IS_DAMAGED)
             rows, token = page_by_id(connection, query, embeddings.c.id, page_size, page_token)
         return [_decode(row) for row in rows], token
 
@@ -104,7 +118,7 @@ class Embeddings:
     def put(self, caller: Caller, new: Embedding, parts: Iterable[tuple[str, bytes]]) -> None:
         """Store an embedding in place of its namesake. Each part continues the file it names."""
         with self._catalog.read() as connection:
-            trial_by_id(connection, caller, new.trial_id, Role.EDITOR)
+            trial = trial_by_id(connection, caller, new.trial_id, Role.EDITOR)
         _check(new)
         row = {name: value for name, value in vars(new).items() if name not in ("id", "sizes")}
         with self._catalog.write() as connection:
@@ -113,7 +127,7 @@ class Embeddings:
             new_id = connection.execute(insert, {**row, "written_us": now_us()}).scalar_one()
         this = embeddings.c.id == new_id
         try:
-            sizes = self._store_parts(new, new_id, parts)
+            sizes = self._store_parts(trial.workspace_id, new, new_id, parts)
             with self._catalog.write() as connection:
                 appending.lock_trial(connection, new.trial_id)
                 _update(connection, new, new_id, sizes_json=json.dumps(sizes))
@@ -142,37 +156,63 @@ class Embeddings:
                 part = connection.execute(query.filter_by(start=start)).first()
             if part is None:
                 raise NotFound(f"{embedding.name!r} has been replaced or deleted; reload the board")
-            if checksum(part.data) != part.checksum:
-                raise CorruptData(
-                    f"the embedding {embedding.name!r} of trial {embedding.trial_id} is damaged; "
-                    "restore a backup, or delete the trial and sync its folder again"
-                )
-            start += len(part.data)
-            yield part.data
+            if part.content_id is None and checksum(part.data) != part.checksum:
+                raise _damaged(embedding)
+            try:
+                for data in (
+                    self._store.stream_content(part.content_id) if part.content_id else [part.data]
+                ):
+                    start += len(data)
+                    yield data
+            except Unreadable:
+                raise _damaged(embedding) from None
 
     def _store_parts(
-        self, new: Embedding, new_id: int, parts: Iterable[tuple[str, bytes]]
+        self, workspace_id: int, new: Embedding, new_id: int, parts: Iterable[tuple[str, bytes]]
     ) -> Mapping[str, int]:
-        """Each has a transaction of its own, so that a slow sender holds up no other writer."""
+        """Each pack has a transaction of its own, so that a slow sender holds nobody up."""
         sizes: Counter[str] = Counter()
+        waiting: dict[tuple[str, int], bytes] = {}
+
+        def store_waiting() -> None:
+            with self._store.referring_to(workspace_id, [*waiting.values()]) as (
+                connection,
+                stored,
+            ):
+                _update(connection, new, new_id, written_us=now_us())
+                rows = [
+                    {"embedding_id": new_id, "file": file, "start": start}
+                    | appending.item_columns(item)
+                    for (file, start), item in zip(waiting, stored, strict=True)
+                ]
+                connection.execute(embedding_parts.insert(), rows)
+            waiting.clear()
+
         for file, data in parts:
             if not data:
                 continue
-            part = {"embedding_id": new_id, "file": file, "start": sizes[file], "data": data}
+            if len(waiting) == _PACK_PARTS or sum(map(len, waiting.values())) >= _PACK_BYTES:
+                store_waiting()
+            waiting[file, sizes[file]] = data
             sizes[file] += len(data)
             if sizes.total() > _MOST_BYTES:
                 raise InvalidInput(
                     f"the embedding {new.name!r} is larger than 1 GiB; log fewer rows of it"
                 )
-            with self._catalog.write() as connection:
-                _update(connection, new, new_id, written_us=now_us())
-                connection.execute(embedding_parts.insert(), {**part, "checksum": checksum(data)})
         if sizes[TENSOR] != (needed := 4 * new.row_count * new.column_count):
             raise InvalidInput(
                 f"{sizes[TENSOR]:,} bytes of the matrix {new.name!r} arrived, and its shape needs "
                 f"{needed:,}; nothing was stored, so send it again"
             )
+        store_waiting()
         return sizes
+
+
+def _damaged(embedding: Embedding) -> CorruptData:
+    return CorruptData(
+        f"the embedding {embedding.name!r} of trial {embedding.trial_id} is damaged; sync its "
+        "folder again, or restore a backup"
+    )
 
 
 def _check(new: Embedding) -> None:

@@ -9,10 +9,12 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft._values.blocks import View
 from tensorloft_server.runs import layouts, summaries
 from tensorloft_server.runs.batch import Batch, SeriesKey
 from tensorloft_server.runs.batch_builder import BatchBuilder
 from tensorloft_server.runs.layouts import Repeats
+from tensorloft_server.runs.long_records import LongEvent
 from tensorloft_server.runs.records import Damage, Records
 from tensorloft_server.runs.summaries import Datum
 
@@ -25,7 +27,7 @@ def read_events(
     Args:
         stored: Finds the series that a tag had before these records.
     """
-    waiting: list[tuple[int, bytes, Repeats | None]] = [(*each, None) for each in records.singles]
+    waiting: list[tuple[int, View, Repeats | None]] = [(*each, None) for each in records.singles]
     for table in records.tables:
         waiting += layouts.split(table)
     heapq.heapify(waiting)
@@ -60,10 +62,11 @@ class _Reader:
         self._stored = stored
         self._keys: dict[str, SeriesKey | None] = {}
 
-    def read(self, offset: int, payload: bytes) -> list[Datum]:
+    def read(self, offset: int, payload: View) -> list[Datum]:
         """Gather the points of one event, and return them."""
+        long = LongEvent(payload) if isinstance(payload, memoryview) else None
         try:
-            event = Event.FromString(payload)
+            event = Event.FromString(long.shortened if long else payload)
         except DecodeError:
             self.damage.append(Damage(offset, "the record is not a TensorBoard event"))
             return []
@@ -76,6 +79,7 @@ class _Reader:
         for part in event.summary.value if what == "summary" else [event]:
             try:
                 if datum := self._datum(what, part):
+                    datum = long.restored(datum) if long else datum
                     self.gathering.add(datum, step, wall_time, offset)
                     self._keys[datum.key.tag] = datum.key
                     data.append(datum)

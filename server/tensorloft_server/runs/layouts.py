@@ -12,6 +12,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorloft._values.blocks import View
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.runs.records import Table
 
@@ -116,10 +117,10 @@ def _families(
 def _layout(event: bytes) -> _Layout | None:
     """Return where the event's parts lie, if it is plainly a summary of scalars."""
     try:
-        fields = _unique(event, slice(0, len(event)), {_WALL_TIME, _STEP, _SUMMARY})
-        step = fields.get(_STEP, slice(0, 0))
+        top = _unique(event, slice(0, len(event)), {_WALL_TIME, _STEP, _SUMMARY})
+        step = top.get(_STEP, slice(0, 0))
         tags, numbers = [], []
-        for key, span in _fields(event, fields[_SUMMARY]):
+        for key, span in fields(event, top[_SUMMARY]):
             if key != _VALUE:
                 return None
             value = _unique(event, span, {_TAG, _SIMPLE_VALUE, _TENSOR, _METADATA})
@@ -128,30 +129,30 @@ def _layout(event: bytes) -> _Layout | None:
             numbers.append(_number(event, value[holder]) if holder == _TENSOR else value[holder])
         if not tags or step.stop - step.start > _MOST_STEP_BYTES:
             return None
-        return _Layout(fields[_WALL_TIME], step, tags, numbers)
+        return _Layout(top[_WALL_TIME], step, tags, numbers)
     except (LookupError, ValueError):
         return None
 
 
 def _number(event: bytes, tensor: slice) -> slice:
-    fields = _unique(event, tensor, {_DTYPE, _SHAPE, _CONTENT, _FLOATS, _DOUBLES})
-    (holder,) = fields.keys() - {_DTYPE, _SHAPE}
-    span = fields[holder]
-    if span.stop - span.start != _NUMBER_BYTES[event[fields[_DTYPE]], holder]:
+    found = _unique(event, tensor, {_DTYPE, _SHAPE, _CONTENT, _FLOATS, _DOUBLES})
+    (holder,) = found.keys() - {_DTYPE, _SHAPE}
+    span = found[holder]
+    if span.stop - span.start != _NUMBER_BYTES[event[found[_DTYPE]], holder]:
         raise ValueError("not one number")
     return span
 
 
 def _unique(event: bytes, message: slice, known: set[int]) -> dict[int, slice]:
-    listed = list(_fields(event, message))
-    fields = dict(listed)
-    if len(fields) < len(listed) or not fields.keys() <= known:
+    listed = list(fields(event, message))
+    found = dict(listed)
+    if len(found) < len(listed) or not found.keys() <= known:
         raise ValueError("a repeated or unexpected field")
-    return fields
+    return found
 
 
-def _fields(event: bytes, message: slice) -> Iterator[tuple[int, slice]]:
-    """Yield the key of each field, and where its value lies."""
+def fields(event: View, message: slice) -> Iterator[tuple[int, slice]]:
+    """Yield the key of each field, and where its value lies. Raises `LookupError`, `ValueError`."""
     at = message.start
     while at < message.stop:
         key, start = _varint(event, at)
@@ -167,7 +168,7 @@ def _fields(event: bytes, message: slice) -> Iterator[tuple[int, slice]]:
         yield key, slice(start, at)
 
 
-def _varint(event: bytes, at: int) -> tuple[int, int]:
+def _varint(event: View, at: int) -> tuple[int, int]:
     value = 0
     for place in range(10):
         value |= (event[at + place] & 0x7F) << 7 * place

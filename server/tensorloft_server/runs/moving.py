@@ -87,6 +87,9 @@ class MediaMover:
                 return
             with self._catalog.write() as connection:
                 connection.execute(unmoved_series.delete().filter_by(series_id=each.id))
+        for each in due_embeddings:
+            its_own = embedding_parts.c.embedding_id == each.id
+            yield from self._move(each.workspace_id, embedding_parts, its_own)
 
     def _move(
         self, workspace_id: int, table: sa.Table, *which: sa.ColumnElement[bool]

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
 import numpy as np
+from google_crc32c import extend as extend_crc32c
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
 from tensorloft._core.limits import EVENT_RECORD_BYTES, MIB
+from tensorloft._values.blocks import View
 
 HEADER_BYTES: Final = 12
 _FRAME_BYTES: Final = 16
@@ -22,6 +24,7 @@ _HEADER: Final = struct.Struct("<QI")
 _OFFSET: Final = 0xA282EAD8
 # Longer records are few for their bytes, so they are taken one by one.
 _SHORT_BYTES: Final = 1 << 14
+_LONG_BYTES: Final = MIB
 _SCANNED_BYTES: Final = 32 * MIB
 _BLOCK_BYTES: Final = MIB // 4  # Small enough to stay in the processor's cache.
 _LEAST_IN_BULK: Final = 16
@@ -48,8 +51,8 @@ class Records:
     """What a part of a file holds. Offsets count from the start of the part."""
 
     tables: list[Table]
-    singles: list[tuple[int, bytes]]
-    """The other sound records, each with its offset."""
+    singles: list[tuple[int, View]]
+    """The other sound records, each with its offset. Only a long one is a view, and no copy."""
     damage: list[Damage]
     used_bytes: int
     """Where the next part must start."""
@@ -92,8 +95,8 @@ def read_records(data: bytes, more_follows: bool = False) -> Records:
         if end > len(data):
             wanted_bytes = end - at
             break
-        payload = data[at + HEADER_BYTES : end - 4]
-        if _masked(crc32c(payload)) == int.from_bytes(data[end - 4 : end], "little"):
+        payload = (memoryview(data) if length >= _LONG_BYTES else data)[at + HEADER_BYTES : end - 4]
+        if _masked(_crc_of(payload)) == int.from_bytes(data[end - 4 : end], "little"):
             singles.append((at, payload))
             at = end
         else:
@@ -108,6 +111,15 @@ def read_records(data: bytes, more_follows: bool = False) -> Records:
             offsets, rows = offsets[sound], rows[sound]
         tables.append(Table(offsets, rows[:, :-4]))
     return Records(tables, singles, sorted(damage), at, wanted_bytes, unreadable_end)
+
+
+def _crc_of(payload: View) -> int:
+    if isinstance(payload, bytes):
+        return int(crc32c(payload))
+    crc = 0
+    for at in range(0, len(payload), _BLOCK_BYTES):  # The library takes no view.
+        crc = extend_crc32c(crc, bytes(payload[at : at + _BLOCK_BYTES]))
+    return crc
 
 
 def _masked(crc: Any) -> Any:

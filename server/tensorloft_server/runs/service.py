@@ -31,6 +31,7 @@ from tensorloft_server.runs.batch_builder import BatchBuilder
 from tensorloft_server.runs.checking import find_damage
 from tensorloft_server.runs.columns import Columns
 from tensorloft_server.runs.curves import Curve, Curves
+from tensorloft_server.runs.embeddings import Embeddings
 from tensorloft_server.runs.files import EventFiles
 from tensorloft_server.runs.items import ItemStore
 from tensorloft_server.runs.lineage import Line
@@ -88,6 +89,7 @@ class Runs(registry.TrialRegistry):
         self._items = ItemStore(runtime, contents)
         self._mover = MediaMover(runtime, self._items, contents.room)
         self.files = EventFiles(runtime.catalog, self._items)
+        self.embeddings = Embeddings(runtime.catalog, self._items)
         self.source: SeriesSource = StoredSeries(runtime.catalog, self._items)
 
     def report_attempt(self, caller: Caller, report: Report) -> None:

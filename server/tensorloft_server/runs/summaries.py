@@ -13,6 +13,7 @@ from tensorboard.plugins.image.plugin_data_pb2 import ImagePluginData
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import NAME_BYTES
+from tensorloft._values.blocks import View
 from tensorloft_server.runs.batch import SCALARS_PLUGIN, SeriesKey
 from tensorloft_server.runs.source import SeriesKind
 
@@ -65,7 +66,7 @@ class Datum(NamedTuple):
 
     key: SeriesKey
     summary_metadata: bytes
-    value: float | Sequence[bytes]
+    value: float | Sequence[View]
 
 
 def datum_of(value: Any, earlier: Callable[[str], SeriesKey | None]) -> Datum | None:
@@ -140,7 +141,7 @@ def run_metadata(tag: str, serialised: bytes) -> Datum:
     return _datum(tag, "graph_tagged_run_metadata", [serialised])
 
 
-def _datum(tag: str, plugin: str, value: float | Sequence[bytes], content: bytes = b"") -> Datum:
+def _datum(tag: str, plugin: str, value: float | Sequence[View], content: bytes = b"") -> Datum:
     metadata = _metadata(plugin, content) if content else _plain_metadata(plugin)
     return Datum(SeriesKey(tag, _KIND_OF_PLUGIN[plugin], plugin), metadata, value)
 

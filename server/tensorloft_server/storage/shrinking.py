@@ -24,6 +24,7 @@ _READERS_WAIT_MS: Final = 100
 _MOST_WAITS: Final = 10
 # Rebuilding stops every writer, so it waits until this share of the file is free.
 _WORTH_REBUILDING: Final = 0.1
+_COPIED_IN_MEMORY_BYTES: Final = 256 * MIB
 _REBUILD_SLACK_BYTES: Final = 4 * MIB
 
 
@@ -79,7 +80,9 @@ def _rebuild(connection: sa.Connection, path: Path) -> None:
     ):
         return
     _checkpoint(connection, "TRUNCATE")
-    needed_bytes = 2 * used_bytes(connection) + _REBUILD_SLACK_BYTES
+    copy_bytes = used_bytes(connection)
+    is_in_memory = copy_bytes <= _COPIED_IN_MEMORY_BYTES
+    needed_bytes = (1 if is_in_memory else 2) * copy_bytes + _REBUILD_SLACK_BYTES
     if shutil.disk_usage(path.parent).free < needed_bytes:
         log.warning(
             "the database must be rebuilt once before it can shrink, which needs %s of free disk; "
@@ -87,7 +90,15 @@ def _rebuild(connection: sa.Connection, path: Path) -> None:
             human_bytes(needed_bytes),
         )
         return
-    _run_to_end(connection, "PRAGMA auto_vacuum=INCREMENTAL; VACUUM")
+    place = "MEMORY" if is_in_memory else "FILE"
+    try:
+        _run_to_end(
+            connection, f"PRAGMA temp_store={place}; PRAGMA auto_vacuum=INCREMENTAL; VACUUM"
+        )
+    except sa.exc.OperationalError as error:  # The log must still be emptied.
+        log.warning("the database could not be rebuilt to shrink it: %s", error.orig)
+    finally:
+        _run_to_end(connection, "PRAGMA temp_store=DEFAULT")
 
 
 def _checkpoint(connection: sa.Connection, mode: str) -> bool:
