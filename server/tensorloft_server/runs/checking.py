@@ -12,17 +12,11 @@ from tensorloft_server.runs.curves import describe
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import chunks, items, series, trials
-from tensorloft_server.runs.trash import ANY_TRIALS
+from tensorloft_server.runs.trash import GIVEN_UP
 from tensorloft_server.storage.catalog import AnyRow, Catalog
 
 _SERIES_A_SNAPSHOT: Final = 200
 
-# Not those whose rows are being removed for good.
-_KEPT_TRIALS: Final = (
-    ANY_TRIALS.where(ANY_TRIALS.selected_columns.workspace_id.is_not(None))
-    .with_only_columns(trials.c.id)
-    .correlate(None)
-)
 _COUNTS: Final = sa.select(
     *series.c["id", "kind", "point_count"],
     sa.select(sa.func.coalesce(sa.func.sum(chunks.c.point_count), 0))
@@ -33,7 +27,7 @@ _COUNTS: Final = sa.select(
     .where(items.c.series_id == series.c.id)
     .scalar_subquery()
     .label("item_count"),
-).where(series.c.trial_id.in_(_KEPT_TRIALS))
+).where(series.c.trial_id.not_in(GIVEN_UP))
 _DAMAGED_CONTENTS: Final = sa.select(contents.c.id).where(contents.c.damaged)
 
 
@@ -68,7 +62,7 @@ def _damaged_series(catalog: Catalog, deep: bool) -> Iterator[str]:
 def _damaged_embeddings(catalog: Catalog, deep: bool) -> Iterator[str]:
     part = embedding_parts.c
     names = sa.select(embeddings.c.name, trials.c.name, trials.c.id).join_from(embeddings, trials)
-    names = names.where(trials.c.id.in_(_KEPT_TRIALS))
+    names = names.where(trials.c.id.not_in(GIVEN_UP))
     with catalog.read() as connection:
         lost = sa.select(part.embedding_id).where(part.content_id.in_(_DAMAGED_CONTENTS))
         ids = set(connection.scalars(lost))

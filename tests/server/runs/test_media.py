@@ -11,16 +11,20 @@ from alembic import command
 from alembic.config import Config
 
 import tensorloft
+from tensorloft._core.settings import Settings
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.contents.tables import blobs, contents, leases
 from tensorloft_server.runs import items as item_store
-from tensorloft_server.runs import moving
+from tensorloft_server.runs import moving, trash
 from tensorloft_server.runs.columns import checksum
+from tensorloft_server.runs.embeddings import Embedding, embedding_parts
 from tensorloft_server.runs.queries import PointQuery
 from tensorloft_server.runs.source import Selection, SeriesKind
 from tensorloft_server.runs.tables import chunks, items, series, unmoved_series
 from tensorloft_server.runs.wire import decode_report
+from tensorloft_server.serve import offline
+from tensorloft_server.storage.schema import now_us
 from tensorloft_server.storage.store import migrate, open_catalog
 from tests.server.runs.local_store import ADMIN, opened
 from tests.support import events
@@ -197,7 +201,7 @@ def test_the_reserve_refuses_points_but_no_retry_and_no_report(tmp_path):
         with pytest.raises(tensorloft.StorageFull, match="reserve"):
             store.runs.files.append(ADMIN, store.trial.id, "f", 0, 0, [events.scalar(2, 1)])
         for state in "ATTEMPT_STATE_RUNNING", "ATTEMPT_STATE_FINISHED":
-            request = pb.ReportAttemptRequest(trial_id=store.trial.id, key="k", state=state)
+            request = pb.ReportAttemptRequest(trial_id=store.trial.id, attempt_key="k", state=state)
             store.runs.report_attempt(ADMIN, decode_report(request))
         assert store.steps() == [1]
 
@@ -243,6 +247,51 @@ def test_old_media_stays_readable_where_it_is_without_room(tmp_path, as_the_rele
         assert (store.runs.move_media(), read_images(store)) == (0, images)
     with opened(tmp_path) as store:
         assert (store.runs.move_media(), read_images(store)) == (150_000, images)
+
+
+def test_an_embedding_moves_too_and_is_sent_again_once_damaged(store):
+    halves, embeddings = noise(2, 8), store.runs.embeddings
+
+    def put():
+        new = Embedding(store.trial.id, "e", b"", 2, 2, 0, 0)
+        embeddings.put(ADMIN, new, [("tensor", each) for each in halves])
+
+    def read():
+        (found,) = embeddings.of_trials([store.trial.id])
+        return list(embeddings.read(found, "tensor"))
+
+    put()
+    as_it_was = {"content_id": None, "data": halves[0], "checksum": checksum(halves[0])}
+    store.run(embedding_parts.update().filter_by(start=0).values(as_it_was))
+    assert (read(), store.runs.move_media(), read()) == (halves, 8, halves)
+
+    (pack,) = packs(store)
+    pack.unlink()
+    assert findings(store) == ["embedding 'e' of trial 'a' (id 1) is damaged"]
+    with pytest.raises(tensorloft.CorruptData, match="embedding 'e'"):
+        read()
+    assert embeddings.page(ADMIN, store.trial.id, 0, "") == ([], "")
+    put()
+    assert (read(), findings(store)) == (halves, [])
+
+
+def test_a_moved_store_has_the_media_in_a_catalog_that_can_shrink(tmp_path):
+    images, old, new = noise(3), tmp_path / "old", tmp_path / "new"
+    with opened(old) as store:
+        log_images(store, images)
+    offline.move(Settings(data=old), Settings(data=new), lambda *_: None)
+    with opened(new) as store:
+        assert (read_images(store), findings(store)) == (images, [])
+        assert store.catalog.rebuild_bytes() == 0
+
+
+def test_a_trial_that_is_half_removed_is_no_damage(store):
+    log_images(store, noise(1))
+    store.runs.delete_trial(ADMIN, store.trial.id)
+    with store.catalog.write() as connection:
+        trash.give_up(connection, now_us())
+    store.run(chunks.delete())
+    assert findings(store) == []
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

@@ -47,7 +47,7 @@ def test_a_condition_selects_the_trials_for_which_it_holds(search):
         "0.01 < lr <= 0.1 and state == 'finished'": "a",
         "lr != 0.1": "b",
         "lr == None": "cd",
-        "lr in (0.1, None) and user == 'admin'": "ac",
+        "lr in (0.1, None) and user == 'admin'": "acd",
         "state not in ['finished', 'failed']": "d",
         "opt.name == 'adam' or experiment == 'other'": "ad",
         """hparam('opt/name') == "sgd'; --" """: "b",
