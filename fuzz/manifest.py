@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import jax.tree_util
 import numpy as np
+from blake3 import blake3
 from google.protobuf.message import DecodeError
 
 from tensorloft import InvalidInput
@@ -21,6 +22,8 @@ from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.memory import Bytes, aligned_empty
 from tensorloft._values.weights.export import Export
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin, Manifest
+from tensorloft_server.trees import large_leaves
+from tensorloft_server.trees import manifests as stored
 
 _MOST_BYTES = 1 << 20
 
@@ -31,6 +34,7 @@ def seeds() -> list[bytes]:
         {"a": [array, None, (1.5,)], "b": {"a": np.int8(1), "": "text"}},
         OrderedDict(z=namedtuple("Pair", "x y")(array, 2**70), a={1: b"", (2, "k"): {3, 4}}),
         [Counter("ab"), defaultdict(list, k=1j), deque([1], 3), SimpleNamespace(v=True)],
+        ["é" * large_leaves.LARGE_BYTES, large_leaves._MARK],
         make_dataclass("State", ["step", "w"])(1, array),
     ]
     manifests = [encode_tree(tree).manifest for tree in trees]
@@ -44,7 +48,26 @@ def seeds() -> list[bytes]:
     return [manifest.SerializeToString() for manifest in manifests]
 
 
+def _check_storing(data: bytes) -> None:
+    """Cutting the large leaves out changes neither what is accepted nor what comes back."""
+    try:
+        checked_pieces(outline := Outline(Manifest.FromString(data)))
+    except (DecodeError, InvalidInput):
+        with suppress(InvalidInput):
+            stored.check_sent(data)
+            raise AssertionError("an invalid manifest is accepted") from None
+        return
+    outline.manifest.treedef.CopyFrom(outline.canonical_treedef())
+    expected = outline.manifest.SerializeToString(deterministic=True)
+    checked = stored.check_sent(data, complete=False)
+    values = stored.held({blake3(value).digest(): value for value in checked.values})
+    parts = large_leaves.parts(stored.Row.decode(checked.data).data)
+    assert b"".join(stored.whole(parts, values)) == expected
+    assert checked.digest == blake3(expected).digest()
+
+
 def check(data: bytes) -> None:
+    _check_storing(data)
     try:
         outline = Outline(Manifest.FromString(data))
     except (DecodeError, InvalidInput):

@@ -1,7 +1,7 @@
 """Hashing the pieces of a save."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -31,8 +31,13 @@ class Piece:
     checksums: bytes = b""
     """Of its blocks, from before the digest. Bytes that still match them have not changed."""
 
-    def spans(self, step_bytes: int) -> Iterator[tuple[int, memoryview]]:
-        """Yield each `step_bytes` of the piece, after their offset."""
+    def spans(self, step_bytes: int) -> Iterable[tuple[int, memoryview]]:
+        """Return each `step_bytes` of the piece, after their offset."""
+        if type(self.source) is MemorySource and self.size_bytes <= step_bytes:
+            return [(0, self.source.data.data)]  # Most pieces, and several times as fast.
+        return self._read_spans(step_bytes)
+
+    def _read_spans(self, step_bytes: int) -> Iterator[tuple[int, memoryview]]:
         reader = ChunkReader(self.source.chunks())
         for start in range(0, self.size_bytes, step_bytes):
             yield start, reader.read(min(step_bytes, self.size_bytes - start))

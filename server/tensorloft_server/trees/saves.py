@@ -8,13 +8,11 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unauthenticated
 from tensorloft._values.blocks import View
-from tensorloft._values.chunks import ChunkReader, other_digest
-from tensorloft._values.tensors.memory import aligned
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.leases import Lease
-from tensorloft_server.contents.packs import check_piece_list
 from tensorloft_server.contents.patching import Patching
 from tensorloft_server.contents.pieces import locate, select_by_digest
+from tensorloft_server.contents.receiving import receive
 from tensorloft_server.contents.recent_patches import RecentPatches
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.staging import StagedBlob, Staging
@@ -112,21 +110,7 @@ class Saves:
         chunks: Iterable[View],
     ) -> None:
         """Store the pieces whose bytes `chunks` has back to back, all or none."""
-        lease = self.lease_of(caller, upload_id)
-        check_piece_list(digests, sizes)
-        reader = ChunkReader(chunks)
-        with self._packs.writing(lease, sum(map(aligned, sizes))) as pack:
-            for digest, size_bytes in zip(digests, sizes, strict=True):
-                found, arrived_bytes = pack.add(reader.take(size_bytes), size_bytes)
-                if arrived_bytes < size_bytes:
-                    raise InvalidInput(
-                        f"the upload was cut short, {arrived_bytes:,} bytes into a piece of "
-                        f"{size_bytes:,}; nothing of it was stored, so send it again"
-                    )
-                if found != digest:
-                    raise other_digest(digest)
-            if not reader.at_end():
-                raise InvalidInput("the upload has more bytes than the sizes in its header add to")
+        receive(self._packs, self.lease_of(caller, upload_id), digests, sizes, chunks)
 
     def commit(
         self,

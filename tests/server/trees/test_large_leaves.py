@@ -23,6 +23,7 @@ from tensorloft import (
     CorruptData,
     HostCallback,
     InvalidInput,
+    NotFound,
     PerRank,
     QuotaExceeded,
     Unavailable,
@@ -186,6 +187,16 @@ def test_programs_diffs_and_the_console_see_them(one_lane, server, workspace):
     visitor = Visitor(server, server.token)
     assert "é☃ " in visitor.get(f"/w/{workspace}/tensors?ref=t").text
     assert TEXT[3:] + "b" in visitor.get(f"/w/{workspace}/download?ref=t").text
+
+
+def test_a_ref_that_is_in_the_trash_says_so(one_lane):
+    one_lane.save("t", TEXT)
+    one_lane.delete("t@1")
+    for ref in "t", "t@1":
+        with pytest.raises(NotFound, match=f"`tensorloft trash restore {ref}` brings it back"):
+            one_lane.load(ref)
+    one_lane.undelete("t")
+    assert one_lane.load("t") == TEXT
 
 
 def test_they_count_against_the_quota(one_lane, workspace):
