@@ -40,10 +40,11 @@ run: install ## Serve a demo.
 test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests on every core; ARGS=-n0 uses one.
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" $(EVERY_CORE) $(ARGS)
 
-soak: install $(VENV)/.test ## Run the long and the multi-gigabyte tests.
-	"$(BIN)/pytest" -m soak --timeout 3600 $(ARGS)
+soak: install $(VENV)/.test ## Run the long tests, and without ARGS fuzz each parser for ten minutes.
+	"$(BIN)/pytest" -m soak --timeout 7200 $(ARGS)
+	$(if $(ARGS),,$(MAKE) fuzz ARGS="--seconds 600 --jobs 2")
 
-fuzz: install $(VENV)/.test $(VENV)/.fuzz ## Fuzz the parsers.
+fuzz: peers $(VENV)/.fuzz ## Fuzz the parsers.
 	"$(BIN)/python" -m fuzz $(ARGS)
 
 bench: peers $(VENV)/.bench ## Measure Tensorloft beside its peers.

@@ -4,6 +4,7 @@ import argparse
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from fuzz import TARGETS
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def fuzz(name: str, seconds: int, folder: Path) -> bool:
-    corpus = folder / name
+def seed_corpus(name: str, corpus: Path) -> None:
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(import_module(f"fuzz.{name}").seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
+
+
+def fuzz(name: str, seconds: int, corpus: Path) -> bool:
     options = [
         *(f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=1024"),
         *("-print_final_stats=1", f"-artifact_prefix={corpus}-"),
@@ -38,14 +41,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fuzz", description="Fuzz the parsers.")
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=", ".join(TARGETS))
     parser.add_argument("--seconds", type=int, default=60, help="for each target")
+    parser.add_argument("--jobs", type=int, default=1, help="targets to run at once")
     parser.add_argument(
         "--corpus", type=Path, default=ROOT / ".fuzz", help="keeps inputs, and finds, between runs"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - set(TARGETS):
         parser.error(f"no target is named {min(unknown)}; choose from {', '.join(TARGETS)}")
-    folder = arguments.corpus.resolve()
-    passed = [fuzz(name, arguments.seconds, folder) for name in arguments.targets or TARGETS]
+    folder, names = arguments.corpus.resolve(), arguments.targets or TARGETS
+    for name in names:
+        seed_corpus(name, folder / name)
+    with ThreadPoolExecutor(arguments.jobs) as threads:
+        passed = list(threads.map(lambda name: fuzz(name, arguments.seconds, folder / name), names))
     sys.exit(not all(passed))
 
 

@@ -1,4 +1,4 @@
-"""Any order of saves, deletions, collections and damage, against a dict of what should be there."""
+"""Any order of saves, deletions, restorations, collections and damage, against a model."""
 
 import contextlib
 
@@ -28,7 +28,7 @@ class Store(RuleBasedStateMachine):
     def __init__(self, server, clients):
         super().__init__()
         self.server, self.clients, self.loft = server, clients, clients[0]
-        self.versions = {}
+        self.versions, self.trash = {}, {}
         self.damaged = set()
         self.last_delta = "a", [4, 5], 0
 
@@ -47,7 +47,7 @@ class Store(RuleBasedStateMachine):
             self.last_delta = name, tree, client
         lacked = set(tree) - (self.used() - self.damaged)
         assert version.sent_bytes <= sum(TENSORS[number].nbytes for number in lacked)
-        assert version.ref not in self.versions
+        assert version.ref not in self.versions | self.trash
         self.versions[version.ref] = tree
         self.damaged -= set(tree)
 
@@ -58,15 +58,28 @@ class Store(RuleBasedStateMachine):
         self.save(name, [{4: 6, 5: 7, 6: 4, 7: 5}.get(each, each) for each in tree], client, True)
 
     @precondition(lambda self: self.versions)
-    @rule(data=st.data())
-    def delete(self, data):
+    @rule(data=st.data(), permanent=st.booleans())
+    def delete(self, data, permanent):
         ref = data.draw(st.sampled_from(list(self.versions)))
-        assert self.loft.delete(ref) == 1
-        del self.versions[ref]
+        assert self.loft.delete(ref, permanent=permanent) == 1
+        tree = self.versions.pop(ref)
+        if permanent:
+            with pytest.raises(tensorloft.NotFound):
+                self.loft.undelete(ref)
+        else:
+            self.trash[ref] = tree
+
+    @precondition(lambda self: self.trash)
+    @rule(data=st.data())
+    def undelete(self, data):
+        ref = data.draw(st.sampled_from(list(self.trash)))
+        assert self.loft.undelete(ref) == 1
+        self.versions[ref] = self.trash.pop(ref)
 
     @rule()
     def collect(self):
-        self.loft.gc()
+        assert self.loft.gc().emptied_count == len(self.trash)
+        self.trash.clear()
         [usage] = self.loft.usage()
         assert usage.live_bytes == sum(TENSORS[number].nbytes for number in self.used())
         assert usage.stored_bytes == blob_bytes(self.server.data)
@@ -91,6 +104,7 @@ class Store(RuleBasedStateMachine):
             each.ref for newest in self.loft.trees() for each in self.loft.versions(newest.name)
         ]
         assert sorted(listed) == sorted(self.versions)
+        assert sorted(each.name for each in self.loft.trash()) == sorted(self.trash)
         for turn, (ref, tree) in enumerate(self.versions.items(), len(self.versions)):
             is_damaged = self.damaged & set(tree)
             with pytest.raises(tensorloft.CorruptData) if is_damaged else contextlib.nullcontext():

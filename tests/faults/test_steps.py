@@ -7,74 +7,32 @@ from functools import partial
 
 import pytest
 
-import tensorloft
 from tensorloft._transport.lanes.choice import LANES
+from tensorloft.proto.v1.runs_pb2 import LogRequest
+from tests.faults.sweeping import PLANS, leaves_no_garbage
 from tests.support import events
 from tests.support.nudging import nudged
 from tests.support.server import wait_for
-from tests.support.trees import MIB, blob_bytes, blob_files, noise, same
-
-FAULTS = {
-    "kill": tensorloft.Unavailable,
-    "EIO": tensorloft.Unavailable,
-    "ENOSPC": tensorloft.StorageFull,
-}
-# The faults take turns, so that each step meets one of them. In `make soak`, each meets all.
-each_fault = pytest.mark.parametrize(
-    ("fault", "chosen"),
-    [
-        *(
-            pytest.param(fault, range(first, 100, len(FAULTS)), id=fault)
-            for first, fault in enumerate(FAULTS, 1)
-        ),
-        *(
-            pytest.param(fault, range(1, 100), id=f"{fault} everywhere", marks=pytest.mark.soak)
-            for fault in FAULTS
-        ),
-    ],
-)
+from tests.support.trees import MIB, blob_files, noise, picture, same
 
 
-def at_each_step(server, fault, chosen, work, prepare=lambda loft, number: None, **options):
-    """Do `work` with the fault at each `chosen` step, until it takes fewer steps than that.
-
-    Yields a new client, the number of the try, and whether the work was acknowledged.
-    """
-    for number, step in enumerate(chosen, 1):
-        with server.connect(retry_s=0, **options) as loft:
-            prepare(loft, number)
-            server.arm(step, fault)
-            try:
-                work(loft, number)
-                acknowledged = True
-            except FAULTS[fault]:
-                acknowledged = False
-            steps = server.disarm()
-        with server.connect() as loft:
-            yield loft, number, acknowledged
-            assert loft.fsck(deep=True) == []
-        if len(steps) < step:
-            assert acknowledged and len(steps) >= 4
-            return
-    pytest.fail("the work takes ever more steps")
+def ways_to_save():
+    for way in *LANES, "delta", "text", "parts":
+        for plan in PLANS:
+            (backends, _), marks = plan.values[0], plan.marks
+            if way != "local" or "s3" not in backends:  # Blobs in S3 are not files to write.
+                marks = [pytest.mark.soak] if way == "parts" else marks
+                yield pytest.param(*plan.values, way, id=f"{way}-{plan.id}", marks=marks)
 
 
-def leaves_no_garbage(server):
-    with server.connect() as loft:
-        for version in loft.trees():
-            loft.delete(version.name, all_versions=True)
-        return wait_for(lambda: loft.gc() and not blob_files(server.data), 20, "an empty store")
-
-
-@each_fault
-@pytest.mark.parametrize(
-    "way", ["grpc", "local", "http", "delta", pytest.param("parts", marks=pytest.mark.soak)]
-)
-def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault, chosen, way):
+@pytest.mark.parametrize(("sweep", "way"), list(ways_to_save()), indirect=["sweep"])
+def test_a_save_is_whole_or_absent_and_can_be_made_again(sweep, way):
     large_bytes = 9 * MIB if way == "parts" else MIB // 4
 
     def tree(number):
         large = nudged(noise([2, number], large_bytes))
+        if way == "text":  # Too large to stay in the manifest.
+            large = large.tobytes().hex()
         return {"shared": noise(0), "small": noise([1, number]), "large": large}
 
     def prepare(loft, number):
@@ -86,10 +44,11 @@ def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault, chosen, 
         return loft.save("t", tree(number), step=number, delta=way == "delta")
 
     def work(loft, number):
-        assert (save(loft, number).sent_bytes < large_bytes) == (way == "delta")
+        sent_bytes = save(loft, number).sent_bytes
+        assert way == "text" or (sent_bytes < large_bytes) == (way == "delta")
 
     lane = way if way in LANES else "grpc"
-    for loft, number, acknowledged in at_each_step(faulty, fault, chosen, work, prepare, lane=lane):
+    for loft, number, acknowledged in sweep.tries(work, prepare, lane=lane):
         before = loft.versions("t") if loft.trees() else []
         made = [each for each in before if each.step == number]
         assert len(made) == 1 if acknowledged else len(made) <= 1
@@ -98,7 +57,6 @@ def test_a_save_is_whole_or_absent_and_can_be_made_again(faulty, fault, chosen, 
         for version in saved:
             assert same(loft.load(version), tree(version.step))
         assert {each.step for each in saved} == set(range(1, number + 1))
-    assert leaves_no_garbage(faulty)
 
 
 @pytest.mark.parametrize("operation", ["write", "fsync"])
@@ -117,67 +75,109 @@ def test_a_client_that_cannot_write_the_folder_sends_its_save_instead(
         assert same(loft.load(loft.save("t", noise(0))), noise(0))
         assert loft.fsck(deep=True) == []
     assert "Input/output error" in caplog.text
-    assert leaves_no_garbage(faulty)
+    assert leaves_no_garbage(faulty, lambda: blob_files(faulty.data))
 
 
-@each_fault
-def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(
-    faulty, fault, chosen, tmp_path
-):
-    points = [(step, step / 4) for step in range(3000)]
-    for run in "a", "b":
-        events.append(tmp_path / "logs" / run, events.curve(points))
+def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(sweep, tmp_path):
+    points, large = [(step, step / 4) for step in range(3000)], picture(0, 128)
+    image = {"height": 128, "width": 128, "encoded_image_string": large}
+    events.append(tmp_path / "logs/a", events.curve(points))
+    events.append(
+        tmp_path / "logs/b", events.curve(points) + events.summary(1, tag="image", image=image)
+    )
 
     def sync(loft, number):
         loft.sync(tmp_path / "logs", f"e{number}")
 
-    for loft, number, acknowledged in at_each_step(faulty, fault, chosen, sync):
+    for loft, number, acknowledged in sweep.tries(sync):
         if not acknowledged:
             sync(loft, number)
         for run in "a", "b":
             curve = loft.scalars(f"e{number}", run, "loss", raw=True)
             assert list(zip(curve.steps, curve.values, strict=True)) == points
+        assert same(images_of(loft, f"e{number}", "b"), [large])
+        loft.delete_experiment(f"e{number}")
+        loft.gc()  # Or the next try would find its image stored already.
 
 
-@each_fault
-def test_a_collection_loses_nothing_and_the_next_finishes_it(faulty, fault, chosen):
+def pictures(number):
+    """One that is small enough for the catalog, and two for the blobs."""
+    return [picture([number, step], side) for step, side in enumerate([2, 128, 128])]
+
+
+def images_of(loft, experiment, trial):
+    has_any = any((each.trial, each.tag) == (trial, "image") for each in loft.series(experiment))
+    return [each.encoded for each in loft.images(experiment, trial, "image")] if has_any else []
+
+
+def test_a_batch_of_images_is_whole_or_absent_and_is_stored_once(sweep):
+    batches = {}
+
+    def prepare(loft, number):
+        media = [
+            {"tag": "image", "step": step, "image": {"width": 1, "height": 1, "encoded": each}}
+            for step, each in enumerate(pictures(number))
+        ]
+        with loft.trial("e", f"t{number}", capture=False) as trial:
+            batches[number] = LogRequest(trial_id=trial.id, writer_id="w", sequence=1, media=media)
+
+    def log(loft, number):
+        loft._session.runs.Log(batches[number])  # `Trial` would try again before the test looks.
+
+    for loft, number, acknowledged in sweep.tries(log, prepare):
+        found = images_of(loft, "e", f"t{number}")
+        assert same(found, pictures(number)) or not (found or acknowledged)
+        log(loft, number)
+        loft.gc()
+        for each in batches:
+            assert same(images_of(loft, "e", f"t{each}"), pictures(each))
+
+
+def test_a_collection_loses_nothing_and_the_next_finishes_it(sweep):
     def litter(loft, number):
         """Leave one pack that is dead and one that is mostly dead."""
         loft.save("dead", noise([1, number]))
         loft.save("dead", [noise([2, number], MIB // 4), noise([3, number])])
         loft.save("kept", noise([3, number]), step=number)
-        loft.delete("dead", all_versions=True)
+        loft.delete("dead", all_versions=True, permanent=True)
 
     def is_collected(loft, live_bytes):
         loft.gc()
-        return blob_bytes(faulty.data) == loft.usage()[0].stored_bytes == live_bytes
+        return sum(sweep.blob_sizes()) == loft.usage()[0].stored_bytes == live_bytes
 
-    for loft, number, _ in at_each_step(faulty, fault, chosen, lambda loft, _: loft.gc(), litter):
+    for loft, number, _ in sweep.tries(lambda loft, _: loft.gc(), litter):
         for version in loft.versions("kept"):
             assert same(loft.load(version), noise([3, version.step]))
         assert len(loft.versions("kept")) == number
         wait_for(partial(is_collected, loft, 4096 * number), 20, "a collection")
-    assert leaves_no_garbage(faulty)
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.soak)])
-def test_a_first_start_that_is_killed_while_it_migrates_is_finished_by_the_next(new_faulty, stride):
-    counted = new_faulty()
-    counted.arm()
-    steps = counted.start().disarm()
-    counted.stop()
-    assert steps.count("create table") > 15
-    commits = {number for number, name in enumerate(steps, 1) if name == "committed"}
-    for number in sorted({*range(1, len(steps) + 1, stride), *commits}):
-        server = new_faulty()
-        server.arm(number, "kill")
-        server.start()
-        assert server.log_path.with_name(f"{server.data.name}-trace.reborn").exists()
-        with server.connect() as loft:
-            assert same(loft.load(loft.save("t", noise(0))), noise(0))
-            assert [user.name for user in loft.access.users()] == ["admin"]
-            assert loft.fsck(deep=True) == []
-        server.stop()
+def test_what_a_collection_leaves_in_the_trash_comes_back_whole(sweep):
+    def fill_trash(loft, number):
+        """The trial that stays shares an image with the one that goes."""
+        for name, images in ("gone", pictures(number)), (f"kept{number}", pictures(number)[-1:]):
+            with loft.trial("e", name, capture=False) as trial:
+                for step, image in enumerate(images):
+                    trial.log({"loss": step}, step=step)
+                    trial.log_image("image", image, step)
+        loft.delete_trial("e", "gone")
+        loft.delete(loft.save("t", noise(number)))
+
+    for loft, number, acknowledged in sweep.tries(lambda loft, _: loft.gc(), fill_trash):
+        left = loft.trash()
+        assert not (left and acknowledged)
+        for entry in left:
+            assert loft.undelete(entry) == 1
+            if entry.kind == "version":
+                assert same(loft.load(entry.name), noise(number))
+                loft.delete(entry.name)
+            else:
+                assert same(images_of(loft, "e", "gone"), pictures(number))
+                assert list(loft.scalars("e", "gone", "loss", raw=True).values) == [0, 1, 2]
+                loft.delete_trial("e", "gone")
+        loft.gc()
+        assert loft.trash() == []
+        assert same(images_of(loft, "e", f"kept{number}"), pictures(number)[-1:])
 
 
 def test_bytes_and_their_folders_are_synced_before_any_row_points_at_them(new_faulty):

@@ -1,35 +1,42 @@
-"""Random kills, and a long mixed load, under concurrent saves, logging and collection."""
+"""Random kills, and a long mixed load, under every kind of work at once."""
 
 import itertools
 import random
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
-import tensorloft
+from tensorloft._transport.lanes.choice import LANES
 from tests.deploy.usage import curve
-from tests.support.server import wait_for
-from tests.support.trees import MIB, blob_files, noise, same
+from tests.faults.load import Collector, Compactor, Logger, Patcher, Saver
+from tests.faults.sweeping import leaves_no_garbage
+from tests.support.trees import MIB, blob_files, noise
 
-WRITERS = ("auto", "http", "grpc")
-KEPT = 3
-
-
-def tree_at(writer, step):
-    """One tensor is the step's own, one lasts some steps, and one is every writer's."""
-    own = WRITERS.index(writer)
-    return [noise([own, step, 0], MIB + 4 * own), noise([own, step // 5, 1]), noise([9, step % 7])]
+KINDS = {
+    *(f"saving by {lane}" for lane in LANES),
+    *("saving a delta", "logging", "compacting", "collecting"),
+    *("deleting a version", "deleting a trial"),
+}
+EFFECTS = {
+    *("deltas sent as patches", "pieces compacted"),
+    *("entries emptied from the trash", "blobs removed"),
+}
 
 
 @contextmanager
-def running(*works):
-    """Call each work again and again on a thread, and yield a check that none has failed."""
-    over = threading.Event()
+def running(*works, over=None):
+    """Call each work again and again on a thread, and yield a check that none has failed.
+
+    None is called again once the block has ended, or `over` is set.
+    """
+    over = over or threading.Event()
 
     def repeat(work):
         while not over.is_set():
@@ -51,57 +58,36 @@ def running(*works):
     check()
 
 
-class Writer:
-    """Notes what was acknowledged, and checks after each step that all of it is there."""
-
-    def __init__(self, server, name):
-        self.name = name
-        self.loft = server.connect(lane=name, retry_s=120)
-        self.trial = self.loft.trial("load", name, patience_s=120)
-        self.step = 0
-
-    def __call__(self):
-        step = self.step + 1
-        self.trial.log({"loss": step}, step=step)
-        assert self.trial.save(tree_at(self.name, step), step).number == step
-        self.trial.flush()
-        self.step = step
-        if step > KEPT:
-            self.loft.delete(f"{self.trial.tree_name}@{step - KEPT}")
-        with suppress(tensorloft.Unavailable):  # A lane that was asked for by name does not wait.
-            self.check_versions()
-
-    def check_versions(self):
-        versions = self.trial.versions()
-        assert [each.step for each in versions] == list(range(1, self.step + 1))[-KEPT:]
-        assert all(same(self.loft.load(each), tree_at(self.name, each.step)) for each in versions)
-
-    def finish(self):
-        with self.loft:
-            self.check_versions()
-            logged = self.loft.scalars("load", self.name, "loss", raw=True)
-            assert list(logged.values) == list(range(1, self.step + 1))
-            self.loft.delete(self.trial.tree_name, all_versions=True)
-
-
-@pytest.mark.parametrize("kills", [5, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "kills", [5, *(pytest.param(each, marks=pytest.mark.soak) for each in (40, 1000))]
+)
 def test_random_kills_lose_no_acknowledged_write(start_server, kills, record_property):
-    server = start_server("--gc-interval-s", 0.05, "--upload-idle-s", 3)
-    writers, chance = [Writer(server, name) for name in WRITERS], random.Random(0)
-    with running(*writers) as check, server.connect(retry_s=120) as admin:
-        for _ in range(kills):
-            before = sum(each.step for each in writers)
-            wait_for(lambda n=before: check() and sum(each.step for each in writers) > n)
-            time.sleep(chance.uniform(0, 0.5))
+    server, chance = start_server("--upload-idle-s", 3), random.Random(0)
+    callers = [Saver(server, lane) for lane in LANES]
+    callers += [kind(server) for kind in (Patcher, Logger, Compactor, Collector)]
+    cut_short = Counter()
+    for _ in range(kills):
+        with running(*callers, over=(over := threading.Event())):
+            time.sleep(chance.uniform(0, 0.3))
+            over.set()
+            before = [each.under_way for each in callers]
             server.kill()
+            unanswered = zip(before, (each.under_way for each in callers), strict=True)
+            cut_short.update(then[0] for then, now in unanswered if then and then == now)
             server.start()
-            assert admin.fsck(deep=True) == []
-    with server.connect() as admin:
-        assert admin.fsck(deep=True) == []
-        for writer in writers:
-            writer.finish()
-        wait_for(lambda: admin.gc() and not blob_files(server.data), what="an empty store")
-    record_property("acknowledged saves", sum(each.step for each in writers))
+        for each in callers:
+            each.check()
+        assert callers[-1].loft.fsck(deep=True) == []
+    for each in callers:
+        each.close()
+    acknowledged = sum((each.acknowledged for each in callers), Counter())
+    record_property("acknowledged", dict(sorted(acknowledged.items())))
+    record_property("cut short", dict(sorted(cut_short.items())))
+    if kills >= 40:
+        assert set(acknowledged) == KINDS | EFFECTS
+    if kills >= 1000:
+        assert set(cut_short) == KINDS
+    assert leaves_no_garbage(server, lambda: blob_files(server.data))
     assert "Traceback" not in server.log()
 
 
@@ -109,9 +95,13 @@ def test_random_kills_lose_no_acknowledged_write(start_server, kills, record_pro
 def test_ten_minutes_of_mixed_load_leave_memory_threads_and_descriptors_flat(
     start_server, record_property
 ):
-    server = start_server("--gc-interval-s", 2)
-    writers, numbers = [Writer(server, name) for name in WRITERS], itertools.count()
+    server = start_server("--gc-interval-s", 2, "--trash-days", 0)
+    writers, numbers = [Saver(server, lane) for lane in LANES], itertools.count()
     process = psutil.Process(server.process.pid)
+
+    def write_and_read(writer):
+        writer()
+        writer.check()
 
     def visit():
         with server.connect() as loft:
@@ -122,7 +112,7 @@ def test_ten_minutes_of_mixed_load_leave_memory_threads_and_descriptors_flat(
             assert curve(server.http, server.token, board) == [1]
             assert loft.compute("t['w'].shape[0]", {"t": version}).value == MIB // 4
             assert len(loft.stats(version)) == len(loft.tensor(version, "w")[:1]) == 1
-            assert len(loft.summary("load")) == len(WRITERS)
+            assert len(loft.summary("visit")) == 1
             loft.boards.kill(board.id)
             loft.delete(version)
             loft.delete_trial("visit", trial.name)
@@ -137,7 +127,7 @@ def test_ten_minutes_of_mixed_load_leave_memory_threads_and_descriptors_flat(
         return found.ravel()
 
     samples = []
-    with running(*writers, visit) as check:
+    with running(*(partial(write_and_read, each) for each in writers), visit) as check:
         while check() and len(samples) < 600:
             time.sleep(1)
             samples.append(gauges())
@@ -145,6 +135,6 @@ def test_ten_minutes_of_mixed_load_leave_memory_threads_and_descriptors_flat(
     record_property("gauges by minute", minutes.T.tolist())
     record_property("saves, visits", (sum(each.step for each in writers), next(numbers)))
     for writer in writers:
-        writer.finish()
+        writer.close()
     assert (minutes[-1] <= 1.1 * minutes[3]).all(), minutes
     assert "Traceback" not in server.log()

@@ -1,9 +1,6 @@
 """Stored data opens. The archives are never written again: a release can only add one."""
 
-import json
 import sqlite3
-import subprocess
-import tarfile
 from contextlib import closing
 
 import numpy as np
@@ -13,18 +10,13 @@ from tensorloft._values.blocks import block_offsets
 from tensorloft._values.codecs.wire import Method
 from tensorloft_server.storage.schema import metadata
 from tests.promises import contents, freezing
-from tests.support.server import COMMAND
+from tests.promises.thawing import ARCHIVES, transplant, unpack
+from tests.support.backends import arguments_for
+from tests.support.server import SERVER_FORKS
 
-ARCHIVES = sorted(freezing.FOLDER.glob("*.tar.xz"))
 # Work that is under way, and what lasts minutes.
 PASSING = {"leases", "pins", "rank_parts", "expired_saves"}
 PASSING |= {"login_codes", "login_failures", "pending_logins"}
-
-
-def unpack(archive, folder):
-    with tarfile.open(archive) as tar:
-        tar.extractall(folder, filter="tar")
-    return json.loads((folder / "seen.json").read_text())
 
 
 def test_the_present_schema_is_frozen_with_rows_in_every_table(tmp_path):
@@ -53,14 +45,29 @@ def test_the_present_schema_is_frozen_with_every_encoding(tmp_path):
     assert methods == set(Method)
 
 
-@pytest.mark.parametrize("source", ["data", "backup"])
+@pytest.mark.parametrize(
+    ("source", "backends"),
+    [
+        ("data", "sqlite+folder"),
+        ("backup", "sqlite+folder"),
+        ("data", "postgres+s3"),
+        pytest.param("backup", "postgres+s3", marks=pytest.mark.soak),
+    ],
+)
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_a_released_store_opens_whole_and_takes_more(start_server, tmp_path, archive, source):
+def test_a_released_store_opens_whole_and_takes_more(
+    start_server, tmp_path, archive, source, backends, request
+):
     frozen, data = unpack(archive, tmp_path), tmp_path / "data"
+    arguments = arguments_for(backends, request)
     if source == "backup":
         data = tmp_path / "restored"
-        subprocess.run([*COMMAND, "restore", tmp_path / "backup", "--data", data], check=True)
-    server = start_server(data=data)
+        restore = "restore", tmp_path / "backup", "--data", data, *arguments
+        done = SERVER_FORKS.run("-m", "tensorloft", *restore)
+        assert done.returncode == 0, done.stderr
+    else:
+        transplant(data, arguments)
+    server = start_server(*arguments, data=data)
     assert contents.observe(server, frozen["token"], tmp_path) == frozen["seen"]
 
     with server.connect() as admin:

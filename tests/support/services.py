@@ -162,3 +162,7 @@ class S3(Service):
 
     def new_prefix(self):
         return f"s3://{self.bucket}/{uuid.uuid4().hex}"
+
+    def unfinished_uploads(self):
+        """Return MinIO's folder for each. Over S3 it lists only those of a key that is named."""
+        return set((self.folder / "data/.minio.sys/multipart").glob("*/*"))

@@ -1,5 +1,7 @@
 """Arrays to save, the comparison of what comes back, and a look at the files behind them."""
 
+import io
+
 import numpy as np
 
 MIB = 1 << 20
@@ -8,6 +10,15 @@ MIB = 1 << 20
 def noise(seed, size_bytes=4096):
     """Bits that no other seed has, as float32: NaNs with payloads among them."""
     return np.frombuffer(np.random.default_rng(seed).bytes(size_bytes), np.float32).copy()
+
+
+def picture(seed, side):
+    """A PNG file that no other seed has, of about three bytes a pixel."""
+    from PIL import Image
+
+    image = Image.frombytes("RGB", (side, side), np.random.default_rng(seed).bytes(3 * side**2))
+    image.save(file := io.BytesIO(), "PNG", compress_level=0)
+    return file.getvalue()
 
 
 def bits(tree):

@@ -10,14 +10,12 @@ import pytest
 import tensorloft
 from tensorloft._transport.lanes.choice import LANES
 from tensorloft_server.contents.pieces import MAX_CHAIN
-from tests.faults.conftest import faulty, new_faulty  # noqa: F401
-from tests.faults.test_steps import at_each_step, each_fault, leaves_no_garbage
+from tests.faults.conftest import new_faulty, sweep  # noqa: F401
 from tests.server.contents.histories import all_load, history, layers, save_all
 from tests.support.trees import blob_files, same
 
 
-@each_fault
-def test_a_compaction_loses_nothing_and_the_next_finishes_it(faulty, fault, chosen):  # noqa: F811
+def test_a_compaction_loses_nothing_and_the_next_finishes_it(sweep):  # noqa: F811
     saved = {}
 
     def prepare(loft, number):
@@ -32,14 +30,13 @@ def test_a_compaction_loses_nothing_and_the_next_finishes_it(faulty, fault, chos
     def compact(loft, number):
         loft.compact(f"t{number}")
 
-    for loft, number, _ in at_each_step(faulty, fault, chosen, compact, prepare):
+    for loft, number, _ in sweep.tries(compact, prepare):
         assert all_load(loft, saved)
         compact(loft, number)
         assert [bool(layers(loft, ref)) for ref in saved] == [False, True, False]
         assert all_load(loft, saved)
         loft.unalias(f"t{number}@kept")
-        loft.delete(f"t{number}", all_versions=True)
-    assert leaves_no_garbage(faulty)
+        loft.delete(f"t{number}", all_versions=True, permanent=True)
 
 
 @pytest.mark.parametrize("steps", [120, pytest.param(3000, marks=pytest.mark.soak)])
