@@ -30,6 +30,14 @@ EFFECTS = {
 }
 
 
+@pytest.fixture
+def server(start_server):
+    """Its tracebacks are shown even where a caller has failed first."""
+    yield (own := start_server("--upload-idle-s", 3))
+    _, mark, rest = own.log().partition("Traceback")
+    assert not mark, rest[:6000]
+
+
 @contextmanager
 def running(*works, over=None):
     """Call each work again and again on a thread, and yield a check that none has failed.
@@ -61,8 +69,8 @@ def running(*works, over=None):
 @pytest.mark.parametrize(
     "kills", [5, *(pytest.param(each, marks=pytest.mark.soak) for each in (40, 1000))]
 )
-def test_random_kills_lose_no_acknowledged_write(start_server, kills, record_property):
-    server, chance = start_server("--upload-idle-s", 3), random.Random(0)
+def test_random_kills_lose_no_acknowledged_write(server, kills, record_property):
+    chance = random.Random(0)
     callers = [Saver(server, lane) for lane in LANES]
     callers += [kind(server) for kind in (Patcher, Logger, Compactor, Collector)]
     cut_short = Counter()
@@ -88,7 +96,6 @@ def test_random_kills_lose_no_acknowledged_write(start_server, kills, record_pro
     if kills >= 1000:
         assert set(cut_short) == KINDS
     assert leaves_no_garbage(server, lambda: blob_files(server.data))
-    assert "Traceback" not in server.log()
 
 
 @pytest.mark.soak
