@@ -127,11 +127,11 @@ def answering(status, code="", message="", more="", *, early=False, **headers):
     document = f'<?xml version="1.0" encoding="UTF-8"?>\n<Error>{fields}</Error>'
 
     def fault(handler):
-        if early:
-            handler.close_connection = True
-        else:
+        if not early:
             handler.body()
-        handler.reply(status, document.encode(), headers)
+        handler.reply(
+            status, document.encode(), headers | {"Connection": "close"} if early else headers
+        )
         return True
 
     return fault

@@ -1,6 +1,8 @@
 """The `http` lane, to a bucket that is busy, slow, or behind a firewall."""
 
 import socket
+import threading
+import time
 from contextlib import ExitStack, closing
 from itertools import repeat
 from types import SimpleNamespace
@@ -61,9 +63,14 @@ def dns(shared_proxy, monkeypatch):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """Pauses between tries are noted and counted against `retry_s`, but take no time."""
+    """This thread's pauses are noted and counted against `retry_s`, but take no time."""
     noted = []
-    clock = SimpleNamespace(sleep=noted.append, monotonic=lambda: sum(noted) + 1e-6 * len(noted))
+
+    class Clock(threading.local):
+        sleep, monotonic = staticmethod(time.sleep), staticmethod(time.monotonic)
+
+    clock = Clock()
+    clock.sleep, clock.monotonic = noted.append, lambda: sum(noted) + 1e-6 * len(noted)
     monkeypatch.setattr(backoff, "time", clock)
     return noted
 

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from itertools import chain, zip_longest
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from tensorloft._core.uplink import socket_options
 
@@ -69,7 +69,6 @@ def _first_to_answer(addresses: list[Any], timeout_s: float) -> socket.socket:
     stagger_s = min(_STAGGER_S, timeout_s / 2 / len(addresses))
     failure = OSError()
     begun: list[socket.socket] = []
-    link: socket.socket
     with selectors.DefaultSelector() as waiting:
         try:
             while addresses or waiting.get_map():
@@ -84,12 +83,12 @@ def _first_to_answer(addresses: list[Any], timeout_s: float) -> socket.socket:
                     except OSError as error:
                         failure = error
                         continue
-                    waiting.register(link, selectors.EVENT_WRITE, link)
+                    waiting.register(link, selectors.EVENT_WRITE)
                 ready = waiting.select(stagger_s if addresses else deadline - time.monotonic())
                 if not (ready or addresses):
                     raise TimeoutError("timed out")
                 for key, _ in ready:
-                    link = key.data
+                    link = cast(socket.socket, key.fileobj)
                     waiting.unregister(link)
                     if not (code := link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                         begun.remove(link)
