@@ -57,6 +57,11 @@ class Trust:
         usernames: Collection[str],
     ) -> None:
         """Leave the transaction, for `publish`, unless all these users may rest on the contents."""
+        others = sa.select(unverified_blobs).join(blobs).where(blobs.c.workspace_id == workspace_id)
+        if len(set(usernames)) == 1:
+            others = others.where(unverified_blobs.c.username.not_in(usernames))
+        if connection.execute(others.limit(1)).first() is None:
+            return  # Far cheaper than looking up thousands of digests.
         query = sa.select(unverified_blobs).join(
             contents, contents.c.blob_id == unverified_blobs.c.blob_id
         )
