@@ -14,7 +14,7 @@ from tensorloft_server.contents.collector import is_referenced
 from tensorloft_server.contents.receiving import receive
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.tables import WITH_ENCODINGS, contents, encodings
-from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.catalog import AnySelect, Catalog
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Repairs:
         caller.require_admin()
         base = contents.alias()
         has_damaged_base = sa.exists().where(base.c.id == encodings.c.base_id, base.c.damaged)
-        query = (
+        query: AnySelect = (
             sa.select(*contents.c["workspace_id", "digest", "size_bytes"], has_damaged_base)
             .select_from(WITH_ENCODINGS)
             .where(contents.c.damaged, is_referenced())

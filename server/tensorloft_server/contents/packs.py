@@ -123,6 +123,8 @@ class Packs:
             row = blobs.insert().values(workspace_id=lease.workspace_id, key=key, size_bytes=0)
             blob_id = connection.execute(row.returning(blobs.c.id)).scalar_one()
             self._leases.pin(connection, lease, [blob_id])
+        if lease.purpose == "upload":
+            self.room.expect(blob_id, expected_bytes)
         return blob_id, key
 
     def record(
@@ -141,6 +143,7 @@ class Packs:
         If the server has not hashed them, `vouched_by` is the user who has. They then replace none.
         """
         assert lease.workspace_id is not None
+        self.room.arrived(blob_id)
         digests = sorted(pieces)  # One order of locking, so that two uploads cannot deadlock.
         place = {"workspace_id": lease.workspace_id, "blob_id": blob_id, "damaged": False}
         rows = [pieces[digest] for digest in digests]

@@ -10,7 +10,9 @@ import sqlalchemy as sa
 from tensorloft._core.errors import StorageFull
 from tensorloft._core.limits import MIB
 from tensorloft._core.units import human_bytes
+from tensorloft_server.contents.tables import blobs, leases, pins
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage.schema import now_us
 
 _KEPT_FROM_COLLECTOR_BYTES: Final = 4 * MIB
 _UNDER_WAY_BYTES: Final = 256 * MIB
@@ -38,6 +40,8 @@ class Room:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._reserve_bytes = runtime.settings.reserve_mb * 1_000_000
+        self._expected: dict[int, int] = {}
+        """By id, the size of each blob that this replica has let an upload begin."""
 
     def require(self, workspace_id: int, size_bytes: int) -> None:
         """Make sure of room for a user's bytes in the blobs. Call it outside any transaction.
@@ -50,6 +54,27 @@ class Room:
     def require_on_disk(self, size_bytes: int) -> None:
         """Like `require`, for bytes that the quota has already admitted."""
         self._require(self._blobs.free_bytes, size_bytes)
+
+    def expect(self, blob_id: int, size_bytes: int) -> None:
+        """Note a blob that has been begun, and free room for it beside the others under way.
+
+        Nothing is refused for their sake, as part of them is on the disk already.
+        """
+        if self._blobs.free_bytes() is None:
+            return
+        self._expected[blob_id] = size_bytes
+
+        def lacking_bytes() -> int:
+            needed_bytes = sum(self._expected.copy().values()) + self._reserve_bytes
+            return _lacking(self._blobs.free_bytes(), needed_bytes)
+
+        if lacking_bytes():
+            self._forget_abandoned()
+        if lacking_bytes():
+            self.free_up(lacking_bytes)
+
+    def arrived(self, blob_id: int) -> None:
+        self._expected.pop(blob_id, None)
 
     def require_in_catalog(self, size_bytes: int) -> None:
         """Like `require_on_disk`, for bytes that go to the catalog."""
@@ -74,6 +99,14 @@ class Room:
     def is_tight(self) -> bool:
         """Say whether the blobs' disk has room for no more than a few packs."""
         return _lacking(self._blobs.free_bytes(), self._reserve_bytes + _UNDER_WAY_BYTES) > 0
+
+    def _forget_abandoned(self) -> None:
+        noted = set(self._expected.copy())
+        held = sa.select(pins.c.blob_id).join_from(pins, leases).join_from(pins, blobs)
+        held = held.where(leases.c.expires_us > now_us(), blobs.c.size_bytes == 0)
+        with self._catalog.read() as connection:
+            for blob_id in noted.difference(connection.scalars(held)):
+                self.arrived(blob_id)
 
     def _catalog_free_bytes(self) -> int | None:
         if not self._catalog.is_sqlite:
