@@ -96,7 +96,7 @@ async def _start_for_terminal(request: web.Request) -> web.Response:
 async def _ask_for_code(request: web.Request) -> web.Response:
     """No URL carries the code, so following a link can log nobody's terminal in."""
     await auth.caller_of(request)
-    return render(request, "sign_on/code.html", problem=None)
+    return render(request, "sign_on/code.html", code="", problem=None)
 
 
 @_routes.post(_CODE_PATH)
@@ -114,7 +114,7 @@ async def _take_code(request: web.Request) -> web.Response:
         else:
             await asyncio.to_thread(terminals.refuse, code)
     except NotFound as unknown:
-        return render(request, "sign_on/code.html", 404, problem=unknown)
+        return render(request, "sign_on/code.html", 404, code=code, problem=unknown)
     return render(request, "sign_on/done.html", approved=approved)
 
 

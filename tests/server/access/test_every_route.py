@@ -68,6 +68,19 @@ ROUTES = {
     "GET /w/{workspace}/audit": ADMIN,
     "GET /w/{workspace}/settings": ADMIN,
     "POST /w/{workspace}/name": ADMIN,
+    "POST /w/{workspace}/quota": SERVER_ADMIN,
+    "GET /w/{workspace}/usage": VIEWER,
+    "GET /w/{workspace}/trash": VIEWER,
+    "POST /w/{workspace}/trash": EDITOR,
+    "GET /w/{workspace}/experiments/{experiment_id}/delete": EDITOR,
+    "POST /w/{workspace}/experiments/{experiment_id}/delete": EDITOR,
+    "GET /w/{workspace}/trials/{trial_id}/delete": EDITOR,
+    "POST /w/{workspace}/trials/{trial_id}/delete": EDITOR,
+    "GET /w/{workspace}/versions/delete": EDITOR,
+    "POST /w/{workspace}/versions/delete": EDITOR,
+    "GET /admin/usage": SERVER_ADMIN,
+    "GET /admin/gc": SERVER_ADMIN,
+    "POST /admin/gc": SERVER_ADMIN,
     "GET /admin/users": SERVER_ADMIN,
     "POST /admin/users": SERVER_ADMIN,
     "GET /admin/users/{user_id}": SERVER_ADMIN,
@@ -121,13 +134,17 @@ def request_for(route, team, **changed):
     url = pattern.format(**{name: quote(str(value)) for name, value in parts.items()})
     if method == "GET":
         query = {"name": team.tree, "ref": team.tree, "against": team.ref}
-        if url.endswith(("/trees", "/members", "/audit")):  # They repeat what they were asked.
+        if url.endswith(("/trees", "/members", "/audit", "/usage", "/trash")):
+            # They repeat what they were asked.
             query = {}
         return method, f"{url}?{urlencode(query)}" if url.startswith("/w/") else url, None, {}
     if url.startswith("/api/"):
         return method, url, json.dumps({"experimentIds": [team.experiment_id], "priority": 1}), {}
     form = {"experiment": team.experiment_id, "password": "new", "again": "new"}
     form |= {"ref": "matrix", "leaf": 0, "username": "admin", "role": "admin"}
+    form |= {"quota": "1 TB", "entry": "dropped@1", "last_deletion_us": 10**17}
+    if url.endswith("/versions/delete"):
+        form["ref"] = team.ref
     form |= dict.fromkeys(["name", "display_name"], changed.get("workspace", f"{team.name}-new"))
     return method, url, urlencode(form), {"Content-Type": "application/x-www-form-urlencoded"}
 
@@ -141,6 +158,8 @@ def test_every_route_has_a_row(domains):
 def test_a_route_serves_those_who_may_use_it_and_nobody_else(server, team, outsider, route):
     if route.endswith("/projector"):
         team.admin.save("matrix", {team.name: np.eye(2)})
+    if route.endswith("/trash"):
+        team.admin.delete(team.admin.save("dropped", {}).ref)
     needs, before = ROUTES[route], team.state()
 
     def attempt(token, headers=None, /, **changed):

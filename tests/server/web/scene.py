@@ -35,6 +35,9 @@ def fill(loft, folder):
     ada = loft.access.add_user(f"ada-{board.workspace_id}", display_name="Ada Lovelace")
     loft.access.grant(ada.name, "admin")
     loft.access.create_token("weekly report", username=ada.name)
+    for name in "draft/" + "long-" * 9, "draft/short":
+        loft.delete(loft.save(name, {"w": np.zeros(99)}).ref)
+    loft.access.set_quota(10**6)
     ref, earlier = "sweep/lr-0.3", "sweep/lr-0.3@1"
     paths = {
         "boards": "boards",
@@ -55,6 +58,12 @@ def fill(loft, folder):
         "remove": f"members/{ada.id}/remove",
         "settings": "settings",
         "audit": "audit",
+        "usage": "usage",
+        "usage by user": "usage?by=user",
+        "trash": "trash",
+        "delete experiment": f"experiments/{experiment.id}/delete",
+        "delete trial": f"trials/{trial.id}/delete",
+        "delete version": f"versions/delete?{urlencode({'ref': earlier})}",
     }
     return {name: f"w/{board.workspace_id}/{path}" for name, path in paths.items()} | {
         "account": "account",
@@ -63,6 +72,9 @@ def fill(loft, folder):
         "user": f"admin/users/{ada.id}",
         "disable": f"admin/users/{ada.id}/disable",
         "workspaces": "admin/workspaces",
+        "whole usage": "admin/usage",
+        "whole usage by tree": "admin/usage?by=tree",
+        "gc": "admin/gc",
         "whole audit": "admin/audit",
     }
 

@@ -53,6 +53,7 @@ def test_a_form_that_is_sent_twice_adds_one_user_workspace_or_token(server, admi
         ("/admin/users/1/password", {"password": "hunter2", "again": "b"}, "again"),
         ("/admin/users/1/name", {"display_name": "x" * 9999}, "display_name"),
         ("/admin/workspaces", {"name": "12"}, "name"),
+        *(("/w/1/quota", {"quota": q}, "quota") for q in ("", "500", "1,5 GB", "9" * 15 + "TB")),
         ("/w/1/name", {"name": ""}, "name"),
         ("/w/1/members", {"username": "nobody at all", "role": "viewer"}, "username"),
         ("/w/1/members", {"username": "admin", "role": "owner"}, "role"),
@@ -105,7 +106,7 @@ def test_every_link_that_a_role_is_shown_opens(server, loft, workspace, role):
         reply = visitor.get(path)
         assert (reply.status, "/admin/" in reply.text) == (200, False), path
         waiting |= set(re.findall(f'(?:href|<form action)="({home}.*?)"', reply.text)) - seen
-    assert f"{home}members" in seen
+    assert {f"{home}members", f"{home}usage", f"{home}trash"} <= seen
     assert ({f"{home}audit", f"{home}settings"} <= seen) == (role == "admin")
 
 

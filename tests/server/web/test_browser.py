@@ -1,6 +1,7 @@
 """The console in Chromium."""
 
 import re
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -126,6 +127,7 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
             client.save(MARKUP, tree, metadata={MARKUP: MARKUP})
         board = client.boards.launch([client.experiment(MARKUP).id], wait=False)
         client.boards.kill(board.id)
+        client.delete(client.save(MARKUP, {}).ref)
 
     complaints = []
     page.on("console", lambda message: complaints.append(message.text))
@@ -137,9 +139,12 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
         f"admin/users?find={workspace}",
         f"admin/users/{me.id}",
         f"admin/users/{other}/disable",
-        f"admin/workspaces?from={space - 1}",
+        "admin/workspaces",
         f"admin/audit?workspace={space}",
         f"w/{space}/members/{me.id}/remove",
+        "admin/usage",
+        f"w/{space}/trials/{trial.id}/delete",
+        f"w/{space}/versions/delete?{urlencode({'ref': MARKUP})}",
     ):
         waiting.append(f"{server.http}/{path}")
     while waiting:
@@ -150,11 +155,13 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
             continue
         seen.add(kind)
         assert page.goto(url).status == 200
-        assert MARKUP in page.locator("main").inner_text(), url
+        while MARKUP not in page.locator("main").inner_text():  # Other tests' rows may come first.
+            assert page.locator("[rel=next]").count(), url
+            page.goto(page.locator("[rel=next]").evaluate("link => link.href"))
         assert page.locator("b, body script, img:not(.brand img)").count() == 0, url
         links = page.eval_on_selector_all("a[href]", "links => links.map(each => each.href)")
         waiting += [each for each in links if f"/w/{space}/" in each and not NO_PAGE.search(each)]
-    assert len(seen) == 21
+    assert len(seen) == 26
     assert complaints == []
 
 
@@ -241,6 +248,36 @@ def test_reloading_keeps_the_token_that_was_just_made(page, server):
     assert page.locator("tbody tr").count() == 3
     with server.connect(token=secret) as client:
         assert client.access.whoami()
+
+
+def test_an_admin_adds_a_member_and_undoes_a_deletion_by_keyboard(page, loft, workspace):
+    def press(target):
+        with page.expect_navigation():
+            target.press("Enter")
+
+    def button(name):
+        press(page.get_by_role("button", name=name, exact=True))
+
+    loft.trial("sweep", "a").close()
+    enter(page, loft, workspace, "members")
+    press(page.get_by_role("link", name="Admin", exact=True))
+    page.get_by_text("Add a user").press("Enter")
+    page.get_by_label("User name").fill(f"{workspace}-ada")
+    press(page.get_by_label("User name"))
+    press(page.get_by_role("link", name="Workspace", exact=True))
+    page.get_by_label("User name").fill(f"{workspace}-ADA")
+    press(page.get_by_label("User name"))
+    assert [each.username for each in loft.access.members()] == [f"{workspace}-ada"]
+    assert page.get_by_role("status").inner_text() == "The role is saved."
+    page.reload()
+    assert page.get_by_role("status").count() == 0
+
+    page.goto(f"/w/{workspace}/experiments/{loft.experiment('sweep').id}")
+    button("Delete experiment")
+    button("Delete")
+    assert loft.experiments() == []
+    button("Restore it")
+    assert page.locator("h1").inner_text() == "sweep"
 
 
 def test_a_login_keeps_the_filter_and_the_tab_with_no_script(chromium, server):

@@ -15,8 +15,10 @@ from tensorloft_server.web.console import (
     downloads,
     experiments,
     login,
+    trash,
     trees,
     trials,
+    usage,
     users,
     workspaces,
 )
@@ -24,16 +26,8 @@ from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, Page
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 _PARTS: Final = (
-    login,
-    account,
-    boards,
-    experiments,
-    trials,
-    trees,
-    downloads,
-    users,
-    workspaces,
-    audit,
+    *(login, account, boards, experiments, trials, trees, downloads),
+    *(users, workspaces, audit, usage, trash),
 )
 
 

@@ -7,6 +7,8 @@ from typing import Final
 from aiohttp import web
 
 from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFound, wire_error
+from tensorloft._core.text import trimmed
+from tensorloft._core.units import size_bytes
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.users import User
@@ -86,6 +88,29 @@ def _rename(page: PageRequest) -> web.Response:
     except (InvalidInput, AlreadyExists) as error:
         return _settings_page(page, wire_error(error).http_status, {"name": error})
     return page.redirect("settings", done="name")
+
+
+@routes.post("/w/{workspace}/quota")
+@view
+def _set_quota(page: PageRequest) -> web.Response:
+    page.caller.require_admin()
+    try:
+        limit = _quota_bytes(trimmed(page.form.get("quota", "")))
+    except InvalidInput as error:
+        return _settings_page(page, 400, {"quota": error})
+    page.domains.access.workspaces.set_quota(page.caller, "", limit)
+    return page.redirect("settings", done="quota")
+
+
+def _quota_bytes(text: str) -> int | None:
+    if text.lower() == "none":
+        return None
+    limit = size_bytes(text)
+    if limit and text[-1].isdigit():  # Few who type 500 mean bytes.
+        raise InvalidInput(f"give a unit, as in {text} GB")
+    if limit >= 2**63:
+        raise InvalidInput("that is more than any store holds; for no quota, write none")
+    return limit
 
 
 def _named_user(page: PageRequest) -> User:
