@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorloft._api import checkpoints, logged_values, run_records
 from tensorloft._api.files import Push
@@ -25,6 +25,9 @@ from tensorloft._values.versions import Version
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
+if TYPE_CHECKING:
+    from tensorloft._api.loft import Loft
+
 _Values = Mapping[str, Any] | None
 
 
@@ -42,10 +45,10 @@ class Trial:
     experiment: str
     """The name of its experiment."""
 
-    loft: Any
+    loft: "Loft"
     """The `Loft` that opened it."""
 
-    def __init__(self, loft: Any, launch: Launch, tree_name: str) -> None:
+    def __init__(self, loft: "Loft", launch: Launch, tree_name: str) -> None:
         self.loft = loft
         self.name = launch.destination.trial
         self.experiment = launch.destination.experiment
