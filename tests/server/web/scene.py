@@ -73,7 +73,7 @@ def fill(loft, folder):
         "disable": f"admin/users/{ada.id}/disable",
         "workspaces": "admin/workspaces",
         "whole usage": "admin/usage",
-        "whole usage by tree": "admin/usage?by=tree",
+        "whole usage by experiment": "admin/usage?by=experiment",
         "gc": "admin/gc",
         "whole audit": "admin/audit",
     }
