@@ -166,6 +166,7 @@ def test_what_a_collection_leaves_in_the_trash_comes_back_whole(sweep):
     for loft, number, acknowledged in sweep.tries(lambda loft, _: loft.gc(), fill_trash):
         left = loft.trash()
         assert not (left and acknowledged)
+        assert loft.fsck(deep=True) == []
         for entry in left:
             assert loft.undelete(entry) == 1
             if entry.kind == "version":
