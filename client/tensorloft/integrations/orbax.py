@@ -16,6 +16,8 @@ from tensorloft import (
     Conflict,
     Loft,
     NotFound,
+    QuotaExceeded,
+    StorageFull,
     Trial,
     Unavailable,
     Version,
@@ -58,6 +60,8 @@ class _Checkpoint:
     metrics: Any
     version: Version | Future[Version] | None
     """None if an earlier launch left it in the spool, and the server is away."""
+    refusal: BaseException | None = None
+    """There was no room for it, and it waits in the spool."""
 
 
 class TensorloftCheckpointManager:
@@ -93,7 +97,7 @@ class TensorloftCheckpointManager:
         self._has_saved = self._has_warned = False
         with ExitStack() as stack:
             self._loft = loft or stack.enter_context(connect())
-            stack.callback(self._collect)
+            stack.push(self._collect_at_end)
             if options.read_only:
                 self.trial = self._loft.get_trial(experiment, name)
             else:
@@ -233,8 +237,10 @@ class TensorloftCheckpointManager:
         return True
 
     def check_for_errors(self) -> None:
-        """Raise the failure of a background save, if one has failed."""
+        """Raise the failure of a background save, if one has failed or still finds no room."""
         self._collect()
+        if any(each.refusal for each in self._checkpoints.values()):
+            self.wait_until_finished()
 
     def is_saving_in_progress(self) -> bool:
         versions = (each.version for each in self._checkpoints.values())
@@ -246,6 +252,7 @@ class TensorloftCheckpointManager:
             self.trial.flush()
         finally:
             self._collect()
+        self._find_refused(math.inf)
 
     # Restoring
 
@@ -310,11 +317,36 @@ class TensorloftCheckpointManager:
         """Take note of the saves that have ended, raising a failure once, and apply retention."""
         for each in list(self._checkpoints.values()):
             if isinstance(each.version, Future) and each.version.done():
-                if failure := each.version.exception():
+                failure = each.version.exception()
+                if isinstance(failure, QuotaExceeded | StorageFull):
+                    each.refusal = failure
+                    continue
+                if failure:
                     del self._checkpoints[each.step]
                     raise failure
                 each.version = each.version.result()
+                self._find_refused(each.step)
                 self._apply_retention()
+
+    def _collect_at_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._collect()
+        if error is None:
+            self._find_refused(math.inf)
+
+    def _find_refused(self, before_step: float) -> None:
+        """Look up the saves that waited for room and have had their turn. Raise if one is lost."""
+        refused = [e for e in self._checkpoints.values() if e.refusal and e.step < before_step]
+        if not refused:
+            return
+        stored: dict[int | None, Version] = {}
+        with suppress(Unavailable):
+            stored = {each.step: each for each in self.trial.versions() if not each.abandoned}
+        for each in refused:
+            if each.refusal and each.step not in stored:
+                del self._checkpoints[each.step]
+                raise each.refusal
+            each.version, each.refusal = stored[each.step], None
+        self._apply_retention()
 
     def _apply_retention(self) -> None:
         """Only what is durable counts, and the newest of that stays, for the run to resume from."""

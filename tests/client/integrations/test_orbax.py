@@ -60,6 +60,20 @@ def test_jax_processes_save_as_ranks_and_restore_their_own_parts(run_job, loft):
     assert [each.step for each in loft.versions("sweep/a")] == [2]
 
 
+def test_saves_go_on_past_a_quota_and_are_kept_by_the_policy_once_there_is_room(loft):
+    loft.access.set_quota(0)
+    with Manager("sweep", "a", Options(max_to_keep=3), loft=loft) as manager:
+        for step in range(4):
+            assert manager.save(step, args=args.StandardSave({"w": np.full(2, step)}))
+            for call in manager.wait_until_finished, manager.check_for_errors:
+                with pytest.raises(tensorloft.QuotaExceeded, match="kept in the spool"):
+                    call()
+        loft.access.set_quota(None)
+        manager.wait_until_finished()
+        assert manager.restore(2)["w"].tolist() == [2, 2]
+    assert [each.step for each in loft.versions("sweep/a")] == manager.all_steps() == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     "options",
     [
