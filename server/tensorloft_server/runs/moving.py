@@ -23,6 +23,7 @@ from tensorloft_server.storage.catalog import AnyRow
 log = logging.getLogger(__name__)
 
 _BATCH_BYTES: Final = 8 * MIB
+_SHRINK_EVERY_BYTES: Final = 32 * MIB
 _BATCH_ROWS: Final = 200
 
 _WORKSPACE_ID: Final = ANY_TRIALS.selected_columns.workspace_id
@@ -55,22 +56,21 @@ class MediaMover:
         self._lock = threading.Lock()
 
     def run(self) -> int:
-        """Move what there is room for, and return how many bytes that was."""
+        """Move what there is room for, and return its size. The caller then shrinks the catalog."""
+        moved_bytes = shrunk_at_bytes = 0
         with self._lock:
-            moved_bytes = 0
-            while True:
-                before_bytes, is_full = moved_bytes, False
-                try:
-                    for size_bytes in self._move_all():
-                        moved_bytes += size_bytes
-                except StorageFull as error:
-                    log.info("media stays in the database for now: %s", error)
-                    is_full = True
-                if moved_bytes == before_bytes:
-                    return moved_bytes
-                log.info("moved %s of media out of the database", human_bytes(moved_bytes))
-                if not (self._catalog.shrink(self._stopping) and is_full):
-                    return moved_bytes
+            try:
+                for size_bytes in self._move_all():
+                    moved_bytes += size_bytes
+                    if moved_bytes - shrunk_at_bytes >= _SHRINK_EVERY_BYTES:
+                        shrunk_at_bytes = moved_bytes
+                        if self._catalog.is_sqlite and not self._catalog.rebuild_bytes():
+                            self._catalog.shrink(self._stopping)  # So the move needs little room.
+            except StorageFull as error:
+                log.info("media stays in the database for now: %s", error)
+        if moved_bytes:
+            log.info("moved %s of media out of the database", human_bytes(moved_bytes))
+        return moved_bytes
 
     def _move_all(self) -> Iterator[int]:
         with self._catalog.read() as connection:

@@ -212,6 +212,7 @@ def test_old_media_moves_in_steps_that_each_stand_alone(store, as_the_release, m
     as_the_release(store, [b"x" * 9000, *images[:1]], tag="bad")
     store.run(items.update().where(items.c.data == b"x" * 9000).values(data=b"y" * 9000))
     monkeypatch.setattr(moving, "_BATCH_BYTES", MIB)
+    monkeypatch.setattr(moving, "_SHRINK_EVERY_BYTES", 2 * MIB)
     create = store.runtime.blobs.create
 
     def stop_after_this(*arguments):
