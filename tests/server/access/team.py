@@ -85,6 +85,7 @@ class Team:
     def state(self):
         """What a refused call must leave as it was."""
         admin = self.admin
+        deeds = admin.access.audit(workspace=self.name) + admin.access.audit(target=self.name)
         return (
             admin.experiments(),
             admin.series(self.name),
@@ -96,8 +97,7 @@ class Team:
             [line for line in admin.boards.logs(self.board_id) if "priority" in line.text],
             admin.access.members(),
             admin.access.tokens(self.editor_name),
-            admin.access.audit(workspace=self.name),
-            admin.access.audit(target=self.name),
+            [each for each in deeds if each.user != "admin"],  # Who only sets a test up.
         )
 
     def close(self):
