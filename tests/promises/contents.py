@@ -138,6 +138,7 @@ def _fill_bulk_and_trash(loft):
             trial.log({"loss": 1}, 1)
             trial.log_image("picture", picture, 1)
             trial.save({"text": "long " * 100_000, "bytes": bytes(300_000), "name": name}, 1)
+    loft.save("long manifest", [f"{number} " * 3000 for number in range(150)])
     loft.delete_trial("bulk", "deleted")
     loft.delete_experiment("deleted")
     loft.delete("deleted/a@1")

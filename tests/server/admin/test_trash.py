@@ -7,6 +7,7 @@ import pytest
 
 from tensorloft import AlreadyExists, Conflict, InvalidInput, NotFound
 from tensorloft.proto.v1 import trash_pb2
+from tests.server.contents.histories import all_load, history, layers, save_all
 from tests.support.people import new_person
 from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
@@ -37,6 +38,8 @@ def test_a_version_comes_back_as_it_was(loft):
     for read in loft.load, loft.stats, lambda ref: loft.alias(ref, "best"), loft.delete:
         with pytest.raises(NotFound):
             read("t@3")
+    with pytest.raises(NotFound, match="trash restore t@3"):
+        loft.load("t@3")
     [entry] = loft.trash()
     assert (entry.kind, entry.name, entry.deleted_by) == ("version", "t@3", "admin")
     assert entry.size_bytes == saved[2].size_bytes and (entry.expires - entry.deleted).days == 7
@@ -56,6 +59,14 @@ def test_a_trees_name_undoes_its_last_deletion_alone(loft):
     assert loft.undelete("t") == 3
     assert [each.number for each in loft.versions("t")] == [2, 3, 4, 5]
     assert loft.prune("t", keep_last=1) == loft.undelete("t") == 3
+
+
+def test_compaction_takes_the_newest_version_in_use_for_the_newest(loft):
+    saved = save_all(loft, history(3))
+    loft.compact("t"), loft.delete("t@3"), loft.compact("t")
+    assert layers(loft, "t@2") == []
+    loft.undelete("t@3"), loft.compact("t")
+    assert layers(loft, "t@3") == [] != layers(loft, "t@2") and all_load(loft, saved)
 
 
 def test_a_deleted_versions_save_id_and_bytes_make_a_new_version(loft):
