@@ -78,7 +78,8 @@ def test_what_cannot_be_deleted_or_restored_says_why(editor, loft, workspace):
     page = editor.get(f"{home}/versions/delete?ref=t").text
     assert ("production" in page, ">Delete</button>" in page) == (True, False)
     for path in "trials", "experiments":
-        assert editor.post(f"{home}/{path}/{'9' * 18}/delete").status in (303, 404)
+        assert editor.post(f"{home}/{path}/{'9' * 18}/delete").status == 404
+        assert editor.get(f"{home}/{path}/{'9' * 18}").status == 404
     with loft.trial("sweep", "a") as trial:
         trial.flush()
         assert "still running" in editor.get(f"{home}/trials/{trial.id}/delete").text

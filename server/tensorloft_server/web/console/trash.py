@@ -50,7 +50,7 @@ def _restore(page: PageRequest) -> web.Response:
 @routes.get("/w/{workspace}/experiments/{experiment_id}/delete")
 @view
 def _confirm_deleting_experiment(page: PageRequest) -> web.Response:
-    experiment_id = whole_number(page.request.match_info["experiment_id"])
+    experiment_id = _id_of(page, "experiment")
     experiment = page.domains.runs.experiment(page.caller, experiment_id)
     if experiment.workspace_id != page.caller.workspace_id:
         return page.in_workspace(experiment.workspace_id)
@@ -62,7 +62,7 @@ def _confirm_deleting_experiment(page: PageRequest) -> web.Response:
 @routes.post("/w/{workspace}/experiments/{experiment_id}/delete")
 @view
 def _delete_experiment(page: PageRequest) -> web.Response:
-    experiment_id = whole_number(page.request.match_info["experiment_id"])
+    experiment_id = _id_of(page, "experiment")
     page.domains.runs.delete_experiment(page.caller, experiment_id)
     return page.redirect("trash", done=f"experiment:{experiment_id}")
 
@@ -70,7 +70,7 @@ def _delete_experiment(page: PageRequest) -> web.Response:
 @routes.get("/w/{workspace}/trials/{trial_id}/delete")
 @view
 def _confirm_deleting_trial(page: PageRequest) -> web.Response:
-    trial = page.domains.runs.trial(page.caller, whole_number(page.request.match_info["trial_id"]))
+    trial = page.domains.runs.trial(page.caller, _id_of(page, "trial"))
     if trial.workspace_id != page.caller.workspace_id:
         return page.in_workspace(trial.workspace_id)
     name = f"{trial.experiment_name}/{trial.name}"
@@ -80,7 +80,7 @@ def _confirm_deleting_trial(page: PageRequest) -> web.Response:
 @routes.post("/w/{workspace}/trials/{trial_id}/delete")
 @view
 def _delete_trial(page: PageRequest) -> web.Response:
-    trial_id = whole_number(page.request.match_info["trial_id"])
+    trial_id = _id_of(page, "trial")
     page.domains.runs.delete_trial(page.caller, trial_id)
     return page.redirect("trash", done=f"trial:{trial_id}")
 
@@ -104,6 +104,13 @@ def _delete_version(page: PageRequest) -> web.Response:
     except NotFound:  # The form was sent twice.
         return page.redirect("trash")
     return page.redirect("trash", done=f"version:{version.id}")
+
+
+def _id_of(page: PageRequest, noun: str) -> int:
+    number = whole_number(page.request.match_info[f"{noun}_id"])
+    if number >= 2**31:  # PostgreSQL would refuse to compare it with the column.
+        raise NotFound(f"{noun} {number} not found; choose one from the list")
+    return number
 
 
 def _confirmation(
