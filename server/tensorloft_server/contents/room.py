@@ -1,8 +1,6 @@
 """Whether there is room for a write: within its workspace's quota, and on the disks."""
 
-import shutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import Final, Protocol
 
 import sqlalchemy as sa
@@ -78,7 +76,7 @@ class Room:
 
     def require_in_catalog(self, size_bytes: int) -> None:
         """Like `require_on_disk`, for bytes that go to the catalog."""
-        self._require(self._catalog_free_bytes, size_bytes)
+        self._require(self._catalog.free_bytes, size_bytes)
 
     def check(self, size_bytes: int, *, use_reserve: bool = False) -> None:
         """Raise `StorageFull` unless the blobs have room now, for the server's own rewriting.
@@ -93,7 +91,7 @@ class Room:
 
     def lacking_bytes(self) -> int:
         """Return how much of the reserve is used up, on the fuller of the two disks."""
-        disks = self._blobs.free_bytes(), self._catalog_free_bytes()
+        disks = self._blobs.free_bytes(), self._catalog.free_bytes()
         return max(_lacking(free_bytes, self._reserve_bytes) for free_bytes in disks)
 
     def is_tight(self) -> bool:
@@ -107,11 +105,6 @@ class Room:
         with self._catalog.read() as connection:
             for blob_id in noted.difference(connection.scalars(held)):
                 self.arrived(blob_id)
-
-    def _catalog_free_bytes(self) -> int | None:
-        if not self._catalog.is_sqlite:
-            return None
-        return shutil.disk_usage(Path(self._catalog.url.database or "").parent).free
 
     def _require(self, free_bytes: Callable[[], int | None], size_bytes: int) -> None:
         def lacking_bytes() -> int:

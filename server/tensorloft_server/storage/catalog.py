@@ -1,6 +1,7 @@
 """The SQL database: connections, transactions, and its failures as typed errors."""
 
 import logging
+import shutil
 import sqlite3
 import threading
 import zlib
@@ -20,6 +21,7 @@ from tensorloft._core.errors import (
     TensorloftError,
     Unavailable,
 )
+from tensorloft._core.limits import MIB
 from tensorloft._core.text import trimmed
 from tensorloft_server.storage import shrinking
 from tensorloft_server.storage.fair_lock import FairLock
@@ -33,6 +35,7 @@ AnySelect: TypeAlias = "sa.Select[*tuple[Any, ...]]"
 
 _WAIT_S: Final = 30
 _OLDEST_SQLITE: Final = 3, 35  # For RETURNING.
+_NEARLY_FULL: Final = range(8 * MIB, 256 * MIB)
 _IN_CLAUSE_VALUES: Final = 10_000
 # Without them, a call waits for hours on a database whose machine has vanished.
 _LIBPQ_DEFAULTS: Final = {
@@ -122,6 +125,19 @@ class Catalog:
         with self.read() as connection:
             total = f"SELECT sum(pg_total_relation_size(oid)) {_OWN_TABLES}"
             return int(connection.exec_driver_sql(total).scalar() or 0)
+
+    def free_bytes(self) -> int | None:
+        """Return the room for more rows, which only SQLite can tell.
+
+        Near the disk's end that includes the file's own free pages, while its log still has room.
+        """
+        if not self.is_sqlite:
+            return None
+        free_bytes = shutil.disk_usage(self._path.parent).free
+        if free_bytes in _NEARLY_FULL:
+            with self.read() as connection:
+                free_bytes += shrinking.unused_bytes(connection)
+        return free_bytes
 
     def rebuild_bytes(self) -> int:
         """Return the bytes in use that `shrink` must copy before it can give any back, if any."""

@@ -48,6 +48,10 @@ def used_bytes(connection: sa.Connection) -> int:
     return pages * _pragma(connection, "page_size")
 
 
+def unused_bytes(connection: sa.Connection) -> int:
+    return _pragma(connection, "freelist_count") * _pragma(connection, "page_size")
+
+
 def is_shrinkable(connection: sa.Connection) -> bool:
     """Say whether the file can shrink in place. Otherwise it has to be rebuilt, once."""
     _pragma(connection, "page_count")  # Rereads the header, which a rebuild may have changed.

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -151,6 +152,19 @@ def test_sqlite_shrinks_around_what_stays_once_its_readers_have_left(tmp_path, m
         catalog.shrink()
         assert path.stat().st_size == catalog.size_bytes() < 3 * MIB
         assert (catalog.rebuild_bytes(), column(catalog, files.c.data)) == (0, sorted(kept))
+
+
+def test_free_pages_are_room_for_rows_while_the_disk_has_room_for_the_log(tmp_path, monkeypatch):
+    with closing(Catalog(f"sqlite:///{tmp_path / 'catalog.sqlite'}")) as catalog:
+        with catalog.schema_change() as connection:
+            tables.create_all(connection)
+        add_files(catalog, 12)
+        delete_files(catalog, files.c.id <= 10)
+        disk = SimpleNamespace(free=10 * MIB)
+        monkeypatch.setattr("shutil.disk_usage", lambda path: disk)
+        assert catalog.free_bytes() // MIB in (19, 20)
+        disk.free = MIB
+        assert catalog.free_bytes() == MIB
 
 
 def test_a_loop_of_writes_lets_in_whoever_waits():
