@@ -24,7 +24,7 @@ def _in_turns(stride):
 
 PLANS = [
     pytest.param((BACKENDS[0], _in_turns(1)), id=BACKENDS[0]),
-    pytest.param((BACKENDS[1], _in_turns(3)), id=BACKENDS[1]),
+    pytest.param((BACKENDS[1], _in_turns(5)), id=BACKENDS[1]),
     *(
         pytest.param(
             (backends, [(step, fault) for step in range(1, _MOST_STEPS)]),

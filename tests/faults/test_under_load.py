@@ -17,6 +17,7 @@ from tensorloft._transport.lanes.choice import LANES
 from tests.deploy.usage import curve
 from tests.faults.load import Collector, Compactor, Logger, Patcher, Saver
 from tests.faults.sweeping import leaves_no_garbage
+from tests.support.server import wait_for
 from tests.support.trees import MIB, blob_files, noise
 
 KINDS = {
@@ -74,9 +75,16 @@ def test_random_kills_lose_no_acknowledged_write(server, kills, record_property)
     callers = [Saver(server, lane) for lane in LANES]
     callers += [kind(server) for kind in (Patcher, Logger, Compactor, Collector)]
     cut_short = Counter()
+
+    def answer_count():
+        return sum(each.acknowledged[kind] for each in callers for kind in KINDS)
+
     for _ in range(kills):
-        with running(*callers, over=(over := threading.Event())):
-            time.sleep(chance.uniform(0, 0.3))
+        # Paced by the answers, so that kills fall late in an operation on a slow machine too.
+        due = answer_count() + int(chance.expovariate(1 / 3))
+        with running(*callers, over=(over := threading.Event())) as check:
+            wait_for(lambda due=due: check() and answer_count() >= due, what="answers")
+            time.sleep(chance.uniform(0, 0.1))
             over.set()
             before = [each.under_way for each in callers]
             server.kill()
