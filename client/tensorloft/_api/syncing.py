@@ -16,8 +16,8 @@ from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unavailabl
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft._transport.connection import Connection
-from tensorloft._transport.outbox.status import NO_ROOM
 from tensorloft._transport.paging import items
+from tensorloft._transport.upload import NO_ROOM
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 

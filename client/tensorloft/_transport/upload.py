@@ -7,7 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final, Self
 
-from tensorloft._core.errors import Conflict, DeadlineExceeded, TensorloftError, Unavailable
+from tensorloft._core.errors import (
+    Conflict,
+    DeadlineExceeded,
+    QuotaExceeded,
+    StorageFull,
+    TensorloftError,
+    Unavailable,
+    wire_error,
+)
 from tensorloft._core.limits import MANIFEST_BYTES
 from tensorloft._core.progress import Progress
 from tensorloft._transport.connection import Connection, was_retried
@@ -25,7 +33,11 @@ from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 
 log = logging.getLogger("tensorloft")
 
+NO_ROOM: Final = (QuotaExceeded, StorageFull)
+"""A write that meets one of these succeeds once there is room."""
 _TRIES: Final = 3
+_RANKS_APART_S: Final = 2.0
+"""A rank that had no room has this long to say that it too is trying again."""
 _ABORT_TIMEOUT_S: Final = 2.0
 
 
@@ -108,31 +120,47 @@ class Upload:
         self._tries_left = _TRIES
         self._receipt: bytes | None = None
         self._waiting_since: float | None = None
+        self._heard_of_no_room_at: float | None = None
 
     def run(self) -> Version:
         began = time.monotonic()
-        while (version := self.advance()) is None:
-            time.sleep(min(0.02 + (time.monotonic() - began) / 10, 1))
+        try:
+            while (version := self.advance()) is None:
+                time.sleep(min(0.02 + (time.monotonic() - began) / 10, 1))
+        except NO_ROOM:
+            if self._heard_of_no_room_at:
+                self._abort()
+            raise
         return version
 
     def advance(self) -> Version | None:
-        """Send and commit, or ask after the other ranks. None means that they are not done."""
+        """Send and commit, or ask after the other ranks. None means that they are not done.
+
+        If another rank had no room, this one's part stays, for that rank's next try to complete.
+        """
         try:
             while True:
                 try:
                     return self._send_all() if self._receipt is None else self._ask_after_ranks()
                 except Conflict as error:  # The lease ran out, or a piece was found damaged.
                     self._tries_left -= not was_retried(error)  # An outage need not come again.
-                    self._receipt = None
+                    self._receipt = self._heard_of_no_room_at = None
                     if not self._tries_left:
                         raise
+        except NO_ROOM as error:
+            if not self._heard_of_no_room_at:
+                self._abort()
+                report_no_room(self._connection, self._header, error)
+            raise
         except BaseException as error:
             if isinstance(error, RanksMissing) or not isinstance(error, Unavailable):
                 self._abort()
             raise
 
     def _send_all(self) -> Version | None:
-        save, route = self._save, self._route
+        save, route, header = self._save, self._route, self._header
+        if header.HasField("rank"):
+            self._stub.ReportRank(pb.ReportRankRequest(version=header.version, rank=header.rank))
         delta = Delta(route.copies, route.key, save.manifest, save.pieces) if route.copies else None
         Pipeline(
             self._connection, route.lanes, self._header, save.pieces, delta, self._progress
@@ -159,14 +187,19 @@ class Upload:
     def _ask_after_ranks(self) -> Version | None:
         assert self._waiting_since is not None
         header = self._header
-        response = self._stub.AwaitRanks(
-            pb.AwaitRanksRequest(
-                upload_id=header.upload_id,
-                version=header.version,
-                rank=header.rank,
-                receipt=self._receipt or b"",
-            )
+        request = pb.AwaitRanksRequest(
+            upload_id=header.upload_id,
+            version=header.version,
+            rank=header.rank,
+            receipt=self._receipt or b"",
         )
+        try:
+            response = self._stub.AwaitRanks(request)
+        except NO_ROOM:
+            self._heard_of_no_room_at = self._heard_of_no_room_at or time.monotonic()
+            if time.monotonic() - self._heard_of_no_room_at < _RANKS_APART_S:
+                return None
+            raise
         if response.HasField("version"):
             return decode_version(response.version)
         waited_s = time.monotonic() - self._waiting_since
@@ -185,6 +218,15 @@ class Upload:
             with suppress(TensorloftError):  # It expires by itself.
                 request = pb.AbortSaveRequest(upload_id=self._header.upload_id)
                 self._stub.AbortSave(request, timeout=_ABORT_TIMEOUT_S)
+
+
+def report_no_room(connection: Connection, header: pb.CommitHeader, error: TensorloftError) -> None:
+    """Tell a save's other ranks, if it has any, which would otherwise wait for this one."""
+    if header.HasField("rank"):
+        request = pb.ReportRankRequest(version=header.version, rank=header.rank)
+        request.reason, request.message = wire_error(error).reason, str(error)
+        with suppress(TensorloftError):
+            connection.stub(TreeServiceStub).ReportRank(request, timeout=_ABORT_TIMEOUT_S)
 
 
 def describe_save(header: pb.CommitHeader) -> str:

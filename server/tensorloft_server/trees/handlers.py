@@ -190,6 +190,11 @@ class TreeHandlers:
             version=encode_version(version) if version else None, missing_ranks=missing
         )
 
+    def ReportRank(self, request: pb.ReportRankRequest, context: Context) -> pb.ReportRankResponse:
+        new, rank = self._describe(request.version), _rank(request.rank)
+        self._trees.saves.report_rank(new, rank, request.reason, request.message)
+        return pb.ReportRankResponse()
+
     def AbortSave(self, request: pb.AbortSaveRequest, context: Context) -> pb.AbortSaveResponse:
         self._trees.saves.abort(current_caller(), request.upload_id)
         return pb.AbortSaveResponse()

@@ -27,8 +27,10 @@ from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.contents.leases import Lease
 from tensorloft_server.contents.pieces import Unreadable
 from tensorloft_server.contents.service import Contents
+from tensorloft_server.contents.tables import leases
 from tensorloft_server.contents.trust import Trust
 from tensorloft_server.storage.catalog import AnyRow, Catalog
+from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import manifests, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed, record_saver
 from tensorloft_server.trees.outlines import Outlines
@@ -36,8 +38,12 @@ from tensorloft_server.trees.tables import rank_parts
 from tensorloft_server.trees.versions import Metric, NewVersion, Retention, StoredVersion
 
 _FAILURE_CHARACTERS: Final = 2000
+_REPORT_US: Final = 3_600_000_000
+"""A rank's lack of room is remembered this long, as the others may still be uploading."""
 _FAILURES: Final = InvalidInput, NotFound, QuotaExceeded, StorageFull
 """What ends the save for every rank."""
+_NO_ROOM: Final = tuple(WIRE_ERRORS[each].reason for each in (QuotaExceeded, StorageFull))
+_LACKS_ROOM: Final = sa.or_(*map(rank_parts.c.failure.startswith, _NO_ROOM))
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class RankedSaves:
                 self._leases.end(connection, lease)
                 return Committed(made), fingerprint
             self._leases.renew(connection, lease)
-            connection.execute(rank_parts.delete().where(_of(key), rank_parts.c.rank == rank.index))
+            self._remove_part(connection, _own(key, rank), but=lease)
             connection.execute(
                 rank_parts.insert().values(
                     request_key=key,
@@ -116,7 +122,7 @@ class RankedSaves:
             return self._trust.publish(publish, lease), fingerprint
         except _FAILURES as error:
             with suppress(StorageFull), self._leases.transaction() as connection:
-                failure = f"{wire_error(error).reason}\n{str(error)[:_FAILURE_CHARACTERS]}"
+                failure = _failure(wire_error(error).reason, str(error))
                 connection.execute(rank_parts.update().where(_of(key)).values(failure=failure))
             raise
 
@@ -129,9 +135,7 @@ class RankedSaves:
             if made := versions.made_by(connection, key, fingerprint, rank.index):
                 return made, []
             own = connection.execute(
-                sa.select(rank_parts.c.lease_id, rank_parts.c.failure).where(
-                    _of(key), rank_parts.c.rank == rank.index
-                )
+                sa.select(rank_parts.c.lease_id, rank_parts.c.failure).where(_own(key, rank))
             ).first()
             if own is None or own.lease_id != lease.id:
                 raise Conflict(
@@ -140,6 +144,10 @@ class RankedSaves:
                 )
             if own.failure:
                 raise _error(own.failure)
+            others = sa.select(*rank_parts.c["rank", "failure"]).where(_of(key), _LACKS_ROOM)
+            if other := connection.execute(others.limit(1)).first():
+                error = _error(other.failure)
+                raise type(error)(f"rank {other.rank} has not been able to save its part: {error}")
             missing = self._missing(connection, key, rank)
             is_due = self._leases.is_due(connection, lease)
         if is_due:
@@ -147,6 +155,37 @@ class RankedSaves:
                 if not versions.made_by(connection, key, None):
                     self._leases.renew(connection, lease)
         return None, missing
+
+    def report(self, new: NewVersion, rank: Rank, reason: str, message: str) -> None:
+        """Put a rank's lack of room in the place of its part or, with no reason, take that back."""
+        if reason and reason not in _NO_ROOM:
+            raise InvalidInput(f"the reason is {reason[:80]!r}; give {' or '.join(_NO_ROOM)}")
+        key = rank.request_key(new)
+        replaced = _own(key, rank) if reason else _own(key, rank) & _LACKS_ROOM
+        with self._catalog.read() as connection:
+            if not (reason or connection.scalar(sa.select(sa.exists().where(replaced)))):
+                return
+        with self._leases.transaction() as connection:
+            self._catalog.lock(connection, key.hex())
+            self._remove_part(connection, replaced)
+            if reason and not versions.made_by(connection, key, None):
+                row = {"request_key": key, "rank": rank.index, "rank_count": rank.count}
+                empty = {"fingerprint": b"", "metadata_json": "", "manifest": b""}
+                lease_id = self._leases.begin(connection, new.workspace_id).id
+                lasting = leases.update().values(expires_us=now_us() + _REPORT_US)
+                connection.execute(lasting.where(leases.c.id == lease_id))
+                failed = {"lease_id": lease_id, "failure": _failure(reason, message)}
+                connection.execute(rank_parts.insert(), {**row, **empty, **failed})
+
+    def _remove_part(
+        self, connection: sa.Connection, which: sa.ColumnElement[bool], but: Lease | None = None
+    ) -> None:
+        """Its upload ends with it, or a quota would go on counting that."""
+        held = sa.select(*leases.c["id", "workspace_id"]).join(rank_parts).where(which)
+        ended = [row for row in connection.execute(held) if not but or row.id != but.id]
+        connection.execute(rank_parts.delete().where(which))
+        for row in ended:
+            self._leases.end(connection, Lease(row.id, row.workspace_id))
 
     def _missing(self, connection: sa.Connection, key: bytes, rank: Rank) -> list[int]:
         parts = connection.execute(
@@ -210,6 +249,10 @@ def _parsed(stored: Iterable[bytes], in_rows: dict[bytes, View]) -> Iterator[Man
         yield Manifest.FromString(row.data)
 
 
+def _failure(reason: str, message: str) -> str:
+    return f"{reason}\n{message[:_FAILURE_CHARACTERS]}".replace("\0", "")
+
+
 def _error(failure: str) -> TensorloftError:
     reason, _, text = failure.partition("\n")
     errors = (kind(text) for kind, wire in WIRE_ERRORS.items() if wire.reason == reason)
@@ -245,6 +288,10 @@ def _merged(new: NewVersion, parts: Sequence[AnyRow]) -> tuple[NewVersion, list[
 
 def _of(key: bytes) -> sa.ColumnElement[bool]:
     return rank_parts.c.request_key == key
+
+
+def _own(key: bytes, rank: Rank) -> sa.ColumnElement[bool]:
+    return sa.and_(_of(key), rank_parts.c.rank == rank.index)
 
 
 def _usable(key: bytes) -> sa.ColumnElement[bool]:

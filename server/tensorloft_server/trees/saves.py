@@ -164,6 +164,9 @@ class Saves:
     ) -> tuple[StoredVersion | None, list[int]]:
         return self._ranked.poll(Lease(upload_id, new.workspace_id), new, rank, receipt)
 
+    def report_rank(self, new: NewVersion, rank: Rank, reason: str, message: str) -> None:
+        self._ranked.report(new, rank, reason, message)
+
     def abort(self, caller: Caller, upload_id: str) -> None:
         lease = self.lease_of(caller, upload_id)
         with self._leases.transaction() as connection:

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import tensorloft
 from tensorloft import QuotaExceeded
 from tensorloft._api import syncing
+from tensorloft._transport import upload
 from tensorloft._transport.outbox import status, writer
 from tests.client.outbox.jobs import logged, run, saved, spooled_saves
 from tests.support import events
@@ -180,6 +182,60 @@ def test_a_followed_folder_waits_for_room(loft, tmp_path, monkeypatch):
         following.result()
     assert len(told) == 1 and told[0].startswith("waiting for room: workspace")
     assert [each.step for each in loft.images("logs", "a", "sample")] == [1]
+
+
+@pytest.fixture
+def ranks(server, workspace, monkeypatch):
+    """Run `work(rank, trial)` on three ranks at once, and return the futures."""
+    monkeypatch.setattr(upload, "_RANKS_APART_S", 0.5)
+    with ExitStack() as stack:
+        lofts = [stack.enter_context(server.connect(workspace=workspace)) for _ in range(3)]
+        trials = [loft.trial("sweep", "a") for loft in lofts]
+        threads = stack.enter_context(ThreadPoolExecutor(3))
+        yield lambda work: wait([threads.submit(work, *each) for each in enumerate(trials)]).done
+
+
+def save_part(save, rank, step, sizes):
+    tree = {f"of {rank}": noise([rank, step], sizes[rank])}
+    return save(tree, step, rank=rank, world_size=3, save_id="job", timeout_s=60)
+
+
+SIZES = {"one is too large": [1024, 2 * MIB, 1024], "each fits alone": [MIB // 2] * 3}
+
+
+@pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
+def test_every_rank_hears_that_one_has_no_room_and_all_may_save_again(loft, ranks, sizes):
+    loft.access.set_quota(MIB + MIB // 4)
+    refused = ranks(lambda rank, trial: save_part(trial.save, rank, 1, sizes))
+    assert [type(each.exception()) for each in refused] == [QuotaExceeded] * 3
+    assert all("has a quota of" in str(each.exception()) for each in refused)
+    loft.access.set_quota(None)
+    again = ranks(lambda rank, trial: save_part(trial.save, rank, 1, sizes))
+    assert [each.result().number for each in again] == [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("sizes", "sender"), [*zip(SIZES.values(), ["job", "upload"], strict=True)]
+)
+def test_the_background_saves_of_ranks_wait_together_for_room(
+    loft, ranks, spool, sizes, sender, quick_retries
+):
+    loft.access.set_quota(MIB + MIB // 4)
+
+    def work(rank, trial):
+        futures = [save_part(trial.save_async, rank, step, sizes) for step in (1, 2)]
+        return [type(each.exception()) for each in futures]
+
+    assert [each.result() for each in ranks(work)] == [[QuotaExceeded] * 2] * 3
+    if sender == "upload":
+        closed = ranks(lambda rank, trial: trial.close())
+        assert [type(each.exception()) for each in closed] == [QuotaExceeded] * 3
+    loft.access.set_quota(None)
+    if sender == "upload":
+        assert [each.sent for each in loft.upload()] == [True] * 3
+    wait_for(lambda: not spooled_saves(spool))
+    assert [each.step for each in loft.versions("sweep/a")] == [1, 2]
+    assert same(loft.load("sweep/a"), {f"of {n}": noise([n, 2], sizes[n]) for n in range(3)})
 
 
 def test_a_deleted_trial_gets_all_back_with_its_restoring(loft, spool):

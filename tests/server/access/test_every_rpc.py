@@ -163,6 +163,14 @@ CALLS = {
                 "rank": {"save_id": "s", "count": 2},
             },
         ),
+        "ReportRank": (
+            EDITOR,
+            lambda t: {
+                "version": {"name": "new", **of_trial(t)},
+                "rank": {"save_id": "refused", "count": 2},
+                "reason": "STORAGE_FULL",
+            },
+        ),
         "AbortSave": (EDITOR, lambda t: {"upload_id": t.upload_id}),
         "PlanLoad": (VIEWER, of_ref),
         "ReadBlob": (VIEWER, lambda t: {"ticket": t.blob.ticket, "size_bytes": 4096}),

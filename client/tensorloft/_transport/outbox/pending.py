@@ -79,10 +79,15 @@ class PendingSave:
         self.hashed = self.hashed or Outgoing.of_tree(self.header, self.encoded)
         return self.hashed
 
+    def bound(self, header: CommitHeader) -> CommitHeader:
+        """Give a header the id of its trial, which may not have been known when it was made."""
+        if trial_id := self.writer.destination.trial_id:
+            header.version.trial_id = trial_id
+        return header
+
     def start_upload(self) -> Upload:
         self.tried_at, outgoing = time.monotonic(), self.outgoing()
-        if trial_id := self.writer.destination.trial_id:
-            outgoing.header.version.trial_id = trial_id
+        self.bound(outgoing.header)
         return Upload(self.writer.connection, outgoing, self.route, self.ranks_timeout_s)
 
     def release_memory(self) -> None:

@@ -21,9 +21,9 @@ from tensorloft._core.errors import (
 )
 from tensorloft._core.units import human_bytes
 from tensorloft._transport.outbox.pending import PendingSave
-from tensorloft._transport.outbox.status import NO_ROOM, Failure, Status, explained
+from tensorloft._transport.outbox.status import Failure, Status, explained
 from tensorloft._transport.spool import saves as files
-from tensorloft._transport.upload import RanksMissing
+from tensorloft._transport.upload import NO_ROOM, RanksMissing, report_no_room
 from tensorloft._values.versions import Version, spooled_version
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
@@ -166,6 +166,8 @@ class SaveQueue:
         error = self._status.kept(save.action, save.held_by.cause)
         if save.held_by is not save.refusal:
             log.warning("%s", error)
+            if isinstance(save.held_by.cause, NO_ROOM):
+                report_no_room(save.writer.connection, save.bound(save.header), save.held_by.cause)
         save.future.set_exception(error)
         self._status.notify()
 

@@ -10,10 +10,11 @@ from tensorloft._core.errors import TensorloftError, Unavailable
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.saves import SaveQueue
-from tensorloft._transport.outbox.status import NO_ROOM, Status
+from tensorloft._transport.outbox.status import Status
 from tensorloft._transport.outbox.writer import Writer
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
+from tensorloft._transport.upload import NO_ROOM
 from tensorloft.proto.v1.access_pb2 import GetServerVersionRequest
 from tensorloft.proto.v1.access_pb2_grpc import AccessServiceStub
 

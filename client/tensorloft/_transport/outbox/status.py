@@ -13,18 +13,15 @@ from typing import Final
 
 from tensorloft._core.errors import (
     NotFound,
-    QuotaExceeded,
-    StorageFull,
     TensorloftError,
     Unavailable,
 )
 from tensorloft._transport.spool.destination import Destination
+from tensorloft._transport.upload import NO_ROOM
 from tensorloft._values.versions import Version
 
 log = logging.getLogger("tensorloft")
 
-NO_ROOM: Final = (QuotaExceeded, StorageFull)
-"""A write that meets one of these succeeds once there is room."""
 _POLL_S: Final = 0.1
 _ERRORS_NAMED: Final = 3
 _FIRST_REST_S: Final = 1.0

@@ -1193,6 +1193,47 @@ class AwaitRanksResponse(google.protobuf.message.Message):
 global___AwaitRanksResponse = AwaitRanksResponse
 
 @typing.final
+class ReportRankRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    """QUOTA_EXCEEDED or STORAGE_FULL. Empty takes an earlier report back, before another try."""
+    message: builtins.str
+    """The text of the error."""
+    @property
+    def version(self) -> global___NewVersion:
+        """These two are as they would be committed."""
+
+    @property
+    def rank(self) -> global___Rank: ...
+    def __init__(
+        self,
+        *,
+        version: global___NewVersion | None = ...,
+        rank: global___Rank | None = ...,
+        reason: builtins.str = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["rank", b"rank", "version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "rank", b"rank", "reason", b"reason", "version", b"version"]) -> None: ...
+
+global___ReportRankRequest = ReportRankRequest
+
+@typing.final
+class ReportRankResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportRankResponse = ReportRankResponse
+
+@typing.final
 class AbortSaveRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -123,6 +123,11 @@ class TreeServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.AwaitRanksRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.AwaitRanksResponse.FromString,
                 _registered_method=True)
+        self.ReportRank = channel.unary_unary(
+                '/tensorloft.v1.TreeService/ReportRank',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ReportRankRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ReportRankResponse.FromString,
+                _registered_method=True)
         self.AbortSave = channel.unary_unary(
                 '/tensorloft.v1.TreeService/AbortSave',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.AbortSaveRequest.SerializeToString,
@@ -301,6 +306,16 @@ class TreeServiceServicer(object):
         INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
         FAILED_PRECONDITION: the upload has expired; save this rank's part again.
         ALREADY_EXISTS: the version was made with another process's part for this rank.
+        RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportRank(self, request, context):
+        """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
+        fails for them at once. That lasts an hour, or until this rank commits or
+        reports again. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -439,6 +454,11 @@ def add_TreeServiceServicer_to_server(servicer, server):
                     servicer.AwaitRanks,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.AwaitRanksRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.AwaitRanksResponse.SerializeToString,
+            ),
+            'ReportRank': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportRank,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ReportRankRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ReportRankResponse.SerializeToString,
             ),
             'AbortSave': grpc.unary_unary_rpc_method_handler(
                     servicer.AbortSave,
@@ -907,6 +927,33 @@ class TreeService(object):
             '/tensorloft.v1.TreeService/AwaitRanks',
             tensorloft_dot_proto_dot_v1_dot_trees__pb2.AwaitRanksRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_trees__pb2.AwaitRanksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportRank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.TreeService/ReportRank',
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.ReportRankRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.ReportRankResponse.FromString,
             options,
             channel_credentials,
             insecure,

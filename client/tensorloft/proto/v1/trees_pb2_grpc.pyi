@@ -165,6 +165,16 @@ class TreeServiceStub:
     INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
     FAILED_PRECONDITION: the upload has expired; save this rank's part again.
     ALREADY_EXISTS: the version was made with another process's part for this rank.
+    RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+    """
+
+    ReportRank: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.ReportRankRequest,
+        tensorloft.proto.v1.trees_pb2.ReportRankResponse,
+    ]
+    """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
+    fails for them at once. That lasts an hour, or until this rank commits or
+    reports again. Safe to repeat.
     """
 
     AbortSave: grpc.UnaryUnaryMultiCallable[
@@ -364,6 +374,16 @@ class TreeServiceAsyncStub:
     INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
     FAILED_PRECONDITION: the upload has expired; save this rank's part again.
     ALREADY_EXISTS: the version was made with another process's part for this rank.
+    RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+    """
+
+    ReportRank: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.ReportRankRequest,
+        tensorloft.proto.v1.trees_pb2.ReportRankResponse,
+    ]
+    """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
+    fails for them at once. That lasts an hour, or until this rank commits or
+    reports again. Safe to repeat.
     """
 
     AbortSave: grpc.aio.UnaryUnaryMultiCallable[
@@ -595,6 +615,18 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
         FAILED_PRECONDITION: the upload has expired; save this rank's part again.
         ALREADY_EXISTS: the version was made with another process's part for this rank.
+        RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+        """
+
+    @abc.abstractmethod
+    def ReportRank(
+        self,
+        request: tensorloft.proto.v1.trees_pb2.ReportRankRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.trees_pb2.ReportRankResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.ReportRankResponse]]:
+        """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
+        fails for them at once. That lasts an hour, or until this rank commits or
+        reports again. Safe to repeat.
         """
 
     @abc.abstractmethod
