@@ -15,7 +15,7 @@ from tests.support.backends import arguments_for
 from tests.support.server import SERVER_FORKS
 
 # Work that is under way, and what lasts minutes.
-PASSING = {"leases", "pins", "rank_parts", "expired_saves"}
+PASSING = {"leases", "pins", "rank_parts", "expired_saves", "old_manifests", "unmoved_series"}
 PASSING |= {"login_codes", "login_failures", "pending_logins"}
 
 
@@ -69,6 +69,7 @@ def test_a_released_store_opens_whole_and_takes_more(
         transplant(data, arguments)
     server = start_server(*arguments, data=data)
     assert contents.observe(server, frozen["token"], tmp_path) == frozen["seen"]
+    contents.check_trash(server, frozen["token"])
 
     with server.connect() as admin:
         token = admin.access.login("ada", contents.PASSWORD)

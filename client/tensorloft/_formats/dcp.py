@@ -32,6 +32,7 @@ _RECORDS: Final = re.compile(
     r"|torch\.serialization\._get_layout|pathlib(\._local)?\.\w*Path"
 )
 _ZSTD: Final = "stream.zstd/1"
+_FRAME_OPCODE_BYTES: Final = 9
 
 
 def is_dcp_folder(folder: Path) -> bool:
@@ -86,10 +87,15 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     def __init__(self, data: bytes, path: Path) -> None:
         # The unpickler allocates whatever a length or a memo's index says, before it checks them.
-        for opcode, argument, _ in pickletools.genops(data):
+        # A wrong frame would make it see other opcodes than are checked here, and it needs none.
+        unframed, start = io.BytesIO(), 0
+        for opcode, argument, at in pickletools.genops(data):
             if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
                 raise ValueError("it numbers more objects than it has")
-        super().__init__(io.BytesIO(data))
+            if opcode.name == "FRAME" and at is not None:
+                unframed.write(data[start:at])
+                start = at + _FRAME_OPCODE_BYTES
+        super().__init__(io.BytesIO(unframed.getvalue() + data[start:]))
         self._path = path
 
     def find_class(self, module: str, name: str) -> Any:

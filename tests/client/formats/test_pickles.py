@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -7,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 from tensorloft import InvalidInput
-from tensorloft._formats.dcp import read_dcp
+from tensorloft._formats.dcp import _MetadataUnpickler, read_dcp
 from tensorloft._formats.readers import read_weights
 from tests.client.formats.files import read_all, safetensors_bytes
 from tests.support import needs
@@ -111,3 +112,12 @@ def test_damaged_dcp_metadata_is_refused_before_it_can_take_gigabytes(tmp_path):
     (tmp_path / ".metadata").write_bytes(b"\x80\x04N" + pickle.LONG_BINPUT + b"\0\0\0\1.")
     with pytest.raises(InvalidInput, match=r"damaged \(it numbers more objects than it has"):
         read_dcp(tmp_path, print)
+
+
+def test_a_wrong_frame_cannot_hide_an_opcode_from_that_check(tmp_path):
+    # An unpickler that ends the frame inside the number takes the next length for LONG_BINPUT.
+    hidden = b"\0\0\0\1.".ljust(pickle.LONG_BINPUT[0])
+    frame = pickle.FRAME + (2).to_bytes(8, "little")
+    data = b"\x80\x04" + frame + b"J1234" + pickle.SHORT_BINBYTES + pickle.LONG_BINPUT + hidden
+    assert isinstance(pickle.load(io.BytesIO(data.replace(b"\0\1.", b"\0\0."))), int)
+    assert _MetadataUnpickler(data + pickle.STOP, tmp_path).load() == hidden
