@@ -103,7 +103,7 @@ class Runs(registry.TrialRegistry):
             attempt = attempts.find(connection, caller, trial.id, report.key)
             if attempt is None:
                 resumed = report.resumed
-                if self.trees and resumed.ref:
+                if self.trees:
                     resumed = self.trees.resume_point(connection, trial, resumed)
                 resumed = attempts.with_parent_trial(connection, trial.workspace_id, resumed)
                 attempt = attempts.begin(connection, caller, report, resumed)

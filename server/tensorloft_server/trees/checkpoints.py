@@ -13,6 +13,7 @@ from tensorloft_server.contents.room import Room
 from tensorloft_server.runs import attempts, registry, scalar_summaries
 from tensorloft_server.runs.attempts import ResumePoint
 from tensorloft_server.runs.registry import Trial
+from tensorloft_server.runs.tables import attempts as attempt_rows
 from tensorloft_server.runs.tables import experiments, trial_saves, trials
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees import aliases, retention, tables, versions
@@ -94,6 +95,8 @@ class Checkpoints:
     def resume_point(
         self, connection: sa.Connection, trial: Trial, given: ResumePoint
     ) -> ResumePoint:
+        if not given.ref:
+            return replace(given, ref=_ref_of_spooled(connection, trial, given))
         ref = Ref.parse(given.ref)
         if ref.number is None:
             raise InvalidInput(f"{given.ref!r} may move; resume from an exact ref, as in NAME@3")
@@ -199,6 +202,25 @@ def _record_save(connection: sa.Connection, version: StoredVersion) -> None:
     if version.step is not None:
         row = {"trial_id": version.trial_id, "step": version.step, "version_id": version.id}
         connection.execute(trial_saves.insert(), {**row, "save_time": version.saved_at})
+    if version.attempt_key:  # A launch may have resumed from it while it was still in a spool.
+        resumed = attempt_rows.update().filter_by(
+            trial_id=version.trial_id,
+            resumed_attempt_key=version.attempt_key,
+            resumed_step=version.step,
+            resumed_version_id=None,
+        )
+        connection.execute(resumed.values(resumed_ref=version.ref))
+
+
+def _ref_of_spooled(connection: sa.Connection, trial: Trial, point: ResumePoint) -> str:
+    """Return the ref of a checkpoint that was read from a spool, or "" if it has not come yet."""
+    if not point.attempt_key:
+        return ""
+    query = versions.ALL_VERSIONS.filter(
+        tables.versions.c.trial_id == trial.id, tables.versions.c.step == point.step
+    )
+    found = versions.select(connection, query.order_by(tables.versions.c.id.desc()))
+    return next((each.ref for each in found if each.attempt_key == point.attempt_key), "")
 
 
 def _tree_id(connection: sa.Connection, workspace_id: int, name: str) -> int | None:

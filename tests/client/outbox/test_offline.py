@@ -39,6 +39,24 @@ def test_offline_launches_resume_from_each_other_and_upload_as_one_run(own):
         ]
 
 
+@pytest.mark.parametrize("checkpoint_comes", ["first", "last"])
+def test_a_resume_from_the_spool_names_the_version_once_both_are_sent(
+    server, workspace, loft, spool, tmp_path, checkpoint_comes
+):
+    with server.connect(workspace=workspace, offline=True) as job, job.trial("sweep", "a") as trial:
+        trial.save(1, 1)
+        trial.save(2, 2)
+    [saving] = spool.glob("*.journal")
+    with server.connect(workspace=workspace, offline=True) as job, job.trial("sweep", "a") as trial:
+        assert trial.resume() == (2, 2)
+    (apart := tmp_path / "apart").mkdir()
+    saving.rename(apart / saving.name)
+    for folder in (apart, spool) if checkpoint_comes == "first" else (spool, apart):
+        assert all(each.sent for each in loft.upload(folder))
+    attempts = loft.get_trial("sweep", "a").attempts()
+    assert [each.resumed_from for each in attempts] == [None, "sweep/a@2"]
+
+
 def test_reads_say_why_they_cannot_work_offline():
     with tensorloft.connect(offline=True) as loft, loft.trial("sweep", "a") as trial:
         with pytest.raises(tensorloft.Unavailable, match=r'resume="never".*offline'):

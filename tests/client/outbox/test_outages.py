@@ -159,6 +159,7 @@ def test_a_launch_in_the_outage_resumes_from_the_spool_and_never_from_nothing(ow
         assert (logged(loft, name), saved(loft, name)) == ([20, 30], [10, 20, 30])
         trial = loft.get_trial(name, "a")
         assert (trial.latest().step, trial.attempts()[-1].resumed_step) == (30, 20)
+        assert trial.attempts()[-1].resumed_from == f"{name}/a@2"
 
 
 def test_a_trial_that_is_to_be_new_begins_in_an_outage_and_takes_no_name_from_another(own, name):
@@ -224,7 +225,7 @@ def test_in_a_full_spool_the_newest_checkpoints_win_and_the_loss_is_reported(own
         with away(own):
             futures = [trial.save_async(noise(step, MIB), step) for step in range(6)]
             wait_for(futures[3].done)
-            assert len(spooled_saves(spool)) == 2
+            wait_for(lambda: len(spooled_saves(spool)) == 2)  # The last is written after that.
         with pytest.raises(tensorloft.StorageFull, match=r"step 0 .* dropped for a newer.*1 more"):
             trial.close()
         assert saved(loft, name) == [4, 5]

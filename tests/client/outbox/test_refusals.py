@@ -13,6 +13,7 @@ from tensorloft import QuotaExceeded
 from tensorloft._api import syncing
 from tensorloft._transport import upload
 from tensorloft._transport.outbox import status, writer
+from tensorloft.proto.v1.trees_pb2 import ReportRankRequest
 from tests.client.outbox.jobs import logged, run, saved, spooled_saves
 from tests.support import events
 from tests.support.server import wait_for
@@ -215,7 +216,7 @@ def test_every_rank_hears_that_one_has_no_room_and_all_may_save_again(loft, rank
 
 
 @pytest.mark.parametrize(
-    ("sizes", "sender"), [*zip(SIZES.values(), ["job", "upload"], strict=True)]
+    ("sizes", "sender"), [(SIZES["one is too large"], "job"), (SIZES["each fits alone"], "upload")]
 )
 def test_the_background_saves_of_ranks_wait_together_for_room(
     loft, ranks, spool, sizes, sender, quick_retries
@@ -236,6 +237,15 @@ def test_the_background_saves_of_ranks_wait_together_for_room(
     wait_for(lambda: not spooled_saves(spool))
     assert [each.step for each in loft.versions("sweep/a")] == [1, 2]
     assert same(loft.load("sweep/a"), {f"of {n}": noise([n, 2], sizes[n]) for n in range(3)})
+
+
+def test_a_rank_may_report_only_a_lack_of_room(loft):
+    save = {"version": {"name": "t"}, "rank": {"save_id": "job", "count": 2}}
+    with pytest.raises(tensorloft.InvalidInput, match="give QUOTA_EXCEEDED or STORAGE_FULL"):
+        loft._session.trees.ReportRank(ReportRankRequest(**save, reason="NOT_FOUND"))
+    loft._session.trees.ReportRank(ReportRankRequest(**save, reason="STORAGE_FULL", message="a\0b"))
+    with pytest.raises(tensorloft.StorageFull, match=r"rank 0 has not .*: ab$"):
+        loft.save("t", 1, rank=1, world_size=2, save_id="job", timeout_s=60)
 
 
 def test_a_deleted_trial_gets_all_back_with_its_restoring(loft, spool):
