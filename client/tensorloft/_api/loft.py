@@ -363,7 +363,8 @@ class Loft:
 
         With two copies in memory it first waits for one to be sent or, while the server is away,
         to be written to the spool. The future ends once the server has the version. A failure is
-        raised by its `result()`, or else by the next save, `flush` or `close`.
+        raised by its `result()`, or else by the next save, `flush` or `close`. A save that the
+        server has no room for is kept in the spool, and sent once it has.
         """
         new = describe_version(name, step, metadata)
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
