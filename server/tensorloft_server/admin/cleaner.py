@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Final
+from functools import partial
+from typing import Final, get_args
 
 import sqlalchemy as sa
 
@@ -14,6 +15,7 @@ from tensorloft_server.access.tables import workspaces
 from tensorloft_server.admin.holdings import trash_bytes
 from tensorloft_server.admin.trash import Trash
 from tensorloft_server.contents.collector import Collected
+from tensorloft_server.contents.room import Disk
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
@@ -41,13 +43,16 @@ class Cleaner:
         self._trash = trash
         self._lock = threading.Lock()
         self._rests_until = 0.0
+        self._counted: tuple[list[int], int, int] | None = None
+        """The trash's deletion times at the last count, and its bytes in blobs and catalog."""
 
     def collect_due(self) -> None:
         """Remove what has been in the trash for its time, and the garbage."""
         with self._lock:
             self._trash.empty(now_us() - self._trash.kept_us, "expired")
             self._collect()
-        self.free_up(self._room.lacking_bytes)
+        for disk in get_args(Disk):
+            self.free_up(disk, partial(self._room.lacking_bytes, disk))
 
     def collect_all(self, caller: Caller) -> Collected:
         """Empty the trash, and remove the garbage and the blobs that the catalog does not list.
@@ -66,16 +71,19 @@ class Cleaner:
         moved = self._runs.move_media() + self._trees.outlines.move_large_leaves()
         return self._catalog.shrink(self._stopping) if moved else 0
 
-    def free_up(self, lacking_bytes: Callable[[], int]) -> None:
+    def free_up(self, disk: Disk, lacking_bytes: Callable[[], int]) -> None:
         """Free space while some is lacking: the garbage, and then the trash, the oldest first.
 
-        The trash is left alone if all of it would not be enough.
+        The trash is left alone if all that it has on that disk would not be enough.
         """
         with self._lock:
-            if lacking_bytes() and time.monotonic() >= self._rests_until:
+            if not lacking_bytes():
+                return
+            if time.monotonic() >= self._rests_until:
+                self._counted = None
                 self._collect(thorough=True)
             times, step = self._trash.deletion_times(), 1
-            if times and 0 < lacking_bytes() <= self._trash_bytes():
+            if times and 0 < lacking_bytes() <= self._trash_bytes(disk, times):
                 while times and lacking_bytes() and not self._collector.is_paused():
                     count = self._trash.empty(times[:step][-1], "disk full")
                     log.warning("the disk is full, so %d of the trash's entries have gone", count)
@@ -95,7 +103,14 @@ class Cleaner:
             log.info("collected %s of garbage", human_bytes(done.freed_bytes))
         return done
 
-    def _trash_bytes(self) -> int:
-        with self._catalog.read() as connection:
-            ids = connection.scalars(sa.select(workspaces.c.id)).all()
-            return sum(sum(trash_bytes(connection, each)) for each in ids)
+    def _trash_bytes(self, disk: Disk, times: list[int]) -> int:
+        """Return what emptying the trash would free on a disk. A count serves for one rest."""
+        if not self._counted or self._counted[0] != times:
+            with self._catalog.read() as connection:
+                ids = connection.scalars(sa.select(workspaces.c.id)).all()
+                sizes = [trash_bytes(connection, each) for each in ids]
+            self._counted = times, sum(each[0] for each in sizes), sum(each[1] for each in sizes)
+        _, in_blobs, in_catalog = self._counted
+        if self._room.is_one_disk():
+            return in_blobs + in_catalog
+        return in_blobs if disk == "blobs" else in_catalog

@@ -14,16 +14,30 @@ from tensorloft_server.admin.holdings import Holdings, blob_bytes, content_bytes
 from tensorloft_server.contents.tables import leases
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
+from tensorloft_server.trees.tables import versions
 
 _RECOUNT_S: Final = 30
 
 
 @dataclass
-class _CatalogBytes:
-    """What a workspace had in the catalog when last counted, and all that was admitted since."""
+class _Count:
+    """What a workspace held when it was last counted, and what has been admitted since."""
 
-    size_bytes: int
     counted_at: float
+    catalog_bytes: int
+    admitted_bytes: int
+    content_bytes: int | None = None
+    """With the uploads under way. None if the size of its blobs settled the matter."""
+    last_version_id: int = 0
+
+    def most_bytes(self, connection: sa.Connection, workspace_id: int) -> int:
+        """Return an upper bound of what the workspace uses now."""
+        in_blobs = blob_bytes(connection, workspace_id)
+        if self.content_bytes is not None:  # A new version may take its bytes from the trash.
+            newer = Holdings(workspace_id).versions.where(versions.c.id > self.last_version_id)
+            added_bytes = total(connection, newer.with_only_columns(versions.c.size_bytes))
+            in_blobs = min(in_blobs, self.content_bytes + added_bytes)
+        return in_blobs + self.catalog_bytes + self.admitted_bytes
 
 
 class Quotas:
@@ -35,7 +49,7 @@ class Quotas:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._in_catalog: dict[int, _CatalogBytes] = {}
+        self._counts: dict[int, _Count] = {}
         self._lock = threading.Lock()
 
     def admit(self, workspace_id: int, size_bytes: int) -> None:
@@ -49,7 +63,7 @@ class Quotas:
         Give `recount` if it adds rows that `admit` was not told of.
         """
         if recount:
-            self._in_catalog.pop(workspace_id, None)
+            self._counts.pop(workspace_id, None)
         self._check(connection, workspace_id, None)
 
     def _check(self, connection: sa.Connection, workspace_id: int, more_bytes: int | None) -> None:
@@ -58,24 +72,27 @@ class Quotas:
         if quota_bytes is None:
             return
         with self._lock:
-            known = self._in_catalog.get(workspace_id)
+            known = self._counts.get(workspace_id)
             if known and time.monotonic() - known.counted_at < _RECOUNT_S:
-                known.size_bytes += more_bytes or 0
+                known.admitted_bytes += more_bytes or 0
             else:
                 known = None
-        if known and blob_bytes(connection, workspace_id) + known.size_bytes <= quota_bytes:
+        if known and known.most_bytes(connection, workspace_id) <= quota_bytes:
             return
         held = Holdings(workspace_id)
-        catalog_bytes = held.catalog_bytes(connection)
+        count = _Count(time.monotonic(), held.catalog_bytes(connection), more_bytes or 0)
+        needed_bytes = count.catalog_bytes + count.admitted_bytes
         with self._lock:
-            estimate = catalog_bytes + (more_bytes or 0)
-            self._in_catalog[workspace_id] = _CatalogBytes(estimate, time.monotonic())
-        if blob_bytes(connection, workspace_id) + estimate <= quota_bytes:
+            self._counts[workspace_id] = count
+        if count.most_bytes(connection, workspace_id) <= quota_bytes:
             return
-        needed_bytes = estimate + content_bytes(connection, workspace_id, held.has())
-        if more_bytes is not None:
+        in_contents = content_bytes(connection, workspace_id, held.has())
+        if more_bytes is not None:  # Otherwise the count has rows that are not committed.
             under_way = sa.select(leases.c.sent_bytes).filter_by(workspace_id=workspace_id)
-            needed_bytes += total(connection, under_way.where(leases.c.expires_us > now_us()))
+            in_contents += total(connection, under_way.where(leases.c.expires_us > now_us()))
+            count.last_version_id = connection.scalar(sa.select(sa.func.max(versions.c.id))) or 0
+            count.content_bytes = in_contents
+        needed_bytes += in_contents
         if needed_bytes > quota_bytes:
             raise QuotaExceeded(
                 f"workspace {name!r} has a quota of {human_bytes(quota_bytes)}, and this would "

@@ -86,7 +86,7 @@ class Trash:
     def restore(self, caller: Caller, target: str, new_name: str = "", request_id: str = "") -> int:
         """Put back an entry, given by its id or name, and return how many entries that was.
 
-        A name means the last experiment and trial of that name, and that tree's last deletion.
+        A name means what was last deleted under it: an experiment, a trial, or a tree's versions.
         """
         workspace_id = caller.require(Role.EDITOR)
         key = versions.key_of("undelete", workspace_id, target, request_id or secrets.token_hex())
@@ -96,7 +96,7 @@ class Trash:
             count = connection.scalar(sa.select(done.deleted_count).where(done.request_key == key))
             if count is not None:
                 return int(count)
-            found = _find(connection, workspace_id, target)
+            found = _find(connection, workspace_id, target, bool(new_name))
             if new_name and {row.kind for row in found} == {"version"}:
                 raise InvalidInput("a version goes back under its own ref; give no new name")
             count = sum(self._restore(connection, caller, row, new_name) for row in found)
@@ -107,7 +107,9 @@ class Trash:
             self._room.quotas.check(connection, workspace_id, recount=True)
             noted = {"request_key": key, "deleted_count": count, "created_us": now_us()}
             connection.execute(tables.deletions.insert(), noted)
-            return count
+        if found[0].kind == "experiment":
+            self._runs.name_trees(found[0].id)
+        return count
 
     def deletion_times(self) -> list[int]:
         """Return when the entries of every workspace were deleted, in order."""
@@ -165,8 +167,13 @@ class Trash:
         )
 
 
-def _find(connection: sa.Connection, workspace_id: int, target: str) -> list[AnyRow]:
-    """Return the entries that `target` means, an experiment before a trial before versions."""
+def _find(
+    connection: sa.Connection, workspace_id: int, target: str, is_renamed: bool
+) -> list[AnyRow]:
+    """Return the entries that `target` means.
+
+    A trial and the last of its checkpoints count as one deletion, in which the trial is first.
+    """
     ours = sa.select(_ENTRIES).filter_by(workspace_id=workspace_id)
     if given := _ID.fullmatch(trimmed(target)):
         one = _ENTRY.kind == given[1], _ENTRY.id == sa.literal(int(given[2]), sa.BigInteger)
@@ -175,12 +182,14 @@ def _find(connection: sa.Connection, workspace_id: int, target: str) -> list[Any
     if "\0" in target:
         return []
     last = ours.where(_ENTRY.name.in_({target, trimmed(target)})).order_by(_ENTRY.deleted_us.desc())
-    found = [
-        row
-        for kind in ("experiment", "trial")
-        for row in connection.execute(last.where(_ENTRY.kind == kind).limit(1))
-    ]
+    holder = connection.execute(last.where(_ENTRY.kind != "version").limit(1)).first()
+    saved: list[AnyRow] = []
     with suppress(InvalidInput):  # A trial's name need not be a ref.
         for ids in batches(tree_trash.named(connection, workspace_id, Ref.parse(target))):
-            found += connection.execute(ours.where(_ENTRY.kind == "version", _ENTRY.id.in_(ids)))
-    return found
+            saved += connection.execute(ours.where(_ENTRY.kind == "version", _ENTRY.id.in_(ids)))
+    if not (holder and saved):
+        return [holder] if holder else saved
+    ids_saved = {row.id for row in saved}
+    if holder.kind == "trial" and tree_trash.were_its_last(connection, holder.id, ids_saved):
+        return [holder, *saved]
+    return [holder] if is_renamed or holder.deleted_us > saved[0].deleted_us else saved

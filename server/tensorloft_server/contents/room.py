@@ -1,7 +1,9 @@
 """Whether there is room for a write: within its workspace's quota, and on the disks."""
 
 from collections.abc import Callable
-from typing import Final, Protocol
+from functools import partial
+from pathlib import Path
+from typing import Final, Literal, Protocol, TypeAlias
 
 import sqlalchemy as sa
 
@@ -14,6 +16,8 @@ from tensorloft_server.storage.schema import now_us
 
 _KEPT_FROM_COLLECTOR_BYTES: Final = 4 * MIB
 _UNDER_WAY_BYTES: Final = 256 * MIB
+
+Disk: TypeAlias = Literal["blobs", "catalog"]
 
 
 class Quotas(Protocol):
@@ -31,8 +35,8 @@ class Room:
 
     quotas: Quotas
     """Set by `Admin`, as it is made."""
-    free_up: Callable[[Callable[[], int]], None]
-    """Set by `Admin`. Frees space while the given function says that some bytes are lacking."""
+    free_up: Callable[[Disk, Callable[[], int]], None]
+    """Set by `Admin`. Frees space on a disk while the function says that some bytes are lacking."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._catalog = runtime.catalog
@@ -51,7 +55,7 @@ class Room:
 
     def require_on_disk(self, size_bytes: int) -> None:
         """Like `require`, for bytes that the quota has already admitted."""
-        self._require(self._blobs.free_bytes, size_bytes)
+        self._require("blobs", size_bytes)
 
     def expect(self, blob_id: int, size_bytes: int) -> None:
         """Note a blob that has been begun, and free room for it beside the others under way.
@@ -69,14 +73,14 @@ class Room:
         if lacking_bytes():
             self._forget_abandoned()
         if lacking_bytes():
-            self.free_up(lacking_bytes)
+            self.free_up("blobs", lacking_bytes)
 
     def arrived(self, blob_id: int) -> None:
         self._expected.pop(blob_id, None)
 
     def require_in_catalog(self, size_bytes: int) -> None:
         """Like `require_on_disk`, for bytes that go to the catalog."""
-        self._require(self._catalog.free_bytes, size_bytes)
+        self._require("catalog", size_bytes)
 
     def check(self, size_bytes: int, *, use_reserve: bool = False) -> None:
         """Raise `StorageFull` unless the blobs have room now, for the server's own rewriting.
@@ -89,10 +93,15 @@ class Room:
         if _lacking(free_bytes := self._blobs.free_bytes(), size_bytes + kept_bytes):
             raise self._full(free_bytes, size_bytes)
 
-    def lacking_bytes(self) -> int:
-        """Return how much of the reserve is used up, on the fuller of the two disks."""
-        disks = self._blobs.free_bytes(), self._catalog.free_bytes()
-        return max(_lacking(free_bytes, self._reserve_bytes) for free_bytes in disks)
+    def lacking_bytes(self, disk: Disk, size_bytes: int = 0) -> int:
+        """Return how far into a disk's reserve so much more would reach."""
+        return _lacking(self._free_bytes(disk), size_bytes + self._reserve_bytes)
+
+    def is_one_disk(self) -> bool:
+        """Say whether the blobs and the catalog share their room."""
+        if not (self._catalog.is_sqlite and (folder := self._blobs.local_path(""))):
+            return False
+        return folder.stat().st_dev == Path(self._catalog.url.database or "").stat().st_dev
 
     def is_tight(self) -> bool:
         """Say whether the blobs' disk has room for no more than a few packs."""
@@ -106,14 +115,15 @@ class Room:
             for blob_id in noted.difference(connection.scalars(held)):
                 self.arrived(blob_id)
 
-    def _require(self, free_bytes: Callable[[], int | None], size_bytes: int) -> None:
-        def lacking_bytes() -> int:
-            return _lacking(free_bytes(), size_bytes + self._reserve_bytes)
+    def _free_bytes(self, disk: Disk) -> int | None:
+        return (self._blobs if disk == "blobs" else self._catalog).free_bytes()
 
+    def _require(self, disk: Disk, size_bytes: int) -> None:
+        lacking_bytes = partial(self.lacking_bytes, disk, size_bytes)
         if lacking_bytes():
-            self.free_up(lacking_bytes)
+            self.free_up(disk, lacking_bytes)
             if lacking_bytes():
-                raise self._full(free_bytes(), size_bytes)
+                raise self._full(self._free_bytes(disk), size_bytes)
 
     def _full(self, free_bytes: int | None, size_bytes: int) -> StorageFull:
         return StorageFull(

@@ -4,6 +4,7 @@ import enum
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final, Protocol
 
@@ -22,6 +23,7 @@ from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import now_us
 
 _NAMES_SHOWN: Final = 8
+_TREES_AT_ONCE: Final = 25
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Trial:
     @property
     def current_state(self) -> State:
         return state_now(self.state, self.alive_until_us)
+
+    @property
+    def has_plain_tree_name(self) -> bool:
+        return self.tree_name == plain_tree_name(self.experiment_name, self.name)
 
     def saves_to(self, name: str) -> bool:
         """Say whether a client that has this trial open means its tree by `name`."""
@@ -239,9 +245,11 @@ class TrialRegistry:
             )
             _rename(connection, experiments, experiment_id, name, "experiment")
             ours = ALL_TRIALS.where(trials.c.experiment_id == experiment_id).order_by(trials.c.id)
-            for row in connection.execute(ours.with_for_update(of=trials, key_share=True)).all():
-                self._name_tree(connection, Trial(*row))
-            return experiment_by_id(connection, caller, experiment_id)
+            for trial in _locked(connection, ours.limit(_TREES_AT_ONCE)):
+                self._name_tree(connection, trial)
+            renamed = experiment_by_id(connection, caller, experiment_id)
+        self.name_trees(experiment_id)
+        return renamed
 
     def rename_trial(self, caller: Caller, trial_id: int, name: str) -> Trial:
         with self._catalog.write() as connection:
@@ -295,19 +303,43 @@ class TrialRegistry:
                 )
 
     def return_trees(self, connection: sa.Connection, restored: sa.ColumnElement[bool]) -> None:
-        """Give trials that are back from the trash their checkpoints, and trees of their names."""
+        """Give trials that are back from the trash their checkpoints, and trees of their names.
+
+        Of those that only have a new name, all but the first few are left for `name_trees`.
+        """
         disturbed = self.trees.return_versions(connection, restored) if self.trees else set()
-        other = trials.alias()
+        other, its_experiment = trials.alias(), experiments.alias()
+        its_workspace = sa.select(its_experiment.c.workspace_id).where(
+            its_experiment.c.id == other.c.experiment_id
+        )
         has_rival = sa.exists().where(
-            other.c.tree_name == trials.c.tree_name, other.c.id != trials.c.id
+            other.c.tree_name == trials.c.tree_name,
+            other.c.id != trials.c.id,
+            its_workspace.scalar_subquery() == experiments.c.workspace_id,
         )
         query = ALL_TRIALS.add_columns(has_rival).where(restored).order_by(trials.c.id)
-        for *row, is_claimed in connection.execute(query).all():
+        for number, (*row, is_claimed) in enumerate(connection.execute(query).all()):
             trial = Trial(*row)
-            is_renamed = trial.tree_name != plain_tree_name(trial.experiment_name, trial.name)
-            if is_claimed or is_renamed or trial.id in disturbed:
+            is_due = number < _TREES_AT_ONCE and not trial.has_plain_tree_name
+            if is_claimed or is_due or trial.id in disturbed:
                 connection.execute(trials.update().filter_by(id=trial.id).values(tree_name=""))
                 self._name_tree(connection, trial, is_restored=True)
+
+    def name_trees(self, experiment_id: int) -> None:
+        """Move a large experiment's trees to their trials' names, in short transactions.
+
+        A trial works as well with its old tree, and keeps that if an alias is in the way.
+        """
+        ours = ALL_TRIALS.where(trials.c.experiment_id == experiment_id).order_by(trials.c.id)
+        with self._catalog.read() as connection:
+            found = [Trial(*row) for row in connection.execute(ours)]
+        ids = [each.id for each in found if not each.has_plain_tree_name]
+        for start in range(0, len(ids), _TREES_AT_ONCE):
+            some = ALL_TRIALS.where(trials.c.id.in_(ids[start : start + _TREES_AT_ONCE]))
+            with self._catalog.write() as connection:
+                for trial in _locked(connection, some.order_by(trials.c.id)):
+                    with suppress(AlreadyExists), connection.begin_nested():
+                        self._name_tree(connection, trial)
 
     def _name_tree(
         self, connection: sa.Connection, trial: Trial, is_restored: bool = False
@@ -374,9 +406,26 @@ def trial_by_id(
 ) -> Trial:
     row = connection.execute(_TRIAL_BY_ID, {"id": trial_id}).first() if _is_id(trial_id) else None
     if row is None or not caller.has(Role.VIEWER, row.workspace_id):
-        raise NotFound(f"there is no trial with id {trial_id}; see `tensorloft trial list`")
+        entry = _is_id(trial_id) and _trash_entry(connection, caller, trial_id)
+        hint = f"it is in the trash, and `tensorloft trash restore {entry}` brings it back"
+        raise NotFound(
+            f"there is no trial with id {trial_id}; "
+            + (hint if entry else "see `tensorloft trial list`")
+        )
     caller.require(role, row.workspace_id)
     return Trial(*row)
+
+
+def _trash_entry(connection: sa.Connection, caller: Caller, trial_id: int) -> str | None:
+    """Return the id of the entry in the caller's trash that has this trial, if there is one."""
+    parent_id = sa.func.coalesce(trials.c.experiment_id, trials.c.former_experiment_id)
+    home_id = sa.func.coalesce(experiments.c.workspace_id, experiments.c.former_workspace_id)
+    query = sa.select(trials.c.experiment_id, home_id.label("home_id"))
+    query = query.join_from(trials, experiments, experiments.c.id == parent_id)
+    row = connection.execute(query.where(trials.c.id == trial_id, home_id.is_not(None))).first()
+    if row is None or not caller.has(Role.VIEWER, row.home_id):
+        return None
+    return f"experiment:{row.experiment_id}" if row.experiment_id else f"trial:{trial_id}"
 
 
 def experiment_id_of(connection: sa.Connection, caller: Caller, name: str) -> int:
@@ -435,6 +484,11 @@ def _id_named(
         others = sa.select(table.c.name).where(ours).order_by(table.c.name).limit(_NAMES_SHOWN + 1)
         raise not_among(noun, name, place, connection.scalars(others))
     return int(found)
+
+
+def _locked(connection: sa.Connection, query: AnySelect) -> list[Trial]:
+    locking = query.with_for_update(of=trials, key_share=True)
+    return [Trial(*row) for row in connection.execute(locking)]
 
 
 def _deleted(caller: Caller) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Final
 
 import sqlalchemy as sa
@@ -80,6 +80,13 @@ def named(connection: sa.Connection, workspace_id: int, ref: Ref) -> list[int]:
     )
     last_us = max((row.deleted_us for row in rows), default=0)
     return sorted(row.id for row in rows if row.deleted_us == last_us)
+
+
+def were_its_last(connection: sa.Connection, trial_id: int, version_ids: Set[int]) -> bool:
+    """Say whether a trial in the trash has checkpoints among these, and none outside the trash."""
+    its_own = sa.select(*versions.c["id", "deleted_us"]).filter_by(former_trial_id=trial_id)
+    rows = connection.execute(its_own).all()
+    return any(row.id in version_ids for row in rows) and all(row.deleted_us for row in rows)
 
 
 def restore(connection: sa.Connection, version_id: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensorloft import AlreadyExists, Conflict, InvalidInput, NotFound
-from tensorloft.proto.v1 import trash_pb2
+from tensorloft.proto.v1 import runs_pb2, trash_pb2
 from tests.server.contents.histories import all_load, history, layers, save_all
 from tests.support.people import new_person
 from tests.support.server import wait_for
@@ -85,7 +85,7 @@ def test_a_trial_comes_back_with_its_id_curves_media_and_checkpoints(loft):
     loft.delete_trial("sweep", "a")
     assert [each.name for each in loft.trials(None)] == ["b"]
     assert [each.trial_id for each in loft.versions("sweep/a")] == [None, None]
-    with pytest.raises(NotFound):
+    with pytest.raises(NotFound, match=f"trash restore trial:{trial.id}`"):
         trial.attempts()
 
     assert loft.undelete("sweep/a") == 1
@@ -151,6 +151,48 @@ def test_one_name_restores_a_trial_and_its_tree_together(loft):
     train(loft)
     loft.delete_trial("sweep", "a"), loft.delete("sweep/a", all_versions=True)
     assert loft.undelete("sweep/a") == 3 and weights(loft) == (2, 2)
+
+
+def test_a_name_undoes_the_last_deletion_under_it_and_no_earlier_one(loft):
+    train(loft), loft.delete_trial("sweep", "a"), train(loft, offset=100)
+    loft.delete("sweep/a", all_versions=True)
+    assert loft.undelete("sweep/a") == 2 and weights(loft) == (102, 102)
+
+    train(loft, "b"), loft.prune("sweep/b", keep_last=1), loft.delete_trial("sweep", "b")
+    assert loft.undelete("sweep/b") == len(loft.versions("sweep/b")) == 1
+
+    train(loft, experiment="model"), loft.delete_experiment("model")
+    loft.save("model", [1]), loft.delete("model", all_versions=True)
+    assert loft.undelete("model") == 1 and [each.name for each in loft.experiments()] == ["sweep"]
+    assert loft.undelete("model") == 1 and weights(loft, experiment="model") == (2, 2)
+
+
+def test_a_running_job_goes_on_once_its_experiment_is_back(loft):
+    with loft.trial("sweep", "a") as trial:
+        loft.delete_experiment("sweep")
+        trial.log({"loss": 1}, step=1)
+        with pytest.raises(NotFound, match=f"trash restore {loft.trash()[0].id}`"):
+            trial.flush()
+        loft.undelete("sweep")
+        trial.log({"loss": 2}, step=2), trial.save({"w": np.full(4, 2)}, step=2)
+    assert list(loft.scalars("sweep", "a", "loss").values) == [1, 2] and weights(loft) == (2, 2)
+
+
+def test_the_trees_of_a_large_experiment_follow_its_new_name(loft):
+    names = [f"r{number}" for number in range(30)]  # More than one transaction takes.
+    for name in names:
+        loft.save(f"sweep/{name}", [name], step=1)
+        loft._session.runs.OpenTrial(runs_pb2.OpenTrialRequest(experiment="sweep", name=name))
+    loft.delete_experiment("sweep")
+    train(loft, "r29", steps=[1], offset=100)
+    loft.undelete("sweep", name="old")
+    assert [loft.load(f"old/{name}")[0] for name in names] == names
+    assert weights(loft, "r29") == (101, 101)
+
+    loft.alias("old/r28@1", "best"), loft.alias(loft.save("new/r28", ["other"]), "best")
+    loft.rename_experiment("old", "new")
+    found = [loft.get_trial("new", name).latest().name for name in names]
+    assert found == [f"old/{name}" if name == "r28" else f"new/{name}" for name in names]
 
 
 def test_nobody_can_take_anothers_work_past_the_trash(server, loft, workspace):

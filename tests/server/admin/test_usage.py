@@ -118,6 +118,17 @@ def test_past_the_quota_saves_are_refused_until_something_is_deleted(server, wor
         assert loft.undelete("t@1") == 1
 
 
+def test_a_recent_count_does_not_let_bytes_in_from_the_trash(loft, workspace):
+    loft.delete(loft.save("t", noise(0, 4 * MIB)))
+    loft.access.set_quota(3 * MIB, workspace=workspace)
+    loft.save("t", noise(1, MIB))
+    with pytest.raises(QuotaExceeded):
+        loft.save("t", noise(0, 4 * MIB))
+    loft.save("t", noise(2, MIB))
+    with pytest.raises(QuotaExceeded):
+        loft.save("t", noise(3, MIB))
+
+
 def test_saves_side_by_side_cannot_pass_the_quota_together(loft, workspace):
     loft.access.set_quota(9 * MIB, workspace=workspace)
 
