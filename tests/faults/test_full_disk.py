@@ -2,7 +2,9 @@
 
 import errno
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,26 @@ def test_a_disk_filled_by_images_recovers_by_deleting_and_gc(cramped, size_bytes
             loft.save("t", noise(0, 16 * MIB))
 
 
+def test_a_catalog_with_no_room_for_its_rebuild_still_gives_space_back(cramped, tmp_path):
+    cramped.stop()
+    shutil.rmtree(cramped.data)
+    cramped.data.mkdir()
+    with closing(sqlite3.connect(tmp_path / "old.sqlite")) as connection:
+        connection.execute("PRAGMA journal_mode=WAL")  # It cannot shrink, as in the first release.
+    shutil.copy(tmp_path / "old.sqlite", cramped.data / "catalog.sqlite")
+    with cramped.start().connect() as loft:
+        for name, batch_count in ("kept", 7), ("greedy", 4):
+            trial_id = loft.trial("sweep", name).id
+            for sequence in range(1, batch_count + 1):
+                log_images(loft, trial_id, sequence, 3500, 1000)
+        fill(cramped.data.with_name("filler"))
+        loft.delete_trial("sweep", "greedy")
+        loft.gc()
+        assert loft.disk_usage().database_bytes < 32 * MIB
+        assert (cramped.data / "catalog.sqlite").stat().st_size > 40 * MIB
+        assert len(loft.images("sweep", "kept", "sample")) == 7000 and loft.fsck(deep=True) == []
+
+
 def test_a_full_disk_takes_from_the_trash_what_it_needs_and_the_oldest_first(cramped):
     with cramped.connect() as loft:
         save_until_full(loft, lambda seed: noise(seed, 8 * MIB))
@@ -136,6 +158,19 @@ def test_a_full_disk_takes_from_the_trash_what_it_needs_and_the_oldest_first(cra
         assert [each.name for each in loft.trash()] == ["t@3", "t@1"]
         assert [each.target for each in loft.access.audit(action="trash.empty")] == ["disk full"]
         assert loft.undelete("t@1") and same(loft.load("t@1"), noise(0, 8 * MIB))
+
+
+def test_a_trash_whose_bytes_are_on_another_disk_is_not_emptied_in_vain(cramped, tmp_path_factory):
+    cramped.stop()
+    shutil.rmtree(cramped.data)
+    cramped.arguments += ["--blobs", str(tmp_path_factory.mktemp("blobs"))]
+    with cramped.start().connect() as loft:
+        trial_id = loft.trial("sweep", "a").id
+        loft.delete(loft.save("t", noise(0, 16 * MIB)))
+        with pytest.raises(tensorloft.StorageFull):
+            for sequence in range(1, 100):
+                log_images(loft, trial_id, sequence, 4000, 500)
+        assert loft.undelete("t@1") and same(loft.load("t"), noise(0, 16 * MIB))
 
 
 def test_writes_under_way_count_when_the_trash_is_needed(cramped):

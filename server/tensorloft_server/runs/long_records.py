@@ -4,13 +4,16 @@ Each long field gives way to a short token before protobuf sees the event, and w
 then pointed back at the record.
 """
 
+import codecs
 import secrets
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Final, TypeAlias
 
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from tensorloft._values.blocks import View
+from tensorloft_server.contents.values import in_chunks
 from tensorloft_server.runs.layouts import fields
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.summaries import Datum
@@ -36,8 +39,10 @@ class LongEvent:
         fourth = self._message({4: self._token})
         # By the numbers of the fields: `image`, `audio` and `tensor` of a summary's value,
         value = self._message({4: fourth, 6: fourth, 8: self._tensor})
-        # and `graph_def`, `summary`, `tagged_run_metadata` and `meta_graph_def` of the event.
+        # and `graph_def`, `summary`, `tagged_run_metadata` and `meta_graph_def` of the event,
         event = {4: self._token, 5: self._message({1: value}), 8: second, 9: self._token}
+        # and the texts of its `log_message` and `session_log`.
+        event |= {6: self._message({2: _unread}), 7: self._message({2: _unread, 3: _unread})}
         try:
             self.shortened = self._message(event)(payload)
         except (LookupError, ValueError):  # Protobuf shall judge it as it is.
@@ -83,6 +88,12 @@ class LongEvent:
 def _numbers(width: int) -> _Rule:
     """Leave packed numbers out, but for a broken last one, which protobuf then refuses."""
     return lambda packed: bytes(len(packed) % width)
+
+
+def _unread(text: memoryview) -> bytes:
+    """Leave out a text that nothing reads. Raises `ValueError` unless it is UTF-8."""
+    deque(codecs.iterdecode(map(bytes, in_chunks(text)), "utf-8"), 0)
+    return b""
 
 
 def _field(number: int, value: bytes) -> bytes:

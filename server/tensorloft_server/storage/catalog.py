@@ -136,7 +136,7 @@ class Catalog:
         free_bytes = shutil.disk_usage(self._path.parent).free
         if free_bytes in _NEARLY_FULL:
             with self.read() as connection:
-                free_bytes += shrinking.unused_bytes(connection)
+                free_bytes += shrinking.unused_bytes(connection, self._path)
         return free_bytes
 
     def rebuild_bytes(self) -> int:
@@ -321,7 +321,8 @@ def _translate_error(error: sa.exc.DBAPIError) -> TensorloftError | None:
     """Return the error that a caller should see, or None for a fault in our own SQL."""
     sqlite_name = getattr(error.orig, "sqlite_errorname", "")
     sqlstate = getattr(error.orig, "sqlstate", None) or ""
-    if sqlite_name == "SQLITE_FULL" or sqlstate == "53100":
+    # The second is what opening a file says, if there is no room for its log's index.
+    if sqlite_name in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE") or sqlstate == "53100":
         return StorageFull("the database's disk is full; free some space on it")
     if sqlite_name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return CorruptData("the database file is damaged; restore it from a backup")

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from tensorloft._core.limits import MIB
 from tensorloft._core.units import human_bytes
+from tensorloft_server.storage import holes
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _READERS_WAIT_MS: Final = 100
 _MOST_WAITS: Final = 10
 # Rebuilding stops every writer, so it waits until this share of the file is free.
 _WORTH_REBUILDING: Final = 0.1
+_WORTH_HOLES: Final = 0.005
 _COPIED_IN_MEMORY_BYTES: Final = 256 * MIB
 _REBUILD_SLACK_BYTES: Final = 4 * MIB
 
@@ -35,8 +37,8 @@ def make_shrinkable(connection: sqlite3.Connection) -> None:
 
 
 def size_bytes(path: Path) -> int:
-    """Return the size of the file and its log."""
-    total = 0
+    """Return the disk space that the file and its log take."""
+    total = -holes.size_bytes(path)
     for suffix in "", "-wal":
         with suppress(FileNotFoundError):
             total += path.with_name(path.name + suffix).stat().st_size
@@ -48,8 +50,10 @@ def used_bytes(connection: sa.Connection) -> int:
     return pages * _pragma(connection, "page_size")
 
 
-def unused_bytes(connection: sa.Connection) -> int:
-    return _pragma(connection, "freelist_count") * _pragma(connection, "page_size")
+def unused_bytes(connection: sa.Connection, path: Path) -> int:
+    """Return the disk space that the file's free pages take."""
+    free_bytes = _pragma(connection, "freelist_count") * _pragma(connection, "page_size")
+    return max(0, free_bytes - holes.size_bytes(path))
 
 
 def is_shrinkable(connection: sa.Connection) -> bool:
@@ -60,6 +64,11 @@ def is_shrinkable(connection: sa.Connection) -> bool:
 
 def shrink(path: Path, turn: Turn, stopping: threading.Event | None) -> None:
     """Cut the free pages off the file, a few in each turn, and then empty its log."""
+    with turn() as connection:
+        needs_holes = _needs_holes(connection, path)
+    if needs_holes and holes.are_possible(path):
+        with turn():
+            holes.make(path)
     with turn() as connection:
         if not is_shrinkable(connection):
             _rebuild(connection, path)
@@ -83,18 +92,15 @@ def _rebuild(connection: sa.Connection, path: Path) -> None:
         connection, "page_count"
     ):
         return
-    _checkpoint(connection, "TRUNCATE")
-    copy_bytes = used_bytes(connection)
-    is_in_memory = copy_bytes <= _COPIED_IN_MEMORY_BYTES
-    needed_bytes = (1 if is_in_memory else 2) * copy_bytes + _REBUILD_SLACK_BYTES
-    if shutil.disk_usage(path.parent).free < needed_bytes:
-        log.warning(
-            "the database must be rebuilt once before it can shrink, which needs %s of free disk; "
-            "delete more or add space, and run `tensorloft gc`",
-            human_bytes(needed_bytes),
-        )
+    if lacking_bytes := _lacking_bytes(connection, path):
+        if _needs_holes(connection, path):
+            log.warning(
+                "the database must be rebuilt once before it can shrink, which needs %s more of "
+                "free disk; delete more or add space, and run `tensorloft gc`",
+                human_bytes(lacking_bytes),
+            )
         return
-    place = "MEMORY" if is_in_memory else "FILE"
+    place = "MEMORY" if used_bytes(connection) <= _COPIED_IN_MEMORY_BYTES else "FILE"
     try:
         _run_to_end(
             connection, f"PRAGMA temp_store={place}; PRAGMA auto_vacuum=INCREMENTAL; VACUUM"
@@ -103,6 +109,25 @@ def _rebuild(connection: sa.Connection, path: Path) -> None:
         log.warning("the database could not be rebuilt to shrink it: %s", error.orig)
     finally:
         _run_to_end(connection, "PRAGMA temp_store=DEFAULT")
+
+
+def _lacking_bytes(connection: sa.Connection, path: Path) -> int:
+    """Return how much more free disk a rebuild needs, which also fills the holes in its way."""
+    _checkpoint(connection, "TRUNCATE")
+    copy_bytes = used_bytes(connection)
+    copy_count = 1 if copy_bytes <= _COPIED_IN_MEMORY_BYTES else 2
+    needed_bytes = copy_count * copy_bytes + min(copy_bytes, holes.size_bytes(path))
+    return max(0, needed_bytes + _REBUILD_SLACK_BYTES - shutil.disk_usage(path.parent).free)
+
+
+def _needs_holes(connection: sa.Connection, path: Path) -> bool:
+    """Say whether free pages take disk space, and there is no room to be rid of them otherwise."""
+    least_bytes = max(MIB, _WORTH_HOLES * path.stat().st_size)
+    return (
+        not is_shrinkable(connection)
+        and _lacking_bytes(connection, path) > 0
+        and unused_bytes(connection, path) >= least_bytes
+    )
 
 
 def _checkpoint(connection: sa.Connection, mode: str) -> bool:

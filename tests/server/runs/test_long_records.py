@@ -36,6 +36,8 @@ FORMS = {
     "no scalar": lambda data: tensor("scalars", dtype="DT_FLOAT", tensor_content=data),
     "unnamed": lambda data: summary(tensor=make_tensor_proto(np.frombuffer(data, np.uint8))),
     "profile": lambda data: {"tagged_run_metadata": {"tag": "p", "run_metadata": data}},
+    "log": lambda data: {"log_message": {"message": "é" * (len(data) // 2)}},
+    "session": lambda data: {"session_log": {"status": "START", "msg": data.hex()}},
     "ignored": lambda data: {"meta_graph_def": data},
 }
 
@@ -57,6 +59,11 @@ def test_leaving_the_bulk_in_place_changes_nothing(form):
         assert decoded(memoryview(payload[:size])) == decoded(payload[:size])
 
 
+def test_a_long_text_that_nothing_reads_must_still_be_a_text():
+    payload = Event(**FORMS["log"](bytes(1000))).SerializeToString()[:-1] + b"x"
+    assert decoded(memoryview(payload)) == decoded(payload) != ([], [])
+
+
 def memory_bytes(pid, name):
     return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
@@ -69,7 +76,7 @@ def test_records_take_the_server_under_three_times_the_size_of_one(
     with server.connect() as loft:
         events.append(tmp_path / "small", events.record(**FORMS["image"](os.urandom(2 * MIB))))
         loft.sync(tmp_path / "small", "small")
-        for form in "graph", "text", "image":
+        for form in "log", "graph", "text", "image":
             data = os.urandom(size_mib * MIB)
             events.append(tmp_path / "long", events.record(**FORMS[form](data)))
         before_bytes = memory_bytes(server.process.pid, "VmRSS")
