@@ -1,6 +1,7 @@
 """Freeze a store and its backup, once for each format and schema. `make release` runs this."""
 
 import json
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -40,4 +41,5 @@ def freeze(archive):
 
 
 if __name__ == "__main__" and not present_archive().exists():
+    sys.orig_argv[0] = "python"  # A trial records its command, and the path is this machine's.
     freeze(present_archive())
