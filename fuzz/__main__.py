@@ -1,9 +1,11 @@
 """Runs each target in a process of its own, since libFuzzer ends the one that it runs in."""
 
 import argparse
+import math
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +13,8 @@ from pathlib import Path
 from fuzz import TARGETS
 
 ROOT = Path(__file__).resolve().parents[1]
+# Atheris leaks the result of every comparison, which for NumPy is a whole array.
+INPUTS_PER_PROCESS = {"events": 8000}
 
 
 def seed_corpus(name: str, corpus: Path) -> None:
@@ -21,18 +25,21 @@ def seed_corpus(name: str, corpus: Path) -> None:
 
 def fuzz(name: str, seconds: int, corpus: Path) -> bool:
     options = [
-        *(f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=1024"),
+        *("-timeout=10", "-rss_limit_mb=1024", f"-runs={INPUTS_PER_PROCESS.get(name, -1)}"),
         *("-print_final_stats=1", f"-artifact_prefix={corpus}-"),
     ]
-    command = [sys.executable, "-m", "fuzz.driver", name, str(corpus), *options]
-    done = subprocess.run(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
-    )
-    if done.returncode:
-        print(f"{name}: FAILED", *done.stdout.splitlines()[-60:], sep="\n", flush=True)
-        return False
-    executions = int(re.findall(r"number_of_executed_units: *(\d+)", done.stdout)[-1])
-    edges = int(re.findall(r"cov: (\d+)", done.stdout)[-1])
+    executions, edges, ends_at = 0, 0, time.monotonic() + seconds
+    while (left_s := math.ceil(ends_at - time.monotonic())) > 0:
+        command = [sys.executable, "-m", "fuzz.driver", name, str(corpus), *options]
+        command.append(f"-max_total_time={left_s}")
+        done = subprocess.run(
+            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+        )
+        if done.returncode:
+            print(f"{name}: FAILED", *done.stdout.splitlines()[-60:], sep="\n", flush=True)
+            return False
+        executions += int(re.findall(r"number_of_executed_units: *(\d+)", done.stdout)[-1])
+        edges = int(re.findall(r"cov: (\d+)", done.stdout)[-1])
     print(f"{name}: {executions:,} inputs, {edges:,} edges, nothing found", flush=True)
     return True
 
