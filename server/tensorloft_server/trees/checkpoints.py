@@ -138,7 +138,7 @@ class Checkpoints:
                 self._move(connection, workspace_id, aside_id, aside, name)
             owner = registry.trial_of_tree(connection, workspace_id, trial.tree_name)
             if old_id != tree_id:
-                plain = rows.trial_id.is_(None) & sa.literal(not owner or owner.id == trial.id)
+                plain = ~rows.had_trial & sa.literal(not owner or owner.id == trial.id)
                 self._move(connection, workspace_id, old_id, own | plain, name)
 
     def _move(

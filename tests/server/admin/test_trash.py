@@ -121,6 +121,14 @@ def test_trials_of_one_name_take_turns_and_never_mix_their_checkpoints(loft):
         loft.delete_trial("sweep", "a")
 
 
+def test_a_new_name_takes_no_checkpoints_of_a_later_trial_that_was_deleted_too(loft):
+    for offset in 0, 100:
+        train(loft, offset=offset), loft.delete_trial("sweep", "a")
+    loft.undelete(loft.trash()[1], name="first")
+    assert weights(loft, "first") == (2, 2) and len(loft.versions("sweep/first")) == 2
+    assert [each.ref for each in loft.versions("sweep/a")] == ["sweep/a@3", "sweep/a@4"]
+
+
 def test_an_experiment_comes_back_with_the_trials_that_it_had(loft):
     train(loft), train(loft, "b"), train(loft, "c", offset=10)
     loft.delete_trial("sweep", "b")
