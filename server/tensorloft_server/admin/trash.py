@@ -181,12 +181,15 @@ def _find(
             return found
     if "\0" in target:
         return []
-    last = ours.where(_ENTRY.name.in_({target, trimmed(target)})).order_by(_ENTRY.deleted_us.desc())
+    names = {target, trimmed(target)}
+    last = ours.where(_ENTRY.name.in_(names)).order_by(_ENTRY.deleted_us.desc())
     holder = connection.execute(last.where(_ENTRY.kind != "version").limit(1)).first()
     saved: list[AnyRow] = []
     with suppress(InvalidInput):  # A trial's name need not be a ref.
         for ids in batches(tree_trash.named(connection, workspace_id, Ref.parse(target))):
             saved += connection.execute(ours.where(_ENTRY.kind == "version", _ENTRY.id.in_(ids)))
+    last_us = max((row.deleted_us for row in (holder, *saved) if row), default=0)
+    run_trash.refuse_part_of_experiment(connection, workspace_id, names, last_us)
     if not (holder and saved):
         return [holder] if holder else saved
     ids_saved = {row.id for row in saved}

@@ -1,6 +1,7 @@
 """Experiments and trials in the trash: finding them, restoring them, and removing them for good."""
 
 import threading
+from collections.abc import Collection
 from typing import Final
 
 import sqlalchemy as sa
@@ -22,11 +23,12 @@ EXPERIMENTS: Final = sa.select(
 ).where(experiments.c.former_workspace_id.is_not(None))
 """Those that can be restored."""
 _HOME: Final = sa.func.coalesce(experiments.c.workspace_id, experiments.c.former_workspace_id)
+_TRIAL_NAME: Final = experiments.c.name.concat("/").concat(trials.c.name)
 TRIALS: Final = (
     sa.select(
         trials.c.id,
         _HOME.label("workspace_id"),
-        experiments.c.name.concat("/").concat(trials.c.name).label("name"),
+        _TRIAL_NAME.label("name"),
         *trials.c["deleted_us", "deleted_by"],
     )
     .join_from(trials, experiments, experiments.c.id == trials.c.former_experiment_id)
@@ -81,6 +83,22 @@ def restore_trial(
     home = {"experiment_id": row.former_experiment_id, "former_experiment_id": None}
     _put_back(connection, trials, row, name, "trial", home)
     registry.return_trees(connection, trials.c.id == trial_id)
+
+
+def refuse_part_of_experiment(
+    connection: sa.Connection, workspace_id: int, names: Collection[str], since_us: int
+) -> None:
+    """Raise `Conflict` if a trial so named has gone to the trash with its experiment since then."""
+    query = EXPERIMENTS.join(trials, trials.c.experiment_id == experiments.c.id).where(
+        experiments.c.former_workspace_id == workspace_id,
+        experiments.c.deleted_us > since_us,
+        _TRIAL_NAME.in_(names),
+    )
+    if row := connection.execute(query.order_by(experiments.c.deleted_us.desc()).limit(1)).first():
+        raise Conflict(
+            f"the trial was deleted with its experiment {row.name!r}; restore that, with "
+            f"`tensorloft trash restore experiment:{row.id}`"
+        )
 
 
 def give_up(connection: sa.Connection, until_us: int) -> None:

@@ -204,10 +204,14 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
 
 
 def _is_in_trash(connection: sa.Connection, workspace_id: int, ref: Ref) -> bool:
-    query = sa.select(versions.c.id).join_from(versions, trees).where(~IS_LIVE)
-    query = query.where(trees.c.workspace_id == workspace_id, trees.c.name == ref.name)
+    tree_id = sa.select(trees.c.id).filter_by(workspace_id=workspace_id, name=ref.name)
+    is_meant = versions.c.tree_id == tree_id.scalar_subquery()
     if ref.number:
-        query = query.where(versions.c.number == ref.number)
+        moved = sa.select(former_refs.c.version_id).where(
+            former_refs.c.tree_id == tree_id.scalar_subquery(), former_refs.c.number == ref.number
+        )
+        is_meant = is_meant & (versions.c.number == ref.number) | versions.c.id.in_(moved)
+    query = sa.select(versions.c.id).where(is_meant, ~IS_LIVE)
     return not ref.alias and connection.scalar(query.limit(1)) is not None
 
 

@@ -150,6 +150,8 @@ def test_a_deleted_checkpoint_follows_its_trial_through_a_rename_and_the_trash(l
     loft.delete("sweep/a@2")
     loft.rename_trial("sweep", "a", "b")
     loft.delete_trial("sweep", "b")
+    with pytest.raises(NotFound, match="trash restore sweep/a@2"):
+        loft.load("sweep/a@2")
     loft.undelete("sweep/a@2"), loft.undelete("sweep/b")
     found = loft.versions("sweep/b")
     assert [(each.step, each.trial_id) for each in found] == [(n, trial.id) for n in (1, 2, 3)]
@@ -173,6 +175,15 @@ def test_a_name_undoes_the_last_deletion_under_it_and_no_earlier_one(loft):
     loft.save("model", [1]), loft.delete("model", all_versions=True)
     assert loft.undelete("model") == 1 and [each.name for each in loft.experiments()] == ["sweep"]
     assert loft.undelete("model") == 1 and weights(loft, experiment="model") == (2, 2)
+
+
+def test_a_trial_that_went_with_its_experiment_names_that(loft):
+    train(loft), train(loft, "b"), loft.delete("sweep/a@1"), loft.delete_experiment("sweep")
+    for name in "sweep/a", "sweep/b":
+        with pytest.raises(Conflict, match=f"trash restore {loft.trash()[0].id}`"):
+            loft.undelete(name)
+    loft.delete("sweep/b", all_versions=True)
+    assert loft.undelete("sweep/b") == 2 and loft.undelete("sweep/a@1") == 1
 
 
 def test_a_running_job_goes_on_once_its_experiment_is_back(loft):
