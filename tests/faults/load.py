@@ -154,5 +154,6 @@ class Collector(Caller):
     def __call__(self):
         with self.doing("collecting"):
             done = self.loft.gc()
+        assert done.freed_bytes >= 0
         self.acknowledged["entries emptied from the trash"] += done.emptied_count
         self.acknowledged["blobs removed"] += done.removed_blob_count

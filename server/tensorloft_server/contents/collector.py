@@ -80,6 +80,8 @@ class Collector:
             self._rewrite_sparse_packs(done, _IS_UNPINNED, 16)
         if unknown_blobs and not done.paused:
             self._remove_unknown_blobs(done)
+        # A rewritten pack may be held by a save, or have been removed by another collector.
+        done.freed_bytes = max(0, done.freed_bytes)
         self._catalog.make_room()
         return done
 
