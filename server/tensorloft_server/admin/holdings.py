@@ -61,12 +61,14 @@ class Holdings:
     def catalog_bytes(self, connection: sa.Connection) -> int:
         return sum(total(connection, each) for each in (self.manifests, *self.series))
 
-    def has(self, *, media: bool = True) -> sa.ColumnElement[bool]:
-        """Return the condition that a content is used here, or that a patch here rests on it."""
-        used = sa.union(self.pieces, *self.media) if media else self.pieces
+    def content_ids(self, *, media: bool = True) -> AnySelect:
+        """Return the contents that are used here, or that a patch here rests on, with repeats."""
+        used = [self.pieces, *self.media] if media else [self.pieces]
         bases = sa.select(encodings.c.base_id).join_from(encodings, contents, ENCODING_HOLDS)
-        bases = bases.where(contents.c.id.in_(used), encodings.c.base_id.is_not(None))
-        return contents.c.id.in_(used) | contents.c.id.in_(bases.correlate(None))
+        bases = bases.where(
+            contents.c.id.in_(sa.union_all(*used)), encodings.c.base_id.is_not(None)
+        )
+        return sa.select(sa.union_all(*used, bases).subquery())
 
 
 def total(connection: sa.Connection, query: AnySelect) -> int:
@@ -75,12 +77,13 @@ def total(connection: sa.Connection, query: AnySelect) -> int:
     return int(connection.scalar(query.with_only_columns(sa.func.sum(column))) or 0)
 
 
-def content_bytes(
-    connection: sa.Connection, workspace_id: int, which: sa.ColumnElement[bool]
-) -> int:
-    """Return what some of a workspace's contents take, as they are stored."""
+def content_bytes(connection: sa.Connection, ids: AnySelect) -> int:
+    """Return what some contents take, as they are stored.
+
+    `ids` is one query, as PostgreSQL takes quadratic time over a long IN under an OR or a NOT.
+    """
     query = sa.select(STORED_BYTES).select_from(WITH_ENCODINGS)
-    return total(connection, query.where(contents.c.workspace_id == workspace_id, which))
+    return total(connection, query.where(contents.c.id.in_(ids)))
 
 
 def blob_bytes(connection: sa.Connection, workspace_id: int) -> int:
@@ -90,5 +93,5 @@ def blob_bytes(connection: sa.Connection, workspace_id: int) -> int:
 def trash_bytes(connection: sa.Connection, workspace_id: int) -> tuple[int, int]:
     """Return what only the trash holds: in the blobs, and in the catalog."""
     live, deleted = Holdings(workspace_id), Holdings(workspace_id, in_trash=True)
-    in_blobs = content_bytes(connection, workspace_id, deleted.has() & ~live.has())
-    return in_blobs, deleted.catalog_bytes(connection)
+    only_there = sa.select(deleted.content_ids().except_(live.content_ids()).subquery())
+    return content_bytes(connection, only_there), deleted.catalog_bytes(connection)

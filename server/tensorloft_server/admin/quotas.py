@@ -86,7 +86,7 @@ class Quotas:
             self._counts[workspace_id] = count
         if count.most_bytes(connection, workspace_id) <= quota_bytes:
             return
-        in_contents = content_bytes(connection, workspace_id, held.has())
+        in_contents = content_bytes(connection, held.content_ids())
         if more_bytes is not None:  # Otherwise the count has rows that are not committed.
             under_way = sa.select(leases.c.sent_bytes).filter_by(workspace_id=workspace_id)
             in_contents += total(connection, under_way.where(leases.c.expires_us > now_us()))

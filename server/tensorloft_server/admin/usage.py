@@ -111,8 +111,8 @@ def _of_workspace(connection: sa.Connection, workspace: AnyRow) -> WorkspaceUsag
     counts = sa.func.count(versions.c.tree_id.distinct()), sa.func.count()
     tree_count, version_count = connection.execute(held.versions.with_only_columns(*counts)).one()
     is_piece = contents.c.id.in_(held.pieces)
-    live_bytes = content_bytes(connection, workspace.id, held.has(media=False))
-    needed_bytes = content_bytes(connection, workspace.id, held.has())
+    live_bytes = content_bytes(connection, held.content_ids(media=False))
+    needed_bytes = content_bytes(connection, held.content_ids())
     stored_bytes = blob_bytes(connection, workspace.id)
     catalog_bytes = held.catalog_bytes(connection)
     trash_in_blobs, trash_in_catalog = trash_bytes(connection, workspace.id)
@@ -125,7 +125,7 @@ def _of_workspace(connection: sa.Connection, workspace: AnyRow) -> WorkspaceUsag
         live_bytes=live_bytes,
         stored_bytes=stored_bytes,
         plain_bytes=total(connection, sa.select(contents.c.size_bytes).where(is_piece)),
-        base_bytes=live_bytes - content_bytes(connection, workspace.id, is_piece),
+        base_bytes=live_bytes - content_bytes(connection, held.pieces),
         media_bytes=needed_bytes - live_bytes,
         catalog_bytes=catalog_bytes,
         used_bytes=needed_bytes + catalog_bytes,
