@@ -85,7 +85,7 @@ class Loft:
 
         Args:
             spool: Its folder. The default is this client's.
-            force: Also send what was meant for another store.
+            force: Also send, by name, what was meant for another store or for a deleted trial.
         """
         return uploading.upload(self._session, spool, force)
 

@@ -3,15 +3,24 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Final
 
 from tensorloft._api.options import find_spool
 from tensorloft._api.session import Session
 from tensorloft._core.errors import CorruptData, NotFound, TensorloftError
 from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool, size_of_journal
 from tensorloft._transport.spool.journal import Description, Journal
 from tensorloft._transport.spool.saves import save_files
-from tensorloft.proto.v1.runs_pb2 import RESUME_POLICY_UNSPECIFIED
+from tensorloft.proto.v1.runs_pb2 import (
+    RESUME_POLICY_UNSPECIFIED,
+    GetTrialRequest,
+    ListExperimentsRequest,
+)
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+
+_BY_NAME: Final = ". If it cannot be restored, --force sends this to a trial of the same name"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +62,9 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
                     f"it is meant for another store, at {to.address}; upload it there, or give "
                     "--force to send it here"
                 )
-            elif journal := _take_over(spool, path, store_id, is_elsewhere, force):
+                continue
+            by_name = is_elsewhere or (force and _is_gone(session, to))
+            if journal := _take_over(spool, path, store_id, by_name, force):
                 journals.append(journal)
             else:
                 problems[path] = ""
@@ -70,7 +81,8 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
         try:
             outbox.raise_failures(to)
         except TensorloftError as error:
-            problems[path] = by_trial[trial] = str(error)
+            is_gone = isinstance(error, NotFound) and _is_gone(session, to)
+            problems[path] = by_trial[trial] = f"{error}{_BY_NAME if is_gone else ''}"
         else:
             if path.exists():
                 cause = by_trial.get(trial) or outbox.status.outage
@@ -90,14 +102,31 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
     ]
 
 
+def _is_gone(session: Session, to: Destination) -> bool:
+    """Say whether its workspace answers, and no longer has the trial."""
+    if not to.trial_id:
+        return False
+    connection = session.connection.with_options(to.workspace, session.connection.retry_s)
+    stub = connection.stub(RunServiceStub)
+    try:
+        stub.ListExperiments(ListExperimentsRequest(page_size=1))
+    except TensorloftError:
+        return False
+    try:
+        found = stub.GetTrial(GetTrialRequest(trial_id=to.trial_id)).trial
+    except TensorloftError as error:
+        return isinstance(error, NotFound)
+    return found.create_time.ToMicroseconds() != to.trial_created_us
+
+
 def _take_over(
-    spool: Spool, path: Path, store_id: str, is_elsewhere: bool, force: bool
+    spool: Spool, path: Path, store_id: str, by_name: bool, force: bool
 ) -> Journal | None:
     if journal := Journal.take_over(spool, path):
         to = journal.description.destination
         to.store_id = store_id
         if force:
             to.resume_policy = RESUME_POLICY_UNSPECIFIED
-        if is_elsewhere:  # Its trial is found here by name.
+        if by_name:
             to.trial_id = to.trial_created_us = 0
     return journal

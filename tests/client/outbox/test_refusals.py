@@ -267,6 +267,22 @@ def test_a_deleted_trial_gets_all_back_with_its_restoring(loft, spool):
     assert trial.state == "finished"
 
 
+def test_what_was_kept_for_a_trial_that_stays_deleted_can_be_forced_into_a_new_one(loft):
+    trial = loft.trial("sweep", "a")
+    trial.log({"loss": 1}, 1)
+    trial.save(1, 1)
+    loft.delete_experiment("sweep")
+    trial.log({"loss": 1}, 2)
+    with pytest.raises(tensorloft.NotFound):
+        trial.save_async(noise(2), 2).result()
+    with pytest.raises(tensorloft.NotFound):
+        trial.close()
+    assert "--force" in loft.upload()[0].problem
+    assert [each.sent for each in loft.upload(force=True)] == [True]
+    assert logged(loft, "sweep")[-1:] == saved(loft, "sweep") == [2]
+    assert same(loft.load("sweep/a"), noise(2))
+
+
 def test_a_deleted_trial_with_nothing_to_keep_ends_quietly(loft, spool):
     with loft.trial("sweep", "a") as trial:
         trial.save(1, 1)

@@ -11,11 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from tensorloft._core.errors import (
-    NotFound,
-    TensorloftError,
-    Unavailable,
-)
+from tensorloft._core.errors import TensorloftError, Unavailable
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.upload import NO_ROOM
 from tensorloft._values.versions import Version
@@ -180,8 +176,6 @@ class Status:
 
     def kept(self, what: str, cause: TensorloftError) -> TensorloftError:
         """Return the error that tells of something that is refused, and not lost."""
-        if isinstance(cause, NotFound):
-            cause = NotFound(f"{cause}. If it was deleted, `tensorloft trash list` may have it")
         return explained(
             f"{what} failed for now, and the data is kept in the spool {self._spool}, for this "
             "process or `tensorloft upload` to send later",
