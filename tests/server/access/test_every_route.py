@@ -111,6 +111,14 @@ ROUTES = {
     "GET /api/v1/workspaces": LOGIN,
     "GET /api/v1/workspaces/{id}": VIEWER,
 }
+# Only a server with single sign-on has these, so `test_sign_on.py` walks them.
+SIGN_ON_ROUTES = {
+    "GET /login/sso": NOTHING,
+    "GET /login/sso/callback": NOTHING,
+    "GET /login/terminal": NOTHING,
+    "GET /login/terminal/code": LOGIN,
+    "POST /login/terminal/code": LOGIN,
+}
 
 
 def request_for(route, team, **changed):
@@ -151,7 +159,7 @@ def request_for(route, team, **changed):
 
 def test_every_route_has_a_row(domains):
     routes = {f"{r.method} {r.resource.canonical}" for r in build_app(domains).router.routes()}
-    assert {re.sub("^HEAD", "GET", each) for each in routes} == set(ROUTES)
+    assert {re.sub("^HEAD", "GET", each) for each in routes} == {*ROUTES, *SIGN_ON_ROUTES}
 
 
 @pytest.mark.parametrize("route", ROUTES)

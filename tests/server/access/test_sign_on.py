@@ -20,6 +20,7 @@ from tensorloft_server.access.caller import Role
 from tensorloft_server.access.sign_on.groups import Rule, parse_rules
 from tensorloft_server.access.sign_on.provider import Attempt, Provider
 from tests.server.access.identity_provider import PUBLIC, SECRET, Browser, IdentityProvider
+from tests.server.access.test_every_route import LOGIN, SIGN_ON_ROUTES
 from tests.support.people import Visitor, new_person
 from tests.support.server import CLIENT_FORKS, ServerProcess, wait_for
 
@@ -187,6 +188,15 @@ def test_a_headless_terminal_logs_in_by_a_code_that_no_link_carries(
         assert own.access.whoami().name == subject
         with pytest.raises(PermissionDenied, match="single sign-on"):
             own.access.set_password("a way around the provider")
+
+
+def test_no_route_logs_a_stranger_in_or_takes_their_code(pair):
+    for route, needs in SIGN_ON_ROUTES.items():
+        for token in None, "tl_wrong":
+            stranger = Visitor(pair[0], token)
+            status = stranger.send(*route.split()).status
+            assert status == 401 if needs is LOGIN else status < 500, route
+            assert "auth" not in stranger.cookies
 
 
 def test_a_terminal_that_is_refused_is_told(provider, pair, admin, subject):
