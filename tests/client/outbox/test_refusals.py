@@ -239,6 +239,24 @@ def test_the_background_saves_of_ranks_wait_together_for_room(
     assert same(loft.load("sweep/a"), {f"of {n}": noise([n, 2], sizes[n]) for n in range(3)})
 
 
+@pytest.mark.parametrize("refused", ["checkpoint", "image"])
+def test_every_rank_of_the_next_launch_resumes_while_one_holds_what_is_refused(
+    server, workspace, loft, refused
+):
+    loft.access.set_quota(MIB // 4)
+    with pytest.raises(QuotaExceeded), loft.trial("sweep", "a") as trial:
+        trial.save_async(noise(1, MIB) if refused == "checkpoint" else 1, 1)
+        if refused == "image":
+            trial.log_image("sample", image(1), 1)
+    with ThreadPoolExecutor() as threads, server.connect(workspace=workspace) as other:
+        with loft.trial("sweep", "a") as first:
+            try:
+                second = threads.submit(other.trial("sweep", "a").resume)
+                assert first.resume()[1] == second.result(20)[1] == 1
+            finally:
+                loft.access.set_quota(None)
+
+
 def test_a_rank_may_report_only_a_lack_of_room(loft):
     save = {"version": {"name": "t"}, "rank": {"save_id": "job", "count": 2}}
     with pytest.raises(tensorloft.InvalidInput, match="give QUOTA_EXCEEDED or STORAGE_FULL"):

@@ -99,6 +99,8 @@ class Sender:
                 writer.sync()
             if writer.is_done:
                 self.retire(writer)
+            elif writer.is_taken_over:
+                writer.journal.show_sending(not self._is_held_up(writer))
         if is_sync_due:
             self._synced_at = time.monotonic()
         self._packed_count += 1
@@ -106,6 +108,11 @@ class Sender:
             status.is_stopped = True
         status.notify()
         status.sleep(_TICK_S, lambda: status.request_count != request_count)
+
+    def _is_held_up(self, writer: Writer) -> bool:
+        """Say whether all that is left of it waits behind a refusal, which may last for days."""
+        saves = [each for each in self.saves.pending() if each.writer is writer]
+        return all(each.held_by for each in saves) if saves else bool(writer.refusal)
 
     def _send(self) -> None:
         status = self._status

@@ -101,7 +101,7 @@ class Journal:
 
     @staticmethod
     def is_being_sent(path: Path) -> bool:
-        """Say whether a process other than its writer has the journal now."""
+        """Say whether a process other than its writer is sending the journal now."""
         try:
             if not (path / _TAKEN_OVER).exists():
                 return False
@@ -110,6 +110,12 @@ class Journal:
             return lock is None
         except OSError:
             return False
+
+    def show_sending(self, is_sending: bool) -> None:
+        """Tell other processes whether a journal that was taken over is worth waiting for."""
+        with self._writing, suppress(OSError):
+            if self.path and (marker := self.path / _TAKEN_OVER).exists() != is_sending:
+                marker.touch(0o600) if is_sending else marker.unlink()
 
     def folder(self) -> Path:
         """Return the folder, with its description up to date."""
@@ -126,8 +132,7 @@ class Journal:
         """Leave the folder for another process."""
         with self._writing:
             if self._lock and self.path:
-                with suppress(OSError):
-                    (self.path / _TAKEN_OVER).unlink(missing_ok=True)
+                self.show_sending(False)
                 self._lock.release()
 
     def remove(self) -> None:
