@@ -157,6 +157,12 @@ class Upload:
                 self._abort()
             raise
 
+    def wait_anew(self) -> None:
+        """Do not count the wait so far against the other ranks."""
+        now = time.monotonic()
+        self._waiting_since = self._waiting_since and now
+        self._heard_of_no_room_at = self._heard_of_no_room_at and now
+
     def _send_all(self) -> Version | None:
         save, route, header = self._save, self._route, self._header
         if header.HasField("rank"):

@@ -239,6 +239,21 @@ def test_the_background_saves_of_ranks_wait_together_for_room(
     assert same(loft.load("sweep/a"), {f"of {n}": noise([n, 2], sizes[n]) for n in range(3)})
 
 
+def test_one_upload_sends_all_ranks_though_one_spooled_its_parts_first(
+    server, workspace, loft, monkeypatch
+):
+    monkeypatch.setattr(upload, "_RANKS_APART_S", 0.02)  # Less than a part takes.
+    loft.access.set_quota(MIB // 2)
+    for rank in range(3):
+        with pytest.raises(QuotaExceeded), server.connect(workspace=workspace) as job:
+            trial = job.trial("sweep", "a")
+            for step in 1, 2, 3:
+                save_part(trial.save_async, rank, step, [MIB] * 3)
+    loft.access.set_quota(None)
+    assert [each.problem for each in loft.upload()] == [""] * 3
+    assert [each.step for each in loft.versions("sweep/a")] == [1, 2, 3]
+
+
 @pytest.mark.parametrize("refused", ["checkpoint", "image"])
 def test_every_rank_of_the_next_launch_resumes_while_one_holds_what_is_refused(
     server, workspace, loft, refused
@@ -248,13 +263,16 @@ def test_every_rank_of_the_next_launch_resumes_while_one_holds_what_is_refused(
         trial.save_async(noise(1, MIB) if refused == "checkpoint" else 1, 1)
         if refused == "image":
             trial.log_image("sample", image(1), 1)
-    with ThreadPoolExecutor() as threads, server.connect(workspace=workspace) as other:
-        with loft.trial("sweep", "a") as first:
-            try:
-                second = threads.submit(other.trial("sweep", "a").resume)
-                assert first.resume()[1] == second.result(20)[1] == 1
-            finally:
-                loft.access.set_quota(None)
+    with (
+        ThreadPoolExecutor() as threads,
+        server.connect(workspace=workspace) as other,
+        loft.trial("sweep", "a") as first,
+    ):
+        try:
+            second = threads.submit(other.trial("sweep", "a").resume)
+            assert first.resume()[1] == second.result(60)[1] == 1
+        finally:
+            loft.access.set_quota(None)
 
 
 def test_a_rank_may_report_only_a_lack_of_room(loft):

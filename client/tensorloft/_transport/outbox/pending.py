@@ -72,6 +72,16 @@ class PendingSave:
             and self.writer.destination.is_same_trial(other.writer.destination)
         )
 
+    def joins(self, other: "PendingSave") -> bool:
+        """Say whether both are ranks' parts of one version."""
+        ours, theirs = self.header, other.header
+        return (
+            ours.HasField("rank")
+            and (ours.rank.save_id, ours.version.name, ours.version.step)
+            == (theirs.rank.save_id, theirs.version.name, theirs.version.step)
+            and self.writer.destination.name_key == other.writer.destination.name_key
+        )
+
     def outgoing(self) -> Outgoing:
         if self.path:
             return Outgoing.of_prepared(files.read_save(self.path))

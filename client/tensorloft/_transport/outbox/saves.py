@@ -112,13 +112,17 @@ class SaveQueue:
     def _send_next(self) -> bool:
         """Ask after the saves that wait for ranks, and begin the next. True if one has ended."""
         self._hold_refused()
-        for number, save in enumerate([each for each in self._queue if not _is_waiting(each)]):
+        ready = [each for each in self._queue if not _is_waiting(each)]
+        for number, save in enumerate(ready):
             is_new = save.upload is None
             # One rank may lack a save that another has, so ranked saves do not wait in line.
             if is_new and number and not save.header.HasField("rank"):
                 return False
             if is_new and not save.writer.has_stored(save.after):
                 return False
+            # A spool may have several ranks' parts, which this one thread sends in turn.
+            if save.upload and any(save.joins(each) for each in ready if not each.upload):
+                save.upload.wait_anew()
             try:
                 save.upload = save.upload or save.start_upload()
                 version = save.upload.advance()
