@@ -94,6 +94,11 @@ def resume(
     return tree, note_resumed(launch, found)
 
 
+def resume_step(launch: Launch) -> int | None:
+    found = find_to_resume(launch, None)
+    return None if found is None else _step(found)
+
+
 def restore(
     launch: Launch,
     folder: str | os.PathLike[str],
@@ -103,14 +108,13 @@ def restore(
     found = find_to_resume(launch, version)
     if found is None:
         return None
-    saved = found.header.version if isinstance(found, SpooledTree) else found
-    if not saved.HasField("step"):
+    if (step := _step(found)) is None:
         raise InvalidInput(f"{version} has no step to go on from; `pull` it instead")
     if isinstance(found, SpooledTree):
         opened: Download | SpooledTree = found
     else:
         opened = open_version(launch.session, decode_version(found))
-    target = os.fsdecode(folder).replace("{step}", str(saved.step))
+    target = os.fsdecode(folder).replace("{step}", str(step))
     write_files(launch.session, opened, target, progress)
     return note_resumed(launch, found)
 
@@ -145,11 +149,19 @@ def find_to_resume(
 
 def note_resumed(launch: Launch, found: pb.Version | SpooledTree) -> int | None:
     """Make the launch go on from a checkpoint that it has read, and return the step."""
-    saved = found.header.version if isinstance(found, SpooledTree) else found
-    step = saved.step if saved.HasField("step") else None
+    step, key = _step(found), _described(found).attempt_key
     ref = "" if isinstance(found, SpooledTree) else decode_version(found).ref
-    launch.note_resumed(runs_pb2.ResumePoint(ref=ref, step=step, attempt_key=saved.attempt_key))
+    launch.note_resumed(runs_pb2.ResumePoint(ref=ref, step=step, attempt_key=key))
     return step
+
+
+def _described(found: pb.Version | SpooledTree) -> pb.Version | pb.NewVersion:
+    return found.header.version if isinstance(found, SpooledTree) else found
+
+
+def _step(found: pb.Version | SpooledTree) -> int | None:
+    saved = _described(found)
+    return saved.step if saved.HasField("step") else None
 
 
 def _latest(launch: Launch) -> pb.Version | None:

@@ -86,6 +86,7 @@ class Loft:
         Args:
             spool: Its folder. The default is this client's.
             force: Also send, by name, what was meant for another store or for a deleted trial.
+                What was meant for a workspace that is not found goes to this client's.
         """
         return uploading.upload(self._session, spool, force)
 

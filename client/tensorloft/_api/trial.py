@@ -219,6 +219,10 @@ class Trial:
         """
         return checkpoints.resume(self._launch, like, framework, version)
 
+    def resume_step(self) -> int | None:
+        """Return the step that `resume` would, from the server or the spool, and load nothing."""
+        return checkpoints.resume_step(self._launch)
+
     def mark_resumed(self, version: str | Version) -> None:
         """Go on from a checkpoint that has been read in another way, as `resume` would."""
         found = checkpoints.find_to_resume(self._launch, version)

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
 
 from tensorloft._api.options import find_spool
 from tensorloft._api.session import Session
@@ -19,8 +18,6 @@ from tensorloft.proto.v1.runs_pb2 import (
     ListExperimentsRequest,
 )
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
-
-_BY_NAME: Final = ". If it cannot be restored, --force sends this to a trial of the same name"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +60,10 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
                     "--force to send it here"
                 )
                 continue
+            if force and session.connection.workspace and _lacks_workspace(session, to):
+                to.workspace = session.connection.workspace
             by_name = is_elsewhere or (force and _is_gone(session, to))
-            if journal := _take_over(spool, path, store_id, by_name, force):
+            if journal := _take_over(spool, path, store_id, to.workspace, by_name, force):
                 journals.append(journal)
             else:
                 problems[path] = ""
@@ -81,8 +80,8 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
         try:
             outbox.raise_failures(to)
         except TensorloftError as error:
-            is_gone = isinstance(error, NotFound) and _is_gone(session, to)
-            problems[path] = by_trial[trial] = f"{error}{_BY_NAME if is_gone else ''}"
+            remedy = _remedy(session, to) if isinstance(error, NotFound) else ""
+            problems[path] = by_trial[trial] = f"{error}{remedy}"
         else:
             if path.exists():
                 cause = by_trial.get(trial) or outbox.status.outage
@@ -102,29 +101,44 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
     ]
 
 
-def _is_gone(session: Session, to: Destination) -> bool:
-    """Say whether its workspace answers, and no longer has the trial."""
-    if not to.trial_id:
-        return False
+def _remedy(session: Session, to: Destination) -> str:
+    if _lacks_workspace(session, to):
+        return ". If it has been renamed, give --force, and its new name as --workspace"
+    if _is_gone(session, to):
+        return ". If it cannot be restored, --force sends this to a trial of the same name"
+    return ""
+
+
+def _runs_of(session: Session, to: Destination) -> RunServiceStub:
     connection = session.connection.with_options(to.workspace, session.connection.retry_s)
-    stub = connection.stub(RunServiceStub)
+    return connection.stub(RunServiceStub)
+
+
+def _lacks_workspace(session: Session, to: Destination) -> bool:
     try:
-        stub.ListExperiments(ListExperimentsRequest(page_size=1))
-    except TensorloftError:
+        _runs_of(session, to).ListExperiments(ListExperimentsRequest(page_size=1))
+    except TensorloftError as error:
+        return isinstance(error, NotFound)
+    return False
+
+
+def _is_gone(session: Session, to: Destination) -> bool:
+    """Say whether its workspace is there, and no longer has the trial."""
+    if not to.trial_id or _lacks_workspace(session, to):
         return False
     try:
-        found = stub.GetTrial(GetTrialRequest(trial_id=to.trial_id)).trial
+        found = _runs_of(session, to).GetTrial(GetTrialRequest(trial_id=to.trial_id)).trial
     except TensorloftError as error:
         return isinstance(error, NotFound)
     return found.create_time.ToMicroseconds() != to.trial_created_us
 
 
 def _take_over(
-    spool: Spool, path: Path, store_id: str, by_name: bool, force: bool
+    spool: Spool, path: Path, store_id: str, workspace: str, by_name: bool, force: bool
 ) -> Journal | None:
     if journal := Journal.take_over(spool, path):
         to = journal.description.destination
-        to.store_id = store_id
+        to.store_id, to.workspace = store_id, workspace
         if force:
             to.resume_policy = RESUME_POLICY_UNSPECIFIED
         if by_name:

@@ -27,7 +27,8 @@ class _Online(click.Command):
 @click.option(
     "--force",
     is_flag=True,
-    help="Also send what was meant for another store, or for a name that is taken.",
+    help="Also send what was meant for another store, a deleted trial, a name that is taken, or "
+    "a workspace that has been renamed to --workspace.",
 )
 @json_option
 @with_loft

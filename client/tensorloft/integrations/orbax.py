@@ -59,7 +59,7 @@ class _Checkpoint:
     time: datetime
     metrics: Any
     version: Version | Future[Version] | None
-    """None if an earlier launch left it in the spool, and the server is away."""
+    """None if an earlier launch left it in the spool, and the server is away or has no room."""
     refusal: BaseException | None = None
     """There was no room for it, and it waits in the spool."""
 
@@ -123,9 +123,10 @@ class TensorloftCheckpointManager:
         except Unavailable:
             if self._options.read_only:
                 raise
-            _, step = self.trial.resume()
-            if step is not None:
-                self._checkpoints = {step: _Checkpoint(step, datetime.now(UTC), None, None)}
+        step = None if self._options.read_only else self.trial.resume_step()
+        if step is not None and step not in self._checkpoints:
+            self._checkpoints = {n: each for n, each in self._checkpoints.items() if n < step}
+            self._checkpoints[step] = _Checkpoint(step, datetime.now(UTC), None, None)
 
     # Steps
 
@@ -385,7 +386,7 @@ def _policy(options: Any, merit: Callable[[Any], float]) -> Any:
 
 def _result(version: Version | Future[Version] | None) -> Version:
     if version is None:
-        raise Unavailable("this step was found in the spool; `reload` once the server is back")
+        raise Unavailable("this step was found in the spool; `reload` once the server has it")
     return version.result() if isinstance(version, Future) else version
 
 

@@ -74,6 +74,26 @@ def test_saves_go_on_past_a_quota_and_are_kept_by_the_policy_once_there_is_room(
     assert [each.step for each in loft.versions("sweep/a")] == manager.all_steps() == [1, 2, 3]
 
 
+def test_launches_go_on_from_each_other_past_a_quota(loft):
+    def launch():
+        with Manager("sweep", "a", loft=loft) as manager:
+            state, step = {"w": np.zeros(2)}, manager.latest_step() or 0
+            if step:
+                state = manager.restore(step, args=args.StandardRestore(state))
+            manager.trial.log({"loss": state["w"][0]}, step=step + 1)
+            manager.save(step + 1, args=args.StandardSave({"w": state["w"] + 1}))
+
+    launch()
+    loft.access.set_quota(0)
+    for _ in range(2):
+        with pytest.raises(tensorloft.QuotaExceeded, match="kept in the spool"):
+            launch()
+    loft.access.set_quota(None)
+    launch()
+    assert [each.step for each in loft.versions("sweep/a") if not each.abandoned] == [1, 2, 3, 4]
+    assert list(loft.scalars("sweep", "a", "loss").values) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(
     "options",
     [

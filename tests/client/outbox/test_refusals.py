@@ -319,6 +319,20 @@ def test_what_was_kept_for_a_trial_that_stays_deleted_can_be_forced_into_a_new_o
     assert same(loft.load("sweep/a"), noise(2))
 
 
+def test_what_was_kept_for_a_renamed_workspace_can_be_forced_into_it(server, loft, workspace):
+    trial = loft.trial("sweep", "a")
+    trial.save(1, 1)
+    loft.access.rename_workspace(new_name := f"{workspace}-renamed")
+    with pytest.raises(tensorloft.NotFound):
+        trial.save_async(noise(2), 2).result()
+    with pytest.raises(tensorloft.NotFound):
+        trial.close()
+    with server.connect(workspace=new_name) as renamed:
+        assert "--workspace" in renamed.upload()[0].problem
+        assert [each.sent for each in renamed.upload(force=True)] == [True]
+        assert saved(renamed, "sweep") == [1, 2]
+
+
 def test_a_deleted_trial_with_nothing_to_keep_ends_quietly(loft, spool):
     with loft.trial("sweep", "a") as trial:
         trial.save(1, 1)
