@@ -34,7 +34,7 @@ from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import manifests, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed, record_saver
 from tensorloft_server.trees.outlines import Outlines
-from tensorloft_server.trees.tables import rank_parts
+from tensorloft_server.trees.tables import expired_saves, rank_parts
 from tensorloft_server.trees.versions import Metric, NewVersion, Retention, StoredVersion
 
 _FAILURE_CHARACTERS: Final = 2000
@@ -104,6 +104,9 @@ class RankedSaves:
             self._leases.renew(connection, lease)
             self._remove_part(connection, _own(key, rank), but=lease)
             connection.execute(
+                expired_saves.delete().filter_by(request_key=versions.deleted_key(key))
+            )
+            connection.execute(
                 rank_parts.insert().values(
                     request_key=key,
                     rank=rank.index,
@@ -132,8 +135,9 @@ class RankedSaves:
         """Return the version if it has appeared, or else the ranks that are still to commit."""
         key = rank.request_key(new)
         with self._catalog.read() as connection:
-            if made := versions.made_by(connection, key, fingerprint, rank.index):
-                return made, []
+            for each in key, versions.deleted_key(key):
+                if made := versions.made_by(connection, each, fingerprint, rank.index):
+                    return made, []
             own = connection.execute(
                 sa.select(rank_parts.c.lease_id, rank_parts.c.failure).where(_own(key, rank))
             ).first()

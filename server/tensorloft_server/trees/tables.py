@@ -149,7 +149,8 @@ deletions: Final = sa.Table(
 )
 
 # Versions that retention has deleted, kept for a day. A rank that asks late, or a save that is
-# sent again, then still learns that it was stored.
+# sent again, then still learns that it was stored. So does a waiting rank of one that a user
+# has deleted, under another key.
 expired_saves: Final = sa.Table(
     "expired_saves",
     metadata,

@@ -15,7 +15,7 @@ from tensorloft_server.contents.leases import Leases
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.tables import former_refs, trees, versions
-from tensorloft_server.trees.versions import StoredVersion
+from tensorloft_server.trees.versions import StoredVersion, remember_for_ranks
 
 _LEAVES_AT_ONCE: Final = 20_000
 
@@ -45,6 +45,7 @@ def discard(
     count, now = 0, now_us()
     for version in found:
         row = versions.c.id == version.id, versions.c.deleted_us.is_(None)
+        remember_for_ranks(connection, version)
         if skips_trash := permanent and version.created_by == username:
             done = connection.execute(versions.delete().where(*row))
         else:

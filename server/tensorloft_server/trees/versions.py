@@ -334,15 +334,35 @@ def take_numbers(
 def expire(connection: sa.Connection, expired: Sequence[StoredVersion]) -> None:
     """Remove versions for retention, and remember which requests made them."""
     for version in expired:
-        fields = asdict(version)
-        del fields["manifest_digest"]
-        remembered = sa.select(
-            *versions.c["request_key", "fingerprints"],
-            sa.literal(now_us(), sa.BigInteger),
-            sa.literal(json.dumps(fields)),
-        ).where(versions.c.id == version.id)
-        connection.execute(expired_saves.insert().from_select(list(expired_saves.c), remembered))
+        _remember(connection, version, versions.c.request_key)
     remove(connection, [each.id for each in expired])
+
+
+def remember_for_ranks(connection: sa.Connection, version: StoredVersion) -> None:
+    """Call before deleting a version, as some of the ranks that saved it may still be waiting."""
+    has_ranks = sa.func.length(versions.c.fingerprints) > FINGERPRINT_BYTES
+    query = sa.select(versions.c.request_key).filter_by(id=version.id, deleted_us=None)
+    if key := connection.scalar(query.where(has_ranks).with_for_update()):
+        _remember(connection, version, sa.literal(deleted_key(key)))
+
+
+def deleted_key(request_key: bytes) -> bytes:
+    """Return what a deleted version is remembered by. Its own key is free for another save."""
+    return key_of("deleted", request_key.hex())
+
+
+def _remember(
+    connection: sa.Connection, version: StoredVersion, key: sa.ColumnElement[bytes]
+) -> None:
+    fields = asdict(version)
+    del fields["manifest_digest"]
+    remembered = sa.select(
+        key,
+        versions.c.fingerprints,
+        sa.literal(now_us(), sa.BigInteger),
+        sa.literal(json.dumps(fields)),
+    ).where(versions.c.id == version.id)
+    connection.execute(expired_saves.insert().from_select(list(expired_saves.c), remembered))
 
 
 def remove(connection: sa.Connection, ids: Sequence[int]) -> int:

@@ -95,6 +95,22 @@ def test_one_process_cannot_publish_part_of_a_tensor(one_lane):
         one_lane.save("t", rows(0, 2))
 
 
+@pytest.mark.parametrize("permanent", [False, True])
+def test_a_rank_learns_of_a_version_that_was_deleted_as_it_waited(one_lane, monkeypatch, permanent):
+    def others_finish_and_delete(_seconds):
+        monkeypatch.undo()
+        last = one_lane.save("t", rows(2, 4), rank=1, world_size=2, save_id="job")
+        one_lane.delete(last, permanent=permanent)
+
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=others_finish_and_delete)
+    monkeypatch.setattr(upload, "time", clock)
+    first = one_lane.save("t", rows(0, 2), rank=0, world_size=2, save_id="job", timeout_s=1)
+    assert (first.ref, one_lane.trees()) == ("t@1", [])
+
+    [again] = set(save_together(one_lane, [rows(0, 2), rows(2, 4, 7)]))
+    assert again.ref == "t@2" and one_lane.load("t")[3, 0] == 7
+
+
 def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, monkeypatch):
     def save(rank, value):
         shard = rows(2 * rank, 2 * rank + 2, value)
