@@ -13,8 +13,12 @@ from pathlib import Path
 from fuzz import TARGETS
 
 ROOT = Path(__file__).resolve().parents[1]
-# Atheris leaks the result of every comparison, which for NumPy is a whole array.
-INPUTS_PER_PROCESS = {"events": 8000}
+OWN_OPTIONS = {
+    # Atheris leaks the result of every comparison, which for NumPy is a whole array.
+    "events": ["-runs=8000"],
+    # Or it would copy the right checksum from a comparison, which damage cannot do.
+    "spool": ["-use_cmp=0"],
+}
 
 
 def seed_corpus(name: str, corpus: Path) -> None:
@@ -25,7 +29,7 @@ def seed_corpus(name: str, corpus: Path) -> None:
 
 def fuzz(name: str, seconds: int, corpus: Path) -> bool:
     options = [
-        *("-timeout=10", "-rss_limit_mb=1024", f"-runs={INPUTS_PER_PROCESS.get(name, -1)}"),
+        *("-timeout=10", "-rss_limit_mb=1024", *OWN_OPTIONS.get(name, ())),
         *("-print_final_stats=1", f"-artifact_prefix={corpus}-"),
     ]
     executions, edges, ends_at = 0, 0, time.monotonic() + seconds

@@ -64,10 +64,13 @@ class BackupFolder:
 
     @classmethod
     def _listed(cls, path: Path, listed: dict[str, Any]) -> Self:
-        catalog = listed["catalog"] and BackupFile(**listed["catalog"])
+        catalog = None if listed["catalog"] is None else BackupFile(**listed["catalog"])
         blobs = {_check_name(key): BackupFile(**each) for key, each in listed["blobs"].items()}
         earlier = listed.get("last_sound")
-        return cls(path, listed["store_id"], catalog, blobs, earlier and cls._listed(path, earlier))
+        last_sound = None if earlier is None else cls._listed(path, earlier)
+        if last_sound and not last_sound.catalog:
+            raise ValueError("a sound backup has a catalog")
+        return cls(path, listed["store_id"], catalog, blobs, last_sound)
 
     @classmethod
     def complete(cls, path: Path) -> Self:

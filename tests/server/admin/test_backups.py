@@ -1,3 +1,4 @@
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,6 +129,14 @@ def test_a_damaged_copy_is_reported_until_a_later_backup_replaces_it(start_serve
         loft.backup(folder)
     assert not offline("restore", folder, "--data", tmp_path / "second")
     assert find_stored(tmp_path / "second", noise(0))
+
+
+@pytest.mark.parametrize("damage", [{"catalog": {}}, {"catalog": 0}, {"last_sound": {}}])
+def test_a_damaged_list_is_named(loft, tmp_path, damage):
+    listed = {"layout_version": 1, "store_id": "s", "catalog": None, "blobs": {}}
+    (tmp_path / "backup.json").write_text(json.dumps(listed | damage))
+    with pytest.raises(tensorloft.CorruptData, match=r"backup\.json is damaged"):
+        loft.repair(tmp_path)
 
 
 def test_one_backup_at_a_time_goes_into_a_folder(start_server, tmp_path):
