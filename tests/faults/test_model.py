@@ -95,7 +95,8 @@ class Store(RuleBasedStateMachine):
             return
         flip(*place)
         self.damaged.add(number)
-        affected = {ref for ref, tree in self.versions.items() if self.damaged & set(tree)}
+        kept = self.versions | self.trash
+        affected = {ref for ref, tree in kept.items() if self.damaged & set(tree)}
         assert {each.ref for each in self.loft.fsck(deep=True)} == affected
 
     @invariant()
