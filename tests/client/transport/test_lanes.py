@@ -15,6 +15,7 @@ import tensorloft
 from tensorloft._transport.lanes.base import StalePlan
 from tensorloft._transport.lanes.grpc import GrpcLane
 from tensorloft._transport.plans import fetch_plan
+from tensorloft._values.framing import framed
 from tests.support.relay import Relay
 from tests.support.server import wait_for
 from tests.support.services import fetch, free_port
@@ -204,3 +205,26 @@ def test_a_tensor_that_outlasts_many_plans_is_fetched_once(server, workspace, mo
     with server.connect(workspace=workspace, lane="grpc") as loft:
         assert same(loft.load(loft.save("t", noise(0, 6 * MIB))), noise(0, 6 * MIB))
     assert len(used) == 6
+
+
+@pytest.mark.parametrize(
+    "garble",
+    [
+        lambda m: m[:-9],
+        lambda m: bytes(len(m)),
+        lambda m: next(framed([m])),
+        lambda m: m[:-1] + b"x",
+    ],
+    ids=["short", "zeros", "long", "wrong byte"],
+)
+def test_a_garbled_message_is_asked_for_again(server, workspace, monkeypatch, garble):
+    damages, init = [garble], GrpcLane.__init__
+
+    def with_damage(lane, connection):
+        init(lane, connection)
+        call = lane._call
+        lane._call = lambda request: (damages.pop()(m) if damages else m for m in call(request))
+
+    monkeypatch.setattr(GrpcLane, "__init__", with_damage)
+    with server.connect(workspace=workspace, lane="grpc") as loft:
+        assert same(loft.load(loft.save("t", noise(0))), noise(0)) and not damages

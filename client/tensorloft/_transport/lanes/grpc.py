@@ -1,6 +1,8 @@
 """The `grpc` lane: ranges by `ReadBlob`, with one copy, from the message to its place."""
 
-from tensorloft._core.errors import NotFound
+from google.protobuf.message import DecodeError
+
+from tensorloft._core.errors import NotFound, Unavailable
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.lanes.base import Lane, StalePlan
 from tensorloft._values.framing import copy_bytes, unframed
@@ -27,8 +29,11 @@ class GrpcLane(Lane):
                 ticket=blob.ticket, offset=offset + done, size_bytes=len(into) - done
             )
             for message in self._call(request):
-                data = unframed(message) or pb.ReadBlobResponse.FromString(message).data
-                copy_bytes(into[done : done + len(data)], data)
+                try:
+                    data = unframed(message) or pb.ReadBlobResponse.FromString(message).data
+                    copy_bytes(into[done : done + len(data)], data)
+                except (DecodeError, ValueError):  # Checksums catch what still fits.
+                    raise Unavailable("a message was damaged on its way here; try again") from None
                 done += len(data)
 
         try:
