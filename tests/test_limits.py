@@ -6,6 +6,7 @@ time is each test's timeout. A program's time and memory are tried in `programs/
 
 import json
 import struct
+import sys
 
 import numpy as np
 import psutil
@@ -128,10 +129,34 @@ def test_a_server_that_runs_out_of_memory_says_so_and_goes_on(server, loft, tmp_
     events.append(tmp_path, events.record(graph_def=bytes(100 << 20)))
     loft.sync(events.append(tmp_path / "warm", events.scalar(0, 1)).parent)  # Starts the threads.
     process = psutil.Process(server.process.pid)
-    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (250 << 20), 2 * GIB))
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (90 << 20), 2 * GIB))
     with pytest.raises(tensorloft.Unavailable, match="short of memory"):
         loft.sync(tmp_path)
     assert round_trip(loft, np.ones(3))
+
+
+NO_ROOM_FOR_A_LEASES_THREAD = """
+import runpy, threading
+start = threading.Thread.start
+def with_a_vast_stack(thread):
+    usual = threading.stack_size(1 << 60 if "lease" in thread.name else 0)
+    try:
+        start(thread)
+    finally:
+        threading.stack_size(usual)
+threading.Thread.start = with_a_vast_stack
+runpy.run_module("tensorloft", run_name="__main__")
+"""
+
+
+def test_a_server_that_cannot_start_a_thread_says_so_and_goes_on(start_server, tmp_path):
+    server = start_server(command=(sys.executable, "-c", NO_ROOM_FOR_A_LEASES_THREAD))
+    logs = events.append(tmp_path / "logs", events.record(graph_def=bytes(1 << 20))).parent
+    with server.connect(retry_s=0) as loft:
+        with pytest.raises(tensorloft.Unavailable, match="short of memory or threads"):
+            loft.sync(logs)
+        assert round_trip(loft, np.ones(3))
+    assert "Traceback" not in server.log()
 
 
 @pytest.mark.parametrize(

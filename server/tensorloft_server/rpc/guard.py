@@ -128,13 +128,14 @@ class Guard:
         except TensorloftError as error:
             outcome = wire_error(error).reason
             _abort(context, error)
-        except MemoryError:
-            outcome = "UNAVAILABLE"
-            log.warning("%s ran out of memory", method.name)
-            _abort(
-                context, Unavailable("the server is short of memory; try again, or give it more")
-            )
-        except Exception:
+        except Exception as error:
+            if lack := _shortage(error):
+                outcome = "UNAVAILABLE"
+                log.warning("%s ran out of %s", method.name, lack)
+                _abort(
+                    context,
+                    Unavailable(f"the server is short of {lack}; try again, or give it more"),
+                )
             outcome = "INTERNAL"
             log.exception("%s failed", method.name)
             _abort(
@@ -152,6 +153,13 @@ class Guard:
         if service.authenticate:
             return service.authenticate(token)
         return self._access.authenticate(token, unquote(metadata.get(WORKSPACE_HEADER, "")) or None)
+
+
+def _shortage(error: Exception) -> str:
+    """Return what the machine has run out of, if that is what the error means."""
+    if isinstance(error, RuntimeError) and str(error) == "can't start new thread":
+        return "memory or threads"
+    return "memory" if isinstance(error, MemoryError) else ""
 
 
 def _received(messages: Iterator[bytes], slot: Slot) -> Iterator[bytes]:
