@@ -268,7 +268,7 @@ def test_sigterm_while_the_program_ends_loses_no_save(own, name):
 def test_a_handler_that_was_set_in_c_is_left_alone(own, name):
     script = """
         import faulthandler
-        faulthandler.register(signal.SIGTERM)
+        faulthandler.register(signal.SIGTERM, all_threads=False)  # Reading others can crash.
         with tensorloft.connect().trial(NAME, "a"):
             signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)

@@ -151,7 +151,7 @@ def test_saving_computes_nothing_and_deleting_drops_what_was_kept(small_server, 
     assert rows() == before
     small_loft.stats(a), small_loft.stats(b), small_loft.diff(a, b)
     assert rows() == before + 3
-    small_loft.delete(b)
+    small_loft.delete(b, permanent=True)
     assert rows() == before + 1
 
 
