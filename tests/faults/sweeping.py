@@ -66,7 +66,7 @@ class Sweep:
             with server.connect() as loft:
                 yield loft, number, acknowledged
                 # Not sooner: it marks a piece that has no bytes, and a save would then repair that.
-                assert loft.fsck(deep=True) == []
+                assert loft.fsck(deep=True, trash=True) == []
             if len(steps) < step:
                 assert acknowledged and len(steps) >= 2
                 assert leaves_no_garbage(server, self.blob_sizes)

@@ -82,7 +82,10 @@ def test_a_disk_filled_by_checkpoints_recovers_by_deleting_and_gc(cramped):
         assert free_bytes(cramped) > 24 * MIB
         loft.prune("t", keep_last=1)
         assert loft.gc().freed_bytes == (count - 1) * 8 * MIB
-        assert same(loft.load("t"), noise(count - 1, 8 * MIB)) and loft.fsck(deep=True) == []
+        assert (
+            same(loft.load("t"), noise(count - 1, 8 * MIB))
+            and loft.fsck(deep=True, trash=True) == []
+        )
         loft.save("t", noise(count, 16 * MIB))
 
 
@@ -119,7 +122,10 @@ def test_a_disk_filled_by_images_recovers_by_deleting_and_gc(cramped, size_bytes
         loft.gc()
         # With that much room again, the server takes 16 MiB of it back for the next time.
         assert free_bytes(cramped) - before_bytes > logged_bytes - 16 * MIB * to_the_brim
-        assert len(loft.images("sweep", "kept", "sample")) == 3 and loft.fsck(deep=True) == []
+        assert (
+            len(loft.images("sweep", "kept", "sample")) == 3
+            and loft.fsck(deep=True, trash=True) == []
+        )
         if not to_the_brim:
             log_images(loft, kept, 2, size_bytes, count)
             loft.save("t", noise(0, 16 * MIB))
@@ -142,7 +148,10 @@ def test_a_catalog_with_no_room_for_its_rebuild_still_gives_space_back(cramped, 
         loft.gc()
         assert loft.disk_usage().database_bytes < 32 * MIB
         assert (cramped.data / "catalog.sqlite").stat().st_size > 40 * MIB
-        assert len(loft.images("sweep", "kept", "sample")) == 7000 and loft.fsck(deep=True) == []
+        assert (
+            len(loft.images("sweep", "kept", "sample")) == 7000
+            and loft.fsck(deep=True, trash=True) == []
+        )
 
 
 def test_a_full_disk_takes_from_the_trash_what_it_needs_and_the_oldest_first(cramped):
@@ -212,7 +221,7 @@ def test_reads_and_deletes_work_on_a_disk_that_something_else_has_filled(cramped
         assert loft.stats("t@1")[()].shape == (2 * MIB,)
         assert loft.compute("t.shape[0]", {"t": "t@1"}).value == 2 * MIB
         assert wait_for(lambda: curve(cramped.http, cramped.token, board), 20) == [1]
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
 
         assert loft.delete("t", all_versions=True) == 5
         assert loft.gc().freed_bytes == 40 * MIB

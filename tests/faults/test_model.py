@@ -97,7 +97,8 @@ class Store(RuleBasedStateMachine):
         self.damaged.add(number)
         kept = self.versions | self.trash
         affected = {ref for ref, tree in kept.items() if self.damaged & set(tree)}
-        assert {each.ref for each in self.loft.fsck(deep=True)} == affected
+        assert {each.ref for each in self.loft.fsck(deep=True, trash=True)} == affected
+        assert {each.ref for each in self.loft.fsck()} == affected - set(self.trash)
 
     @invariant()
     def every_version_is_exact_or_says_that_it_is_damaged(self):

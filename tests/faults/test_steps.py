@@ -73,7 +73,7 @@ def test_a_client_that_cannot_write_the_folder_sends_its_save_instead(
     monkeypatch.setattr(os, operation, failing)
     with faulty.connect(lane="local") as loft:
         assert same(loft.load(loft.save("t", noise(0))), noise(0))
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
     assert "Input/output error" in caplog.text
     assert leaves_no_garbage(faulty, lambda: blob_files(faulty.data))
 
@@ -166,7 +166,7 @@ def test_what_a_collection_leaves_in_the_trash_comes_back_whole(sweep):
     for loft, number, acknowledged in sweep.tries(lambda loft, _: loft.gc(), fill_trash):
         left = loft.trash()
         assert not (left and acknowledged)
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
         for entry in left:
             assert loft.undelete(entry) == 1
             if entry.kind == "version":

@@ -93,7 +93,7 @@ def test_random_kills_lose_no_acknowledged_write(server, kills, record_property)
             server.start()
         for each in callers:
             each.check()
-        assert callers[-1].loft.fsck(deep=True) == []
+        assert callers[-1].loft.fsck(deep=True, trash=True) == []
     for each in callers:
         each.close()
     acknowledged = sum((each.acknowledged for each in callers), Counter())

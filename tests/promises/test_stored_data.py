@@ -73,7 +73,7 @@ def test_a_released_store_opens_whole_and_takes_more(
 
     with server.connect() as admin:
         token = admin.access.login("ada", contents.PASSWORD)
-        assert admin.fsck(deep=True) == []
+        assert admin.fsck(deep=True, trash=True) == []
         admin.gc()
     with server.connect(token=token, workspace="team") as loft:
         version = loft.save("values", contents.every_kind_of_value())

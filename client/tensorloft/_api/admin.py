@@ -168,9 +168,11 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
     return session.connection.retrying(attempt)
 
 
-def fsck(session: Session, deep: bool = False, *, progress: Progress | None = None) -> list[Damage]:
+def fsck(
+    session: Session, deep: bool = False, *, trash: bool = False, progress: Progress | None = None
+) -> list[Damage]:
     found = []
-    for response in session.admin.CheckStore(pb.CheckStoreRequest(deep=deep)):
+    for response in session.admin.CheckStore(pb.CheckStoreRequest(deep=deep, trash=trash)):
         found += [_decode(Damage, each) for each in response.damage]
         if progress:
             progress(response.checked_bytes, response.total_bytes)

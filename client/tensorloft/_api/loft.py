@@ -725,23 +725,31 @@ class Loft:
         """Empty every workspace's trash, and give unused space back. For server admins."""
         return admin.gc(self._session)
 
-    def fsck(self, deep: bool = False, *, progress: Progress | None = None) -> list[Damage]:
+    def fsck(
+        self, deep: bool = False, *, trash: bool = False, progress: Progress | None = None
+    ) -> list[Damage]:
         """Check the whole store, and return what is damaged. For server admins.
 
         The quick check finds blobs that are missing or short. A `deep` one reads every byte.
+        What has been deleted is named only with `trash`.
         """
-        return admin.fsck(self._session, deep, progress=progress)
+        return admin.fsck(self._session, deep, trash=trash, progress=progress)
 
     def repair(
-        self, backup: str | os.PathLike[str], *, progress: Progress | None = None
+        self,
+        backup: str | os.PathLike[str],
+        *,
+        trash: bool = False,
+        progress: Progress | None = None,
     ) -> admin.Repaired:
         """Check every byte, and replace the damaged pieces that a backup has. For server admins.
 
-        The backup is a folder on this machine, of any age, and is only read.
+        The backup is a folder on this machine, of any age, and is only read. The trash is mended
+        too, and what stays damaged there is named only with `trash`.
         """
         from tensorloft._api.repair import repair
 
-        return repair(self._session, backup, progress)
+        return repair(self._session, backup, trash, progress)
 
     def backup(self, folder: str | os.PathLike[str], *, progress: Progress | None = None) -> int:
         """Copy the whole store, as it is at one instant, into a folder here. For server admins.

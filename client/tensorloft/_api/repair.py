@@ -19,7 +19,9 @@ from tensorloft.proto.v1 import admin_pb2 as pb
 _Found = tuple[pb.DamagedPiece, Copy]
 
 
-def repair(session: Session, folder: str | os.PathLike[str], progress: Progress | None) -> Repaired:
+def repair(
+    session: Session, folder: str | os.PathLike[str], trash: bool, progress: Progress | None
+) -> Repaired:
     backup = BackupFolder.complete(Path(folder).expanduser())
     with ExitStack() as stack:
         sources = [
@@ -27,16 +29,16 @@ def repair(session: Session, folder: str | os.PathLike[str], progress: Progress 
             for each in (backup, backup.last_sound)
             if each
         ]
-        damage = fsck(session, deep=True, progress=progress)
+        damage = fsck(session, deep=True, trash=trash, progress=progress)
         sent: list[int] = []
         # Mending a base mends the patches that rest on it, which the next check notices.
         for bases_only in True, False:
-            if damage and (found := _find(session, sources, bases_only)):
+            if found := _find(session, sources, bases_only):
                 _send(session, found)
                 sent += [piece.size_bytes for piece, _ in found]
                 fsck(session)
     if sent:
-        damage = fsck(session, deep=True, progress=progress)
+        damage = fsck(session, deep=True, trash=trash, progress=progress)
     return Repaired(piece_count=len(sent), size_bytes=sum(sent), damage=damage)
 
 

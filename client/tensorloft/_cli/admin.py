@@ -43,6 +43,7 @@ def compact_command(loft: "Loft", name: str | None, as_json: bool) -> None:
 
 @click.command("fsck")
 @click.option("--deep", is_flag=True, help="Read and hash every stored byte.")
+@click.option("--trash", is_flag=True, help="Also name what is damaged in the trash.")
 @click.option(
     "--repair",
     "backup",
@@ -52,11 +53,11 @@ def compact_command(loft: "Loft", name: str | None, as_json: bool) -> None:
 )
 @json_option
 @with_loft
-def fsck_command(loft: "Loft", deep: bool, backup: Path | None, as_json: bool) -> None:
+def fsck_command(loft: "Loft", deep: bool, trash: bool, backup: Path | None, as_json: bool) -> None:
     """Check stored data, and name what is damaged. Damage gives exit status 1."""
     with byte_progress("Checking") as progress:
-        repaired = loft.repair(backup, progress=progress) if backup else None
-        found = repaired.damage if repaired else loft.fsck(deep, progress=progress)
+        repaired = loft.repair(backup, trash=trash, progress=progress) if backup else None
+        found = repaired.damage if repaired else loft.fsck(deep, trash=trash, progress=progress)
     if repaired and repaired.piece_count:
         size = human_bytes(repaired.size_bytes)
         click.echo(f"Pieces repaired: {repaired.piece_count:,} ({size}).", err=as_json)
@@ -75,6 +76,8 @@ def fsck_command(loft: "Loft", deep: bool, backup: Path | None, as_json: bool) -
         raise CorruptData(
             f"the store is damaged. {first}. Saving, pushing or logging the same values again "
             "mends them too, wherever they are used; otherwise delete what is named above"
+            + " and empty the trash"
+            * trash
         )
 
 

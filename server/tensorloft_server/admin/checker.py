@@ -61,12 +61,14 @@ class Checker:
         self._runs = runs
         self._outlines = trees.outlines
 
-    def check(self, deep: bool) -> Iterator[Checked | Damage]:
+    def check(self, deep: bool, trash: bool) -> Iterator[Checked | Damage]:
+        """Name what is in the trash only if asked, since deleting is a remedy for damage."""
         yield from self._check_database(deep)
         problems: dict[Content, str] = {}
         yield from self._check_blobs(deep, problems)
-        yield from self._check_versions(deep, {each.id: text for each, text in problems.items()})
-        yield from map(Damage, self._runs.check(deep))
+        by_id = {each.id: text for each, text in problems.items()}
+        yield from self._check_versions(deep, trash, by_id)
+        yield from map(Damage, self._runs.check(deep, trash))
 
     def _check_database(self, deep: bool) -> list[Damage]:
         if not self._catalog.is_sqlite:
@@ -122,7 +124,9 @@ class Checker:
                 repaired.append(each)
         pieces.mark(self._catalog, repaired, damaged=False)
 
-    def _check_versions(self, deep: bool, problems: dict[int, str]) -> Iterator[Damage]:
+    def _check_versions(
+        self, deep: bool, trash: bool, problems: dict[int, str]
+    ) -> Iterator[Damage]:
         damaged: dict[int, dict[bytes, str]] = defaultdict(dict)
         with self._catalog.read() as connection:
             names = dict(connection.execute(sa.select(workspaces.c.id, workspaces.c.name)).all())
@@ -134,7 +138,7 @@ class Checker:
             every = versions.select(connection, STORED_VERSIONS.order_by(version_rows.c.id))
             in_trash = set(connection.scalars(sa.select(version_rows.c.id).where(~IS_LIVE)))
         for version in every:
-            if deep or version.id in damaged:
+            if (deep or version.id in damaged) and (trash or version.id not in in_trash):
                 note = " (the version is in the trash)" if version.id in in_trash else ""
                 for problem, name in self._check_version(version, deep, damaged[version.id]):
                     yield Damage(problem + note, names[version.workspace_id], version.ref, name)

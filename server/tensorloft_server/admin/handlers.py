@@ -57,7 +57,7 @@ class AdminHandlers:
         self, request: pb.CheckStoreRequest, context: Context
     ) -> Iterator[pb.CheckStoreResponse]:
         progress = Checked(0, 0)
-        for event in self._admin.check(current_caller(), request.deep):
+        for event in self._admin.check(current_caller(), request.deep, request.trash):
             if isinstance(event, Checked):
                 progress = event
             damage = [] if event is progress else [pb.Damage(**asdict(event))]

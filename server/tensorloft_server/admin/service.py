@@ -75,9 +75,9 @@ class Admin:
         name = name and self._trees.resolve(caller, tree_name(name)).name
         return self._trees.history.compact(workspace_id, name)
 
-    def check(self, caller: Caller, deep: bool) -> Iterator[Checked | Damage]:
+    def check(self, caller: Caller, deep: bool, trash: bool) -> Iterator[Checked | Damage]:
         caller.require_admin()
-        return self._checker.check(deep)
+        return self._checker.check(deep, trash)
 
     def backup(
         self, caller: Caller, store_id: str, held: Iterable[str]

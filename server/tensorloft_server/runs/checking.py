@@ -13,7 +13,7 @@ from tensorloft_server.runs.embeddings import embedding_parts, embeddings
 from tensorloft_server.runs.source import SeriesKind
 from tensorloft_server.runs.tables import chunks, items, series, trials
 from tensorloft_server.runs.trash import GIVEN_UP
-from tensorloft_server.storage.catalog import AnyRow, Catalog
+from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog
 
 _SERIES_A_SNAPSHOT: Final = 200
 
@@ -27,27 +27,29 @@ _COUNTS: Final = sa.select(
     .where(items.c.series_id == series.c.id)
     .scalar_subquery()
     .label("item_count"),
-).where(series.c.trial_id.not_in(GIVEN_UP))
+)
+_DELETED: Final = sa.select(trials.c.id).where(trials.c.deleted_us.is_not(None)).correlate(None)
 _DAMAGED_CONTENTS: Final = sa.select(contents.c.id).where(contents.c.damaged)
 
 
-def find_damage(catalog: Catalog, deep: bool) -> Iterator[str]:
+def find_damage(catalog: Catalog, deep: bool, trash: bool) -> Iterator[str]:
     """Yield a sentence for each damaged series or embedding.
 
     `deep` reads every byte in the catalog. Contents count as damaged once they are marked so.
     """
-    yield from _damaged_series(catalog, deep)
-    yield from _damaged_embeddings(catalog, deep)
+    skipped = GIVEN_UP if trash else _DELETED
+    yield from _damaged_series(catalog, deep, skipped)
+    yield from _damaged_embeddings(catalog, deep, skipped)
 
 
-def _damaged_series(catalog: Catalog, deep: bool) -> Iterator[str]:
+def _damaged_series(catalog: Catalog, deep: bool, skipped: AnySelect) -> Iterator[str]:
     lost = sa.select(items.c.series_id, sa.func.count()).group_by(items.c.series_id)
     with catalog.read() as connection:
         lost = lost.where(items.c.content_id.in_(_DAMAGED_CONTENTS))
         lost_counts = dict(connection.execute(lost).all())
-    after = 0
+    counts, after = _COUNTS.where(series.c.trial_id.not_in(skipped)), 0
     while True:
-        query = _COUNTS.where(series.c.id > after).order_by(series.c.id).limit(_SERIES_A_SNAPSHOT)
+        query = counts.where(series.c.id > after).order_by(series.c.id).limit(_SERIES_A_SNAPSHOT)
         with catalog.read() as connection:
             rows = connection.execute(query).all()
             for row in rows:
@@ -59,10 +61,10 @@ def _damaged_series(catalog: Catalog, deep: bool) -> Iterator[str]:
         after = rows[-1].id
 
 
-def _damaged_embeddings(catalog: Catalog, deep: bool) -> Iterator[str]:
+def _damaged_embeddings(catalog: Catalog, deep: bool, skipped: AnySelect) -> Iterator[str]:
     part = embedding_parts.c
     names = sa.select(embeddings.c.name, trials.c.name, trials.c.id).join_from(embeddings, trials)
-    names = names.where(trials.c.id.not_in(GIVEN_UP))
+    names = names.where(trials.c.id.not_in(skipped))
     with catalog.read() as connection:
         lost = sa.select(part.embedding_id).where(part.content_id.in_(_DAMAGED_CONTENTS))
         ids = set(connection.scalars(lost))

@@ -248,9 +248,9 @@ class Runs(registry.TrialRegistry):
             return page, ""
         return page, paging.page_token(position + len(page) if keys else page[-1].trial.id)
 
-    def check(self, deep: bool) -> list[str]:
+    def check(self, deep: bool, trash: bool = False) -> list[str]:
         """Describe each damaged series or embedding. There is no access check."""
-        return list(find_damage(self._catalog, deep))
+        return list(find_damage(self._catalog, deep, trash))
 
     def refresh_summaries(self, experiment_ids: Collection[int]) -> None:
         """Bring the summaries of these experiments' trials up to date. There is no access check."""

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from tensorloft import CorruptData, NotFound
+from tests.server.boards.test_projector import write_embedding
 from tests.server.contents.histories import all_load, history, layers, save_all, stored_at
+from tests.server.runs.test_media_with_trees import images_of, log_images
 from tests.support import needs
 from tests.support.trees import MIB, blob_files, find_stored, flip, noise, same
 
@@ -132,3 +134,30 @@ def test_a_folder_that_is_no_backup_is_refused_at_once(loft, backup):
     catalog.write_bytes(bytes(catalog.stat().st_size))
     with pytest.raises(CorruptData, match="another backup"):
         loft.repair(backup)
+
+
+def test_deleting_what_is_damaged_ends_the_complaint_and_the_trash_is_still_mended(
+    server, loft, backup, tmp_path
+):
+    image, vectors = noise(1, 50_000).tobytes(), np.random.default_rng(0).random((500, 64), "f4")
+    loft.save("t", noise(0))
+    log_images(loft, "a", [image])
+    write_embedding(tmp_path / "logs" / "b", vectors)
+    loft.sync(tmp_path / "logs", "other")
+    loft.backup(backup)
+    for stored in noise(0), np.frombuffer(image, np.uint8), vectors:
+        flip(*find_stored(server.data, stored))
+    assert len(loft.fsck(deep=True)) == 3
+
+    loft.delete("t@1"), loft.delete_trial("sweep", "a"), loft.delete_experiment("other")
+    assert "No damage" in server.cli("fsck", "--deep").stdout
+    with_trash = server.cli("fsck", "--trash", "--json", check=False)
+    assert len(json.loads(with_trash.stdout)) == 3 and "empty the trash" in with_trash.stderr
+    loft.undelete("t@1")
+    assert [each.ref for each in loft.fsck()] == ["t@1"]
+
+    loft.delete("t@1")
+    done = loft.repair(backup, trash=True)
+    assert (done.piece_count, done.damage) == (3, [])
+    loft.undelete("t@1"), loft.undelete("sweep/a")
+    assert same(loft.load("t"), noise(0)) and images_of(loft, "a") == [image]

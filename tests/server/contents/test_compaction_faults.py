@@ -75,7 +75,7 @@ def test_the_store_agrees_with_a_model_while_another_caller_compacts(start_serve
             ended.set()
         disturbing.result()
     loft.compact()
-    assert all_load(loft, saved) and loft.fsck(deep=True) == []
+    assert all_load(loft, saved) and loft.fsck(deep=True, trash=True) == []
     assert 1 < max(len(layers(loft, ref)) for ref in saved) <= 1 + MAX_CHAIN
     assert not any(layers(loft, ref) for ref in [*aliased.values(), "a", "b"])
     for name in aliased:

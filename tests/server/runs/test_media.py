@@ -67,7 +67,7 @@ def packs(store):
 
 
 def findings(store, deep=True):
-    found = store.domains.admin.check(ADMIN, deep)
+    found = store.domains.admin.check(ADMIN, deep, trash=False)
     return [each.problem for each in found if hasattr(each, "problem")]
 
 

@@ -126,14 +126,14 @@ def test_damage_is_named_spares_other_readers_and_is_repaired_by_saving_again(st
             loft.load("t")
         with pytest.raises(CorruptData, match="the manifest of many@1 is damaged"):
             loft.load("many")
-        found = {each.ref: each for each in loft.fsck(deep=True)}
+        found = {each.ref: each for each in loft.fsck(deep=True, trash=True)}
         assert list(found) == ["t@1", "deleted@1", "many@1"] and "text" in found["t@1"].tensor
         assert "trash" in found["deleted@1"].problem and "trash" not in found["t@1"].problem
 
         loft.save("again", [TEXT])
         loft.save("many", MANY_SMALL)
 
-        assert same(loft.load("t"), tree) and loft.fsck(deep=True) == []
+        assert same(loft.load("t"), tree) and loft.fsck(deep=True, trash=True) == []
 
 
 def test_a_stock_stub_commits_with_no_upload_and_retries(stub):  # noqa: F811

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/admin.proto\x12\rtensorloft.v1\"\x11\n\x0fGetUsageRequest\"\x9d\x01\n\x10GetUsageResponse\x12\x31\n\nworkspaces\x18\x01 \x03(\x0b\x32\x1d.tensorloft.v1.WorkspaceUsage\x12\x1b\n\x0e\x64\x61tabase_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nfree_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x42\x11\n\x0f_database_bytesB\r\n\x0b_free_bytes\"\xe4\x02\n\x0eWorkspaceUsage\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\ntree_count\x18\x03 \x01(\x03\x12\x15\n\rversion_count\x18\x04 \x01(\x03\x12\x15\n\rlogical_bytes\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x03\x12\x13\n\x0bplain_bytes\x18\x08 \x01(\x03\x12\x12\n\nbase_bytes\x18\t \x01(\x03\x12\x13\n\x0bmedia_bytes\x18\n \x01(\x03\x12\x15\n\rcatalog_bytes\x18\x0b \x01(\x03\x12\x12\n\nused_bytes\x18\x0c \x01(\x03\x12\x13\n\x0btrash_bytes\x18\r \x01(\x03\x12\x15\n\rgarbage_bytes\x18\x0e \x01(\x03\x12\x18\n\x0bquota_bytes\x18\x0f \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_quota_bytes\"&\n\x18GetUsageBreakdownRequest\x12\n\n\x02\x62y\x18\x01 \x01(\t\"B\n\x19GetUsageBreakdownResponse\x12%\n\x04rows\x18\x01 \x03(\x0b\x32\x17.tensorloft.v1.UsageRow\"o\n\x08UsageRow\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x15\n\rversion_count\x18\x03 \x01(\x03\x12\x15\n\rversion_bytes\x18\x04 \x01(\x03\x12\x14\n\x0cseries_bytes\x18\x05 \x01(\x03\"%\n\x15\x43ompactHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xd6\x01\n\x16\x43ompactHistoryResponse\x12\x12\n\ndone_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12\x1d\n\x15\x63ompacted_piece_count\x18\x03 \x01(\x03\x12\x14\n\x0c\x62\x65\x66ore_bytes\x18\x04 \x01(\x03\x12\x13\n\x0b\x61\x66ter_bytes\x18\x05 \x01(\x03\x12\x1c\n\x14\x65xpanded_piece_count\x18\x06 \x01(\x03\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x07 \x01(\x03\x12\x0e\n\x06paused\x18\x08 \x01(\x08\"\x17\n\x15\x43ollectGarbageRequest\"\xcb\x01\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12removed_blob_count\x18\x02 \x01(\x03\x12\x1c\n\x14rewritten_pack_count\x18\x03 \x01(\x03\x12\x1e\n\x16\x61\x62\x61ndoned_upload_count\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x08\x12\x15\n\remptied_count\x18\x06 \x01(\x03\x12\x1b\n\x13\x63\x61talog_freed_bytes\x18\x07 \x01(\x03\"!\n\x11\x43heckStoreRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\"g\n\x12\x43heckStoreResponse\x12\x15\n\rchecked_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12%\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x15.tensorloft.v1.Damage\"I\n\x06\x44\x61mage\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\x1a\n\x18ListDamagedPiecesRequest\"H\n\x19ListDamagedPiecesResponse\x12+\n\x06pieces\x18\x01 \x03(\x0b\x32\x1b.tensorloft.v1.DamagedPiece\"b\n\x0c\x44\x61magedPiece\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x18\n\x10has_damaged_base\x18\x04 \x01(\x08\"P\n\x13RepairPiecesRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12+\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.RepairHeader\"J\n\x0cRepairHeader\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\x13\n\x0bsizes_bytes\x18\x03 \x03(\x04\"\x16\n\x14RepairPiecesResponse\"9\n\rBackupRequest\x12\x16\n\x0eheld_blob_keys\x18\x01 \x03(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\"\xe1\x01\n\x0e\x42\x61\x63kupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.BackupHeaderH\x00\x12*\n\x05start\x18\x03 \x01(\x0b\x32\x19.tensorloft.v1.BackupFileH\x00\x12+\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x1c.tensorloft.v1.BackupFileEndH\x00\x12/\n\x07summary\x18\x05 \x01(\x0b\x32\x1c.tensorloft.v1.BackupSummaryH\x00\x42\x06\n\x04part\"M\n\x0c\x42\x61\x63kupHeader\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x02 \x01(\x05\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\",\n\nBackupFile\x12\x10\n\x08\x62lob_key\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\x08\"2\n\rBackupFileEnd\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x0c\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\",\n\rBackupSummary\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x01 \x01(\x03\x32\xea\x05\n\x0c\x41\x64minService\x12K\n\x08GetUsage\x12\x1e.tensorloft.v1.GetUsageRequest\x1a\x1f.tensorloft.v1.GetUsageResponse\x12h\n\x11GetUsageBreakdown\x12\'.tensorloft.v1.GetUsageBreakdownRequest\x1a(.tensorloft.v1.GetUsageBreakdownResponse0\x01\x12]\n\x0e\x43ollectGarbage\x12$.tensorloft.v1.CollectGarbageRequest\x1a%.tensorloft.v1.CollectGarbageResponse\x12_\n\x0e\x43ompactHistory\x12$.tensorloft.v1.CompactHistoryRequest\x1a%.tensorloft.v1.CompactHistoryResponse0\x01\x12S\n\nCheckStore\x12 .tensorloft.v1.CheckStoreRequest\x1a!.tensorloft.v1.CheckStoreResponse0\x01\x12h\n\x11ListDamagedPieces\x12\'.tensorloft.v1.ListDamagedPiecesRequest\x1a(.tensorloft.v1.ListDamagedPiecesResponse0\x01\x12Y\n\x0cRepairPieces\x12\".tensorloft.v1.RepairPiecesRequest\x1a#.tensorloft.v1.RepairPiecesResponse(\x01\x12I\n\x06\x42\x61\x63kup\x12\x1c.tensorloft.v1.BackupRequest\x1a\x1d.tensorloft.v1.BackupResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/admin.proto\x12\rtensorloft.v1\"\x11\n\x0fGetUsageRequest\"\x9d\x01\n\x10GetUsageResponse\x12\x31\n\nworkspaces\x18\x01 \x03(\x0b\x32\x1d.tensorloft.v1.WorkspaceUsage\x12\x1b\n\x0e\x64\x61tabase_bytes\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\nfree_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x42\x11\n\x0f_database_bytesB\r\n\x0b_free_bytes\"\xe4\x02\n\x0eWorkspaceUsage\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x12\n\ntree_count\x18\x03 \x01(\x03\x12\x15\n\rversion_count\x18\x04 \x01(\x03\x12\x15\n\rlogical_bytes\x18\x05 \x01(\x03\x12\x12\n\nlive_bytes\x18\x06 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x07 \x01(\x03\x12\x13\n\x0bplain_bytes\x18\x08 \x01(\x03\x12\x12\n\nbase_bytes\x18\t \x01(\x03\x12\x13\n\x0bmedia_bytes\x18\n \x01(\x03\x12\x15\n\rcatalog_bytes\x18\x0b \x01(\x03\x12\x12\n\nused_bytes\x18\x0c \x01(\x03\x12\x13\n\x0btrash_bytes\x18\r \x01(\x03\x12\x15\n\rgarbage_bytes\x18\x0e \x01(\x03\x12\x18\n\x0bquota_bytes\x18\x0f \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_quota_bytes\"&\n\x18GetUsageBreakdownRequest\x12\n\n\x02\x62y\x18\x01 \x01(\t\"B\n\x19GetUsageBreakdownResponse\x12%\n\x04rows\x18\x01 \x03(\x0b\x32\x17.tensorloft.v1.UsageRow\"o\n\x08UsageRow\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x15\n\rversion_count\x18\x03 \x01(\x03\x12\x15\n\rversion_bytes\x18\x04 \x01(\x03\x12\x14\n\x0cseries_bytes\x18\x05 \x01(\x03\"%\n\x15\x43ompactHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xd6\x01\n\x16\x43ompactHistoryResponse\x12\x12\n\ndone_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12\x1d\n\x15\x63ompacted_piece_count\x18\x03 \x01(\x03\x12\x14\n\x0c\x62\x65\x66ore_bytes\x18\x04 \x01(\x03\x12\x13\n\x0b\x61\x66ter_bytes\x18\x05 \x01(\x03\x12\x1c\n\x14\x65xpanded_piece_count\x18\x06 \x01(\x03\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x07 \x01(\x03\x12\x0e\n\x06paused\x18\x08 \x01(\x08\"\x17\n\x15\x43ollectGarbageRequest\"\xcb\x01\n\x16\x43ollectGarbageResponse\x12\x13\n\x0b\x66reed_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12removed_blob_count\x18\x02 \x01(\x03\x12\x1c\n\x14rewritten_pack_count\x18\x03 \x01(\x03\x12\x1e\n\x16\x61\x62\x61ndoned_upload_count\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x08\x12\x15\n\remptied_count\x18\x06 \x01(\x03\x12\x1b\n\x13\x63\x61talog_freed_bytes\x18\x07 \x01(\x03\"0\n\x11\x43heckStoreRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\x12\r\n\x05trash\x18\x02 \x01(\x08\"g\n\x12\x43heckStoreResponse\x12\x15\n\rchecked_bytes\x18\x01 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x03\x12%\n\x06\x64\x61mage\x18\x03 \x03(\x0b\x32\x15.tensorloft.v1.Damage\"I\n\x06\x44\x61mage\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12\x0e\n\x06tensor\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"\x1a\n\x18ListDamagedPiecesRequest\"H\n\x19ListDamagedPiecesResponse\x12+\n\x06pieces\x18\x01 \x03(\x0b\x32\x1b.tensorloft.v1.DamagedPiece\"b\n\x0c\x44\x61magedPiece\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x18\n\x10has_damaged_base\x18\x04 \x01(\x08\"P\n\x13RepairPiecesRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12+\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.RepairHeader\"J\n\x0cRepairHeader\x12\x14\n\x0cworkspace_id\x18\x01 \x01(\x05\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\x13\n\x0bsizes_bytes\x18\x03 \x03(\x04\"\x16\n\x14RepairPiecesResponse\"9\n\rBackupRequest\x12\x16\n\x0eheld_blob_keys\x18\x01 \x03(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\"\xe1\x01\n\x0e\x42\x61\x63kupResponse\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12-\n\x06header\x18\x02 \x01(\x0b\x32\x1b.tensorloft.v1.BackupHeaderH\x00\x12*\n\x05start\x18\x03 \x01(\x0b\x32\x19.tensorloft.v1.BackupFileH\x00\x12+\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x1c.tensorloft.v1.BackupFileEndH\x00\x12/\n\x07summary\x18\x05 \x01(\x0b\x32\x1c.tensorloft.v1.BackupSummaryH\x00\x42\x06\n\x04part\"M\n\x0c\x42\x61\x63kupHeader\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\x16\n\x0e\x66ormat_version\x18\x02 \x01(\x05\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x03\",\n\nBackupFile\x12\x10\n\x08\x62lob_key\x18\x01 \x01(\t\x12\x0c\n\x04held\x18\x02 \x01(\x08\"2\n\rBackupFileEnd\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x0c\x12\x0f\n\x07\x64\x61maged\x18\x02 \x01(\x08\",\n\rBackupSummary\x12\x1b\n\x13\x64\x61maged_piece_count\x18\x01 \x01(\x03\x32\xea\x05\n\x0c\x41\x64minService\x12K\n\x08GetUsage\x12\x1e.tensorloft.v1.GetUsageRequest\x1a\x1f.tensorloft.v1.GetUsageResponse\x12h\n\x11GetUsageBreakdown\x12\'.tensorloft.v1.GetUsageBreakdownRequest\x1a(.tensorloft.v1.GetUsageBreakdownResponse0\x01\x12]\n\x0e\x43ollectGarbage\x12$.tensorloft.v1.CollectGarbageRequest\x1a%.tensorloft.v1.CollectGarbageResponse\x12_\n\x0e\x43ompactHistory\x12$.tensorloft.v1.CompactHistoryRequest\x1a%.tensorloft.v1.CompactHistoryResponse0\x01\x12S\n\nCheckStore\x12 .tensorloft.v1.CheckStoreRequest\x1a!.tensorloft.v1.CheckStoreResponse0\x01\x12h\n\x11ListDamagedPieces\x12\'.tensorloft.v1.ListDamagedPiecesRequest\x1a(.tensorloft.v1.ListDamagedPiecesResponse0\x01\x12Y\n\x0cRepairPieces\x12\".tensorloft.v1.RepairPiecesRequest\x1a#.tensorloft.v1.RepairPiecesResponse(\x01\x12I\n\x06\x42\x61\x63kup\x12\x1c.tensorloft.v1.BackupRequest\x1a\x1d.tensorloft.v1.BackupResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,35 +52,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COLLECTGARBAGERESPONSE']._serialized_start=1091
   _globals['_COLLECTGARBAGERESPONSE']._serialized_end=1294
   _globals['_CHECKSTOREREQUEST']._serialized_start=1296
-  _globals['_CHECKSTOREREQUEST']._serialized_end=1329
-  _globals['_CHECKSTORERESPONSE']._serialized_start=1331
-  _globals['_CHECKSTORERESPONSE']._serialized_end=1434
-  _globals['_DAMAGE']._serialized_start=1436
-  _globals['_DAMAGE']._serialized_end=1509
-  _globals['_LISTDAMAGEDPIECESREQUEST']._serialized_start=1511
-  _globals['_LISTDAMAGEDPIECESREQUEST']._serialized_end=1537
-  _globals['_LISTDAMAGEDPIECESRESPONSE']._serialized_start=1539
-  _globals['_LISTDAMAGEDPIECESRESPONSE']._serialized_end=1611
-  _globals['_DAMAGEDPIECE']._serialized_start=1613
-  _globals['_DAMAGEDPIECE']._serialized_end=1711
-  _globals['_REPAIRPIECESREQUEST']._serialized_start=1713
-  _globals['_REPAIRPIECESREQUEST']._serialized_end=1793
-  _globals['_REPAIRHEADER']._serialized_start=1795
-  _globals['_REPAIRHEADER']._serialized_end=1869
-  _globals['_REPAIRPIECESRESPONSE']._serialized_start=1871
-  _globals['_REPAIRPIECESRESPONSE']._serialized_end=1893
-  _globals['_BACKUPREQUEST']._serialized_start=1895
-  _globals['_BACKUPREQUEST']._serialized_end=1952
-  _globals['_BACKUPRESPONSE']._serialized_start=1955
-  _globals['_BACKUPRESPONSE']._serialized_end=2180
-  _globals['_BACKUPHEADER']._serialized_start=2182
-  _globals['_BACKUPHEADER']._serialized_end=2259
-  _globals['_BACKUPFILE']._serialized_start=2261
-  _globals['_BACKUPFILE']._serialized_end=2305
-  _globals['_BACKUPFILEEND']._serialized_start=2307
-  _globals['_BACKUPFILEEND']._serialized_end=2357
-  _globals['_BACKUPSUMMARY']._serialized_start=2359
-  _globals['_BACKUPSUMMARY']._serialized_end=2403
-  _globals['_ADMINSERVICE']._serialized_start=2406
-  _globals['_ADMINSERVICE']._serialized_end=3152
+  _globals['_CHECKSTOREREQUEST']._serialized_end=1344
+  _globals['_CHECKSTORERESPONSE']._serialized_start=1346
+  _globals['_CHECKSTORERESPONSE']._serialized_end=1449
+  _globals['_DAMAGE']._serialized_start=1451
+  _globals['_DAMAGE']._serialized_end=1524
+  _globals['_LISTDAMAGEDPIECESREQUEST']._serialized_start=1526
+  _globals['_LISTDAMAGEDPIECESREQUEST']._serialized_end=1552
+  _globals['_LISTDAMAGEDPIECESRESPONSE']._serialized_start=1554
+  _globals['_LISTDAMAGEDPIECESRESPONSE']._serialized_end=1626
+  _globals['_DAMAGEDPIECE']._serialized_start=1628
+  _globals['_DAMAGEDPIECE']._serialized_end=1726
+  _globals['_REPAIRPIECESREQUEST']._serialized_start=1728
+  _globals['_REPAIRPIECESREQUEST']._serialized_end=1808
+  _globals['_REPAIRHEADER']._serialized_start=1810
+  _globals['_REPAIRHEADER']._serialized_end=1884
+  _globals['_REPAIRPIECESRESPONSE']._serialized_start=1886
+  _globals['_REPAIRPIECESRESPONSE']._serialized_end=1908
+  _globals['_BACKUPREQUEST']._serialized_start=1910
+  _globals['_BACKUPREQUEST']._serialized_end=1967
+  _globals['_BACKUPRESPONSE']._serialized_start=1970
+  _globals['_BACKUPRESPONSE']._serialized_end=2195
+  _globals['_BACKUPHEADER']._serialized_start=2197
+  _globals['_BACKUPHEADER']._serialized_end=2274
+  _globals['_BACKUPFILE']._serialized_start=2276
+  _globals['_BACKUPFILE']._serialized_end=2320
+  _globals['_BACKUPFILEEND']._serialized_start=2322
+  _globals['_BACKUPFILEEND']._serialized_end=2372
+  _globals['_BACKUPSUMMARY']._serialized_start=2374
+  _globals['_BACKUPSUMMARY']._serialized_end=2418
+  _globals['_ADMINSERVICE']._serialized_start=2421
+  _globals['_ADMINSERVICE']._serialized_end=3167
 # @@protoc_insertion_point(module_scope)

@@ -292,14 +292,18 @@ class CheckStoreRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DEEP_FIELD_NUMBER: builtins.int
+    TRASH_FIELD_NUMBER: builtins.int
     deep: builtins.bool
     """Read and hash every stored byte. Otherwise blobs are only checked for presence and size."""
+    trash: builtins.bool
+    """Also name what is damaged in the trash. Its pieces are checked and marked either way."""
     def __init__(
         self,
         *,
         deep: builtins.bool = ...,
+        trash: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deep", b"deep"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deep", b"deep", "trash", b"trash"]) -> None: ...
 
 global___CheckStoreRequest = CheckStoreRequest
 
