@@ -71,7 +71,7 @@ def run(bench: Bench) -> Iterator[Row]:
             def copy_again() -> None:
                 """What was kept of a version goes with it."""
                 if next(copies):
-                    cold.delete("copy", all_versions=True)
+                    cold.delete("copy", all_versions=True, permanent=True)
                 cold.compute("m", {"m": "smollm2"}, save_as="copy")
 
             repeated, first, peer = bench.race(
