@@ -55,7 +55,7 @@ def test_a_backup_under_load_restores_to_a_sound_store(start_server, tmp_path, b
     assert not offline("restore", tmp_path / "backup", "--data", tmp_path / "restored")
     restored = start_server(data=tmp_path / "restored")
     with restored.connect(token=server.token) as loft:
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
         for name, step in acknowledged.items():
             versions = loft.versions(f"sweep/{name}")
             assert all(same(loft.load(each), tree_at(each.step)) for each in versions)
@@ -180,6 +180,6 @@ def test_a_laptops_store_moves_to_postgresql_and_s3(start_server, postgres_url, 
         assert same(loft.load(ref), tree)
         assert loft.save("model", tree).sent_bytes == 0
         assert loft.trial("new", "a").id == 3
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
     with laptop.start().connect() as loft:
         assert same(loft.load(ref), tree)

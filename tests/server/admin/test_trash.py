@@ -291,7 +291,7 @@ def test_the_trash_empties_when_its_time_is_up_and_not_before(start_server):
     server.arguments += ["--trash-days", str(1 / 86_400)]
     with server.restart().connect() as loft:
         wait_for(lambda: loft.trash() == [] and loft.usage()[0].stored_bytes < MIB)
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
         assert {each.target for each in loft.access.audit(action="trash.empty")} == {"expired"}
 
 

@@ -199,7 +199,7 @@ def test_damage_to_a_base_names_every_version_that_needs_it_and_a_save_repairs_i
         assert loft.fsck() == [] and all_load(loft, saved)
         loft.delete("again", all_versions=True)
         loft.gc()
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
 
 
 def test_a_save_does_not_rest_on_a_patch_whose_base_has_lost_its_file(start_server):
@@ -260,7 +260,7 @@ def test_compacted_history_is_backed_up_restored_and_moved(start_server, tmp_pat
         loft.alias("t@1", "first")
         assert loft.compact().expanded_piece_count == 2  # That one, and the newest.
         assert loft.usage()[0].base_bytes == 0
-        assert all_load(loft, saved) and loft.fsck(deep=True) == []
+        assert all_load(loft, saved) and loft.fsck(deep=True, trash=True) == []
         loft.delete("t@2")
         loft.gc()
         assert same(loft.load("t@1"), saved["t@1"])

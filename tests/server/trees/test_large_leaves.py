@@ -110,7 +110,7 @@ def test_they_are_stored_once_counted_backed_up_compacted_and_collected(start_se
     server.cli("restore", tmp_path / "backup", "--data", tmp_path / "restored")
     with start_server(data=tmp_path / "restored").connect() as loft:
         assert all(same(loft.load(f"t@{n}"), tree) for n, tree in enumerate(trees, 1))
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
 
 
 def test_damage_is_named_spares_other_readers_and_is_repaired_by_saving_again(start_server):
@@ -351,4 +351,4 @@ def test_those_that_the_release_stored_are_moved_whatever_interrupts_that(
     with start_server(*arguments, data=old.data).connect() as loft:
         loft.gc()
         assert all(same(loft.load(f"t@{n}"), tree) for n, tree in enumerate(OLD_TREES, 1))
-        assert loft.fsck(deep=True) == []
+        assert loft.fsck(deep=True, trash=True) == []
