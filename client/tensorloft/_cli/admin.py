@@ -73,11 +73,10 @@ def fsck_command(loft: "Loft", deep: bool, trash: bool, backup: Path | None, as_
         click.echo("No damage found." + " For a check of every byte, add --deep." * (not is_deep))
     if found:
         first = "That backup cannot mend this; try another" if backup else "Try --repair BACKUP"
+        last = "delete what is named above" + (" and empty the trash" if trash else "")
         raise CorruptData(
             f"the store is damaged. {first}. Saving, pushing or logging the same values again "
-            "mends them too, wherever they are used; otherwise delete what is named above"
-            + " and empty the trash"
-            * trash
+            f"mends them too, wherever they are used; otherwise {last}"
         )
 
 

@@ -28,7 +28,7 @@ from tensorloft_server.trees.manifests import Row
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.tables import version_contents
 from tensorloft_server.trees.tables import versions as version_rows
-from tensorloft_server.trees.versions import IS_LIVE, STORED_VERSIONS, StoredVersion
+from tensorloft_server.trees.versions import ALL_VERSIONS, IS_LIVE, STORED_VERSIONS, StoredVersion
 
 _REPORT_EVERY_BYTES: Final = 64 * MIB
 _FOUND_EARLIER: Final = "an earlier read or check found it damaged"
@@ -135,10 +135,11 @@ class Checker:
             )
             for use in connection.execute(uses.where(contents.c.damaged)):
                 damaged[use.version_id][use.digest] = problems.get(use.content_id, _FOUND_EARLIER)
-            every = versions.select(connection, STORED_VERSIONS.order_by(version_rows.c.id))
+            wanted = STORED_VERSIONS if trash else ALL_VERSIONS
+            every = versions.select(connection, wanted.order_by(version_rows.c.id))
             in_trash = set(connection.scalars(sa.select(version_rows.c.id).where(~IS_LIVE)))
         for version in every:
-            if (deep or version.id in damaged) and (trash or version.id not in in_trash):
+            if deep or version.id in damaged:
                 note = " (the version is in the trash)" if version.id in in_trash else ""
                 for problem, name in self._check_version(version, deep, damaged[version.id]):
                     yield Damage(problem + note, names[version.workspace_id], version.ref, name)

@@ -125,22 +125,10 @@ class Guard:
         except (GeneratorExit, grpc.RpcError):
             outcome = "CANCELLED"
             raise
-        except TensorloftError as error:
-            outcome = wire_error(error).reason
-            _abort(context, error)
         except Exception as error:
-            if lack := _shortage(error):
-                outcome = "UNAVAILABLE"
-                log.warning("%s ran out of %s", method.name, lack)
-                _abort(
-                    context,
-                    Unavailable(f"the server is short of {lack}; try again, or give it more"),
-                )
-            outcome = "INTERNAL"
-            log.exception("%s failed", method.name)
-            _abort(
-                context, InternalError(f"the server failed; see request {request_id} in its log")
-            )
+            answer = _answer_to(error, method.name, request_id)
+            outcome = wire_error(answer).reason
+            _abort(context, answer)
         finally:
             principal.set(None)
             outcome = "STALLED" if slot.stalled else outcome
@@ -155,11 +143,19 @@ class Guard:
         return self._access.authenticate(token, unquote(metadata.get(WORKSPACE_HEADER, "")) or None)
 
 
-def _shortage(error: Exception) -> str:
-    """Return what the machine has run out of, if that is what the error means."""
-    if isinstance(error, RuntimeError) and str(error) == "can't start new thread":
-        return "memory or threads"
-    return "memory" if isinstance(error, MemoryError) else ""
+def _answer_to(error: Exception, method: str, request_id: str) -> TensorloftError:
+    """Return what the caller is told. A failure that is the server's own is logged."""
+    if isinstance(error, TensorloftError):
+        return error
+    if isinstance(error, MemoryError):
+        lack = "memory"
+    elif isinstance(error, RuntimeError) and str(error) == "can't start new thread":
+        lack = "memory or threads"
+    else:
+        log.error("%s failed", method, exc_info=error)
+        return InternalError(f"the server failed; see request {request_id} in its log")
+    log.warning("%s ran out of %s", method, lack)
+    return Unavailable(f"the server is short of {lack}; try again, or give it more")
 
 
 def _received(messages: Iterator[bytes], slot: Slot) -> Iterator[bytes]:
