@@ -9,9 +9,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from tensorloft_server.runs.events import read_events
-from tensorloft_server.runs.records import Records, read_records
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.event_files.events import read_events
+from tensorloft_server.runs.event_files.records import Records, read_records
+from tensorloft_server.runs.series.source import SeriesKind
 
 _SEPARATOR = b"<|>"
 _REPEATS = 36  # Enough to be read in bulk.

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 import tensorloft_server.domains  # noqa: F401  (Declares every table.)
 from tensorloft import InvalidInput
-from tensorloft_server.runs import search
+from tensorloft_server.runs.search import language as search
 from tensorloft_server.runs.tables import experiments, trials
 from tensorloft_server.storage.schema import metadata
 from tensorloft_server.web.console import columns

@@ -14,7 +14,13 @@ from tensorloft_server.access.calls import RpcService, principal
 from tensorloft_server.boards import projector
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.boards.view import View
-from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, SeriesSource
+from tensorloft_server.runs.series.source import (
+    Points,
+    Selection,
+    SeriesInfo,
+    SeriesKind,
+    SeriesSource,
+)
 
 S = TypeVar("S", bound=SeriesInfo | Points[Any])
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from tensorloft_server.boards.records import Board
+from tensorloft_server.runs.series.source import Selection, SeriesSource
 from tensorloft_server.runs.service import Trial
-from tensorloft_server.runs.source import Selection, SeriesSource
 
 
 class View:

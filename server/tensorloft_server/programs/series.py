@@ -23,9 +23,9 @@ from tensorloft_server.programs.grouping import group_names
 from tensorloft_server.programs.scans import Scans
 from tensorloft_server.programs.summaries import Summary, merge
 from tensorloft_server.programs.tables import checkpoint_groups
-from tensorloft_server.runs import sampling, summaries
-from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind
-from tensorloft_server.runs.summaries import Datum
+from tensorloft_server.runs.series import sampling, summaries
+from tensorloft_server.runs.series.source import Points, Selection, SeriesInfo, SeriesKind
+from tensorloft_server.runs.series.summaries import Datum
 from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.tables import versions

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from tensorloft_server.access.caller import Caller
-from tensorloft_server.runs import hparams, queries, registry, search
-from tensorloft_server.runs.batch import SCALARS_PLUGIN
-from tensorloft_server.runs.columns import Columns
-from tensorloft_server.runs.curves import Curves
-from tensorloft_server.runs.queries import TrialSummary
-from tensorloft_server.runs.registry import ALL_TRIALS, Experiment, Trial
+from tensorloft_server.runs.search import language as search
+from tensorloft_server.runs.series import hparams, queries
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
+from tensorloft_server.runs.series.columns import Columns
+from tensorloft_server.runs.series.curves import Curves
+from tensorloft_server.runs.series.queries import TrialSummary
+from tensorloft_server.runs.series.source import Selection, SeriesKind
+from tensorloft_server.runs.series.stored import selected
 from tensorloft_server.runs.service import Runs
-from tensorloft_server.runs.source import Selection, SeriesKind
-from tensorloft_server.runs.stored import selected
 from tensorloft_server.runs.tables import (
     attempts,
     experiments,
@@ -23,6 +23,8 @@ from tensorloft_server.runs.tables import (
     trial_saves,
     trials,
 )
+from tensorloft_server.runs.trials import registry
+from tensorloft_server.runs.trials.registry import ALL_TRIALS, Experiment, Trial
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog
 

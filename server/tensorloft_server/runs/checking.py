@@ -6,11 +6,11 @@ from typing import Final
 import sqlalchemy as sa
 
 from tensorloft_server.contents.tables import contents
-from tensorloft_server.runs.appending import chunk_outline
-from tensorloft_server.runs.columns import checksum, unpack
-from tensorloft_server.runs.curves import describe
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.appending import chunk_outline
+from tensorloft_server.runs.series.columns import checksum, unpack
+from tensorloft_server.runs.series.curves import describe
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import chunks, items, series, trials
 from tensorloft_server.runs.trash import GIVEN_UP
 from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog

@@ -14,10 +14,10 @@ from tensorloft._core.limits import KEY_BYTES, MIB
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.pieces import Unreadable
 from tensorloft_server.contents.tables import contents
-from tensorloft_server.runs import appending
-from tensorloft_server.runs.columns import checksum
-from tensorloft_server.runs.items import ItemStore
-from tensorloft_server.runs.registry import trial_by_id
+from tensorloft_server.runs.series import appending
+from tensorloft_server.runs.series.columns import checksum
+from tensorloft_server.runs.series.items import ItemStore
+from tensorloft_server.runs.trials.registry import trial_by_id
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import BigId, Text, metadata, now_us

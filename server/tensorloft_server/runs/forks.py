@@ -2,14 +2,15 @@
 
 import sqlalchemy as sa
 
-from tensorloft_server.runs import appending, attempts, hparams, scalar_summaries
-from tensorloft_server.runs.attempts import Attempt
-from tensorloft_server.runs.batch import Batch, NewPoints, SeriesKey
-from tensorloft_server.runs.curves import Curves
-from tensorloft_server.runs.items import item_batches
-from tensorloft_server.runs.lineage import FORK_WRITER
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series import appending, hparams, scalar_summaries
+from tensorloft_server.runs.series.batch import Batch, NewPoints, SeriesKey
+from tensorloft_server.runs.series.curves import Curves
+from tensorloft_server.runs.series.items import item_batches
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials
+from tensorloft_server.runs.trials import attempts
+from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.runs.trials.lineage import FORK_WRITER
 
 
 def copy_parent(connection: sa.Connection, fork: Attempt, parent_id: int) -> None:

@@ -11,10 +11,10 @@ from tensorloft._core.errors import StorageFull
 from tensorloft._core.limits import MIB
 from tensorloft._core.units import human_bytes
 from tensorloft_server.contents.room import Room
-from tensorloft_server.runs.columns import checksum
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.items import MOST_INLINE_BYTES, ItemStore
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.columns import checksum
+from tensorloft_server.runs.series.items import MOST_INLINE_BYTES, ItemStore
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import items, series, trials, unmoved_series
 from tensorloft_server.runs.trash import ANY_TRIALS
 from tensorloft_server.runtime.context import Runtime

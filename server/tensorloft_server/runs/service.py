@@ -14,34 +14,27 @@ from tensorloft._values.hparams import Hparam
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.service import Contents
-from tensorloft_server.runs import (
-    appending,
-    attempts,
-    forks,
-    hparams,
-    media,
-    queries,
-    registry,
-    scalar_summaries,
-    search,
-)
-from tensorloft_server.runs.attempts import Attempt, Report, State
-from tensorloft_server.runs.batch import SCALARS_PLUGIN, Batch, NewPoints
-from tensorloft_server.runs.batch_builder import BatchBuilder
+from tensorloft_server.runs import forks
 from tensorloft_server.runs.checking import find_damage
-from tensorloft_server.runs.columns import Columns
-from tensorloft_server.runs.curves import Curve, Curves
 from tensorloft_server.runs.embeddings import Embeddings
-from tensorloft_server.runs.files import EventFiles
-from tensorloft_server.runs.items import ItemStore
-from tensorloft_server.runs.lineage import Line
+from tensorloft_server.runs.event_files.files import EventFiles
 from tensorloft_server.runs.moving import MediaMover
-from tensorloft_server.runs.queries import PointQuery
-from tensorloft_server.runs.registry import Experiment as Experiment
-from tensorloft_server.runs.registry import Trial as Trial
-from tensorloft_server.runs.source import Selection, SeriesKind, SeriesSource
-from tensorloft_server.runs.stored import StoredSeries, selected
+from tensorloft_server.runs.search import language as search
+from tensorloft_server.runs.series import appending, hparams, media, queries, scalar_summaries
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, Batch, NewPoints
+from tensorloft_server.runs.series.batch_builder import BatchBuilder
+from tensorloft_server.runs.series.columns import Columns
+from tensorloft_server.runs.series.curves import Curve, Curves
+from tensorloft_server.runs.series.items import ItemStore
+from tensorloft_server.runs.series.queries import PointQuery
+from tensorloft_server.runs.series.source import Selection, SeriesKind, SeriesSource
+from tensorloft_server.runs.series.stored import StoredSeries, selected
 from tensorloft_server.runs.tables import experiments, series, trials
+from tensorloft_server.runs.trials import attempts, registry
+from tensorloft_server.runs.trials.attempts import Attempt, Report, State
+from tensorloft_server.runs.trials.lineage import Line
+from tensorloft_server.runs.trials.registry import Experiment as Experiment
+from tensorloft_server.runs.trials.registry import Trial as Trial
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 
@@ -309,7 +302,7 @@ def _append_logged(
         return logged.sequence, []
     attempts.record_points(connection, attempt, batch.last_point_time)
     if not attempt.trains:
-        if attempts.shows_training(connection, attempt, new):
+        if appending.shows_training(connection, attempt, new):
             with scalar_summaries.following_the_line(connection, trial.id):
                 attempts.update(connection, attempt, trains=True)
             attempt = replace(attempt, trains=True)

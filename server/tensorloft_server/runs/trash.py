@@ -9,8 +9,8 @@ import sqlalchemy as sa
 from tensorloft._core.errors import AlreadyExists, Conflict, NotFound
 from tensorloft._core.names import check_name
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.registry import TrialRegistry
 from tensorloft_server.runs.tables import chunks, experiments, items, series, trials
+from tensorloft_server.runs.trials.registry import TrialRegistry
 from tensorloft_server.storage.catalog import AnyRow, Catalog
 
 _ROWS_AT_ONCE: Final = 200

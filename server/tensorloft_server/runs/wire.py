@@ -9,16 +9,16 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._values.hparams import decode_hparams, encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.handlers import timestamp
-from tensorloft_server.runs import summaries
-from tensorloft_server.runs.attempts import Attempt, Origin, Report, ResumePoint, State
-from tensorloft_server.runs.batch_builder import BatchBuilder
-from tensorloft_server.runs.columns import Columns
-from tensorloft_server.runs.files import EventFile
-from tensorloft_server.runs.lineage import GREATEST_STEP, LEAST_STEP
-from tensorloft_server.runs.queries import PointQuery, TrialSummary
-from tensorloft_server.runs.records import Damage
-from tensorloft_server.runs.registry import ResumePolicy
+from tensorloft_server.runs.event_files.files import EventFile
+from tensorloft_server.runs.event_files.records import Damage
+from tensorloft_server.runs.series import summaries
+from tensorloft_server.runs.series.batch_builder import BatchBuilder
+from tensorloft_server.runs.series.columns import Columns
+from tensorloft_server.runs.series.queries import PointQuery, TrialSummary
 from tensorloft_server.runs.service import Experiment, LoggedBatch, Trial
+from tensorloft_server.runs.trials.attempts import Attempt, Origin, Report, ResumePoint, State
+from tensorloft_server.runs.trials.lineage import GREATEST_STEP, LEAST_STEP
+from tensorloft_server.runs.trials.registry import ResumePolicy
 
 
 def encode_experiment(experiment: Experiment) -> pb.Experiment:

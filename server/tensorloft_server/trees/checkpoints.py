@@ -10,11 +10,12 @@ import sqlalchemy as sa
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.refs import Ref
 from tensorloft_server.contents.room import Room
-from tensorloft_server.runs import attempts, registry, scalar_summaries
-from tensorloft_server.runs.attempts import ResumePoint
-from tensorloft_server.runs.registry import Trial
+from tensorloft_server.runs.series import scalar_summaries
 from tensorloft_server.runs.tables import attempts as attempt_rows
 from tensorloft_server.runs.tables import experiments, trial_saves, trials
+from tensorloft_server.runs.trials import attempts, registry
+from tensorloft_server.runs.trials.attempts import ResumePoint
+from tensorloft_server.runs.trials.registry import Trial
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees import aliases, retention, tables, versions
 from tensorloft_server.trees.tables import alias_changes, former_refs, trees

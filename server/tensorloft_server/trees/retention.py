@@ -9,10 +9,10 @@ from typing import Final
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, NotFound
-from tensorloft_server.runs.attempts import State
-from tensorloft_server.runs.lineage import Line
-from tensorloft_server.runs.scores import logged_scores
+from tensorloft_server.runs.series.scores import logged_scores
 from tensorloft_server.runs.tables import attempts
+from tensorloft_server.runs.trials.attempts import State
+from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.trees import tables, trash, versions
 from tensorloft_server.trees.versions import Metric, Retention, StoredVersion

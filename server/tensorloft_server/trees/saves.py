@@ -18,7 +18,7 @@ from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.staging import StagedBlob, Staging
 from tensorloft_server.contents.tables import contents
 from tensorloft_server.contents.trust import Trust
-from tensorloft_server.runs import attempts, registry
+from tensorloft_server.runs.trials import attempts, registry
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees import manifests, retention, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed

@@ -16,9 +16,9 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.service import Contents
-from tensorloft_server.runs import registry
-from tensorloft_server.runs.lineage import Line
 from tensorloft_server.runs.service import Runs
+from tensorloft_server.runs.trials import registry
+from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import batches

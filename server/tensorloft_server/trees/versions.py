@@ -15,9 +15,9 @@ from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.blocks import View
 from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import contents
-from tensorloft_server.runs.attempts import check_time
-from tensorloft_server.runs.registry import trial_of_tree
 from tensorloft_server.runs.tables import attempts
+from tensorloft_server.runs.trials.attempts import check_time
+from tensorloft_server.runs.trials.registry import trial_of_tree
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.tables import (

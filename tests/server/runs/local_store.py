@@ -8,7 +8,7 @@ from tensorloft._core.settings import Settings
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.domains import Domains
-from tensorloft_server.runs.queries import PointQuery
+from tensorloft_server.runs.series.queries import PointQuery
 from tensorloft_server.runs.wire import decode_batch
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tensorloft_server.runs import layouts, sampling
-from tensorloft_server.runs.events import read_events
-from tensorloft_server.runs.records import Records, read_records
+from tensorloft_server.runs.event_files import layouts
+from tensorloft_server.runs.event_files.events import read_events
+from tensorloft_server.runs.event_files.records import Records, read_records
+from tensorloft_server.runs.series import sampling
 from tests.support import events
 from tests.support.sweeps import sweep
 

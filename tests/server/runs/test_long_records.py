@@ -10,9 +10,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from tensorloft_server.runs.events import read_events
-from tensorloft_server.runs.records import Records
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.event_files.events import read_events
+from tensorloft_server.runs.event_files.records import Records
+from tensorloft_server.runs.series.source import SeriesKind
 from tests.support import events
 from tests.support.trees import MIB
 

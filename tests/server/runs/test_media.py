@@ -15,12 +15,12 @@ from tensorloft._core.settings import Settings
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.contents.tables import blobs, contents, leases
-from tensorloft_server.runs import items as item_store
 from tensorloft_server.runs import moving, trash
-from tensorloft_server.runs.columns import checksum
 from tensorloft_server.runs.embeddings import Embedding, embedding_parts
-from tensorloft_server.runs.queries import PointQuery
-from tensorloft_server.runs.source import Selection, SeriesKind
+from tensorloft_server.runs.series import items as item_store
+from tensorloft_server.runs.series.columns import checksum
+from tensorloft_server.runs.series.queries import PointQuery
+from tensorloft_server.runs.series.source import Selection, SeriesKind
 from tensorloft_server.runs.tables import chunks, items, series, unmoved_series
 from tensorloft_server.runs.wire import decode_report
 from tensorloft_server.serve import offline
@@ -103,7 +103,7 @@ def test_a_batch_is_one_pack_and_what_repeats_is_stored_once(store):
 
 def test_a_crash_after_the_bytes_leaves_no_point_and_only_garbage(store, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tensorloft_server.runs.appending._add_chunks", lambda *_: 1 / 0)
+        patch.setattr("tensorloft_server.runs.series.appending._add_chunks", lambda *_: 1 / 0)
         log_images(store, noise(2))
     assert (count(store, items), len(packs(store))) == (0, 1)
     store.domains.admin.collect(ADMIN)

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 import tensorloft
-from tensorloft_server.runs.source import Selection
+from tensorloft_server.runs.series.source import Selection
 from tensorloft_server.runs.tables import chunks, items, series, writers
 from tests.server.runs.local_store import ADMIN
 

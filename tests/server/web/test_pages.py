@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tensorloft import PerRank
-from tensorloft_server.runs.columns import Columns
+from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.web.console import charts
 from tests.server.web import scene
 from tests.support import needs

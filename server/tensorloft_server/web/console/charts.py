@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorloft_server.runs.columns import Columns
+from tensorloft_server.runs.series.columns import Columns
 
 Floats = NDArray[np.float64]
 

@@ -9,7 +9,7 @@ from typing import Final
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft_server.runs.browsing import Names
-from tensorloft_server.runs.queries import TrialSummary
+from tensorloft_server.runs.series.queries import TrialSummary
 from tensorloft_server.web.pages import hparam_text, number_text
 
 FIGURES: Final = {"last": "last", "min": "least", "max": "greatest"}

@@ -7,10 +7,10 @@ from typing import Final
 from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft_server.runs import search
-from tensorloft_server.runs.columns import joined
-from tensorloft_server.runs.queries import TrialSummary
-from tensorloft_server.runs.registry import Trial
+from tensorloft_server.runs.search import language as search
+from tensorloft_server.runs.series.columns import joined
+from tensorloft_server.runs.series.queries import TrialSummary
+from tensorloft_server.runs.trials.registry import Trial
 from tensorloft_server.web.console import charts, columns
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
-from tensorloft_server.runs.attempts import Attempt
-from tensorloft_server.runs.sampling import evenly
+from tensorloft_server.runs.series.sampling import evenly
+from tensorloft_server.runs.trials.attempts import Attempt
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console import charts, columns
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number

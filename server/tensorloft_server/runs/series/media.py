@@ -13,11 +13,11 @@ from tensorboard.util.tensor_util import make_ndarray
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft.proto.v1 import runs_pb2 as pb
-from tensorloft_server.runs.batch import InContent, Item
-from tensorloft_server.runs.curves import Curve
-from tensorloft_server.runs.items import ItemStore, item_batches
-from tensorloft_server.runs.queries import PointQuery
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.batch import InContent, Item
+from tensorloft_server.runs.series.curves import Curve
+from tensorloft_server.runs.series.items import ItemStore, item_batches
+from tensorloft_server.runs.series.queries import PointQuery
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.storage import paging
 
 _KINDS: Final = {

@@ -12,12 +12,12 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import NotFound
 from tensorloft._core.limits import MIB
-from tensorloft_server.runs import sampling
-from tensorloft_server.runs.batch import tag_digest
-from tensorloft_server.runs.columns import Columns, joined
-from tensorloft_server.runs.curves import Curves, damaged
-from tensorloft_server.runs.items import ITEM_ROWS, ItemStore, item_of, items_at
-from tensorloft_server.runs.source import Points, Selection, SeriesInfo, SeriesKind, V
+from tensorloft_server.runs.series import sampling
+from tensorloft_server.runs.series.batch import tag_digest
+from tensorloft_server.runs.series.columns import Columns, joined
+from tensorloft_server.runs.series.curves import Curves, damaged
+from tensorloft_server.runs.series.items import ITEM_ROWS, ItemStore, item_of, items_at
+from tensorloft_server.runs.series.source import Points, Selection, SeriesInfo, SeriesKind, V
 from tensorloft_server.runs.tables import items, series
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 

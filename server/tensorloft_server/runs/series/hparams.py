@@ -16,9 +16,9 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from tensorloft._core.limits import HPARAMS_BYTES
 from tensorloft._values.hparams import Hparam, from_nearest_form, nearest_form
-from tensorloft_server.runs import summaries
-from tensorloft_server.runs.batch import NewPoints, tag_digest
-from tensorloft_server.runs.batch_builder import BatchBuilder
+from tensorloft_server.runs.series import summaries
+from tensorloft_server.runs.series.batch import NewPoints, tag_digest
+from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.tables import series, trial_hparams
 
 TAG: Final = "_hparams_/session_start_info"

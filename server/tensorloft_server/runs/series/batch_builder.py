@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from tensorloft._core.limits import KEY_BYTES
 from tensorloft._values.blocks import View
-from tensorloft_server.runs.batch import NewPoints, SeriesKey
-from tensorloft_server.runs.columns import Columns, joined
-from tensorloft_server.runs.summaries import Datum
+from tensorloft_server.runs.series.batch import NewPoints, SeriesKey
+from tensorloft_server.runs.series.columns import Columns, joined
+from tensorloft_server.runs.series.summaries import Datum
 
 
 @dataclass

@@ -9,21 +9,29 @@ import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import NotFound
-from tensorloft_server.runs import scalar_summaries
-from tensorloft_server.runs.attempts import Attempt
-from tensorloft_server.runs.batch import Batch, InContent, Item, NewPoints, latest, tag_digest
-from tensorloft_server.runs.columns import Columns, checksum, joined, pack, unpack
-from tensorloft_server.runs.items import is_large
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series import scalar_summaries
+from tensorloft_server.runs.series.batch import (
+    Batch,
+    InContent,
+    Item,
+    NewPoints,
+    latest,
+    tag_digest,
+)
+from tensorloft_server.runs.series.columns import Columns, checksum, joined, pack, unpack
+from tensorloft_server.runs.series.items import is_large
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import (
     attempts,
     chunks,
     items,
     series,
+    trial_saves,
     trials,
     unmoved_series,
     writers,
 )
+from tensorloft_server.runs.trials.attempts import Attempt
 from tensorloft_server.storage.catalog import AnyRow, batches
 from tensorloft_server.storage.schema import now_us
 
@@ -313,3 +321,15 @@ def chunk_outline(points: Columns) -> dict[str, int]:
         "min_step": int(points.steps.min()),
         "max_step": int(points.steps.max()),
     }
+
+
+def shows_training(connection: sa.Connection, attempt: Attempt, new: Sequence[NewPoints]) -> bool:
+    """Say whether these points are more than an evaluator's, who logs at checkpoints' steps."""
+    if attempt.resumed_step is not None:
+        return any(int(each.points.steps.max()) > attempt.resumed_step for each in new)
+    logged = [each.points.steps for each in new if each.key.kind == SeriesKind.SCALAR]
+    if not logged:
+        return False
+    saved = sa.select(trial_saves.c.step).where(trial_saves.c.trial_id == attempt.trial_id)
+    saved_steps = np.array(connection.scalars(saved).all(), np.int64)
+    return not np.isin(np.concatenate(logged), saved_steps).all()

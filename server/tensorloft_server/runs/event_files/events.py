@@ -10,13 +10,14 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.blocks import View
-from tensorloft_server.runs import layouts, summaries
-from tensorloft_server.runs.batch import Batch, SeriesKey
-from tensorloft_server.runs.batch_builder import BatchBuilder
-from tensorloft_server.runs.layouts import Repeats
-from tensorloft_server.runs.long_records import LongEvent
-from tensorloft_server.runs.records import Damage, Records
-from tensorloft_server.runs.summaries import Datum
+from tensorloft_server.runs.event_files import layouts
+from tensorloft_server.runs.event_files.layouts import Repeats
+from tensorloft_server.runs.event_files.long_records import LongEvent
+from tensorloft_server.runs.event_files.records import Damage, Records
+from tensorloft_server.runs.series import summaries
+from tensorloft_server.runs.series.batch import Batch, SeriesKey
+from tensorloft_server.runs.series.batch_builder import BatchBuilder
+from tensorloft_server.runs.series.summaries import Datum
 
 
 def read_events(

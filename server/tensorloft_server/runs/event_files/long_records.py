@@ -14,9 +14,9 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
 from tensorloft._values.blocks import View
 from tensorloft_server.contents.values import in_chunks
-from tensorloft_server.runs.layouts import fields
-from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.summaries import Datum
+from tensorloft_server.runs.event_files.layouts import fields
+from tensorloft_server.runs.series.source import SeriesKind
+from tensorloft_server.runs.series.summaries import Datum
 
 _LONG_FIELD_BYTES: Final = 256
 _MOST_FIELDS: Final = 1 << 20

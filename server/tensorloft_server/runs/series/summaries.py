@@ -14,8 +14,8 @@ from tensorboard.plugins.image.plugin_data_pb2 import ImagePluginData
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import NAME_BYTES
 from tensorloft._values.blocks import View
-from tensorloft_server.runs.batch import SCALARS_PLUGIN, SeriesKey
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, SeriesKey
+from tensorloft_server.runs.series.source import SeriesKind
 
 GRAPH_TAG: Final = "__run_graph__"
 

@@ -10,9 +10,9 @@ from typing import Final, NamedTuple, Protocol, TypeVar
 
 import sqlalchemy as sa
 
-from tensorloft_server.runs import attempts
-from tensorloft_server.runs.attempts import Attempt
 from tensorloft_server.runs.tables import writers
+from tensorloft_server.runs.trials import attempts
+from tensorloft_server.runs.trials.attempts import Attempt
 from tensorloft_server.storage.catalog import AnySelect
 
 LEAST_STEP: Final = -(2**63)

@@ -17,10 +17,10 @@ from tensorloft_server.contents.leases import Purpose
 from tensorloft_server.contents.pieces import Unreadable
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.tables import contents as content_rows
-from tensorloft_server.runs.batch import InContent, Item, NewPoints
-from tensorloft_server.runs.columns import Columns, checksum
-from tensorloft_server.runs.curves import damaged
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.batch import InContent, Item, NewPoints
+from tensorloft_server.runs.series.columns import Columns, checksum
+from tensorloft_server.runs.series.curves import damaged
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import items
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import AnyRow, batches

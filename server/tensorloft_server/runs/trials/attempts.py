@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Final
 
-import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, NotFound, PermissionDenied
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller
-from tensorloft_server.runs.batch import NewPoints
-from tensorloft_server.runs.source import SeriesKind
-from tensorloft_server.runs.tables import attempts, experiments, trial_saves, trials
+from tensorloft_server.runs.tables import attempts, experiments, trials
 from tensorloft_server.storage.schema import now_us
 
 _DEFAULT_TIMEOUT_S: Final = 90
@@ -281,18 +278,6 @@ def record_report(connection: sa.Connection, attempt: Attempt, report: Report) -
 
 def update(connection: sa.Connection, attempt: Attempt, **values: Any) -> None:
     connection.execute(_UPDATE, {"row": attempt.id, **values})
-
-
-def shows_training(connection: sa.Connection, attempt: Attempt, new: Sequence[NewPoints]) -> bool:
-    """Say whether these points are more than an evaluator's, who logs at checkpoints' steps."""
-    if attempt.resumed_step is not None:
-        return any(int(each.points.steps.max()) > attempt.resumed_step for each in new)
-    logged = [each.points.steps for each in new if each.key.kind == SeriesKind.SCALAR]
-    if not logged:
-        return False
-    saved = sa.select(trial_saves.c.step).where(trial_saves.c.trial_id == attempt.trial_id)
-    saved_steps = np.array(connection.scalars(saved).all(), np.int64)
-    return not np.isin(np.concatenate(logged), saved_steps).all()
 
 
 def refresh_trial_state(connection: sa.Connection, trial_id: int) -> None:

@@ -13,11 +13,11 @@ from typing import Any, Final
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft_server.runs.columns import Columns
-from tensorloft_server.runs.curves import Curve, Curves
-from tensorloft_server.runs.lineage import Line
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.columns import Columns
+from tensorloft_server.runs.series.curves import Curve, Curves
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials
+from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.storage.catalog import AnyRow
 
 COLUMNS: Final = (

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from tensorloft_server.runs.attempts import Attempt
-from tensorloft_server.runs.batch import SCALARS_PLUGIN
-from tensorloft_server.runs.curves import Curve
-from tensorloft_server.runs.lineage import FORK_WRITER, Checkpoint, Line, Writer
-from tensorloft_server.runs.source import Selection, SeriesKind
-from tensorloft_server.runs.stored import selected
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
+from tensorloft_server.runs.series.curves import Curve
+from tensorloft_server.runs.series.source import Selection, SeriesKind
+from tensorloft_server.runs.series.stored import selected
 from tensorloft_server.runs.tables import chunks, series, trial_saves
+from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.runs.trials.lineage import FORK_WRITER, Checkpoint, Line, Writer
 
 
 class _Point(NamedTuple):

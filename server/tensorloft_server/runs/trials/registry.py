@@ -16,8 +16,8 @@ from tensorloft._core.names import check_name
 from tensorloft._core.text import trimmed
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.runs.attempts import ResumePoint, State, state_now
 from tensorloft_server.runs.tables import experiments, trials
+from tensorloft_server.runs.trials.attempts import ResumePoint, State, state_now
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import now_us

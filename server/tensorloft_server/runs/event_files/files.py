@@ -14,14 +14,14 @@ from tensorloft._core.errors import Conflict, InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.runs import appending, hparams
-from tensorloft_server.runs.batch import Batch, SeriesKey, tag_digest
-from tensorloft_server.runs.events import read_events
-from tensorloft_server.runs.items import ItemStore
-from tensorloft_server.runs.records import Damage, Records, read_records
-from tensorloft_server.runs.registry import experiment_by_id, trial_by_id
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.event_files.events import read_events
+from tensorloft_server.runs.event_files.records import Damage, Records, read_records
+from tensorloft_server.runs.series import appending, hparams
+from tensorloft_server.runs.series.batch import Batch, SeriesKey, tag_digest
+from tensorloft_server.runs.series.items import ItemStore
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials, writers
+from tensorloft_server.runs.trials.registry import experiment_by_id, trial_by_id
 from tensorloft_server.storage.catalog import AnyRow, Catalog
 from tensorloft_server.storage.paging import page_by_id
 

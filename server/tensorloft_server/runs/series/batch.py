@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorloft._values.blocks import View
-from tensorloft_server.runs.columns import Columns
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.columns import Columns
+from tensorloft_server.runs.series.source import SeriesKind
 
 SCALARS_PLUGIN: Final = "scalars"
 

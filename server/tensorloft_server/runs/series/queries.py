@@ -10,15 +10,15 @@ import sqlalchemy as sa
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft._values.hparams import Hparam
-from tensorloft_server.runs import hparams, scalar_summaries
-from tensorloft_server.runs.batch import SCALARS_PLUGIN
-from tensorloft_server.runs.columns import Columns, joined
-from tensorloft_server.runs.curves import Curve, Curves, RawPlace
-from tensorloft_server.runs.lineage import GREATEST_STEP, LEAST_STEP
-from tensorloft_server.runs.registry import Trial
-from tensorloft_server.runs.scalar_summaries import ScalarSummary
-from tensorloft_server.runs.source import Selection, SeriesKind
-from tensorloft_server.runs.stored import selected
+from tensorloft_server.runs.series import hparams, scalar_summaries
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
+from tensorloft_server.runs.series.columns import Columns, joined
+from tensorloft_server.runs.series.curves import Curve, Curves, RawPlace
+from tensorloft_server.runs.series.scalar_summaries import ScalarSummary
+from tensorloft_server.runs.series.source import Selection, SeriesKind
+from tensorloft_server.runs.series.stored import selected
+from tensorloft_server.runs.trials.lineage import GREATEST_STEP, LEAST_STEP
+from tensorloft_server.runs.trials.registry import Trial
 from tensorloft_server.storage import paging
 
 # At 26 bytes a point at worst, a page fits in gRPC's default of 4 MiB.

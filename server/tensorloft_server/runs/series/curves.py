@@ -10,11 +10,17 @@ import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import CorruptData, NotFound
-from tensorloft_server.runs import sampling
-from tensorloft_server.runs.attempts import Attempt
-from tensorloft_server.runs.columns import Columns, checksum, joined, unpack
-from tensorloft_server.runs.lineage import FORK_WRITER, GREATEST_STEP, LEAST_STEP, Line, Writer
+from tensorloft_server.runs.series import sampling
+from tensorloft_server.runs.series.columns import Columns, checksum, joined, unpack
 from tensorloft_server.runs.tables import chunks, series, trials
+from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.runs.trials.lineage import (
+    FORK_WRITER,
+    GREATEST_STEP,
+    LEAST_STEP,
+    Line,
+    Writer,
+)
 from tensorloft_server.storage.catalog import batches
 
 _BLOCK_POINTS: Final = 1 << 17

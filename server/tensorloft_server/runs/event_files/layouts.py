@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorloft._values.blocks import View
-from tensorloft_server.runs.columns import Columns
-from tensorloft_server.runs.records import Table
+from tensorloft_server.runs.event_files.records import Table
+from tensorloft_server.runs.series.columns import Columns
 
 _LEAST_ROWS: Final = 32
 _MOST_MISSES: Final = 8

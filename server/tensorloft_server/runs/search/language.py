@@ -15,11 +15,11 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft_server.runs.attempts import State
-from tensorloft_server.runs.batch import SCALARS_PLUGIN, tag_digest
-from tensorloft_server.runs.hparams import searchable
-from tensorloft_server.runs.source import SeriesKind
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, tag_digest
+from tensorloft_server.runs.series.hparams import searchable
+from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import experiments, series, trial_hparams, trials
+from tensorloft_server.runs.trials.attempts import State
 from tensorloft_server.storage.schema import now_us
 
 Sql: TypeAlias = sa.ColumnElement[Any]

@@ -1,0 +1,1 @@
+"""Reading TensorBoard's event files into series."""

@@ -1,0 +1,1 @@
+"""The points of trials: how they are stored, and how they are read."""

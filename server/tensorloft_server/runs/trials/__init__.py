@@ -1,0 +1,1 @@
+"""Experiments, trials, their attempts, and the line that those form."""
