@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import KEY_BYTES
+from tensorloft._core.masking import mask_secrets
 from tensorloft._core.names import utf8, whole_number
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 
@@ -73,14 +74,14 @@ def as_scalars(values: Mapping[str, Any]) -> list[tuple[str, float]]:
 
 
 def as_hparams(config: Any) -> dict[str, Any]:
-    """Return a config in any of its usual forms as flat values that JSON can hold."""
+    """Return a config in any of its usual forms as flat values for JSON, with secrets masked."""
     plain = _as_plain(config, 0)
     if not isinstance(plain, dict):
         raise InvalidInput(
             f"give the hyperparameters as a dict, a dataclass or a namespace, not a "
             f"{type(config).__name__}"
         )
-    return dict(flattened(plain))
+    return dict(flattened(mask_secrets(plain)))
 
 
 def _as_plain(value: Any, level: int) -> Any:

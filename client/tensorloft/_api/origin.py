@@ -10,17 +10,17 @@ import sys
 from typing import Final
 
 from tensorloft._api.logged_values import as_text
+from tensorloft._core.masking import mask_secrets
 from tensorloft.proto.v1.runs_pb2 import AttemptOrigin
 
 _COMMAND_CHARACTERS: Final = 2000
 _GIT_TIMEOUT_S: Final = 5
 
 
-def describe_origin(capture: bool, token: str | None) -> AttemptOrigin:
+def describe_origin(capture: bool) -> AttemptOrigin:
     origin = AttemptOrigin(host=as_text(socket.gethostname()))
     if capture:
-        command = shlex.join(sys.orig_argv)
-        command = command.replace(token, "***") if token else command
+        command = shlex.join(mask_secrets(sys.orig_argv))
         origin.command = as_text(command[:_COMMAND_CHARACTERS])
         if found := _git_state(os.getcwd()):
             origin.git_commit, origin.git_dirty = found

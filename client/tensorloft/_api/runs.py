@@ -47,9 +47,7 @@ def open_trial(
     to = replace(session.outbox.destination(), **_trial_names(experiment, name))
     to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
     capture = capture and environment_flag("TENSORLOFT_CAPTURE", True)
-    launch = Launch(
-        session, to, patience_s, describe_origin(capture, session.options.credentials.token)
-    )
+    launch = Launch(session, to, patience_s, describe_origin(capture))
     found = launch.open()
     return launch, found.tree_name if found else to.tree_name
 

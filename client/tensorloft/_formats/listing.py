@@ -19,6 +19,8 @@ Notice = Callable[[str], object]
 _ZARR_NAMES: Final = (".zarray", ".zattrs", ".zgroup", ".zmetadata")
 _DCP_INDEX: Final = ".metadata"
 _DCP_SUFFIX: Final = ".distcp"
+# A pickle of all of a Trainer's arguments, which cannot be masked and which resuming does not need.
+_TRAINER_ARGUMENTS: Final = "training_args.bin"
 
 
 @dataclass
@@ -71,10 +73,13 @@ def _reason_to_skip(
     path: Path, relative: str, siblings: list[str], patterns: list[str], ancestors: set[str]
 ) -> str | None:
     is_folder = os.path.isdir(path)
-    for pattern in patterns:
-        if _matches(relative, is_folder, pattern):
-            return f"it matches {pattern!r}"
-    if path.name.startswith(".") and not _belongs_to_checkpoint(path.name, siblings):
+    matching = [each for each in patterns if _matches(relative, is_folder, each.removeprefix("!"))]
+    if matching:  # As in `.gitignore`, the last one decides, and "!" keeps the file.
+        if not matching[-1].startswith("!"):
+            return f"it matches {matching[-1]!r}"
+    elif path.name == _TRAINER_ARGUMENTS:
+        return f"it may hold secrets; to store it, exclude '!{_TRAINER_ARGUMENTS}'"
+    elif path.name.startswith(".") and not _belongs_to_checkpoint(path.name, siblings):
         return "it is hidden"
     if is_folder:
         return "it links to a folder around it" if os.path.realpath(path) in ancestors else None

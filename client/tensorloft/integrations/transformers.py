@@ -6,9 +6,8 @@ import glob
 import json
 import logging
 import os
-import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from numbers import Real
 from pathlib import Path
@@ -26,9 +25,6 @@ __all__ = ["TensorloftCallback"]
 
 _log = logging.getLogger("tensorloft")
 
-_SECRET: Final = re.compile(
-    r"(^|_)(token|secret|password|credentials?|(api|access)_?key)($|_)", re.I
-)
 _KEPT_IN_SPOOL: Final = (tensorloft.Unavailable, tensorloft.QuotaExceeded, tensorloft.StorageFull)
 _LABEL_TABLES: Final = ("id2label", "label2id")  # Thousands of entries, for some classifiers.
 
@@ -43,6 +39,8 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         loft: The default connects as `tensorloft.connect()` does.
         checkpoints: False sends only metrics and hyperparameters.
         resume: As for `Loft.trial`. An offline trial's first launch needs "never" to `restore`.
+        exclude: Patterns of files to leave out of each checkpoint, as for `Loft.push`.
+            "!training_args.bin" stores that file, with any secrets in it.
     """
 
     def __init__(
@@ -53,12 +51,14 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         loft: tensorloft.Loft | None = None,
         checkpoints: bool = True,
         resume: str = "allow",
+        exclude: str | Iterable[str] = (),
     ) -> None:
         self._experiment = experiment or os.environ.get("TENSORLOFT_EXPERIMENT")
         self._name = trial or os.environ.get("TENSORLOFT_TRIAL")
         self._loft = loft
         self._pushes_checkpoints = checkpoints
         self._resume = resume
+        self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
         self._trial: tensorloft.Trial | None = None
         self._restored: Path | None = None
         self._is_training = self._has_trained = False
@@ -175,8 +175,7 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
             logged = self._logged if step == self._logged_step else {}
             scores = {tag: value for tag, value in logged.items() if tag.startswith("eval/")}
             share |= {"metrics": scores, **_retention(args)}
-        if args.hub_token:  # It is pickled with the other arguments, which resuming does not need.
-            share["exclude"].append("/training_args.bin")
+        share["exclude"] = [*self._exclude, *share["exclude"]]
         self.trial.push_async(folder, step, notice=_log.debug, **share)
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
@@ -279,14 +278,14 @@ def _hyperparameters(args: Any, model: Any) -> dict[str, Any]:
     if adapters := getattr(model, "peft_config", None):
         described = {name: each.to_dict() for name, each in adapters.items()}
         values["peft"] = next(iter(described.values())) if len(described) == 1 else described
-    return _without_secrets(values)
+    return _without_label_tables(values)
 
 
-def _without_secrets(values: Mapping[Any, Any]) -> dict[str, Any]:
+def _without_label_tables(values: Mapping[Any, Any]) -> dict[str, Any]:
     return {
-        str(name): _without_secrets(value) if isinstance(value, Mapping) else value
+        str(name): _without_label_tables(value) if isinstance(value, Mapping) else value
         for name, value in values.items()
-        if name not in _LABEL_TABLES and not (isinstance(value, str) and _SECRET.search(str(name)))
+        if name not in _LABEL_TABLES
     }
 
 

@@ -108,7 +108,7 @@ class Trap:
 
 
 def test_a_folder_with_no_weights_is_stored_and_its_pickle_is_not_run(loft, tmp_path):
-    files = {"training_args.bin": pickle.dumps(Trap(str(tmp_path / "ran"))), "notes": b"text"}
+    files = {"arguments.bin": pickle.dumps(Trap(str(tmp_path / "ran"))), "notes": b"text"}
     loft.pull(loft.push(write_folder(tmp_path / "in", files), "m"), tmp_path / "out")
     assert contents(tmp_path / "out") == files
     assert loft.load("m") == {}

@@ -212,6 +212,7 @@ def test_a_callback_takes_the_place_of_the_one_that_report_to_adds(loft, tmp_pat
     make_trainer(tmp_path, [callback], max_steps=2, report_to="tensorloft").train()
     assert [each.step for each in callback.trial.versions()] == [2]
     assert len(loft.trials(None)) == len(callback.trial.attempts()) == 1
+    assert "training_args.bin" not in {path.name for path in loft.pull("sweep/a", tmp_path / "p")}
 
 
 def test_offline_launches_go_on_from_each_other(loft, server, workspace, cli, tmp_path):
