@@ -23,7 +23,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # Tests take the released client from the history.
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:

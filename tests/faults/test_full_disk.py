@@ -131,12 +131,12 @@ def test_a_disk_filled_by_images_recovers_by_deleting_and_gc(cramped, size_bytes
             loft.save("t", noise(0, 16 * MIB))
 
 
-def test_a_catalog_with_no_room_for_its_rebuild_still_gives_space_back(cramped, tmp_path):
+def test_a_catalog_with_no_room_for_its_rebuild_says_so_and_loses_nothing(cramped, tmp_path):
     cramped.stop()
     shutil.rmtree(cramped.data)
     cramped.data.mkdir()
     with closing(sqlite3.connect(tmp_path / "old.sqlite")) as connection:
-        connection.execute("PRAGMA journal_mode=WAL")  # It cannot shrink, as in the first release.
+        connection.execute("PRAGMA journal_mode=WAL")  # It cannot shrink, as in storage format 1.
     shutil.copy(tmp_path / "old.sqlite", cramped.data / "catalog.sqlite")
     with cramped.start().connect() as loft:
         for name, batch_count in ("kept", 7), ("greedy", 4):
@@ -146,8 +146,7 @@ def test_a_catalog_with_no_room_for_its_rebuild_still_gives_space_back(cramped, 
         fill(cramped.data.with_name("filler"))
         loft.delete_trial("sweep", "greedy")
         loft.gc()
-        assert loft.disk_usage().database_bytes < 32 * MIB
-        assert (cramped.data / "catalog.sqlite").stat().st_size > 40 * MIB
+        assert "must be rebuilt once" in cramped.log()
         assert (
             len(loft.images("sweep", "kept", "sample")) == 7000
             and loft.fsck(deep=True, trash=True) == []

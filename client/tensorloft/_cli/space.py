@@ -40,9 +40,8 @@ def usage_command(loft: "Loft", by: str | None, as_json: bool) -> None:
 
 
 def _usage_cells(row: "Usage") -> list[object]:
-    plain_bytes = row.plain_bytes or row.live_bytes  # An older server does not say.
     sizes = (
-        *(row.logical_bytes, row.logical_bytes - plain_bytes, plain_bytes - row.live_bytes),
+        *(row.logical_bytes, row.logical_bytes - row.plain_bytes, row.plain_bytes - row.live_bytes),
         *(row.media_bytes, row.catalog_bytes, row.used_bytes, row.quota_bytes),
         *(row.trash_bytes, row.garbage_bytes, row.stored_bytes),
     )

@@ -17,7 +17,6 @@ from tensorloft_server.admin.trash import Trash
 from tensorloft_server.contents.collector import Collected
 from tensorloft_server.contents.room import Disk
 from tensorloft_server.contents.service import Contents
-from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.service import Trees
@@ -31,14 +30,11 @@ _REST_S: Final = 5
 class Cleaner:
     """Empties the trash, runs the collector and shrinks the catalog, one run at a time."""
 
-    def __init__(
-        self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees, trash: Trash
-    ) -> None:
+    def __init__(self, runtime: Runtime, contents: Contents, trees: Trees, trash: Trash) -> None:
         self._catalog = runtime.catalog
         self._stopping = runtime.stopping
         self._collector = contents.collector
         self._room = contents.room
-        self._runs = runs
         self._trees = trees
         self._trash = trash
         self._lock = threading.Lock()
@@ -63,13 +59,7 @@ class Cleaner:
             count = self._trash.empty(max(self._trash.deletion_times(), default=0), "gc", caller)
             done = self._collect(requested=True, thorough=self._room.is_tight())
         done.emptied_count = count
-        done.catalog_freed_bytes += self.move_old_values()
         return done
-
-    def move_old_values(self) -> int:
-        """Move to the blobs what the first release kept in the catalog; return how that shrank."""
-        moved = self._runs.move_media() + self._trees.outlines.move_large_leaves()
-        return self._catalog.shrink(self._stopping) if moved else 0
 
     def free_up(self, disk: Disk, lacking_bytes: Callable[[], int]) -> None:
         """Free space while some is lacking: the garbage, and then the trash, the oldest first.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Final
 
 from tensorloft._core.errors import Conflict
 from tensorloft._core.refs import tree_name
@@ -22,8 +21,6 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees.service import Trees
 
-_MOVE_AGAIN_S: Final = 3600
-
 
 class Admin:
     """The admin domain: usage, the trash, collection, compaction, checks, repairs and backups."""
@@ -37,13 +34,12 @@ class Admin:
         self.usage = Usage(runtime)
         self.repairs = Repairs(runtime.catalog, contents)
         self.trash = Trash(runtime, contents, runs)
-        self._cleaner = Cleaner(runtime, contents, runs, trees, self.trash)
+        self._cleaner = Cleaner(runtime, contents, trees, self.trash)
         contents.room.quotas = Quotas(runtime.catalog)
         contents.room.free_up = self._cleaner.free_up
         self._background = Periodic(
             "collecting garbage", runtime.settings.gc_interval_s, self._cleaner.collect_due
         )
-        self._moving = Periodic("moving old values", _MOVE_AGAIN_S, self._cleaner.move_old_values)
         self._compacting = Periodic(
             "compacting history", runtime.settings.compact_idle_s, trees.history.maintain
         )
@@ -51,15 +47,12 @@ class Admin:
 
     def start(self) -> None:
         self._runtime.catalog.make_room()
-        self._moving.start()
-        self._moving.wake()
         if self._runtime.settings.gc_interval_s:
             self._background.start()
         if self._runtime.settings.compact_idle_s:
             self._compacting.start()
 
     def stop(self) -> None:
-        self._moving.stop()
         self._compacting.stop()
         self._background.stop()
 

@@ -4,7 +4,6 @@ from tensorloft_server.contents.collector import Collector
 from tensorloft_server.contents.compactor import Compactor
 from tensorloft_server.contents.leases import Leases
 from tensorloft_server.contents.packs import Packs
-from tensorloft_server.contents.plain_copies import PlainCopies
 from tensorloft_server.contents.rewriting import Rewriter
 from tensorloft_server.contents.room import Room
 from tensorloft_server.contents.values import Values
@@ -22,4 +21,3 @@ class Contents:
         rewriter = Rewriter(runtime, self.leases, self.packs)
         self.collector = Collector(runtime, self.leases, self.packs, rewriter)
         self.compactor = Compactor(runtime, self.leases, rewriter)
-        self.plain_copies = PlainCopies(runtime, self.leases, rewriter)

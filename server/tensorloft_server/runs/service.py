@@ -18,7 +18,6 @@ from tensorloft_server.runs import forks
 from tensorloft_server.runs.checking import find_damage
 from tensorloft_server.runs.embeddings import Embeddings
 from tensorloft_server.runs.event_files.files import EventFiles
-from tensorloft_server.runs.moving import MediaMover
 from tensorloft_server.runs.search import language as search
 from tensorloft_server.runs.series import appending, hparams, media, queries, scalar_summaries
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, Batch, NewPoints
@@ -80,7 +79,6 @@ class Runs(registry.TrialRegistry):
         super().__init__(runtime.catalog)
         self._leases = contents.leases
         self._items = ItemStore(runtime, contents)
-        self._mover = MediaMover(runtime, self._items, contents.room)
         self.files = EventFiles(runtime.catalog, self._items)
         self.embeddings = Embeddings(runtime.catalog, self._items)
         self.source: SeriesSource = StoredSeries(runtime.catalog, self._items)
@@ -144,14 +142,6 @@ class Runs(registry.TrialRegistry):
             if logged.sequence <= position:
                 return position, []
             raise
-
-    def move_media(self) -> int:
-        """Move to the byte store what an older release kept in the catalog, and return its size.
-
-        It works beside writers and other replicas, and leaves for the next call what it has no
-        room for, or has not reached when the server stops. There is no access check.
-        """
-        return self._mover.run()
 
     def list_series(
         self,
@@ -248,10 +238,6 @@ class Runs(registry.TrialRegistry):
     def refresh_summaries(self, experiment_ids: Collection[int]) -> None:
         """Bring the summaries of these experiments' trials up to date. There is no access check."""
         self._refresh_summaries(trials.c.experiment_id.in_(experiment_ids))
-
-    def refresh_trial_summaries(self, trial_id: int) -> None:
-        """Bring one trial's summaries up to date, if it still exists. There is no access check."""
-        self._refresh_summaries(trials.c.id == trial_id)
 
     def _find_writer(self, caller: Caller, logged: LoggedBatch) -> tuple[int, int]:
         """Check that the caller may log it, and return its workspace and its writer's position."""

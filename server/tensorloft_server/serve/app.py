@@ -14,7 +14,6 @@ from tensorloft_server.runtime import tls
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints
 from tensorloft_server.serve import datafolder
-from tensorloft_server.serve.summarizer import Summarizer
 from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
 from tensorloft_server.web.listener import WebListener
 
@@ -52,8 +51,7 @@ def running(settings: Settings) -> Iterator[Server]:
         datafolder.save_token(settings.data, admin_token)
         rpc.start(domains)
         web.start(domains)
-        summarizer = Summarizer(runtime, domains.runs)
-        for domain in domains.access, domains.programs, domains.boards, domains.admin, summarizer:
+        for domain in domains.access, domains.programs, domains.boards, domains.admin:
             resources.callback(domain.stop)
             domain.start()
         runtime.readiness.start()

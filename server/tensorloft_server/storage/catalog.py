@@ -136,15 +136,8 @@ class Catalog:
         free_bytes = shutil.disk_usage(self._path.parent).free
         if free_bytes in _NEARLY_FULL:
             with self.read() as connection:
-                free_bytes += shrinking.unused_bytes(connection, self._path)
+                free_bytes += shrinking.unused_bytes(connection)
         return free_bytes
-
-    def rebuild_bytes(self) -> int:
-        """Return the bytes in use that `shrink` must copy before it can give any back, if any."""
-        if not self.is_sqlite:
-            return 0
-        with self.read() as connection:
-            return 0 if shrinking.is_shrinkable(connection) else shrinking.used_bytes(connection)
 
     def shrink(self, stopping: threading.Event | None = None) -> int:
         """Give the space of deleted rows back to the disk, and return how many bytes that was.

@@ -13,7 +13,6 @@ import sqlalchemy as sa
 
 from tensorloft._core.limits import MIB
 from tensorloft._core.units import human_bytes
-from tensorloft_server.storage import holes
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,6 @@ _READERS_WAIT_MS: Final = 100
 _MOST_WAITS: Final = 10
 # Rebuilding stops every writer, so it waits until this share of the file is free.
 _WORTH_REBUILDING: Final = 0.1
-_WORTH_HOLES: Final = 0.005
 _COPIED_IN_MEMORY_BYTES: Final = 256 * MIB
 _REBUILD_SLACK_BYTES: Final = 4 * MIB
 
@@ -38,25 +36,19 @@ def make_shrinkable(connection: sqlite3.Connection) -> None:
 
 def size_bytes(path: Path) -> int:
     """Return the disk space that the file and its log take."""
-    total = -holes.size_bytes(path)
+    total = 0
     for suffix in "", "-wal":
         with suppress(FileNotFoundError):
             total += path.with_name(path.name + suffix).stat().st_size
     return total
 
 
-def used_bytes(connection: sa.Connection) -> int:
-    pages = _pragma(connection, "page_count") - _pragma(connection, "freelist_count")
-    return pages * _pragma(connection, "page_size")
-
-
-def unused_bytes(connection: sa.Connection, path: Path) -> int:
+def unused_bytes(connection: sa.Connection) -> int:
     """Return the disk space that the file's free pages take."""
-    free_bytes = _pragma(connection, "freelist_count") * _pragma(connection, "page_size")
-    return max(0, free_bytes - holes.size_bytes(path))
+    return _pragma(connection, "freelist_count") * _pragma(connection, "page_size")
 
 
-def is_shrinkable(connection: sa.Connection) -> bool:
+def _is_shrinkable(connection: sa.Connection) -> bool:
     """Say whether the file can shrink in place. Otherwise it has to be rebuilt, once."""
     _pragma(connection, "page_count")  # Rereads the header, which a rebuild may have changed.
     return bool(_pragma(connection, "auto_vacuum"))
@@ -65,17 +57,12 @@ def is_shrinkable(connection: sa.Connection) -> bool:
 def shrink(path: Path, turn: Turn, stopping: threading.Event | None) -> None:
     """Cut the free pages off the file, a few in each turn, and then empty its log."""
     with turn() as connection:
-        needs_holes = _needs_holes(connection, path)
-    if needs_holes and holes.are_possible(path):
-        with turn():
-            holes.make(path)
-    with turn() as connection:
-        if not is_shrinkable(connection):
+        if not _is_shrinkable(connection):
             _rebuild(connection, path)
     waits = 0
     while waits < _MOST_WAITS and not (stopping and stopping.is_set()):
         with turn() as connection:
-            has_more = is_shrinkable(connection) and _pragma(connection, "freelist_count")
+            has_more = _is_shrinkable(connection) and _pragma(connection, "freelist_count")
             # Each step reuses the log's space, which a reader of an older snapshot prevents.
             if not _checkpoint(connection, "RESTART" if has_more else "TRUNCATE"):
                 waits += 1
@@ -88,19 +75,21 @@ def shrink(path: Path, turn: Turn, stopping: threading.Event | None) -> None:
 
 def _rebuild(connection: sa.Connection, path: Path) -> None:
     """Write the file anew as one that can shrink, which takes a temporary copy and a log."""
-    if _pragma(connection, "freelist_count") < _WORTH_REBUILDING * _pragma(
-        connection, "page_count"
-    ):
+    file_bytes = _pragma(connection, "page_count") * _pragma(connection, "page_size")
+    free_bytes = unused_bytes(connection)
+    if free_bytes < _WORTH_REBUILDING * file_bytes:
         return
-    if lacking_bytes := _lacking_bytes(connection, path):
-        if _needs_holes(connection, path):
-            log.warning(
-                "the database must be rebuilt once before it can shrink, which needs %s more of "
-                "free disk; delete more or add space, and run `tensorloft gc`",
-                human_bytes(lacking_bytes),
-            )
+    _checkpoint(connection, "TRUNCATE")
+    copy_bytes = file_bytes - free_bytes
+    place, copy_count = ("MEMORY", 1) if copy_bytes <= _COPIED_IN_MEMORY_BYTES else ("FILE", 2)
+    needed_bytes = copy_count * copy_bytes + _REBUILD_SLACK_BYTES
+    if (lacking_bytes := needed_bytes - shutil.disk_usage(path.parent).free) > 0:
+        log.warning(
+            "the database must be rebuilt once before it can shrink, which needs %s more of "
+            "free disk; delete more or add space, and run `tensorloft gc`",
+            human_bytes(lacking_bytes),
+        )
         return
-    place = "MEMORY" if used_bytes(connection) <= _COPIED_IN_MEMORY_BYTES else "FILE"
     try:
         _run_to_end(
             connection, f"PRAGMA temp_store={place}; PRAGMA auto_vacuum=INCREMENTAL; VACUUM"
@@ -109,25 +98,6 @@ def _rebuild(connection: sa.Connection, path: Path) -> None:
         log.warning("the database could not be rebuilt to shrink it: %s", error.orig)
     finally:
         _run_to_end(connection, "PRAGMA temp_store=DEFAULT")
-
-
-def _lacking_bytes(connection: sa.Connection, path: Path) -> int:
-    """Return how much more free disk a rebuild needs, which also fills the holes in its way."""
-    _checkpoint(connection, "TRUNCATE")
-    copy_bytes = used_bytes(connection)
-    copy_count = 1 if copy_bytes <= _COPIED_IN_MEMORY_BYTES else 2
-    needed_bytes = copy_count * copy_bytes + min(copy_bytes, holes.size_bytes(path))
-    return max(0, needed_bytes + _REBUILD_SLACK_BYTES - shutil.disk_usage(path.parent).free)
-
-
-def _needs_holes(connection: sa.Connection, path: Path) -> bool:
-    """Say whether free pages take disk space, and there is no room to be rid of them otherwise."""
-    least_bytes = max(MIB, _WORTH_HOLES * path.stat().st_size)
-    return (
-        not is_shrinkable(connection)
-        and _lacking_bytes(connection, path) > 0
-        and unused_bytes(connection, path) >= least_bytes
-    )
 
 
 def _checkpoint(connection: sa.Connection, mode: str) -> bool:

@@ -216,7 +216,7 @@ class TreeHandlers:
         reader = ChunkReader(self._trees.outlines.serialised(version, manifest))
         while data := b"".join(reader.take(MESSAGE_BYTES)):
             yield pb.PlanLoadResponse(manifest=data)
-        found = loads.plan(version, manifest, plain=pb.ENCODING_BLOCKS not in request.encodings)
+        found = loads.plan(version, manifest, can_decode=pb.ENCODING_BLOCKS in request.encodings)
         for pieces in wire.encode_locations(found, partial(loads.access, version)):
             yield pb.PlanLoadResponse(pieces=pieces)
 

@@ -107,7 +107,7 @@ def _stand_in(digest: bytes, size_bytes: int, sample: Leaf) -> Leaf:
     if name := sample.literal.WhichOneof("value"):
         kind = Literal.DESCRIPTOR.fields_by_name[name].number
         head = (sample.literal.data or sample.literal.text.encode())[:_HEAD_BYTES]
-    # Joining ranks' parts looks at the type, to annotate the leaves that old readers must refuse.
+    # Joining ranks' parts looks at the type, to annotate the leaves that have typed values.
     type_name = "typed" if has_typed_value(sample.literal) else ""
     data = _STAND_IN.pack(_MARK, digest, size_bytes, kind) + head
     return Leaf(literal=Literal(data=data, type=type_name))

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Final
 
-from tensorloft._core.errors import CorruptData, NotFound, Unauthenticated
+from tensorloft._core.errors import Conflict, CorruptData, NotFound, Unauthenticated
 from tensorloft._values.blocks import View
 from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft._values.manifests.pieces import box_of
@@ -50,7 +50,6 @@ class Loads:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._outlines = outlines
-        self._plain_copies = byte_store.plain_copies
         self._values = byte_store.values
         self.last_read_at = time.monotonic()
         self.store_id = runtime.store.id
@@ -58,16 +57,21 @@ class Loads:
         self.url_host_is_guess = bool(self.blob_folder) and not runtime.settings.public_url
 
     def plan(
-        self, version: StoredVersion, manifest: Manifest, *, plain: bool
+        self, version: StoredVersion, manifest: Manifest, *, can_decode: bool
     ) -> Iterator[list[Content]]:
         """Yield where each piece of the version's `manifest` lies, in leaf order.
 
-        With `plain`, those that are encoded are first decoded into a temporary blob.
+        Raises `Conflict` at a compacted piece, unless the caller `can_decode`.
         """
         digests = [piece.digest for leaf in manifest.leaves for piece in leaf.tensor.pieces[:]]
         for batch in batches(digests):
             found = self._locate(version, batch)
-            yield self._plain_copies.of(version.workspace_id, found) if plain else found
+            if not can_decode and any(each.encoding for each in found):
+                raise Conflict(
+                    f"{version.ref} is compacted, and this client cannot decode it; upgrade the "
+                    "client, or call ReadTensor, which sends plain bytes"
+                )
+            yield found
 
     def access(self, version: StoredVersion, key: str) -> BlobAccess:
         """Return the ways to read a blob. All that it holds is of the version's workspace."""

@@ -77,14 +77,14 @@ def check(
     sizes, size_bytes = checked_pieces(outline, complete=complete)
     manifest.treedef.CopyFrom(outline.canonical_treedef())
     data = manifest.SerializeToString(deterministic=True)
-    row, digest, own_sizes, values = encode_row(data, leaves, read, complete=complete)
+    row, digest, own_sizes, values = _encode_row(data, leaves, read, complete=complete)
     if any(sizes.setdefault(key, size) != size for key, size in own_sizes.items()):
         raise InvalidInput("a piece has the digest of one with another size")
     return CheckedManifest(row, digest, sizes, values, size_bytes, len(manifest.leaves))
 
 
-def encode_row(
-    data: bytes, leaves: Mapping[bytes, View], read: LeafReader, *, complete: bool = True
+def _encode_row(
+    data: bytes, leaves: Mapping[bytes, View], read: LeafReader, *, complete: bool
 ) -> tuple[bytes, bytes, dict[bytes, int], list[View]]:
     """Return a row, the whole's digest, the sizes of its contents, and those still to be stored."""
     parts = large_leaves.parts(data)

@@ -24,7 +24,6 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees import large_leaves, manifests, tables, versions
 from tensorloft_server.trees.large_leaves import LargeLeaf
 from tensorloft_server.trees.manifests import Row
-from tensorloft_server.trees.old_manifests import OldManifests
 from tensorloft_server.trees.versions import StoredVersion
 
 REPAIR: Final = (
@@ -92,7 +91,6 @@ class Outlines:
         self._catalog = runtime.catalog
         self._values = contents.values
         self._cache = OutlineCache()
-        self.move_large_leaves = OldManifests(runtime, contents).move_large_leaves
 
     def of(self, version: StoredVersion) -> Outline:
         """Return the version's outline, which is shared and must not be changed.

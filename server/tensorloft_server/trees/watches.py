@@ -15,7 +15,6 @@ from tensorloft_server.access.service import Access
 from tensorloft_server.runtime.feeds import Wait
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog
-from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import tables, versions
 from tensorloft_server.trees.tables import alias_changes, trees
 from tensorloft_server.trees.versions import StoredVersion
@@ -166,11 +165,7 @@ class _AliasMoves:
 
 def _resume(connection: sa.Connection, ref: Ref, cursor: str) -> _Position:
     """Return a cursor's position, moved back before all that has been made since with its ids."""
-    try:
-        position = _Position(*paging.after_key(cursor, int, int, int) or ())
-    except InvalidInput:  # An earlier release's has only the id.
-        (last_id,) = paging.after_key(cursor, int) or (0,)
-        position = _Position(last_id, now_us())
+    position = _Position(*paging.after_key(cursor, int, int, int) or ())
     key, made = _CHANGE["id", "changed_us"] if ref.alias else _VERSION["id", "created_us"]
     known = sa.select(key).where(key <= position.id, made <= position.time_us)
     return position._replace(id=connection.scalar(known.order_by(key.desc()).limit(1)) or 0)

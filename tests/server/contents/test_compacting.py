@@ -165,6 +165,18 @@ def test_a_save_that_was_told_not_to_send_a_piece_keeps_it_through_compaction(lo
     assert not trees.PlanSave(request).missing
 
 
+def test_a_caller_that_cannot_decode_is_told_to_read_tensors_and_can(loft):
+    first, _ = trees = history(2)
+    save_all(loft, trees)
+    loft.compact("t")
+    stub = loft._session.trees
+    with pytest.raises(tensorloft.Conflict, match=r"t@1 is compacted.*ReadTensor"):
+        list(stub.PlanLoad(trees_pb2.PlanLoadRequest(ref="t@1")))
+    assert list(stub.PlanLoad(trees_pb2.PlanLoadRequest(ref="t@2")))[-1].pieces.offsets
+    messages = stub.ReadTensor(trees_pb2.ReadTensorRequest(ref="t@1", path=[{"name": "w"}]))
+    assert b"".join(each.data for each in messages) == first["w"].tobytes()
+
+
 def test_the_server_compacts_what_is_old_enough_when_idle(start_server):
     server = start_server("--compact-idle-s", 0.1, "--compact-after-s", 0)
     with server.connect() as loft:

@@ -1,7 +1,6 @@
-"""Large media lies in the byte store: writing, reading, damage, room, and moving it there."""
+"""Large media lies in the byte store: writing, reading, damage and room."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -15,13 +14,13 @@ from tensorloft._core.settings import Settings
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.contents.tables import blobs, contents, leases
-from tensorloft_server.runs import moving, trash
+from tensorloft_server.runs import trash
 from tensorloft_server.runs.embeddings import Embedding, embedding_parts
 from tensorloft_server.runs.series import items as item_store
 from tensorloft_server.runs.series.columns import checksum
 from tensorloft_server.runs.series.queries import PointQuery
 from tensorloft_server.runs.series.source import Selection, SeriesKind
-from tensorloft_server.runs.tables import chunks, items, series, unmoved_series
+from tensorloft_server.runs.tables import chunks, items, series
 from tensorloft_server.runs.wire import decode_report
 from tensorloft_server.serve import offline
 from tensorloft_server.storage.schema import now_us
@@ -73,7 +72,7 @@ def findings(store, deep=True):
 
 @pytest.fixture
 def as_the_release(monkeypatch):
-    """Return a function that logs images into the catalog, where they wait to be moved."""
+    """Return a function that logs images into the catalog, as storage format 1 did."""
 
     def log(store, images, **more):
         with monkeypatch.context() as patch:
@@ -206,51 +205,24 @@ def test_the_reserve_refuses_points_but_no_retry_and_no_report(tmp_path):
         assert store.steps() == [1]
 
 
-def test_old_media_moves_in_steps_that_each_stand_alone(store, as_the_release, monkeypatch):
-    images = noise(40, MIB // 4)
-    as_the_release(store, images)
+def test_large_media_in_the_catalog_is_read_checked_and_freed_where_it_is(store, as_the_release):
+    images = noise(12, MIB // 4)
+    as_the_release(store, images[:10])
+    log_images(store, images[10:], first=10)
     as_the_release(store, [b"x" * 9000, *images[:1]], tag="bad")
     store.run(items.update().where(items.c.data == b"x" * 9000).values(data=b"y" * 9000))
-    monkeypatch.setattr(moving, "_BATCH_BYTES", MIB)
-    monkeypatch.setattr(moving, "_SHRINK_EVERY_BYTES", 2 * MIB)
-    create = store.runtime.blobs.create
-
-    def stop_after_this(*arguments):
-        store.runtime.stopping.set()
-        return create(*arguments)
-
-    store.runtime.blobs.create = stop_after_this
-    assert store.runs.move_media() == MIB
-    assert (read_images(store), catalog_bytes(store) // MIB) == (images, 9)
-
-    store.runtime.blobs.create = create
-    store.runtime.stopping.clear()
-    replica = type(store)(store.runtime)
-    with ThreadPoolExecutor() as threads:
-        moves = [threads.submit(each.runs.move_media) for each in (store, replica)]
-        for step in range(10):
-            log_images(store, [b"small"], first=40 + step)
-    assert sum(each.result() for each in moves) == 9 * MIB + MIB // 4
-    assert read_images(store) == images + [b"small"] * 10
-    assert catalog_bytes(store) < 11_000
-    store.catalog.shrink()
-    assert not store.catalog.is_sqlite or store.catalog.size_bytes() < MIB
-    assert (count(store, unmoved_series), store.runs.move_media()) == (0, 0)
-    (finding,) = findings(store)  # Damage gets no fresh checksum.
+    store.domains.admin.collect(ADMIN)
+    assert (read_images(store), catalog_bytes(store) // MIB) == (images, 2)
+    (finding,) = findings(store)
     assert finding.startswith("series 'bad'")
 
-
-def test_old_media_stays_readable_where_it_is_without_room(tmp_path, as_the_release):
-    images = noise(3)
-    with opened(tmp_path) as store:
-        as_the_release(store, images)
-    with opened(tmp_path, reserve_mb=10**9) as store:
-        assert (store.runs.move_media(), read_images(store)) == (0, images)
-    with opened(tmp_path) as store:
-        assert (store.runs.move_media(), read_images(store)) == (150_000, images)
+    store.runs.delete_trial(ADMIN, store.trial.id)
+    store.domains.admin.collect(ADMIN)
+    assert (count(store, items), packs(store)) == (0, [])
+    assert not store.catalog.is_sqlite or store.catalog.size_bytes() < MIB
 
 
-def test_an_embedding_moves_too_and_is_sent_again_once_damaged(store):
+def test_an_embedding_is_read_from_the_catalog_too_and_is_sent_again_once_damaged(store):
     halves, embeddings = noise(2, 8), store.runs.embeddings
 
     def put():
@@ -264,7 +236,7 @@ def test_an_embedding_moves_too_and_is_sent_again_once_damaged(store):
     put()
     as_it_was = {"content_id": None, "data": halves[0], "checksum": checksum(halves[0])}
     store.run(embedding_parts.update().filter_by(start=0).values(as_it_was))
-    assert (read(), store.runs.move_media(), read()) == (halves, 8, halves)
+    assert read() == halves
 
     (pack,) = packs(store)
     pack.unlink()
@@ -283,7 +255,8 @@ def test_a_moved_store_has_the_media_in_a_catalog_that_can_shrink(tmp_path):
     offline.move(Settings(data=old), Settings(data=new), lambda *_: None)
     with opened(new) as store:
         assert (read_images(store), findings(store)) == (images, [])
-        assert store.catalog.rebuild_bytes() == 0
+        with store.catalog.read() as connection:
+            assert connection.exec_driver_sql("PRAGMA auto_vacuum").scalar()
 
 
 def test_a_trial_that_is_half_removed_is_no_damage(store):
@@ -296,7 +269,7 @@ def test_a_trial_that_is_half_removed_is_no_damage(store):
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_the_migration_counts_each_series_and_notes_those_to_move(database, request, tmp_path):
+def test_the_migration_counts_each_series(database, request, tmp_path):
     url = request.getfixturevalue("postgres_url") if database == "postgres" else None
     with closing(open_catalog(tmp_path, url)) as catalog, catalog.schema_change() as connection:
 
@@ -317,4 +290,4 @@ def test_the_migration_counts_each_series_and_notes_those_to_move(database, requ
             insert("series_items", **place, checksum=checksum(data), data=data)
         migrate(connection)
         sizes = connection.scalars(sa.select(series.c.stored_bytes).order_by(series.c.id)).all()
-        assert (sizes, connection.scalars(unmoved_series.select()).all()) == ([5, 5000], [2])
+        assert sizes == [5, 5000]

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import struct
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +13,9 @@ import sqlalchemy as sa
 
 from tensorloft import CorruptData, InvalidInput, Unavailable
 from tensorloft._cli.serve import serve_command
-from tensorloft_server.storage import holes
 from tensorloft_server.storage.catalog import Catalog, batches, check_database
 from tensorloft_server.storage.fair_lock import FairLock
 from tensorloft_server.storage.schema import BigId, Text
-from tests.support import needs
 from tests.support.server import wait_for
 from tests.support.trees import MIB
 
@@ -120,6 +117,11 @@ def delete_files(catalog, which):
         connection.execute(files.delete().where(which))
 
 
+def shrinks_in_place(catalog):
+    with closing(sqlite3.connect(catalog.url.database)) as connection:
+        return connection.execute("PRAGMA auto_vacuum").fetchone() != (0,)
+
+
 def test_deleting_takes_no_room_and_shrinking_gives_it_back(catalog):
     kept = add_files(catalog, 12)[:2]
     catalog.shrink()
@@ -146,7 +148,7 @@ def test_sqlite_shrinks_around_what_stays_once_its_readers_have_left(tmp_path, m
         with catalog.schema_change() as connection:
             tables.create_all(connection)
         kept = add_files(catalog, 12)[-2:]
-        assert bool(catalog.rebuild_bytes()) == made_by_release
+        assert shrinks_in_place(catalog) != made_by_release
         with catalog.read() as reader:
             assert reader.scalar(sa.select(sa.func.count()).select_from(files)) == 12
             delete_files(catalog, files.c.id <= 10)
@@ -154,56 +156,30 @@ def test_sqlite_shrinks_around_what_stays_once_its_readers_have_left(tmp_path, m
             assert len(reader.scalars(sa.select(files.c.data)).all()) == 12
         catalog.shrink()
         assert path.stat().st_size == catalog.size_bytes() < 3 * MIB
-        assert (catalog.rebuild_bytes(), column(catalog, files.c.data)) == (0, sorted(kept))
+        assert shrinks_in_place(catalog) and column(catalog, files.c.data) == sorted(kept)
 
 
-@pytest.fixture
-def old_and_cramped(tmp_path, monkeypatch):
-    """Yield a catalog that cannot shrink in place, with no room for a rebuild, and its file."""
+def test_with_no_room_for_a_rebuild_free_pages_are_reused(tmp_path, monkeypatch, caplog):
     path = tmp_path / "catalog.sqlite"
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("PRAGMA journal_mode=WAL")
     with closing(Catalog(f"sqlite:///{path}")) as catalog:
         with catalog.schema_change() as connection:
             tables.create_all(connection)
-        if not holes.are_possible(path):
-            needs.missing("this filesystem has no holes")
         monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=8 * MIB))
-        yield catalog, path
-
-
-def test_with_no_room_for_a_rebuild_free_pages_become_holes(old_and_cramped):
-    catalog, path = old_and_cramped
-    data = add_files(catalog, 24)
-    with catalog.read() as reader:
-        assert reader.scalar(sa.select(sa.func.count()).select_from(files)) == 24
+        data = add_files(catalog, 12)
         delete_files(catalog, files.c.id % 2 == 0)
         catalog.shrink()
-        assert reader.scalars(sa.select(files.c.data).order_by(files.c.id)).all() == data
-    assert catalog.shrink() > 11 * MIB
-    assert path.stat().st_blocks * 512 < 13 * MIB < 24 * MIB < path.stat().st_size
-    assert catalog.free_bytes() < 9 * MIB
-    assert catalog.rebuild_bytes() and holes.are_possible(path)
+        assert "must be rebuilt once" in caplog.text and not shrinks_in_place(catalog)
 
-    more = add_files(catalog, 6)
-    assert column(catalog, files.c.data) == sorted(data[::2] + more)
-    delete_files(catalog, files.c.id > 1)
-    catalog.shrink()
-    assert (catalog.rebuild_bytes(), column(catalog, files.c.data)) == (0, data[:1])
-    assert path.stat().st_size < 2 * MIB
-
-
-def test_no_hole_is_made_by_a_damaged_free_list(old_and_cramped):
-    catalog, path = old_and_cramped
-    data = add_files(catalog, 12)
-    delete_files(catalog, files.c.id > 8)
-    catalog.close()
-    pages = bytearray(path.read_bytes())
-    trunk, in_use = int.from_bytes(pages[32:36]), pages.index(data[0][MIB // 2 :][:16]) // 4096 + 1
-    struct.pack_into(">I", pages, (trunk - 1) * 4096 + 8, in_use)
-    path.write_bytes(pages)
-    catalog.shrink()
-    assert column(catalog, files.c.data) == sorted(data[:8])
+        more = add_files(catalog, 5)
+        catalog.shrink()
+        assert 12 * MIB < catalog.size_bytes() < 13 * MIB
+        assert column(catalog, files.c.data) == sorted(data[::2] + more)
+        delete_files(catalog, files.c.id > 1)
+        catalog.shrink()
+        assert shrinks_in_place(catalog) and column(catalog, files.c.data) == data[:1]
+        assert path.stat().st_size < 2 * MIB
 
 
 def test_free_pages_are_room_for_rows_while_the_disk_has_room_for_the_log(tmp_path, monkeypatch):

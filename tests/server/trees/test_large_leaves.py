@@ -1,17 +1,15 @@
 """Large strings, bytes and the like, which leave the catalog and come back whole."""
 
-import os
 import random
 import sqlite3
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from decimal import Decimal
 
 import pytest
-import sqlalchemy as sa
 from blake3 import blake3
 from google.protobuf.message import DecodeError
 from hypothesis import given
@@ -26,22 +24,16 @@ from tensorloft import (
     NotFound,
     PerRank,
     QuotaExceeded,
-    Unavailable,
 )
-from tensorloft._core.settings import Settings
 from tensorloft._values.framing import field_prefix
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.manifests.joining import join
 from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Manifest
-from tensorloft_server.domains import Domains
-from tensorloft_server.runtime.context import Runtime
-from tensorloft_server.runtime.endpoints import Endpoints
-from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
+from tensorloft_server.storage.store import open_catalog
 from tensorloft_server.trees import large_leaves, manifests, tables
 from tensorloft_server.trees.outlines import OutlineCache
-from tests.server.contents.test_released_client import released  # noqa: F401
 from tests.server.trees.test_protocol import commit, refusal, stub  # noqa: F401
 from tests.support import needs
 from tests.support.people import Visitor
@@ -260,10 +252,9 @@ with tensorloft.connect(*sys.argv[1:3]) as loft:
 LOAD = SAVE.replace('loft.save("t", {', 'assert loft.load("t") == ({')
 
 
-@pytest.mark.parametrize("client", ["released", "present"])
 @pytest.mark.parametrize("size_mib", [48, pytest.param(255, marks=pytest.mark.soak)])
 def test_a_large_string_takes_the_server_under_three_times_its_size(
-    start_server, request, record_property, client, size_mib
+    start_server, record_property, size_mib
 ):
     if sys.platform != "linux":
         needs.missing("peak memory is read from Linux's /proc")
@@ -271,10 +262,7 @@ def test_a_large_string_takes_the_server_under_three_times_its_size(
     for name, code in ("save", SAVE), ("load", LOAD):
         before_mb = peak_mb(server.process.pid)
         arguments = "-c", code, server.address, server.token, str(size_mib * MIB)
-        if client == "released":
-            done = request.getfixturevalue("released")(*arguments)
-        else:
-            done = subprocess.run([sys.executable, *arguments], capture_output=True, check=False)
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, check=False)
         assert done.returncode == 0, done.stderr
         growth = (peak_mb(server.process.pid) - before_mb) * 1e6 / (size_mib * MIB)
         record_property(f"{name}, times the leaf", growth)
@@ -282,73 +270,25 @@ def test_a_large_string_takes_the_server_under_three_times_its_size(
         server.restart()
 
 
-OLD_TREES = [{"text": TEXT, "w": noise(0)}, {"bytes": DATA, "text": TEXT}, MANY_SMALL, [1] * 4000]
-
-
-@contextmanager
-def unstarted(data, url, **settings):
-    """Yield the domains of a server that does nothing by itself."""
-    chosen = Settings(data=data, **settings)
-    store = open_store(open_catalog(data, url), open_blobs(data, None))
-    with closing(store.catalog):
-        yield Domains(Runtime(chosen, store, Endpoints(chosen, 0, 0)))
-
-
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
-def test_those_that_the_release_stored_are_moved_whatever_interrupts_that(
-    released,  # noqa: F811
-    start_server,
-    request,
-    monkeypatch,
-    database,
+def test_manifests_that_format_1_kept_whole_are_read_where_they_are(
+    start_server, request, database
 ):
     url = request.getfixturevalue("postgres_url") if database == "postgres" else None
-    arguments = ["--database", url] if url else []
-    parts = (released.source / each for each in ("client", "server", "migrations"))
-    source = {"PYTHONPATH": os.pathsep.join(map(str, parts))}
-    old = start_server(*arguments, command=[sys.executable, "-m", "tensorloft"], env=source)
-    with old.connect() as loft:
-        for tree in [*OLD_TREES, OLD_TREES[0]]:
-            loft.save("t", tree)
-    old.stop()
-
-    def state(domains):
-        """Check every manifest, and return the largest row's size and how many wait."""
-        trees, caller = domains.trees, domains.access.authenticate(old.token)
-        found = [trees.resolve(caller, f"t@{n}") for n in range(1, 6)]
-        for version in found:
-            whole = trees.outlines.serialised(version, trees.outline(version).manifest)
-            assert blake3(b"".join(whole)).digest() == version.manifest_digest
-        with domains.runtime.catalog.read() as connection:
-            largest = connection.scalar(
-                sa.select(sa.func.max(sa.func.length(tables.manifests.c.data)))
-            )
-            return largest, connection.scalar(
-                sa.select(sa.func.count()).select_from(tables.old_manifests)
-            )
-
-    with unstarted(old.data, url, reserve_mb=10**9) as full:
-        assert full.trees.outlines.move_large_leaves() == 0
-        assert state(full)[1] == 4
-    with unstarted(old.data, url) as domains:
-        move, values = domains.trees.outlines.move_large_leaves, domains.contents.values
-        store = values.store
-
-        def store_and_fail(*arguments):
-            store(*arguments)
-            raise Unavailable("cut off")
-
-        with monkeypatch.context() as patch, pytest.raises(Unavailable):
-            patch.setattr(values, "store", store_and_fail)
-            move()
-        with monkeypatch.context() as patch:
-            patch.setattr(values, "store", lambda *a: domains.runtime.stopping.set() or store(*a))
-            assert (move(), state(domains)[1]) == (1, 3)
-        domains.runtime.stopping.clear()
-        assert (move(), move()) == (3, 0)
-        largest, waiting = state(domains)
-        assert largest < 100_000 and waiting == 0
-    with start_server(*arguments, data=old.data).connect() as loft:
+    server = start_server(*["--database", url] if url else [])
+    trees = [{"text": TEXT, "step": 1}, {"bytes": DATA, "text": TEXT}, MANY_SMALL]
+    with server.connect() as loft:
+        versions = [loft.save("t", tree) for tree in trees]
+        wholes = [planned(loft._session.trees, each.ref) for each in versions]
+    server.stop()
+    with closing(open_catalog(server.data, url)) as catalog, catalog.write() as connection:
+        connection.execute(tables.version_contents.delete())
+        for version_id, whole in enumerate(wholes, 1):
+            row = tables.manifests.update().filter_by(version_id=version_id)
+            connection.execute(row.values(data=whole))
+    with server.start().connect() as loft:
         loft.gc()
-        assert all(same(loft.load(f"t@{n}"), tree) for n, tree in enumerate(OLD_TREES, 1))
+        assert blob_files(server.data) == []
+        assert same([loft.load(each) for each in versions], trees)
+        assert loft.load("t@2", "bytes") == DATA
         assert loft.fsck(deep=True, trash=True) == []

@@ -334,9 +334,8 @@ class TreeServiceServicer(object):
         A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
         again with the version's own ref.
 
-        A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
-        the server first decodes it into a temporary blob. If there is no room for that, the plan
-        names a blob that does not exist, and `ReadTensor` has the bytes.
+        FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
+        sends the plain bytes of any tensor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

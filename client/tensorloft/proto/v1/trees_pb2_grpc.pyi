@@ -192,9 +192,8 @@ class TreeServiceStub:
     A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
     again with the version's own ref.
 
-    A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
-    the server first decodes it into a temporary blob. If there is no room for that, the plan
-    names a blob that does not exist, and `ReadTensor` has the bytes.
+    FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
+    sends the plain bytes of any tensor.
     """
 
     ReadBlob: grpc.UnaryStreamMultiCallable[
@@ -401,9 +400,8 @@ class TreeServiceAsyncStub:
     A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
     again with the version's own ref.
 
-    A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
-    the server first decodes it into a temporary blob. If there is no room for that, the plan
-    names a blob that does not exist, and `ReadTensor` has the bytes.
+    FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
+    sends the plain bytes of any tensor.
     """
 
     ReadBlob: grpc.aio.UnaryStreamMultiCallable[
@@ -648,9 +646,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
         again with the version's own ref.
 
-        A compacted piece is listed as it is stored only if the caller reads its encoding. Otherwise
-        the server first decodes it into a temporary blob. If there is no room for that, the plan
-        names a blob that does not exist, and `ReadTensor` has the bytes.
+        FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
+        sends the plain bytes of any tensor.
         """
 
     @abc.abstractmethod

@@ -13,7 +13,6 @@ from tensorloft._core.errors import NotFound, Unavailable
 from tensorloft._core.limits import KIB
 from tensorloft._values.blocks import View
 from tensorloft_server.contents import pieces
-from tensorloft_server.contents.leases import Purpose
 from tensorloft_server.contents.pieces import Unreadable
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.tables import contents as content_rows
@@ -26,7 +25,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import AnyRow, batches
 
 # A board fetches a blob at a time, but hundreds of a series' tensors, each from another pack.
-MOST_INLINE_BYTES: Final = {SeriesKind.BLOBS: 4 * KIB, SeriesKind.TENSOR: 64 * KIB}
+_MOST_INLINE_BYTES: Final = {SeriesKind.BLOBS: 4 * KIB, SeriesKind.TENSOR: 64 * KIB}
 _POINT_BYTES: Final = 24
 _POINTS_AT_ONCE: Final = 16
 _PARALLEL_READS: Final = 8
@@ -69,7 +68,7 @@ class ItemStore:
 
     @contextmanager
     def referring_to(
-        self, workspace_id: int | None, values: Sequence[View], purpose: Purpose = "upload"
+        self, workspace_id: int | None, values: Sequence[View]
     ) -> Iterator[tuple[sa.Connection, list[InContent]]]:
         """Make `values` durable contents, and yield a transaction that may refer to them."""
         if not values:
@@ -78,7 +77,7 @@ class ItemStore:
             return
         assert workspace_id is not None
         leases = self._contents.leases
-        with leases.held(workspace_id, purpose) as lease:
+        with leases.held(workspace_id, "upload") as lease:
             ids = self._contents.values.store(lease, values)
             with leases.transaction() as connection:
                 if len(_blob_ids(connection, ids)) < len(set(ids)):
@@ -137,7 +136,7 @@ class ItemStore:
 
 def is_large(kind: SeriesKind, item: Item) -> bool:
     """Say whether an item's bytes are at hand, and too many for the catalog."""
-    return not isinstance(item, InContent) and len(item) > MOST_INLINE_BYTES[kind]
+    return not isinstance(item, InContent) and len(item) > _MOST_INLINE_BYTES[kind]
 
 
 def item_of(connection: sa.Connection, row: AnyRow) -> Item:
