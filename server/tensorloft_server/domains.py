@@ -22,7 +22,7 @@ class Domains:
         self.runs = Runs(runtime, self.contents)
         self.trees = Trees(runtime, self.contents, self.runs)
         self.watches = Watches(runtime.catalog, self.access)
-        self.patches = Patches(runtime, self.trees)
+        self.patches = Patches(runtime, self.contents.patches, self.trees)
         self.programs = Programs(runtime, self.runs, self.trees)
         self.boards = Boards(runtime, self.access, self.runs, self.trees, self.programs)
         self.admin = Admin(runtime, self.contents, self.runs, self.trees)

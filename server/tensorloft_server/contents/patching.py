@@ -13,7 +13,7 @@ from tensorloft._values.tensors.memory import aligned
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.leases import Lease
 from tensorloft_server.contents.packs import Packs, check_piece_list
-from tensorloft_server.contents.recent_patches import RecentPatches
+from tensorloft_server.contents.patch_cache import LARGEST_SENT_BYTES, PatchCache, PatchId
 from tensorloft_server.runtime.context import Runtime
 
 _LENGTH_BYTES: Final = 4
@@ -22,12 +22,12 @@ _LENGTH_BYTES: Final = 4
 class _Patch:
     """One piece's encoded blocks, as they come from a stream."""
 
-    def __init__(self, reader: ChunkReader, size_bytes: int, most_kept_bytes: int) -> None:
+    def __init__(self, reader: ChunkReader, size_bytes: int) -> None:
         self.size_bytes = size_bytes
         self.block_bytes = block_bytes_for(size_bytes)
         self.received_bytes = 0
         self.kept: list[bytes] | None = []
-        self.blocks = self._read(reader, most_kept_bytes)
+        self.blocks = self._read(reader)
 
     def applied_to(self, base: Iterable[View]) -> Iterator[memoryview]:
         """Yield the piece's bytes through one buffer. It stops where it cannot go on."""
@@ -41,7 +41,7 @@ class _Patch:
                     decode_block(next(self.blocks), block, reader.read(len(block)))
                 yield chunk
 
-    def _read(self, reader: ChunkReader, most_kept_bytes: int) -> Iterator[bytes]:
+    def _read(self, reader: ChunkReader) -> Iterator[bytes]:
         for _ in range(0, self.size_bytes, self.block_bytes):
             length = int.from_bytes(reader.read(_LENGTH_BYTES), "little")
             is_possible = 0 < length <= self.block_bytes + MAX_OVERHEAD_BYTES
@@ -51,7 +51,7 @@ class _Patch:
                     "the upload was stored, so send it again"
                 )
             self.received_bytes += _LENGTH_BYTES + length
-            if self.kept is not None and self.received_bytes <= most_kept_bytes:
+            if self.kept is not None and self.received_bytes <= LARGEST_SENT_BYTES:
                 self.kept.append(block)
             else:
                 self.kept = None
@@ -61,11 +61,11 @@ class _Patch:
 class Patching:
     """Turns patches into packs. Access is checked above."""
 
-    def __init__(self, runtime: Runtime, packs: Packs, recent: RecentPatches) -> None:
+    def __init__(self, runtime: Runtime, packs: Packs, cache: PatchCache) -> None:
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._packs = packs
-        self._recent = recent
+        self._cache = cache
 
     def store(
         self,
@@ -86,7 +86,7 @@ class Patching:
         reader, refused, sent_bytes = ChunkReader(chunks), [], 0
         with self._packs.writing(lease, sum(map(aligned, sizes))) as pack:
             for number, (digest, size_bytes) in enumerate(zip(digests, sizes, strict=True)):
-                patch = _Patch(reader, size_bytes, self._recent.largest_bytes)
+                patch = _Patch(reader, size_bytes)
                 base, found = bases.get(base_digests[number]), None
                 if base and base.size_bytes == size_bytes:
                     plain = pieces.read_blocks(self._blobs, base, 0, size_bytes)
@@ -97,7 +97,8 @@ class Patching:
                 if found != (digest, size_bytes):
                     refused.append(number)
                 elif patch.kept:
-                    self._recent.put(workspace_id, base_digests[number], digest, patch.kept)
+                    which = PatchId(workspace_id, base_digests[number], digest, patch.block_bytes)
+                    self._cache.put(which, patch.kept)
             if not reader.at_end():
                 raise InvalidInput("the upload has more bytes than its pieces' patches")
             pack.sent_bytes = sent_bytes

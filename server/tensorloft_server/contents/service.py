@@ -4,6 +4,7 @@ from tensorloft_server.contents.collector import Collector
 from tensorloft_server.contents.compactor import Compactor
 from tensorloft_server.contents.leases import Leases
 from tensorloft_server.contents.packs import Packs
+from tensorloft_server.contents.patch_cache import PatchCache
 from tensorloft_server.contents.rewriting import Rewriter
 from tensorloft_server.contents.room import Room
 from tensorloft_server.contents.values import Values
@@ -18,6 +19,7 @@ class Contents:
         self.room = Room(runtime)
         self.packs = Packs(runtime, self.leases, self.room)
         self.values = Values(runtime, self.leases, self.packs)
+        self.patches = PatchCache()
         rewriter = Rewriter(runtime, self.leases, self.packs)
         self.collector = Collector(runtime, self.leases, self.packs, rewriter)
         self.compactor = Compactor(runtime, self.leases, rewriter)

@@ -2,14 +2,15 @@
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Final
 from weakref import WeakValueDictionary
 
 import sqlalchemy as sa
+from cachetools import LRUCache
 
 from tensorloft._core.batches import size_batches
 from tensorloft._core.errors import CorruptData, NotFound
@@ -43,16 +44,15 @@ class OutlineCache:
         self._idle_s = idle_s
         self._lock = threading.Lock()
         self._in_use: WeakValueDictionary[int, Outline] = WeakValueDictionary()
-        self._kept: OrderedDict[int, tuple[Outline, int]] = OrderedDict()
+        self._kept = LRUCache[int, tuple[Outline, int]](_KEPT_BYTES, getsizeof=itemgetter(1))
         self._oversize: Outline | None = None
         self._oversize_read_at = 0.0
 
     def get(self, version_id: int) -> Outline | None:
         with self._lock:
-            outline = self._in_use.get(version_id)
-            if version_id in self._kept:
-                self._kept.move_to_end(version_id)
-            elif outline:
+            if kept := self._kept.get(version_id):
+                return kept[0]
+            if outline := self._in_use.get(version_id):
                 self._hold(outline)
             return outline
 
@@ -61,13 +61,8 @@ class OutlineCache:
             self._in_use[version_id] = outline
             if size_bytes > _KEPT_BYTES:
                 self._hold(outline)
-                return
-            self._kept[version_id] = outline, size_bytes
-            while (
-                len(self._kept) > _MOST_KEPT
-                or sum(size for _, size in self._kept.values()) > _KEPT_BYTES
-            ):
-                self._kept.popitem(last=False)
+            else:
+                self._kept[version_id] = outline, max(size_bytes, _KEPT_BYTES // _MOST_KEPT)
 
     def _hold(self, outline: Outline) -> None:
         if self._oversize is None:

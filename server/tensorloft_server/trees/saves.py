@@ -13,7 +13,6 @@ from tensorloft_server.contents.leases import Lease
 from tensorloft_server.contents.patching import Patching
 from tensorloft_server.contents.pieces import locate, select_by_digest
 from tensorloft_server.contents.receiving import receive
-from tensorloft_server.contents.recent_patches import RecentPatches
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.staging import StagedBlob, Staging
 from tensorloft_server.contents.tables import contents
@@ -39,8 +38,7 @@ class Saves:
         self._checkpoints = checkpoints
         self._leases = leases
         self._packs = packs
-        self.recent_patches = RecentPatches()
-        self.patching = Patching(runtime, packs, self.recent_patches)
+        self.patching = Patching(runtime, packs, byte_store.patches)
         self.staging = Staging(runtime, leases, packs)
         self._trust = Trust(runtime, leases)
         self._ranked = RankedSaves(runtime.catalog, checkpoints, byte_store, self._trust, outlines)

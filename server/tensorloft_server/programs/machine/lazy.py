@@ -1,12 +1,12 @@
 """Stored tensors that are read when an op first needs their values."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Final, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
+from cachetools import LRUCache
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
@@ -24,17 +24,18 @@ class TensorCache:
 
     def __init__(self, memory_bytes: int) -> None:
         self._room_bytes = memory_bytes // 3  # The rest is for what ops make of them.
-        self._recent_bytes = memory_bytes // 16
+        recent_bytes = memory_bytes // 16
         self._held: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
-        self._recent: OrderedDict[Hashable, Array] = OrderedDict()
+        self._recent = LRUCache[Hashable, Array](
+            recent_bytes, getsizeof=lambda array: max(array.nbytes, recent_bytes // _RECENT_COUNT)
+        )
 
     def load(self, tensor: "Lazy") -> Array:
         array = self._held.get(tensor.origin.key)
         if array is None:
             array = self._held[tensor.origin.key] = tensor.origin.read()
-            if array.nbytes <= self._recent_bytes:
+            if array.nbytes <= self._recent.maxsize:
                 self._recent[tensor.origin.key] = array
-                self._trim()
         return array
 
     def holds(self, tensor: "Lazy") -> bool:
@@ -46,12 +47,6 @@ class TensorCache:
             return True
         held_bytes = sum(array.nbytes for array in self._held.values())
         return held_bytes + sum(unread.values()) <= self._room_bytes
-
-    def _trim(self) -> None:
-        recent = self._recent
-        excess_bytes = sum(array.nbytes for array in recent.values()) - self._recent_bytes
-        while excess_bytes > 0 or len(recent) > _RECENT_COUNT:
-            excess_bytes -= recent.popitem(last=False)[1].nbytes
 
 
 class Origin(Protocol):

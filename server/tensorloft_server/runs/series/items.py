@@ -25,7 +25,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import AnyRow, batches
 
 # A board fetches a blob at a time, but hundreds of a series' tensors, each from another pack.
-_MOST_INLINE_BYTES: Final = {SeriesKind.BLOBS: 4 * KIB, SeriesKind.TENSOR: 64 * KIB}
+MOST_INLINE_BYTES: Final = {SeriesKind.BLOBS: 4 * KIB, SeriesKind.TENSOR: 64 * KIB}
 _POINT_BYTES: Final = 24
 _POINTS_AT_ONCE: Final = 16
 _PARALLEL_READS: Final = 8
@@ -136,7 +136,7 @@ class ItemStore:
 
 def is_large(kind: SeriesKind, item: Item) -> bool:
     """Say whether an item's bytes are at hand, and too many for the catalog."""
-    return not isinstance(item, InContent) and len(item) > _MOST_INLINE_BYTES[kind]
+    return not isinstance(item, InContent) and len(item) > MOST_INLINE_BYTES[kind]
 
 
 def item_of(connection: sa.Connection, row: AnyRow) -> Item:
