@@ -1,6 +1,7 @@
 """The public interface as lines of text. `make release` records them in `interface.txt`.
 
-Each line is one thing that a program may rely on, so a later release keeps every line and may add.
+Each line is one thing that a program may rely on, so a later release keeps every line, except
+those that the changelog names.
 """
 
 import dataclasses
@@ -9,6 +10,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import re
 import sys
 import tempfile
 from contextlib import closing
@@ -28,6 +30,7 @@ from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
 from tensorloft_server.web.listener import build_app
 
 RECORD = Path(__file__).with_name("interface.txt")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 PROTOCOLS = {
     *("__array__", "__call__", "__dlpack__", "__dlpack_device__", "__enter__", "__exit__"),
     *("__getitem__", "__iter__", "__len__"),
@@ -154,9 +157,38 @@ def recorded():
     return set(RECORD.read_text(encoding="utf-8").splitlines())
 
 
+def names_of(line):
+    """Return the names by which a changelog may mention a line: its subject, or its own detail."""
+    kind, _, rest = line.partition(" ")
+    if kind == "route":
+        return {rest.split()[1]}
+    if kind == "error":
+        return {rest.split()[0]}
+    if kind == "command":
+        words, detail = re.match(r"((?:\b[a-z][\w-]* ?)+)\$?(--?[\w-]+|(?<=\$)\w+)?", rest).groups()
+        path, separator = words.split(), " "
+    else:
+        dotted, detail = re.match(r"([\w.]+)(?: \[\w+\] (\w+))?", rest).groups()
+        path, separator = dotted.split("."), "."
+    return {detail, *(separator.join(path[start:]) for start in range(len(path)))} - {None}
+
+
+def unannounced(lines, changelog):
+    """Return the lines that no backticks name in the changelog's topmost section."""
+    newest = "".join(re.split("(?m)^## ", changelog)[1:2])
+    named = {re.sub(r"^\$|[(=].*", "", each) for each in re.findall("`([^`]+)`", newest)}
+    return sorted(line for line in lines if named.isdisjoint(names_of(line)))
+
+
+def broken():
+    """Return the recorded lines that have changed or gone with no word in the changelog."""
+    changelog = CHANGELOG.read_text(encoding="utf-8") if CHANGELOG.exists() else ""
+    return unannounced(recorded() - present(), changelog)
+
+
 if __name__ == "__main__":
     if absent := [name for name, module in integration_modules().items() if not module]:
         sys.exit(f"A release records every integration; install the framework of {absent[0]}")
-    if broken := sorted(recorded() - present()):
-        sys.exit("A release must keep these:\n" + "\n".join(broken))
+    if lost := broken():
+        sys.exit("Keep these, or name them in backticks in CHANGELOG.md:\n" + "\n".join(lost))
     RECORD.write_text("".join(f"{line}\n" for line in sorted(present())), encoding="utf-8")
