@@ -14,6 +14,7 @@ FLOOR := .tools/floor
 CLIENT_TESTS := tests/client tests/server/trees
 # A file's tests share servers, so they stay on one worker. tests/support/schedule.py orders files.
 EVERY_CORE := --numprocesses logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" $(EVERY_CORE)
 RELEASED_PROTOS := proto/released.binpb
 GROUPS := bootstrap test lint peers bench fuzz
 COMPILE := $(UV) pip compile --universal --python-version 3.11 --no-header --no-annotate \
@@ -27,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help install run test lint format stubs reference pins bench soak fuzz peers programs floor release
+.PHONY: help install run test test-slow lint format stubs reference pins bench soak fuzz peers programs floor release
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
@@ -38,7 +39,10 @@ run: install ## Serve a demo.
 	@"$(BIN)/tensorloft" serve --demo $(ARGS)
 
 test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests on every core; ARGS=-n0 uses one.
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" $(EVERY_CORE) $(ARGS)
+	$(PYTEST) -m "not slow and not soak" $(ARGS)
+
+test-slow: install $(VENV)/.test $(VENV)/.oracle ## Run the fault sweeps and the deployment and packaging tests.
+	$(PYTEST) -m "slow and not soak" $(ARGS)
 
 soak: install $(VENV)/.test ## Run the long tests, and without ARGS fuzz each parser for ten minutes.
 	"$(BIN)/pytest" -m soak --timeout 7200 $(ARGS)

@@ -1,30 +1,25 @@
 """Doing some work again and again with a fault at each step in turn, on each kind of store."""
 
-import subprocess
-import zlib
-
 import pytest
 
 from tensorloft_server.storage.store import open_blobs
-from tests.faults.faulty import FAULTS, ROOT
+from tests.faults.faulty import FAULTS
 from tests.support.server import wait_for
 from tests.support.trees import blob_files
 
 BACKENDS = ("sqlite+folder", "postgres+s3")
-TURN = zlib.crc32(subprocess.getoutput(f"git -C '{ROOT}' rev-parse HEAD").encode())
-"""Chooses the faults that `make test` tries: the same at one commit, and others at the next."""
 _MOST_STEPS = 200
 
 
 def _in_turns(stride):
     """One step in `stride` meets a fault, and the faults take turns."""
-    steps, faults = range(1 + TURN % stride, _MOST_STEPS, stride), list(FAULTS)
-    return [(step, faults[n % len(faults)]) for n, step in enumerate(steps, TURN // stride)]
+    steps, faults = range(1 + stride // 2, _MOST_STEPS, stride), list(FAULTS)
+    return [(step, faults[n % len(faults)]) for n, step in enumerate(steps)]
 
 
 PLANS = [
-    pytest.param((BACKENDS[0], _in_turns(1)), id=BACKENDS[0]),
-    pytest.param((BACKENDS[1], _in_turns(5)), id=BACKENDS[1]),
+    pytest.param((BACKENDS[0], _in_turns(1)), id=BACKENDS[0], marks=pytest.mark.slow),
+    pytest.param((BACKENDS[1], _in_turns(5)), id=BACKENDS[1], marks=pytest.mark.slow),
     *(
         pytest.param(
             (backends, [(step, fault) for step in range(1, _MOST_STEPS)]),

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.faults.sweeping import BACKENDS, TURN
+from tests.faults.sweeping import BACKENDS
 from tests.promises import contents
 from tests.promises.thawing import ARCHIVES, transplant, unpack
 from tests.support.backends import arguments_for
@@ -19,7 +19,7 @@ def killed_starts(new_server, count, record_property):
     counted.stop()
     assert {"create table", "alter table", "commit"} <= set(steps)
     stride = len(steps) // count if count else 1
-    chosen = range(1 + TURN % stride, len(steps) + 1, stride)[:count]
+    chosen = range(1 + stride // 2, len(steps) + 1, stride)[:count]
     kills = 0
     for number in chosen:
         server = new_server()

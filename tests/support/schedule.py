@@ -1,6 +1,7 @@
-"""A pytest plugin that keeps every core busy with tests until the run ends."""
+"""A pytest plugin that decides which tests `make test-slow` runs, and keeps every core busy."""
 
 import gc
+import re
 
 import pytest
 
@@ -8,12 +9,29 @@ import pytest
 LONG = (
     "tests/deploy/",
     "tests/faults/",
+    "tests/client/integrations/",
     "tests/test_",
     "tests/server/web/test_browser.py",
 )
+SLOW_PATHS = ("tests/deploy/", "tests/faults/test_migrations.py", "tests/faults/test_under_load.py")
+SLOW_FIXTURES = {"postgres", "s3"}
+# A test that chooses its engines by a parameter asks for their fixtures only as it runs.
+SLOW_PARAMETER = re.compile(r"\[.*\b(postgres|postgresql|s3)\b")
 
 
+def is_slow(item):
+    """Say whether a test is in a slow file, or needs a deployment's database or bucket."""
+    return (
+        item.nodeid.startswith(SLOW_PATHS)
+        or not SLOW_FIXTURES.isdisjoint(item.fixturenames)
+        or bool(SLOW_PARAMETER.search(item.name))
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    for item in filter(is_slow, items):
+        item.add_marker("slow")
     items.sort(key=lambda item: not item.nodeid.startswith(LONG))
 
 
