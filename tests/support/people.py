@@ -21,7 +21,7 @@ def new_person(server, password=None, *, name=None, admin=False, roles=None):
     name = name or f"u-{uuid.uuid4().hex[:10]}"
     with server.connect() as loft:
         loft.access.add_user(name, password, admin=admin)
-        for workspace, role in (roles or {}).items():
+        for workspace, role in {1: "editor", **(roles or {})}.items():
             loft.access.grant(name, role, workspace=workspace)
         return Person(name, password, loft.access.create_token(username=name).secret)
 

@@ -86,11 +86,11 @@ class Access:
     def add_user(
         self, name: str, password: str | None = None, *, admin: bool = False, display_name: str = ""
     ) -> pb.User:
-        """Make a user, who is an editor of workspace 1.
+        """Make a user, who is an editor if there is one workspace, and otherwise has no role.
 
         Args:
             name: What they log in as, in any letter case.
-            password: With None, they can get in only by a token.
+            password: At least 8 characters. With None, they can get in only by a token.
             admin: Make them a server admin.
             display_name: The name that people see.
 
@@ -176,7 +176,8 @@ class Access:
         Args:
             description: What it is for, as listings show it.
             username: Whose; by default the caller's.
-            lifetime_s: How long it works, up to 100 years. None is until it is revoked.
+            lifetime_s: How long it works, up to 100 years. None is until it is revoked, or the
+                server's `--oidc-token-days` for someone who uses single sign-on.
 
         Raises:
             NotFound: There is no such user.

@@ -229,7 +229,8 @@ class Boards:
 
         Args:
             expires_in_s: How long it works: seven days by default, and at most a year.
-            weights: Open the projector too, whose matrices its holders can then download.
+            weights: Also show checkpoints' norms and histograms, and the projector, whose matrices
+                the link's holders can then download.
 
         Raises:
             InvalidInput: That time is not positive, or is over a year.

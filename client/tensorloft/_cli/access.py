@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from tensorloft import Loft
 
-_SHORT_PASSWORD: Final = 8
 _HEADINGS: Final = {"create_time": "created", "expire_time": "expires", "quota_bytes": "quota"}
 _ROLES: Final = click.Choice(["viewer", "editor", "admin"], case_sensitive=False)
 
@@ -39,16 +38,18 @@ def user_command() -> None:
 def add_user(
     loft: "Loft", name: str, admin: bool, password_stdin: bool, no_password: bool, display_name: str
 ) -> None:
-    """Add a user, who is an editor of workspace 1.
+    """Add a user, who is an editor if there is one workspace, and otherwise has no role yet.
 
     On a terminal this asks for a password. Elsewhere there is none without --password-stdin.
     """
     if password_stdin and no_password:
         raise click.UsageError("give --password-stdin or --no-password, but not both")
     wanted = password_stdin or (sys.stdin.isatty() and not no_password)
-    password = _new_password(password_stdin) if wanted else None
+    password = _new_password(loft, password_stdin) if wanted else None
     user = loft.access.add_user(name, password, admin=admin, display_name=display_name)
     _echo(f"Added {'admin' if user.admin else 'user'} {user.name}.")
+    if not admin and len(loft.access.workspaces()) > 1:
+        click.echo("They have no role yet: see `tensorloft workspace grant`.", err=True)
     if password is None:
         click.echo(
             "They have no password: see `tensorloft user password` and `tensorloft token create`.",
@@ -123,7 +124,9 @@ def set_password(loft: "Loft", name: str, password_stdin: bool, current: str | N
     me = loft.access.whoami()
     if me.has_password and not (me.admin or current or password_stdin):
         current = click.prompt("Current password", hide_input=True, err=True)
-    loft.access.set_password(_new_password(password_stdin), username=name, current=current or "")
+    loft.access.set_password(
+        _new_password(loft, password_stdin), username=name, current=current or ""
+    )
     _echo(f"Set the password of {name or me.name}.")
 
 
@@ -135,7 +138,11 @@ def token_command() -> None:
 @token_command.command("create")
 @click.argument("description", default="")
 @click.option("--user", "username", default="", help="Whose it is; needs a server admin.")
-@click.option("--expires-in", metavar="DURATION", help="Such as 12h or 90d.  [default: never]")
+@click.option(
+    "--expires-in",
+    metavar="DURATION",
+    help="Such as 12h or 90d.  [default: never; with single sign-on, --oidc-token-days]",
+)
 @json_option
 @with_loft
 def create_token(
@@ -148,7 +155,10 @@ def create_token(
         print_json({**_fields(made.token), "secret": made.secret})
         return
     click.echo(made.secret)
-    click.echo(f"That is token {made.token.id}. Keep it: it cannot be shown again.", err=True)
+    token = made.token
+    until = f", until {token.expire_time.ToDatetime():%Y-%m-%d %H:%M} UTC"
+    name = f"token {token.id}{until if token.HasField('expire_time') else ''}"
+    click.echo(f"That is {name}. Keep it: it cannot be shown again.", err=True)
 
 
 @token_command.command("list")
@@ -286,14 +296,13 @@ def _time(text: str | None) -> datetime | None:
         ) from None
 
 
-def _new_password(piped: bool) -> str:
+def _new_password(loft: "Loft", piped: bool) -> str:
+    loft._session.options.credentials.check_safe_for_password()
     password: str = (
         piped_secret("password")
         if piped
         else click.prompt("New password", hide_input=True, confirmation_prompt=True, err=True)
     )
-    if len(password) < _SHORT_PASSWORD:
-        click.echo(f"Warning: under {_SHORT_PASSWORD} characters are easy to guess.", err=True)
     return password
 
 

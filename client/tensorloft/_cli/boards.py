@@ -226,7 +226,9 @@ def priority(loft: "Loft", board: str, priority: int) -> None:
     "--expires-in", type=duration_s, metavar="DURATION", help="At most 365d.  [default: 7d]"
 )
 @click.option(
-    "--weights", is_flag=True, help="Open the projector too, and so give out its matrices."
+    "--weights",
+    is_flag=True,
+    help="Also give out checkpoints' statistics and the projector's matrices.",
 )
 @json_option
 @with_loft

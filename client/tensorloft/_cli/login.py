@@ -44,7 +44,8 @@ def login_command(
 ) -> None:
     """Log in as NAME, and remember the server and the token for later commands.
 
-    With no NAME, a server that has single sign-on gives a code to confirm in any browser.
+    With no NAME, a server that has single sign-on gives a code to confirm in any browser. A
+    password goes to another machine only by TLS (grpcs://), or if the address says grpc://.
     """
     if token_stdin:
         token = piped_secret("token")
@@ -120,6 +121,7 @@ def _by_sign_on(server: Credentials) -> str | None:
 def _by_password(server: Credentials, name: str | None, piped: bool) -> str:
     if piped and not name:
         raise click.UsageError("give a user name, as in `tensorloft login NAME --password-stdin`")
+    server.check_safe_for_password()
     with _connect(server, None) as loft:
         loft.access.server_version()  # A wrong address is reported before anything is typed.
         username: str = name or click.prompt("User name", err=True)
@@ -129,7 +131,8 @@ def _by_password(server: Credentials, name: str | None, piped: bool) -> str:
 
 
 def _address(server: Credentials) -> str:
-    return ",".join(f"{'grpcs://' * server.tls}{each}" for each in server.addresses)
+    scheme = "grpcs://" if server.tls else "grpc://" if server.is_plaintext_chosen else ""
+    return ",".join(f"{scheme}{each}" for each in server.addresses)
 
 
 def _connect(

@@ -1,5 +1,6 @@
 """Finding the server and the token when the caller does not give them."""
 
+import ipaddress
 import json
 import os
 import re
@@ -19,6 +20,7 @@ _ADDRESS: Final = re.compile(
     r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::(?P<port>[0-9]{1,5}))?/?"
 )
 _TLS_PREFIX: Final = "grpcs://"
+_PLAIN_PREFIX: Final = "grpc://"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,18 @@ class Credentials:
     is_from_login: bool = False
     is_token_left_behind: bool = False
     """It came from a pickle without its token, and none was found here."""
+    is_plaintext_chosen: bool = False
+    """The address says `grpc://`, or is that of a server whose data folder is on this machine."""
+
+    def check_safe_for_password(self) -> None:
+        """Raise `InvalidInput` if a password would cross a network in the clear, unasked."""
+        remote = [each for each in self.addresses if not _is_loopback(each)]
+        if remote and not (self.tls or self.is_plaintext_chosen):
+            raise InvalidInput(
+                f"the password would go to {remote[0]} unencrypted; give the address as "
+                f"{_TLS_PREFIX}{remote[0]} for TLS, or as {_PLAIN_PREFIX}{remote[0]} if you trust "
+                "the network"
+            )
 
 
 def login_file() -> Path:
@@ -59,13 +73,14 @@ def find_credentials(
     authority = os.fspath(ca_file or unquoted(os.environ.get("TENSORLOFT_CA_FILE")))
     tls_name = trimmed(tls_name) or unquoted(os.environ.get("TENSORLOFT_TLS_NAME"))
     local_file = default_data_folder() / CONNECTION_FILE
-    is_from_login = False
+    is_from_login = is_local = False
     for path in login_file(), local_file:
         if where and token:
             break
         saved = _read_saved(path)
         if saved and (not where or same_server(where, saved["address"])):
             is_from_login |= not where and path != local_file
+            is_local |= not where and path == local_file
             where = where or saved["address"]
             token = token or trimmed(saved.get("token"))
             authority = authority or saved.get("ca_file") or ""
@@ -80,7 +95,15 @@ def find_credentials(
     addresses, tls = parse_addresses(where)
     ca_path = Path(authority).expanduser() if authority else None
     tls = tls or bool(ca_path or tls_name)
-    return Credentials(addresses, token or None, tls, ca_path, tls_name or None, is_from_login)
+    return Credentials(
+        addresses,
+        token or None,
+        tls,
+        ca_path,
+        tls_name or None,
+        is_from_login,
+        is_plaintext_chosen=is_local or _PLAIN_PREFIX in where.lower(),
+    )
 
 
 def parse_addresses(text: str) -> tuple[tuple[str, ...], bool]:
@@ -106,6 +129,14 @@ def same_server(one: str, other: str) -> bool:
         return {re.sub("^localhost:", "127.0.0.1:", each) for each in parse_addresses(text)[0]}
 
     return normal(one) <= normal(other)
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _read_saved(path: Path) -> Mapping[str, str] | None:

@@ -7,7 +7,12 @@ import sqlalchemy as sa
 
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.access.tables import members, users
+from tensorloft_server.access.tables import members, users, workspaces
+
+
+def has_one_workspace(connection: sa.Connection) -> bool:
+    """Whether everyone shares one workspace. Only then does a new user get a role unasked."""
+    return connection.scalar(sa.select(sa.func.count()).select_from(workspaces)) == 1
 
 
 def set_member(

@@ -22,6 +22,7 @@ from tensorloft_server.storage.schema import now_us
 
 # Determined's client sends only this digest of a password, so the digest is what argon2 is given.
 _DETERMINED_SALT: Final = b"GubPEmmotfiK9TMD6Zdw"
+_SHORTEST: Final = 8
 _FREE_FAILURES: Final = 5
 _LONGEST_WAIT_S: Final = 60
 _FORGET_US: Final = 3600 * 10**6
@@ -47,8 +48,9 @@ class Passwords:
         self._hashing = threading.Semaphore(_MOST_HASHING)
 
     def hash(self, password: str) -> str:
-        if not trimmed(password):
-            raise InvalidInput("the password is empty; give one")
+        """Return what to store for a new password, or raise `InvalidInput` if it is too short."""
+        if len(trimmed(password)) < _SHORTEST:
+            raise InvalidInput(f"the password is too short; give at least {_SHORTEST} characters")
         with self._hashing_slot():
             return self._hasher.hash(prehash(password))
 

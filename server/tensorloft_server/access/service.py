@@ -75,7 +75,7 @@ class Access:
         self.store_id = runtime.store.id
         self.login_lifetime_s = runtime.settings.login_days * 86_400
         self.users = Users(self._catalog, self._passwords)
-        self.tokens = Tokens(self._catalog)
+        self.tokens = Tokens(self._catalog, runtime.settings.oidc_token_days * 86_400)
         self.workspaces = Workspaces(self._catalog)
         self.audit = AuditLog(self._catalog, runtime.settings.audit_days)
         settings = runtime.settings
@@ -108,6 +108,8 @@ class Access:
                 update = users.update().where(*unset).values(password_hash=first_password)
                 if name := connection.scalar(update.returning(users.c.name)):
                     record(connection, None, "user.password", name)
+            if self.sign_on:
+                self.sign_on.accounts.limit_tokens(connection)
             known = sa.select(tokens.c.user_id).where(
                 tokens.c.digest == digest(saved_token or ""), unexpired()
             )
@@ -236,7 +238,14 @@ class Access:
         path = self._runtime.settings.admin_password_file
         if path is None:
             return None
-        return self._passwords.hash(read_secret(path.read_bytes(), f"the password in {path}"))
+        with self._catalog.read() as connection:
+            if connection.scalar(sa.select(users.c.password_hash).filter_by(id=FIRST_ADMIN_ID)):
+                return None
+        password = read_secret(path.read_bytes(), f"the password in {path}")
+        try:
+            return self._passwords.hash(password)
+        except InvalidInput as error:
+            raise InvalidInput(f"--admin-password-file {path}: {error}") from None
 
 
 def is_local_path(path: str) -> bool:

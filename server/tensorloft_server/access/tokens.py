@@ -47,8 +47,9 @@ class IssuedToken:
 class Tokens:
     """Creates, lists and revokes API tokens."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, sign_on_lifetime_s: float) -> None:
         self._catalog = catalog
+        self._sign_on_lifetime_s = sign_on_lifetime_s
 
     def create(
         self,
@@ -58,11 +59,15 @@ class Tokens:
         lifetime_s: float | None,
         request_id: str = "",
     ) -> IssuedToken:
-        """Make a token for the caller, or as a server admin for anyone."""
+        """Make a token for the caller, or as a server admin for anyone.
+
+        A provider does not say when someone leaves, so the tokens of those who use single sign-on
+        always expire, and they cannot renew one API token with another.
+        """
         if lifetime_s is not None and not 0 < lifetime_s <= _LONGEST_LIFETIME_S:
             raise InvalidInput(
-                "a token's lifetime must be positive and at most 100 years; give none for a token "
-                "that never expires"
+                "a token's lifetime must be positive and at most 100 years; give none for the "
+                "default"
             )
         with self._catalog.write() as connection:
             user = managed_user(connection, caller, username)
@@ -74,8 +79,19 @@ class Tokens:
                 same_call = tokens.c.user_id == user.id, tokens.c.request_id == request_id
                 connection.execute(tokens.delete().where(*same_call))
             label = clean_label(description, "token")
+            latest_us = None
+            if user.subject:
+                lifetime_s = lifetime_s or self._sign_on_lifetime_s
+                in_use = {"id": caller.token_id, "user_id": user.id, "kind": TokenKind.API.value}
+                latest_us = connection.scalar(sa.select(tokens.c.expires_us).filter_by(**in_use))
             issued = issue(
-                connection, user.id, TokenKind.API, label, lifetime_s, request_id=request_id or None
+                connection,
+                user.id,
+                TokenKind.API,
+                label,
+                lifetime_s,
+                latest_us=latest_us,
+                request_id=request_id or None,
             )
             record_token(connection, caller, "token.create", issued.token)
             return issued

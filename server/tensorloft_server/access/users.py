@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import AlreadyExists, Conflict, NotFound, PermissionDenied
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
-from tensorloft_server.access.members import set_member
+from tensorloft_server.access.members import has_one_workspace, set_member
 from tensorloft_server.access.names import clean_label, clean_name, folded, stored_request_id
 from tensorloft_server.access.passwords import Passwords, clear_login_failures, prehash
 from tensorloft_server.access.tables import TokenKind, tokens, users
@@ -52,7 +52,7 @@ class Users:
         is_admin: bool = False,
         request_id: str = "",
     ) -> User:
-        """Make a user, who is an editor of workspace 1."""
+        """Make a user, who is an editor if there is one workspace, and else has no role."""
         caller.require_admin()
         values = {
             **new_user(name, is_admin),
@@ -68,7 +68,8 @@ class Users:
                 raise AlreadyExists(f"user {row.name!r} exists; choose another name")
             row = connection.execute(users.insert().values(values).returning(users)).one()
             record(connection, caller, "user.create", row.name, details={"admin": is_admin})
-            set_member(connection, caller, row, DEFAULT_WORKSPACE_ID, Role.EDITOR)
+            if has_one_workspace(connection):
+                set_member(connection, caller, row, DEFAULT_WORKSPACE_ID, Role.EDITOR)
         return as_user(row)
 
     def me(self, caller: Caller) -> User:

@@ -274,7 +274,8 @@ class Boards:
     def view_of(self, board: Board, weights: bool) -> View:
         """Return what a board shows, to anyone."""
         trials = self._runs.trials_of(board.workspace_id, board.experiment_ids, board.trial_ids)
-        return View(board, trials, (self._runs.source, self._programs.source), weights)
+        of_checkpoints = [self._programs.source] if weights else []
+        return View(board, trials, (self._runs.source, *of_checkpoints), weights)
 
     def refresh_summaries(self, view: View) -> None:
         """Make the last points of a board's curves quick to read."""

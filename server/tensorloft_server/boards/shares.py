@@ -41,7 +41,7 @@ class Share:
     created_us: int
     expires_us: int
     weights: bool
-    """Whether it opens the projector, and so gives out the matrices that are shown there."""
+    """Whether it shows what is made from weights: the projector, and checkpoints' statistics."""
 
 
 class Shares:

@@ -25,7 +25,9 @@ def replicas(tmp_path_factory):
 def domains(tmp_path_factory):
     """The parts of a server that is never started, to ask what it would serve."""
     data = tmp_path_factory.mktemp("idle")
-    settings = Settings(data=data, oidc_issuer="http://127.0.0.1:1", oidc_client_id="loft")
+    settings = Settings(
+        data=data, oidc_issuer="http://127.0.0.1:1", oidc_client_id="loft", oidc_required_group="*"
+    )
     store = open_store(open_catalog(data, None), open_blobs(data, None))
     yield Domains(Runtime(settings, store, Endpoints(settings, 0, 0)))
     store.catalog.close()

@@ -39,6 +39,21 @@ def test_a_script_adds_a_user_who_logs_in_and_out(server, cli, newcomer, workspa
         client.access.whoami()
 
 
+def test_a_password_leaves_loopback_unencrypted_only_if_the_address_says_so(server, loft, newcomer):
+    ada = new_person(server, "a long one", admin=True)
+    address = server.address.replace("127.0.0.1", "0.0.0.0")  # This server, by no loopback name.
+    login = "login", ada.name, "--password-stdin"
+    change = "user", "password", "--password-stdin", "--token", ada.token
+    for command in login, change:
+        refused = newcomer(*command, "--address", address, input=ada.password, check=False)
+        assert f"grpc://{address}" in refused.stderr
+    assert {each.action for each in loft.access.audit(target=ada.name)}.isdisjoint(
+        {"login.succeed", "user.password"}
+    )
+    newcomer(*login, "--address", f"grpc://{address}", input=ada.password)
+    newcomer(*login, input=ada.password)  # The saved address keeps the choice.
+
+
 def test_a_token_is_made_used_to_log_in_listed_and_revoked(server, cli, newcomer, workspace):
     assert "no password" in cli("user", "add", workspace).stderr
     secret = cli("token", "create", "ci", "--user", workspace, "--expires-in", "1d 12H").stdout
@@ -62,10 +77,10 @@ def test_roles_are_granted_listed_and_taken_away(server, cli, loft, workspace):
 
 def test_an_admin_resets_a_password_and_disables_a_user(server, cli, loft):
     ada = new_person(server)
-    assert (
-        "easy to guess" in cli("user", "password", ada.name, "--password-stdin", input="x").stderr
-    )
-    assert loft.access.login(ada.name, "x")
+    command = "user", "password", ada.name, "--password-stdin"
+    assert "at least 8 characters" in cli(*command, input="x", check=False).stderr
+    cli(*command, input="eight888")
+    assert loft.access.login(ada.name, "eight888")
     cli("user", "edit", ada.name, "--disable", "--display-name", "Ada")
     listed = json.loads(cli("user", "list", "--json").stdout)[-1]
     assert (listed["display_name"], listed["active"], listed["admin"]) == ("Ada", False, False)

@@ -148,7 +148,7 @@ def request_for(route, team, **changed):
         return method, f"{url}?{urlencode(query)}" if url.startswith("/w/") else url, None, {}
     if url.startswith("/api/"):
         return method, url, json.dumps({"experimentIds": [team.experiment_id], "priority": 1}), {}
-    form = {"experiment": team.experiment_id, "password": "new", "again": "new"}
+    form = {"experiment": team.experiment_id, "password": "new password", "again": "new password"}
     form |= {"ref": "matrix", "leaf": 0, "username": "admin", "role": "admin"}
     form |= {"quota": "1 TB", "entry": "dropped@1", "last_deletion_us": 10**17}
     if url.endswith("/versions/delete"):

@@ -99,7 +99,10 @@ CALLS = {
         "CreateUser": (SERVER_ADMIN, lambda t: {"name": t.name}),
         "ListUsers": (SERVER_ADMIN, empty),
         "UpdateUser": (SERVER_ADMIN, lambda t: {"username": t.editor_name, "active": False}),
-        "SetPassword": (SERVER_ADMIN, lambda t: {"username": t.editor_name, "password": "new"}),
+        "SetPassword": (
+            SERVER_ADMIN,
+            lambda t: {"username": t.editor_name, "password": "brand new"},
+        ),
         "CreateToken": (SERVER_ADMIN, lambda t: {"username": t.editor_name}),
         "ListTokens": (SERVER_ADMIN, lambda t: {"everyone": True}),
         "RevokeToken": (EDITOR, lambda t: {"token_id": t.token_id}),

@@ -44,7 +44,7 @@ def test_a_revocation_holds_at_once_on_every_replica(replicas):
 
 
 def test_logout_ends_a_login_and_spares_an_api_token(server, loft):
-    ada = new_person(server, "secret")
+    ada = new_person(server, "secret password")
     login = loft.access.login(ada.name, ada.password)
     kinds = [each.kind for each in loft.access.tokens(ada.name)]
     assert kinds == [pb.TOKEN_KIND_API, pb.TOKEN_KIND_LOGIN]

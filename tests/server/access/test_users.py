@@ -26,10 +26,14 @@ def test_version_and_login_need_no_token(server):
         assert whoami(server, stranger.access.login(ada.name, ada.password)) == ada.name
 
 
-def test_a_new_user_is_an_editor_of_workspace_1_alone(server, workspace):
-    with server.connect(token=new_person(server).token) as client:
-        assert [(w.id, w.role) for w in client.access.workspaces()] == [(1, pb.ROLE_EDITOR)]
-        assert not client.access.whoami().admin
+def test_a_new_user_is_an_editor_only_while_there_is_one_workspace(start_server):
+    server = start_server()
+    with server.connect() as loft:
+        assert not loft.access.add_user("early").admin
+        loft.access.add_workspace("vision")
+        assert "no role yet" in server.cli("user", "add", "late").stderr
+        assert [(m.username, m.role) for m in loft.access.members(1)] == [("early", pb.ROLE_EDITOR)]
+        assert loft.access.members("vision") == []
 
 
 def test_names_match_whatever_their_case_spacing_and_composition(server, loft):
@@ -43,7 +47,7 @@ def test_names_match_whatever_their_case_spacing_and_composition(server, loft):
 
 def test_a_failed_login_does_not_tell_whether_the_user_exists(server, loft):
     texts = set()
-    for name in new_person(server, "right").name, new_person(server).name, "nobody at all":
+    for name in new_person(server, "right password").name, new_person(server).name, "nobody at all":
         with pytest.raises(tensorloft.Unauthenticated) as refusal:
             loft.access.login(name, "")
         texts.add(str(refusal.value))
@@ -53,14 +57,15 @@ def test_a_failed_login_does_not_tell_whether_the_user_exists(server, loft):
 @pytest.mark.parametrize(
     ("name", "password"),
     [
-        ("", "x"),
-        ("a\0b", "x"),
+        ("", None),
+        ("a\0b", None),
         ("n" * 513, "x"),
-        ("\ud800", "x"),
+        ("\ud800", None),
         ("fine", " "),
+        ("fine", " seven77 "),
         ("fine", "p" * 1025),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_name_or_password_makes_no_user(loft, name, password):
     before = len(loft.access.users())
@@ -98,7 +103,7 @@ def test_users_are_listed_page_by_page(server, loft):
 
 
 def test_disabling_a_user_ends_their_tokens_for_good(server, loft):
-    ada = new_person(server, "secret")
+    ada = new_person(server, "secret password")
     loft.access.update_user(ada.name, active=False)
     with pytest.raises(tensorloft.PermissionDenied, match="not active"):
         loft.access.login(ada.name, ada.password)
@@ -124,22 +129,22 @@ def test_a_user_may_rename_but_not_promote_themselves(server):
 
 
 def test_a_new_password_needs_the_old_one_and_ends_other_logins(server, loft):
-    ada = new_person(server, "old")
-    here, elsewhere = (loft.access.login(ada.name, "old") for _ in range(2))
+    ada = new_person(server, "old password")
+    here, elsewhere = (loft.access.login(ada.name, "old password") for _ in range(2))
     with server.connect(token=here) as client:
         with pytest.raises(tensorloft.PermissionDenied, match="current password"):
-            client.access.set_password("new", current="guess")
-        client.access.set_password("new", current="old")
+            client.access.set_password("new password", current="guess")
+        client.access.set_password("new password", current="old password")
     assert whoami(server, here) == whoami(server, ada.token) == ada.name
     with pytest.raises(tensorloft.Unauthenticated):
         whoami(server, elsewhere)
     with pytest.raises(tensorloft.Unauthenticated):
-        loft.access.login(ada.name, "old")
-    assert loft.access.login(ada.name, "new")
+        loft.access.login(ada.name, "old password")
+    assert loft.access.login(ada.name, "new password")
 
 
 def test_guesses_sent_together_to_two_replicas_are_slowed_as_one(replicas):
-    ada, bystander = (new_person(replicas[0], "right") for _ in range(2))
+    ada, bystander = (new_person(replicas[0], "right password") for _ in range(2))
 
     def attempt(number, name=ada.name, password="wrong"):
         with replicas[number % 2].connect() as client:
@@ -156,15 +161,15 @@ def test_guesses_sent_together_to_two_replicas_are_slowed_as_one(replicas):
     assert 5 <= checked < 10
     assert checked + len(refused) == 20
     assert re.search(r"try again in \d+ s", str(refused[0]))
-    assert isinstance(attempt(0, bystander.name, "right"), str)
-    assert wait_for(lambda: isinstance(attempt(1, password="right"), str))
+    assert isinstance(attempt(0, bystander.name, "right password"), str)
+    assert wait_for(lambda: isinstance(attempt(1, password="right password"), str))
     assert isinstance(attempt(0), tensorloft.Unauthenticated)
 
 
 def test_many_right_logins_at_once_all_succeed(server, loft):
-    ada = new_person(server, "right")
+    ada = new_person(server, "right password")
     with ThreadPoolExecutor(8) as threads:
-        tokens = set(threads.map(lambda _: loft.access.login(ada.name, "right"), range(8)))
+        tokens = set(threads.map(lambda _: loft.access.login(ada.name, "right password"), range(8)))
     assert len(tokens) == 8
 
 
@@ -192,5 +197,6 @@ def test_the_admin_has_no_password_unless_a_file_gives_a_first_one(server, start
     with own.connect() as client:
         assert client.access.login("admin", "from a file")
         client.access.set_password("chosen later")
+    (tmp_path / "password").write_text("short")  # It is no longer used, so it stops no start.
     with own.restart().connect() as client:
         assert client.access.login("admin", "chosen later")

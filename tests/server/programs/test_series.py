@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.server.boards.visits import curve, visit
+from tests.server.boards.visits import curve, request, visit
 from tests.server.runs.launches import Run
 from tests.support.server import wait_for
 
@@ -43,6 +43,24 @@ def test_a_board_shows_checkpoints_by_step_with_no_logging(server, loft):
         assert len(visit(server, board, route, run="a", tag="checkpoint_weights/w").json()) == 4
         loft.delete(latest)
         assert len(curve(server, board, tag="checkpoint_norm")) == 3
+
+
+def test_a_share_link_shows_nothing_of_checkpoints_unless_it_includes_weights(server, loft):
+    with loft.trial("sweep", "a") as trial:
+        trial.log({"loss": 1.0}, step=1)
+        trial.save({"w": np.float32([3, 4])}, step=1)
+    board = board_of(loft, trial)
+    wait_for_points(server, board, "checkpoint_norm", 1)
+    for weights in True, False:
+        data = f"{loft.boards.share(board.id, weights=weights).url}data/plugin"
+        assert b"loss" in request(f"{data}/scalars/tags").body
+        for plugin in "scalars", "histograms", "distributions", "timeseries":
+            assert (b"checkpoint_" in request(f"{data}/{plugin}/tags").body) == weights
+        for route in (
+            "histograms/histograms?tag=checkpoint_weights",
+            "scalars/scalars?tag=checkpoint_norm",
+        ):
+            assert (request(f"{data}/{route}&run=a").status == 200) == weights
 
 
 def test_a_board_leaves_out_the_checkpoints_that_a_resume_abandoned(server, loft):

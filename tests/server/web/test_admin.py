@@ -33,9 +33,11 @@ def test_a_form_that_is_sent_twice_adds_one_user_workspace_or_token(server, admi
     name = f"new-{workspace}"
     first, second = twice("/admin/workspaces", name=name)
     assert first.headers["Location"] == second.headers["Location"]
-    first, second = twice("/admin/users", name=f"\u00a0{name} ", password="pw ", again="pw")
+    first, second = twice(
+        "/admin/users", name=f"\u00a0{name} ", password="long one ", again="long one"
+    )
     assert first.headers["Location"] == second.headers["Location"]
-    Visitor(server).log_in(Person(name.upper(), "pw", ""))
+    Visitor(server).log_in(Person(name.upper(), "long one", ""))
     first, second = twice(first.headers["Location"].replace("?done=add", "/tokens"))
     assert "made its token already" in admin.get(second.headers["Location"]).text
     with server.connect(token=re.search(r'value="(tl_.*?)"', first.text)[1]) as client:
@@ -50,6 +52,7 @@ def test_a_form_that_is_sent_twice_adds_one_user_workspace_or_token(server, admi
         ("/admin/users", {"name": "x", "display_name": "a\0"}, "display_name"),
         ("/admin/users", {"name": "x", "password": "hunter2"}, "again"),
         ("/admin/users", {"name": "x", "password": " ", "again": " "}, "password"),
+        ("/admin/users", {"name": "x", "password": "hunter2", "again": "hunter2"}, "password"),
         ("/admin/users/1/password", {"password": "hunter2", "again": "b"}, "again"),
         ("/admin/users/1/name", {"display_name": "x" * 9999}, "display_name"),
         ("/admin/workspaces", {"name": "12"}, "name"),

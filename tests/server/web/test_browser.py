@@ -114,7 +114,9 @@ def test_a_user_logs_in_launches_a_board_sees_a_curve_and_kills_it(page, server,
 
 def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, workspace):
     space = loft.access.add_workspace(f"{MARKUP}{workspace}").id
-    ada = new_person(server, "secret", name=f"{MARKUP}{workspace}", roles={space: "editor"})
+    ada = new_person(
+        server, "secret password", name=f"{MARKUP}{workspace}", roles={space: "editor"}
+    )
     loft.access.update_user(ada.name, display_name=MARKUP, admin=True)
     with server.connect(token=ada.token, workspace=space) as client:
         me = client.access.whoami()
@@ -240,7 +242,7 @@ def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, lof
 
 
 def test_reloading_keeps_the_token_that_was_just_made(page, server):
-    log_in(page, new_person(server, "secret"))
+    log_in(page, new_person(server, "secret password"))
     page.goto("/account")
     page.get_by_role("button", name="Make token").dblclick()
     secret = page.get_by_label("New token").input_value()
@@ -281,12 +283,18 @@ def test_an_admin_adds_a_member_and_undoes_a_deletion_by_keyboard(page, loft, wo
 
 
 def test_a_login_keeps_the_filter_and_the_tab_with_no_script(chromium, server):
-    ada, wanted = new_person(server, "secret"), f"{server.http}/w/1/boards?show=live#images"
+    ada, wanted = (
+        new_person(server, "secret password"),
+        f"{server.http}/w/1/boards?show=live#images",
+    )
     with chromium.new_context(java_script_enabled=False) as context:
         page = context.new_page()
         page.goto(wanted)
         page.get_by_label("User name").fill(ada.name)
-        for password, then in ("wrong", "#password-problem"), ("secret", "h1:text('Boards')"):
+        for password, then in (
+            ("wrong", "#password-problem"),
+            ("secret password", "h1:text('Boards')"),
+        ):
             page.get_by_label("Password").fill(password)
             page.get_by_role("button", name="Log in").click()
             page.locator(then).wait_for()

@@ -7,7 +7,7 @@ from tests.support.people import Visitor, new_person
 
 @pytest.fixture(scope="module")
 def ada(server):
-    return new_person(server, "secret")
+    return new_person(server, "secret password")
 
 
 def test_a_stranger_logs_in_and_comes_back_to_the_page_they_wanted(server, ada):
@@ -77,7 +77,7 @@ def test_a_form_needs_this_logins_own_hidden_field(server, loft, ada):
 
 
 def test_a_form_sent_again_revokes_no_token_and_makes_no_second(server, loft):
-    grace = new_person(server, "secret")
+    grace = new_person(server, "secret password")
     browser = Visitor(server, browser=True).log_in(grace)
     form = {"csrf": browser.csrf(), "request_id": "one page", "description": "job"}
     secret = re.search(r'value="(tl_.*?)"', browser.post("/account/tokens", **form).text)[1]
@@ -96,7 +96,7 @@ def test_revoking_the_servers_own_token_warns_of_what_will_stop(server, loft):
 
 
 def test_the_workspace_and_a_forms_page_outlast_a_login(server, workspace):
-    grace = new_person(server, "secret", roles={workspace: "editor"})
+    grace = new_person(server, "secret password", roles={workspace: "editor"})
     browser = Visitor(server, browser=True).log_in(grace)
     home = re.search(
         r'href="(/w/\d+/boards)" aria-current="page"', browser.get(f"/w/{workspace}/boards").text
@@ -108,16 +108,20 @@ def test_the_workspace_and_a_forms_page_outlast_a_login(server, workspace):
 
 
 def test_a_password_is_changed_on_the_account_page(server, loft):
-    grace = new_person(server, "old")
+    grace = new_person(server, "old password")
     browser = Visitor(server, browser=True).log_in(grace)
 
     def change(**fields):
-        return browser.post("/account/password", csrf=browser.csrf(), password="new", **fields)
+        return browser.post(
+            "/account/password", csrf=browser.csrf(), password="new password", **fields
+        )
 
-    assert re.search('id="again-problem".*differ', change(current="old", again="other").text)
-    assert change(current="guess", again="new").status == 403
-    assert change(current="old", again="new").status == 303
-    assert loft.access.login(grace.name, "new")
+    assert re.search(
+        'id="again-problem".*differ', change(current="old password", again="other").text
+    )
+    assert change(current="guess", again="new password").status == 403
+    assert change(current="old password", again="new password").status == 303
+    assert loft.access.login(grace.name, "new password")
 
 
 def test_a_user_with_no_workspace_is_told_so(server, loft):

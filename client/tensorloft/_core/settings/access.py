@@ -36,8 +36,19 @@ class AccessSettings:
     )
     oidc_scopes: str = option("openid profile email", "Scopes to ask the provider for.")
     oidc_groups_claim: str = option("groups", "The claim that lists a person's groups.")
-    oidc_roles: str = option(
-        "*=1:editor", "Roles that groups give, as GROUP=WORKSPACE:ROLE;... The group * is everyone."
+    oidc_roles: str | None = option(
+        None,
+        "Roles that groups give, as GROUP=WORKSPACE:ROLE;... The group * is everyone. By default a "
+        "new user is an editor only if there is a single workspace.",
     )
     oidc_admin_group: str | None = option(None, "The group whose members are server admins.")
-    oidc_required_group: str | None = option(None, "The group without which nobody may sign in.")
+    oidc_required_group: str | None = option(
+        None,
+        "The group, or with Google the domain, whose members may sign in; * is everyone whom the "
+        "provider knows. Single sign-on needs it.",
+    )
+    oidc_token_days: float = option(
+        90.0,
+        "How long the API tokens of those who use single sign-on last, unless given a lifetime.",
+        click.FloatRange(0, 36_500, min_open=True),
+    )

@@ -695,7 +695,9 @@ class CreateTokenRequest(google.protobuf.message.Message):
     """Empty for the caller."""
     description: builtins.str
     lifetime_s: builtins.float
-    """Unset for a token that never expires."""
+    """Unset for a token that never expires, or that lasts for the server's `--oidc-token-days` if
+    its user has single sign-on.
+    """
     request_id: builtins.str
     def __init__(
         self,

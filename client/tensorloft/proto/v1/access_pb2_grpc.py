@@ -232,7 +232,8 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CreateUser(self, request, context):
-        """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+        """Makes a user, who is an editor if there is only one workspace, and otherwise has no role. A
+        password has at least 8 characters. Needs a server admin. A retry with the same
         `request_id` returns the user that the first call made.
 
         ALREADY_EXISTS: the name is taken.

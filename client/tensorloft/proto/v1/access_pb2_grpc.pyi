@@ -91,7 +91,8 @@ class AccessServiceStub:
         tensorloft.proto.v1.access_pb2.CreateUserRequest,
         tensorloft.proto.v1.access_pb2.CreateUserResponse,
     ]
-    """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+    """Makes a user, who is an editor if there is only one workspace, and otherwise has no role. A
+    password has at least 8 characters. Needs a server admin. A retry with the same
     `request_id` returns the user that the first call made.
 
     ALREADY_EXISTS: the name is taken.
@@ -293,7 +294,8 @@ class AccessServiceAsyncStub:
         tensorloft.proto.v1.access_pb2.CreateUserRequest,
         tensorloft.proto.v1.access_pb2.CreateUserResponse,
     ]
-    """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+    """Makes a user, who is an editor if there is only one workspace, and otherwise has no role. A
+    password has at least 8 characters. Needs a server admin. A retry with the same
     `request_id` returns the user that the first call made.
 
     ALREADY_EXISTS: the name is taken.
@@ -511,7 +513,8 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.access_pb2.CreateUserRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.access_pb2.CreateUserResponse, collections.abc.Awaitable[tensorloft.proto.v1.access_pb2.CreateUserResponse]]:
-        """Makes a user, who is an editor of workspace 1. Needs a server admin. A retry with the same
+        """Makes a user, who is an editor if there is only one workspace, and otherwise has no role. A
+        password has at least 8 characters. Needs a server admin. A retry with the same
         `request_id` returns the user that the first call made.
 
         ALREADY_EXISTS: the name is taken.

@@ -503,7 +503,7 @@ class ShareLink(google.protobuf.message.Message):
     username: builtins.str
     """Who made it."""
     weights: builtins.bool
-    """It opens the projector."""
+    """It shows checkpoints' statistics, and opens the projector."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -537,7 +537,9 @@ class CreateShareLinkRequest(google.protobuf.message.Message):
     """Seven days by default, and at most a year."""
     request_id: builtins.str
     weights: builtins.bool
-    """Open the projector too. Whoever holds the link can then download the matrices shown there."""
+    """Show checkpoints' statistics and the projector too. Whoever holds the link can then download
+    the projector's matrices.
+    """
     def __init__(
         self,
         *,

@@ -9,16 +9,17 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.settings import Settings
-from tensorloft._core.text import trimmed
+from tensorloft._core.text import printable, trimmed
 from tensorloft_server.access.audit import record
-from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.access.members import set_group_roles
-from tensorloft_server.access.sign_on.groups import parse_rules
+from tensorloft_server.access.caller import DEFAULT_WORKSPACE_ID, Caller, Role
+from tensorloft_server.access.members import has_one_workspace, set_group_roles
+from tensorloft_server.access.sign_on.groups import EVERYONE, parse_rules
 from tensorloft_server.access.sign_on.provider import Identity, is_subject, issuer_of
-from tensorloft_server.access.tables import TokenKind, tokens, users
+from tensorloft_server.access.tables import TokenKind, members, tokens, users
 from tensorloft_server.access.users import User, as_user, existing_user, new_user, user_row
 from tensorloft_server.access.workspaces import workspace_row
 from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.storage.schema import now_us
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +32,36 @@ class Accounts:
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
         self._catalog = catalog
         self._issuer = issuer_of(settings)
-        self._rules = parse_rules(settings.oidc_roles)
+        self._rules = parse_rules(settings.oidc_roles) if settings.oidc_roles is not None else None
         self._admin_group = settings.oidc_admin_group
-        self.required_group = settings.oidc_required_group
+        self._token_lifetime_s = settings.oidc_token_days * 86_400
+        self._required_group = trimmed(settings.oidc_required_group)
+        if not self._required_group:
+            raise InvalidInput(
+                "single sign-on needs to know who may come in; give --oidc-required-group a group, "
+                "or with Google your domain, or '*' for everyone whom the provider knows"
+            )
 
     def admits(self, identity: Identity) -> bool:
-        return not self.required_group or self.required_group in identity.groups
+        return self._required_group in (EVERYONE, *(identity.groups or ()))
+
+    def refusal(self, identity: Identity) -> str:
+        """Tell someone who is not admitted why, with what the provider said of them."""
+        rule = f"only members of the group {self._required_group!r} may use this server"
+        if identity.groups is None:
+            return f"your groups are not known, and {rule}: {identity.groups_problem}"
+        sent = sorted(name for name in identity.groups if f"/{name}" not in identity.groups)
+        listed = printable(", ".join(sent)[:500]) or "none"
+        return f"{rule}, and the provider gives yours as: {listed}. Ask an admin to add you"
+
+    def limit_tokens(self, connection: sa.Connection) -> None:
+        """Give an expiry to API tokens that were made before their users had single sign-on."""
+        linked = sa.select(users.c.id).where(users.c.subject.is_not(None))
+        endless = tokens.update().filter_by(kind=TokenKind.API.value, expires_us=None)
+        expires_us = now_us() + round(self._token_lifetime_s * 1e6)
+        connection.execute(
+            endless.where(tokens.c.user_id.in_(linked)).values(expires_us=expires_us)
+        )
 
     def update(self, connection: sa.Connection, identity: Identity) -> User | None:
         """Return the identity's user, made if it is admitted, with their rights up to date."""
@@ -45,10 +70,14 @@ class Accounts:
         if self.admits(identity):
             row = row or self._create(connection, identity)
             if row.active:
-                roles = self._roles(connection, identity.groups)
-                _set_rights(connection, row, roles, self._admin_group in identity.groups)
+                groups = identity.groups or frozenset()
+                roles = self._roles(connection, row, groups)
+                _set_rights(connection, row, roles, self._admin_group in groups)
         elif row:
             _withdraw(connection, row)
+            if identity.groups is not None:  # A fault in the settings must not end running jobs.
+                api_tokens = tokens.delete().filter_by(user_id=row.id, kind=TokenKind.API.value)
+                connection.execute(api_tokens)
         return row and as_user(existing_user(connection, row.name))
 
     def link(self, caller: Caller, username: str, subject: str) -> User:
@@ -84,6 +113,7 @@ class Accounts:
                 linked = {"issuer": self._issuer, "subject": subject}
                 connection.execute(users.update().filter_by(id=row.id).values(linked))
                 record(connection, caller, "user.link", row.name, details=linked)
+                self.limit_tokens(connection)
             return as_user(existing_user(connection, username))
 
     def _find(self, connection: sa.Connection, subject: str) -> sa.Row[Any] | None:
@@ -101,7 +131,17 @@ class Accounts:
         record(connection, None, "user.create", name, details=linked)
         return row
 
-    def _roles(self, connection: sa.Connection, groups: Collection[str]) -> dict[int, Role]:
+    def _roles(
+        self, connection: sa.Connection, user: sa.Row[Any], groups: Collection[str]
+    ) -> dict[int, Role]:
+        if self._rules is None:
+            # Adding a workspace takes nothing from those who were editors of the only one.
+            given = members.select().where(members.c.role_by_hand.is_not(None))
+            own = given.filter_by(
+                user_id=user.id, workspace_id=DEFAULT_WORKSPACE_ID, role=Role.EDITOR.value
+            )
+            is_editor = has_one_workspace(connection) or connection.execute(own).first()
+            return {DEFAULT_WORKSPACE_ID: Role.EDITOR} if is_editor else {}
         roles: dict[int, Role] = {}
         for rule in self._rules:
             if rule.covers(groups):

@@ -24,6 +24,8 @@ _DISCOVERY: Final = "/.well-known/openid-configuration"
 _ENDPOINTS: Final = "authorization_endpoint", "token_endpoint", "jwks_uri"
 # Only those with a public key: neither "none" nor a shared secret proves who signed.
 _ALGORITHMS: Final = [f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)]
+_GOOGLE: Final = "https://accounts.google.com"
+_GRAPH_USERINFO: Final = "/oidc/userinfo"
 _CLOCK_SKEW_S: Final = 120
 _TIMEOUT_S: Final = 10
 _LARGEST_REPLY_BYTES: Final = 1 << 20
@@ -45,7 +47,10 @@ class Identity:
     subject: str
     suggested_name: str
     display_name: str
-    groups: frozenset[str]
+    groups: frozenset[str] | None
+    """None if the provider did not say."""
+    groups_problem: str = ""
+    """Why it did not, and the remedy."""
 
 
 class Provider:
@@ -93,15 +98,33 @@ class Provider:
         claims = self._verified(str(tokens.get("id_token")), keys, metadata["issuer"], attempt)
         # Many providers keep the profile and the groups out of the ID token.
         complete = self._groups(claims) is not None and "preferred_username" in claims
+        bearer = {"Authorization": f"Bearer {tokens.get('access_token')}"}
         if not complete and "userinfo_endpoint" in metadata:
-            bearer = {"Authorization": f"Bearer {tokens.get('access_token')}"}
             profile = await self._fetch(metadata["userinfo_endpoint"], headers=bearer)
             if profile.get("sub") != claims["sub"]:
                 raise self._fault("described another person than the one who signed in")
             claims = profile | claims
         name = claims.get("preferred_username") or claims.get("email") or ""
-        groups = self._groups(claims) or frozenset()
-        return Identity(claims["sub"], str(name), str(claims.get("name") or ""), groups)
+        groups, problem = self._groups(claims), ""
+        if groups is None and self._has_too_many_groups(claims):
+            groups = await self._groups_from_graph(str(metadata.get("userinfo_endpoint")), bearer)
+            problem = (
+                "you have too many groups for the provider to list them (an overage). An admin can "
+                "add User.ReadBasic.All and GroupMember.Read.All to --oidc-scopes, or have Entra "
+                "send only the groups that are assigned to this application"
+            )
+        elif groups is None and self.issuer == _GOOGLE:
+            problem = (
+                "this account belongs to no Google Workspace domain (it has no `hd` claim). Sign "
+                "in with your organization's account"
+            )
+        elif groups is None:
+            problem = (
+                f"the provider sent no {self._groups_claim!r} claim. Either you are in no group, "
+                "or an admin must check --oidc-groups-claim, --oidc-scopes and the provider's "
+                "settings"
+            )
+        return Identity(claims["sub"], str(name), str(claims.get("name") or ""), groups, problem)
 
     async def _metadata(self) -> dict[str, Any]:
         metadata = await self._fetch(self.issuer + _DISCOVERY)
@@ -122,23 +145,25 @@ class Provider:
             "code": code,
             "redirect_uri": self._redirect_uri,
             "code_verifier": attempt.verifier,
-            "client_id": self._client_id,
         }
         headers = {}
         methods = metadata.get("token_endpoint_auth_methods_supported") or ["client_secret_basic"]
         if self._secret and "client_secret_basic" in methods:
             pair = f"{quote_plus(self._client_id)}:{quote_plus(self._secret)}"
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-        elif self._secret:
-            form["client_secret"] = self._secret
+        else:  # Beside that header, Okta takes even the id for a second set of credentials.
+            form["client_id"] = self._client_id
+            if self._secret:
+                form["client_secret"] = self._secret
         return await self._fetch(metadata["token_endpoint"], form, headers)
 
     def _verified(self, id_token: str, keys: Any, issuer: str, attempt: Attempt) -> dict[str, Any]:
         from joserfc import errors, jwk, jws, jwt  # A server with no provider starts without it.
 
+        issuers = [issuer, issuer.removeprefix("https://")] if issuer == _GOOGLE else [issuer]
         expected = jwt.JWTClaimsRegistry(
             leeway=_CLOCK_SKEW_S,
-            iss={"essential": True, "value": issuer},
+            iss={"essential": True, "values": issuers},
             aud={"essential": True, "value": self._client_id},
             azp={"value": self._client_id},
             nonce={"essential": True, "value": attempt.nonce},
@@ -162,12 +187,40 @@ class Provider:
         whole = self._groups_claim
         for name in [whole] if whole in claims else whole.split("."):
             found = found.get(name) if isinstance(found, Mapping) else None
+        if found is None and whole == "groups":
+            found = claims.get("hd")  # Google has no groups, and names the account's domain.
         if found is None:
             return None
-        return frozenset(map(str, found if isinstance(found, list) else [found]))
+        names = list(map(str, found if isinstance(found, list) else [found]))
+        # Keycloak may send paths. "/lab" is `lab`, but "/guests/lab" is another group.
+        return frozenset((*names, *(name.removeprefix("/") for name in names)))
+
+    def _has_too_many_groups(self, claims: Mapping[str, Any]) -> bool:
+        referred = claims.get("_claim_names")
+        return isinstance(referred, Mapping) and self._groups_claim in referred
+
+    async def _groups_from_graph(
+        self, userinfo: str, bearer: dict[str, str]
+    ) -> frozenset[str] | None:
+        """Ask Microsoft Graph, which serves Entra's user info, for the ids of a person's groups.
+
+        The address in the token's `_claim_sources` may be of an older API, and is not followed.
+        """
+        if not userinfo.endswith(_GRAPH_USERINFO):
+            return None
+        url = f"{userinfo.removesuffix(_GRAPH_USERINFO)}/v1.0/me/getMemberGroups"
+        body = aiohttp.JsonPayload({"securityEnabledOnly": False})
+        try:
+            ids = (await self._fetch(url, body, bearer)).get("value")
+        except Unavailable:  # The reason is in the log.
+            return None
+        return frozenset(map(str, ids)) if isinstance(ids, list) else None
 
     async def _fetch(
-        self, url: str, form: Mapping[str, str] | None = None, headers: dict[str, str] | None = None
+        self,
+        url: str,
+        form: Mapping[str, str] | aiohttp.JsonPayload | None = None,
+        headers: dict[str, str] | None = None,
     ) -> dict[str, Any]:
         timeout, body = aiohttp.ClientTimeout(_TIMEOUT_S), b""
         try:
@@ -192,14 +245,17 @@ class Provider:
             reply = dict(json.loads(body))
         except (ValueError, TypeError):
             raise self._fault(f"answered {url} with status {response.status} and no JSON") from None
+        # Okta's older errors have names of their own.
+        parts = (reply.get(key) for key in ("error", "error_description", "errorSummary"))
+        reason = printable(": ".join(str(part) for part in parts if part)[:400])
         if reply.get("error") == "invalid_grant":
-            raise PermissionDenied("this sign-in has been used or has expired; start again")
-        if reply.get("error") == "invalid_client":
-            raise self._fault("refuses this server's --oidc-client-id or client secret")
-        if response.status != 200:
-            raise self._fault(
-                f"answered {url} with status {response.status} ({reply.get('error')!s:.200})"
+            raise PermissionDenied(
+                f"this sign-in has been used or has expired ({reason}); start again"
             )
+        if reply.get("error") == "invalid_client":
+            raise self._fault(f"refuses this server's --oidc-client-id or client secret ({reason})")
+        if response.status != 200:
+            raise self._fault(f"answered {url} with status {response.status} ({reason})")
         return reply
 
     def _fault(self, what: str) -> Unavailable:

@@ -42,10 +42,7 @@ class SignOn:
         )
         if admitted:
             raise PermissionDenied(f"user {name!r} is not active; ask an admin")
-        raise PermissionDenied(
-            f"only members of the group {self.accounts.required_group!r} may use this server; ask "
-            "an admin to add you"
-        )
+        raise PermissionDenied(self.accounts.refusal(identity))
 
     def login_terminal(self, secret: str) -> Login | None:
         """Return a terminal's login, once, or None while it must wait.
