@@ -4,6 +4,10 @@ VENV ?= .venv
 PYTHON ?= $(or $(shell for each in python3 python3.13 python3.12 python3.11 python3.14 python; do \
 	$$each -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$each && break; done),$(error Python 3.11 or later is needed; name one with PYTHON=))
+# Docker comes last, as its command is often there with no engine behind it.
+ENGINE ?= $(or $(notdir $(shell command -v podman || command -v buildah || command -v docker)),\
+	$(error Docker, Podman or Buildah is needed; name one with ENGINE=))
+IMAGE ?= tensorloft
 
 BIN := $(abspath $(VENV))/bin
 UV := "$(BIN)/uv" --quiet
@@ -28,7 +32,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help install run test test-slow lint format stubs reference pins bench soak fuzz peers programs floor release
+.PHONY: help install run image test test-slow lint format stubs reference pins bench soak fuzz peers programs floor release
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
@@ -37,6 +41,10 @@ install: $(VENV)/.tensorloft ## Set up the server and the `tensorloft` command i
 
 run: install ## Serve a demo.
 	@"$(BIN)/tensorloft" serve --demo $(ARGS)
+
+# The default format of Podman and Buildah would drop the health check.
+image: ## Build the container image; ENGINE=docker, podman or buildah chooses the builder.
+	$(ENGINE) build $(if $(findstring docker,$(ENGINE)),,--format docker) --tag $(IMAGE) $(ARGS) .
 
 test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests on every core; ARGS=-n0 uses one.
 	$(PYTEST) -m "not slow and not soak" $(ARGS)
