@@ -1,12 +1,8 @@
 """What `Trial` is given to log, checked and made plain, whichever framework it came from."""
 
-import dataclasses
 import struct
 import zlib
-from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from enum import Enum
-from types import SimpleNamespace
+from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -16,6 +12,7 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import KEY_BYTES
 from tensorloft._core.masking import mask_secrets
 from tensorloft._core.names import utf8, whole_number
+from tensorloft._values.configs import plain_config
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 
 _PNG: Final = b"\x89PNG\r\n\x1a\n"
@@ -75,50 +72,8 @@ def as_scalars(values: Mapping[str, Any]) -> list[tuple[str, float]]:
 
 def as_hparams(config: Any) -> dict[str, Any]:
     """Return a config in any of its usual forms as flat values for JSON, with secrets masked."""
-    plain = _as_plain(config, 0)
-    if not isinstance(plain, dict):
-        raise InvalidInput(
-            f"give the hyperparameters as a dict, a dataclass or a namespace, not a "
-            f"{type(config).__name__}"
-        )
+    plain = plain_config(config)
     return dict(flattened(mask_secrets(plain)))
-
-
-def _as_plain(value: Any, level: int) -> Any:
-    if level > _MOST_LEVELS:
-        raise InvalidInput(f"the config is nested more than {_MOST_LEVELS} deep; flatten it")
-    if isinstance(value, Enum):
-        return _as_plain(value.value, level + 1)
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return as_text(value)
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    if (fields := _config_fields(value)) is not None:
-        return {as_text(str(key)): _as_plain(each, level + 1) for key, each in fields.items()}
-    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray | range):
-        return [_as_plain(each, level + 1) for each in value]
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        return _as_plain(value.tolist(), level + 1)
-    return as_text(str(value))
-
-
-def _config_fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, type):
-        return None
-    # Hugging Face's and ml_collections' (the first also hides tokens), Pydantic's, named tuples'.
-    for method in "to_dict", "model_dump", "_asdict":
-        if callable(getattr(value, method, None)):
-            fields: Mapping[Any, Any] = getattr(value, method)()
-            return fields
-    if dataclasses.is_dataclass(value):
-        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    if hasattr(value, "__attrs_attrs__"):
-        return {each.name: getattr(value, each.name) for each in value.__attrs_attrs__}
-    return vars(value) if isinstance(value, Namespace | SimpleNamespace) else None
 
 
 def as_text(text: str) -> str:
