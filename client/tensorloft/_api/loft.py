@@ -24,7 +24,7 @@ from tensorloft._api.admin import Collected, Damage, Usage
 from tensorloft._api.aliases import AliasChange, Expected
 from tensorloft._api.analysis import Computation
 from tensorloft._api.lazy_tensor import LazyTensor
-from tensorloft._api.options import PATIENCE_S, RETRY_S, read_options
+from tensorloft._api.options import read_options
 from tensorloft._api.run_records import (
     Attempt,
     Experiment,
@@ -110,7 +110,7 @@ class Loft:
         *,
         resume: str = "allow",
         capture: bool = True,
-        patience_s: float = PATIENCE_S,
+        patience_s: float | None = None,
     ) -> Trial:
         """Open a trial to log and save to. It and its experiment are made on first use.
 
@@ -121,8 +121,8 @@ class Loft:
             resume: "allow" opens it or makes it, "never" only makes it, and "must" only opens it.
             capture: Record the command line and the git commit. `TENSORLOFT_CAPTURE=0` also
                 turns that off.
-            patience_s: How long this trial waits for a server that is away, in place of the
-                connection's `retry_s`.
+            patience_s: How long this trial waits for a server that is away, in `flush` and
+                at its end. None leaves that to the connection's `retry_s`.
 
         Raises:
             AlreadyExists: It is there, and `resume` is "never".
@@ -156,7 +156,8 @@ class Loft:
             tags: The scalars to summarise. The default is all.
 
         Raises:
-            InvalidInput: An expression has a mistake. The text gives its position.
+            InvalidInput: An expression has a mistake, or a name that none of the trials has and
+                that is not compared with None. The text gives its position.
         """
         return runs.search_trials(self._session, experiment, where, order_by, limit, tags)
 
@@ -771,7 +772,7 @@ def connect(
     *,
     ca_file: str | os.PathLike[str] | None = None,
     tls_name: str | None = None,
-    retry_s: float = RETRY_S,
+    retry_s: float | None = None,
     spool: str | os.PathLike[str] | None = None,
     spool_size: int | str | None = None,
     offline: bool = False,
@@ -792,7 +793,7 @@ def connect(
         tls_name: The name to expect on the certificate, where the address is a tunnel or an IP
             address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
         retry_s: How long to wait for a server that is down or busy: in a call, in `flush`, and at
-            the end of a trial or the program. If it is not given, the last three wait 30 seconds.
+            the end of a trial or the program. With None, a call waits 2 seconds and the others 30.
         spool: The folder that keeps what the server has not acknowledged. The default is
             `TENSORLOFT_SPOOL`, then one in the user's state folder.
         spool_size: Its limit, in bytes or as text such as "200GB". The default is

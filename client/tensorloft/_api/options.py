@@ -16,13 +16,8 @@ from tensorloft._core.units import size_bytes
 from tensorloft._transport.credentials import Credentials, find_credentials
 from tensorloft._transport.spool.folder import Spool
 
-
-class DefaultSeconds(float):
-    """A default that can be told from the same number given by the caller."""
-
-
-RETRY_S: Final = DefaultSeconds(2.0)
-PATIENCE_S: Final = DefaultSeconds(30.0)
+_CALL_WAIT_S: Final = 2.0
+_FLUSH_WAIT_S: Final = 30.0
 _SPOOL_SIZE: Final = "50GB"
 _YES: Final = ("1", "true", "yes", "on", "y")
 _NO: Final = ("0", "false", "no", "off", "n")
@@ -35,7 +30,7 @@ def read_options(
     lane: str,
     ca_file: str | os.PathLike[str] | None,
     tls_name: str | None,
-    retry_s: float,
+    retry_s: float | None,
     spool: str | os.PathLike[str] | None,
     spool_size: int | str | None,
     offline: bool,
@@ -48,7 +43,7 @@ def read_options(
         if not offline:
             raise
         credentials = Credentials((), None, False, None)
-    wait_s = PATIENCE_S if retry_s is RETRY_S else as_number(retry_s, "retry_s")
+    wait_s = _FLUSH_WAIT_S if retry_s is None else as_number(retry_s, "retry_s")
     if wait_s != wait_s:
         raise InvalidInput("retry_s is NaN; give a number of seconds")
     chosen = os.environ.get("TENSORLOFT_WORKSPACE") if workspace is None else str(workspace)
@@ -56,8 +51,8 @@ def read_options(
         credentials,
         trimmed(chosen) or None,
         lane,
-        float(retry_s),
-        float(wait_s),
+        _CALL_WAIT_S if retry_s is None else wait_s,
+        wait_s,
         find_spool(spool, spool_size),
         offline,
         bool(pickle_token),

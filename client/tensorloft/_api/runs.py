@@ -16,7 +16,7 @@ from tensorloft._api import run_records
 from tensorloft._api.launch import RESUME_POLICIES, Launch
 from tensorloft._api.logdir import escape_name, is_event_file
 from tensorloft._api.logged_values import as_number, as_step, as_tag
-from tensorloft._api.options import PATIENCE_S, environment_flag
+from tensorloft._api.options import environment_flag
 from tensorloft._api.origin import describe_origin
 from tensorloft._api.run_records import (
     Attempt,
@@ -36,9 +36,14 @@ from tensorloft.proto.v1 import runs_pb2 as pb
 
 
 def open_trial(
-    session: Session, experiment: str, name: str, resume: str, capture: bool, patience_s: float
+    session: Session,
+    experiment: str,
+    name: str,
+    resume: str,
+    capture: bool,
+    patience_s: float | None,
 ) -> tuple[Launch, str]:
-    if patience_s is PATIENCE_S:
+    if patience_s is None:
         patience_s = session.options.wait_s
     elif not (patience_s := as_number(patience_s, "patience_s")) > 0:
         raise InvalidInput(f"patience_s is {patience_s}; give a number of seconds above 0")
