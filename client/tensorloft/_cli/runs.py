@@ -6,7 +6,7 @@ import math
 import re
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Final
@@ -137,7 +137,10 @@ def list_experiments(loft: "Loft", as_json: bool) -> None:
 @json_option
 @with_loft
 def rank(loft: "Loft", experiment: str, tag: str, mode: str, last: bool, as_json: bool) -> None:
-    """List the trials of EXPERIMENT by the scalar TAG, best first, with their hyperparameters."""
+    """List the trials of EXPERIMENT by the scalar TAG, best first.
+
+    The table has the hyperparameters in which the trials differ, and --json has them all.
+    """
     summaries = loft.summary(experiment, tag)
     if not any(each.scalars for each in summaries):
         listed = loft.series(experiment)
@@ -152,7 +155,7 @@ def rank(loft: "Loft", experiment: str, tag: str, mode: str, last: bool, as_json
     if as_json:
         return print_json([asdict(each) for each in summaries])
     fields = "last", "least", "greatest", "last_step"
-    names = sorted({name for each in summaries for name in each.hparams})
+    names = _differing([each.hparams for each in summaries if each.hparams])
     numbers = [field.upper().replace("_", " ") for field in fields]
     rows = [
         [
@@ -293,6 +296,11 @@ def delete_trial(loft: "Loft", experiment: str, name: str, yes: bool) -> None:
     loft.delete_trial(experiment, name)
     click.echo(f"Deleted {printable(name)}.")
     print_undo(f"{experiment}/{name}")
+
+
+def _differing(configs: Sequence[Mapping[str, object]]) -> list[str]:
+    names = sorted({name for each in configs for name in each})
+    return [name for name in names if len({repr(each.get(name)) for each in configs}) > 1]
 
 
 def _counted(count: int, noun: str) -> str:

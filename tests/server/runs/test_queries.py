@@ -161,6 +161,15 @@ def test_a_sweep_is_ranked_with_failed_runs_last(loft, cli):
     assert table[1].split() == ["overfit", "2", "1", "4", "3", "0.1"]
 
 
+def test_a_ranking_shows_only_the_hyperparameters_that_differ(loft, cli):
+    shared = {f"option{number}": number for number in range(150)} | {"clip": math.nan}
+    log(loft, "a", shared | {"lr": 0.1}, loss=[2])
+    log(loft, "b", shared | {"lr": 0.2, "warm": True}, loss=[1])
+    log(loft, "died at once")
+    header = cli("experiment", "rank", "sweep", "loss").stdout.splitlines()[0]
+    assert header.split()[-3:] == ["STEP", "lr", "warm"]
+
+
 def test_renaming_keeps_ids_and_points(loft, cli):
     first, _ = log(loft, "a", loss=[1]), log(loft, "b")
     cli("trial", "rename", "sweep", "a", "best")
