@@ -42,6 +42,7 @@ def every_kind_of_value():
         "literals": [True, -(2**70), 0.1, 1j, "é", b"\0", {1, 2}, None],
         "keys": collections.OrderedDict([("0", 1), (0, 2), ((1, "a"), 3), ("a.b", 4)]),
         "classes": [Point(1, np.ones(2)), State({"w": np.ones(1)}, 7), collections.deque([1], 3)],
+        "buffers": [io.BytesIO(b"extra state"), memoryview(b"view")],
         "prng": jax.random.key(0),
         "callback": tensorloft.HostCallback(operator.neg),
     }
@@ -107,6 +108,7 @@ def _fill_history(loft):
 def _fill_runs(loft, logs):
     with loft.trial("logged", "a") as trial:
         trial.log_hparams({"lr": 0.1, "optimiser": "adam", "warm": True})
+        trial.log_hparams({"decay": "1e-4", "seed": 2**62 + 7})
         for step in range(3):
             trial.log({"loss": [1 / 3, np.nan, np.inf][step]}, step=10 * step)
             trial.log_histogram("weights", np.arange(9) * step, step)
@@ -222,6 +224,9 @@ def observe(server, token, scratch):
 def _described(value):
     if isinstance(value, np.ndarray | np.generic):
         return f"{value.dtype}{list(value.shape)} {_described(value.tobytes())}"
+    if isinstance(value, io.BytesIO | memoryview):
+        data = value.getvalue() if isinstance(value, io.BytesIO) else bytes(value)
+        return [type(value).__name__, _described(data)]
     if isinstance(value, bytes):
         return sha256(value).hexdigest()[:16]
     if isinstance(value, tensorloft.HostCallback):

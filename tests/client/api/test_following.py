@@ -1,5 +1,6 @@
 """Filling a model in place, once and from each new version."""
 
+import io
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -399,3 +400,54 @@ def test_a_dtensor_is_filled_through_its_local_shard(loft):
         assert target.to_local().equal(stored[3:])
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "wrapped", ["_orig_mod.0.{}", "module.0.{}", "module._orig_mod.0.{}", "0._orig_mod.{}"]
+)
+def test_a_wrapped_model_fills_a_plain_one_and_the_reverse(loft, wrapped):
+    for stored, own in (wrapped, "0.{}"), ("0.{}", wrapped):
+        version = loft.save("model", {stored.format("w"): np.ones(2), stored.format("n"): 7})
+        target = {own.format("w"): np.zeros(2), own.format("n"): 0}
+        loft.load_into(target, version)
+        assert (target[own.format("w")].tolist(), target[own.format("n")]) == ([1, 1], 7)
+
+
+def test_keys_are_never_paired_by_a_guess(loft):
+    loft.save("model", {"module.w": np.ones(1), "w": np.full(1, 2.0)})
+    loft.load_into(target := {"module.w": np.zeros(1), "w": np.zeros(1)}, "model")
+    assert [each.item() for each in target.values()] == [1, 2]
+    with pytest.raises(tensorloft.InvalidInput, match="the target lacks it"):
+        loft.load_into({"_orig_mod.w": np.zeros(1)}, "model")
+
+
+def test_any_other_prefix_is_named(loft):
+    plain, prefixed = {"0.w": np.ones(1)}, {"base.model.0.w": np.ones(1)}
+    for stored, own, side in (prefixed, plain, "version"), (plain, prefixed, "(target|`like`)"):
+        version, cause = loft.save("model", stored), f"{side} have the prefix 'base.model.'"
+        with pytest.raises(tensorloft.InvalidInput, match=cause):
+            loft.load_into(own, version)
+        with pytest.raises(tensorloft.InvalidInput, match=cause):
+            loft.load(version, like=own)
+
+
+def test_a_modules_extra_state_in_a_buffer_is_stored_and_set(loft):
+    torch = needs.module("torch")
+
+    class Scaled(torch.nn.Linear):
+        scale = b"unset"
+
+        def get_extra_state(self):
+            return io.BytesIO(self.scale)
+
+        def set_extra_state(self, state):
+            self.scale = state.read()
+
+    trained, filled, loaded = (torch.nn.Sequential(Scaled(2, 2)) for _ in range(3))
+    trained[0].scale = b"\0\1"
+    version = loft.save("model", trained.state_dict())
+    loft.load_into(filled, version)
+    loaded.load_state_dict(loft.load(version, like=loaded.state_dict()))
+    for model in filled, loaded:
+        assert model[0].scale == b"\0\1"
+        assert model[0].weight.equal(trained[0].weight)

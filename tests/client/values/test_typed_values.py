@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import datetime as dt
+import io
 import json
 import sys
 from decimal import Decimal
@@ -163,3 +164,15 @@ def test_the_server_and_the_command_work_on_typed_values(loft, cli, tmp_path):
     with safe_open(tmp_path / name, "numpy") as file:
         assert (file.metadata()["out"], file.metadata()["dtype"]) == ("a", "float16")
         assert json.loads(file.metadata()["mask"])["shape"] == [2, 2]
+
+
+def test_a_buffer_of_bytes_comes_back_whole_and_ready_to_read():
+    (written := io.BytesIO()).write(b"\0state")
+    buffer, view = round_trip([written, memoryview(b"abcd")[::2]])
+    assert (type(buffer), buffer.read(), written.tell()) == (io.BytesIO, b"\0state", 6)
+    assert (type(view), bytes(view)) == (memoryview, b"ac")
+    with pytest.raises(InvalidInput, match="cannot be a key"):
+        encode_tree({written: 1})
+    written.close()
+    with pytest.raises(InvalidInput, match="is closed"):
+        encode_tree([written])

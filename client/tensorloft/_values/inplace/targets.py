@@ -11,7 +11,8 @@ from tensorloft._values.structure.containers import split
 from tensorloft._values.structure.literals import decode_literal
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, Path, format_path, with_path
-from tensorloft._values.structure.typed_values import restore
+from tensorloft._values.structure.prefixes import pair_unwrapped, prefix_advice
+from tensorloft._values.structure.typed_values import as_typed, restore
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Tensor
 
 
@@ -21,6 +22,15 @@ class TargetValue(NamedTuple):
     value: object
     parent: Any
     key: Key
+
+
+class _ExtraStates(NamedTuple):
+    """Stands for a module as the parent of what `get_extra_state` has put in its state dict."""
+
+    module: Any
+
+    def __setitem__(self, key: str, value: object) -> None:
+        self.module.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
 
 
 Leaves = dict[Path, TargetArray | TargetValue]
@@ -52,6 +62,8 @@ def flatten_target(target: object) -> Leaves:
                     f"a {type(value).__name__} cannot be filled; give a PyTorch module, a state "
                     "dict or a tree of arrays"
                 )
+            elif _is_module(parent) and str(path[-1]).rpartition(".")[2] == "_extra_state":
+                leaves[path] = TargetValue(value, _ExtraStates(parent), path[-1])
             else:
                 is_mutable = isinstance(parent, MutableMapping | MutableSequence)
                 leaves[path] = TargetValue(value, parent if is_mutable else None, path[-1])
@@ -60,9 +72,13 @@ def flatten_target(target: object) -> Leaves:
     return leaves
 
 
-def _children(value: Any) -> list[tuple[Key, Any]] | None:
+def _is_module(value: object) -> bool:
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.nn.Module):
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _children(value: Any) -> list[tuple[Key, Any]] | None:
+    if _is_module(value):
         return list(_module_state(value))
     container = split(value)
     if container is None or value is None:
@@ -94,8 +110,11 @@ def pair_leaves(leaves: Leaves, outline: Outline) -> Pairing:
     """Pair each stored leaf with the target's, or raise `InvalidInput` that names a key.
 
     A `...` in the target leaves that subtree out. An array needs no stored tensor of its own if
-    it is tied to one that has.
+    it is tied to one that has. Keys match whether or not either model was compiled or wrapped.
     """
+    if own_only := leaves.keys() - set(outline.paths):
+        renamed = pair_unwrapped(own_only, set(outline.paths) - leaves.keys())
+        leaves = {renamed.get(path, path): leaf for path, leaf in leaves.items()}
     pairing, unpaired = Pairing({}, []), dict(leaves)
     skipped = {path for path, leaf in leaves.items() if _is_ellipsis(leaf)}
     first_users: dict[object, int] = {}
@@ -105,10 +124,13 @@ def pair_leaves(leaves: Leaves, outline: Outline) -> Pairing:
         own, stored = unpaired.pop(path, None), outline.leaf(number)
         try:
             if own is None:
-                raise InvalidInput(
-                    "the version has this key and the target lacks it; give both the same keys, "
-                    "choose a part with `path=`, or put `...` there to leave it out"
+                paths = set(outline.paths)
+                advice = prefix_advice(paths - leaves.keys(), leaves.keys() - paths, "the target")
+                advice = advice or (
+                    "give both the same keys, choose a part with `path=`, or put `...` there to "
+                    "leave it out"
                 )
+                raise InvalidInput(f"the version has this key and the target lacks it; {advice}")
             if isinstance(own, TargetValue):
                 pairing.values.extend(_new_value(own, stored))
             elif not stored.HasField("tensor"):
@@ -144,7 +166,8 @@ def _new_value(own: TargetValue, stored: Leaf) -> list[TargetValue]:
             "or `...` to leave it out"
         )
     value = restore(decode_literal(stored.literal))
-    if type(value) is type(own.value) and repr(value) == repr(own.value):
+    new, old = (repr(as_typed(each) or each) for each in (value, own.value))
+    if type(value) is type(own.value) and new == old:
         return []
     if own.parent is None:
         raise InvalidInput(

@@ -1,5 +1,6 @@
 """A caller's tree as a manifest, and the bytes of its tensors."""
 
+import io
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Final
@@ -22,6 +23,7 @@ from tensorloft._values.tensors.host import Cells, HostTensor, to_host
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Manifest, Tensor
 
 _LITERAL_TYPES: Final = (int, float, complex, str, bytes, set, frozenset, Enum)
+_LARGE_VALUE: Final = "the value, which could be saved as a uint8 array,"
 
 
 def encode_tree(tree: object, capture: bool = False, pool: BufferPool | None = None) -> EncodedTree:
@@ -82,15 +84,17 @@ class _LeafEncoder:
         return description
 
     def _any_leaf(self, value: object) -> bytes | Leaf:
-        if isinstance(value, str | bytes | bytearray):
-            MANIFEST_BYTES.check(len(value), "the value, which could be saved as a uint8 array,")
+        if isinstance(value, str | bytes):
+            MANIFEST_BYTES.check(len(value), _LARGE_VALUE)
         if isinstance(value, _LITERAL_TYPES) and not isinstance(value, np.number):
             return Leaf(literal=encode_literal(value))
         tensor = None if isinstance(value, type) else to_host(value)
         if tensor is not None:
             return self._tensor(tensor)
-        if as_typed(value):
-            return Leaf(literal=encode_literal(value))
+        if typed := as_typed(value):
+            if isinstance(typed.plain, bytes):
+                MANIFEST_BYTES.check(len(typed.plain), _LARGE_VALUE)
+            return Leaf(literal=encode_literal(typed))
         if isinstance(value, HostCallback):
             return _serialised(Leaf(callback=value.to_proto()))
         raise InvalidInput(
@@ -109,6 +113,8 @@ class _LeafEncoder:
 
 
 def _remedy(value: object) -> str:
+    if isinstance(value, io.BytesIO):
+        return "it is closed, so save it before closing it"
     if hasattr(value, "state_dict"):
         return "save its state_dict() instead"
     if callable(value):

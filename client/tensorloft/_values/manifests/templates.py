@@ -11,6 +11,7 @@ from tensorloft._values.structure.annotations import TORCH_OBJECT, Annotation
 from tensorloft._values.structure.containers import Container, split
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, format_keys, format_path, with_path
+from tensorloft._values.structure.prefixes import prefix_advice
 from tensorloft._values.structure.torch_objects import SIZE
 from tensorloft._values.structure.treedefs import LEAF, LIST, NONE
 from tensorloft._values.tensors.dtensors import fully_sharded_shapes, is_distributed
@@ -132,9 +133,11 @@ def _positions(outline: Outline, node: int, container: Container) -> Sequence[in
         if keys
     ]
     first = format_path((*outline.path_of(node), (extra or absent)[0]))
+    advice = prefix_advice([(key,) for key in extra], [(key,) for key in absent], "`like`")
+    advice = advice or "give both the same keys, or load a part with `path=`"
     raise InvalidInput(
         f"`like` does not match at {first}: in {format_path(outline.path_of(node))}, "
-        f"{' and '.join(causes)}; give both the same keys, or load a part with `path=`"
+        f"{' and '.join(causes)}; {advice}"
     )
 
 

@@ -7,6 +7,7 @@ objects of them, and the server never calls it.
 import array
 import datetime as dt
 import functools
+import io
 import os
 import re
 import sys
@@ -24,7 +25,7 @@ import numpy as np
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.tensors.dtypes import DTYPES
 
-UNHASHABLE_TYPES: Final = frozenset({"array", "bytearray", "slice"})
+UNHASHABLE_TYPES: Final = frozenset({"array", "bytearray", "bytes_io", "memoryview", "slice"})
 _TORCH_CONSTANTS: Final = ("dtype", "layout", "qscheme", "memory_format")
 _DTYPE_CODE: Final = re.compile(r"[<>|][biufcSUVOmM]\d{0,9}(\[\w{1,12}\])?")
 
@@ -51,6 +52,10 @@ def as_typed(value: object) -> TypedValue | None:
             return value
         case bytearray():
             return TypedValue("bytearray", bytes(value))
+        case io.BytesIO() if not value.closed:
+            return TypedValue("bytes_io", value.getvalue())
+        case memoryview() if (value.format, value.ndim) == ("B", 1):
+            return TypedValue("memoryview", value.tobytes())
         case array.array():  # Not as bytes, since the size of an item depends on the system.
             return TypedValue("array", (value.typecode, tuple(value)))
         case PurePath():
@@ -197,6 +202,8 @@ def _torch_version(text: str) -> object:
 _MAKERS: Final[Mapping[str, Callable[[Any], object]]] = {
     "array": lambda parts: array.array(*parts),
     "bytearray": lambda data: bytearray(memoryview(data)),
+    "bytes_io": io.BytesIO,
+    "memoryview": memoryview,
     "path": lambda name: Path(os.fsdecode(name)),
     "posix_path": lambda name: PurePosixPath(os.fsdecode(name)),
     "windows_path": lambda name: PureWindowsPath(os.fsdecode(name)),
