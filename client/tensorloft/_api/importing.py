@@ -11,8 +11,10 @@ from tensorloft._api.trial import Trial
 from tensorloft._core.errors import AlreadyExists
 from tensorloft._core.progress import Progress
 from tensorloft._formats.disk import as_local_path
-from tensorloft._formats.run_folders import TRAINER_STATE, checkpoint_folders, trainer_curves
+from tensorloft._formats.run_folders import TRAINER_STATE, TrainerState, checkpoint_folders
 from tensorloft._formats.unpacking import has_bytes_of
+from tensorloft._values.manifests.sources import LeafSelection
+from tensorloft._values.structure.folders import FILES
 from tensorloft._values.versions import Version
 
 log = logging.getLogger("tensorloft")
@@ -28,8 +30,8 @@ def import_run(
 ) -> list[Version]:
     tell = notice or log.warning
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-    folders = _finished(checkpoint_folders(as_local_path(folder)), tell)
-    curves = trainer_curves(folders[max(folders)])
+    folders = checkpoint_folders(as_local_path(folder), tell)
+    state = TrainerState.of(newest := folders[max(folders)])
     trial = open_trial()  # Its attempt begins only once there is something to add.
     stored = {each.step: each for each in trial.versions() if not each.abandoned}
     if shared := [step for step in folders if step in stored]:
@@ -41,10 +43,20 @@ def import_run(
             tell(f"skipped {path.name}/: the trial has gone on to step {done}")
     if not (new := [step for step in folders if step > done]):
         return []
+    if (
+        latest
+        and state
+        and (before := _stored_state(session, latest))
+        and not state.follows(before)
+    ):
+        raise AlreadyExists(
+            f"the log of {newest} differs from that of {latest.ref}, so that is another run; "
+            "import it under another name"
+        )
     with trial:
         if latest:
             trial.mark_resumed(latest)
-        for step, values in curves.items():
+        for step, values in state.curves().items() if state else ():
             if step > done:
                 trial.log(values, step)
         return [
@@ -53,12 +65,13 @@ def import_run(
         ]
 
 
-def _finished(folders: dict[int, Path], tell: Callable[[str], object]) -> dict[int, Path]:
-    """A Trainer writes its state last, so a newest folder without one was cut short."""
-    *earlier, newest = (os.path.exists(path / TRAINER_STATE) for path in folders.values())
-    if any(earlier) and not newest:
-        tell(f"skipped {folders.pop(max(folders)).name}/: it has no {TRAINER_STATE} yet")
-    return folders
+def _stored_state(session: Session, version: Version) -> TrainerState | None:
+    paths = [file.path for file in open_version(session, version).outline.manifest.folder.files]
+    if TRAINER_STATE not in paths:
+        return None
+    wanted = LeafSelection(paths.index(TRAINER_STATE), None)
+    [data] = open_version(session, version, (FILES,)).fetch([wanted])
+    return TrainerState.parse(data.tobytes(), f"{TRAINER_STATE} of {version.ref}")
 
 
 def _check_same(session: Session, version: Version, folder: Path) -> None:

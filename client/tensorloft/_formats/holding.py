@@ -30,7 +30,14 @@ class _OpenFile:
             self.stream.seek(offset)
             data = self.stream.read(size_bytes)
         if self.original:
-            self.original.check_status(os.fstat(self.stream.fileno()))
+            try:
+                self.original.check_status(os.fstat(self.stream.fileno()))
+            except InvalidInput:
+                raise InvalidInput(
+                    f"{self.original.path} was rewritten while `push_async` was still sending it, "
+                    "so that checkpoint is not stored; delete the folder before you write the next "
+                    "checkpoint into it, write each one to a new folder, or use `push`"
+                ) from None
         return data
 
 

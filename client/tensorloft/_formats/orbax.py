@@ -32,7 +32,7 @@ _SLAB_BYTES: Final = 16 * MIB
 
 def is_orbax_folder(folder: Path) -> bool:
     """Whether it is the folder of an item, of a step, or of a manager that has finished a step."""
-    return _is_checkpoint(folder) or _newest_step(folder) is not None
+    return is_orbax_checkpoint(folder) or _newest_step(folder) is not None
 
 
 def read_orbax(folder: Path, notice: Notice) -> EncodedTree:
@@ -40,7 +40,7 @@ def read_orbax(folder: Path, notice: Notice) -> EncodedTree:
 
     Of a manager's folder, the newest step is read. `notice` is told of an item that is left out.
     """
-    if not _is_checkpoint(folder):
+    if not is_orbax_checkpoint(folder):
         folder = _newest_step(folder) or folder
     if _UNFINISHED in folder.name:
         raise InvalidInput(f"{folder} is a save that did not finish; push an earlier step")
@@ -48,7 +48,7 @@ def read_orbax(folder: Path, notice: Notice) -> EncodedTree:
         return encode_nested(_read_item(folder.absolute(), notice), "orbax")
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def is_orbax_checkpoint(folder: Path) -> bool:
     return any((folder / each).is_file() for each in (_STEP_FILE, _TREE_FILE, "default/_METADATA"))
 
 
@@ -58,7 +58,7 @@ def _newest_step(folder: Path) -> Path | None:
         for each in folder.glob("*")
         if (found := _STEP_NAME.fullmatch(each.name))
         and _UNFINISHED not in each.name
-        and _is_checkpoint(each)
+        and is_orbax_checkpoint(each)
     }
     return steps[max(steps)] if steps else None
 
