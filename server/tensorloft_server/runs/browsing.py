@@ -78,6 +78,16 @@ class TrialBrowser:
             sorted(name.decode() for name in varied),
         )
 
+    def check_search(
+        self, caller: Caller, experiment_id: int, where: str, order_by: str = ""
+    ) -> None:
+        """Raise `InvalidInput` for a mistake in either, or a name that none of its trials has."""
+        with self._catalog.read() as connection:
+            registry.experiment_by_id(connection, caller, experiment_id)
+        self._runs.refresh_summaries([experiment_id])
+        with self._catalog.read() as connection:
+            search.check_names(connection, trials.c.experiment_id == experiment_id, where, order_by)
+
     def page(
         self,
         caller: Caller,

@@ -99,6 +99,7 @@ trial_hparams: Final = sa.Table(
     sa.Column("name_digest", sa.LargeBinary, primary_key=True),
     # The value as a search compares it. A flag is 0 or 1.
     sa.Column("number", sa.Double),
+    sa.Column("remainder", sa.LargeBinary),  # What `number` has rounded off a large integer.
     sa.Column("text", Text),
     sa.Column("name", sa.LargeBinary, nullable=False),
     sa.Column("value_json", Text, nullable=False),

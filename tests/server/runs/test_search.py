@@ -4,12 +4,18 @@ import uuid
 from math import nan
 
 import pytest
+import sqlalchemy as sa
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
 
 import tensorloft
 from tensorloft._transport.paging import items
 from tensorloft._values.hparams import encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft_migrations.versions import r0015_search_numbers as search_numbers
+from tensorloft_server.runs.wire import decode_batch
 from tests.server.runs.launches import FAILED, FINISHED, Run
+from tests.server.runs.local_store import ADMIN
 
 TRIALS = {
     "a": ({"lr": 0.1, "opt/name": "adam", "warm": True, "dims": [1, 2]}, [3, 1, 2], FINISHED),
@@ -88,3 +94,53 @@ def test_a_mistake_is_named_with_its_position(search):
     for text in "not " * 900 + "a", "(" * 900, "-" * 3000 + "1 < a", "a\0", "a < 1" + "0" * 3000:
         with pytest.raises(tensorloft.InvalidInput):
             search(where=text)
+
+
+NUMBERS = {
+    "a": {"lr": "1e-4", "floor": "5e-5", "seed": 2**62 + 7, "entropy": 2**127 + 2**70 + 1},
+    "b": {"lr": 0.0005, "floor": "1e-3", "seed": 2**62 - 1, "entropy": 2**127 + 2**70},
+    "c": {"lr": " 5E-5", "floor": 0, "seed": str(2**62 + 6), "entropy": -(2**127) - 1},
+    "d": {"lr": "12e4567", "floor": "auto", "seed": float(2**62), "entropy": 3},
+}
+
+
+def check_numbers(runs):
+    def names(**search):
+        found, _ = runs.summarize(ADMIN, "numbers", [], 0, "", **search)
+        return "".join(each.trial.name for each in found)
+
+    selected = {
+        "lr < 1e-3": "abc",
+        "lr == 0.0001": "a",
+        "lr == '1e-4'": "a",
+        "lr == '0.0005'": "b",
+        "lr != 1e-4": "bcd",
+        "lr < floor": "bd",
+        f"seed == {2**62 + 7}": "a",
+        f"seed != {2**62 + 7}": "bcd",
+        f"seed in [{2**62 + 6}, {2**62}, {2**62 + 1}]": "cd",
+        f"{2**62 - 1} < seed <= {2**62 + 6}": "cd",
+        "seed > 4e18": "abcd",
+        f"entropy == {2**127 + 2**70}": "b",
+        f"entropy < -{2**127}": "c",
+    }
+    assert {where: names(where=where) for where in selected} == selected
+    orders = {"lr": "cabd", "seed": "bdca", "-seed": "acdb", "entropy": "cdba"}
+    assert {order_by: names(order_by=order_by) for order_by in orders} == orders
+
+
+def test_numbers_compare_exactly_as_text_or_at_any_size_and_after_an_upgrade(store):
+    for name, values in NUMBERS.items():
+        trial, _ = store.runs.open_trial(ADMIN, "numbers", name)
+        request = pb.LogRequest(
+            trial_id=trial.id, writer_id="w", sequence=1, hparams=encode_hparams(values)
+        )
+        store.runs.log(ADMIN, decode_batch(request))
+    check_numbers(store.runs)
+
+    with store.catalog.schema_change() as connection:  # As it was indexed before that revision.
+        connection.execute(sa.text("UPDATE trial_hparams SET number = NULL WHERE text > ''"))
+        connection.execute(sa.text("ALTER TABLE trial_hparams DROP COLUMN remainder"))
+        with Operations.context(MigrationContext.configure(connection)):
+            search_numbers.upgrade()
+    check_numbers(store.runs)

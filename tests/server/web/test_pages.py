@@ -158,6 +158,7 @@ def test_trials_are_sorted_filtered_and_charted_by_the_address(pages, loft):
     assert rows(show(**{"from": 500}))
     for field in "where", "sort":
         assert re.search(f'id="{field}-problem".*position 4', show(400, **{field: "lr = 1"}))
+        assert re.search(f'id="{field}-problem".*mean seed', show(400, **{field: "sead"}))
     assert "cannot be read" in show(400, column=r"last('\ud800')")
 
 

@@ -5,32 +5,33 @@ that a trial lacks, or that is NaN, is false.
 """
 
 import ast
-import json
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, Final, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import Any, Final
 
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, tag_digest
+from tensorloft_server.runs.search import names, operands
+from tensorloft_server.runs.search.names import Name
+from tensorloft_server.runs.search.operands import (
+    FIGURES,
+    OWN_FIELDS,
+    STATES,
+    Comparison,
+    Operand,
+    Sql,
+    negated,
+)
 from tensorloft_server.runs.series.hparams import searchable
-from tensorloft_server.runs.series.source import SeriesKind
-from tensorloft_server.runs.tables import experiments, series, trial_hparams, trials
-from tensorloft_server.runs.trials.attempts import State
-from tensorloft_server.storage.schema import now_us
-
-Sql: TypeAlias = sa.ColumnElement[Any]
 
 _MOST_CHARACTERS: Final = 4000
 _MOST_TERMS: Final = 100
 _DEEPEST: Final = 12
-_FIGURES: Final = {"last": series.c.last, "min": series.c.least, "max": series.c.greatest}
 _WORDS: Final = {"true": True, "false": False, "null": None, "inf": math.inf}
-_STATES: Final = [each.name.lower() for each in State]
-_COMPARISONS: Final[dict[type, Callable[[Any, Any], Any]]] = {
+_COMPARISONS: Final[dict[type, Comparison]] = {
     ast.Eq: operator.eq,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
@@ -42,42 +43,31 @@ _SORT_KEY: Final = re.compile(r"""(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^,])*"
 _DIRECTION: Final = re.compile(r"\s(asc|desc)$", re.IGNORECASE)
 
 
-class _Value(NamedTuple):
-    """An operand in each form that it can take. A form is NULL for a trial that has another."""
-
-    number: Sql | None = None
-    text: Sql | None = None
-    json: Sql | None = None
-    """For a hyperparameter, or a list that it may equal."""
-    is_none: bool = False
-
-
 def condition(where: str) -> Sql:
     """Return `where` as a condition on `trials` and `experiments`, or raise `InvalidInput`."""
-    if not where.strip():
-        return sa.true()
-    parser = _Parser("where", where)
-    return parser.condition(parser.parse(0, len(where)), 0)
+    return _Parser("where", where).whole_condition()
 
 
 def ordering(order_by: str) -> list[Sql]:
     """Return the sort keys of `order_by`, with what is missing last, or raise `InvalidInput`."""
-    if not order_by.strip():
-        return []
-    parser, keys = _Parser("order_by", order_by), []
-    for start, text in _sort_keys(order_by):
-        direction = _DIRECTION.search(text)
-        node = parser.parse(start, start + (direction.start() if direction else len(text)))
-        descending = bool(direction and direction[1].lower() == "desc")
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-            node, descending = node.operand, not descending
-        value = parser.field(node)
-        keys += [
-            (form.desc() if descending else form.asc()).nulls_last()
-            for form in (value.number, value.text)
-            if form is not None
-        ]
-    return list(keys)
+    return _Parser("order_by", order_by).sort_keys()
+
+
+def check_names(connection: sa.Connection, scope: Sql, where: str, order_by: str) -> None:
+    """Raise `InvalidInput` for a name that no trial in `scope` has, and suggest what was meant.
+
+    A name that `where` compares with None is let through, since the user expects it to be missing.
+    """
+    filtering, sorting = _Parser("where", where), _Parser("order_by", order_by)
+    filtering.whole_condition()
+    sorting.sort_keys()
+    settled = {name.identity for name, node, _ in filtering.used if node in filtering.optional}
+    for parser in filtering, sorting:
+        for name, node, position in parser.used:
+            if name.identity not in settled and names.is_unknown(connection, scope, name):
+                problem = names.explain(connection, scope, name, node in parser.unquoted)
+                raise parser.error_at(position, problem)
+            settled.add(name.identity)
 
 
 def _sort_keys(order_by: str) -> Iterator[tuple[int, str]]:
@@ -97,12 +87,37 @@ class _Parser:
         self._text = re.sub(r"[\r\n\t\f]", " ", text)
         self._start = 0
         self._terms = 0
+        self.used: list[tuple[Name, ast.expr, int]] = []
+        """Each hyperparameter and tag so far, with its node and its position."""
+        self.optional: set[ast.expr] = set()
+        """The nodes that are compared with None."""
+        self.unquoted: set[ast.expr] = set()
+        """The nodes that stand where text would, and so may be text without its quotes."""
+
+    def whole_condition(self) -> Sql:
+        if not self._text.strip():
+            return sa.true()
+        return self.condition(self.parse(0, len(self._text)), 0)
+
+    def sort_keys(self) -> list[Sql]:
+        keys: list[Sql] = []
+        for start, text in _sort_keys(self._text) if self._text.strip() else ():
+            direction = _DIRECTION.search(text)
+            node = self.parse(start, start + (direction.start() if direction else len(text)))
+            descending = bool(direction and direction[1].lower() == "desc")
+            if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+                node, descending = node.operand, not descending
+            keys += [
+                (form.desc() if descending else form.asc()).nulls_last()
+                for form in self.field(node).sort_keys()
+            ]
+        return keys
 
     def parse(self, start: int, end: int) -> ast.expr:
         part = self._text[start:end].lstrip()
         self._start = end - len(part)
         if "\0" in part:
-            raise self._error_at(part.index("\0"), "there is a NUL; remove it")
+            raise self.error_at(self._start + part.index("\0"), "there is a NUL; remove it")
         try:
             return ast.parse(part, mode="eval").body
         except SyntaxError as error:
@@ -114,9 +129,9 @@ class _Parser:
                 problem = "it ends too early"
             elif "never closed" in error.msg or "unterminated" in error.msg:
                 problem = "this is never closed"
-            raise self._error_at(at, problem) from None
+            raise self.error_at(self._start + at, problem) from None
         except (RecursionError, MemoryError, ValueError):
-            raise self._error_at(0, "it is nested too deeply; simplify it") from None
+            raise self.error_at(self._start, "it is nested too deeply; simplify it") from None
 
     def condition(self, node: ast.expr, depth: int) -> Sql:
         """Return a condition that is true, or else false or NULL."""
@@ -127,7 +142,7 @@ class _Parser:
                 parts = [self.condition(each, depth + 1) for each in values]
                 return sa.and_(*parts) if isinstance(op, ast.And) else sa.or_(*parts)
             case ast.UnaryOp(ast.Not(), operand):
-                return _negated(self.condition(operand, depth + 1))
+                return negated(self.condition(operand, depth + 1))
             case ast.Compare(left, ops, others):
                 return sa.and_(*map(self._comparison, [left, *others], ops, others))
         flag = self.field(node)
@@ -135,24 +150,17 @@ class _Parser:
             raise self._error(node, "this is no condition; compare it with a value")
         return flag.number != 0
 
-    def field(self, node: ast.expr) -> _Value:
+    def field(self, node: ast.expr) -> Operand:
         self._terms += 1
         if self._terms > _MOST_TERMS:
             raise self._error(node, f"there are more than {_MOST_TERMS} terms; use fewer")
         match node:
-            case ast.Name("state"):
-                return _Value(text=_state())
-            case ast.Name("user"):
-                return _Value(text=sa.func.nullif(trials.c.username, ""))
-            case ast.Name("name"):
-                return _Value(text=trials.c.name)
-            case ast.Name("experiment"):
-                return _Value(text=experiments.c.name)
+            case ast.Name(word) if word in OWN_FIELDS:
+                return OWN_FIELDS[word]()
             case ast.Call(ast.Name(function), [ast.Constant(str()) as name], []) if (
-                function == "hparam" or function in _FIGURES
+                function == "hparam" or function in FIGURES
             ):
-                text = self._constant(name)
-                return _hparam(text) if function == "hparam" else _figure(function, text)
+                return self._named(node, Name(function, (self._constant(name),)))
             case ast.Call():
                 raise self._error(
                     node, "the functions are last, min, max and hparam, as in min('val/loss')"
@@ -168,7 +176,14 @@ class _Parser:
                 "odd name as hparam('opt/lr')",
             )
         parts = [inner.id, *reversed(parts)]
-        return _hparam(*dict.fromkeys([".".join(parts), "/".join(parts)]))
+        spellings = dict.fromkeys([".".join(parts), "/".join(parts)])
+        return self._named(node, Name("hparam", tuple(spellings)))
+
+    def _named(self, node: ast.expr, name: Name) -> Operand:
+        self.used.append((name, node, self._position(node)))
+        if name.is_hparam:
+            return operands.hparam(*name.spellings)
+        return operands.figure(name.function, *name.spellings)
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Sql:
         is_negative = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
@@ -181,28 +196,32 @@ class _Parser:
             if subject.is_none or other.is_none:
                 if not isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
                     raise self._error(right, "None has no order; use == or !=")
-                present = _is_present(other if subject.is_none else subject)
-                return present if is_negative else _negated(present)
+                self.optional |= {left, right}
+                present = (other if subject.is_none else subject).is_present()
+                return present if is_negative else negated(present)
+            if subject.text is not None and not (_is_literal(left) or isinstance(right, ast.Call)):
+                self.unquoted.add(right)
             holds = self._compared(subject, _COMPARISONS.get(type(op), operator.eq), other, right)
             subject = other if _is_literal(left) else subject
-        return sa.and_(_is_present(subject), _negated(holds)) if is_negative else holds
+        return sa.and_(subject.is_present(), negated(holds)) if is_negative else holds
 
-    def _compared(self, a: _Value, op: Callable[[Any, Any], Any], b: _Value, at: ast.expr) -> Sql:
-        pairs = list(zip(a[:3], b[:3], strict=True))[: 3 if op is operator.eq else 2]
-        if not (tests := [op(x, y) for x, y in pairs if x is not None and y is not None]):
+    def _compared(self, a: Operand, op: Comparison, b: Operand, at: ast.expr) -> Sql:
+        if (test := operands.compared(a, op, b)) is None:
             raise self._error(at, "these are of different kinds; quote text, and not numbers")
-        return sa.or_(*tests)
+        return test
 
-    def _membership(self, left: ast.expr, right: ast.expr) -> tuple[_Value, Sql]:
+    def _membership(self, left: ast.expr, right: ast.expr) -> tuple[Operand, Sql]:
         if isinstance(right, ast.List | ast.Tuple | ast.Set):
             subject, tests = self.field(left), []
             if len(right.elts) > _MOST_TERMS:
                 raise self._error(right, f"there are more than {_MOST_TERMS} values; use fewer")
             for each in right.elts:
                 self._check_state(left, each)
-                value = _literal(self._constant(each))
+                value = operands.literal(self._constant(each))
+                if value.is_none:
+                    self.optional.add(left)
                 tests.append(
-                    _negated(_is_present(subject))
+                    negated(subject.is_present())
                     if value.is_none
                     else self._compared(subject, operator.eq, value, each)
                 )
@@ -213,8 +232,8 @@ class _Parser:
                 return subject, sa.func.replace(subject.text, part, "") != subject.text
         raise self._error(right, "write `lr in [0.1, 0.2]`, or `'part' in name`")
 
-    def _value(self, node: ast.expr) -> _Value:
-        return _literal(self._constant(node)) if _is_literal(node) else self.field(node)
+    def _value(self, node: ast.expr) -> Operand:
+        return operands.literal(self._constant(node)) if _is_literal(node) else self.field(node)
 
     def _constant(self, node: ast.expr) -> Any:
         match node:
@@ -234,15 +253,17 @@ class _Parser:
 
     def _check_state(self, field: ast.expr, other: ast.expr) -> None:
         is_state = isinstance(field, ast.Name) and field.id == "state"
-        if is_state and not (isinstance(other, ast.Constant) and other.value in _STATES):
-            raise self._error(other, f"a state is one of {', '.join(map(repr, _STATES))}")
+        if is_state and not (isinstance(other, ast.Constant) and other.value in STATES):
+            raise self._error(other, f"a state is one of {', '.join(map(repr, STATES))}")
+
+    def _position(self, node: ast.expr) -> int:
+        before = self._text[self._start :].encode()[: node.col_offset]
+        return self._start + len(before.decode(errors="ignore"))
 
     def _error(self, node: ast.expr, problem: str) -> InvalidInput:
-        before = self._text[self._start :].encode()[: node.col_offset]
-        return self._error_at(len(before.decode(errors="ignore")), problem)
+        return self.error_at(self._position(node), problem)
 
-    def _error_at(self, offset: int, problem: str) -> InvalidInput:
-        at = self._start + offset
+    def error_at(self, at: int, problem: str) -> InvalidInput:
         near = f", near {rest!r}" if (rest := self._text[at : at + 24].strip()) else ""
         return InvalidInput(f"{self._argument} has a mistake at position {at + 1}{near}: {problem}")
 
@@ -250,49 +271,3 @@ class _Parser:
 def _is_literal(node: ast.expr) -> bool:
     is_word = isinstance(node, ast.Name) and node.id in _WORDS
     return is_word or isinstance(node, ast.Constant | ast.UnaryOp | ast.List | ast.Tuple)
-
-
-def _literal(value: Any) -> _Value:
-    if isinstance(value, str):
-        return _Value(text=sa.literal(searchable(value), sa.Text))
-    if isinstance(value, list):
-        return _Value(json=sa.literal(json.dumps(value), sa.Text))
-    return _Value(is_none=True) if value is None else _Value(sa.literal(float(value), sa.Double))
-
-
-def _hparam(*names: str) -> _Value:
-    def lookup(column: Sql) -> Sql:
-        ours = sa.select(column).where(trial_hparams.c.trial_id == trials.c.id)
-        found = [
-            ours.where(trial_hparams.c.name_digest == tag_digest(name)).scalar_subquery()
-            for name in names
-        ]
-        return found[0] if len(found) == 1 else sa.func.coalesce(*found)
-
-    exact = sa.func.nullif(trial_hparams.c.value_json, "null")
-    return _Value(lookup(trial_hparams.c.number), lookup(trial_hparams.c.text), lookup(exact))
-
-
-def _figure(function: str, tag: str) -> _Value:
-    query = sa.select(_FIGURES[function]).where(
-        series.c.trial_id == trials.c.id,
-        series.c.tag_digest == tag_digest(tag),
-        series.c.kind == int(SeriesKind.SCALAR),
-        series.c.plugin == SCALARS_PLUGIN,
-    )
-    return _Value(query.scalar_subquery())
-
-
-def _state() -> Sql:
-    stored = {**dict(enumerate(_STATES)), int(State.RUNNING): "crashed"}
-    ended = sa.case(stored, value=trials.c.state)
-    return sa.case((trials.c.alive_until_us > now_us(), "running"), else_=ended)
-
-
-def _is_present(value: _Value) -> Sql:
-    forms = [each for each in (value.json, value.number, value.text) if each is not None]
-    return forms[0].is_not(None) if forms else sa.false()
-
-
-def _negated(holds: Sql) -> Sql:
-    return sa.case((holds, 0), else_=1) == 1

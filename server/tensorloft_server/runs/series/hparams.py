@@ -19,6 +19,7 @@ from tensorloft._values.hparams import Hparam, from_nearest_form, nearest_form
 from tensorloft_server.runs.series import summaries
 from tensorloft_server.runs.series.batch import NewPoints, tag_digest
 from tensorloft_server.runs.series.batch_builder import BatchBuilder
+from tensorloft_server.runs.series.numbers import number_in, remainder_of
 from tensorloft_server.runs.tables import series, trial_hparams
 
 TAG: Final = "_hparams_/session_start_info"
@@ -84,10 +85,13 @@ def searchable(text: str) -> str:
 
 
 def _row(name: str, value: Hparam) -> dict[str, Any]:
-    nearest = nearest_form(value)
+    number: Any = number_in(value) if isinstance(value, str) else value
+    nearest = nearest_form(number)
+    is_number = not (isinstance(nearest, str) or math.isnan(nearest))
     return {
         "name_digest": tag_digest(name),
-        "number": None if isinstance(nearest, str) or math.isnan(nearest) else float(nearest),
+        "number": float(nearest) if is_number else None,
+        "remainder": remainder_of(number) if is_number else None,
         "text": searchable(value) if isinstance(value, str) else None,
         "name": name.encode(),
         "value_json": json.dumps(value),

@@ -7,7 +7,6 @@ from typing import Final
 from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput
-from tensorloft_server.runs.search import language as search
 from tensorloft_server.runs.series.columns import joined
 from tensorloft_server.runs.series.queries import TrialSummary
 from tensorloft_server.runs.trials.registry import Trial
@@ -36,7 +35,7 @@ def _show(page: PageRequest) -> web.Response:
     experiment = runs.experiment(caller, whole_number(page.request.match_info["experiment_id"]))
     if experiment.workspace_id != caller.workspace_id:
         return page.in_workspace(experiment.workspace_id)
-    errors = _mistakes(page)
+    errors = _mistakes(page, experiment.id)
     where, sort = ("" if name in errors else page.query(name).strip() for name in ("where", "sort"))
     names = browser.names(caller, experiment.id, None if page.query("pick") else _SAMPLED_TRIALS)
     sort = sort or columns.default_sort(names)
@@ -84,11 +83,13 @@ def _show(page: PageRequest) -> web.Response:
     )
 
 
-def _mistakes(page: PageRequest) -> dict[str, str]:
-    errors = {}
-    for field, parse in ("where", search.condition), ("sort", search.ordering):
+def _mistakes(page: PageRequest, experiment_id: int) -> dict[str, str]:
+    errors: dict[str, str] = {}
+    for field in filter(page.query, ("where", "sort")):
+        where = "" if errors else page.query("where")
+        sort = page.query("sort") if field == "sort" else ""
         try:
-            parse(page.query(field))
+            page.browsers.trials.check_search(page.caller, experiment_id, where, sort)
         except InvalidInput as error:
             errors[field] = f"this {str(error).partition(' ')[2]}"
     return errors
