@@ -143,7 +143,7 @@ def _resolved(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, str):
         text = str(value)
     elif isinstance(value, ModuleType) or (callable(value) and hasattr(value, "__name__")):
