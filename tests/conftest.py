@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tensorloft.proto.v1 import access_pb2, access_pb2_grpc
-from tests.support.server import ServerProcess
+from tests.support.server import ServerProcess, SharedServer
 
 pytest_plugins = ["tests.support.backends", "tests.support.schedule"]
 
@@ -37,7 +37,7 @@ def private_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, private_home, backend_arguments):
     """One server for every test that only needs a workspace of its own."""
-    with ServerProcess(tmp_path_factory.mktemp("server") / "data", *backend_arguments) as shared:
+    with SharedServer(tmp_path_factory.mktemp("server") / "data", *backend_arguments) as shared:
         yield shared
     assert "Traceback" not in shared.log(), shared.log()
 

@@ -6,8 +6,6 @@ A comment on the line before a block can say `not run`, or `needs` and a package
 import os
 import re
 import shlex
-import subprocess
-import sys
 
 import click
 import pytest
@@ -15,9 +13,15 @@ import pytest
 from tensorloft._cli.main import cli
 from tensorloft._core.limits import LIMITS
 from tests.support import needs
+from tests.support.jobs import JAX, TORCH
+from tests.support.server import CLIENT_FORKS
 
 PAGES = sorted([*needs.ROOT.glob("*.md"), *needs.ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^(?:<!-- (.*) -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+FORKS = {
+    **dict.fromkeys(["torch", "lightning", "transformers"], TORCH),
+    **dict.fromkeys(["flax", "orbax.checkpoint"], JAX),
+}
 
 
 def blocks(page, *languages):
@@ -47,8 +51,9 @@ def test_the_examples_run(server, workspace, start_server, tmp_path, page, packa
         "TENSORLOFT_WORKSPACE": workspace,
         "no_proxy": "127.0.0.1",
     }
-    command = sys.executable, "example.py"
-    subprocess.run(command, cwd=tmp_path, env={**os.environ, **settings}, check=True)
+    forks = FORKS.get(package, CLIENT_FORKS)
+    done = forks.run("example.py", cwd=tmp_path, env={**os.environ, **settings})
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

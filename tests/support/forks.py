@@ -65,11 +65,13 @@ class ForkServer:
     """A Python that imports `modules` on its first use, and is then forked for each process.
 
     `package.*` stands for each module of a package. None may start a thread when it is imported.
+    `env` has the variables that they read on import, which every fork gets too.
     """
 
-    def __init__(self, *modules, python=sys.executable):
+    def __init__(self, *modules, python=sys.executable, env=None):
         self._command = python, "-P", Path(__file__).with_name("fork_server.py")
         self._modules = modules
+        self._env = env or {}
         self._lock = threading.Lock()
         self._control = None
 
@@ -78,7 +80,7 @@ class ForkServer:
         env = os.environ if env is None else env
         request = {
             "arguments": list(map(str, arguments)),
-            "env": {name: str(value) for name, value in env.items()},
+            "env": {name: str(value) for name, value in {**self._env, **env}.items()},
             "cwd": os.path.abspath(cwd or "."),
         }
         ours, theirs = socket.socketpair()
@@ -117,7 +119,7 @@ class ForkServer:
                         stdin=subprocess.DEVNULL,
                         pass_fds=[theirs.fileno()],
                         # The command sets this before importing gRPC; a fork would be too late.
-                        env={"GRPC_VERBOSITY": "NONE", **os.environ},
+                        env={"GRPC_VERBOSITY": "NONE", **os.environ, **self._env},
                     )
                 atexit.register(process.wait)
                 atexit.register(process.kill)

@@ -11,22 +11,24 @@ from tests.support.needs import ROOT
 
 TORCH = ForkServer(
     "tensorloft._api.loft",
+    "ml_dtypes",
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
+    env={"OMP_NUM_THREADS": "1"},
 )
-JAX = ForkServer("tensorloft._api.loft", "jax")
+JAX = ForkServer(
+    "tensorloft._api.loft", "jax", env={"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
+)
 
 
 @pytest.fixture
-def run_job(request, server, workspace, monkeypatch):
+def run_job(request, server, workspace):
     """Run a module of the `jobs` beside the test, side by side for each list of arguments.
 
     They connect to the test's workspace. What each prints last is returned, read as JSON.
     """
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # These two are read on import.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     package = ".".join(request.path.parent.relative_to(ROOT).parts)
     settings = {
         "no_proxy": "127.0.0.1",

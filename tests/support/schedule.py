@@ -13,7 +13,13 @@ LONG = (
     "tests/test_",
     "tests/server/web/test_browser.py",
 )
-SLOW_PATHS = ("tests/deploy/", "tests/faults/test_migrations.py", "tests/faults/test_under_load.py")
+SLOW_PATHS = (
+    "tests/deploy/",
+    "tests/faults/",
+    "tests/server/boards/test_browser.py",
+    "tests/server/determined/test_det.py",
+    "tests/server/web/test_browser.py",
+)
 SLOW_FIXTURES = {"postgres", "s3"}
 # A test that chooses its engines by a parameter asks for their fixtures only as it runs.
 SLOW_PARAMETER = re.compile(r"\[.*\b(postgres|postgresql|s3)\b")

@@ -12,10 +12,16 @@ import tensorloft
 from tests.support.forks import ForkServer
 
 COMMAND = (sys.executable, "-m", "tensorloft")
-CLIENT_FORKS = ForkServer("tensorloft._cli.*", "tensorloft._api.*", "rich.progress")
+# Both also load what the product imports on first use. Programs bring ml_dtypes, a whole second.
+CLIENT_FORKS = ForkServer(
+    "tensorloft._cli.*", "tensorloft._api.*", "tensorloft.programs.*", "rich.progress"
+)
 SERVER_FORKS = ForkServer(
     "tensorloft._cli.*",
     "tensorloft_server.serve.*",
+    "tensorloft.programs.*",
+    "cryptography.x509",
+    "jinja2",
     "sqlalchemy.dialects.sqlite",
     "sqlalchemy.dialects.postgresql",
     # `make floor` runs clients on dependencies that are too old for the server.
@@ -120,3 +126,12 @@ class ServerProcess:
 
     def __exit__(self, *exception):
         self.stop()
+
+
+class SharedServer(ServerProcess):
+    """A server with the shortcuts of `tests.support.shared_server`."""
+
+    module = "tests.support.shared_server"
+
+    def __init__(self, data, *arguments):
+        super().__init__(data, *arguments, env={"PYTHONPATH": str(Path(__file__).parents[2])})

@@ -36,8 +36,9 @@ def load_third(connection, lane, number):
 
 def test_four_processes_save_shards_and_three_read_other_cuts(server, workspace, loft, lane):
     connection = {"address": server.address, "token": server.token, "workspace": workspace}
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(4, spawn) as processes:
+    fresh = multiprocessing.get_context("forkserver")
+    fresh.set_forkserver_preload(["pytest", "tensorloft._api.loft"])
+    with ProcessPoolExecutor(4, fresh) as processes:
         [version] = set(processes.map(save_quarter, [connection] * 4, range(4)))
         thirds = list(processes.map(load_third, [connection] * 3, [lane] * 3, range(3)))
     assert loft.versions("t") == [version]
