@@ -113,7 +113,8 @@ def _masked(value: Any, name: str, known: Sequence[str]) -> Any:
         return MASK
     if not isinstance(value, str):
         return value
-    parts, done = [], 0
+    parts: list[str] = []
+    done = 0
     for start, end in sorted(_secret_spans(value, known)):
         if start > done or not parts:
             parts += value[done:start], MASK

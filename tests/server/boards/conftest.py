@@ -41,6 +41,7 @@ def member(server, workspace, access):
     def make(role):
         name = f"u-{uuid.uuid4().hex[:12]}"
         access.CreateUser(pb.CreateUserRequest(name=name, display_name=f"Dr {name}"))
+        access.SetMember(pb.SetMemberRequest(workspace="1", username=name, role="ROLE_EDITOR"))
         if role:
             role = f"ROLE_{role.upper()}"
             access.SetMember(pb.SetMemberRequest(workspace=workspace, username=name, role=role))

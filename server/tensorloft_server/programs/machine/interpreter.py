@@ -20,9 +20,14 @@ from tensorloft_server.programs.machine.columns import Column, MemberFailed, Sam
 from tensorloft_server.programs.machine.lazy import Lazy, held
 from tensorloft_server.programs.machine.liveness import BasicBlock, Step, plan
 from tensorloft_server.programs.machine.primitives import Path
+from tensorloft_server.programs.machine.updates import Outdated
 
 MOST_NESTED_CALLS: Final = 1000
 _TRUTH: Final = Primitive("truth")
+_OUTDATED: Final = (
+    "an array was updated in place, as by `x += y`, which does not change the list or tree that "
+    "holds it; write `x = x + y`, and put the result in a new list or dict"
+)
 
 
 class RunFailed(Exception):
@@ -67,6 +72,7 @@ class Interpreter:
         self._main = main
         self._plans: dict[Function, list[BasicBlock]] = {}
         self._callers: list[tuple[_Frame, Step]] = []
+        self._outdated: dict[int, Outdated] = defaultdict(Outdated)
         self.ops_run = 0
         """An op counts once, however many members were at it."""
 
@@ -83,8 +89,13 @@ class Interpreter:
         try:
             with np.errstate(all="ignore"):
                 outputs = self._call(self._main, list(members), inputs)
+            for position, member in enumerate(members if self._outdated else ()):
+                returned = [columns.value_at(each, position) for each in outputs]
+                if self._outdated[member].is_in(returned):
+                    raise _failure(self._main, 0, member, _OUTDATED)
         finally:
             self._callers.clear()
+            self._outdated.clear()
         rows = zip(*(columns.values(each, count) for each in outputs), strict=True)
         return [row[0] if len(row) == 1 else row for row in rows]
 
@@ -138,6 +149,8 @@ class Interpreter:
     ) -> Column:
         self.ops_run += 1
         operands = _read(function, primitive.line, frame, inputs)
+        if self._outdated:
+            self._check_current(function, frame, primitive, operands)
         try:
             return columns.apply(primitive, operands, len(frame.members))
         except MemberFailed as error:
@@ -176,6 +189,21 @@ class Interpreter:
                             "used later; write it out, as in `x = x + y`"
                         )
                         raise _failure(function, line, member, problem)
+        for position, member in enumerate(frame.members):
+            self._outdated[member].add(columns.value_at(target, position))
+
+    def _check_current(
+        self, function: Function, frame: _Frame, primitive: Primitive, operands: Sequence[Column]
+    ) -> None:
+        """Refuse to read the old values of an updated array from a list or a tree."""
+        for position, member in enumerate(frame.members):
+            own = (columns.value_at(each, position) for each in operands)
+            if (outdated := self._outdated.get(member)) and outdated.is_read_by(
+                primitive.name, own
+            ):
+                raise _failure(function, primitive.line, member, _OUTDATED)
+            if outdated is not None and not outdated:  # Later ops then skip this check.
+                del self._outdated[member]
 
 
 def _overlap(target: Any, other: Any) -> bool:
