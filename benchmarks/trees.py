@@ -139,7 +139,7 @@ def _deltas(bench: Bench, server: Server) -> Iterator[Row]:
 
         def prepare() -> None:
             loft.prune("policy", keep_last=1)
-            loft.gc()
+            loft.gc(empty_trash=True)
             tree.update(next(steps))
 
         loft.save("policy", next(steps), delta=True)

@@ -66,7 +66,7 @@ def saving(loft: Loft, name: str, tree: Tree, changed: Collection[str]) -> Conte
 
     def prepare() -> None:
         loft.prune(name, keep_last=1)
-        loft.gc()
+        loft.gc(empty_trash=True)
         for key in changed:
             _words(tree[key])[0] += 1
 

@@ -5,6 +5,8 @@ metadata:
   namespace: tensorloft
 spec:
   replicas: 2
+  # A new release migrates the store, so every old replica must have stopped before it starts.
+  strategy: {type: Recreate}
   selector:
     matchLabels: &server
       app.kubernetes.io/name: tensorloft

@@ -1,14 +1,20 @@
 """The same promises through a server, on each pair of database and blob store."""
 
+from contextlib import suppress
+from urllib.error import HTTPError
+from urllib.request import urlopen
+
 import numpy as np
 import pytest
 
 import tensorloft
+from tensorloft.proto.v1 import trees_pb2
 from tensorloft_server.storage.store import open_blobs
 from tests.deploy.usage import LOSSES, curve, use_everything
 from tests.support.backends import COMBINATIONS, arguments_for
 from tests.support.server import ServerProcess, wait_for
 from tests.support.services import fetch
+from tests.support.trees import noise, same
 
 
 @pytest.fixture(scope="module", params=COMBINATIONS)
@@ -33,6 +39,26 @@ def test_trees_curves_and_boards_outlast_a_kill(server):
         assert loft.load(ref, "b").tobytes() == b"abcd"
         assert loft.boards.kill(board.id).exit_status
     assert fetch(server.http + board.service_address, server.token)[0] != 200
+
+
+def test_after_gc_no_signed_url_gives_a_tensor_that_was_deleted_for_good(loft):
+    kept, secret = noise(0, 1 << 19), noise(1, 16)  # Too little to be worth a rewrite for space.
+    loft.save("t", [kept, secret]), loft.save("t", [kept])
+
+    def packs(ref):
+        plan = loft._session.trees.PlanLoad(trees_pb2.PlanLoadRequest(ref=ref))
+        return [blob.url for part in plan for blob in part.pieces.blobs]
+
+    def has_secret(url):
+        with suppress(HTTPError), urlopen(url) as reply:
+            return secret.tobytes() in reply.read()
+
+    [url] = packs("t@2")
+    loft.delete("t@1", permanent=True)
+    assert has_secret(url)
+    loft.gc()
+    assert not any(map(has_secret, [url, *packs("t@2")]))
+    assert same(loft.load("t"), [kept])
 
 
 def test_versions_share_bytes_and_can_be_read_in_part(loft):
@@ -66,12 +92,12 @@ def test_awkward_names_and_values_come_back_exactly(loft):
 def test_collection_returns_the_space_of_what_was_deleted_and_no_more(server, loft, cli):
     kept, dropped = (np.random.default_rng(seed).random(1 << 19) for seed in (3, 4))
     loft.save("kept", kept)
-    cli("gc")
+    cli("gc", "--empty-trash")
     before = stored_bytes(server)
     loft.save("dropped", [kept, dropped])
     assert stored_bytes(server) >= before + dropped.nbytes
     loft.delete("dropped", all_versions=True)
-    cli("gc")
+    cli("gc", "--empty-trash")
     assert stored_bytes(server) == before
     assert np.array_equal(loft.load("kept"), kept)
     cli("fsck", "--deep")

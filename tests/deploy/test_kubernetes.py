@@ -113,6 +113,11 @@ def test_a_board_goes_from_launch_through_curves_to_kill(server, loft, cluster, 
     assert cluster.pods() == []
 
 
+def test_a_new_release_never_runs_beside_old_replicas(cluster):
+    query = "get", "deployment", "tensorloft", "--namespace", "tensorloft", "-o", "json"
+    assert json.loads(cluster.kubectl(*query))["spec"]["strategy"] == {"type": "Recreate"}
+
+
 def test_an_idle_board_loses_its_pod(loft, kubelet, launch):
     board, pod = launch(idle_timeout_s=1)
     kubelet.run(pod)

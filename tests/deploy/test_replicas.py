@@ -92,6 +92,7 @@ def test_outages_are_unavailable_and_service_returns_without_a_restart(start_ser
             service.stop()
             wait_for(lambda part=part: problems() == [part])
             assert fetch(f"{server.http}/healthz")[0] == 200
+            assert fetch(f"{server.http}/readyz")[0] == {"database": 503, "blobs": 200}[part]
             for lane in "grpc", "http", "auto":
                 with (
                     server.connect(lane=lane, retry_s=0) as loft,

@@ -294,7 +294,7 @@ def test_gc_frees_space_without_bulk_delete(s3, proxy, start_server):
     proxy.misbehave(repeat(answering(501, "NotImplemented")), "POST", "?delete")
     with start_server("--blobs", location).connect() as loft:
         loft.delete(loft.save("t", noise(0, MIB)).ref)
-        assert loft.gc().freed_bytes >= MIB
+        assert loft.gc(empty_trash=True).freed_bytes >= MIB
     assert list(S3Blobs(location).list("packs")) == []
     assert proxy.requests == []
 
@@ -327,7 +327,8 @@ def test_a_job_keeps_its_checkpoints_while_an_admin_renews_the_key(s3, proxy, st
                 use()
         saves = [trial.save_async(noise(step, MIB), step) for step in (2, 3)]
         wait_for(lambda: "key has expired" in caplog.text)
-        wait_for(lambda: fetch(f"{server.http}/readyz")[0] == 503)
+        wait_for(lambda: b"blobs" in fetch(f"{server.http}/readyz")[1])
+        assert fetch(f"{server.http}/readyz")[0] == 200  # Logins and scalars still work.
         server.stop()
         proxy.misbehave([])
         server.start()

@@ -86,4 +86,4 @@ def leaves_no_garbage(server, blobs):
             loft.delete(version.name, all_versions=True)
         for experiment in loft.experiments():
             loft.delete_experiment(experiment.name)
-        return wait_for(lambda: loft.gc() and not blobs(), 20, "an empty store")
+        return wait_for(lambda: loft.gc(empty_trash=True) and not blobs(), 20, "an empty store")

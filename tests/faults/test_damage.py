@@ -35,7 +35,7 @@ def admin(own_server):
         yield loft
         for version in loft.trees():
             loft.delete(version.name, all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
 
 
 @pytest.mark.parametrize("size_bytes", [4096, 17 * MIB], ids=["packed", "large"])
@@ -111,7 +111,7 @@ def test_the_collector_does_not_launder_damage(own_server, admin):
     admin.delete("dead@1")
     path, offset = find_stored(own_server.data, noise(1))
     flip(path, offset + 100)
-    assert admin.gc().rewritten_pack_count == 0
+    assert admin.gc(empty_trash=True).rewritten_pack_count == 0
     assert [each.ref for each in admin.fsck()] == ["kept@1"]
 
 

@@ -81,7 +81,7 @@ def test_a_disk_filled_by_checkpoints_recovers_by_deleting_and_gc(cramped):
         count = save_until_full(loft, lambda seed: noise(seed, 8 * MIB))
         assert free_bytes(cramped) > 24 * MIB
         loft.prune("t", keep_last=1)
-        assert loft.gc().freed_bytes == (count - 1) * 8 * MIB
+        assert loft.gc(empty_trash=True).freed_bytes == (count - 1) * 8 * MIB
         assert (
             same(loft.load("t"), noise(count - 1, 8 * MIB))
             and loft.fsck(deep=True, trash=True) == []
@@ -98,7 +98,7 @@ def test_gc_frees_packs_that_are_still_partly_in_use_on_a_full_disk(cramped):
         for seed in range(count):
             loft.save("kept", tree_of(seed)[0])
         loft.delete("t", all_versions=True)
-        assert loft.gc().freed_bytes == count * MIB
+        assert loft.gc(empty_trash=True).freed_bytes == count * MIB
         assert all(same(loft.load(f"kept@{n + 1}"), tree_of(n)[0]) for n in range(count))
 
 
@@ -119,7 +119,7 @@ def test_a_disk_filled_by_images_recovers_by_deleting_and_gc(cramped, size_bytes
         before_bytes = free_bytes(cramped)
 
         loft.delete_trial("sweep", "greedy")
-        loft.gc()
+        loft.gc(empty_trash=True)
         # With that much room again, the server takes 16 MiB of it back for the next time.
         assert free_bytes(cramped) - before_bytes > logged_bytes - 16 * MIB * to_the_brim
         assert (
@@ -145,7 +145,7 @@ def test_a_catalog_with_no_room_for_its_rebuild_says_so_and_loses_nothing(crampe
                 log_images(loft, trial_id, sequence, 3500, 1000)
         fill(cramped.data.with_name("filler"))
         loft.delete_trial("sweep", "greedy")
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert "must be rebuilt once" in cramped.log()
         assert (
             len(loft.images("sweep", "kept", "sample")) == 7000
@@ -166,6 +166,18 @@ def test_a_full_disk_takes_from_the_trash_what_it_needs_and_the_oldest_first(cra
         assert [each.name for each in loft.trash()] == ["t@3", "t@1"]
         assert [each.target for each in loft.access.audit(action="trash.empty")] == ["disk full"]
         assert loft.undelete("t@1") and same(loft.load("t@1"), noise(0, 8 * MIB))
+
+
+def test_a_full_disk_costs_no_other_workspace_its_trash(cramped):
+    cramped.arguments += ["--gc-interval-s", "0.1"]
+    cramped.restart().cli("workspace", "create", "theirs")
+    with cramped.connect() as loft, cramped.connect(workspace="theirs") as theirs:
+        theirs.delete(theirs.save("t", noise(1000, 16 * MIB)))
+        save_until_full(loft, lambda seed: noise(seed, 4 * MIB))
+        assert [each.refusal_reason for each in loft.usage()] == ["disk full", ""]
+        assert [each.name for each in theirs.trash()] == ["t@1"]
+        theirs.save("u", noise(1001, 8 * MIB))
+        assert theirs.trash() == []
 
 
 def test_a_trash_whose_bytes_are_on_another_disk_is_not_emptied_in_vain(cramped, tmp_path_factory):
@@ -223,5 +235,5 @@ def test_reads_and_deletes_work_on_a_disk_that_something_else_has_filled(cramped
         assert loft.fsck(deep=True, trash=True) == []
 
         assert loft.delete("t", all_versions=True) == 5
-        assert loft.gc().freed_bytes == 40 * MIB
+        assert loft.gc(empty_trash=True).freed_bytes == 40 * MIB
         assert same(loft.load(loft.save("t", noise(9))), noise(9))

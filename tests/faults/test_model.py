@@ -78,7 +78,7 @@ class Store(RuleBasedStateMachine):
 
     @rule()
     def collect(self):
-        assert self.loft.gc().emptied_count == len(self.trash)
+        assert self.loft.gc(empty_trash=True).emptied_count == len(self.trash)
         self.trash.clear()
         [usage] = self.loft.usage()
         assert usage.live_bytes == sum(TENSORS[number].nbytes for number in self.used())
@@ -116,7 +116,7 @@ class Store(RuleBasedStateMachine):
     def teardown(self):
         for version in self.loft.trees():
             self.loft.delete(version.name, all_versions=True)
-        self.loft.gc()
+        self.loft.gc(empty_trash=True)
         assert blob_files(self.server.data) == []
 
 

@@ -97,7 +97,7 @@ def test_an_ingest_keeps_a_beginning_and_the_next_stores_the_rest_once(sweep, tm
             assert list(zip(curve.steps, curve.values, strict=True)) == points
         assert same(images_of(loft, f"e{number}", "b"), [large])
         loft.delete_experiment(f"e{number}")
-        loft.gc()  # Or the next try would find its image stored already.
+        loft.gc(empty_trash=True)  # Or the next try would find its image stored already.
 
 
 def pictures(number):
@@ -128,7 +128,7 @@ def test_a_batch_of_images_is_whole_or_absent_and_is_stored_once(sweep):
         found = images_of(loft, "e", f"t{number}")
         assert same(found, pictures(number)) or not (found or acknowledged)
         log(loft, number)
-        loft.gc()
+        loft.gc(empty_trash=True)
         for each in batches:
             assert same(images_of(loft, "e", f"t{each}"), pictures(each))
 
@@ -142,10 +142,10 @@ def test_a_collection_loses_nothing_and_the_next_finishes_it(sweep):
         loft.delete("dead", all_versions=True, permanent=True)
 
     def is_collected(loft, live_bytes):
-        loft.gc()
+        loft.gc(empty_trash=True)
         return sum(sweep.blob_sizes()) == loft.usage()[0].stored_bytes == live_bytes
 
-    for loft, number, _ in sweep.tries(lambda loft, _: loft.gc(), litter):
+    for loft, number, _ in sweep.tries(lambda loft, _: loft.gc(empty_trash=True), litter):
         for version in loft.versions("kept"):
             assert same(loft.load(version), noise([3, version.step]))
         assert len(loft.versions("kept")) == number
@@ -163,7 +163,9 @@ def test_what_a_collection_leaves_in_the_trash_comes_back_whole(sweep):
         loft.delete_trial("e", "gone")
         loft.delete(loft.save("t", noise(number)))
 
-    for loft, number, acknowledged in sweep.tries(lambda loft, _: loft.gc(), fill_trash):
+    for loft, number, acknowledged in sweep.tries(
+        lambda loft, _: loft.gc(empty_trash=True), fill_trash
+    ):
         left = loft.trash()
         assert not (left and acknowledged)
         assert loft.fsck(deep=True, trash=True) == []
@@ -176,7 +178,7 @@ def test_what_a_collection_leaves_in_the_trash_comes_back_whole(sweep):
                 assert same(images_of(loft, "e", "gone"), pictures(number))
                 assert list(loft.scalars("e", "gone", "loss", raw=True).values) == [0, 1, 2]
                 loft.delete_trial("e", "gone")
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert loft.trash() == []
         assert same(images_of(loft, "e", f"kept{number}"), pictures(number)[-1:])
 
@@ -191,7 +193,7 @@ def test_bytes_and_their_folders_are_synced_before_any_row_points_at_them(new_fa
         loft.save("kept", noise(1))
         loft.delete("t@1")
         faulty.arm()
-        assert loft.gc().rewritten_pack_count == 1
+        assert loft.gc(empty_trash=True).rewritten_pack_count == 1
         collecting = ", ".join(faulty.disarm())
     commit = "commit, committed"
     pack = (

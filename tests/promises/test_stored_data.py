@@ -74,7 +74,7 @@ def test_a_released_store_opens_whole_and_takes_more(
     with server.connect() as admin:
         token = admin.access.login("ada", contents.PASSWORD)
         assert admin.fsck(deep=True, trash=True) == []
-        admin.gc()
+        admin.gc(empty_trash=True)
     with server.connect(token=token, workspace="team") as loft:
         version = loft.save("values", contents.every_kind_of_value())
         assert (version.number, version.sent_bytes) == (3, 0)

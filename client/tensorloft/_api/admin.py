@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import dataclass, fields
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from tensorloft._api.session import Session
 from tensorloft._core.names import utf8
@@ -38,12 +40,16 @@ class Usage:
     catalog_bytes: int = 0
     """Points, small logged values and manifests, in the database."""
     used_bytes: int = 0
-    """What the quota counts: `live_bytes`, `media_bytes` and `catalog_bytes`."""
+    """`live_bytes`, `media_bytes` and `catalog_bytes`. The quota bounds this plus the trash."""
     trash_bytes: int = 0
     """What only the trash holds."""
     garbage_bytes: int = 0
     """The part of `stored_bytes` that nothing needs."""
     quota_bytes: int | None = None
+    refusal_time: datetime | None = None
+    """When a write was last refused, to within ten minutes. None after a day with no refusal."""
+    refusal_reason: str = ""
+    """Why it was: "quota" or "disk full"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,10 +155,9 @@ def disk_usage(session: Session) -> DiskUsage:
     return _decode(DiskUsage, session.admin.GetUsage(pb.GetUsageRequest()))
 
 
-def gc(session: Session) -> Collected:
-    return _decode(
-        Collected, session.admin.CollectGarbage(pb.CollectGarbageRequest(), timeout=None)
-    )
+def gc(session: Session, empty_trash: bool) -> Collected:
+    request = pb.CollectGarbageRequest(empty_trash=empty_trash)
+    return _decode(Collected, session.admin.CollectGarbage(request, timeout=None))
 
 
 def compact(session: Session, name: str | None, progress: Progress | None) -> Compacted:
@@ -192,4 +197,6 @@ def _decode(kind: type[T], message: Message) -> T:
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
             values[field.name] = None
+        elif isinstance(value := values.get(field.name), Timestamp):
+            values[field.name] = value.ToDatetime(UTC)
     return kind(**values)

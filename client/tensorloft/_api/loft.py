@@ -523,9 +523,12 @@ class Loft:
 
     # The trash
 
-    def trash(self) -> list[TrashEntry]:
-        """Return the versions, trials and experiments that can be restored, the newest first."""
-        return trash.entries(self._session)
+    def trash(self, search: str = "") -> list[TrashEntry]:
+        """Return the versions, trials and experiments that can be restored, the newest first.
+
+        Each word of `search` must be part of an entry's name, its kind or who deleted it.
+        """
+        return trash.entries(self._session, search)
 
     def undelete(self, target: str | Version | TrashEntry, *, name: str | None = None) -> int:
         """Restore from the trash, and return how many entries came back.
@@ -722,9 +725,12 @@ class Loft:
         """
         return admin.compact(self._session, name, progress)
 
-    def gc(self) -> Collected:
-        """Empty every workspace's trash, and give unused space back. For server admins."""
-        return admin.gc(self._session)
+    def gc(self, *, empty_trash: bool = False) -> Collected:
+        """Give unused space back now. For server admins.
+
+        With `empty_trash`, the trash of every workspace is first removed for good.
+        """
+        return admin.gc(self._session, empty_trash)
 
     def fsck(
         self, deep: bool = False, *, trash: bool = False, progress: Progress | None = None

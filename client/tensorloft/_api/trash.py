@@ -24,12 +24,15 @@ class TrashEntry:
     deleted_by: str
     deleted: datetime
     expires: datetime
-    """It goes sooner if the server's disk needs the room, or an admin runs `gc`."""
+    """It goes sooner if a write to its workspace needs the room, or an admin empties the trash."""
     size_bytes: int | None
-    """Of a version's tensors, some of which other versions may share."""
+    """Of a version's tensors, or of the checkpoints below. Other versions may share some."""
+    checkpoint_count: int = 0
+    """The checkpoints that were deleted with the trial or the experiment, and return with it."""
 
 
-def entries(session: Session) -> list[TrashEntry]:
+def entries(session: Session, search: str) -> list[TrashEntry]:
+    utf8(search, "search")
     return [
         TrashEntry(
             id=each.id,
@@ -39,8 +42,9 @@ def entries(session: Session) -> list[TrashEntry]:
             deleted=each.delete_time.ToDatetime(UTC),
             expires=each.expire_time.ToDatetime(UTC),
             size_bytes=each.size_bytes if each.HasField("size_bytes") else None,
+            checkpoint_count=each.checkpoint_count,
         )
-        for each in items(session.trash.ListTrash, pb.ListTrashRequest(), "entries")
+        for each in items(session.trash.ListTrash, pb.ListTrashRequest(search=search), "entries")
     ]
 
 

@@ -48,7 +48,7 @@ COMMANDS: Final = {
     "Administration": {
         "usage": ("space", "Report the space used and saved."),
         "trash": ("space", "List and restore what has been deleted."),
-        "gc": ("space", "Empty the trash, and reclaim its space."),
+        "gc": ("space", "Reclaim the space that nothing uses."),
         "compact": ("admin", "Compress the history of trees."),
         "fsck": ("admin", "Check stored data."),
         "backup": ("admin", "Copy a live server's data to a folder."),

@@ -31,19 +31,25 @@ def usage_command(loft: "Loft", by: str | None, as_json: bool) -> None:
     if as_json:
         print_json([{**asdict(r), "saved_bytes": r.logical_bytes - r.live_bytes} for r in rows])
         return
-    columns = "TREES VERSIONS SIZE SHARED COMPACTED MEDIA CATALOG USED QUOTA TRASH GARBAGE STORED"
+    columns = "TREES VERSIONS SIZE SHARED COMPACTED MEDIA CATALOG USED TRASH QUOTA GARBAGE STORED"
     print_table(["WORKSPACE", *columns.split()], map(_usage_cells, rows), right=columns.split())
     disk = loft.disk_usage()
     if disk.database_bytes is not None:
         free = "" if disk.free_bytes is None else f", and {human_bytes(disk.free_bytes)} is free"
         click.echo(f"\nThe whole database takes {human_bytes(disk.database_bytes)}{free}.")
+    for row in rows:
+        if row.refusal_time:
+            click.echo(
+                f"Writes to {printable(row.workspace)} were refused ({row.refusal_reason}) at "
+                f"{row.refusal_time.astimezone():%Y-%m-%d %H:%M}."
+            )
 
 
 def _usage_cells(row: "Usage") -> list[object]:
     sizes = (
         *(row.logical_bytes, row.logical_bytes - row.plain_bytes, row.plain_bytes - row.live_bytes),
-        *(row.media_bytes, row.catalog_bytes, row.used_bytes, row.quota_bytes),
-        *(row.trash_bytes, row.garbage_bytes, row.stored_bytes),
+        *(row.media_bytes, row.catalog_bytes, row.used_bytes, row.trash_bytes),
+        *(row.quota_bytes, row.garbage_bytes, row.stored_bytes),
     )
     shown = ("none" if each is None else human_bytes(max(each, 0)) for each in sizes)
     return [row.workspace, row.tree_count, row.version_count, *shown]
@@ -71,18 +77,19 @@ def trash_command() -> None:
 
 
 @trash_command.command("list")
+@click.argument("words", nargs=-1)
 @json_option
 @with_loft
-def list_trash(loft: "Loft", as_json: bool) -> None:
-    """List what can be restored, the last deleted first."""
-    found = loft.trash()
+def list_trash(loft: "Loft", words: tuple[str, ...], as_json: bool) -> None:
+    """List what can be restored, the last deleted first. WORDS search names, kinds and users."""
+    found = loft.trash(" ".join(words))
     if as_json:
         print_json([asdict(each) for each in found])
         return
     lines = (
         [
             e.id,
-            e.name,
+            e.name + f" (checkpoints: {e.checkpoint_count})" * bool(e.checkpoint_count),
             e.size_bytes and human_bytes(e.size_bytes),
             e.deleted_by,
             e.deleted,
@@ -91,7 +98,7 @@ def list_trash(loft: "Loft", as_json: bool) -> None:
         for e in found
     )
     columns = ["ID", "NAME", "SIZE", "DELETED BY", "DELETED", "EXPIRES"]
-    print_table(columns, lines, ["SIZE"], "The trash is empty.")
+    print_table(columns, lines, ["SIZE"], "Nothing matches." if words else "The trash is empty.")
 
 
 @trash_command.command("restore")
@@ -106,11 +113,14 @@ def restore_from_trash(loft: "Loft", targets: tuple[str, ...], name: str | None)
 
 
 @click.command("gc")
+@click.option(
+    "--empty-trash", is_flag=True, help="First remove for good the trash of every workspace."
+)
 @json_option
 @with_loft
-def gc_command(loft: "Loft", as_json: bool) -> None:
-    """Empty every workspace's trash, and reclaim now the space that nothing uses."""
-    done = loft.gc()
+def gc_command(loft: "Loft", empty_trash: bool, as_json: bool) -> None:
+    """Reclaim now the space that nothing uses. What can be restored from the trash stays."""
+    done = loft.gc(empty_trash=empty_trash)
     if as_json:
         print_json(asdict(done))
     elif done.paused:

@@ -1,7 +1,7 @@
 """Writing the audit record: who did what, and when."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 import sqlalchemy as sa
@@ -34,17 +34,29 @@ def record(
         workspace_id: The workspace whose admins see the entry. Server admins see every entry.
         details: Further facts, kept as text; those that are None are left out. Never a secret.
     """
-    facts = {name: _text(value) for name, value in (details or {}).items() if value is not None}
-    connection.execute(
-        audit_entries.insert().values(
-            time_us=now_us(),
-            user_id=caller.user_id if isinstance(caller, Caller) else caller,
-            action=action,
-            target=_text(target),
-            workspace_id=workspace_id,
-            details=json.dumps(facts),
-        )
-    )
+    record_each(connection, caller, action, [(target, workspace_id, details or {})])
+
+
+def record_each(
+    connection: sa.Connection,
+    caller: Caller | int | None,
+    action: str,
+    targets: Iterable[tuple[str, int | None, Mapping[str, object]]],
+) -> None:
+    """Like `record`, in one statement for many targets, each with its workspace and details."""
+    rows = [
+        {
+            "time_us": now_us(),
+            "user_id": caller.user_id if isinstance(caller, Caller) else caller,
+            "action": action,
+            "target": _text(target),
+            "workspace_id": workspace_id,
+            "details": json.dumps({k: _text(v) for k, v in details.items() if v is not None}),
+        }
+        for target, workspace_id, details in targets
+    ]
+    if rows:
+        connection.execute(audit_entries.insert(), rows)
 
 
 def record_failed_login(catalog: Catalog, username: str, reason: str) -> None:

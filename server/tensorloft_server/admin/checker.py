@@ -28,7 +28,13 @@ from tensorloft_server.trees.manifests import Row
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.tables import version_contents
 from tensorloft_server.trees.tables import versions as version_rows
-from tensorloft_server.trees.versions import ALL_VERSIONS, IS_LIVE, STORED_VERSIONS, StoredVersion
+from tensorloft_server.trees.versions import (
+    ALL_VERSIONS,
+    IS_IN_TRASH,
+    IS_LIVE,
+    STORED_VERSIONS,
+    StoredVersion,
+)
 
 _REPORT_EVERY_BYTES: Final = 64 * MIB
 _FOUND_EARLIER: Final = "an earlier read or check found it damaged"
@@ -135,7 +141,7 @@ class Checker:
             )
             for use in connection.execute(uses.where(contents.c.damaged)):
                 damaged[use.version_id][use.digest] = problems.get(use.content_id, _FOUND_EARLIER)
-            wanted = STORED_VERSIONS if trash else ALL_VERSIONS
+            wanted = STORED_VERSIONS.where(IS_LIVE | IS_IN_TRASH) if trash else ALL_VERSIONS
             every = versions.select(connection, wanted.order_by(version_rows.c.id))
             in_trash = set(connection.scalars(sa.select(version_rows.c.id).where(~IS_LIVE)))
         for version in every:

@@ -17,6 +17,7 @@ from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.admin.checker import Checked
 from tensorloft_server.admin.service import Admin
 from tensorloft_server.admin.trash import Trash, TrashEntry
+from tensorloft_server.admin.usage import WorkspaceUsage
 from tensorloft_server.storage.store import FORMAT_VERSION
 from tensorloft_server.trees import wire
 
@@ -31,7 +32,7 @@ class AdminHandlers:
 
     def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
         caller, usage = current_caller(), self._admin.usage
-        rows = [pb.WorkspaceUsage(**asdict(row)) for row in usage.of_workspaces(caller)]
+        rows = map(_encode_usage, usage.of_workspaces(caller))
         disk = asdict(usage.of_disk(caller)) if caller.is_admin else {}
         return pb.GetUsageResponse(workspaces=rows, **disk)
 
@@ -44,7 +45,8 @@ class AdminHandlers:
     def CollectGarbage(
         self, request: pb.CollectGarbageRequest, context: Context
     ) -> pb.CollectGarbageResponse:
-        return pb.CollectGarbageResponse(**asdict(self._admin.collect(current_caller())))
+        done = self._admin.collect(current_caller(), request.empty_trash)
+        return pb.CollectGarbageResponse(**asdict(done))
 
     def CompactHistory(
         self, request: pb.CompactHistoryRequest, context: Context
@@ -109,7 +111,9 @@ class TrashHandlers:
     def ListTrash(
         self, request: trash_pb2.ListTrashRequest, context: Context
     ) -> trash_pb2.ListTrashResponse:
-        page, token = self._trash.entries(current_caller(), request.page_size, request.page_token)
+        page, token = self._trash.entries(
+            current_caller(), request.page_size, request.page_token, request.search
+        )
         return trash_pb2.ListTrashResponse(entries=map(_encode_entry, page), next_page_token=token)
 
     def Undelete(
@@ -127,6 +131,13 @@ def _in_messages(rows: Sequence[Any]) -> Iterator[list[dict[str, Any]]]:
         yield [asdict(row) for row in rows[start : start + _ROWS_PER_MESSAGE]]
 
 
+def _encode_usage(usage: WorkspaceUsage) -> pb.WorkspaceUsage:
+    figures = asdict(usage)
+    if refused_us := figures.pop("refused_us"):
+        figures["refusal_time"] = timestamp(refused_us)
+    return pb.WorkspaceUsage(**figures)
+
+
 def _encode_entry(entry: TrashEntry) -> trash_pb2.TrashEntry:
     return trash_pb2.TrashEntry(
         id=entry.id,
@@ -136,6 +147,7 @@ def _encode_entry(entry: TrashEntry) -> trash_pb2.TrashEntry:
         delete_time=timestamp(entry.deleted_us),
         expire_time=timestamp(entry.expires_us),
         size_bytes=entry.size_bytes,
+        checkpoint_count=entry.checkpoint_count,
     )
 
 

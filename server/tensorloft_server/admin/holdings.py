@@ -22,18 +22,23 @@ from tensorloft_server.trees.tables import manifests, trees, version_contents, v
 class Holdings:
     """A workspace's versions and trials: those in use, or those in the trash."""
 
-    def __init__(self, workspace_id: int, *, in_trash: bool = False) -> None:
+    def __init__(self, workspace_id: int, *, deleted_after_us: int | None = None) -> None:
+        """Without `deleted_after_us`, take those in use. With 0, take all of the trash."""
+
+        def is_meant(table: sa.Table) -> sa.ColumnElement[bool]:
+            deleted_us = table.c.deleted_us
+            return (
+                deleted_us.is_(None) if deleted_after_us is None else deleted_us > deleted_after_us
+            )
+
         self.versions = (
             sa.select(versions.c.id)
             .join(trees)
-            .where(trees.c.workspace_id == workspace_id)
-            .where(
-                versions.c.deleted_us.is_not(None) if in_trash else versions.c.deleted_us.is_(None)
-            )
+            .where(trees.c.workspace_id == workspace_id, is_meant(versions))
         )
         self.trials = (
             ANY_TRIALS.where(ANY_TRIALS.selected_columns.workspace_id == workspace_id)
-            .where(trials.c.deleted_us.is_not(None) if in_trash else trials.c.deleted_us.is_(None))
+            .where(is_meant(trials))
             .with_only_columns(trials.c.id)
         )
         self.pieces = self.versions.join(version_contents).with_only_columns(
@@ -90,8 +95,8 @@ def blob_bytes(connection: sa.Connection, workspace_id: int) -> int:
     return total(connection, sa.select(blobs.c.size_bytes).filter_by(workspace_id=workspace_id))
 
 
-def trash_bytes(connection: sa.Connection, workspace_id: int) -> tuple[int, int]:
-    """Return what only the trash holds: in the blobs, and in the catalog."""
-    live, deleted = Holdings(workspace_id), Holdings(workspace_id, in_trash=True)
+def trash_bytes(connection: sa.Connection, workspace_id: int, after_us: int = 0) -> tuple[int, int]:
+    """Return what only the trash, or its part since `after_us`, holds: in blobs and catalog."""
+    live, deleted = Holdings(workspace_id), Holdings(workspace_id, deleted_after_us=after_us)
     only_there = sa.select(deleted.content_ids().except_(live.content_ids()).subquery())
     return content_bytes(connection, only_there), deleted.catalog_bytes(connection)

@@ -10,6 +10,7 @@ from tensorloft_server.admin import backups
 from tensorloft_server.admin.checker import Checked, Checker, Damage
 from tensorloft_server.admin.cleaner import Cleaner
 from tensorloft_server.admin.quotas import Quotas
+from tensorloft_server.admin.refusals import Refusals
 from tensorloft_server.admin.repairs import Repairs
 from tensorloft_server.admin.trash import Trash
 from tensorloft_server.admin.usage import Usage
@@ -31,11 +32,14 @@ class Admin:
         self._leases = contents.leases
         self._trees = trees
         self._checker = Checker(runtime, runs, trees)
-        self.usage = Usage(runtime)
+        self._refusals = Refusals(runtime.catalog)
+        self.usage = Usage(runtime, self._refusals)
         self.repairs = Repairs(runtime.catalog, contents)
         self.trash = Trash(runtime, contents, runs)
-        self._cleaner = Cleaner(runtime, contents, trees, self.trash)
-        contents.room.quotas = Quotas(runtime.catalog)
+        contents.room.quotas = quotas = Quotas(runtime.catalog, self._refusals)
+        self._cleaner = Cleaner(runtime, contents, trees, self.trash, quotas)
+        contents.room.trim_trash = self._cleaner.trim_trash
+        contents.room.note_refusal = self._refusals.note
         contents.room.free_up = self._cleaner.free_up
         self._background = Periodic(
             "collecting garbage", runtime.settings.gc_interval_s, self._cleaner.collect_due
@@ -47,6 +51,7 @@ class Admin:
 
     def start(self) -> None:
         self._runtime.catalog.make_room()
+        self._refusals.writer.start()
         if self._runtime.settings.gc_interval_s:
             self._background.start()
         if self._runtime.settings.compact_idle_s:
@@ -55,10 +60,11 @@ class Admin:
     def stop(self) -> None:
         self._compacting.stop()
         self._background.stop()
+        self._refusals.writer.stop()
 
-    def collect(self, caller: Caller) -> Collected:
+    def collect(self, caller: Caller, empty_trash: bool) -> Collected:
         caller.require_admin()
-        return self._cleaner.collect_all(caller)
+        return self._cleaner.collect_all(caller, empty_trash)
 
     def compact(self, caller: Caller, name: str) -> Iterator[Compacted]:
         """Compact the history of a tree, or with no name of every tree that the caller may edit."""

@@ -5,6 +5,7 @@ import secrets
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Final
 
 import sqlalchemy as sa
@@ -17,6 +18,7 @@ from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs import trash as run_trash
 from tensorloft_server.runs.service import Runs
+from tensorloft_server.runs.tables import trials
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import AnyRow, batches
@@ -25,16 +27,20 @@ from tensorloft_server.trees import tables, versions
 from tensorloft_server.trees import trash as tree_trash
 
 _NO_SIZE: Final = sa.cast(None, sa.BigInteger).label("size_bytes")
+_IS_LISTED: Final = ~sa.exists().where(tree_trash.WITH_ITS_TRIAL).correlate(tables.versions)
 _ENTRIES: Final = sa.union_all(
     *(
-        query.add_columns(sa.cast(sa.literal(kind), Text).label("kind"), size)
-        for kind, query, size in (
-            ("experiment", run_trash.EXPERIMENTS, _NO_SIZE),
-            ("trial", run_trash.TRIALS, _NO_SIZE),
-            ("version", tree_trash.VERSIONS, tables.versions.c.size_bytes),
+        query.add_columns(
+            sa.cast(sa.literal(kind), Text).label("kind"), size, is_listed.label("is_listed")
+        )
+        for kind, query, size, is_listed in (
+            ("experiment", run_trash.EXPERIMENTS, _NO_SIZE, sa.true()),
+            ("trial", run_trash.TRIALS, _NO_SIZE, sa.true()),
+            ("version", tree_trash.VERSIONS, tables.versions.c.size_bytes, _IS_LISTED),
         )
     )
 ).subquery()
+"""A checkpoint that went with its trial is not listed, but can still be restored by its ref."""
 _ENTRY: Final = _ENTRIES.c
 _ORDER: Final = _ENTRY.deleted_us, _ENTRY.kind, _ENTRY.id
 _ID: Final = re.compile("(experiment|trial|version):([0-9]{1,18})")
@@ -53,7 +59,8 @@ class TrashEntry:
     deleted_us: int
     expires_us: int
     size_bytes: int | None
-    """Of a version's tensors."""
+    """Of a version's tensors, or of the checkpoints that went with a trial or an experiment."""
+    checkpoint_count: int
 
 
 class Trash:
@@ -68,17 +75,28 @@ class Trash:
         self.kept_us = round(runtime.settings.trash_days * 86_400e6)
 
     def entries(
-        self, caller: Caller, page_size: int = 0, page_token: str = ""
+        self, caller: Caller, page_size: int = 0, page_token: str = "", search: str = ""
     ) -> tuple[list[TrashEntry], str]:
-        """Return a page of the workspace's trash, the last deleted first."""
+        """Return a page of the workspace's trash, the last deleted first.
+
+        Each word of `search` must be part of an entry's name, its kind or who deleted it.
+        """
         query = sa.select(_ENTRIES).filter_by(workspace_id=caller.require(Role.VIEWER))
+        query = query.where(_ENTRY.is_listed).order_by(*map(sa.desc, _ORDER))
+        words = search.casefold().split()
+
+        def matches(row: AnyRow) -> bool:  # Not in SQL: the databases fold only ASCII alike.
+            text = f"{row.name} {row.kind} {row.deleted_by}".casefold()
+            return all(word in text for word in words)
+
         size = paging.page_size(page_size)
         if after := paging.after_key(page_token, int, str, int):
             last = sa.tuple_(*after, types=[sa.BigInteger(), Text, sa.BigInteger()])
             query = query.where(sa.tuple_(*_ORDER) < last)
         with self._catalog.read() as connection:
-            rows = connection.execute(query.order_by(*map(sa.desc, _ORDER)).limit(size + 1)).all()
-        page = list(map(self._decode, rows[:size]))
+            with connection.execute(query if words else query.limit(size + 1)) as found:
+                rows = list(islice(filter(matches, found), size + 1))
+            page = [self._decode(connection, row) for row in rows[:size]]
         if len(rows) <= size:
             return page, ""
         return page, paging.page_token(*(rows[size - 1]._mapping[each] for each in _ORDER))
@@ -111,39 +129,43 @@ class Trash:
             self._runs.name_trees(found[0].id)
         return count
 
-    def deletion_times(self) -> list[int]:
-        """Return when the entries of every workspace were deleted, in order."""
-        query = sa.select(_ENTRY.deleted_us).distinct().order_by(_ENTRY.deleted_us)
+    def deletion_times(self, workspace_id: int | None = None) -> list[int]:
         with self._catalog.read() as connection:
-            return list(connection.scalars(query))
+            return deletion_times(connection, workspace_id)
 
-    def empty(self, until_us: int, reason: str, caller: Caller | None = None) -> int:
+    def empty(
+        self,
+        until_us: int,
+        reason: str,
+        caller: Caller | None = None,
+        workspace_id: int | None = None,
+    ) -> int:
         """Remove for good what was deleted until then, and return how many entries that was.
 
-        It also finishes what an earlier call left. There is no access check.
+        Without `workspace_id` it covers every workspace. It also finishes what an earlier call
+        left. There is no access check.
         """
         due = sa.select(_ENTRY.workspace_id, _ENTRY.kind).where(_ENTRY.deleted_us <= until_us)
+        due = due.where(_ENTRY.is_listed, _is_in(workspace_id))
         counts: dict[int, Counter[str]] = defaultdict(Counter)
         self._catalog.make_room()
         with self._catalog.write() as connection:
             self._catalog.lock(connection, "trash")
-            for workspace_id, kind in connection.execute(due):
-                counts[workspace_id][f"{kind}s"] += 1
-            for workspace_id, kinds in counts.items():
+            for its_id, kind in connection.execute(due):
+                counts[its_id][f"{kind}s"] += 1
+            for its_id, kinds in counts.items():
                 record(
-                    connection,
-                    caller,
-                    "trash.empty",
-                    reason,
-                    workspace_id=workspace_id,
-                    details=kinds,
+                    connection, caller, "trash.empty", reason, workspace_id=its_id, details=kinds
                 )
-            run_trash.give_up(connection, until_us)
-        tree_trash.remove(self._catalog, self._leases, until_us, self._stopping)
+            run_trash.give_up(connection, until_us, workspace_id)
+            tree_trash.give_up(connection, until_us, workspace_id)
+        tree_trash.remove_given_up(self._catalog, self._leases, self._stopping)
         run_trash.remove_given_up(self._catalog, self._stopping)
         return sum(kinds.total() for kinds in counts.values())
 
     def _restore(self, connection: sa.Connection, caller: Caller, row: AnyRow, name: str) -> bool:
+        if row.kind != "version":
+            tree_trash.restore_checkpoints(connection, _trials_of(row))
         if row.kind == "experiment":
             run_trash.restore_experiment(connection, self._runs, row.id, name)
         elif row.kind == "trial":
@@ -160,11 +182,29 @@ class Trash:
         )
         return True
 
-    def _decode(self, row: AnyRow) -> TrashEntry:
+    def _decode(self, connection: sa.Connection, row: AnyRow) -> TrashEntry:
+        count, size_bytes = 0, row.size_bytes
+        if row.kind != "version":
+            count, size_bytes = tree_trash.count_checkpoints(connection, _trials_of(row))
         times = row.deleted_us, row.deleted_us + self.kept_us
         return TrashEntry(
-            f"{row.kind}:{row.id}", row.kind, row.name, row.deleted_by, *times, row.size_bytes
+            f"{row.kind}:{row.id}", row.kind, row.name, row.deleted_by, *times, size_bytes, count
         )
+
+
+def deletion_times(connection: sa.Connection, workspace_id: int | None) -> list[int]:
+    """Return when the entries of one workspace, or of every workspace, were deleted, in order."""
+    query = sa.select(_ENTRY.deleted_us).where(_is_in(workspace_id)).distinct()
+    return list(connection.scalars(query.order_by(_ENTRY.deleted_us)))
+
+
+def _is_in(workspace_id: int | None) -> sa.ColumnElement[bool]:
+    return sa.true() if workspace_id is None else _ENTRY.workspace_id == workspace_id
+
+
+def _trials_of(entry: AnyRow) -> sa.ColumnElement[bool]:
+    column = trials.c.id if entry.kind == "trial" else trials.c.experiment_id
+    return column == int(entry.id)
 
 
 def _find(
@@ -192,6 +232,8 @@ def _find(
     run_trash.refuse_part_of_experiment(connection, workspace_id, names, last_us)
     if not (holder and saved):
         return [holder] if holder else saved
+    if holder.deleted_us == saved[0].deleted_us:  # They went with it, and come back with it.
+        return [holder]
     ids_saved = {row.id for row in saved}
     if holder.kind == "trial" and tree_trash.were_its_last(connection, holder.id, ids_saved):
         return [holder, *saved]

@@ -10,6 +10,7 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.tables import workspaces
 from tensorloft_server.admin.holdings import Holdings, blob_bytes, content_bytes, total, trash_bytes
+from tensorloft_server.admin.refusals import Refusals, last_refusal
 from tensorloft_server.contents.tables import STORED_BYTES, WITH_ENCODINGS, contents
 from tensorloft_server.runs.tables import experiments, trials
 from tensorloft_server.runtime.context import Runtime
@@ -49,6 +50,8 @@ class WorkspaceUsage:
     trash_bytes: int
     garbage_bytes: int
     quota_bytes: int | None
+    refused_us: int | None
+    refusal_reason: str
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,13 @@ class DiskUsage:
 class Usage:
     """Reports on the caller's workspace, or for a server admin on each."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, refusals: Refusals) -> None:
+        self._refusals = refusals
         self._catalog = runtime.catalog
         self._blobs = runtime.blobs
 
     def of_workspaces(self, caller: Caller) -> list[WorkspaceUsage]:
+        self._refusals.flush()
         with self._catalog.read() as connection:
             return [_of_workspace(connection, each) for each in _visible(connection, caller)]
 
@@ -116,6 +121,7 @@ def _of_workspace(connection: sa.Connection, workspace: AnyRow) -> WorkspaceUsag
     stored_bytes = blob_bytes(connection, workspace.id)
     catalog_bytes = held.catalog_bytes(connection)
     trash_in_blobs, trash_in_catalog = trash_bytes(connection, workspace.id)
+    refused_us, refusal_reason = last_refusal(connection, workspace.id)
     return WorkspaceUsage(
         workspace_id=workspace.id,
         workspace=workspace.name,
@@ -132,6 +138,8 @@ def _of_workspace(connection: sa.Connection, workspace: AnyRow) -> WorkspaceUsag
         trash_bytes=trash_in_blobs + trash_in_catalog,
         garbage_bytes=max(0, stored_bytes - needed_bytes - trash_in_blobs),
         quota_bytes=workspace.quota_bytes,
+        refused_us=refused_us,
+        refusal_reason=refusal_reason,
     )
 
 

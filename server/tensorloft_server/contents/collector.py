@@ -36,6 +36,7 @@ from tensorloft_server.storage.schema import metadata, now_us
 
 log = logging.getLogger(__name__)
 
+_ROWS_AT_ONCE: Final = 1000
 _IS_UNPINNED: Final = ~sa.exists().where(pins.c.blob_id == blobs.c.id)
 _A_BACKUP: Final = sa.select(leases.c.id).where(leases.c.workspace_id.is_(None)).limit(1)
 
@@ -64,10 +65,11 @@ class Collector:
         self._packs = packs
         self._rewriter = rewriter
 
-    def collect(self, *, unknown_blobs: bool = False, thorough: bool = False) -> Collected:
-        """Run once. With `unknown_blobs`, also remove the blobs that the catalog does not list.
+    def collect(self, *, requested: bool = False, thorough: bool = False) -> Collected:
+        """Run once. If `thorough`, less garbage is worth a rewrite.
 
-        If `thorough`, less garbage is worth a rewrite.
+        If an admin has `requested` it, any garbage is, because a pack's signed URL reads all of
+        the pack. The blobs that the catalog does not list are then removed too.
         """
         done = Collected()
         self._catalog.make_room()
@@ -78,7 +80,8 @@ class Collector:
             self._rewrite_sparse_packs(done, _IS_UNPINNED, 2)
         if thorough and not done.paused:
             self._rewrite_sparse_packs(done, _IS_UNPINNED, 16)
-        if unknown_blobs and not done.paused:
+        if requested and not done.paused:
+            self._rewrite_sparse_packs(done, _IS_UNPINNED, None)
             self._remove_unknown_blobs(done)
         # A rewritten pack may be held by a save, or have been removed by another collector.
         done.freed_bytes = max(0, done.freed_bytes)
@@ -98,6 +101,12 @@ class Collector:
             chosen = _IS_UNPINNED & blobs.c.id.in_(batch)
             self._rewrite_sparse_packs(done, chosen, 16 if thorough else 2)
         return done
+
+    def free_workspace(self, workspace_id: int) -> None:
+        """Remove one workspace's unused contents, and the blobs that are then empty."""
+        while self._delete(contents.c.id, (contents.c.workspace_id == workspace_id) & _is_unused()):
+            pass
+        self._remove_empty_blobs(Collected())
 
     def is_paused(self) -> bool:
         """Say whether a backup is being taken, which keeps every blob."""
@@ -119,7 +128,8 @@ class Collector:
         with self._catalog.read() as connection:  # The scan holds nobody up.
             found = connection.scalars(sa.select(key).where(condition)).all()
         count = 0
-        for batch in batches(found):
+        for start in range(0, len(found), _ROWS_AT_ONCE):
+            batch = found[start : start + _ROWS_AT_ONCE]
             with self._leases.transaction(collecting=True) as connection:
                 gone = key.table.delete().where(key.in_(batch), condition)
                 count += connection.execute(gone).rowcount
@@ -143,16 +153,17 @@ class Collector:
             done.freed_bytes += sum(sizes)
 
     def _rewrite_sparse_packs(
-        self, done: Collected, chosen: sa.ColumnElement[bool], one_in: int
+        self, done: Collected, chosen: sa.ColumnElement[bool], one_in: int | None
     ) -> None:
-        """Rewrite the `chosen` blobs in which at least `one_in` so many bytes is garbage."""
-        garbage_bytes = blobs.c.size_bytes - sa.func.sum(STORED_BYTES + ALIGNMENT - 1)
+        """Rewrite the `chosen` blobs in which `one_in` so many bytes is garbage, or any byte."""
+        padded_bytes = (STORED_BYTES + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+        garbage_bytes = blobs.c.size_bytes - sa.func.sum(padded_bytes)
         query = (
             sa.select(blobs)
             .join(WITH_ENCODINGS, contents.c.blob_id == blobs.c.id)
             .where(chosen)
             .group_by(blobs.c.id)
-            .having(one_in * garbage_bytes >= blobs.c.size_bytes)
+            .having(one_in * garbage_bytes >= blobs.c.size_bytes if one_in else garbage_bytes > 0)
             .having(sa.func.max(sa.cast(contents.c.damaged, sa.Integer)) == 0)
             .order_by(sa.func.sum(STORED_BYTES))  # On a full disk, each makes room for the next.
         )

@@ -124,7 +124,7 @@ class Packs:
             blob_id = connection.execute(row.returning(blobs.c.id)).scalar_one()
             self._leases.pin(connection, lease, [blob_id])
         if lease.purpose == "upload":
-            self.room.expect(blob_id, expected_bytes)
+            self.room.expect(lease.workspace_id, blob_id, expected_bytes)
         return blob_id, key
 
     def record(

@@ -1,13 +1,14 @@
 """Whether there is room for a write: within its workspace's quota, and on the disks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Final, Literal, Protocol, TypeAlias
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import StorageFull
+from tensorloft._core.errors import StorageFull, TensorloftError
 from tensorloft._core.limits import MIB
 from tensorloft._core.units import human_bytes
 from tensorloft_server.contents.tables import blobs, leases, pins
@@ -35,8 +36,15 @@ class Room:
 
     quotas: Quotas
     """Set by `Admin`, as it is made."""
-    free_up: Callable[[Disk, Callable[[], int]], None]
-    """Set by `Admin`. Frees space on a disk while the function says that some bytes are lacking."""
+    free_up: Callable[[Disk, Callable[[], int], int | None], None]
+    """Set by `Admin`. Frees space on a disk while the function says that some bytes are lacking.
+
+    It takes garbage, and the trash of the given workspace alone.
+    """
+    trim_trash: Callable[[int], None]
+    """Set by `Admin`. Empties a workspace's trash as far as its quota needs."""
+    note_refusal: Callable[[int, str], None]
+    """Set by `Admin`. Records that a workspace's write was refused, and why."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._catalog = runtime.catalog
@@ -51,13 +59,21 @@ class Room:
         Raises `QuotaExceeded` or `StorageFull`.
         """
         self.quotas.admit(workspace_id, size_bytes)
-        self.require_on_disk(size_bytes)
+        self.require_on_disk(size_bytes, workspace_id)
 
-    def require_on_disk(self, size_bytes: int) -> None:
+    def require_on_disk(self, size_bytes: int, workspace_id: int | None = None) -> None:
         """Like `require`, for bytes that the quota has already admitted."""
-        self._require("blobs", size_bytes)
+        self._require("blobs", size_bytes, workspace_id)
 
-    def expect(self, blob_id: int, size_bytes: int) -> None:
+    def written(self, workspace_id: int) -> None:
+        """Call after a write has committed, so that the oldest trash makes way for it.
+
+        That waits until now so that a write which is refused halfway costs no trash.
+        """
+        with suppress(TensorloftError):  # The write stands, and the next one tries again.
+            self.trim_trash(workspace_id)
+
+    def expect(self, workspace_id: int, blob_id: int, size_bytes: int) -> None:
         """Note a blob that has been begun, and free room for it beside the others under way.
 
         Nothing is refused for their sake, as part of them is on the disk already.
@@ -73,14 +89,14 @@ class Room:
         if lacking_bytes():
             self._forget_abandoned()
         if lacking_bytes():
-            self.free_up("blobs", lacking_bytes)
+            self.free_up("blobs", lacking_bytes, workspace_id)
 
     def arrived(self, blob_id: int) -> None:
         self._expected.pop(blob_id, None)
 
-    def require_in_catalog(self, size_bytes: int) -> None:
+    def require_in_catalog(self, size_bytes: int, workspace_id: int | None) -> None:
         """Like `require_on_disk`, for bytes that go to the catalog."""
-        self._require("catalog", size_bytes)
+        self._require("catalog", size_bytes, workspace_id)
 
     def check(self, size_bytes: int, *, use_reserve: bool = False) -> None:
         """Raise `StorageFull` unless the blobs have room now, for the server's own rewriting.
@@ -118,18 +134,20 @@ class Room:
     def _free_bytes(self, disk: Disk) -> int | None:
         return (self._blobs if disk == "blobs" else self._catalog).free_bytes()
 
-    def _require(self, disk: Disk, size_bytes: int) -> None:
+    def _require(self, disk: Disk, size_bytes: int, workspace_id: int | None) -> None:
         lacking_bytes = partial(self.lacking_bytes, disk, size_bytes)
         if lacking_bytes():
-            self.free_up(disk, lacking_bytes)
+            self.free_up(disk, lacking_bytes, workspace_id)
             if lacking_bytes():
+                if workspace_id is not None:
+                    self.note_refusal(workspace_id, "disk full")
                 raise self._full(self._free_bytes(disk), size_bytes)
 
     def _full(self, free_bytes: int | None, size_bytes: int) -> StorageFull:
         return StorageFull(
             f"the server's disk has {human_bytes(free_bytes or 0)} free, too little for "
             f"{human_bytes(size_bytes)} more and a reserve of {human_bytes(self._reserve_bytes)}; "
-            "delete versions or trials and run `tensorloft gc`, or add space"
+            "delete versions or trials and run `tensorloft gc --empty-trash`, or add space"
         )
 
 

@@ -110,7 +110,7 @@ class RpcListener:
             nonlocal reported
             self._admission.end_stalled()
             reply = health_pb2.HealthCheckResponse
-            status = reply.NOT_SERVING if domains.runtime.readiness.problems() else reply.SERVING
+            status = reply.SERVING if domains.runtime.readiness.is_ready() else reply.NOT_SERVING
             if status != reported:
                 reported = status
                 for name in health.OVERALL_HEALTH, *names:

@@ -134,13 +134,19 @@ class Runs(registry.TrialRegistry):
             workspace_id, position = self._find_writer(caller, logged)
             if logged.sequence <= position:
                 return position, []
-        try:
+
+        def store(workspace_id: int | None) -> tuple[int, list[str]]:
             with self._items.storing(workspace_id, new) as (connection, stored):
                 return _append_logged(connection, caller, logged, stored)
+
+        try:
+            return store(workspace_id)
         except (StorageFull, QuotaExceeded):
-            _, position = self._find_writer(caller, logged)
+            found_id, position = self._find_writer(caller, logged)
             if logged.sequence <= position:
                 return position, []
+            if workspace_id is None:  # Its workspace's trash may yet make way.
+                return store(found_id)
             raise
 
     def list_series(

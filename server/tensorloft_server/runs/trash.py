@@ -88,10 +88,10 @@ def restore_trial(
 def refuse_part_of_experiment(
     connection: sa.Connection, workspace_id: int, names: Collection[str], since_us: int
 ) -> None:
-    """Raise `Conflict` if a trial so named has gone to the trash with its experiment since then."""
+    """Raise `Conflict` if a trial so named went to the trash with its experiment, then or later."""
     query = EXPERIMENTS.join(trials, trials.c.experiment_id == experiments.c.id).where(
         experiments.c.former_workspace_id == workspace_id,
-        experiments.c.deleted_us > since_us,
+        experiments.c.deleted_us >= since_us,
         _TRIAL_NAME.in_(names),
     )
     if row := connection.execute(query.order_by(experiments.c.deleted_us.desc()).limit(1)).first():
@@ -101,13 +101,19 @@ def refuse_part_of_experiment(
         )
 
 
-def give_up(connection: sa.Connection, until_us: int) -> None:
-    """End the chance to restore what was deleted until then. `remove_given_up` does the rest."""
-    old = experiments.update().where(experiments.c.deleted_us <= until_us)
-    ids = connection.scalars(old.values(former_workspace_id=None).returning(experiments.c.id))
-    is_due = sa.or_(trials.c.deleted_us <= until_us, trials.c.former_experiment_id.in_(ids.all()))
-    due = trials.update().where(trials.c.former_experiment_id.is_not(None), is_due)
+def give_up(connection: sa.Connection, until_us: int, workspace_id: int | None) -> None:
+    """End the chance to restore what was deleted until then, in one workspace or in all.
+
+    `remove_given_up` does the rest.
+    """
+    ours = sa.true() if workspace_id is None else workspace_id == _HOME
+    is_old = ours & (experiments.c.deleted_us <= until_us)
+    parents = sa.select(experiments.c.id).where(ours).correlate(None)
+    parent_id = trials.c.former_experiment_id
+    is_due = sa.or_(trials.c.deleted_us <= until_us, parent_id.in_(parents.where(is_old)))
+    due = trials.update().where(parent_id.is_not(None), parent_id.in_(parents), is_due)
     connection.execute(due.values(former_experiment_id=None))
+    connection.execute(experiments.update().where(is_old).values(former_workspace_id=None))
 
 
 def remove_given_up(catalog: Catalog, stopping: threading.Event) -> None:

@@ -1,4 +1,4 @@
-"""Whether this server should be sent work: its storage answers, and it is not about to stop."""
+"""Whether this server should be sent work: its database answers, and it is not about to stop."""
 
 import logging
 import math
@@ -43,6 +43,14 @@ class Readiness:
         """Report not ready from now on."""
         self._draining.set()
 
+    def is_ready(self) -> bool:
+        """Say whether this server should be sent work.
+
+        A fault of the blobs does not count. Every replica has the same fault, and logins, scalars
+        and boards work without the blobs.
+        """
+        return set(self.problems()) <= {"blobs"}
+
     def problems(self) -> list[str]:
         """Return what is wrong, of "database", "blobs" and "stopping"."""
         now = time.monotonic()
@@ -59,7 +67,7 @@ class Readiness:
             except Exception as error:
                 if worked:
                     expected = isinstance(error, TensorloftError | MissingBlob)
-                    log.warning("not ready, for the %s: %r", part, error, exc_info=not expected)
+                    log.warning("the %s cannot be used: %r", part, error, exc_info=not expected)
                 worked = False
             else:
                 if not worked:

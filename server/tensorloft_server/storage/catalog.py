@@ -279,6 +279,7 @@ def _sqlite_engine(url: sa.URL, begin: str, **pool: int) -> sa.Engine:
         for pragma in (
             "journal_mode=WAL",
             "synchronous=FULL",
+            "fullfsync=ON",  # On macOS, only this flushes the drive's cache.
             "foreign_keys=ON",
             "secure_delete=FAST",
         ):

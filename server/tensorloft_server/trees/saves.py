@@ -146,7 +146,9 @@ class Saves:
 
         # Under a lease of their own, since a commit needs no upload.
         with self._values.holding(new.workspace_id, checked.values):
-            return self._trust.publish(transact, lease)
+            committed = self._trust.publish(transact, lease)
+        self._packs.room.written(new.workspace_id)
+        return committed
 
     def made_by(self, workspace_id: int, request_id: str) -> StoredVersion | None:
         with self._catalog.read() as connection:
@@ -155,7 +157,11 @@ class Saves:
     def commit_rank(
         self, upload_id: str, new: NewVersion, rank: Rank, manifest: bytes | bytearray
     ) -> tuple[Committed | None, bytes]:
-        return self._ranked.commit(Lease(upload_id, new.workspace_id), new, rank, manifest)
+        lease = Lease(upload_id, new.workspace_id)
+        committed, receipt = self._ranked.commit(lease, new, rank, manifest)
+        if committed:
+            self._packs.room.written(new.workspace_id)
+        return committed, receipt
 
     def poll_ranks(
         self, upload_id: str, new: NewVersion, rank: Rank, receipt: bytes

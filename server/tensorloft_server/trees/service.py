@@ -3,12 +3,12 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import Conflict, InvalidInput, NotFound
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound, StorageFull, Unavailable
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.blocks import View
 from tensorloft._values.manifests.sources import Box
@@ -47,6 +47,7 @@ class Trees:
     def __init__(self, runtime: Runtime, contents: Contents, runs: Runs) -> None:
         self._catalog = runtime.catalog
         self.outlines = Outlines(runtime, contents)
+        self._stopping = runtime.stopping
         self._leases = contents.leases
         self._packs = contents.packs
         self.aliases = aliases.Aliases(runtime.catalog)
@@ -228,7 +229,8 @@ class Trees:
                     request_key=key, deleted_count=count, created_us=now_us()
                 )
             )
-            return count
+        self.remove_given_up()
+        return count
 
     def prune(
         self,
@@ -265,8 +267,16 @@ class Trees:
             expired = Ranking(connection, present).expired(rule, exempt)
             found = expired.scored + expired.unscored
             if trial_id is None:
-                return trash.discard(connection, caller.username, found, permanent)
-            return retention.drop(connection, caller.username, found)
+                count = trash.discard(connection, caller.username, found, permanent)
+            else:
+                count = retention.drop(connection, caller.username, found)
+        self.remove_given_up()
+        return count
+
+    def remove_given_up(self) -> None:
+        """Delete the rows of versions that are gone for good. A later call can finish that."""
+        with suppress(StorageFull, Unavailable):
+            trash.remove_given_up(self._catalog, self._leases, self._stopping)
 
     def expire_deletion_records(self) -> None:
         """Forget the request ids of deletions that are too old to be retried."""

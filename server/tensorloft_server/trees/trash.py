@@ -1,23 +1,25 @@
 """Versions in the trash: putting them there, restoring them, and removing them for good."""
 
-import secrets
 import threading
 from collections.abc import Sequence, Set
 from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.batches import size_batches
 from tensorloft._core.refs import Ref
-from tensorloft_server.access.audit import record
+from tensorloft_server.access.audit import record_each
 from tensorloft_server.access.tables import users
 from tensorloft_server.contents.leases import Leases
-from tensorloft_server.storage.catalog import Catalog
+from tensorloft_server.runs.tables import trials
+from tensorloft_server.storage.catalog import Catalog, batches
 from tensorloft_server.storage.schema import now_us
-from tensorloft_server.trees.tables import former_refs, trees, versions
-from tensorloft_server.trees.versions import StoredVersion, remember_for_ranks
+from tensorloft_server.trees import aliases
+from tensorloft_server.trees import versions as version_rows
+from tensorloft_server.trees.tables import aliases as alias_rows
+from tensorloft_server.trees.tables import former_refs, trees, version_contents, versions
+from tensorloft_server.trees.versions import GIVEN_UP_US, IS_IN_TRASH, IS_LIVE, StoredVersion
 
-_LEAVES_AT_ONCE: Final = 20_000
+_VERSIONS_AT_ONCE: Final = 200
 
 VERSIONS: Final = (
     sa.select(
@@ -27,9 +29,13 @@ VERSIONS: Final = (
         *versions.c["deleted_us", "deleted_by"],
     )
     .join_from(versions, trees)
-    .where(versions.c.deleted_us.is_not(None))
+    .where(IS_IN_TRASH)
 )
 """Those that can be restored."""
+WITH_ITS_TRIAL: Final = sa.and_(
+    trials.c.id == versions.c.former_trial_id, trials.c.deleted_us == versions.c.deleted_us
+)
+"""Joins a checkpoint to the trial that it was deleted with, which has the same time of deletion."""
 
 
 def discard(
@@ -42,27 +48,71 @@ def discard(
     if not found:
         return 0
     user_id = connection.scalar(sa.select(users.c.id).filter_by(name=username))
-    count, now = 0, now_us()
-    for version in found:
-        row = versions.c.id == version.id, versions.c.deleted_us.is_(None)
-        remember_for_ranks(connection, version)
-        if skips_trash := permanent and version.created_by == username:
-            done = connection.execute(versions.delete().where(*row))
-        else:
-            # With another key, a save under the same id makes a new version.
-            mark = {"deleted_us": now, "deleted_by": username, "request_key": secrets.token_bytes()}
-            done = connection.execute(versions.update().where(*row).values(mark))
-        if done.rowcount:
-            count += 1
-            record(
-                connection,
-                user_id,
-                "version.delete",
-                version.ref,
-                workspace_id=version.workspace_id,
-                details={"saved_by": version.created_by or None, "permanent": skips_trash or None},
-            )
-    return count
+    live = sa.select(versions.c.id).where(IS_LIVE).order_by(versions.c.id).with_for_update()
+    live_ids = {
+        each
+        for ids in batches(sorted(each.id for each in found))
+        for each in connection.scalars(live.where(versions.c.id.in_(ids)))
+    }
+    found = [each for each in found if each.id in live_ids]
+    own = {each.id for each in found if permanent and each.created_by == username}
+    version_rows.remember_for_ranks(connection, found)
+    version_rows.remove(connection, sorted(own))
+    version_rows.mark_deleted(connection, sorted(live_ids - own), now_us(), username)
+    entries = (
+        (
+            e.ref,
+            e.workspace_id,
+            {"saved_by": e.created_by or None, "permanent": e.id in own or None},
+        )
+        for e in found
+    )
+    record_each(connection, user_id, "version.delete", entries)
+    return len(found)
+
+
+def discard_checkpoints(
+    catalog: Catalog, workspace_id: int, username: str, which: sa.ColumnElement[bool]
+) -> None:
+    """Send the checkpoints of trials in the trash after them, but for those with an alias.
+
+    The transactions are short. If they are cut off, the rest stay plain versions until a retry.
+    """
+    theirs = (
+        version_rows.ALL_VERSIONS.join(trials, trials.c.id == versions.c.former_trial_id)
+        .where(trials.c.deleted_us.is_not(None))
+        .where(~sa.exists().where(alias_rows.c.version_id == versions.c.id))
+    )
+    with catalog.read() as connection:
+        wanted = theirs.where(which, trees.c.workspace_id == workspace_id)
+        ids = sorted(connection.scalars(wanted.with_only_columns(versions.c.id)))
+    for start in range(0, len(ids), _VERSIONS_AT_ONCE):
+        some = theirs.where(versions.c.id.in_(ids[start : start + _VERSIONS_AT_ONCE]))
+        with catalog.write() as connection:
+            catalog.lock(connection, "trash")
+            aliases.hold_still(catalog, connection, workspace_id)
+            rows = connection.execute(some.add_columns(trials.c.deleted_us)).all()
+            version_rows.remember_for_ranks(connection, [StoredVersion(*r[:-1]) for r in rows])
+            for deleted_us in {row.deleted_us for row in rows}:
+                due = [row.id for row in rows if row.deleted_us == deleted_us]
+                version_rows.mark_deleted(connection, due, deleted_us, username)
+
+
+def count_checkpoints(
+    connection: sa.Connection, which: sa.ColumnElement[bool]
+) -> tuple[int, int | None]:
+    """Return how many checkpoints were deleted with these trials, and their size if any were."""
+    figures = sa.select(sa.func.count(), sa.func.sum(versions.c.size_bytes))
+    query = figures.join_from(trials, versions, WITH_ITS_TRIAL).where(which)
+    count, size_bytes = connection.execute(query).one()
+    return count, int(size_bytes) if count else None
+
+
+def restore_checkpoints(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    """Put back the checkpoints that were deleted with these trials, before the trials return."""
+    theirs = sa.select(versions.c.id).join(trials, WITH_ITS_TRIAL).where(which).correlate(None)
+    back = versions.update().where(versions.c.id.in_(theirs))
+    connection.execute(back.values(deleted_us=None, deleted_by=None))
 
 
 def named(connection: sa.Connection, workspace_id: int, ref: Ref) -> list[int]:
@@ -72,9 +122,7 @@ def named(connection: sa.Connection, workspace_id: int, ref: Ref) -> list[int]:
     tree = sa.select(trees.c.id).filter_by(workspace_id=workspace_id, name=ref.name)
     place = {"tree_id": connection.scalar(tree), **({"number": ref.number} if ref.number else {})}
     moved = sa.select(former_refs.c.version_id).filter_by(**place)
-    deleted = sa.select(versions.c.id, versions.c.deleted_us).where(
-        versions.c.deleted_us.is_not(None)
-    )
+    deleted = sa.select(versions.c.id, versions.c.deleted_us).where(IS_IN_TRASH)
     rows = (
         connection.execute(deleted.filter_by(**place)).all()
         or connection.execute(deleted.where(versions.c.id.in_(moved))).all()
@@ -87,24 +135,41 @@ def were_its_last(connection: sa.Connection, trial_id: int, version_ids: Set[int
     """Say whether a trial in the trash has checkpoints among these, and none outside the trash."""
     its_own = sa.select(*versions.c["id", "deleted_us"]).filter_by(former_trial_id=trial_id)
     rows = connection.execute(its_own).all()
-    return any(row.id in version_ids for row in rows) and all(row.deleted_us for row in rows)
+    return any(row.id in version_ids for row in rows) and all(
+        row.deleted_us is not None for row in rows
+    )
 
 
 def restore(connection: sa.Connection, version_id: int) -> bool:
     """Put a version back, and say whether it was still in the trash."""
-    row = versions.c.id == version_id, versions.c.deleted_us.is_not(None)
+    row = versions.c.id == version_id, IS_IN_TRASH
     back = versions.update().where(*row).values(deleted_us=None, deleted_by=None)
     return bool(connection.execute(back).rowcount)
 
 
-def remove(catalog: Catalog, leases: Leases, until_us: int, stopping: threading.Event) -> None:
-    """Remove for good, in short transactions, the versions that were deleted until then."""
-    is_due = versions.c.deleted_us <= until_us
+def give_up(connection: sa.Connection, until_us: int, workspace_id: int | None) -> None:
+    """End the chance to restore what was deleted until then, in one workspace or in all."""
+    due = versions.update().where(IS_IN_TRASH, versions.c.deleted_us <= until_us)
+    if workspace_id is not None:
+        its_trees = sa.select(trees.c.id).filter_by(workspace_id=workspace_id)
+        due = due.where(versions.c.tree_id.in_(its_trees))
+    connection.execute(due.values(deleted_us=GIVEN_UP_US))
+
+
+def remove_given_up(catalog: Catalog, leases: Leases, stopping: threading.Event) -> None:
+    """Delete the rows in short transactions, however many pieces a version has."""
     with catalog.read() as connection:
-        rows = connection.execute(sa.select(*versions.c["id", "leaf_count"]).where(is_due)).all()
-    weights = [row.leaf_count + 100 for row in rows]
-    for ids in size_batches([row.id for row in rows], weights, _LEAVES_AT_ONCE):
-        if stopping.is_set():
-            return
+        found = connection.scalars(sa.select(versions.c.id).filter_by(deleted_us=GIVEN_UP_US))
+        ids = sorted(found)
+    link = version_contents.c
+    while ids and not stopping.is_set():
+        some = ids[:_VERSIONS_AT_ONCE]
+        links = sa.select(*link).where(link.version_id.in_(some)).order_by(*link)
         with leases.transaction() as connection:
-            connection.execute(versions.delete().where(versions.c.id.in_(ids), is_due))
+            end = connection.execute(links.offset(version_rows.LINKS_AT_ONCE).limit(1)).first()
+            whole = [each for each in some if not end or each < end.version_id]
+            connection.execute(versions.delete().where(versions.c.id.in_(whole)))
+            if end:
+                part = link.version_id == end.version_id, link.content_id < end.content_id
+                connection.execute(version_contents.delete().where(*part))
+        ids = ids[len(whole) :]

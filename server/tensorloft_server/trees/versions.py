@@ -1,8 +1,9 @@
 """The rows of versions: finding, listing, adding and removing them. Access is checked above."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Final
 
@@ -31,6 +32,10 @@ from tensorloft_server.trees.tables import (
 )
 
 FINGERPRINT_BYTES: Final = 16
+LINKS_AT_ONCE: Final = 10_000
+"""The most rows of `version_contents` that one transaction deletes."""
+GIVEN_UP_US: Final = 0
+"""The `deleted_us` of a version that is gone for good, and whose rows are still to be deleted."""
 _EXPIRED: Final = sa.select(expired_saves).where(expired_saves.c.request_key == sa.bindparam("key"))
 
 
@@ -167,7 +172,8 @@ STORED_VERSIONS: Final = sa.select(
         for name in StoredVersion.__dataclass_fields__
     )
 ).join_from(versions, trees)
-"""With those in the trash."""
+"""With those in the trash, and those that are given up."""
+IS_IN_TRASH: Final = versions.c.deleted_us > GIVEN_UP_US
 IS_LIVE: Final = versions.c.deleted_us.is_(None)
 ALL_VERSIONS: Final = STORED_VERSIONS.where(IS_LIVE)
 
@@ -211,7 +217,7 @@ def _is_in_trash(connection: sa.Connection, workspace_id: int, ref: Ref) -> bool
             former_refs.c.tree_id == tree_id.scalar_subquery(), former_refs.c.number == ref.number
         )
         is_meant = is_meant & (versions.c.number == ref.number) | versions.c.id.in_(moved)
-    query = sa.select(versions.c.id).where(is_meant, ~IS_LIVE)
+    query = sa.select(versions.c.id).where(is_meant, IS_IN_TRASH)
     return not ref.alias and connection.scalar(query.limit(1)) is not None
 
 
@@ -243,7 +249,8 @@ def _moved(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVers
 
 
 def check_exists(connection: sa.Connection, version: StoredVersion) -> None:
-    if not connection.scalar(sa.select(versions.c.id).where(versions.c.id == version.id)):
+    query = sa.select(versions.c.id).where(versions.c.id == version.id, IS_LIVE | IS_IN_TRASH)
+    if not connection.scalar(query):
         raise NotFound(f"{version.ref} has been deleted")
 
 
@@ -333,17 +340,14 @@ def take_numbers(
 
 def expire(connection: sa.Connection, expired: Sequence[StoredVersion]) -> None:
     """Remove versions for retention, and remember which requests made them."""
-    for version in expired:
-        _remember(connection, version, versions.c.request_key)
+    _remember(connection, expired, lambda key: key)
     remove(connection, [each.id for each in expired])
 
 
-def remember_for_ranks(connection: sa.Connection, version: StoredVersion) -> None:
-    """Call before deleting a version, as some of the ranks that saved it may still be waiting."""
+def remember_for_ranks(connection: sa.Connection, found: Sequence[StoredVersion]) -> None:
+    """Call before deleting versions, as some of the ranks that saved one may still be waiting."""
     has_ranks = sa.func.length(versions.c.fingerprints) > FINGERPRINT_BYTES
-    query = sa.select(versions.c.request_key).filter_by(id=version.id, deleted_us=None)
-    if key := connection.scalar(query.where(has_ranks).with_for_update()):
-        _remember(connection, version, sa.literal(deleted_key(key)))
+    _remember(connection, found, deleted_key, has_ranks)
 
 
 def deleted_key(request_key: bytes) -> bytes:
@@ -352,24 +356,56 @@ def deleted_key(request_key: bytes) -> bytes:
 
 
 def _remember(
-    connection: sa.Connection, version: StoredVersion, key: sa.ColumnElement[bytes]
+    connection: sa.Connection,
+    found: Sequence[StoredVersion],
+    key_for: Callable[[bytes], bytes],
+    *which: sa.ColumnElement[bool],
 ) -> None:
-    fields = asdict(version)
-    del fields["manifest_digest"]
-    remembered = sa.select(
-        key,
-        versions.c.fingerprints,
-        sa.literal(now_us(), sa.BigInteger),
-        sa.literal(json.dumps(fields)),
-    ).where(versions.c.id == version.id)
-    connection.execute(expired_saves.insert().from_select(list(expired_saves.c), remembered))
+    names = [each.name for each in fields(StoredVersion) if each.name != "manifest_digest"]
+    by_id, row = {each.id: each for each in found}, versions.c
+    query = sa.select(*row["id", "request_key", "fingerprints"]).where(IS_LIVE, *which)
+    remembered = [
+        {
+            "request_key": key_for(key),
+            "fingerprints": fingerprints,
+            "created_us": now_us(),
+            "version_json": json.dumps({name: getattr(by_id[version_id], name) for name in names}),
+        }
+        for ids in batches(sorted(by_id))
+        for version_id, key, fingerprints in connection.execute(
+            query.where(row.id.in_(ids)).order_by(row.id).with_for_update()
+        )
+    ]
+    if remembered:
+        connection.execute(expired_saves.insert(), remembered)
 
 
-def remove(connection: sa.Connection, ids: Sequence[int]) -> int:
-    return sum(
-        connection.execute(versions.delete().where(versions.c.id.in_(batch))).rowcount
-        for batch in batches(ids)
-    )
+def mark_deleted(
+    connection: sa.Connection, ids: Sequence[int], deleted_us: int, username: str | None
+) -> None:
+    """Take versions out of use. Each gets a new key, so a save under its id makes a new version."""
+    if ids:
+        update = versions.update().where(versions.c.id == sa.bindparam("version"))
+        connection.execute(
+            update.values(deleted_us=deleted_us, deleted_by=username),
+            [{"version": each, "request_key": secrets.token_bytes()} for each in ids],
+        )
+
+
+def remove(connection: sa.Connection, ids: Sequence[int]) -> None:
+    """Delete versions for good.
+
+    If they have too many pieces for one short transaction they are only given up, and
+    `trash.remove_given_up` deletes their rows.
+    """
+    for batch in batches(ids):
+        links = sa.select(version_contents.c.version_id).where(
+            version_contents.c.version_id.in_(batch)
+        )
+        if connection.scalar(links.offset(LINKS_AT_ONCE).limit(1)):
+            mark_deleted(connection, batch, GIVEN_UP_US, None)
+        else:
+            connection.execute(versions.delete().where(versions.c.id.in_(batch)))
 
 
 def _content_ids(

@@ -12,9 +12,10 @@ def install(app: web.Application, domains: Domains) -> None:
         return web.json_response({"alive": True})
 
     async def ready(request: web.Request) -> web.Response:
-        problems = domains.runtime.readiness.problems()
+        readiness = domains.runtime.readiness
+        is_ready = readiness.is_ready()
         return web.json_response(
-            {"ready": not problems, "problems": problems}, status=503 if problems else 200
+            {"ready": is_ready, "problems": readiness.problems()}, status=200 if is_ready else 503
         )
 
     async def metrics(request: web.Request) -> web.Response:

@@ -262,7 +262,7 @@ def test_a_follower_survives_a_cut_link_a_restart_and_the_loss_of_its_base(start
         newest = loft.save("policy", step(tree, 5))
         for number in 1, 2:
             loft.delete(f"policy@{number}")
-        server.cli("gc")
+        server.cli("gc", "--empty-trash")
         assert follower.update(60) == newest
         assert bits(model) == bits(tree)
 

@@ -244,7 +244,7 @@ def test_files_outlive_the_collector_and_damage_to_one_is_named(start_server, fo
         loft.push(folder, "old")
         loft.push(folder, "m")
         loft.delete("old", all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
         loft.pull("m", tmp_path / "out")
         assert contents(tmp_path / "out") == contents(folder)
 

@@ -121,7 +121,7 @@ def test_deletions_aliases_and_shares_leave_a_trace(server, loft, workspace):
         hers.boards.unshare(board.id, link.id), hers.boards.kill(board.id)
         hers.delete("t@1"), hers.undelete("t@1"), hers.prune("t", 1)
         hers.delete_trial("sweep", "a"), hers.delete_experiment("sweep")
-    loft.gc()
+    loft.gc(empty_trash=True)
 
     found = loft.access.audit(workspace=workspace, user=ada.name)[::-1]
     assert [(each.action, each.target, dict(each.details)) for each in found] == [

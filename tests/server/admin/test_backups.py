@@ -72,7 +72,7 @@ def test_a_second_backup_copies_only_new_blobs_and_drops_old_ones(start_server, 
         loft.save("dead", noise(1, 4 * MIB))
         assert loft.backup(folder) > 12 * MIB
         loft.delete("dead@1")
-        loft.gc()
+        loft.gc(empty_trash=True)
         loft.save("new", noise(2, MIB))
         assert MIB < loft.backup(folder) < 2 * MIB
     files = [each for each in folder.rglob("*") if each.is_file()]
@@ -86,9 +86,12 @@ def test_nothing_is_collected_while_a_backup_is_taken(start_server):
         backup = loft._session.admin.Backup([admin_pb2.BackupRequest()])
         next(backup)
         loft.delete("t@1")
-        assert (loft.gc().paused, loft.gc().freed_bytes) == (True, 0)
+        assert (loft.gc(empty_trash=True).paused, loft.gc(empty_trash=True).freed_bytes) == (
+            True,
+            0,
+        )
         assert list(backup)[-1].summary.damaged_piece_count == 0
-        assert loft.gc().freed_bytes == 64 * MIB
+        assert loft.gc(empty_trash=True).freed_bytes == 64 * MIB
 
 
 def test_backup_and_restore_overwrite_nothing_and_pass_no_damage_on(start_server, tmp_path):

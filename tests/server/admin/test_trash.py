@@ -75,7 +75,7 @@ def test_a_deleted_versions_save_id_and_bytes_make_a_new_version(loft):
         assert made.number == number
         loft.delete(made)
     kept = loft.save("u", noise(0))
-    assert kept.sent_bytes == 0 and loft.gc().emptied_count >= 2
+    assert kept.sent_bytes == 0 and loft.gc(empty_trash=True).emptied_count >= 2
     assert same(loft.load(kept), noise(0))
 
 
@@ -273,7 +273,7 @@ def test_gc_empties_the_trash_and_leaves_the_rest(loft):
     train(loft, steps=range(250)[::50]), train(loft, "b"), train(loft, experiment="kept")
     loft.save("t", noise(0, MIB))
     loft.delete("t@1"), loft.delete_trial("sweep", "b"), loft.delete_experiment("sweep")
-    assert loft.gc().freed_bytes >= MIB and loft.trash() == []
+    assert loft.gc(empty_trash=True).freed_bytes >= MIB and loft.trash() == []
     with pytest.raises(NotFound):
         loft.undelete("sweep")
     assert loft.usage_by("experiment") and weights(loft, experiment="kept") == (2, 2)

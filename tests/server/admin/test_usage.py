@@ -41,7 +41,7 @@ def test_bytes_move_from_use_to_the_trash_to_garbage_and_out(loft, workspace):
     assert (found.version_count, found.live_bytes, found.stored_bytes) == (1, 3 * MIB, 7 * MIB)
     assert (found.used_bytes, found.trash_bytes) == (about(3 * MIB), about(2 * MIB))
     assert found.garbage_bytes == 2 * MIB and found.catalog_bytes > 0
-    loft.gc()
+    loft.gc(empty_trash=True)
     found = usage(loft, workspace)
     assert (found.stored_bytes, found.trash_bytes, found.garbage_bytes) == (3 * MIB, 0, 0)
 
@@ -110,12 +110,13 @@ def test_past_the_quota_saves_are_refused_until_something_is_deleted(server, wor
         assert len(loft.versions("t")) == 2 and same(loft.load("t"), noise(1, 10 * MIB))
 
         loft.delete("t@1")
-        loft.save("t", noise(2, 10 * MIB))
+        loft.access.set_quota(15 * MIB, workspace=workspace)
         for evade in lambda: loft.undelete("t@1"), lambda: loft.save("t", noise(0, 10 * MIB)):
             with pytest.raises(QuotaExceeded):
                 evade()
-        loft.access.set_quota(None, workspace=workspace)
-        assert loft.undelete("t@1") == 1
+        loft.access.set_quota(25 * MIB, workspace=workspace)
+        loft.save("t", noise(2, 10 * MIB))
+        assert loft.trash() == []
 
 
 def test_a_recent_count_does_not_let_bytes_in_from_the_trash(loft, workspace):

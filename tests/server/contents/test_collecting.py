@@ -22,10 +22,10 @@ def test_deleting_every_tree_and_collecting_returns_the_space(start_server):
         [usage] = json.loads(server.cli("usage", "--json").stdout)
         figures = "logical_bytes", "saved_bytes", "stored_bytes", "tree_count"
         assert [usage[name] for name in figures] == [4 * MIB, MIB, 3 * MIB, 2]
-        assert loft.gc().freed_bytes == 0
+        assert loft.gc(empty_trash=True).freed_bytes == 0
         for name in "a", "b":
             loft.delete(name, all_versions=True)
-    assert "Removed from the trash: 2; blobs removed: 2" in server.cli("gc").stdout
+    assert "Removed from the trash: 2; blobs removed: 2" in server.cli("gc", "--empty-trash").stdout
     assert blob_files(server.data) == []
 
 
@@ -38,13 +38,13 @@ def test_a_reader_follows_pieces_that_move_under_it_and_hears_of_a_deletion(star
         loft.save("kept", kept)
         streams = loft.stream("kept"), loft.stream("kept")
         loft.delete("dead@1")
-        collected = loft.gc()
+        collected = loft.gc(empty_trash=True)
         assert (collected.rewritten_pack_count, collected.freed_bytes) == (1, 4 * MIB)
         assert blob_bytes(server.data) == 3 * MIB // 2
         assert same(dict(streams[0]), kept)
 
         loft.delete("kept@1")
-        loft.gc()
+        loft.gc(empty_trash=True)
         with pytest.raises(tensorloft.NotFound):
             list(streams[1])
 
@@ -66,9 +66,9 @@ def test_what_an_upload_was_told_not_to_send_is_kept_for_it(start_server):
         loft.delete(loft.save("t", noise(0)))
         upload_id, lacked = begin_upload(loft, noise(0))
         assert not lacked
-        assert loft.gc().freed_bytes == 0
+        assert loft.gc(empty_trash=True).freed_bytes == 0
         loft._session.trees.AbortSave(pb.AbortSaveRequest(upload_id=upload_id))
-        assert loft.gc().freed_bytes == 4096
+        assert loft.gc(empty_trash=True).freed_bytes == 4096
 
 
 def test_a_vanished_clients_upload_is_collected_in_the_background(start_server):
@@ -84,12 +84,12 @@ def test_a_vanished_clients_upload_is_collected_in_the_background(start_server):
 def test_a_stalled_save_whose_upload_was_collected_begins_again(start_server):
     server = start_server("--upload-idle-s", 0.5)
     with server.connect() as loft, server.connect() as admin:
-        stalls = [lambda: wait_for(lambda: admin.gc().abandoned_upload_count)]
+        stalls = [lambda: wait_for(lambda: admin.gc(empty_trash=True).abandoned_upload_count)]
         encoded = encode_tree(noise(0, 3 * MIB))
         save = Save(loft._session, pb.NewVersion(name="t"))
         save.now(encoded, lambda *_: stalls and stalls.pop()())
         assert same(loft.load("t@1"), noise(0, 3 * MIB))
-        admin.gc()
+        admin.gc(empty_trash=True)
         assert blob_bytes(server.data) == 3 * MIB
 
 
@@ -101,7 +101,7 @@ def test_only_files_that_could_be_ours_are_swept_as_strays(start_server):
         stray, foreign = ours.with_name(ours.parent.name + "0" * 31), ours.with_name("notes.txt")
         stray.write_bytes(b"abc")
         foreign.write_bytes(b"abc")
-        assert loft.gc().freed_bytes == 3
+        assert loft.gc(empty_trash=True).freed_bytes == 3
     assert blob_files(server.data) == [ours, foreign]
 
 
@@ -118,7 +118,9 @@ def test_savers_of_the_same_few_tensors_race_the_collector_and_lose_nothing(serv
 
     def collect():
         with server.connect() as loft:
-            return sum(loft.gc().removed_blob_count for _ in iter(over.is_set, True))
+            return sum(
+                loft.gc(empty_trash=True).removed_blob_count for _ in iter(over.is_set, True)
+            )
 
     with ThreadPoolExecutor(5) as threads:
         collectors = [threads.submit(collect) for _ in range(2)]

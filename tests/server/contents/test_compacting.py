@@ -142,13 +142,13 @@ def test_a_deleted_base_is_counted_and_goes_once_nothing_needs_it(start_server):
         loft.compact()
         loft.delete("t@6")
         del saved["t@6"]
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert all_load(loft, saved) and loft.usage()[0].base_bytes == 400_000
         loft.compact()
         assert all_load(loft, saved) and loft.usage()[0].base_bytes == 0
         assert blob_bytes(server.data) < 500_000
         loft.delete("t", all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert blob_files(server.data) == []
 
 
@@ -161,7 +161,7 @@ def test_a_save_that_was_told_not_to_send_a_piece_keeps_it_through_compaction(lo
     assert not trees.PlanSave(request).missing
     loft.compact("t")
     loft.delete("t@1")
-    loft.gc()
+    loft.gc(empty_trash=True)
     assert not trees.PlanSave(request).missing
 
 
@@ -210,7 +210,7 @@ def test_damage_to_a_base_names_every_version_that_needs_it_and_a_save_repairs_i
         assert loft.save("again", trees[2]).sent_bytes == 1_200_000
         assert loft.fsck() == [] and all_load(loft, saved)
         loft.delete("again", all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert loft.fsck(deep=True, trash=True) == []
 
 
@@ -261,7 +261,7 @@ def test_compacted_history_is_backed_up_restored_and_moved(start_server, tmp_pat
         loft.compact()
         loft.delete("t@6")  # Now only a base.
         del saved["t@6"]
-        loft.gc()
+        loft.gc(empty_trash=True)
         loft.backup(tmp_path / "backup")
     data = tmp_path / "restored"
     subprocess.run([*COMMAND, "restore", tmp_path / "backup", "--data", data], check=True)
@@ -274,5 +274,5 @@ def test_compacted_history_is_backed_up_restored_and_moved(start_server, tmp_pat
         assert loft.usage()[0].base_bytes == 0
         assert all_load(loft, saved) and loft.fsck(deep=True, trash=True) == []
         loft.delete("t@2")
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert same(loft.load("t@1"), saved["t@1"])

@@ -49,7 +49,7 @@ def test_the_store_agrees_with_a_model_while_another_caller_compacts(start_serve
         with server.connect() as other:
             while not ended.is_set():
                 other.compact()
-                other.gc()
+                other.gc(empty_trash=True)
                 other.backup(tmp_path / "backup")
 
     with ThreadPoolExecutor(1) as threads:
@@ -82,7 +82,7 @@ def test_the_store_agrees_with_a_model_while_another_caller_compacts(start_serve
         loft.unalias(f"{name}@kept")
     for name in "ab":
         loft.delete(name, all_versions=True)
-    loft.gc()
+    loft.gc(empty_trash=True)
     assert blob_files(server.data) == []
     for each in clients:
         each.close()

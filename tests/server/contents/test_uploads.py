@@ -132,7 +132,7 @@ def test_a_bucket_refuses_a_damaged_part_and_keeps_none_of_an_abandoned_blob(buc
         assert put(upload.blob.urls[0], noise(5), **{"Content-MD5": md5})[0] == 400
         upload.write(noise(4))
         upload.trees.AbortSave(trees_pb2.AbortSaveRequest(upload_id=upload.id))
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert put(upload.blob.urls[0], noise(4))[0] == 404
 
 

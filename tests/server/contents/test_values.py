@@ -42,7 +42,7 @@ class Store:
             return pieces.by_id(connection, [content_id])[content_id]
 
     def collect(self):
-        return self.contents.collector.collect(unknown_blobs=True)
+        return self.contents.collector.collect(requested=True)
 
 
 @pytest.fixture

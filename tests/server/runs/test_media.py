@@ -105,7 +105,7 @@ def test_a_crash_after_the_bytes_leaves_no_point_and_only_garbage(store, monkeyp
         patch.setattr("tensorloft_server.runs.series.appending._add_chunks", lambda *_: 1 / 0)
         log_images(store, noise(2))
     assert (count(store, items), len(packs(store))) == (0, 1)
-    store.domains.admin.collect(ADMIN)
+    store.domains.admin.collect(ADMIN, empty_trash=True)
     assert packs(store) == []
 
 
@@ -120,7 +120,7 @@ def test_a_read_follows_images_whose_pack_is_rewritten_meanwhile(store):
 
     def collect_first(*arguments):
         store.runtime.blobs.read = read
-        assert store.domains.admin.collect(ADMIN).rewritten_pack_count == 1
+        assert store.domains.admin.collect(ADMIN, empty_trash=True).rewritten_pack_count == 1
         return read(*arguments)
 
     store.runtime.blobs.read = collect_first
@@ -161,7 +161,7 @@ def test_a_fork_shares_its_parents_images_and_outlives_it(loft):
     expected = [each.encoded for each in loft.images("sweep", "parent", "i")]
     assert min(map(len, expected)) > item_store.MOST_INLINE_BYTES[SeriesKind.BLOBS]
     loft.delete_trial("sweep", "parent")
-    loft.gc()
+    loft.gc(empty_trash=True)
     assert [each.encoded for each in loft.images("sweep", "fork", "i")] == expected
 
 
@@ -211,13 +211,13 @@ def test_large_media_in_the_catalog_is_read_checked_and_freed_where_it_is(store,
     log_images(store, images[10:], first=10)
     as_the_release(store, [b"x" * 9000, *images[:1]], tag="bad")
     store.run(items.update().where(items.c.data == b"x" * 9000).values(data=b"y" * 9000))
-    store.domains.admin.collect(ADMIN)
+    store.domains.admin.collect(ADMIN, empty_trash=True)
     assert (read_images(store), catalog_bytes(store) // MIB) == (images, 2)
     (finding,) = findings(store)
     assert finding.startswith("series 'bad'")
 
     store.runs.delete_trial(ADMIN, store.trial.id)
-    store.domains.admin.collect(ADMIN)
+    store.domains.admin.collect(ADMIN, empty_trash=True)
     assert (count(store, items), packs(store)) == (0, [])
     assert not store.catalog.is_sqlite or store.catalog.size_bytes() < MIB
 

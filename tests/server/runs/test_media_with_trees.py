@@ -49,7 +49,7 @@ def test_an_image_that_compaction_has_encoded_outlives_its_tensor_and_is_backed_
         assert len(layers(loft, "t@1")) == 2
         assert images_of(loft, "a") == images
         loft.delete("t", all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
         log_images(loft, "deleted", [gone := os.urandom(50_000)])
         loft.delete_trial("sweep", "deleted")
         loft.backup(tmp_path / "backup")
@@ -60,7 +60,7 @@ def test_an_image_that_compaction_has_encoded_outlives_its_tensor_and_is_backed_
         loft.undelete("sweep/deleted")
         assert (images_of(loft, "deleted"), loft.fsck(deep=True)) == ([gone], [])
         loft.delete_experiment("sweep")
-        loft.gc()
+        loft.gc(empty_trash=True)
     assert blob_files(restored.data) == []
 
 

@@ -79,5 +79,5 @@ def test_a_quick_check_finds_missing_rows(store):
 def test_deleting_an_experiment_leaves_no_row(store):
     store.log([1], media=[{"tag": "t", "text": "hello"}])
     store.runs.delete_experiment(ADMIN, store.trial.experiment_id)
-    store.domains.admin.collect(ADMIN)
+    store.domains.admin.collect(ADMIN, empty_trash=True)
     assert [store.run(count(table)) for table in (writers, series, chunks, items)] == [0] * 4

@@ -97,7 +97,7 @@ def test_they_are_stored_once_counted_backed_up_compacted_and_collected(start_se
         assert loft.usage()[0].live_bytes < before - 6 * MIB
         loft.backup(tmp_path / "backup")
         loft.delete("t", all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert blob_files(server.data) == []
     server.cli("restore", tmp_path / "backup", "--data", tmp_path / "restored")
     with start_server(data=tmp_path / "restored").connect() as loft:
@@ -287,7 +287,7 @@ def test_manifests_that_format_1_kept_whole_are_read_where_they_are(
             row = tables.manifests.update().filter_by(version_id=version_id)
             connection.execute(row.values(data=whole))
     with server.start().connect() as loft:
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert blob_files(server.data) == []
         assert same([loft.load(each) for each in versions], trees)
         assert loft.load("t@2", "bytes") == DATA

@@ -119,9 +119,27 @@ def test_collecting_garbage_empties_only_a_trash_that_was_asked_about(server, lo
     admin = Visitor(server, server.token)
     loft.delete(loft.save("t", {}).ref)
     question = admin.get("/admin/gc")
-    assert "empties the trash" in question.text
+    assert "Freed" in submit(admin, question, "Collect").text and len(loft.trash()) == 1
     loft.delete(loft.save("t", {}).ref)
-    question = submit(admin, question, "Empty and collect")
+    question = submit(admin, question, "Collect", empty_trash="1")
     assert (question.status, len(loft.trash())) == (409, 2)
-    assert "left the trash for good" in submit(admin, question, "Empty and collect").text
+    assert "left the trash for good" in submit(admin, question, "Collect", empty_trash="1").text
     assert not loft.trash()
+
+
+def test_the_trash_is_searched_by_name_kind_and_user(editor, loft, cli, workspace):
+    for name in "École/100%", "other":
+        loft.delete(loft.save(name, {}))
+    loft.trial("école", "a").close(), loft.delete_experiment("école")
+    for words, names in {
+        " ÉCOLE ": ["école", "École/100%@1"],
+        "version école": ["École/100%@1"],
+        "%": ["École/100%@1"],
+        "admin oth": ["other@1"],
+        "nothing": [],
+    }.items():
+        assert [each.name for each in loft.trash(words)] == names
+    page = editor.get(f"/w/{workspace}/trash?find=OTHER").text
+    assert [row[0].split()[0] for row in rows(page)] == ["other@1"]
+    assert "Nothing in the trash matches" in editor.get(f"/w/{workspace}/trash?find=x%00").text
+    assert "other@1" not in cli("trash", "list", "école").stdout

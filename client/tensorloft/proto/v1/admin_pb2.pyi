@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -70,6 +71,8 @@ class WorkspaceUsage(google.protobuf.message.Message):
     TRASH_BYTES_FIELD_NUMBER: builtins.int
     GARBAGE_BYTES_FIELD_NUMBER: builtins.int
     QUOTA_BYTES_FIELD_NUMBER: builtins.int
+    REFUSAL_TIME_FIELD_NUMBER: builtins.int
+    REFUSAL_REASON_FIELD_NUMBER: builtins.int
     workspace_id: builtins.int
     workspace: builtins.str
     tree_count: builtins.int
@@ -89,12 +92,18 @@ class WorkspaceUsage(google.protobuf.message.Message):
     catalog_bytes: builtins.int
     """Points, small logged values and manifests, in the catalog."""
     used_bytes: builtins.int
-    """What the quota counts: `live_bytes`, `media_bytes` and `catalog_bytes`."""
+    """`live_bytes`, `media_bytes` and `catalog_bytes`. The quota bounds this with `trash_bytes`."""
     trash_bytes: builtins.int
     """What only the trash holds, in the blobs and the catalog."""
     garbage_bytes: builtins.int
     """The part of `stored_bytes` that neither the trash nor anything else needs."""
     quota_bytes: builtins.int
+    refusal_reason: builtins.str
+    """Why it was: "quota" or "disk full"."""
+    @property
+    def refusal_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When a write was last refused, to within ten minutes. Unset after a day with no refusal."""
+
     def __init__(
         self,
         *,
@@ -113,9 +122,11 @@ class WorkspaceUsage(google.protobuf.message.Message):
         trash_bytes: builtins.int = ...,
         garbage_bytes: builtins.int = ...,
         quota_bytes: builtins.int | None = ...,
+        refusal_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        refusal_reason: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "base_bytes", b"base_bytes", "catalog_bytes", b"catalog_bytes", "garbage_bytes", b"garbage_bytes", "live_bytes", b"live_bytes", "logical_bytes", b"logical_bytes", "media_bytes", b"media_bytes", "plain_bytes", b"plain_bytes", "quota_bytes", b"quota_bytes", "stored_bytes", b"stored_bytes", "trash_bytes", b"trash_bytes", "tree_count", b"tree_count", "used_bytes", b"used_bytes", "version_count", b"version_count", "workspace", b"workspace", "workspace_id", b"workspace_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "quota_bytes", b"quota_bytes", "refusal_time", b"refusal_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_quota_bytes", b"_quota_bytes", "base_bytes", b"base_bytes", "catalog_bytes", b"catalog_bytes", "garbage_bytes", b"garbage_bytes", "live_bytes", b"live_bytes", "logical_bytes", b"logical_bytes", "media_bytes", b"media_bytes", "plain_bytes", b"plain_bytes", "quota_bytes", b"quota_bytes", "refusal_reason", b"refusal_reason", "refusal_time", b"refusal_time", "stored_bytes", b"stored_bytes", "trash_bytes", b"trash_bytes", "tree_count", b"tree_count", "used_bytes", b"used_bytes", "version_count", b"version_count", "workspace", b"workspace", "workspace_id", b"workspace_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_quota_bytes", b"_quota_bytes"]) -> typing.Literal["quota_bytes"] | None: ...
 
 global___WorkspaceUsage = WorkspaceUsage
@@ -245,9 +256,15 @@ global___CompactHistoryResponse = CompactHistoryResponse
 class CollectGarbageRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    EMPTY_TRASH_FIELD_NUMBER: builtins.int
+    empty_trash: builtins.bool
+    """First remove for good all that is in the trash of every workspace."""
     def __init__(
         self,
+        *,
+        empty_trash: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["empty_trash", b"empty_trash"]) -> None: ...
 
 global___CollectGarbageRequest = CollectGarbageRequest
 

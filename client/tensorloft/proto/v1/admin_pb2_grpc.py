@@ -100,9 +100,9 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CollectGarbage(self, request, context):
-        """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
-        and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
-        removes no blob.
+        """Removes the bytes that nothing needs, rewrites every pack that has some, and shrinks the
+        catalog. Of the trash it removes only what has expired, unless `empty_trash` is set. Safe to
+        repeat, and to cut off. While a backup is being taken it removes no blob.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,9 +43,9 @@ class AdminServiceStub:
         tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         tensorloft.proto.v1.admin_pb2.CollectGarbageResponse,
     ]
-    """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
-    and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
-    removes no blob.
+    """Removes the bytes that nothing needs, rewrites every pack that has some, and shrinks the
+    catalog. Of the trash it removes only what has expired, unless `empty_trash` is set. Safe to
+    repeat, and to cut off. While a backup is being taken it removes no blob.
     """
 
     CompactHistory: grpc.UnaryStreamMultiCallable[
@@ -119,9 +119,9 @@ class AdminServiceAsyncStub:
         tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         tensorloft.proto.v1.admin_pb2.CollectGarbageResponse,
     ]
-    """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
-    and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
-    removes no blob.
+    """Removes the bytes that nothing needs, rewrites every pack that has some, and shrinks the
+    catalog. Of the trash it removes only what has expired, unless `empty_trash` is set. Safe to
+    repeat, and to cut off. While a backup is being taken it removes no blob.
     """
 
     CompactHistory: grpc.aio.UnaryStreamMultiCallable[
@@ -201,9 +201,9 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse, collections.abc.Awaitable[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse]]:
-        """Empties the trash, removes the bytes that nothing needs, rewrites packs that are mostly dead,
-        and shrinks the catalog. Safe to repeat, and to cut off. While a backup is being taken it
-        removes no blob.
+        """Removes the bytes that nothing needs, rewrites every pack that has some, and shrinks the
+        catalog. Of the trash it removes only what has expired, unless `empty_trash` is set. Safe to
+        repeat, and to cut off. While a backup is being taken it removes no blob.
         """
 
     @abc.abstractmethod

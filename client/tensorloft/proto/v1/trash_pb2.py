@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/trash.proto\x12\rtensorloft.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd2\x01\n\nTrashEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\ndeleted_by\x18\x04 \x01(\t\x12/\n\x0b\x64\x65lete_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\nsize_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x42\r\n\x0b_size_bytes\"9\n\x10ListTrashRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"X\n\x11ListTrashResponse\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.tensorloft.v1.TrashEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x0fUndeleteRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x10\n\x08new_name\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"*\n\x10UndeleteResponse\x12\x16\n\x0erestored_count\x18\x01 \x01(\x03\x32\xab\x01\n\x0cTrashService\x12N\n\tListTrash\x12\x1f.tensorloft.v1.ListTrashRequest\x1a .tensorloft.v1.ListTrashResponse\x12K\n\x08Undelete\x12\x1e.tensorloft.v1.UndeleteRequest\x1a\x1f.tensorloft.v1.UndeleteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftensorloft/proto/v1/trash.proto\x12\rtensorloft.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xec\x01\n\nTrashEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x12\n\ndeleted_by\x18\x04 \x01(\t\x12/\n\x0b\x64\x65lete_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\nsize_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x10\x63heckpoint_count\x18\x08 \x01(\x03\x42\r\n\x0b_size_bytes\"I\n\x10ListTrashRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0e\n\x06search\x18\x03 \x01(\t\"X\n\x11ListTrashResponse\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.tensorloft.v1.TrashEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x0fUndeleteRequest\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x10\n\x08new_name\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"*\n\x10UndeleteResponse\x12\x16\n\x0erestored_count\x18\x01 \x01(\x03\x32\xab\x01\n\x0cTrashService\x12N\n\tListTrash\x12\x1f.tensorloft.v1.ListTrashRequest\x1a .tensorloft.v1.ListTrashResponse\x12K\n\x08Undelete\x12\x1e.tensorloft.v1.UndeleteRequest\x1a\x1f.tensorloft.v1.UndeleteResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorloft.proto.v1.trash_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TRASHENTRY']._serialized_start=84
-  _globals['_TRASHENTRY']._serialized_end=294
-  _globals['_LISTTRASHREQUEST']._serialized_start=296
-  _globals['_LISTTRASHREQUEST']._serialized_end=353
-  _globals['_LISTTRASHRESPONSE']._serialized_start=355
-  _globals['_LISTTRASHRESPONSE']._serialized_end=443
-  _globals['_UNDELETEREQUEST']._serialized_start=445
-  _globals['_UNDELETEREQUEST']._serialized_end=516
-  _globals['_UNDELETERESPONSE']._serialized_start=518
-  _globals['_UNDELETERESPONSE']._serialized_end=560
-  _globals['_TRASHSERVICE']._serialized_start=563
-  _globals['_TRASHSERVICE']._serialized_end=734
+  _globals['_TRASHENTRY']._serialized_end=320
+  _globals['_LISTTRASHREQUEST']._serialized_start=322
+  _globals['_LISTTRASHREQUEST']._serialized_end=395
+  _globals['_LISTTRASHRESPONSE']._serialized_start=397
+  _globals['_LISTTRASHRESPONSE']._serialized_end=485
+  _globals['_UNDELETEREQUEST']._serialized_start=487
+  _globals['_UNDELETEREQUEST']._serialized_end=558
+  _globals['_UNDELETERESPONSE']._serialized_start=560
+  _globals['_UNDELETERESPONSE']._serialized_end=602
+  _globals['_TRASHSERVICE']._serialized_start=605
+  _globals['_TRASHSERVICE']._serialized_end=776
 # @@protoc_insertion_point(module_scope)

@@ -24,6 +24,7 @@ class TrashEntry(google.protobuf.message.Message):
     DELETE_TIME_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
+    CHECKPOINT_COUNT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Such as "trial:12". It tells apart entries of one name."""
     kind: builtins.str
@@ -32,7 +33,11 @@ class TrashEntry(google.protobuf.message.Message):
     """NAME@N, EXPERIMENT/TRIAL or EXPERIMENT."""
     deleted_by: builtins.str
     size_bytes: builtins.int
-    """Of a version's tensors, some of which other versions may share."""
+    """Of a version's tensors or of the checkpoints below, some of which other versions may share."""
+    checkpoint_count: builtins.int
+    """The checkpoints that were deleted with the trial or the experiment, and come back with it.
+    They have no entries of their own.
+    """
     @property
     def delete_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -49,9 +54,10 @@ class TrashEntry(google.protobuf.message.Message):
         delete_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         size_bytes: builtins.int | None = ...,
+        checkpoint_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_size_bytes", b"_size_bytes", "delete_time", b"delete_time", "expire_time", b"expire_time", "size_bytes", b"size_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_size_bytes", b"_size_bytes", "delete_time", b"delete_time", "deleted_by", b"deleted_by", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "name", b"name", "size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_size_bytes", b"_size_bytes", "checkpoint_count", b"checkpoint_count", "delete_time", b"delete_time", "deleted_by", b"deleted_by", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "name", b"name", "size_bytes", b"size_bytes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_size_bytes", b"_size_bytes"]) -> typing.Literal["size_bytes"] | None: ...
 
 global___TrashEntry = TrashEntry
@@ -62,15 +68,19 @@ class ListTrashRequest(google.protobuf.message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    SEARCH_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     page_token: builtins.str
+    search: builtins.str
+    """Words that must each be part of an entry's name, kind or `deleted_by`, in any case."""
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        search: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "search", b"search"]) -> None: ...
 
 global___ListTrashRequest = ListTrashRequest
 

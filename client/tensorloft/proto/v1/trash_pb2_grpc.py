@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class TrashServiceStub(object):
     """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    the server's disk needs the room, or at `AdminService.CollectGarbage`.
+    a write to their own workspace needs the room, on the disk or under its quota, or at
+    `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     def __init__(self, channel):
@@ -50,7 +51,8 @@ class TrashServiceStub(object):
 
 class TrashServiceServicer(object):
     """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    the server's disk needs the room, or at `AdminService.CollectGarbage`.
+    a write to their own workspace needs the room, on the disk or under its quota, or at
+    `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     def ListTrash(self, request, context):
@@ -97,7 +99,8 @@ def add_TrashServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class TrashService(object):
     """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    the server's disk needs the room, or at `AdminService.CollectGarbage`.
+    a write to their own workspace needs the room, on the disk or under its quota, or at
+    `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     @staticmethod

@@ -19,7 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class TrashServiceStub:
     """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    the server's disk needs the room, or at `AdminService.CollectGarbage`.
+    a write to their own workspace needs the room, on the disk or under its quota, or at
+    `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -45,7 +46,8 @@ class TrashServiceStub:
 
 class TrashServiceAsyncStub:
     """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    the server's disk needs the room, or at `AdminService.CollectGarbage`.
+    a write to their own workspace needs the room, on the disk or under its quota, or at
+    `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     ListTrash: grpc.aio.UnaryUnaryMultiCallable[
@@ -70,7 +72,8 @@ class TrashServiceAsyncStub:
 
 class TrashServiceServicer(metaclass=abc.ABCMeta):
     """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    the server's disk needs the room, or at `AdminService.CollectGarbage`.
+    a write to their own workspace needs the room, on the disk or under its quota, or at
+    `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     @abc.abstractmethod

@@ -47,7 +47,8 @@ class ItemStore:
     ) -> Iterator[tuple[sa.Connection, Sequence[NewPoints]]]:
         """Yield the transaction in which to append `new`, and `new` with its large items stored.
 
-        Only scalars need no `workspace_id`. Raises `StorageFull` or `QuotaExceeded`.
+        Only scalars need no `workspace_id`, and then no trash makes way for them.
+        Raises `StorageFull` or `QuotaExceeded`.
         """
         large: list[View] = []
         inline_bytes = sum(_POINT_BYTES * len(each.points) for each in new)
@@ -58,7 +59,7 @@ class ItemStore:
                     large.append(item)
                 else:
                     inline_bytes += len(item)
-        self._contents.room.require_in_catalog(inline_bytes)
+        self._contents.room.require_in_catalog(inline_bytes, workspace_id)
         if any(each.items for each in new):
             assert workspace_id is not None
             self._contents.room.require(workspace_id, inline_bytes)
@@ -74,6 +75,8 @@ class ItemStore:
         if not values:
             with self._catalog.write() as connection:
                 yield connection, []
+            if workspace_id is not None:
+                self._contents.room.written(workspace_id)
             return
         assert workspace_id is not None
         leases = self._contents.leases
@@ -84,6 +87,7 @@ class ItemStore:
                     raise Unavailable("the server was too slow to store this; send it again")
                 yield connection, [*map(InContent, ids, map(len, values))]
                 leases.end(connection, lease)
+        self._contents.room.written(workspace_id)
 
     def load(self, series_id: int, wanted: Sequence[Item]) -> list[bytes]:
         """Return the verified bytes of items of a series, with one request for neighbours.

@@ -129,7 +129,9 @@ def _path_of(entry: TrashEntry) -> str:
 
 
 def _trash_page(page: PageRequest, status: int = 200, problem: object = None) -> web.Response:
-    rows = page.paged(partial(page.domains.admin.trash.entries, page.caller))
+    rows = page.paged(
+        partial(page.domains.admin.trash.entries, page.caller, search=page.search_text)
+    )
     latest = next((each for each in rows.shown if each.id == page.query("done")), None)
     return page.render(
         "workspace/trash",

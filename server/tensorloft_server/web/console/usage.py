@@ -45,10 +45,12 @@ def _confirm_collecting(page: PageRequest) -> web.Response:
 @routes.post("/admin/gc")
 @view
 def _collect(page: PageRequest) -> web.Response:
+    empty_trash = bool(page.form.get("empty_trash"))
     # A form that was left open, or is sent again, must not empty what has been deleted since.
-    if _last_deletion_us(page) > whole_number(page.form.get("last_deletion_us", "0")):
+    asked_us = whole_number(page.form.get("last_deletion_us", "0"))
+    if empty_trash and _last_deletion_us(page) > asked_us:
         return _confirmation(page, 409)
-    return page.render("admin/collected", done=page.domains.admin.collect(page.caller))
+    return page.render("admin/collected", done=page.domains.admin.collect(page.caller, empty_trash))
 
 
 def _as_viewer(caller: Caller) -> Caller:
