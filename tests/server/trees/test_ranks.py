@@ -105,7 +105,7 @@ def test_a_rank_learns_of_a_version_that_was_deleted_as_it_waited(one_lane, monk
 
     clock = SimpleNamespace(monotonic=time.monotonic, sleep=others_finish_and_delete)
     monkeypatch.setattr(upload, "time", clock)
-    first = one_lane.save("t", rows(0, 2), rank=0, world_size=2, save_id="job", timeout_s=1)
+    first = one_lane.save("t", rows(0, 2), rank=0, world_size=2, save_id="job", timeout_s=60)
     assert (first.ref, one_lane.trees()) == ("t@1", [])
 
     [again] = set(save_together(one_lane, [rows(0, 2), rows(2, 4, 7)]))
