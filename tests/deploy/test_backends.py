@@ -47,7 +47,7 @@ def test_after_gc_no_signed_url_gives_a_tensor_that_was_deleted_for_good(loft):
 
     def packs(ref):
         plan = loft._session.trees.PlanLoad(trees_pb2.PlanLoadRequest(ref=ref))
-        return [blob.url for part in plan for blob in part.pieces.blobs]
+        return [blob.url for part in plan for blob in part.pieces.new_blobs]
 
     def has_secret(url):
         with suppress(HTTPError), urlopen(url) as reply:

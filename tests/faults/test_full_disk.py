@@ -170,7 +170,7 @@ def test_a_full_disk_takes_from_the_trash_what_it_needs_and_the_oldest_first(cra
 
 def test_a_full_disk_costs_no_other_workspace_its_trash(cramped):
     cramped.arguments += ["--gc-interval-s", "0.1"]
-    cramped.restart().cli("workspace", "create", "theirs")
+    cramped.restart().cli("workspace", "add", "theirs")
     with cramped.connect() as loft, cramped.connect(workspace="theirs") as theirs:
         theirs.delete(theirs.save("t", noise(1000, 16 * MIB)))
         save_until_full(loft, lambda seed: noise(seed, 4 * MIB))

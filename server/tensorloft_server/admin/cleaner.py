@@ -65,6 +65,7 @@ class Cleaner:
                 )
             else:
                 count = self._trash.empty(now_us() - self._trash.kept_us, "expired")
+            self._trees.history.release_deleted_bases()
             done = self._collect(requested=True)
         done.emptied_count = count
         return done

@@ -106,7 +106,7 @@ def give_up(connection: sa.Connection, until_us: int, workspace_id: int | None) 
 
     `remove_given_up` does the rest.
     """
-    ours = sa.true() if workspace_id is None else workspace_id == _HOME
+    ours = sa.true() if workspace_id is None else _HOME.in_([workspace_id])
     is_old = ours & (experiments.c.deleted_us <= until_us)
     parents = sa.select(experiments.c.id).where(ours).correlate(None)
     parent_id = trials.c.former_experiment_id

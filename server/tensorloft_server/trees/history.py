@@ -7,6 +7,7 @@ has its place in the tree's next version.
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -29,7 +30,7 @@ from tensorloft_server.contents.pieces import Content
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.tables import WITH_ENCODINGS, contents, encodings, leases
 from tensorloft_server.runtime.context import Runtime
-from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.catalog import AnySelect, batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import tables, versions
 from tensorloft_server.trees.large_leaves import LargeLeaf
@@ -50,6 +51,11 @@ _USED: Final = (
     WITH_ENCODINGS.join(_USES, _USES.c.content_id == contents.c.id)
     .join(tables.versions, (_VERSION.id == _USES.c.version_id) & IS_LIVE)
     .join(tables.trees, tables.trees.c.id == _VERSION.tree_id)
+)
+_BASE_USES: Final = _USES.alias()
+# A patch against what no version has any more is made anew, so that its base can go.
+_IS_ORPHAN: Final = encodings.c.base_id.is_not(None) & ~sa.exists().where(
+    _BASE_USES.c.content_id == encodings.c.base_id
 )
 
 Condition = sa.ColumnElement[bool]
@@ -78,11 +84,7 @@ class History:
 
     def compact(self, workspace_id: int | None, name: str | None) -> Iterator[Compacted]:
         """Compact a tree, a workspace's trees or all, whatever their age, and yield the totals."""
-
-        def check() -> None:
-            if self._stopping.is_set():
-                raise Unavailable("the server is stopping; compact again, and it goes on from here")
-
+        check = self._check_running
         given = (tables.trees.c.workspace_id, workspace_id), (tables.trees.c.name, name)
         scope = sa.and_(sa.true(), *(column == value for column, value in given if value))
         done = Compacted()
@@ -92,6 +94,17 @@ class History:
         finally:
             self._reclaim(done)
         yield done
+
+    def release_deleted_bases(self) -> None:
+        """Store anew each patch whose base no version has, so that the collector can remove it."""
+        done = Compacted()
+        with suppress(StorageFull):  # The bases then stay until the next call.
+            deque(self._expand(_IS_ORPHAN, done, self._check_running), 0)
+            deque(self._encode(_IS_ORPHAN, None, done, self._check_running), 0)
+            # What is left is only in the trash, where no next version gives a new base.
+            left = sa.select(contents.c.workspace_id, contents.c.id).select_from(WITH_ENCODINGS)
+            left = left.where(_IS_ORPHAN, sa.exists().where(_USES.c.content_id == contents.c.id))
+            deque(self._make_plain(left, done, self._check_running), 0)
 
     def maintain(self) -> None:
         """Make plain what is in use again, and compact what is old enough if the store is idle."""
@@ -126,6 +139,10 @@ class History:
                 sizes = map(human_bytes, (done.before_bytes, done.after_bytes))
                 log.info("compacted %s of history to %s", *sizes)
 
+    def _check_running(self) -> None:
+        if self._stopping.is_set():
+            raise Unavailable("the server is stopping; try again, and it goes on from here")
+
     def _state(self, cutoff_us: int) -> object:
         """Return a value that changes whenever there may be new work."""
         figures = sa.select(
@@ -153,11 +170,15 @@ class History:
         query = (
             sa.select(contents.c.workspace_id, contents.c.id)
             .select_from(_USED)
-            .where(scope, encodings.c.content_id.is_not(None), ~contents.c.damaged)
-            .where(_is_current(tables.versions))
-            .distinct()
-            .order_by(contents.c.workspace_id, contents.c.id)
+            .where(scope, encodings.c.content_id.is_not(None), _is_current(tables.versions))
         )
+        return self._make_plain(query, done, check)
+
+    def _make_plain(
+        self, query: AnySelect, done: Compacted, check: Callable[[], None]
+    ) -> Iterator[Compacted]:
+        """`query` gives the workspace and the id of each content."""
+        query = query.where(~contents.c.damaged).distinct().order_by(*query.selected_columns)
         with self._catalog.read() as connection:
             rows = connection.execute(query).all()
         for workspace_id, own in groupby(rows, lambda row: row.workspace_id):
@@ -175,15 +196,10 @@ class History:
     ) -> Iterator[Compacted]:
         """Go through each tree from its newest version back, so that bases are settled first."""
         stays_plain = _stays_plain(cutoff_us)
-        base_uses = _USES.alias()
-        # A patch against what no version has any more is made anew, so that its base can go.
-        is_orphan = encodings.c.base_id.is_not(None) & ~sa.exists().where(
-            base_uses.c.content_id == encodings.c.base_id
-        )
         is_due = sa.and_(
             contents.c.size_bytes >= _SMALLEST_BYTES,
             ~contents.c.damaged,
-            encodings.c.content_id.is_(None) | is_orphan,
+            encodings.c.content_id.is_(None) | _IS_ORPHAN,
             ~stays_plain,
         )
         due_versions = (

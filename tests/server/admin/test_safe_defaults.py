@@ -7,8 +7,9 @@ import pytest
 
 from tensorloft import NotFound, QuotaExceeded
 from tests.server.admin.test_usage import picture, usage
+from tests.server.contents.histories import all_load, history, save_all
 from tests.support.people import Visitor
-from tests.support.trees import MIB, noise, same
+from tests.support.trees import MIB, blob_files, noise, same
 
 
 def test_only_a_gc_that_is_told_to_empties_the_trash(cli, loft):
@@ -61,6 +62,23 @@ def test_a_refused_save_costs_no_trash_and_an_admin_sees_it(server, cli, loft, w
     for path in "/admin/usage", f"/w/{workspace}/usage":
         page = Visitor(server, server.token).get(path).text
         assert f"<strong>{workspace}</strong> were refused" in page
+
+
+def test_gc_erases_a_deleted_tensor_that_patches_rest_on(start_server):
+    server = start_server()
+    with server.connect() as loft:
+        saved = save_all(loft, history(4))
+        loft.compact()
+        newest = max(saved.pop("t@4").values(), key=np.size).tobytes()
+
+        def is_stored():
+            return any(newest in path.read_bytes() for path in blob_files(server.data))
+
+        loft.delete("t@1"), loft.delete("t@4", permanent=True)
+        assert is_stored()
+        loft.gc()
+        assert not is_stored()
+        assert loft.undelete("t@1") and all_load(loft, saved)
 
 
 def test_versions_of_more_pieces_than_one_transaction_deletes_go_for_good(loft, workspace):

@@ -140,9 +140,8 @@ def test_a_deleted_base_is_counted_and_goes_once_nothing_needs_it(start_server):
     with server.connect() as loft:
         saved = save_all(loft, history(6))
         loft.compact()
-        loft.delete("t@6")
+        loft.delete("t@6", permanent=True)
         del saved["t@6"]
-        loft.gc(empty_trash=True)
         assert all_load(loft, saved) and loft.usage()[0].base_bytes == 400_000
         loft.compact()
         assert all_load(loft, saved) and loft.usage()[0].base_bytes == 0
