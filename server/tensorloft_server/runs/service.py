@@ -212,7 +212,7 @@ class Runs(registry.TrialRegistry):
             tags: Empty for every scalar of each trial.
 
         Raises:
-            InvalidInput: An expression has a mistake, whose position the text gives.
+            InvalidInput: An expression has a mistake, or a name that none of the trials has.
         """
         scope = experiments.c.workspace_id == caller.require(Role.VIEWER)
         matches, keys = search.condition(where), search.ordering(order_by)
@@ -229,6 +229,7 @@ class Runs(registry.TrialRegistry):
         start = sa.literal(max(0, position), sa.BigInteger)
         query = query.offset(start) if keys else query.where(trials.c.id > start)
         with self._catalog.read() as connection:
+            search.check_names(connection, scope, where, order_by)
             ids = connection.scalars(query).all()
             rows = connection.execute(registry.ALL_TRIALS.where(trials.c.id.in_(ids)))
             by_id = {row[0]: Trial(*row) for row in rows}

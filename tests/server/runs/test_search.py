@@ -1,5 +1,6 @@
 """Finding and sorting trials by `where` and `order_by`."""
 
+import re
 import uuid
 from math import nan
 
@@ -94,6 +95,43 @@ def test_a_mistake_is_named_with_its_position(search):
     for text in "not " * 900 + "a", "(" * 900, "-" * 3000 + "1 < a", "a\0", "a < 1" + "0" * 3000:
         with pytest.raises(tensorloft.InvalidInput):
             search(where=text)
+
+
+@pytest.mark.parametrize(
+    ("argument", "text", "advice"),
+    [
+        ("order_by", "lr, min('val_loss')", "position 5.*the scalar 'val_loss'.*min('val/loss')?"),
+        ("where", "val_loss < 0.3", "the hyperparameter 'val_loss'.*mean last('val/loss')?"),
+        ("where", "opt.name != adam", "position 13.*the text 'adam', in quotes"),
+        ("where", "name == a", "the text 'a', in quotes"),
+        ("where", "not params.lr > 0.01", "mean lr?"),
+        ("where", "'d' in opt_name", "mean opt.name?"),
+        ("where", "lr == none", "or None?"),
+        ("where", "dims == None or wram", "mean warm?"),
+        ("order_by", "max('lr')", "mean lr?"),
+        ("order_by", "-zzz", "such as dims or lr or opt.name"),
+    ],
+)
+def test_a_name_that_no_trial_has_is_an_error_that_suggests_another(search, argument, text, advice):
+    pattern = ".*".join(map(re.escape, advice.split(".*")))
+    with pytest.raises(tensorloft.InvalidInput, match=pattern):
+        search(**{argument: text})
+
+
+def test_a_name_that_is_compared_with_none_may_be_missing_everywhere(search):
+    assert search(where="decay == None") == search(where="decay in [1, None]") == "abcd"
+    assert search(where="decay > 1 or None == decay", order_by="decay, -name") == "dcba"
+    assert search(where="last('acc') is not None") == ""
+
+
+def test_only_the_trials_in_scope_make_a_name_known(loft):
+    assert loft.trials(where="lr < 1") == []
+    for experiment, hparams in ("one", {"lr": 0.1}), ("two", {}):
+        with loft.trial(experiment, "a") as trial:
+            trial.log_hparams(hparams)
+    assert [each.experiment for each in loft.trials(where="lr < 1")] == ["one"]
+    with pytest.raises(tensorloft.InvalidInput, match="they have none yet"):
+        loft.trials("two", where="lr < 1")
 
 
 NUMBERS = {
