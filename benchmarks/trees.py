@@ -95,7 +95,7 @@ def _saves(bench: Bench, server: Server, loft: Loft, model: Tree) -> Iterator[Ro
 
 def _saves_to_s3(bench: Bench, model: Tree) -> Iterator[Row]:
     cpu_s: dict[str, list[float]] = {"http": [], "grpc": []}
-    with S3() as s3, mock.patch.dict(os.environ, s3.environment), ExitStack() as stack:
+    with S3(strict=False) as s3, mock.patch.dict(os.environ, s3.environment), ExitStack() as stack:
         server = stack.enter_context(bench.server("--blobs", s3.new_prefix()))
         process = psutil.Process(server.pid)
 

@@ -1,37 +1,48 @@
 """The server's own requests, to a bucket that is busy, slow, limited or wrongly set up."""
 
 import base64
+import hashlib
+import http.client
 import json
 import os
 import random
 import ssl
 import time
+from contextlib import closing
 from functools import partial
 from itertools import repeat
+from types import SimpleNamespace
+from urllib.parse import parse_qs, urlsplit
 
+import botocore.session
 import pytest
 import trustme
 
 import tensorloft
-from tensorloft import StorageFull, Unavailable
+from tensorloft import InvalidInput, StorageFull, Unavailable
 from tensorloft._core.limits import GIB, MIB
 from tensorloft_server.storage.blobs import promptly
 from tensorloft_server.storage.s3 import S3Blobs
-from tensorloft_server.storage.s3_http import PATIENT, PROMPT
+from tensorloft_server.storage.s3_client import PATIENT, PROMPT
 from tests.deploy import bucket_proxy as faults
 from tests.deploy.bucket_proxy import PASSING_FAULTS, SLOW_DOWN, BucketProxy, answering
 from tests.deploy.usage import refused
+from tests.support.relay import Relay
 from tests.support.server import wait_for
 from tests.support.services import fetch, free_port
 from tests.support.trees import noise, same
 
 DATA = random.Random(0).randbytes(8 * MIB + 5)
 SIZES = {"small": 10, "one request": MIB, "parts": len(DATA)}
-QUICK = PATIENT._replace(first_pause_s=0.001, longest_pause_s=0.002)
 TOKEN = "the-session-token"
 EXPIRED = answering(
     400, "ExpiredToken", "The provided token has expired.", f"<Token-0>{TOKEN}</Token-0>"
 )
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=lambda _: None))
 
 
 @pytest.fixture
@@ -44,7 +55,7 @@ def proxy(s3, monkeypatch):
 @pytest.fixture
 def connect(s3, proxy):
     def connect(**changes):
-        blobs = S3Blobs(s3.new_prefix(), patience=QUICK._replace(**changes))
+        blobs = S3Blobs(s3.new_prefix(), patience=PATIENT._replace(**changes))
         put(blobs, "first", b"1")
         return blobs
 
@@ -53,24 +64,14 @@ def connect(s3, proxy):
 
 @pytest.fixture
 def role(s3, proxy, monkeypatch, tmp_path):
-    """A pod's credentials agent, in place of the keys. Every source of a role's is on loopback."""
-    keys = {
-        "AccessKeyId": s3.environment["AWS_ACCESS_KEY_ID"],
-        "SecretAccessKey": s3.environment["AWS_SECRET_ACCESS_KEY"],
-        "Token": "",
-        "Expiration": "2999-01-01T00:00:00Z",
-    }
-    (tmp_path / "token").write_text(TOKEN)
+    """A pod's credentials agent on loopback, with temporary keys, in place of the lasting ones."""
+    sts = botocore.session.Session().create_client("sts", "us-east-1", endpoint_url=s3.endpoint)
+    keys = sts.assume_role(RoleArn="arn:minio:iam:::role/tests", RoleSessionName="tests")
+    keys = {**keys["Credentials"], "Expiration": "2999-01-01T00:00:00Z"}
+    document = json.dumps({**keys, "Token": keys["SessionToken"]}).encode()
     with BucketProxy(s3) as agent:
-        agent.misbehave(repeat(lambda asked: not asked.reply(200, json.dumps(keys).encode(), {})))
-        # Passed as arguments, which obstore cannot overlook as it might a variable.
-        agent.settings = {
-            "endpoint": proxy.url,
-            "container_credentials_full_uri": f"{agent.url}/v1/credentials",
-            "container_authorization_token_file": str(tmp_path / "token"),
-            "metadata_endpoint": agent.url,
-        }
-        monkeypatch.setattr("tensorloft_server.storage.s3._environment", lambda: agent.settings)
+        agent.misbehave(repeat(lambda asked: not asked.reply(200, document, {})))
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{agent.url}/v1/credentials")
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
         monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
         yield agent
@@ -85,46 +86,88 @@ def whole(blobs, key):
     return b"".join(blobs.read(key, 0, GIB, MIB))
 
 
-def relay(blobs, key, data):
-    """Write as the `grpc` lane does: a part whose bytes can be read only once."""
-    handle = blobs.begin_parts(key)
-    chunks = (memoryview(data)[at : at + 100_000] for at in range(0, len(data), 100_000))
-    receipt = blobs.write_part(key, handle, 0, range(len(data)), chunks)
-    blobs.finish_parts(key, handle, len(data), [receipt])
+def send(url, data, headers):
+    parts = urlsplit(url)
+    with closing(http.client.HTTPConnection(parts.netloc, timeout=60)) as link:
+        link.request("PUT", f"{parts.path}?{parts.query}", data, headers)
+        response = link.getresponse()
+        return response.status, response.read()
 
 
 @pytest.mark.parametrize(
-    ("write", "size", "method", "target"),
+    ("size", "method", "target"),
     [
-        (put, "small", "PUT", ""),
-        (put, "one request", "PUT", ""),
-        (put, "parts", "POST", "uploads="),
-        (put, "parts", "PUT", "partNumber=2"),
-        (put, "parts", "POST", "uploadId="),
-        (put, "small", "GET", ""),
-        (relay, "one request", "PUT", ""),
+        ("small", "PUT", ""),
+        ("one request", "PUT", ""),
+        ("parts", "POST", "?uploads"),
+        ("parts", "PUT", "partNumber=2"),
+        ("parts", "POST", "uploadId="),
+        ("small", "GET", ""),
     ],
 )
-def test_a_request_has_ten_tries(proxy, connect, write, size, method, target):
+def test_a_request_has_ten_tries(proxy, connect, size, method, target):
     blobs, data = connect(), DATA[: SIZES[size]]
     proxy.misbehave(PASSING_FAULTS, method, target)
-    write(blobs, "a", data)
+    put(blobs, "a", data)
     assert whole(blobs, "a") == data
     assert len(proxy.requests) == 10
 
     proxy.misbehave(repeat(SLOW_DOWN), method, target)
     with pytest.raises(Unavailable, match="overloaded; try again"):
-        write(blobs, "b", data)
+        put(blobs, "b", data)
         whole(blobs, "b")
     assert len(proxy.requests) == 10
+
+
+def test_the_tries_end_when_their_time_is_up(proxy, connect):
+    blobs = connect(total_s=0)
+    proxy.misbehave(repeat(SLOW_DOWN))
+    with pytest.raises(Unavailable, match="overloaded"):
+        whole(blobs, "first")
+    assert len(proxy.requests) == 2
 
 
 def test_an_upload_ends_in_spite_of_a_lost_reply_or_an_error_after_200(proxy, connect):
     blobs = connect()
     proxy.misbehave([answering(200, "InternalError"), faults.losing_the_reply], "POST", "uploadId")
-    relay(blobs, "a", DATA[:MIB])
-    assert whole(blobs, "a") == DATA[:MIB]
+    put(blobs, "a", DATA)
+    assert whole(blobs, "a") == DATA
     assert len(proxy.requests) == 3
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_bucket_refuses_bytes_that_were_damaged_on_their_way(proxy, connect, size):
+    def damaging(handler):
+        data = handler.body()
+        data[0] ^= 1
+        handler.body = lambda: data
+
+    blobs = connect()
+    proxy.misbehave(repeat(damaging), "PUT")
+    with pytest.raises(Unavailable):
+        put(blobs, "a", DATA[: SIZES[size]])
+    assert [each.key for each in blobs.list("")] == ["first"]
+
+
+def test_the_tests_bucket_refuses_an_unsigned_header_as_amazon_does(s3):
+    blobs, md5 = S3Blobs(s3.new_prefix()), hashlib.md5(b"1").digest()
+    checked = {"Content-MD5": base64.b64encode(md5).decode()}
+    unsigned = blobs._sign("put_object", blobs._object("a"), 60)
+    status, answer = send(unsigned, b"1", checked)
+    assert status == 403 and b"HeadersNotSigned: content-md5" in answer
+    assert send(blobs.part_url("a", blobs.begin_parts("a"), 0, md5, 60), b"1", checked)[0] == 200
+
+
+def test_a_url_for_amazon_is_regional_and_signs_the_md5(s3, monkeypatch):
+    """Signing sends nothing."""
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    url = urlsplit(S3Blobs("s3://my-bucket/loft").part_url("a", "id", 0, bytes(16), 60))
+    assert (url.hostname, url.path) == ("s3.eu-west-1.amazonaws.com", "/my-bucket/loft/a")
+    query = parse_qs(url.query)
+    assert query["X-Amz-SignedHeaders"] == ["content-md5;host"]
+    assert "/eu-west-1/s3/" in query["X-Amz-Credential"][0]
+    assert "checksum" not in url.query.lower()
 
 
 def test_the_start_a_probe_and_calls_during_an_outage_are_prompt(s3, proxy):
@@ -134,7 +177,7 @@ def test_the_start_a_probe_and_calls_during_an_outage_are_prompt(s3, proxy):
             whole(blobs, "a")
         return len(proxy.requests)
 
-    blobs = S3Blobs(s3.new_prefix(), patience=QUICK)
+    blobs = S3Blobs(s3.new_prefix())
     assert tries(SLOW_DOWN) == PROMPT.tries
     with promptly():
         assert tries(SLOW_DOWN) == PROMPT.tries
@@ -145,15 +188,14 @@ def test_the_start_a_probe_and_calls_during_an_outage_are_prompt(s3, proxy):
     assert tries(SLOW_DOWN) == 10
 
 
-@pytest.mark.parametrize("write", [put, relay])
-def test_a_slow_transfer_is_left_to_finish(proxy, connect, write):
-    blobs = connect(silence_s=1)
-    proxy.misbehave([faults.moving_at(2 * MIB)], "PUT")
-    write(blobs, "a", DATA[: 3 * MIB])
+def test_a_slow_transfer_is_left_to_finish(proxy, connect):
+    blobs = connect(silence_s=2)
+    proxy.misbehave([faults.moving_at(3 * MIB)], "PUT")
+    put(blobs, "a", DATA[: 8 * MIB])
     assert len(proxy.requests) == 1
-    proxy.misbehave([faults.moving_at(2 * MIB)] if write is put else [], "GET")
-    assert whole(blobs, "a") == DATA[: 3 * MIB]
-    assert len(proxy.requests) == 1
+    proxy.misbehave([faults.moving_at(3 * MIB)], "GET")
+    assert whole(blobs, "a") == DATA[: 8 * MIB]
+    assert [each.range for each in proxy.requests].count(f"bytes=0-{8 * MIB - 1}") == 1
 
 
 def test_a_stalled_transfer_is_tried_again(proxy, connect):
@@ -173,14 +215,41 @@ def test_a_role_writes_and_reads_through_a_busy_bucket(proxy, role, connect):
         assert whole(blobs, name) == DATA[:size_bytes]
 
 
-def test_a_server_without_keys_or_a_role_says_so(s3, role):
+def test_a_server_without_keys_or_a_role_says_so(s3, role, monkeypatch, tmp_path):
     role.misbehave(repeat(answering(404)))
-    for _ in "the pod's agent", "the instance's":
-        blobs = S3Blobs(s3.new_prefix(), patience=QUICK)
-        for use in partial(whole, blobs, "a"), partial(blobs.signed_url, "a", 60):
-            with pytest.raises(Unavailable, match="has no keys, and cannot get a role's"):
-                use()
-        role.settings.pop("container_credentials_full_uri", None)
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
+    with pytest.raises(Unavailable, match="has no keys, and cannot get a role's"):
+        S3Blobs(s3.new_prefix())
+
+    monkeypatch.delenv("AWS_CONTAINER_CREDENTIALS_FULL_URI")
+    key, secret = (s3.environment[f"AWS_{each}"] for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"))
+    keys = f"[default]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
+    (tmp_path / "credentials").write_text(keys)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
+    blobs = S3Blobs(s3.new_prefix())
+    for use in partial(whole, blobs, "a"), partial(blobs.signed_url, "a", 60):
+        with pytest.raises(Unavailable, match="has no keys, and cannot get a role's"):
+            use()
+    monkeypatch.setenv("AWS_PROFILE", "default")
+    put(blobs := S3Blobs(s3.new_prefix()), "a", b"1")
+    assert whole(blobs, "a") == b"1"
+
+
+def test_saves_go_straight_to_the_bucket_with_a_role_and_under_kms(
+    s3, proxy, role, start_server, monkeypatch
+):
+    monkeypatch.setenv("AWS_SERVER_SIDE_ENCRYPTION", "aws:kms")
+    monkeypatch.setenv("AWS_SSE_KMS_KEY_ID", s3.kms_key)
+    location = s3.new_prefix()
+    server, tree = start_server("--blobs", location), [noise(0, 9 * MIB), noise(1, 2 * MIB)]
+    with Relay(server) as relay, relay.connect(lane="auto") as loft:
+        assert same(loft.load(loft.save("t", tree)), tree)
+        assert relay.moved_bytes < 100_000
+        assert loft.fsck(deep=True) == []
+    blobs = S3Blobs(location)
+    heads = [blobs._client.head_object(**blobs._object(each.key)) for each in blobs.list("")]
+    assert [each["ServerSideEncryption"] for each in heads] == ["aws:kms"] * 3
 
 
 REFUSALS = {
@@ -195,7 +264,6 @@ REFUSALS = {
     "key has expired": EXPIRED,
     "correct AWS_SESSION_TOKEN": answering(400, "InvalidToken", "", f"<Token-0>{TOKEN}</Token-0>"),
     "clock": answering(403, "RequestTimeTooSkewed"),
-    "server's clock": answering(403, "AccessDenied", "Request has expired"),
     "grant s3:(Get|Put)Object": answering(403, "AccessDenied", "Access Denied"),
     "correct AWS_SECRET_ACCESS_KEY": answering(
         403,
@@ -273,9 +341,34 @@ def test_every_write_asks_for_the_encryption_that_the_environment_names(s3, prox
     proxy.misbehave(repeat(noting))
     for size_bytes in SIZES.values():
         with pytest.raises(Unavailable):
-            put(blobs := S3Blobs(s3.new_prefix()), "a", DATA[:size_bytes])
+            put(S3Blobs(s3.new_prefix()), "a", DATA[:size_bytes])
     assert kinds == ["AES256"] * 3
-    assert not blobs.takes_parts
+
+    monkeypatch.setenv("AWS_SERVER_SIDE_ENCRYPTION", "kms")
+    with pytest.raises(InvalidInput, match="use AES256, aws:kms"):
+        S3Blobs(s3.new_prefix())
+
+
+def test_a_customers_key_goes_with_every_request_and_to_no_client(s3, proxy, monkeypatch):
+    keys, key = [], base64.b64encode(bytes(range(32))).decode()
+
+    def noting(asked):
+        """It answers by itself, since MinIO takes such a key only over TLS."""
+        keys.append(asked.headers["x-amz-server-side-encryption-customer-key"])
+        data = b"<Result><UploadId>1</UploadId></Result>"
+        asked.body()
+        is_head = asked.command == "HEAD"
+        length = {"Content-Length": len(DATA)} if is_head else {}
+        asked.reply(200, b"" if is_head else data, {"ETag": "1", **length})
+        return True
+
+    monkeypatch.setenv("AWS_SERVER_SIDE_ENCRYPTION", "sse-c")
+    monkeypatch.setenv("AWS_SSE_CUSTOMER_KEY_BASE64", key)
+    proxy.misbehave(repeat(noting))
+    put(blobs := S3Blobs(s3.new_prefix()), "a", DATA)
+    whole(blobs, "a")
+    assert keys == [key] * 6
+    assert not blobs.takes_parts and "customer" not in blobs.signed_url("a", 60).lower()
 
 
 def test_a_server_does_not_start_on_a_bucket_that_it_cannot_use(s3, tmp_path):

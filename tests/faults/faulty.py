@@ -135,7 +135,7 @@ def _watch_bucket(step):
 
         setattr(S3Blobs, name, watched)
 
-    for name in "begin_parts", "write_part", "finish_parts", "delete", "read", "list":
+    for name in "begin_parts", "part_url", "finish_parts", "delete", "read", "list":
         watch(name)
     create = S3Blobs.create
 

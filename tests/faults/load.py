@@ -75,7 +75,7 @@ class Saver(Caller):
         listed = self.loft.versions(self.name) if self.saved else []
         assert [each.ref for each in listed] == list(self.saved)
         assert all(same(self.loft.load(ref), tree) for ref, tree in self.saved.items())
-        self.loft._session.write_lanes._skipped_until.clear()  # A kill makes a lane rest.
+        self.loft._session.lanes._skipped_until.clear()  # A kill makes a lane rest.
 
 
 class Patcher(Saver):

@@ -201,7 +201,7 @@ def test_writes_under_way_count_when_the_trash_is_needed(cramped):
         for left in 1, 0:  # Either blob alone would fit.
             upload_id = loft._session.trees.PlanSave(trees_pb2.PlanSaveRequest()).upload_id
             sizes = {"size_bytes": 18 * MIB, "part_bytes": 8 * MIB}
-            lane = uploads_pb2.WRITE_LANE_GRPC
+            lane = uploads_pb2.WRITE_LANE_HTTP
             uploads.BeginBlob(uploads_pb2.BeginBlobRequest(upload_id=upload_id, lane=lane, **sizes))
             assert len(loft.trash()) == left
 

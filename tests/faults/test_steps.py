@@ -47,7 +47,7 @@ def test_a_save_is_whole_or_absent_and_can_be_made_again(sweep, way):
         sent_bytes = save(loft, number).sent_bytes
         assert way == "text" or (sent_bytes < large_bytes) == (way == "delta")
 
-    lane = way if way in LANES else "grpc"
+    lane = way if way in LANES else "http" if way == "parts" else "grpc"
     for loft, number, acknowledged in sweep.tries(work, prepare, lane=lane):
         before = loft.versions("t") if loft.trees() else []
         made = [each for each in before if each.step == number]

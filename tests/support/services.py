@@ -1,5 +1,6 @@
 """Real PostgreSQL and S3 servers, on loopback, that a test can stop and start again."""
 
+import base64
 import http.client
 import os
 import secrets
@@ -16,6 +17,7 @@ import psycopg
 
 from tests.support import needs
 from tests.support.server import wait_for
+from tests.support.strict_s3 import StrictFront
 
 
 def free_port():
@@ -132,11 +134,13 @@ class Postgres(Service):
 
 
 class S3(Service):
-    """MinIO with one bucket. `environment` leads a client to it, and nowhere else."""
+    """MinIO with one bucket, behind Amazon's rules. `environment` leads to it, and nowhere else."""
 
     bucket = "tests"
+    kms_key = "the-key"
 
-    def __init__(self):
+    def __init__(self, strict=True):
+        """Without `strict`, nothing stands in front of MinIO to slow it."""
         program = needs.program("minio")
         super().__init__()
         self.endpoint = f"http://127.0.0.1:{self.port}"
@@ -145,9 +149,12 @@ class S3(Service):
             "AWS_ACCESS_KEY_ID": "tests",
             "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
             "AWS_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
         }
         (self.folder / "data" / self.bucket).mkdir(parents=True)
-        self.command = [program, "server", "data", "--quiet", "--address", f"127.0.0.1:{self.port}"]
+        self._front, self._own_port = None, free_port() if strict else self.port
+        address = f"127.0.0.1:{self._own_port}"
+        self.command = [program, "server", "data", "--quiet", "--address", address]
         self.options["env"] = {
             "HOME": str(self.folder),
             "PATH": os.environ["PATH"],
@@ -155,7 +162,18 @@ class S3(Service):
             "MINIO_ROOT_PASSWORD": self.environment["AWS_SECRET_ACCESS_KEY"],
             "MINIO_BROWSER": "off",
             "MINIO_UPDATE": "off",
+            "MINIO_KMS_SECRET_KEY": f"{self.kms_key}:{base64.b64encode(os.urandom(32)).decode()}",
         }
+
+    def start(self):
+        if self._own_port != self.port:
+            self._front = StrictFront(self.port, self._own_port)
+        return super().start()
+
+    def stop(self):
+        if self._front:
+            self._front.server_close()
+        super().stop()
 
     def answers(self):
         return fetch(f"{self.endpoint}/minio/health/cluster")[0] == 200

@@ -47,14 +47,14 @@ class ByPath(dict[Path, V]):
 
 def stats(session: Session, ref: str | Version, path: object = ()) -> dict[Path, TensorStats]:
     request = pb.GetStatsRequest(ref=ref_text(ref), path=encode_path(as_path(path)))
-    responses = session.programs.GetStats(request)
+    responses = session.connection.whole(session.programs.GetStats, request)
     found = (decode_stats(each) for response in responses for each in response.tensors)
     return ByPath((each.path, each) for each in found)
 
 
 def diff(session: Session, ref_a: str | Version, ref_b: str | Version) -> dict[Path, LeafDiff]:
     request = pb.DiffRequest(ref_a=ref_text(ref_a), ref_b=ref_text(ref_b))
-    responses = session.programs.Diff(request)
+    responses = session.connection.whole(session.programs.Diff, request)
     found = (decode_diff(each) for response in responses for each in response.leaves)
     return ByPath((each.path, each) for each in found)
 
@@ -69,7 +69,7 @@ def compute(
     from tensorloft._api.program_calls import encode_call  # It brings the compiler.
 
     request = encode_call(function_or_expression, inputs, save_as, map_leaves)
-    return _computation(session.programs.RunProgram(request))
+    return session.connection.retrying(lambda: _computation(session.programs.RunProgram(request)))
 
 
 def _computation(responses: Iterable[pb.RunProgramResponse]) -> Computation:

@@ -43,7 +43,8 @@ def repair(
 
 
 def _find(session: Session, sources: Sequence[BackupPieces], bases_only: bool) -> list[_Found]:
-    responses = list(session.admin.ListDamagedPieces(pb.ListDamagedPiecesRequest()))
+    request = pb.ListDamagedPiecesRequest()
+    responses = session.connection.whole(session.admin.ListDamagedPieces, request)
     found = []
     for piece in (each for response in responses for each in response.pieces):
         if not (bases_only and piece.has_damaged_base):

@@ -73,7 +73,7 @@ class Save:
         )
         owner = launch.destination.name_key if launch else new.name
         copies = session.delta_copies if delta else None
-        self._route = Route(session.write_lanes, copies, (owner, header.rank.index))
+        self._route = Route(session.lanes, copies, (owner, header.rank.index))
         self._counted: object = None
         if launch:
             header.version.attempt_key = launch.attempt_key

@@ -11,7 +11,6 @@ from tensorloft._transport.connection import Connection
 from tensorloft._transport.credentials import Credentials, find_credentials
 from tensorloft._transport.deltas import Copies
 from tensorloft._transport.lanes.choice import LaneChoice
-from tensorloft._transport.lanes.write_choice import WriteLanes
 from tensorloft._transport.outbox.outbox import Outbox
 from tensorloft._transport.spool.folder import Spool
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
@@ -46,8 +45,7 @@ class Session:
         self.connection = connection = Connection(
             options.credentials, options.workspace, options.retry_s, options.offline
         )
-        self.lanes = LaneChoice(connection, options.lane)
-        self.write_lanes = WriteLanes(self.lanes.name)
+        self.lanes = LaneChoice(options.lane)
         self.delta_copies = Copies()
         self.admin = connection.stub(AdminServiceStub)
         self.programs = connection.stub(ProgramServiceStub)

@@ -1,7 +1,6 @@
 """The gRPC channels of one connection: their options, and their life across forks."""
 
 import itertools
-import os
 from typing import Any, Final
 
 import grpc
@@ -10,10 +9,10 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.files import read_pem
 from tensorloft._core.protocol import CLIENT_PING_MS
 from tensorloft._transport.credentials import Credentials
-from tensorloft._transport.forks import inside_grpc
+from tensorloft._transport.forks import close_before_forks, inside_grpc
 
 # These take turns on channels of their own, so that small calls do not wait behind their bytes.
-_BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces", "/UploadPart", "/UploadPatches")
+_BULK_METHODS: Final = ("/ReadBlob", "/UploadPieces", "/UploadPatches")
 _BULK_CHANNELS: Final = 2
 _OPTIONS: Final = (
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even a loopback address.
@@ -37,12 +36,12 @@ _MOST_SILENCE_S: Final = 10
 
 ChannelKey = tuple[str, int]
 
-_inherited: Final[list[object]] = []
-"""A parent's channels. Freeing one would close it, and with it a socket that the parent uses."""
+_idle: Final[list[grpc.Channel]] = []
+"""A channel that never connects. gRPC shuts down with its last one, and a fork then may hang."""
 
 
 class Channels:
-    """Opens channels on first use. Threads may share it, and a forked child gets its own."""
+    """Opens channels on first use. Threads may share it. No channel outlives a fork."""
 
     def __init__(self, credentials: Credentials, retry_s: float) -> None:
         self.is_closed = False
@@ -54,17 +53,18 @@ class Channels:
             self._options.append(("grpc.ssl_target_name_override", credentials.tls_name))
         self._bulk_numbers = itertools.cycle(range(1, _BULK_CHANNELS + 1))
         self._open: dict[ChannelKey, grpc.Channel] = {}
-        self._pid = os.getpid()
+        close_before_forks(self._interrupt_all)
 
     def key_for(self, address: str, method: str) -> ChannelKey:
         return address, next(self._bulk_numbers) if method.endswith(_BULK_METHODS) else 0
 
     def get(self, key: ChannelKey) -> grpc.Channel:
-        self._leave_inherited()
         if self.is_closed:
             raise InvalidInput("this connection is closed; call tensorloft.connect() again")
         if channel := self._open.get(key):
             return channel
+        if not _idle:
+            _idle.append(grpc.insecure_channel(key[0], self._options))
         return self._open.setdefault(
             key,
             grpc.secure_channel(key[0], self._tls, self._options)
@@ -82,15 +82,12 @@ class Channels:
 
     def close(self) -> None:
         self.is_closed = True
-        self._leave_inherited()
         with inside_grpc(lambda: None):
-            for key in list(self._open):
-                self.interrupt(key)
+            self._interrupt_all()
 
-    def _leave_inherited(self) -> None:
-        if self._pid != os.getpid():
-            _inherited.append(self._open)
-            self._open, self._pid = {}, os.getpid()
+    def _interrupt_all(self) -> None:
+        for key in list(self._open):
+            self.interrupt(key)
 
 
 def _tls_credentials(credentials: Credentials) -> grpc.ChannelCredentials | None:

@@ -27,7 +27,7 @@ from tensorloft._core.errors import (
 from tensorloft._core.protocol import WORKSPACE_HEADER
 from tensorloft._transport.channels import Channels
 from tensorloft._transport.credentials import Credentials
-from tensorloft._transport.forks import GRACE_S, inside_grpc
+from tensorloft._transport.forks import GRACE_S, inside_grpc, open_stream
 
 T = TypeVar("T")
 
@@ -133,6 +133,10 @@ class Connection:
                 raise
             is_retry = True
 
+    def whole(self, method: Callable[[Any], Iterator[T]], request: Any) -> list[T]:
+        """Return all the responses of a stream, which is asked for again if it is cut off."""
+        return self.retrying(lambda: list(method(request)))
+
     def close(self) -> None:
         self._channels.close()
 
@@ -166,8 +170,7 @@ class Connection:
     def stream_stream(self, method: str, **codecs: Any) -> Callable[..., Iterator[Any]]:
         def call(requests: Iterable[Any], timeout: float | None = None) -> Iterator[Any]:
             stream = _Call(self, method, _Requests(requests))
-            with stream.inside_grpc():  # A thread of gRPC's polls for as long as this one is open.
-                yield from stream.receive("stream_stream", codecs, timeout)
+            return stream.receive("stream_stream", codecs, timeout)
 
         return call
 
@@ -206,26 +209,28 @@ class _Call:
     def receive(self, shape: str, codecs: dict[str, Any], timeout: float | None) -> Iterator[Any]:
         responses, pid = self.invoke(shape, codecs, timeout), os.getpid()
         try:
-            while True:
-                with self.inside_grpc():
-                    response = next(responses, None)
-                if response is None:
-                    return
-                yield response
+            with open_stream():
+                while True:
+                    with self.inside_grpc(reads_on=True):
+                        response = next(responses, None)
+                    if response is None:
+                        return
+                    yield response
         finally:
             if pid == os.getpid():
-                with self.inside_grpc():
+                with self.inside_grpc(reads_on=True):
                     responses.cancel()
 
     @contextmanager
-    def inside_grpc(self) -> Iterator[None]:
+    def inside_grpc(self, *, reads_on: bool = False) -> Iterator[None]:
         # Forks wait twice as long for an upload each time that they have interrupted it, so that
         # even a long one ends. Other calls lose little by starting again.
         is_upload = isinstance(self._request, _Requests)
         grace_s = getattr(self._thread, "grace_s", GRACE_S) if is_upload else GRACE_S
         next_grace_s = GRACE_S
         try:
-            with inside_grpc(partial(self._channels.interrupt, self._key), grace_s):
+            interrupt = partial(self._channels.interrupt, self._key)
+            with inside_grpc(interrupt, grace_s, reads_on=reads_on):
                 yield
         except (grpc.RpcError, ValueError) as error:  # The second is for a closed channel.
             if self._channel and self._channels.was_interrupted(self._key, self._channel):

@@ -112,7 +112,7 @@ class Download:
             plan, before, ranges = self._plan, len(missing_pieces), transfer.finished_range_count
             arrived: dict[Location, Bytes] = {}
             failure = None
-            with closing(self._lanes.open(plan.header)) as lane:
+            with closing(self._lanes.open_for_load(self._connection, plan.header)) as lane:
                 try:
                     wanted = {plan.locations[each] for each in missing_pieces}
                     transfer.fetch(lane, plan.blobs, wanted, arrived)
@@ -137,7 +137,7 @@ class Download:
                     missing_pieces.pop()
                 if failure or _places(self._plan_again()) == _places(plan):
                     failure = failure or LaneFailed(transfer.refusal or "it gives wrong bytes")
-                    self._lanes.give_up(lane.name, failure)
+                    self._lanes.give_up("load", lane.name, failure)
                 failed_attempts = 0
             else:
                 self._plan_again()

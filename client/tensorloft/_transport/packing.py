@@ -1,18 +1,16 @@
-"""Writing the packs of one save, each on the first lane that works."""
+"""Writing the packs of one save, each on the first lane that works. `Upload` owns the retries."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from tensorloft._core.errors import Conflict, Unavailable
 from tensorloft._core.parallel import run_in_parallel
-from tensorloft._transport.connection import Connection, was_retried
+from tensorloft._transport.connection import Connection
 from tensorloft._transport.digests import DIGESTS, Piece
-from tensorloft._transport.lanes.base import LaneFailed, UrlExpired
+from tensorloft._transport.lanes.base import LaneFailed, PartLane, StalePlan
+from tensorloft._transport.lanes.choice import LaneChoice
 from tensorloft._transport.lanes.parts import Layout
-from tensorloft._transport.lanes.write_choice import WriteLanes
 from tensorloft._transport.streams import send_stream
 from tensorloft._values.blocks import View
 from tensorloft._values.framing import MESSAGE_BYTES
@@ -21,11 +19,16 @@ from tensorloft.proto.v1 import uploads_pb2 as pb
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
 from tensorloft.proto.v1.uploads_pb2_grpc import UploadServiceStub
 
-if TYPE_CHECKING:
-    from tensorloft._transport.lanes.writers import PartWriter
-
 STREAMS: Final = 8
 _GRPC_STREAMS: Final = 4  # Each takes a window of the server's memory.
+
+
+class UrlExpired(Exception):
+    """A signed URL ran out before its part was sent. Another try of the save gets new ones."""
+
+    def __init__(self, lane: str, cause: StalePlan) -> None:
+        self.lane = lane
+        self.failure = LaneFailed(str(cause))
 
 
 class PackWriter:
@@ -34,7 +37,7 @@ class PackWriter:
     def __init__(
         self,
         connection: Connection,
-        lanes: WriteLanes,
+        lanes: LaneChoice,
         upload_id: str,
         report: Callable[[int], None],
     ) -> None:
@@ -45,26 +48,28 @@ class PackWriter:
         self._upload_id = upload_id
         self._report = report
         self._choosing = threading.Lock()
-        self._writers: dict[str, PartWriter] = {}
+        self._open: dict[str, PartLane] = {}
         self._streams = threading.Semaphore(STREAMS)
         self._grpc_streams = threading.Semaphore(_GRPC_STREAMS)
         self._renewed_at = time.monotonic()
 
     def write(self, pack: Layout) -> None:
         with self._choosing:
-            names = self._lanes.candidates(self._connection, pack.size_bytes, pack.part_count)
+            kinds = self._lanes.for_save(self._connection, pack.size_bytes)
         failures = {}
-        for name in names:
+        for name, kind in kinds.items():
             try:
-                self._write_on(name, pack)
+                self._write_in_parts(name, kind, pack)
                 break
             except LaneFailed as error:
                 failures[name] = error
+            except StalePlan as error:
+                raise UrlExpired(name, error) from None
         else:
             self._send_whole(pack.pieces)
         with self._choosing:  # Only now is it known that the fault was the lane's.
             for name, failure in failures.items():
-                self._lanes.give_up(name, failure)
+                self._lanes.give_up("save", name, failure)
 
     def write_patches(self, patches: Mapping[Piece, tuple[bytes, list[bytes]]]) -> list[Piece]:
         """Send pieces as their bases' digests and patches. Return those that must go whole."""
@@ -87,8 +92,8 @@ class PackWriter:
         return refused
 
     def close(self) -> None:
-        for writer in self._writers.values():
-            writer.close()
+        for lane in self._open.values():
+            lane.close()
 
     def _send_whole(self, pieces: Sequence[Piece]) -> None:
         header = trees_pb2.UploadHeader(
@@ -104,43 +109,34 @@ class PackWriter:
                 lambda: self._reported(chunk for each in pieces for chunk in each.source.chunks()),
             )
 
-    def _write_on(self, name: str, pack: Layout) -> None:
+    def _write_in_parts(self, name: str, kind: "pb.WriteLane.ValueType", pack: Layout) -> None:
         with self._choosing:
-            if name not in self._writers:
-                self._writers[name] = self._lanes.open(self._connection, name)
+            if name not in self._open:
+                self._open[name] = self._lanes.open_for_save(self._connection, name)
         for piece in pack.pieces:
             if not piece.checksums:
                 DIGESTS.fill(piece)
-        write = partial(self._write_blob, self._writers[name], pack)
-        try:
-            self._connection.retrying(write)
-        except UrlExpired:
-            self._connection.retrying(write)
-
-    def _write_blob(self, writer: "PartWriter", pack: Layout) -> None:
         blob = self._stub.BeginBlob(
             pb.BeginBlobRequest(
                 upload_id=self._upload_id,
-                lane=writer.lane,
+                lane=kind,
                 size_bytes=pack.size_bytes,
                 part_bytes=pack.part_bytes,
             )
         )
-        is_grpc = writer.lane == pb.WRITE_LANE_GRPC
         parts, reading, receipts = pack.parts(), threading.Lock(), [""] * pack.part_count
 
         def watch(chunks: Iterable[View]) -> Iterator[View]:
             for chunk in self._reported(chunks):
                 yield chunk
-                if not is_grpc:
-                    self._keep_alive(blob.renew_s)
+                self._keep_alive(blob.renew_s)
 
         def write_next(_: int) -> None:
-            with self._grpc_streams if is_grpc else self._streams:
+            with self._streams:
                 with reading:
                     part = next(parts, None)
                 if part:  # Or another thread has failed to read, and raises that.
-                    receipts[part.number] = writer.write(blob, part, watch)
+                    receipts[part.number] = self._open[name].write(blob, part, watch)
 
         run_in_parallel(write_next, range(pack.part_count), STREAMS)
         request = pb.FinishBlobRequest(
@@ -150,13 +146,7 @@ class PackWriter:
             checksums=b"".join([piece.checksums for piece in pack.pieces]),
             receipts=receipts,
         )
-        try:
-            self._stub.FinishBlob(request, timeout=None)
-        except Conflict as error:
-            if not was_retried(error):
-                raise
-            # A server that cannot sync discards the blob. That is tried only for `retry_s`.
-            raise Unavailable("the server could not make a blob durable; see its log") from None
+        self._stub.FinishBlob(request, timeout=None)
 
     def _reported(self, chunks: Iterable[View]) -> Iterator[View]:
         for chunk in chunks:

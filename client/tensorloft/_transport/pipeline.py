@@ -13,8 +13,8 @@ from tensorloft._core.progress import Progress
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.deltas import Delta
 from tensorloft._transport.digests import DIGESTS, HASHING_THREADS, Piece, digest_of
+from tensorloft._transport.lanes.choice import LaneChoice
 from tensorloft._transport.lanes.parts import Layout
-from tensorloft._transport.lanes.write_choice import WriteLanes
 from tensorloft._transport.packing import STREAMS, PackWriter
 from tensorloft._values.blocks import DIGESTS_PER_CALL, PACK_BYTES
 from tensorloft.proto.v1.trees_pb2 import CommitHeader, PlanSaveRequest
@@ -34,7 +34,7 @@ class Pipeline:
     def __init__(
         self,
         connection: Connection,
-        lanes: WriteLanes,
+        lanes: LaneChoice,
         header: CommitHeader,
         pieces: Sequence[Piece],
         delta: Delta | None,
@@ -62,8 +62,6 @@ class Pipeline:
 
     def run(self) -> None:
         self._header.upload_id = ""
-        if self._base_digests and self._lanes.offer(self._connection) is None:
-            self._base_digests = {}
         try:
             groups = self._groups(self._pieces) or [[]]
             self._groups_left = len(groups)

@@ -20,7 +20,7 @@ def slices_of(box: Box) -> list[pb.Slice]:
 
 def describe_tensor(connection: Connection, ref: str, path: Path) -> pb.TensorHeader:
     request = pb.ReadTensorRequest(ref=ref, path=encode_path(path), header_only=True)
-    [response] = connection.stub(TreeServiceStub).ReadTensor(request)
+    [response] = connection.whole(connection.stub(TreeServiceStub).ReadTensor, request)
     return response.header
 
 

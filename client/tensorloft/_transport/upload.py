@@ -1,4 +1,8 @@
-"""Saving an encoded tree: bring the pieces that the server lacks, and commit."""
+"""Saving an encoded tree: bring the pieces that the server lacks, and commit.
+
+`Upload` is the one place that tries a save again. Below it, a transport only repeats a request that
+got no answer, for the connection's `retry_s`, and raises everything else.
+"""
 
 import logging
 import time
@@ -21,7 +25,8 @@ from tensorloft._core.progress import Progress
 from tensorloft._transport.connection import Connection, was_retried
 from tensorloft._transport.deltas import Copies, Delta
 from tensorloft._transport.digests import DIGESTS, Piece
-from tensorloft._transport.lanes.write_choice import WriteLanes
+from tensorloft._transport.lanes.choice import LaneChoice
+from tensorloft._transport.packing import UrlExpired
 from tensorloft._transport.pipeline import Pipeline
 from tensorloft._transport.streams import send_stream
 from tensorloft._values.manifests.sources import ByteSource, EncodedTree
@@ -90,7 +95,7 @@ def _listed(manifest: manifest_pb2.Manifest) -> Iterator[manifest_pb2.Piece]:
 class Route:
     """How a save travels. With `copies`, it is a delta against the one that is under `key`."""
 
-    lanes: WriteLanes = field(default_factory=WriteLanes)
+    lanes: LaneChoice = field(default_factory=LaneChoice)
     copies: Copies | None = None
     key: Hashable = None
 
@@ -117,7 +122,9 @@ class Upload:
         self._ranks_timeout_s = ranks_timeout_s
         self._progress = progress
         self._route = route
-        self._tries_left = _TRIES
+        self._conflict_count = 0
+        self._backoff = connection.backoff()
+        self._has_had_expiry = False
         self._receipt: bytes | None = None
         self._waiting_since: float | None = None
         self._heard_of_no_room_at: float | None = None
@@ -142,11 +149,12 @@ class Upload:
             while True:
                 try:
                     return self._send_all() if self._receipt is None else self._ask_after_ranks()
-                except Conflict as error:  # The lease ran out, or a piece was found damaged.
-                    self._tries_left -= not was_retried(error)  # An outage need not come again.
-                    self._receipt = self._heard_of_no_room_at = None
-                    if not self._tries_left:
-                        raise
+                except Conflict as error:
+                    self._prepare_to_begin_again(error)
+                except UrlExpired as expiry:
+                    if self._has_had_expiry:  # New URLs do no better.
+                        self._route.lanes.give_up("save", expiry.lane, expiry.failure)
+                    self._has_had_expiry = True
         except NO_ROOM as error:
             if not self._heard_of_no_room_at:
                 self._abort()
@@ -162,6 +170,17 @@ class Upload:
         now = time.monotonic()
         self._waiting_since = self._waiting_since and now
         self._heard_of_no_room_at = self._heard_of_no_room_at and now
+
+    def _prepare_to_begin_again(self, error: Conflict) -> None:
+        """The lease ran out, or a blob or a piece was lost. Raise if that keeps happening."""
+        self._receipt = self._heard_of_no_room_at = None
+        self._conflict_count += 1
+        if self._conflict_count < _TRIES:
+            return
+        if not was_retried(error):
+            raise error
+        if not self._backoff.pause():  # It follows an outage, as when the server cannot sync.
+            raise Unavailable("the server keeps losing the upload; see its log") from None
 
     def _send_all(self) -> Version | None:
         save, route, header = self._save, self._route, self._header

@@ -23,10 +23,12 @@ from tensorloft_server.contents.tables import blobs, contents
 from tensorloft_server.contents.trust import mismatches
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import MissingBlob
+from tensorloft_server.storage.folder import FolderBlobs
 
 PART_ROUTE: Final = "/uploads"
 _TICKET: Final = "upload ticket"
 _TICKET_LIFETIME_S: Final = 12 * 3600
+_MD5_BYTES: Final = 16
 _MOST_PARTS: Final = 10_000
 _LEAST_PART_BYTES: Final = 5 * MIB
 _MOST_PART_BYTES: Final = GIB
@@ -51,6 +53,10 @@ class StagedBlob:
     def part_offsets(self) -> range:
         return range(0, self.size_bytes, self.part_bytes)
 
+    def check_part(self, number: int) -> None:
+        if not 0 <= number < len(self.part_offsets):
+            raise InvalidInput(f"the blob has {len(self.part_offsets)} parts, numbered from 0")
+
     def lease(self) -> Lease:
         return Lease(self.lease_id, self.workspace_id)
 
@@ -62,7 +68,6 @@ class WriteAccess:
     ticket: str
     path: str
     urls: Sequence[str]
-    urls_are_direct: bool
 
 
 class Staging:
@@ -73,8 +78,8 @@ class Staging:
         self._blobs = runtime.blobs
         self._leases = leases
         self._packs = packs
-        self._is_folder = self._blobs.local_path("") is not None
-        self.lanes = ["local"] * self._is_folder + ["http", "grpc"] * self._blobs.takes_parts
+        is_folder = isinstance(self._blobs, FolderBlobs)
+        self.lanes = ["local", "http"] if is_folder else ["bucket"] * self._blobs.takes_parts
         self.renew_s = runtime.settings.upload_idle_s / 4
 
     def begin(
@@ -92,27 +97,32 @@ class Staging:
             )
         blob_id, key = self._packs.add_blob(lease, size_bytes)
         handle = self._blobs.begin_parts(key)
-        is_direct = lane == ("local" if self._is_folder else "http")
+        is_direct = lane != "http"
         owner = lease.workspace_id, lease.id, username
         blob = StagedBlob(*owner, blob_id, key, handle, size_bytes, part_bytes, is_direct)
         ticket = self._runtime.signer.sign(_TICKET, astuple(blob), _TICKET_LIFETIME_S)
         own_url = f"{self._runtime.endpoints.public_http}{PART_ROUTE}/{ticket}"
-        urls = [
-            self._blobs.part_url(key, handle, number, _TICKET_LIFETIME_S) or f"{own_url}/{number}"
-            for number in range(len(blob.part_offsets) if lane == "http" else 0)
-        ]
-        return WriteAccess(ticket, handle if lane == "local" else "", urls, not self._is_folder)
+        urls = [f"{own_url}/{n}" for n in range(0 if is_direct else len(blob.part_offsets))]
+        return WriteAccess(ticket, handle if lane == "local" else "", urls)
 
     def blob_of(self, ticket: str) -> StagedBlob:
         """Raises `Unauthenticated` for a ticket that is forged or has expired."""
         return StagedBlob(*self._runtime.signer.verify(_TICKET, ticket))
 
-    def write_part(self, blob: StagedBlob, number: int, chunks: Iterable[View]) -> str:
-        """Write one part, and return its receipt."""
-        if blob.is_direct:
+    def sign_part(self, blob: StagedBlob, number: int, md5: bytes) -> str:
+        """Return the URL at which the bucket takes that part, and no other bytes."""
+        blob.check_part(number)
+        if len(md5) != _MD5_BYTES:
+            raise InvalidInput(f"give the part's MD5 as {_MD5_BYTES} bytes, not {len(md5)}")
+        if url := self._blobs.part_url(blob.key, blob.handle, number, md5, _TICKET_LIFETIME_S):
+            return url
+        raise InvalidInput("this store is not a bucket; see GetWriteLanes")
+
+    def write_part(self, blob: StagedBlob, number: int, chunks: Iterable[View]) -> None:
+        """Write one part that has come to the HTTP port."""
+        if blob.is_direct or not isinstance(self._blobs, FolderBlobs):
             raise Unauthenticated(f"the {_TICKET} is for another lane; ask for a new one")
-        if not 0 <= number < len(blob.part_offsets):
-            raise InvalidInput(f"the blob has {len(blob.part_offsets)} parts, numbered from 0")
+        blob.check_part(number)
         offset, lease, reader = blob.part_offsets[number], blob.lease(), ChunkReader(chunks)
         size_bytes = min(blob.part_bytes, blob.size_bytes - offset)
         self._packs.room.require_on_disk(size_bytes)
@@ -128,9 +138,7 @@ class Staging:
                 raise InvalidInput(f"part {number} must have {size_bytes:,} bytes; send it again")
 
         with _still_open(), self._leases.while_writing(lease):
-            return self._blobs.write_part(
-                blob.key, blob.handle, number, range(offset, offset + size_bytes), exactly()
-            )
+            self._blobs.write_part(blob.key, offset, exactly())
 
     def finish(
         self,

@@ -52,7 +52,8 @@ class Guard:
         self._watchers = watchers
 
     def handlers(self, service: RpcService) -> grpc.GenericRpcHandler:
-        methods = {each.name: self._handler(service, each) for each in service.descriptor.methods}
+        served = [each for each in service.descriptor.methods if not each.GetOptions().deprecated]
+        methods = {each.name: self._handler(service, each) for each in served}
         return grpc.method_handlers_generic_handler(service.descriptor.full_name, methods)
 
     def _handler(self, service: RpcService, method: MethodDescriptor) -> Any:

@@ -1,6 +1,6 @@
 """The blob store's interface: keys and bytes, written once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class BlobStore(Protocol):
     """
 
     takes_parts: bool
-    """Whether `begin_parts` works."""
+    """Whether clients can write a blob's parts themselves."""
 
     def create(self, key: str, size_bytes: int | None = None) -> AbstractContextManager[BlobWriter]:
         """Write a blob, in bounded memory.
@@ -66,16 +66,10 @@ class BlobStore(Protocol):
         In a folder, the handle is the path under its root of the file to fill.
         """
 
-    def write_part(
-        self, key: str, handle: str, number: int, place: range, chunks: Iterable[memoryview]
-    ) -> str:
-        """Write the part that fills `place`, and return its receipt.
-
-        Raises `MissingBlob` once the blob is finished or deleted.
-        """
-
-    def part_url(self, key: str, handle: str, number: int, lifetime_s: int) -> str | None:
-        """Return a URL that takes the part until the blob is finished, if this store can."""
+    def part_url(
+        self, key: str, handle: str, number: int, md5: bytes, lifetime_s: int
+    ) -> str | None:
+        """Return a URL for a part with that MD5, if this store can. It ends with the upload."""
 
     def finish_parts(self, key: str, handle: str, size_bytes: int, receipts: Sequence[str]) -> None:
         """Make the blob appear, durably. No part can change it afterwards.

@@ -50,17 +50,15 @@ class FolderBlobs:
             os.close(self._create_unfinished(self._root / key))
         return key + _UNFINISHED
 
-    def write_part(
-        self, key: str, handle: str, number: int, place: range, chunks: Iterable[memoryview]
-    ) -> str:
+    def write_part(self, key: str, offset: int, chunks: Iterable[memoryview]) -> None:
+        """Write a part for a client. Raises `MissingBlob` once the blob is finished or deleted."""
         with _locked(self._root / key, fcntl.LOCK_SH) as descriptor:
-            os.lseek(descriptor, place.start, os.SEEK_SET)
+            os.lseek(descriptor, offset, os.SEEK_SET)
             writer = FileWriter(descriptor)
             for chunk in chunks:
                 writer.write(chunk)
-        return ""
 
-    def part_url(self, key: str, handle: str, number: int, lifetime_s: int) -> None:
+    def part_url(self, key: str, handle: str, number: int, md5: bytes, lifetime_s: int) -> None:
         return None
 
     def finish_parts(self, key: str, handle: str, size_bytes: int, receipts: Sequence[str]) -> None:

@@ -1,71 +1,61 @@
-"""Turning the writes of one blob into the parts that another thread sends."""
+"""Turning the writes of one blob into parts, which go while the next is written."""
 
-import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from typing import Final
 
-from tensorloft._core.errors import TensorloftError
+from tensorloft._core.limits import MIB
 
-
-class _Abandoned(Exception):
-    """Raised into the reading of parts, so that the upload is aborted."""
+_IN_FLIGHT_BYTES: Final = 32 * MIB
 
 
 class PartedWriter:
-    """One request for a small blob; for a large one, parts that go while the next is written.
-
-    obstore aborts a multipart upload only when it pulls the bytes itself, hence the thread.
-    """
+    """A `BlobWriter` that begins a multipart upload once it has more than one part."""
 
     def __init__(
         self,
         part_bytes: int,
-        put_whole: Callable[[bytearray], None],
-        put_parts: Callable[[Iterator[bytearray]], None],
+        begin: Callable[[], str],
+        put_part: Callable[[str, int, bytes], str],
     ) -> None:
+        """`begin` returns an upload's id. `put_part` takes that, a number and the bytes."""
+        self.upload_id: str | None = None
+        self.size_bytes = 0
         self._part_bytes = part_bytes
-        self._put_whole = put_whole
-        self._put_parts = put_parts
+        self._begin = begin
+        self._put_part = put_part
         self._buffer = bytearray()
-        self._parts: queue.Queue[bytearray | _Abandoned | None] = queue.Queue(1)
-        self._thread = ThreadPoolExecutor(1, "s3")
-        self._sending: Future[None] | None = None
+        self._at_once = max(2, _IN_FLIGHT_BYTES // part_bytes)
+        self._threads = ThreadPoolExecutor(self._at_once, "s3")
+        self._receipts: list[Future[str]] = []
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
+        self.size_bytes += len(rest)
         while rest:
             if len(self._buffer) == self._part_bytes:
-                self._queue_part(self._buffer)
-                self._buffer = bytearray()
+                self._send_part()
             room = self._part_bytes - len(self._buffer)
             self._buffer += rest[:room]
             rest = rest[room:]
 
-    def finish(self) -> None:
-        if self._sending is None:
-            self._put_whole(self._buffer)
-            return
-        self._queue_part(self._buffer)
-        self._queue_part(None)
-        self._sending.result()
+    def take_unsent(self) -> bytes:
+        data, self._buffer = bytes(self._buffer), bytearray()
+        return data
+
+    def receipts(self) -> list[str]:
+        """Send the last part, and return the receipt of each."""
+        self._send_part()
+        return [each.result() for each in self._receipts]
 
     def close(self) -> None:
-        """Abort the upload unless it has ended."""
-        if self._sending and not self._sending.done():
-            with suppress(TensorloftError, _Abandoned):
-                self._queue_part(_Abandoned())
-        self._thread.shutdown()
+        """Wait for the parts that are under way, which would otherwise outlive an abort."""
+        self._threads.shutdown(cancel_futures=True)
 
-    def _queue_part(self, part: bytearray | _Abandoned | None) -> None:
-        self._sending = self._sending or self._thread.submit(self._put_parts, self._written_parts())
-        while not self._sending.done():
-            with suppress(queue.Full):
-                return self._parts.put(part, timeout=0.1)
-        return self._sending.result()
-
-    def _written_parts(self) -> Iterator[bytearray]:
-        while (part := self._parts.get()) is not None:
-            if isinstance(part, _Abandoned):
-                raise part
-            yield part
+    def _send_part(self) -> None:
+        self.upload_id = self.upload_id or self._begin()
+        number = len(self._receipts)
+        if number >= self._at_once:
+            self._receipts[number - self._at_once].result()
+        sending = self._threads.submit(self._put_part, self.upload_id, number, self.take_unsent())
+        self._receipts.append(sending)

@@ -14,7 +14,7 @@ from tensorloft_server.trees.wire import decode_digests, header_and_data
 _LANES: Final = {
     pb.WRITE_LANE_LOCAL: "local",
     pb.WRITE_LANE_HTTP: "http",
-    pb.WRITE_LANE_GRPC: "grpc",
+    pb.WRITE_LANE_BUCKET: "bucket",
 }
 
 
@@ -49,15 +49,13 @@ class UploadHandlers:
             ticket=access.ticket,
             path=access.path,
             urls=access.urls,
-            urls_are_direct=access.urls_are_direct,
             renew_s=staging.renew_s,
         )
 
-    def UploadPart(self, requests: Iterator[bytes], context: Context) -> pb.UploadPartResponse:
-        first, chunks = header_and_data(pb.UploadPartRequest, requests)
-        blob = self._saves.staged_blob(current_caller(), first.header.ticket)
-        receipt = self._saves.staging.write_part(blob, first.header.number, chunks)
-        return pb.UploadPartResponse(receipt=receipt)
+    def SignPart(self, request: pb.SignPartRequest, context: Context) -> pb.SignPartResponse:
+        blob = self._saves.staged_blob(current_caller(), request.ticket)
+        url = self._saves.staging.sign_part(blob, request.number, request.md5)
+        return pb.SignPartResponse(url=url)
 
     def FinishBlob(self, request: pb.FinishBlobRequest, context: Context) -> pb.FinishBlobResponse:
         self._saves.staging.finish(
@@ -86,4 +84,4 @@ class UploadHandlers:
 
 def services(trees: Trees) -> list[RpcService]:
     descriptor = pb.DESCRIPTOR.services_by_name["UploadService"]
-    return [RpcService(descriptor, UploadHandlers(trees), unparsed={"UploadPart", "UploadPatches"})]
+    return [RpcService(descriptor, UploadHandlers(trees), unparsed={"UploadPatches"})]

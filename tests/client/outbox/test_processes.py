@@ -127,6 +127,24 @@ def test_a_fork_at_any_moment_is_safe_and_the_child_can_connect(own, name, lane,
         assert process.communicate() == ("0\n", "")
 
 
+def test_a_child_inherits_no_connection_that_its_parent_goes_on_using(own, name):
+    script = """
+        import grpc, psutil
+        def ports():
+            server = int(os.environ["TENSORLOFT_ADDRESS"].rpartition(":")[2])
+            links = psutil.Process().net_connections()
+            return {each.laddr.port for each in links if each.raddr and each.raddr.port == server}
+        loft = tensorloft.connect(lane="grpc")
+        loft.load(loft.save(NAME, np.arange(9)))
+        before = ports()
+        say(os.waitpid(os.fork() or os._exit(int(loft.load(NAME)[2] != 2)), 0)[1])
+        while ports() & before:
+            time.sleep(0.01)
+        say(bool(before), loft.load(NAME)[2])
+    """
+    assert run(own, name, script) == ("0\nTrue 2\n", "")
+
+
 def test_a_fork_interrupts_a_call_that_hangs_and_the_call_goes_on(own, name):
     script = """
         from concurrent.futures import ThreadPoolExecutor

@@ -3,6 +3,7 @@ import itertools
 import math
 import multiprocessing
 import socket
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 import tensorloft
+from tensorloft._transport.lanes import local
 from tensorloft._transport.lanes.base import StalePlan
 from tensorloft._transport.lanes.grpc import GrpcLane
 from tensorloft._transport.plans import fetch_plan
@@ -208,16 +210,9 @@ def test_a_tensor_that_outlasts_many_plans_is_fetched_once(server, workspace, mo
 
 
 @pytest.mark.parametrize(
-    "garble",
-    [
-        lambda m: m[:-9],
-        lambda m: bytes(len(m)),
-        lambda m: next(framed([m])),
-        lambda m: m[:-1] + b"x",
-    ],
-    ids=["short", "zeros", "long", "wrong byte"],
+    "garble", [lambda m: m[:-9], lambda m: next(framed([m]))], ids=["short", "long"]
 )
-def test_a_garbled_message_is_asked_for_again(server, workspace, monkeypatch, garble):
+def test_a_garbled_message_is_reported(server, workspace, monkeypatch, garble):
     damages, init = [garble], GrpcLane.__init__
 
     def with_damage(lane, connection):
@@ -227,4 +222,23 @@ def test_a_garbled_message_is_asked_for_again(server, workspace, monkeypatch, ga
 
     monkeypatch.setattr(GrpcLane, "__init__", with_damage)
     with server.connect(workspace=workspace, lane="grpc") as loft:
-        assert same(loft.load(loft.save("t", noise(0))), noise(0)) and not damages
+        with pytest.raises(tensorloft.CorruptData, match="damaged on its way"):
+            loft.load(loft.save("t", noise(0)))
+        damages.append(lambda m: m[:-1] + b"x")  # The checksums find this one, as on every lane.
+        assert same(loft.load("t"), noise(0)) and not damages
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's file systems")
+def test_files_on_a_network_disk_are_read_and_not_mapped(start_server, monkeypatch):
+    def mapped_blobs():
+        return [each for each in psutil.Process().memory_maps() if str(server.data) in each.path]
+
+    server, tree = start_server(), [noise(0, 2 * MIB), noise(1, 17 * MIB)]
+    with server.connect(lane="local") as loft:
+        loaded = loft.load(loft.save("t", tree))
+        assert mapped_blobs()
+        monkeypatch.setattr(local, "_OWN_FILE_SYSTEMS", {})
+        loaded = loft.load("t")
+    gc.collect()
+    assert not mapped_blobs()
+    assert same(loaded, tree)

@@ -46,13 +46,10 @@ def test_a_save_travels_on_its_lane_and_is_sent_once(server, workspace, lane, ca
     assert not caplog.records
 
 
-@pytest.mark.parametrize("chosen", ["http", "grpc"])
-def test_one_tensor_goes_over_several_streams(server, workspace, chosen, backend_arguments):
-    method = "/uploads/" if chosen == "http" else "UploadPart"
-    if chosen == "http" and "--blobs" in backend_arguments:
-        pytest.skip("the bucket gets the parts")
+def test_one_tensor_goes_over_several_streams(server, workspace, backend_arguments):
+    method = "SignPart" if "--blobs" in backend_arguments else "/uploads/"
     before = calls(server, method)
-    with server.connect(workspace=workspace, lane=chosen) as loft:
+    with server.connect(workspace=workspace, lane="http") as loft:
         loft.save("t", noise(0, 25 * MIB))
     wait_for(lambda: calls(server, method) == before + 4, 10, "four parts")
 

@@ -2,12 +2,11 @@
 
 import enum
 import functools
+import urllib.request
 import uuid
 
-import grpc
 import numpy as np
 
-from tensorloft._core.protocol import WORKSPACE_HEADER
 from tensorloft.proto.v1 import trees_pb2, trees_pb2_grpc, uploads_pb2, uploads_pb2_grpc
 from tests.support.people import new_person
 
@@ -61,22 +60,16 @@ class Team:
 
     @functools.cached_property
     def staged(self):
-        """The ticket and the receipt of the editor's unfinished blob, which holds b"x"."""
+        """The ticket of the editor's unfinished blob, which holds b"x"."""
         with self._server.connect(token=self.tokens[Needs.EDITOR], workspace=self.name) as editor:
             uploads = editor._session.connection.stub(uploads_pb2_grpc.UploadServiceStub)
-            ticket = uploads.BeginBlob(uploads_pb2.BeginBlobRequest(**self.new_blob())).ticket
-        metadata = [
-            ("authorization", f"Bearer {self.tokens[Needs.EDITOR]}"),
-            (WORKSPACE_HEADER, self.name),
-        ]
-        parts = {"header": {"ticket": ticket}}, {"data": b"x"}
-        with grpc.insecure_channel(self._server.address, [("grpc.enable_http_proxy", 0)]) as plain:
-            send = uploads_pb2_grpc.UploadServiceStub(plain).UploadPart
-            sent = send((uploads_pb2.UploadPartRequest(**p) for p in parts), metadata=metadata)
-        return ticket, sent.receipt
+            blob = uploads.BeginBlob(uploads_pb2.BeginBlobRequest(**self.new_blob()))
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.open(urllib.request.Request(blob.urls[0], b"x", method="PUT")).close()
+        return blob.ticket
 
     def new_blob(self):
-        lane = uploads_pb2.WRITE_LANE_GRPC
+        lane = uploads_pb2.WRITE_LANE_HTTP
         return {"upload_id": self.upload_id, "lane": lane, "size_bytes": 1, "part_bytes": 8 << 20}
 
     def shows_in(self, data):

@@ -62,9 +62,8 @@ def patch(t):
 
 
 def finish(t):
-    ticket, receipt = t.staged
     piece = {"digests": blake3(b"x").digest(), "checksums": xxhash.xxh3_64_digest(b"x")}
-    return {"ticket": ticket, "sizes_bytes": [1], "receipts": [receipt], **piece}
+    return {"ticket": t.staged, "sizes_bytes": [1], "receipts": [""], **piece}
 
 
 def embedding(t):
@@ -183,7 +182,7 @@ CALLS = {
     "tensorloft.v1.UploadService": {
         "GetWriteLanes": (EDITOR, empty),
         "BeginBlob": (EDITOR, lambda t: t.new_blob()),
-        "UploadPart": (EDITOR, lambda t: {"header": {"ticket": t.staged[0]}, "data": b"x"}),
+        "SignPart": (EDITOR, lambda t: {"ticket": t.staged, "md5": bytes(16)}),
         "FinishBlob": (EDITOR, finish),
         "UploadPatches": (EDITOR, patch),
     },
@@ -257,7 +256,8 @@ def channel(server):
 
 @pytest.fixture(scope="module")
 def methods(domains):
-    return {m.full_name: m for service in all_services(domains) for m in service.descriptor.methods}
+    declared = (each for service in all_services(domains) for each in service.descriptor.methods)
+    return {each.full_name: each for each in declared if not each.GetOptions().deprecated}
 
 
 def call(channel, method, fields, token, workspace):
@@ -323,6 +323,8 @@ def test_an_rpc_serves_those_who_may_call_it_and_nobody_else(
     status, reply = attempt(team.tokens[needs])
     if method == "AwaitRanks":  # It got as far as finding that this rank has saved nothing.
         assert b"the part of rank 0" in reply
+    elif method == "SignPart":
+        assert b"not a bucket" in reply
     elif method == "LinkUser":
         assert NO_SIGN_ON in reply
     else:

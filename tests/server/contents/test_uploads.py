@@ -76,9 +76,16 @@ class ByHand:
         if self.blob.path:
             (self.server.data / "blobs" / self.blob.path).write_bytes(array.tobytes())
         else:
-            status, self.receipt = put(self.blob.urls[0], array)
+            status, self.receipt = self.put(array)
             assert status in (200, 204)
         return self
+
+    def put(self, array, signed=None):
+        if self.blob.urls:
+            return put(self.blob.urls[0], array)
+        md5 = hashlib.md5((array if signed is None else signed).tobytes()).digest()
+        url = self.stub.SignPart(pb.SignPartRequest(ticket=self.blob.ticket, md5=md5)).url
+        return put(url, array, **{"Content-MD5": base64.b64encode(md5).decode()})
 
     def finish(self, array, claimed=None, **changes):
         fields = {
@@ -98,16 +105,19 @@ class ByHand:
         self.trees.CommitSave([trees_pb2.CommitSaveRequest(header=header, manifest=data)])
 
 
-@pytest.mark.parametrize("store", ["folder_server", "bucket_server"])
-def test_a_url_that_is_used_again_cannot_change_a_finished_blob(request, store):
+@pytest.mark.parametrize(
+    ("store", "lane"),
+    [("folder_server", pb.WRITE_LANE_HTTP), ("bucket_server", pb.WRITE_LANE_BUCKET)],
+)
+def test_a_url_that_is_used_again_cannot_change_a_finished_blob(request, store, lane):
     server, tensor = request.getfixturevalue(store), noise(1)
     with server.connect() as loft:
-        upload = ByHand(server, loft, pb.WRITE_LANE_HTTP).write(tensor)
+        upload = ByHand(server, loft, lane).write(tensor)
         upload.finish(tensor)
         upload.finish(tensor)
-        assert put(upload.blob.urls[0], noise(2))[0] in (404, 409)
+        assert upload.put(noise(2))[0] in (404, 409)
         upload.commit("replayed", tensor)
-        assert put(upload.blob.urls[0], noise(2))[0] in (404, 409)
+        assert upload.put(noise(2))[0] in (404, 409)
         assert same(loft.load("replayed"), tensor)
         assert loft.version("replayed").sent_bytes == SIZE
 
@@ -127,19 +137,24 @@ def test_a_blob_is_not_finished_under_a_part_that_is_still_arriving(folder_serve
 
 def test_a_bucket_refuses_a_damaged_part_and_keeps_none_of_an_abandoned_blob(bucket_server):
     with bucket_server.connect() as loft:
-        upload = ByHand(bucket_server, loft, pb.WRITE_LANE_HTTP)
-        md5 = base64.b64encode(hashlib.md5(noise(4).tobytes()).digest()).decode()
-        assert put(upload.blob.urls[0], noise(5), **{"Content-MD5": md5})[0] == 400
+        upload = ByHand(bucket_server, loft, pb.WRITE_LANE_BUCKET)
+        assert upload.put(noise(5), signed=noise(4))[0] == 400
+        request = {"ticket": upload.blob.ticket, "md5": bytes(16)}
+        unchecked = upload.stub.SignPart(pb.SignPartRequest(**request)).url
+        assert put(unchecked, noise(5))[0] in (400, 403)
+        for wrong in {"md5": b"short"}, {"number": 1}:
+            with pytest.raises(tensorloft.InvalidInput):
+                upload.stub.SignPart(pb.SignPartRequest(**request | wrong))
         upload.write(noise(4))
         upload.trees.AbortSave(trees_pb2.AbortSaveRequest(upload_id=upload.id))
         loft.gc(empty_trash=True)
-        assert put(upload.blob.urls[0], noise(4))[0] == 404
+        assert upload.put(noise(4))[0] == 404
 
 
 @pytest.mark.parametrize("ranks", [{}, {"world_size": 2, "save_id": "job"}], ids=["alone", "ranks"])
 @pytest.mark.parametrize(
     ("store", "lane"),
-    [("folder_server", pb.WRITE_LANE_LOCAL), ("bucket_server", pb.WRITE_LANE_HTTP)],
+    [("folder_server", pb.WRITE_LANE_LOCAL), ("bucket_server", pb.WRITE_LANE_BUCKET)],
 )
 def test_a_false_digest_does_not_reach_another_users_save(request, store, lane, ranks):
     server = request.getfixturevalue(store)

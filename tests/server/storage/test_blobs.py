@@ -147,7 +147,8 @@ def test_settings_from_a_windows_file_reach_the_same_bucket(s3, monkeypatch, tmp
     location = s3.new_prefix()
     put(S3Blobs(location), "a", b"1")
     for name, value in s3.environment.items():
-        monkeypatch.setenv(name, f"\ufeff{value} \r")
+        if name != "AWS_EC2_METADATA_DISABLED":
+            monkeypatch.setenv(name, f"\ufeff{value} \r")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"{s3.endpoint.upper()}/\r")
     assert whole(open_blobs(tmp_path, f" S3{location[2:]}/\r"), "a") == b"1"
 

@@ -1,11 +1,18 @@
 """What every lane offers."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar, TypeAlias
 
 from tensorloft._core.parallel import CORES
+from tensorloft._transport.lanes.parts import Part
+from tensorloft._values.blocks import View
 from tensorloft._values.tensors.memory import Bytes
 from tensorloft.proto.v1.trees_pb2 import Blob
+from tensorloft.proto.v1.uploads_pb2 import BeginBlobResponse
+
+Watch: TypeAlias = Callable[[Iterable[View]], Iterator[View]]
+"""Passes on the bytes that are being written, and takes note of them."""
 
 
 class StalePlan(Exception):
@@ -22,10 +29,6 @@ class Unreachable(LaneFailed):
 
 class RetriesSpent(LaneFailed):
     """A request has been tried for as long as the caller allows."""
-
-
-class UrlExpired(LaneFailed):
-    """A part's URL is too old. A blob that is begun anew has fresh ones."""
 
 
 class Lane(ABC):
@@ -45,3 +48,11 @@ class Lane(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let go of what the lane holds open."""
+
+
+class PartLane(Lane):
+    """A lane that also writes blobs, in parts. gRPC takes a whole pack in one call instead."""
+
+    @abstractmethod
+    def write(self, blob: BeginBlobResponse, part: Part, watch: Watch) -> str:
+        """Write a part, and return its receipt."""

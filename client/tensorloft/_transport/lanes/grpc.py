@@ -2,7 +2,7 @@
 
 from google.protobuf.message import DecodeError
 
-from tensorloft._core.errors import NotFound, Unavailable
+from tensorloft._core.errors import CorruptData, NotFound
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.lanes.base import Lane, StalePlan
 from tensorloft._values.framing import copy_bytes, unframed
@@ -33,7 +33,10 @@ class GrpcLane(Lane):
                     data = unframed(message) or pb.ReadBlobResponse.FromString(message).data
                     copy_bytes(into[done : done + len(data)], data)
                 except (DecodeError, ValueError):  # Checksums catch what still fits.
-                    raise Unavailable("a message was damaged on its way here; try again") from None
+                    raise CorruptData(
+                        "a message from the server was damaged on its way here; check the network "
+                        "and this machine's memory"
+                    ) from None
                 done += len(data)
 
         try:

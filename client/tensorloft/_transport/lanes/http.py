@@ -1,5 +1,11 @@
-"""The `http` lane: ranges by signed URL, received straight into their place."""
+"""The `http` lane: ranges and parts by signed URL, at the server's HTTP port or at the bucket.
 
+It uses `http.client`, which receives a range straight into its place. urllib3 copies every byte
+once more, and waits for each of a host's addresses in turn.
+"""
+
+import base64
+import hashlib
 import http.client
 import math
 import re
@@ -12,10 +18,21 @@ from typing import Final, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 from tensorloft._core.backoff import Backoff, is_transient
+from tensorloft._core.uplink import small_slices
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.lanes import sockets
-from tensorloft._transport.lanes.base import Lane, LaneFailed, RetriesSpent, StalePlan, Unreachable
-from tensorloft.proto.v1.trees_pb2 import Blob, PlanHeader
+from tensorloft._transport.lanes.base import (
+    LaneFailed,
+    PartLane,
+    RetriesSpent,
+    StalePlan,
+    Unreachable,
+    Watch,
+)
+from tensorloft._transport.lanes.parts import Part
+from tensorloft.proto.v1.trees_pb2 import Blob
+from tensorloft.proto.v1.uploads_pb2 import BeginBlobResponse, SignPartRequest
+from tensorloft.proto.v1.uploads_pb2_grpc import UploadServiceStub
 
 T = TypeVar("T")
 
@@ -43,13 +60,13 @@ class Refusal(Exception):
         super().__init__(f"{self.status} {code[1].decode()}" if code else str(self.status))
 
 
-class HttpLane(Lane):
+class HttpLane(PartLane):
     name = "http"
 
-    def __init__(self, connection: Connection, header: PlanHeader, *, chosen: bool) -> None:
+    def __init__(self, connection: Connection, *, host_is_guess: bool, chosen: bool) -> None:
         """Unless the caller has `chosen` it, the lane does not go without the channel's TLS."""
         self._connection = connection
-        self._host_is_guess = header.url_host_is_guess
+        self._host_is_guess = host_is_guess
         self._is_chosen = chosen
         self._idle: dict[str, list[http.client.HTTPConnection]] = defaultdict(list)
         self._reached: set[str] = set()
@@ -78,6 +95,36 @@ class HttpLane(Lane):
         except Refusal as refusal:
             kind = StalePlan if refusal.status in _STALE_STATUSES else LaneFailed
             raise kind(f"{url.hostname} answers {refusal} to a request for a range") from None
+
+    def write(self, blob: BeginBlobResponse, part: Part, watch: Watch) -> str:
+        headers = {"Content-Length": str(part.size_bytes)}
+
+        def put(link: http.client.HTTPConnection, target: str) -> str:
+            try:
+                link.request("PUT", target, watch(small_slices(part.chunks())), headers)
+            except (ConnectionError, ssl.SSLEOFError):  # A refusal may precede the part's end.
+                raise Refusal(link.getresponse()) from None
+            with link.getresponse() as response:
+                if response.status not in (http.client.OK, http.client.NO_CONTENT):
+                    raise Refusal(response)
+                response.read()
+                return response.getheader("ETag", "")
+
+        if blob.urls:
+            url = blob.urls[part.number]
+        else:  # The bucket then refuses any other bytes than those that are checked here.
+            md5 = hashlib.md5(usedforsecurity=False)
+            for chunk in part.chunks(checked=True):
+                md5.update(chunk)
+            headers["Content-MD5"] = base64.b64encode(md5.digest()).decode()
+            request = SignPartRequest(ticket=blob.ticket, number=part.number, md5=md5.digest())
+            url = self._connection.stub(UploadServiceStub).SignPart(request).url
+        try:
+            return self._request(urlsplit(url), put)
+        except Refusal as refusal:
+            has_expired = refusal.status in (400, 401, 403) and b"expired" in refusal.body.lower()
+            kind = StalePlan if has_expired else LaneFailed
+            raise kind(f"{urlsplit(url).hostname} answers {refusal} to a part") from None
 
     def close(self) -> None:
         for idle in self._idle.values():

@@ -1,4 +1,8 @@
-"""The `local` lane: the server's own files, mapped privately so that no write reaches them."""
+"""The `local` lane: the server's own files. A load maps them privately, so no write reaches them.
+
+Only files on this machine's own disks are mapped. On NFS and its like, a file that another machine
+deletes is gone at once, and touching its mapping then ends the process with SIGBUS.
+"""
 
 import ctypes
 import errno
@@ -8,7 +12,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Final
@@ -16,27 +20,42 @@ from typing import Final
 import numpy as np
 
 from tensorloft._core.limits import MIB
-from tensorloft._transport.lanes.base import Lane, LaneFailed, StalePlan
+from tensorloft._core.writeback import FileWriter
+from tensorloft._transport.lanes.base import LaneFailed, PartLane, StalePlan, Watch
+from tensorloft._transport.lanes.parts import Part
 from tensorloft._values.tensors.memory import Bytes
-from tensorloft.proto.v1.trees_pb2 import Blob, PlanHeader
+from tensorloft.proto.v1.trees_pb2 import Blob
+from tensorloft.proto.v1.uploads_pb2 import BeginBlobResponse
 
 # Less is read instead: a process may have only some 65,000 mappings.
 _SMALLEST_MAPPING_BYTES: Final = MIB
 _MADV_POPULATE_READ: Final = 22
 _MAP_FAILED: Final = ctypes.c_void_p(-1).value
+_OWN_FILE_SYSTEMS: Final = {
+    0xEF53: "ext4",
+    0x58465342: "xfs",
+    0x9123683E: "btrfs",
+    0x2FC12FC1: "zfs",
+    0xF2F52010: "f2fs",
+    0xCA451A4E: "bcachefs",
+    0x01021994: "tmpfs",
+    0x794C7630: "overlay",
+}
+"""By `f_type` in statfs(2). Each keeps a deleted file for as long as it is mapped."""
+_MACOS_DISK_MAJOR: Final = 1
 
 
-class LocalLane(Lane):
+class LocalLane(PartLane):
     name = "local"
 
-    def __init__(self, header: PlanHeader) -> None:
-        if not header.blob_folder or os.name != "posix":
+    def __init__(self, blob_folder: str, store_id: str) -> None:
+        if not blob_folder or os.name != "posix":
             raise LaneFailed("the server's blobs are not files that this system can map")
-        self._folder = Path(header.blob_folder)
+        self._folder = Path(blob_folder)
         marker = self._folder / "store.json"
         try:
             is_ours = marker.stat().st_uid == os.geteuid()
-            is_ours = is_ours and json.loads(marker.read_bytes())["id"] == header.store_id
+            is_ours = is_ours and json.loads(marker.read_bytes())["id"] == store_id
         except (OSError, ValueError, LookupError, TypeError):
             is_ours = False
         if not is_ours:
@@ -55,8 +74,26 @@ class LocalLane(Lane):
             return None
         lead = offset % mmap.PAGESIZE
         with self._opened(blob, offset + size_bytes) as descriptor:
+            if not _is_on_own_disk(descriptor):
+                return None
             mapping = _map_privately(descriptor, offset - lead, lead + size_bytes)
         return None if mapping is None else mapping[lead:]
+
+    def write(self, blob: BeginBlobResponse, part: Part, watch: Watch) -> str:
+        path = self._folder / blob.path
+        try:
+            # It is never created here, so an upload that has been collected leaves nothing.
+            with path.open("r+b", buffering=0) as file:
+                file.seek(part.offset)
+                writer = FileWriter(file.fileno())
+                for chunk in watch(part.chunks(checked=True)):
+                    writer.write(chunk)
+                os.fsync(file.fileno())
+        except OSError as error:
+            with suppress(OSError):
+                path.unlink()  # The next lane may need the room.
+            raise LaneFailed(f"a blob cannot be written ({error})") from None
+        return ""
 
     @contextmanager
     def _opened(self, blob: Blob, least_bytes: int) -> Iterator[int]:
@@ -66,10 +103,17 @@ class LocalLane(Lane):
                 if os.fstat(file.fileno()).st_size < least_bytes:
                     raise StalePlan
                 yield file.fileno()
-        except FileNotFoundError:
-            raise StalePlan from None
         except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise StalePlan from None
             raise LaneFailed(f"a blob cannot be read ({error})") from None
+
+
+def _is_on_own_disk(descriptor: int) -> bool:
+    if sys.platform == "linux":
+        described = (ctypes.c_ulong * 32)()  # More than `struct statfs`, which `f_type` begins.
+        return not _libc().fstatfs(descriptor, described) and described[0] in _OWN_FILE_SYSTEMS
+    return sys.platform == "darwin" and os.major(os.fstat(descriptor).st_dev) == _MACOS_DISK_MAJOR
 
 
 class _Mapping:

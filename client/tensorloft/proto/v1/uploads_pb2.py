@@ -24,15 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tensorloft/proto/v1/uploads.proto\x12\rtensorloft.v1\"\x16\n\x14GetWriteLanesRequest\"\x82\x01\n\x15GetWriteLanesResponse\x12\'\n\x05lanes\x18\x01 \x03(\x0e\x32\x18.tensorloft.v1.WriteLane\x12\x13\n\x0b\x62lob_folder\x18\x02 \x01(\t\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x19\n\x11url_host_is_guess\x18\x04 \x01(\x08\"u\n\x10\x42\x65ginBlobRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12&\n\x04lane\x18\x02 \x01(\x0e\x32\x18.tensorloft.v1.WriteLane\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x12\n\npart_bytes\x18\x04 \x01(\x04\"i\n\x11\x42\x65ginBlobResponse\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04urls\x18\x03 \x03(\t\x12\x17\n\x0furls_are_direct\x18\x04 \x01(\x08\x12\x0f\n\x07renew_s\x18\x05 \x01(\x01\"L\n\x11UploadPartRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12)\n\x06header\x18\x02 \x01(\x0b\x32\x19.tensorloft.v1.PartHeader\",\n\nPartHeader\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\"%\n\x12UploadPartResponse\x12\x0f\n\x07receipt\x18\x01 \x01(\t\"n\n\x11\x46inishBlobRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\x13\n\x0bsizes_bytes\x18\x03 \x03(\x04\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\x12\x10\n\x08receipts\x18\x05 \x03(\t\"\x14\n\x12\x46inishBlobResponse\"R\n\x14UploadPatchesRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12,\n\x06header\x18\x02 \x01(\x0b\x32\x1c.tensorloft.v1.PatchesHeader\"^\n\rPatchesHeader\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\x13\n\x0bsizes_bytes\x18\x03 \x03(\x04\x12\x14\n\x0c\x62\x61se_digests\x18\x04 \x01(\x0c\"(\n\x15UploadPatchesResponse\x12\x0f\n\x07refused\x18\x01 \x03(\r*g\n\tWriteLane\x12\x1a\n\x16WRITE_LANE_UNSPECIFIED\x10\x00\x12\x14\n\x10WRITE_LANE_LOCAL\x10\x01\x12\x13\n\x0fWRITE_LANE_HTTP\x10\x02\x12\x13\n\x0fWRITE_LANE_GRPC\x10\x03\x32\xc1\x03\n\rUploadService\x12Z\n\rGetWriteLanes\x12#.tensorloft.v1.GetWriteLanesRequest\x1a$.tensorloft.v1.GetWriteLanesResponse\x12N\n\tBeginBlob\x12\x1f.tensorloft.v1.BeginBlobRequest\x1a .tensorloft.v1.BeginBlobResponse\x12S\n\nUploadPart\x12 .tensorloft.v1.UploadPartRequest\x1a!.tensorloft.v1.UploadPartResponse(\x01\x12Q\n\nFinishBlob\x12 .tensorloft.v1.FinishBlobRequest\x1a!.tensorloft.v1.FinishBlobResponse\x12\\\n\rUploadPatches\x12#.tensorloft.v1.UploadPatchesRequest\x1a$.tensorloft.v1.UploadPatchesResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tensorloft/proto/v1/uploads.proto\x12\rtensorloft.v1\"\x16\n\x14GetWriteLanesRequest\"\x82\x01\n\x15GetWriteLanesResponse\x12\'\n\x05lanes\x18\x01 \x03(\x0e\x32\x18.tensorloft.v1.WriteLane\x12\x13\n\x0b\x62lob_folder\x18\x02 \x01(\t\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x19\n\x11url_host_is_guess\x18\x04 \x01(\x08\"u\n\x10\x42\x65ginBlobRequest\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12&\n\x04lane\x18\x02 \x01(\x0e\x32\x18.tensorloft.v1.WriteLane\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x12\n\npart_bytes\x18\x04 \x01(\x04\"m\n\x11\x42\x65ginBlobResponse\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04urls\x18\x03 \x03(\t\x12\x1b\n\x0furls_are_direct\x18\x04 \x01(\x08\x42\x02\x18\x01\x12\x0f\n\x07renew_s\x18\x05 \x01(\x01\">\n\x0fSignPartRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12\x0b\n\x03md5\x18\x03 \x01(\x0c\"\x1f\n\x10SignPartResponse\x12\x0b\n\x03url\x18\x01 \x01(\t\"L\n\x11UploadPartRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12)\n\x06header\x18\x02 \x01(\x0b\x32\x19.tensorloft.v1.PartHeader\",\n\nPartHeader\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\"%\n\x12UploadPartResponse\x12\x0f\n\x07receipt\x18\x01 \x01(\t\"n\n\x11\x46inishBlobRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\x13\n\x0bsizes_bytes\x18\x03 \x03(\x04\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\x12\x10\n\x08receipts\x18\x05 \x03(\t\"\x14\n\x12\x46inishBlobResponse\"R\n\x14UploadPatchesRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12,\n\x06header\x18\x02 \x01(\x0b\x32\x1c.tensorloft.v1.PatchesHeader\"^\n\rPatchesHeader\x12\x11\n\tupload_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\x12\x13\n\x0bsizes_bytes\x18\x03 \x03(\x04\x12\x14\n\x0c\x62\x61se_digests\x18\x04 \x01(\x0c\"(\n\x15UploadPatchesResponse\x12\x0f\n\x07refused\x18\x01 \x03(\r*\x82\x01\n\tWriteLane\x12\x1a\n\x16WRITE_LANE_UNSPECIFIED\x10\x00\x12\x14\n\x10WRITE_LANE_LOCAL\x10\x01\x12\x13\n\x0fWRITE_LANE_HTTP\x10\x02\x12\x17\n\x0fWRITE_LANE_GRPC\x10\x03\x1a\x02\x08\x01\x12\x15\n\x11WRITE_LANE_BUCKET\x10\x04\x32\x93\x04\n\rUploadService\x12Z\n\rGetWriteLanes\x12#.tensorloft.v1.GetWriteLanesRequest\x1a$.tensorloft.v1.GetWriteLanesResponse\x12N\n\tBeginBlob\x12\x1f.tensorloft.v1.BeginBlobRequest\x1a .tensorloft.v1.BeginBlobResponse\x12K\n\x08SignPart\x12\x1e.tensorloft.v1.SignPartRequest\x1a\x1f.tensorloft.v1.SignPartResponse\x12X\n\nUploadPart\x12 .tensorloft.v1.UploadPartRequest\x1a!.tensorloft.v1.UploadPartResponse\"\x03\x88\x02\x01(\x01\x12Q\n\nFinishBlob\x12 .tensorloft.v1.FinishBlobRequest\x1a!.tensorloft.v1.FinishBlobResponse\x12\\\n\rUploadPatches\x12#.tensorloft.v1.UploadPatchesRequest\x1a$.tensorloft.v1.UploadPatchesResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorloft.proto.v1.uploads_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WRITELANE']._serialized_start=954
-  _globals['_WRITELANE']._serialized_end=1057
+  _globals['_WRITELANE'].values_by_name["WRITE_LANE_GRPC"]._loaded_options = None
+  _globals['_WRITELANE'].values_by_name["WRITE_LANE_GRPC"]._serialized_options = b'\010\001'
+  _globals['_BEGINBLOBRESPONSE'].fields_by_name['urls_are_direct']._loaded_options = None
+  _globals['_BEGINBLOBRESPONSE'].fields_by_name['urls_are_direct']._serialized_options = b'\030\001'
+  _globals['_UPLOADSERVICE'].methods_by_name['UploadPart']._loaded_options = None
+  _globals['_UPLOADSERVICE'].methods_by_name['UploadPart']._serialized_options = b'\210\002\001'
+  _globals['_WRITELANE']._serialized_start=1056
+  _globals['_WRITELANE']._serialized_end=1186
   _globals['_GETWRITELANESREQUEST']._serialized_start=52
   _globals['_GETWRITELANESREQUEST']._serialized_end=74
   _globals['_GETWRITELANESRESPONSE']._serialized_start=77
@@ -40,23 +46,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BEGINBLOBREQUEST']._serialized_start=209
   _globals['_BEGINBLOBREQUEST']._serialized_end=326
   _globals['_BEGINBLOBRESPONSE']._serialized_start=328
-  _globals['_BEGINBLOBRESPONSE']._serialized_end=433
-  _globals['_UPLOADPARTREQUEST']._serialized_start=435
-  _globals['_UPLOADPARTREQUEST']._serialized_end=511
-  _globals['_PARTHEADER']._serialized_start=513
-  _globals['_PARTHEADER']._serialized_end=557
-  _globals['_UPLOADPARTRESPONSE']._serialized_start=559
-  _globals['_UPLOADPARTRESPONSE']._serialized_end=596
-  _globals['_FINISHBLOBREQUEST']._serialized_start=598
-  _globals['_FINISHBLOBREQUEST']._serialized_end=708
-  _globals['_FINISHBLOBRESPONSE']._serialized_start=710
-  _globals['_FINISHBLOBRESPONSE']._serialized_end=730
-  _globals['_UPLOADPATCHESREQUEST']._serialized_start=732
-  _globals['_UPLOADPATCHESREQUEST']._serialized_end=814
-  _globals['_PATCHESHEADER']._serialized_start=816
-  _globals['_PATCHESHEADER']._serialized_end=910
-  _globals['_UPLOADPATCHESRESPONSE']._serialized_start=912
-  _globals['_UPLOADPATCHESRESPONSE']._serialized_end=952
-  _globals['_UPLOADSERVICE']._serialized_start=1060
-  _globals['_UPLOADSERVICE']._serialized_end=1509
+  _globals['_BEGINBLOBRESPONSE']._serialized_end=437
+  _globals['_SIGNPARTREQUEST']._serialized_start=439
+  _globals['_SIGNPARTREQUEST']._serialized_end=501
+  _globals['_SIGNPARTRESPONSE']._serialized_start=503
+  _globals['_SIGNPARTRESPONSE']._serialized_end=534
+  _globals['_UPLOADPARTREQUEST']._serialized_start=536
+  _globals['_UPLOADPARTREQUEST']._serialized_end=612
+  _globals['_PARTHEADER']._serialized_start=614
+  _globals['_PARTHEADER']._serialized_end=658
+  _globals['_UPLOADPARTRESPONSE']._serialized_start=660
+  _globals['_UPLOADPARTRESPONSE']._serialized_end=697
+  _globals['_FINISHBLOBREQUEST']._serialized_start=699
+  _globals['_FINISHBLOBREQUEST']._serialized_end=809
+  _globals['_FINISHBLOBRESPONSE']._serialized_start=811
+  _globals['_FINISHBLOBRESPONSE']._serialized_end=831
+  _globals['_UPLOADPATCHESREQUEST']._serialized_start=833
+  _globals['_UPLOADPATCHESREQUEST']._serialized_end=915
+  _globals['_PATCHESHEADER']._serialized_start=917
+  _globals['_PATCHESHEADER']._serialized_end=1011
+  _globals['_UPLOADPATCHESRESPONSE']._serialized_start=1013
+  _globals['_UPLOADPATCHESRESPONSE']._serialized_end=1053
+  _globals['_UPLOADSERVICE']._serialized_start=1189
+  _globals['_UPLOADSERVICE']._serialized_end=1720
 # @@protoc_insertion_point(module_scope)

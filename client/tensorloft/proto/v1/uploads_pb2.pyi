@@ -29,9 +29,11 @@ class _WriteLaneEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     WRITE_LANE_LOCAL: _WriteLane.ValueType  # 1
     """The caller writes the blob's file, and syncs it."""
     WRITE_LANE_HTTP: _WriteLane.ValueType  # 2
-    """The caller PUTs each part to its URL."""
+    """The caller PUTs each part to its URL, at the server's HTTP port."""
     WRITE_LANE_GRPC: _WriteLane.ValueType  # 3
-    """The caller sends each part by `UploadPart`."""
+    """Never offered."""
+    WRITE_LANE_BUCKET: _WriteLane.ValueType  # 4
+    """The caller PUTs each part to the bucket, at the URL that `SignPart` gives."""
 
 class WriteLane(_WriteLane, metaclass=_WriteLaneEnumTypeWrapper): ...
 
@@ -39,9 +41,11 @@ WRITE_LANE_UNSPECIFIED: WriteLane.ValueType  # 0
 WRITE_LANE_LOCAL: WriteLane.ValueType  # 1
 """The caller writes the blob's file, and syncs it."""
 WRITE_LANE_HTTP: WriteLane.ValueType  # 2
-"""The caller PUTs each part to its URL."""
+"""The caller PUTs each part to its URL, at the server's HTTP port."""
 WRITE_LANE_GRPC: WriteLane.ValueType  # 3
-"""The caller sends each part by `UploadPart`."""
+"""Never offered."""
+WRITE_LANE_BUCKET: WriteLane.ValueType  # 4
+"""The caller PUTs each part to the bucket, at the URL that `SignPart` gives."""
 global___WriteLane = WriteLane
 
 @typing.final
@@ -124,9 +128,7 @@ class BeginBlobResponse(google.protobuf.message.Message):
     path: builtins.str
     """On the local lane: the empty file to fill, under `blob_folder`."""
     urls_are_direct: builtins.bool
-    """Whether the URLs are a bucket's. Each PUT then needs a Content-MD5 header, and the ETag of its
-    response is the part's receipt.
-    """
+    """Never set."""
     renew_s: builtins.float
     """How often to keep the upload alive while writing, by a `PlanSave` with no digests."""
     @property
@@ -145,6 +147,45 @@ class BeginBlobResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["path", b"path", "renew_s", b"renew_s", "ticket", b"ticket", "urls", b"urls", "urls_are_direct", b"urls_are_direct"]) -> None: ...
 
 global___BeginBlobResponse = BeginBlobResponse
+
+@typing.final
+class SignPartRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    MD5_FIELD_NUMBER: builtins.int
+    ticket: builtins.str
+    number: builtins.int
+    """From 0."""
+    md5: builtins.bytes
+    """Of the part's bytes, as 16 bytes."""
+    def __init__(
+        self,
+        *,
+        ticket: builtins.str = ...,
+        number: builtins.int = ...,
+        md5: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["md5", b"md5", "number", b"number", "ticket", b"ticket"]) -> None: ...
+
+global___SignPartRequest = SignPartRequest
+
+@typing.final
+class SignPartResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URL_FIELD_NUMBER: builtins.int
+    url: builtins.str
+    """It needs no token."""
+    def __init__(
+        self,
+        *,
+        url: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["url", b"url"]) -> None: ...
+
+global___SignPartResponse = SignPartResponse
 
 @typing.final
 class UploadPartRequest(google.protobuf.message.Message):

@@ -52,6 +52,11 @@ class UploadServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.BeginBlobRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.BeginBlobResponse.FromString,
                 _registered_method=True)
+        self.SignPart = channel.unary_unary(
+                '/tensorloft.v1.UploadService/SignPart',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.SignPartRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.SignPartResponse.FromString,
+                _registered_method=True)
         self.UploadPart = channel.stream_unary(
                 '/tensorloft.v1.UploadService/UploadPart',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPartRequest.SerializeToString,
@@ -96,10 +101,18 @@ class UploadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def UploadPart(self, request_iterator, context):
-        """Writes one part of a blob of the gRPC lane. It may be repeated.
+    def SignPart(self, request, context):
+        """Returns the URL to PUT one part of a blob of the bucket lane to. The PUT must have the same
+        MD5, in base64, as its Content-MD5 header. The ETag of its response is the part's receipt.
 
-        INVALID_ARGUMENT: the bytes are too few or too many.
+        INVALID_ARGUMENT: the blob has no such part, or the store is not a bucket.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadPart(self, request_iterator, context):
+        """Not served. `TreeService.UploadPieces` is the way to send pieces by gRPC.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -142,6 +155,11 @@ def add_UploadServiceServicer_to_server(servicer, server):
                     servicer.BeginBlob,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.BeginBlobRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.BeginBlobResponse.SerializeToString,
+            ),
+            'SignPart': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignPart,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.SignPartRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.SignPartResponse.SerializeToString,
             ),
             'UploadPart': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadPart,
@@ -221,6 +239,33 @@ class UploadService(object):
             '/tensorloft.v1.UploadService/BeginBlob',
             tensorloft_dot_proto_dot_v1_dot_uploads__pb2.BeginBlobRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_uploads__pb2.BeginBlobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignPart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.UploadService/SignPart',
+            tensorloft_dot_proto_dot_v1_dot_uploads__pb2.SignPartRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_uploads__pb2.SignPartResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,14 +44,21 @@ class UploadServiceStub:
     INVALID_ARGUMENT: the store lacks the lane, or the sizes are out of range.
     """
 
+    SignPart: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.uploads_pb2.SignPartRequest,
+        tensorloft.proto.v1.uploads_pb2.SignPartResponse,
+    ]
+    """Returns the URL to PUT one part of a blob of the bucket lane to. The PUT must have the same
+    MD5, in base64, as its Content-MD5 header. The ETag of its response is the part's receipt.
+
+    INVALID_ARGUMENT: the blob has no such part, or the store is not a bucket.
+    """
+
     UploadPart: grpc.StreamUnaryMultiCallable[
         tensorloft.proto.v1.uploads_pb2.UploadPartRequest,
         tensorloft.proto.v1.uploads_pb2.UploadPartResponse,
     ]
-    """Writes one part of a blob of the gRPC lane. It may be repeated.
-
-    INVALID_ARGUMENT: the bytes are too few or too many.
-    """
+    """Not served. `TreeService.UploadPieces` is the way to send pieces by gRPC."""
 
     FinishBlob: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.uploads_pb2.FinishBlobRequest,
@@ -104,14 +111,21 @@ class UploadServiceAsyncStub:
     INVALID_ARGUMENT: the store lacks the lane, or the sizes are out of range.
     """
 
+    SignPart: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.uploads_pb2.SignPartRequest,
+        tensorloft.proto.v1.uploads_pb2.SignPartResponse,
+    ]
+    """Returns the URL to PUT one part of a blob of the bucket lane to. The PUT must have the same
+    MD5, in base64, as its Content-MD5 header. The ETag of its response is the part's receipt.
+
+    INVALID_ARGUMENT: the blob has no such part, or the store is not a bucket.
+    """
+
     UploadPart: grpc.aio.StreamUnaryMultiCallable[
         tensorloft.proto.v1.uploads_pb2.UploadPartRequest,
         tensorloft.proto.v1.uploads_pb2.UploadPartResponse,
     ]
-    """Writes one part of a blob of the gRPC lane. It may be repeated.
-
-    INVALID_ARGUMENT: the bytes are too few or too many.
-    """
+    """Not served. `TreeService.UploadPieces` is the way to send pieces by gRPC."""
 
     FinishBlob: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.uploads_pb2.FinishBlobRequest,
@@ -169,15 +183,24 @@ class UploadServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def SignPart(
+        self,
+        request: tensorloft.proto.v1.uploads_pb2.SignPartRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.uploads_pb2.SignPartResponse, collections.abc.Awaitable[tensorloft.proto.v1.uploads_pb2.SignPartResponse]]:
+        """Returns the URL to PUT one part of a blob of the bucket lane to. The PUT must have the same
+        MD5, in base64, as its Content-MD5 header. The ETag of its response is the part's receipt.
+
+        INVALID_ARGUMENT: the blob has no such part, or the store is not a bucket.
+        """
+
+    @abc.abstractmethod
     def UploadPart(
         self,
         request_iterator: _MaybeAsyncIterator[tensorloft.proto.v1.uploads_pb2.UploadPartRequest],
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.uploads_pb2.UploadPartResponse, collections.abc.Awaitable[tensorloft.proto.v1.uploads_pb2.UploadPartResponse]]:
-        """Writes one part of a blob of the gRPC lane. It may be repeated.
-
-        INVALID_ARGUMENT: the bytes are too few or too many.
-        """
+        """Not served. `TreeService.UploadPieces` is the way to send pieces by gRPC."""
 
     @abc.abstractmethod
     def FinishBlob(
