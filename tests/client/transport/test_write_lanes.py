@@ -115,3 +115,22 @@ def test_a_save_goes_straight_to_the_bucket(start_server, s3_arguments, caplog):
     assert calls(server, "/uploads/") == 0
     assert server.connect().fsck(deep=True) == []
     assert not caplog.records
+
+
+@pytest.mark.parametrize("follows_outage", [False, True])
+def test_a_save_that_the_server_keeps_losing_ends(server, workspace, monkeypatch, follows_outage):
+    def losing(writer, *arguments):
+        failures = [tensorloft.Conflict("lost"), *[tensorloft.Unavailable("away")] * follows_outage]
+        tries.append(writer._upload_id)
+
+        def attempt():
+            raise failures.pop()
+
+        writer._connection.retrying(attempt)
+
+    tries = []
+    monkeypatch.setattr("tensorloft._transport.packing.PackWriter.write", losing)
+    expected = tensorloft.Unavailable if follows_outage else tensorloft.Conflict
+    with server.connect(workspace=workspace, retry_s=0.2) as loft, pytest.raises(expected):
+        loft.save("t", noise(0))
+    assert len(set(tries)) > 3 if follows_outage else len(set(tries)) == 3
