@@ -176,12 +176,15 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
 def fsck(
     session: Session, deep: bool = False, *, trash: bool = False, progress: Progress | None = None
 ) -> list[Damage]:
-    found = []
-    for response in session.admin.CheckStore(pb.CheckStoreRequest(deep=deep, trash=trash)):
-        found += [_decode(Damage, each) for each in response.damage]
-        if progress:
-            progress(response.checked_bytes, response.total_bytes)
-    return found
+    def attempt() -> list[Damage]:
+        found = []
+        for response in session.admin.CheckStore(pb.CheckStoreRequest(deep=deep, trash=trash)):
+            found += [_decode(Damage, each) for each in response.damage]
+            if progress:
+                progress(response.checked_bytes, response.total_bytes)
+        return found
+
+    return session.connection.retrying(attempt)
 
 
 def backup(
