@@ -396,12 +396,12 @@ def test_gc_frees_space_without_bulk_delete(s3, proxy, start_server):
 def test_an_upload_is_not_collected_while_the_bucket_is_slow_to_take_it(
     s3, proxy, start_server, size_bytes
 ):
-    server, abandoned_counts = start_server("--blobs", s3.new_prefix(), "--upload-idle-s", 1), []
+    server, abandoned_counts = start_server("--blobs", s3.new_prefix(), "--upload-idle-s", 3), []
 
     def collecting_meanwhile(handler):
         data = handler.body()
         handler.body = lambda: data
-        time.sleep(1.5)
+        time.sleep(4)
         abandoned_counts.append(loft.gc().abandoned_upload_count)
 
     proxy.misbehave([collecting_meanwhile], "PUT")

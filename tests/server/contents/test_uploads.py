@@ -214,7 +214,7 @@ def test_what_is_missing_short_or_misdescribed_is_refused(folder_server):
 
 
 def test_a_vanished_clients_blobs_are_collected(start_server):
-    server = start_server("--upload-idle-s", 1, "--gc-interval-s", 0.1)
+    server = start_server("--upload-idle-s", 3, "--gc-interval-s", 0.1)
     with server.connect() as loft:
         for lane in pb.WRITE_LANE_LOCAL, pb.WRITE_LANE_HTTP:
             upload = ByHand(server, loft, lane).write(noise(0))

@@ -263,7 +263,7 @@ def test_a_trial_that_is_half_removed_is_no_damage(store):
     log_images(store, noise(1))
     store.runs.delete_trial(ADMIN, store.trial.id)
     with store.catalog.write() as connection:
-        trash.give_up(connection, now_us())
+        trash.give_up(connection, now_us(), None)
     store.run(chunks.delete())
     assert findings(store) == []
 
