@@ -22,6 +22,7 @@ SUITES: Final = (
     "scale",
     "headers",
     "runs",
+    "launches",
     "search",
     "console",
     "boards",

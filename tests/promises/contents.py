@@ -42,7 +42,6 @@ def every_kind_of_value():
         "literals": [True, -(2**70), 0.1, 1j, "é", b"\0", {1, 2}, None],
         "keys": collections.OrderedDict([("0", 1), (0, 2), ((1, "a"), 3), ("a.b", 4)]),
         "classes": [Point(1, np.ones(2)), State({"w": np.ones(1)}, 7), collections.deque([1], 3)],
-        "buffers": [io.BytesIO(b"extra state"), memoryview(b"view")],
         "prng": jax.random.key(0),
         "callback": tensorloft.HostCallback(operator.neg),
     }
@@ -73,6 +72,7 @@ def fill(server, scratch):
 
 def _fill_trees(loft, scratch):
     loft.save("values", every_kind_of_value(), step=2**40, metadata={"note": ["é", 1]})
+    loft.save("buffers", [io.BytesIO(b"extra state"), memoryview(b"view")])
     loft.delete(loft.save("values", np.arange(99)), permanent=True)  # Garbage, and a spent number.
 
     def save_shard(rank):
@@ -170,6 +170,7 @@ def _fill_lineage(loft):
     second.end()
     run.alias(ref_of(good), "good")
     run.rename("after")
+    loft.score("lineage/after@good", {"test": 0.25})
     Run(loft, "lineage", "fork", run.clock).launch(good).log({11: 3})
 
 

@@ -2,52 +2,27 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensorloft._api.files import write_files
 from tensorloft._api.launch import Launch
 from tensorloft._api.loading import load, open_version
-from tensorloft._api.logged_values import as_scalars
+from tensorloft._api.logged_values import as_step
+from tensorloft._api.save_options import describe_metric
 from tensorloft._api.trees import read_versions
-from tensorloft._core.errors import InvalidInput, Unavailable
-from tensorloft._core.names import utf8, whole_number
+from tensorloft._core.errors import InvalidInput, NotFound, Unavailable
 from tensorloft._core.progress import Progress
 from tensorloft._transport.download import Download
 from tensorloft._transport.spool.journal import journals_of
 from tensorloft._transport.spool.saves import SpooledTree, newest_checkpoint
 from tensorloft._values.manifests.decode import decode_tree
-from tensorloft._values.versions import Version, decode_version, metadata_json, ref_text
+from tensorloft._values.versions import Version, decode_version, ref_text
 from tensorloft.proto.v1 import programs_pb2, runs_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
+from tensorloft.proto.v1.runs_pb2 import RESUME_POLICY_MUST
 
 log = logging.getLogger("tensorloft")
-
-
-def describe_checkpoint(
-    step: int | None,
-    metadata: Mapping[str, Any] | None,
-    metrics: Mapping[str, Any] | None,
-    keep_last: int | None,
-    keep_best: int | None,
-    metric: str | None,
-    mode: str,
-) -> pb.NewVersion:
-    """Check what a trial says of a checkpoint, before any work is done for it."""
-    new = pb.NewVersion(
-        step=None if step is None else whole_number(step, "the step"),
-        metadata_json=metadata_json(metadata),
-        metrics=None if metrics is None else dict(as_scalars(metrics)),
-    )
-    if keep_last is None and keep_best is None:
-        return new
-    if keep_best and not metric:
-        raise InvalidInput('keep_best needs a metric to rank by, such as metric="loss"')
-    keep_last = 1 if keep_last is None else keep_last
-    new.retention.keep_last = whole_number(keep_last, "keep_last", range(1, 2**32))
-    new.retention.keep_best = whole_number(keep_best or 0, "keep_best", range(2**32))
-    new.retention.metric.CopyFrom(_metric(metric or "", mode))
-    return new
 
 
 def versions(launch: Launch) -> list[Version]:
@@ -59,8 +34,10 @@ def latest(launch: Launch) -> Version | None:
     return decode_version(message) if message else None
 
 
-def best(launch: Launch, metric: str, mode: str) -> Version:
-    request = pb.GetBestVersionRequest(metric=_metric(metric, mode), trial_id=_settled_id(launch))
+def best(launch: Launch, metric: str, mode: str | None) -> Version:
+    request = pb.GetBestVersionRequest(
+        metric=describe_metric(metric, mode), trial_id=_settled_id(launch)
+    )
     return decode_version(launch.session.trees.GetBestVersion(request).version)
 
 
@@ -86,12 +63,13 @@ def resume(
 ) -> tuple[Any, int | None]:
     found = find_to_resume(launch, version)
     if found is None:
+        launch.declare(runs_pb2.ATTEMPT_KIND_STARTS)
         return like, None
     if isinstance(found, SpooledTree):
         tree = decode_tree(found.outline, found.fetch, like=like, framework=framework)
     else:
         tree = load(launch.session, decode_version(found), like=like, framework=framework)
-    return tree, note_resumed(launch, found)
+    return tree, note_resumed(launch, found, is_chosen=version is not None)
 
 
 def resume_step(launch: Launch) -> int | None:
@@ -107,6 +85,7 @@ def restore(
 ) -> int | None:
     found = find_to_resume(launch, version)
     if found is None:
+        launch.declare(runs_pb2.ATTEMPT_KIND_STARTS)
         return None
     if (step := _step(found)) is None:
         raise InvalidInput(f"{version} has no step to go on from; `pull` it instead")
@@ -116,7 +95,7 @@ def restore(
         opened = open_version(launch.session, decode_version(found))
     target = os.fsdecode(folder).replace("{step}", str(step))
     write_files(launch.session, opened, target, progress)
-    return note_resumed(launch, found)
+    return note_resumed(launch, found, is_chosen=version is not None)
 
 
 def find_to_resume(
@@ -125,9 +104,7 @@ def find_to_resume(
     """Return the version asked for, or else the newest checkpoint of the server and the spool."""
     session = launch.session
     if version is not None:
-        request = pb.GetVersionRequest(ref=ref_text(version))
-        launch.settle_for_reading()
-        return session.trees.GetVersion(request).version
+        return _find(launch, version)
     try:
         stored = _latest(launch)
     except Unavailable as error:
@@ -136,6 +113,14 @@ def find_to_resume(
                 log.warning("resuming from the spool, as the server cannot be asked: %s", error)
             return spooled
         if launch.is_new:
+            return None
+        if session.options.offline and launch.destination.resume_policy != RESUME_POLICY_MUST:
+            log.warning(
+                "the spool %s has no checkpoint of %s, so this offline launch starts from the "
+                "beginning",
+                session.options.spool.path,
+                launch.destination.label,
+            )
             return None
         raise Unavailable(
             f"cannot tell whether {launch.destination.label} has a checkpoint: the spool has none "
@@ -147,12 +132,52 @@ def find_to_resume(
     return stored
 
 
-def note_resumed(launch: Launch, found: pb.Version | SpooledTree) -> int | None:
+def mark_resumed(launch: Launch, version: str | Version | None, step: int | None) -> None:
+    if (version is None) == (step is None):
+        raise InvalidInput("say where the launch goes on from: give either a version or a step")
+    if step is None:
+        assert version is not None
+        note_resumed(launch, _find(launch, version), is_chosen=True)
+        return
+    step, found = as_step(step), None
+    with suppress(Unavailable, NotFound):
+        launch.trial_id()
+        found = _find(launch, f"{launch.refresh().tree_name}@step={step}")
+    if not found and (spooled := _newest_spooled(launch)) and _step(spooled) == step:
+        note_resumed(launch, spooled, is_chosen=False)
+    elif found:  # The caller has not named it, and may have had no newer one on its disk.
+        note_resumed(launch, found, is_chosen=False)
+    else:
+        launch.declare(runs_pb2.ATTEMPT_KIND_CONTINUES, runs_pb2.ResumePoint(step=step))
+
+
+def mark_measuring(launch: Launch, version: str | Version | None) -> None:
+    point = None if version is None else _point(_find(launch, version), is_chosen=False)
+    launch.declare(runs_pb2.ATTEMPT_KIND_MEASURES, point)
+
+
+def note_resumed(launch: Launch, found: pb.Version | SpooledTree, is_chosen: bool) -> int | None:
     """Make the launch go on from a checkpoint that it has read, and return the step."""
-    step, key = _step(found), _described(found).attempt_key
-    ref = "" if isinstance(found, SpooledTree) else decode_version(found).ref
-    launch.note_resumed(runs_pb2.ResumePoint(ref=ref, step=step, attempt_key=key))
-    return step
+    launch.declare(runs_pb2.ATTEMPT_KIND_CONTINUES, _point(found, is_chosen))
+    return _step(found)
+
+
+def _point(found: pb.Version | SpooledTree, is_chosen: bool) -> runs_pb2.ResumePoint:
+    saved = _described(found)
+    return runs_pb2.ResumePoint(
+        ref="" if isinstance(found, SpooledTree) else decode_version(found).ref,
+        step=_step(found),
+        attempt_key=saved.attempt_key,
+        save_time=saved.save_time,
+        chosen=is_chosen,
+    )
+
+
+def _find(launch: Launch, version: str | Version) -> pb.Version:
+    request = pb.GetVersionRequest(ref=ref_text(version))
+    launch.settle_for_reading()
+    found: pb.Version = launch.session.trees.GetVersion(request).version
+    return found
 
 
 def _described(found: pb.Version | SpooledTree) -> pb.Version | pb.NewVersion:
@@ -179,10 +204,3 @@ def _newest_spooled(launch: Launch) -> SpooledTree | None:
 def _settled_id(launch: Launch) -> int:
     launch.settle_for_reading()
     return launch.trial_id()
-
-
-def _metric(tag: str, mode: str) -> pb.Metric:
-    if mode not in ("min", "max"):
-        raise InvalidInput(f'the mode is {mode!r}; use "min" or "max"')
-    utf8(tag, "the metric")
-    return pb.Metric(tag=tag, maximize=mode == "max")

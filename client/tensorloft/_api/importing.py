@@ -56,13 +56,13 @@ def import_run(
     with trial:
         if latest:
             trial.mark_resumed(latest)
-        for step, values in state.curves().items() if state else ():
-            if step > done:
-                trial.log(values, step)
-        return [
-            trial.push(folders[step], step, exclude=patterns, notice=tell, progress=progress)
-            for step in new
-        ]
+        curves, pushed = state.curves() if state else {}, []
+        for step in new:  # In the order of the run, since a curve is cut where a save was made.
+            for at in (each for each in curves if done < each <= step):
+                trial.log(curves[at], at)
+            done, path = step, folders[step]
+            pushed.append(trial.push(path, step, exclude=patterns, notice=tell, progress=progress))
+        return pushed
 
 
 def _stored_state(session: Session, version: Version) -> TrainerState | None:

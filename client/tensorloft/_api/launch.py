@@ -1,16 +1,20 @@
 """This process's writing to one trial: opening it, and beginning and ending its attempts."""
 
+import logging
+import os
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Final
+from urllib.parse import urlsplit
 
 from tensorloft._api.session import Session
 from tensorloft._core.errors import (
     AlreadyExists,
     CorruptData,
     InvalidInput,
+    NotFound,
     Unavailable,
 )
 from tensorloft._transport.connection import new_request_id
@@ -26,7 +30,24 @@ RESUME_POLICIES: Final = {
     "allow": pb.RESUME_POLICY_UNSPECIFIED,
     "never": pb.RESUME_POLICY_NEVER,
     "must": pb.RESUME_POLICY_MUST,
+    "new": pb.RESUME_POLICY_NEW,
 }
+_MAKES_TRIAL: Final = pb.RESUME_POLICY_NEVER, pb.RESUME_POLICY_NEW
+_LOOPBACK: Final = "127.0.0.1", "::1", "localhost"
+
+log = logging.getLogger("tensorloft")
+
+_shown_links: Final[set[str]] = set()
+
+
+@dataclass
+class Progress:
+    """What the attempt under way has done."""
+
+    is_declared: bool = False
+    has_saved: bool = False
+    last_step: int | None = None
+    """That of its last point."""
 
 
 @dataclass(eq=False)
@@ -43,9 +64,32 @@ class Launch:
     attempt: pb.ReportAttemptRequest | None = None
     """The one under way. In a forked or unpickled copy, the parent's, which it writes under."""
     writer: Writer | None = field(default=None, repr=False)
+    known: pb.Trial = field(default_factory=pb.Trial)
+    """What the server last said of the trial, if it has been reached."""
+    has_attempted: bool = False
+    progress: Progress = field(default_factory=Progress)
+    hparams: dict[str, pb.HparamValue] = field(default_factory=dict, repr=False)
+    """All that it has logged, which an attempt that is declared later has as well."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "writer": None}
+
+    @property
+    def name(self) -> str:
+        """The server chooses it for a trial that had to be new, or that is named after a folder."""
+        to = self.destination
+        if to.resume_policy != pb.RESUME_POLICY_NEW and not to.folder:
+            return to.trial
+        return self.known.name or self.refresh().name or to.trial
+
+    @property
+    def url(self) -> str | None:
+        """A server that has no public address names itself by loopback, which only serves there."""
+        url = urlsplit(self.known.url or self.refresh().url)
+        host = urlsplit(f"//{self.session.connection.address.rpartition('://')[2]}").hostname
+        if url.hostname in _LOOPBACK and host and host not in _LOOPBACK:
+            url = url._replace(netloc=f"{f'[{host}]' if ':' in host else host}:{url.port}")
+        return url.geturl() or None
 
     @property
     def attempt_key(self) -> str:
@@ -72,7 +116,9 @@ class Launch:
                     raise
                 outbox.status.note_outage("points", error)
             else:
-                to.bind(found := response.trial)
+                self._bind(found := response.trial)
+                for warning in response.warnings:
+                    log.warning("%s", warning)
                 self.is_new = response.created and not journals_of(outbox.spool, to)
         if found is None:
             self._open_unchecked()
@@ -85,7 +131,7 @@ class Launch:
             outbox.spool_points(outbox.writers_of(to))  # Other ranks may look for its journal.
         return found
 
-    def open_writer(self, resumed: pb.ResumePoint | None = None) -> Writer:
+    def open_writer(self, declared: pb.ReportAttemptRequest | None = None) -> Writer:
         if self.writer and self.writer.is_open:
             return self.writer
         if self.origin is None:
@@ -101,22 +147,35 @@ class Launch:
                 state=pb.ATTEMPT_STATE_RUNNING,
                 begin_time=time.time(),
                 origin=self.origin,
-                resumed=resumed,
             )
+            if self.destination.resume_policy in _MAKES_TRIAL and not self.has_attempted:
+                self.attempt.kind = pb.ATTEMPT_KIND_STARTS
+            self.attempt.MergeFrom(declared or pb.ReportAttemptRequest())
+            self.has_attempted, self.progress = True, Progress()
             exits.guard_against_sigterm(self)
         description = Description(self.destination, self.attempt, owns_attempt)
         self.writer = outbox.add_writer(description, self.wait_s)
         return self.writer
 
-    def note_resumed(self, point: pb.ResumePoint) -> None:
-        """Go on from a checkpoint in a new attempt. The server lists none that wrote nothing."""
+    def declare(self, kind: pb.AttemptKind.ValueType, point: pb.ResumePoint | None = None) -> None:
+        """Say what the launch is from here on. Once it has trained, that begins a new attempt."""
         if self.origin is None:
             return
-        if self.writer and self.writer.is_open:
-            self.writer.end(failed=False)
-        self.attempt = None
-        self.open_writer(point)
-        if point.ref:  # A fork copies its parent's curves, and retention must spare the checkpoint.
+        declared = pb.ReportAttemptRequest(kind=kind, resumed=point, begin_time=time.time())
+        if self.writer and self.attempt and self._can_redeclare(point):
+            key, self.attempt = self.attempt.attempt_key, declared
+            declared.attempt_key, declared.state = key, pb.ATTEMPT_STATE_RUNNING
+            declared.origin.CopyFrom(self.origin)
+            self.writer.declare(declared)
+        else:
+            if self.writer and self.writer.is_open:
+                self.writer.end(failed=False)
+            self.attempt = None
+        writer = self.open_writer(declared)
+        self.progress.is_declared = True
+        if self.hparams and kind != pb.ATTEMPT_KIND_MEASURES:
+            writer.inbox.append(dict(self.hparams))
+        if point and point.ref:  # A fork copies its parent's curves, and retention must spare it.
             with suppress(Unavailable):
                 self.settle()
 
@@ -136,9 +195,7 @@ class Launch:
         """Return the id, or raise why it cannot be known yet."""
         if not self.destination.trial_id:
             self.session.outbox.store_id(self.session.connection)
-            self.destination.bind(
-                self.session.runs.OpenTrial(self.destination.open_request()).trial
-            )
+            self._bind(self.session.runs.OpenTrial(self.destination.open_request()).trial)
         return self.destination.trial_id
 
     def flush(self) -> None:
@@ -163,11 +220,38 @@ class Launch:
             self.writer.end(failed=exits.is_failure(sys.exception()))
         exits.stop_guarding(self)
 
+    def refresh(self) -> pb.Trial:
+        """Ask the server about the trial again if it is there, and return what is known."""
+        if self.destination.trial_id and not self.session.is_closed:
+            stub = self.session.outbox.connection.stub(RunServiceStub)
+            with suppress(Unavailable, NotFound):
+                request = pb.GetTrialRequest(trial_id=self.destination.trial_id)
+                self.known = stub.GetTrial(request).trial
+        return self.known
+
+    def _bind(self, trial: pb.Trial) -> None:
+        self.destination.bind(trial)
+        self.known = trial
+        if trial.url not in _shown_links and os.environ.get("RANK", "0") == "0":
+            _shown_links.add(trial.url)
+            with suppress(OSError, ValueError):
+                name = f"{trial.experiment_name}/{trial.name}"
+                print(f"Tensorloft: {name} is at {self.url}", file=sys.stderr)
+
+    def _can_redeclare(self, point: pb.ResumePoint | None) -> bool:
+        """Say whether all that the attempt has done so far is part of what it now declares."""
+        done, writer = self.progress, self.writer
+        if not (writer and writer.is_open and writer.journal.description.owns_attempt):
+            return False
+        if done.has_saved or done.last_step is None:
+            return not done.has_saved
+        return not done.is_declared and (point is None or done.last_step <= point.step)
+
     def _open_unchecked(self) -> None:
         """Take the caller's word that the trial is new. The server checks it when it is sent."""
         spool, to = self.session.options.spool, self.destination
         is_never = to.resume_policy == pb.RESUME_POLICY_NEVER
-        self.is_new = is_never or bool(self._unopened())
+        self.is_new = to.resume_policy in _MAKES_TRIAL or bool(self._unopened())
         if is_never and journals_of(spool, to):
             raise AlreadyExists(
                 f"{to.label} has data in the spool {spool.path}; choose another name, or resume "

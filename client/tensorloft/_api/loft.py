@@ -106,7 +106,7 @@ class Loft:
     def trial(
         self,
         experiment: str,
-        name: str,
+        name: str | os.PathLike[str] | None = None,
         *,
         resume: str = "allow",
         capture: bool = True,
@@ -118,7 +118,10 @@ class Loft:
         the program as Ctrl-C does, unless the program has a handler of its own.
 
         Args:
+            name: With None, the trial is new and gets a fresh name. A `Path` names it after that
+                folder, and another folder with the same last name gets another trial.
             resume: "allow" opens it or makes it, "never" only makes it, and "must" only opens it.
+                "new" makes the first of `name`, `name-2`, `name-3` and so on that is free.
             capture: Record the command line and the git commit. `TENSORLOFT_CAPTURE=0` also
                 turns that off.
             patience_s: How long this trial waits for a server that is away, in `flush` and
@@ -130,12 +133,12 @@ class Loft:
             Unavailable: The server is away, and has never been reached from this spool.
         """
         return Trial(
-            self, *runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
+            self, runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
         )
 
     def get_trial(self, experiment: str, name: str) -> Trial:
         """Return a trial for reading, or raise `NotFound`. It makes nothing, so a viewer may."""
-        return Trial(self, *runs.get_trial(self._session, experiment, name))
+        return Trial(self, runs.get_trial(self._session, experiment, name))
 
     def trials(
         self,
@@ -174,7 +177,8 @@ class Loft:
         """Send what the server lacks of a folder's event files. Each run becomes a trial.
 
         Args:
-            experiment: Its name. The default is the folder's.
+            experiment: Its name. The default is the folder's, or the next free one if another
+                folder has that.
             follow: Keep sending what is added, through outages, until `stop` is set.
             notice: Told of damage, with file and offset, and of files that are not sent. The
                 default is a warning on the logger "tensorloft".
@@ -486,6 +490,14 @@ class Loft:
     def version(self, ref: str | Version) -> Version:
         """Return the version that `ref` names now."""
         return trees.get_version(self._session, ref)
+
+    def score(self, ref: str | Version, scores: Mapping[str, Any]) -> Version:
+        """Add scores that were measured on a version's weights, and return the version.
+
+        They go in its `metrics`, replacing those of the same name. A checkpoint's also go on its
+        trial's curves at its step. Nothing else of the trial changes.
+        """
+        return trees.score(self._session, ref, scores)
 
     def alias(self, ref: str | Version, alias: str, *, expected: Expected = None) -> Version:
         """Make `NAME@alias` name this version, wherever it pointed before, and return the version.

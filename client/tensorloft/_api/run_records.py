@@ -19,6 +19,11 @@ STATES: Final[Mapping[int, State]] = {
     pb.ATTEMPT_STATE_FAILED: "failed",
     pb.ATTEMPT_STATE_CRASHED: "crashed",
 }
+_KINDS: Final[Mapping[int, Literal["starts", "continues", "measures"]]] = {
+    pb.ATTEMPT_KIND_STARTS: "starts",
+    pb.ATTEMPT_KIND_CONTINUES: "continues",
+    pb.ATTEMPT_KIND_MEASURES: "measures",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +40,14 @@ class Attempt:
     git_dirty: bool | None
     """Whether a tracked file differed from that commit."""
     resumed_from: str | None
-    """The ref of the checkpoint that it began from."""
+    """The ref of the checkpoint that it began from, or that it measured."""
     resumed_step: int | None
     abandoned: bool
     """None of its points are on the trial's curves. Read them with `attempt=`."""
+    kind: Literal["starts", "continues", "measures"] | None = None
+    """What it has declared itself to be. It is None for one that has said nothing."""
+    hparams: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    """Those that it logged, over those of the launches that it went on from."""
     began: datetime
     ended: datetime | None
 
@@ -203,6 +212,8 @@ def decode_attempt(message: pb.Attempt) -> Attempt:
         resumed_from=message.resumed_from or None,
         resumed_step=message.resumed_step if message.HasField("resumed_step") else None,
         abandoned=message.abandoned,
+        kind=_KINDS.get(message.kind),
+        hparams=decode_hparams(message.hparams),
         began=message.begin_time.ToDatetime(UTC),
         ended=message.end_time.ToDatetime(UTC) if message.HasField("end_time") else None,
     )

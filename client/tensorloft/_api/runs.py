@@ -2,7 +2,9 @@
 
 import logging
 import os
+import secrets
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -38,31 +40,38 @@ from tensorloft.proto.v1 import runs_pb2 as pb
 def open_trial(
     session: Session,
     experiment: str,
-    name: str,
+    name: str | os.PathLike[str] | None,
     resume: str,
     capture: bool,
     patience_s: float | None,
-) -> tuple[Launch, str]:
+) -> Launch:
     if patience_s is None:
         patience_s = session.options.wait_s
     elif not (patience_s := as_number(patience_s, "patience_s")) > 0:
         raise InvalidInput(f"patience_s is {patience_s}; give a number of seconds above 0")
     if not (isinstance(resume, str) and resume in RESUME_POLICIES):
-        raise InvalidInput(f'resume is {resume!r:.80}; use "allow", "never" or "must"')
-    to = replace(session.outbox.destination(), **_trial_names(experiment, name))
+        raise InvalidInput(f'resume is {resume!r:.80}; use "allow", "new", "never" or "must"')
+    folder = ""
+    if isinstance(name, os.PathLike):
+        name, folder = _named_after(Path(name))
+    elif name is None:
+        if resume == "must":
+            raise InvalidInput('a trial with no name is always new; give a name with resume="must"')
+        name, resume = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "new"
+    to = replace(session.outbox.destination(), **_trial_names(experiment, name), folder=folder)
     to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
     capture = capture and environment_flag("TENSORLOFT_CAPTURE", True)
     launch = Launch(session, to, patience_s, describe_origin(capture))
-    found = launch.open()
-    return launch, found.tree_name if found else to.tree_name
+    launch.open()
+    return launch
 
 
-def get_trial(session: Session, experiment: str, name: str) -> tuple[Launch, str]:
+def get_trial(session: Session, experiment: str, name: str) -> Launch:
     to = replace(session.outbox.destination(), **_trial_names(experiment, name))
     found = session.runs.GetTrial(pb.GetTrialRequest(experiment=experiment, name=name)).trial
     to.store_id = session.outbox.store_id(session.connection)
     to.bind(found)
-    return Launch(session, to, session.options.wait_s, origin=None), found.tree_name
+    return Launch(session, to, session.options.wait_s, origin=None, known=found)
 
 
 def sync(
@@ -80,12 +89,13 @@ def sync(
         raise NotFound(f"there is no folder {path}; give the one that holds the event files")
     if not (path.is_dir() or is_event_file(path.name)):
         raise InvalidInput(f"{path} is neither a folder nor an event file; give a log folder")
-    if experiment is None:
-        experiment = escape_name((path if path.is_dir() else path.parent).name)
+    name, folder = _named_after(path if path.is_dir() else path.parent)
     sync = Sync(
         session.connection,
         path,
-        check_name(experiment, "experiment"),
+        pb.OpenExperimentRequest(name=check_name(name, "experiment"), folder=folder)
+        if experiment is None
+        else pb.OpenExperimentRequest(name=check_name(experiment, "experiment")),
         stop or threading.Event(),
         notice or logging.getLogger("tensorloft").warning,
         progress or (lambda done_bytes, total_bytes: None),
@@ -94,7 +104,7 @@ def sync(
         sync.follow()
         return sync.experiment()
     sync.send_changes()
-    return get_experiment(session, experiment)
+    return get_experiment(session, sync.experiment().name)
 
 
 def list_experiments(session: Session) -> list[Experiment]:
@@ -213,6 +223,12 @@ def delete_experiment(session: Session, name: str) -> None:
 
 def delete_trial(session: Session, experiment: str, name: str) -> None:
     session.runs.DeleteTrial(pb.DeleteTrialRequest(trial_id=_trial_id(session, experiment, name)))
+
+
+def _named_after(folder: Path) -> tuple[str, str]:
+    """Return a folder's last name, and its full path, by which that name belongs to it."""
+    folder = Path(os.path.abspath(folder.expanduser()))
+    return escape_name(folder.name), escape_name(os.path.realpath(folder))
 
 
 def _experiment(session: Session, name: str) -> pb.Experiment:

@@ -34,7 +34,7 @@ class Sync:
         self,
         connection: Connection,
         logdir: Path,
-        experiment: str,
+        wanted: pb.OpenExperimentRequest,
         stop: threading.Event,
         notice: Callable[[str], object],
         progress: Callable[[int, int], object],
@@ -42,7 +42,8 @@ class Sync:
         self._connection = connection
         self._stub = connection.stub(RunServiceStub)
         self._logdir = logdir
-        self._experiment = experiment
+        self._wanted = wanted
+        self._experiment = wanted.name
         self._stop = stop
         self._failed = threading.Event()
         self._tell = notice
@@ -97,7 +98,13 @@ class Sync:
 
     def _open(self) -> pb.Experiment:
         """Make the experiment, and learn which trials it has."""
-        opened = self._stub.OpenExperiment(pb.OpenExperimentRequest(name=self._experiment))
+        opened = self._stub.OpenExperiment(self._wanted)
+        self._experiment = opened.experiment.name
+        if self._experiment != self._wanted.name:
+            self._notice(
+                f"{self._logdir} goes to the experiment {self._experiment!r}. A name that is taken "
+                "from a folder belongs to that one folder; to choose another, give --experiment"
+            )
         request = pb.ListTrialsRequest(experiment=self._experiment)
         listed = items(self._stub.ListTrials, request, "trials")
         self._trials = {trial.name: trial for trial in listed}

@@ -1,5 +1,9 @@
 """Listing and deleting trees and their versions."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from tensorloft._api.logged_values import as_scalars
 from tensorloft._api.session import Session
 from tensorloft._core.names import utf8, whole_number
 from tensorloft._core.refs import tree_name
@@ -21,6 +25,11 @@ def list_versions(session: Session, name: str) -> list[Version]:
 
 def get_version(session: Session, ref: str | Version) -> Version:
     return decode_version(session.trees.GetVersion(pb.GetVersionRequest(ref=ref_text(ref))).version)
+
+
+def score(session: Session, ref: str | Version, scores: Mapping[str, Any]) -> Version:
+    request = pb.ScoreVersionRequest(ref=ref_text(ref), scores=dict(as_scalars(scores)))
+    return decode_version(session.trees.ScoreVersion(request).version)
 
 
 def delete(session: Session, ref: str | Version, all_versions: bool, permanent: bool) -> int:

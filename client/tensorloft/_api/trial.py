@@ -6,29 +6,24 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, Unpack
 
 from tensorloft._api import checkpoints, logged_values, run_records
 from tensorloft._api.files import Push
 from tensorloft._api.launch import Launch
 from tensorloft._api.run_records import Attempt, State
-from tensorloft._api.saving import Save, describe_ranks
-from tensorloft._core.errors import NotFound, TensorloftError, Unavailable
+from tensorloft._api.save_options import CheckpointOptions, describe_checkpoint
+from tensorloft._api.saving import Save
+from tensorloft._core.errors import TensorloftError
 from tensorloft._core.limits import HPARAMS_BYTES, LOGGED_VALUE_BYTES
 from tensorloft._core.progress import Progress
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.batches import Entry
 from tensorloft._transport.paging import items
-from tensorloft._values.hparams import encode_hparams
+from tensorloft._values.hparams import decode_hparams, encode_hparams
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.versions import Version
 from tensorloft.proto.v1 import runs_pb2 as pb
-from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
-
-if TYPE_CHECKING:
-    from tensorloft._api.loft import Loft
-
-_Values = Mapping[str, Any] | None
 
 
 class Trial:
@@ -41,21 +36,24 @@ class Trial:
     Threads and signal handlers may share it. A forked or unpickled copy writes to the same attempt.
     """
 
-    name: str
-    experiment: str
-    """The name of its experiment."""
-
-    loft: "Loft"
+    loft: Any
     """The `Loft` that opened it."""
 
-    def __init__(self, loft: "Loft", launch: Launch, tree_name: str) -> None:
+    def __init__(self, loft: Any, launch: Launch) -> None:
         self.loft = loft
-        self.name = launch.destination.trial
-        self.experiment = launch.destination.experiment
         self._launch = launch
-        self._tree_name = tree_name
         self._checked_tags: set[str] = set()
         weakref.finalize(self, launch.abandon).atexit = False
+
+    @property
+    def name(self) -> str:
+        """The name that it was opened under. With `resume="new"`, that may end in a number."""
+        return self._launch.name
+
+    @property
+    def experiment(self) -> str:
+        """The name of its experiment."""
+        return self._launch.destination.experiment
 
     @property
     def id(self) -> int:
@@ -65,13 +63,19 @@ class Trial:
     @property
     def tree_name(self) -> str:
         """The tree that `save` adds to. It is `experiment/trial` wherever that name is free."""
-        if self.id and not self._launch.session.is_closed:
-            stub = self._launch.session.outbox.connection.stub(RunServiceStub)
-            with suppress(Unavailable, NotFound):
-                self._tree_name = stub.GetTrial(
-                    pb.GetTrialRequest(trial_id=self.id)
-                ).trial.tree_name
-        return self._tree_name
+        return self._launch.refresh().tree_name or self._launch.destination.tree_name
+
+    @property
+    def url(self) -> str | None:
+        """Its page in the console. It is None until the server has been reached."""
+        return self._launch.url
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        """The hyperparameters of the run that the trial shows, as the server has them now."""
+        self._launch.settle()
+        request = pb.GetTrialRequest(trial_id=self._launch.trial_id(), with_hparams=True)
+        return dict(decode_hparams(self._launch.session.runs.GetTrial(request).trial.hparams))
 
     @property
     def state(self) -> State:
@@ -109,10 +113,15 @@ class Trial:
                 pairs.append((tag, value))
         else:
             pairs = self._checked(values)
-        self._add((logged_values.as_step(step), _seconds(wall_time), pairs))
+        step = logged_values.as_step(step)
+        self._add((step, _seconds(wall_time), pairs))
+        self._launch.progress.last_step = step
 
     def log_hparams(self, hparams: Any) -> None:
-        """Add to the trial's hyperparameters, replacing those of the same name.
+        """Add to this run's hyperparameters, replacing those of the same name.
+
+        A launch that resumes has those of the run that it continues, and is warned if it changes
+        one. Its own values count once it trains.
 
         Args:
             hparams: A dict, a dataclass, an `argparse.Namespace` or another config object. Nested
@@ -120,7 +129,9 @@ class Trial:
         """
         flat = logged_values.as_hparams(hparams)
         HPARAMS_BYTES.check(len(str(flat).encode()), "this set of hyperparameters")
-        self._add(encode_hparams(flat))
+        encoded = encode_hparams(flat)
+        self._add(encoded)
+        self._launch.hparams |= encoded
 
     def log_histogram(
         self, tag: str, values: Any, step: int, *, bins: int = 30, wall_time: float | None = None
@@ -148,27 +159,20 @@ class Trial:
         step: int,
         metadata: Mapping[str, Any] | None = None,
         *,
-        metrics: Mapping[str, Any] | None = None,
-        keep_last: int | None = None,
-        keep_best: int | None = None,
-        metric: str | None = None,
-        mode: str = "min",
-        rank: int = 0,
-        world_size: int = 1,
-        save_id: str | None = None,
-        timeout_s: float = 600.0,
-        first_rank_wins: bool = False,
         delta: bool = False,
+        **options: Unpack[CheckpointOptions],
     ) -> Version:
-        """Save a checkpoint at a step, and return once it is durable. See `Loft.save` for ranks.
+        """Save a checkpoint at a step, and return once it is durable.
 
         Args:
             metrics: Scores that were measured on these weights. Without one, the checkpoint's
                 score is the point that this launch, or else an evaluator, logs at its step.
-            keep_last, keep_best: With either, the server deletes the trial's other checkpoints
-                as it commits this one, except for that many of the newest and of the best, and
-                for those with an alias.
+            keep_last, keep_best: With either, the server deletes this checkpoint's ancestors as it
+                commits it, except for that many of the newest and of the best, and for those with
+                an alias. Its ancestors are this launch's checkpoints and those that it resumed.
             metric, mode: The tag that `keep_best` ranks by, and whether "min" or "max" is best.
+                With no mode, the tag's name decides, as for `best`.
+            rank, world_size, save_id, timeout_s, first_rank_wins, delta: As for `Loft.save`.
 
         Raises:
             InvalidInput: A leaf or key cannot be stored. The text gives its path.
@@ -176,9 +180,7 @@ class Trial:
             QuotaExceeded, StorageFull: There is no room. `save_async` would have kept it too.
             TensorloftError: This save worked, but an earlier one failed in the background.
         """
-        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
-        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
-        return self._save(checkpoint, ranks, delta=delta).now(encode_tree(tree))
+        return self._save(step, metadata, options, delta=delta).now(encode_tree(tree))
 
     def save_async(
         self,
@@ -186,29 +188,19 @@ class Trial:
         step: int,
         metadata: Mapping[str, Any] | None = None,
         *,
-        metrics: Mapping[str, Any] | None = None,
-        keep_last: int | None = None,
-        keep_best: int | None = None,
-        metric: str | None = None,
-        mode: str = "min",
-        rank: int = 0,
-        world_size: int = 1,
-        save_id: str | None = None,
-        timeout_s: float = 600.0,
-        first_rank_wins: bool = False,
         delta: bool = False,
+        **options: Unpack[CheckpointOptions],
     ) -> Future[Version]:
         """Copy the tree's values and `save` them in the background, as `Loft.save_async` does."""
-        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
-        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
-        return self._save(checkpoint, ranks, delta=delta).of_tree_later(tree)
+        return self._save(step, metadata, options, delta=delta).of_tree_later(tree)
 
     def resume(
         self, like: Any = None, framework: str = "numpy", *, version: str | Version | None = None
     ) -> tuple[Any, int | None]:
         """Return the tree and step of the checkpoint to go on from, or `(like, None)` if none.
 
-        Once this launch logs past that step, it replaces what earlier ones logged after it.
+        This declares the launch. With a checkpoint it continues that one: once it logs past the
+        step, it replaces what earlier launches logged after it. With none, it starts a new run.
 
         Args:
             like, framework: As for `Loft.load`.
@@ -223,11 +215,32 @@ class Trial:
         """Return the step that `resume` would, from the server or the spool, and load nothing."""
         return checkpoints.resume_step(self._launch)
 
-    def mark_resumed(self, version: str | Version) -> None:
-        """Go on from a checkpoint that has been read in another way, as `resume` would."""
-        found = checkpoints.find_to_resume(self._launch, version)
-        assert found
-        checkpoints.note_resumed(self._launch, found)
+    def mark_resumed(
+        self, version: str | Version | None = None, *, step: int | None = None
+    ) -> None:
+        """Declare that the launch continues a checkpoint which it has read in another way.
+
+        Args:
+            version: The checkpoint, as for `resume`.
+            step: In its place, the step of a checkpoint that the trial may or may not have, such
+                as one on the job's own disk.
+        """
+        checkpoints.mark_resumed(self._launch, version, step)
+
+    def mark_started(self) -> None:
+        """Declare that the launch trains from the beginning, whatever the trial has.
+
+        An earlier run keeps its checkpoints, and its curves can still be read by attempt.
+        """
+        self._launch.declare(pb.ATTEMPT_KIND_STARTS)
+
+    def mark_measuring(self, version: str | Version | None = None) -> None:
+        """Declare that the launch only evaluates, and which checkpoint if that is known.
+
+        What it logs at a checkpoint's step scores that checkpoint. It replaces no point, and
+        changes neither the trial's state, its hyperparameters nor its `latest` checkpoint.
+        """
+        checkpoints.mark_measuring(self._launch, version)
 
     def push(
         self,
@@ -237,26 +250,16 @@ class Trial:
         *,
         exclude: str | Iterable[str] = (),
         notice: Callable[[str], object] | None = None,
-        metrics: Mapping[str, Any] | None = None,
-        keep_last: int | None = None,
-        keep_best: int | None = None,
-        metric: str | None = None,
-        mode: str = "min",
-        rank: int = 0,
-        world_size: int = 1,
-        save_id: str | None = None,
-        timeout_s: float = 600.0,
-        first_rank_wins: bool = False,
         progress: Progress | None = None,
+        **options: Unpack[CheckpointOptions],
     ) -> Version:
         """Store a folder as the checkpoint of a step, and return once it is durable.
 
         The arguments are those of `Loft.push` and of `save`. Ranks that have separate disks each
         push their own files, and the version has them all.
         """
-        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
-        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
-        return Push(folder, exclude, notice, rank).now(self._save(checkpoint, ranks), progress)
+        push = Push(folder, exclude, notice, options.get("rank", 0))
+        return push.now(self._save(step, metadata, options), progress)
 
     def push_async(
         self,
@@ -266,24 +269,14 @@ class Trial:
         *,
         exclude: str | Iterable[str] = (),
         notice: Callable[[str], object] | None = None,
-        metrics: Mapping[str, Any] | None = None,
-        keep_last: int | None = None,
-        keep_best: int | None = None,
-        metric: str | None = None,
-        mode: str = "min",
-        rank: int = 0,
-        world_size: int = 1,
-        save_id: str | None = None,
-        timeout_s: float = 600.0,
-        first_rank_wins: bool = False,
+        **options: Unpack[CheckpointOptions],
     ) -> Future[Version]:
         """Open a folder's files, and `push` them in the background, as `save_async` does.
 
         Once this returns, the files may be deleted or replaced, but not rewritten in place.
         """
-        checkpoint = step, metadata, metrics, keep_last, keep_best, metric, mode
-        ranks = rank, world_size, save_id, timeout_s, first_rank_wins
-        return Push(folder, exclude, notice, rank).later(self._save(checkpoint, ranks))
+        push = Push(folder, exclude, notice, options.get("rank", 0))
+        return push.later(self._save(step, metadata, options))
 
     def restore(
         self,
@@ -313,8 +306,12 @@ class Trial:
         """Return the newest checkpoint that no rollback has abandoned, if there is one."""
         return checkpoints.latest(self._launch)
 
-    def best(self, metric: str, mode: str = "min") -> Version:
-        """Return the checkpoint with the least or, with "max", the greatest score by `metric`.
+    def best(self, metric: str, mode: str | None = None) -> Version:
+        """Return the run's checkpoint with the best score by `metric`, the first of equals.
+
+        Args:
+            mode: "min" or "max". By default it is "max" for a name such as "accuracy", "reward"
+                or "f1", and otherwise "min".
 
         Raises:
             NotFound: No checkpoint has that score.
@@ -365,20 +362,25 @@ class Trial:
             self.close(failed=failed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Trial, (self.loft, self._launch, self._tree_name)
+        return Trial, (self.loft, self._launch)
 
     def __repr__(self) -> str:
         return f"<Trial {self.id} {self.experiment!r} {self.name!r}>"
 
     def _save(
         self,
-        checkpoint: tuple[int, _Values, _Values, int | None, int | None, str | None, str],
-        ranks: tuple[int, int, str | None, float, bool],
+        step: int,
+        metadata: Mapping[str, Any] | None,
+        options: CheckpointOptions,
         *,
         delta: bool = False,
     ) -> Save:
-        new, launch = checkpoints.describe_checkpoint(*checkpoint), self._launch
-        return Save(launch.session, new, describe_ranks(*ranks), launch, delta=delta)
+        if unknown := options.keys() - CheckpointOptions.__optional_keys__:
+            raise TypeError(f"a checkpoint has no option {min(unknown)!r}; see `Trial.save`")
+        new, ranks = describe_checkpoint(step, metadata, **options)
+        save = Save(self._launch.session, new, ranks, self._launch, delta=delta)
+        self._launch.progress.has_saved = True
+        return save
 
     def _add(self, entry: Entry) -> None:
         launch = self._launch
@@ -403,6 +405,7 @@ class Trial:
         )
         LOGGED_VALUE_BYTES.check(point.ByteSize(), f"the value of {tag[:80]!r}")
         self._add(point)
+        self._launch.progress.last_step = point.step
 
 
 def _seconds(wall_time: float | None) -> float:

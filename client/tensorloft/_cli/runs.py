@@ -16,6 +16,7 @@ import click
 from tensorloft._cli.connect import with_loft
 from tensorloft._cli.output import json_option, print_json, print_table, print_undo
 from tensorloft._core.errors import NotFound, QuotaExceeded, StorageFull, Unavailable
+from tensorloft._core.metric_names import mode_of
 from tensorloft._core.progress import byte_progress
 from tensorloft._core.text import printable
 
@@ -129,14 +130,14 @@ def list_experiments(loft: "Loft", as_json: bool) -> None:
 @click.option(
     "--mode",
     type=click.Choice(["min", "max"], case_sensitive=False),
-    default="min",
-    show_default=True,
-    help="Whether less or more is better.",
+    help="Whether less or more is better. By default the name of TAG decides, and else less is.",
 )
 @click.option("--last", is_flag=True, help="Rank by the last value, not the best one.")
 @json_option
 @with_loft
-def rank(loft: "Loft", experiment: str, tag: str, mode: str, last: bool, as_json: bool) -> None:
+def rank(
+    loft: "Loft", experiment: str, tag: str, mode: str | None, last: bool, as_json: bool
+) -> None:
     """List the trials of EXPERIMENT by the scalar TAG, best first.
 
     The table has the hyperparameters in which the trials differ, and --json has them all.
@@ -145,6 +146,7 @@ def rank(loft: "Loft", experiment: str, tag: str, mode: str, last: bool, as_json
     if not any(each.scalars for each in summaries):
         listed = loft.series(experiment)
         _require([tag], [each.tag for each in listed if each.plugin == "scalars"], experiment)
+    mode = mode or mode_of(tag) or "min"
     measure = "last" if last else {"min": "least", "max": "greatest"}[mode]
 
     def badness(summary: "TrialSummary") -> tuple[bool, float]:

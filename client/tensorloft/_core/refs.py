@@ -1,4 +1,4 @@
-"""Names of trees, and refs: `name` for the newest version, `name@3` or `name@alias` for one."""
+"""Names of trees, and refs: `name`, `name@3`, `name@alias` or `name@step=35`."""
 
 import re
 from dataclasses import dataclass
@@ -9,15 +9,17 @@ from tensorloft._core.names import check_name, utf8
 from tensorloft._core.text import trimmed
 
 _ALIAS: Final = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,127}")
+_STEP: Final = re.compile(r"step *= *(-?[0-9]{1,19})")
 
 
 @dataclass(frozen=True)
 class Ref:
-    """A tree, and at most one of a version's number and an alias."""
+    """A tree, and at most one of a version's number, an alias and a step."""
 
     name: str
     number: int | None = None
     alias: str | None = None
+    step: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Ref":
@@ -25,15 +27,17 @@ class Ref:
         name, at, number = (trimmed(part) for part in text.partition("@"))
         if _ALIAS.fullmatch(number):
             return cls(tree_name(name), alias=number)
+        if (step := _STEP.fullmatch(number)) and -(2**63) <= int(step[1]) < 2**63:
+            return cls(tree_name(name), step=int(step[1]))
         if at and not re.fullmatch("0*[1-9][0-9]{0,17}", number):
             raise InvalidInput(
                 f"{text[:600]!r} is not a ref; write NAME for the newest version, NAME@N with a "
-                "number from 1, or NAME@ALIAS"
+                "number from 1, NAME@ALIAS, or NAME@step=N"
             )
         return cls(tree_name(name), int(number.lstrip("0")) if at else None)
 
     def __str__(self) -> str:
-        version = self.alias or self.number
+        version = self.alias or self.number if self.step is None else f"step={self.step}"
         return self.name if version is None else f"{self.name}@{version}"
 
 

@@ -33,7 +33,7 @@ class Version:
     created: datetime = field(repr=False)
     trial_id: int | None = field(repr=False)
     metrics: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
-    """As they were given to `Trial.save`."""
+    """Its scores: those that it was saved with, those from `Loft.score`, and evaluators'."""
     aliases: list[str] = field(default_factory=list, repr=False, compare=False)
     """Those that named it when it was asked for."""
     created_by: str = field(default="", repr=False, compare=False)
@@ -43,7 +43,7 @@ class Version:
     inputs: list[str] = field(default_factory=list, repr=False, compare=False)
     """The refs that `compute` made it from."""
     abandoned: bool = field(default=False, repr=False, compare=False)
-    """In `Trial.versions`: the trial has gone back to before it."""
+    """In `Trial.versions`: the trial has gone back to before it, or has started anew."""
 
     @property
     def ref(self) -> str:

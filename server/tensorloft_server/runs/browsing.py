@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.runs.search import language as search
-from tensorloft_server.runs.series import hparams, queries
+from tensorloft_server.runs.series import queries, run_hparams
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.curves import Curves
@@ -114,7 +114,7 @@ class TrialBrowser:
         with self._catalog.read() as connection:
             trial = registry.trial_by_id(connection, caller, trial_id)
             [found] = queries.summarize(connection, [trial], None)
-            values = dict(sorted(hparams.read(connection, trial.id).items()))
+            values = dict(sorted(run_hparams.shown(connection, trial.id).items()))
         return TrialSummary(trial, values, found.scalars)
 
     def curves(

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from grpc import ServicerContext as Context
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft._values.hparams import encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.calls import RpcService, current_caller
 from tensorloft_server.runs import wire
-from tensorloft_server.runs.service import Runs
+from tensorloft_server.runs.service import Runs, Trial
 
 
 class RunHandlers:
@@ -21,15 +22,16 @@ class RunHandlers:
     def OpenExperiment(
         self, request: pb.OpenExperimentRequest, context: Context
     ) -> pb.OpenExperimentResponse:
-        found = self._runs.open_experiment(current_caller(), request.name)
+        found = self._runs.open_experiment(current_caller(), request.name, request.folder)
         return pb.OpenExperimentResponse(experiment=wire.encode_experiment(found))
 
     def OpenTrial(self, request: pb.OpenTrialRequest, context: Context) -> pb.OpenTrialResponse:
         resume = wire.decode_resume_policy(request.resume)
-        found, created = self._runs.open_trial(
-            current_caller(), request.experiment, request.name, resume, request.request_id
+        names = request.experiment, request.name
+        found, created, warnings = self._runs.open_trial(
+            current_caller(), *names, resume, request.request_id, request.folder
         )
-        return pb.OpenTrialResponse(trial=wire.encode_trial(found), created=created)
+        return pb.OpenTrialResponse(trial=self._with_url(found), created=created, warnings=warnings)
 
     def GetTrial(self, request: pb.GetTrialRequest, context: Context) -> pb.GetTrialResponse:
         found = (
@@ -37,7 +39,10 @@ class RunHandlers:
             if request.trial_id
             else self._runs.trial_named(current_caller(), request.experiment, request.name)
         )
-        return pb.GetTrialResponse(trial=wire.encode_trial(found))
+        message = self._with_url(found)
+        if request.with_hparams:
+            message.MergeFrom(pb.Trial(hparams=encode_hparams(self._runs.hparams_of(found))))
+        return pb.GetTrialResponse(trial=message)
 
     def ReportAttempt(
         self, request: pb.ReportAttemptRequest, context: Context
@@ -52,7 +57,7 @@ class RunHandlers:
             current_caller(), request.trial_id, request.page_size, request.page_token
         )
         return pb.ListAttemptsResponse(
-            attempts=[wire.encode_attempt(*each) for each in page], next_page_token=token
+            attempts=[wire.encode_attempt(each) for each in page], next_page_token=token
         )
 
     def GetExperiment(
@@ -180,6 +185,11 @@ class RunHandlers:
         return pb.SummarizeTrialsResponse(
             summaries=map(wire.encode_summary, page), next_page_token=token
         )
+
+    def _with_url(self, trial: Trial) -> pb.Trial:
+        message = wire.encode_trial(trial)
+        message.url = self._runs.url_of(trial)
+        return message
 
 
 def services(runs: Runs) -> list[RpcService]:

@@ -1,14 +1,14 @@
 """The rules of runs."""
 
-import math
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import CorruptData, InvalidInput, NotFound, QuotaExceeded, StorageFull
+from tensorloft._core.errors import CorruptData, NotFound, QuotaExceeded, StorageFull
+from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft._values.hparams import Hparam
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
@@ -18,10 +18,10 @@ from tensorloft_server.runs import forks
 from tensorloft_server.runs.checking import find_damage
 from tensorloft_server.runs.embeddings import Embeddings
 from tensorloft_server.runs.event_files.files import EventFiles
+from tensorloft_server.runs.logged import LoggedBatch, append_logged
 from tensorloft_server.runs.search import language as search
-from tensorloft_server.runs.series import appending, hparams, media, queries, scalar_summaries
-from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, Batch, NewPoints
-from tensorloft_server.runs.series.batch_builder import BatchBuilder
+from tensorloft_server.runs.series import appending, media, queries, run_hparams, scalar_summaries
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.curves import Curve, Curves
 from tensorloft_server.runs.series.items import ItemStore
@@ -29,7 +29,7 @@ from tensorloft_server.runs.series.queries import PointQuery
 from tensorloft_server.runs.series.source import Selection, SeriesKind, SeriesSource
 from tensorloft_server.runs.series.stored import StoredSeries, selected
 from tensorloft_server.runs.tables import experiments, series, trials
-from tensorloft_server.runs.trials import attempts, registry
+from tensorloft_server.runs.trials import attempts, registry, states
 from tensorloft_server.runs.trials.attempts import Attempt, Report, State
 from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runs.trials.registry import Experiment as Experiment
@@ -37,26 +37,15 @@ from tensorloft_server.runs.trials.registry import Trial as Trial
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 
+_ATTEMPTS_PAGE_BYTES: Final = MIB
 
-@dataclass(frozen=True)
-class LoggedBatch:
-    """One batch of a logging client."""
 
-    trial_id: int
-    writer_id: str
-    sequence: int
-    begin_time: float
-    """0 for the time of its first point."""
-    points: BatchBuilder
+class ListedAttempt(NamedTuple):
+    """One attempt in a listing."""
+
+    attempt: Attempt
+    abandoned: bool
     hparams: Mapping[str, Hparam]
-    attempt_key: str = ""
-
-    def __post_init__(self) -> None:
-        check_name(self.writer_id, "writer")
-        if self.sequence < 1:
-            raise InvalidInput(f"sequence is {self.sequence}; count a writer's batches from 1")
-        if not math.isfinite(self.begin_time):
-            raise InvalidInput(f"begin_time is {self.begin_time}; give seconds since the epoch")
 
 
 @dataclass(frozen=True)
@@ -77,11 +66,19 @@ class Runs(registry.TrialRegistry):
 
     def __init__(self, runtime: Runtime, contents: Contents) -> None:
         super().__init__(runtime.catalog)
+        self._endpoints = runtime.endpoints
         self._leases = contents.leases
         self._items = ItemStore(runtime, contents)
         self.files = EventFiles(runtime.catalog, self._items)
         self.embeddings = Embeddings(runtime.catalog, self._items)
         self.source: SeriesSource = StoredSeries(runtime.catalog, self._items)
+
+    def url_of(self, trial: Trial) -> str:
+        return f"{self._endpoints.public_http}/w/{trial.workspace_id}/trials/{trial.id}"
+
+    def hparams_of(self, trial: Trial) -> Mapping[str, Hparam]:
+        with self._catalog.read() as connection:
+            return run_hparams.shown(connection, trial.id)
 
     def report_attempt(self, caller: Caller, report: Report) -> None:
         """Begin an attempt, keep it alive or end it. Raises `PermissionDenied` for another's."""
@@ -92,37 +89,61 @@ class Runs(registry.TrialRegistry):
             if not _lock(connection, trial.id):
                 raise NotFound(f"trial {trial.id} was deleted; open it again to start it anew")
             attempt = attempts.find(connection, caller, trial.id, report.key)
-            if attempt is None:
-                resumed = report.resumed
-                if self.trees:
-                    resumed = self.trees.resume_point(connection, trial, resumed)
-                resumed = attempts.with_parent_trial(connection, trial.workspace_id, resumed)
-                attempt = attempts.begin(connection, caller, report, resumed)
-                if attempt.is_fork and resumed.trial_id and resumed.step is not None:
-                    forks.copy_parent(connection, attempt, resumed.trial_id)
-            if report.state == State.RUNNING == attempt.state:
-                attempts.record_report(connection, attempt, report)
-            else:
-                with scalar_summaries.following_the_line(connection, trial.id):
-                    attempts.record_report(connection, attempt, report)
-            attempts.refresh_trial_state(connection, trial.id)
-        if report.state != State.RUNNING:
+            if attempt is None or attempts.declares_anew(attempt, report):
+                attempt = self._declare(connection, caller, trial, attempt, report)
+            wrote_until = attempt.last_write_time
+            attempts.record_report(connection, attempt, report)
+            if attempt.last_write_time != wrote_until:
+                scalar_summaries.follow_the_line(connection, attempt)
+            elif report.state == State.FAILED and not attempt.has_written:
+                scalar_summaries.mark_trial(connection, trial.id)  # Its hyperparameters may go.
+            is_running = states.refresh(connection, attempt)
+        if report.state != State.RUNNING and not is_running:
             self._refresh_summaries(trials.c.id == trial.id)
+
+    def _declare(
+        self,
+        connection: sa.Connection,
+        caller: Caller,
+        trial: Trial,
+        attempt: Attempt | None,
+        report: Report,
+    ) -> Attempt:
+        resumed = report.resumed
+        if self.trees:
+            resumed = self.trees.resume_point(connection, trial, resumed)
+        resumed = attempts.with_parent_trial(connection, trial.workspace_id, resumed)
+        if attempt is None:
+            attempt = attempts.begin(connection, caller, report, resumed)
+        else:
+            attempts.redeclare(connection, attempt, report, resumed)
+            scalar_summaries.mark_trial(connection, trial.id)
+            if attempt.has_written:
+                scalar_summaries.follow_the_line(connection, attempt)
+        if attempt.is_fork and resumed.trial_id and resumed.step is not None:
+            forks.copy_parent(connection, attempt, resumed.trial_id)
+        return attempt
 
     def list_attempts(
         self, caller: Caller, trial_id: int, page_size: int = 0, page_token: str = ""
-    ) -> tuple[list[tuple[Attempt, bool]], str]:
-        """Return a page of attempts, oldest first, each with whether it was abandoned."""
-        # An attempt's origin may have 48 KiB, and a response 4 MiB.
-        size = min(paging.page_size(page_size), 64)
+    ) -> tuple[list[ListedAttempt], str]:
+        """Return a page of attempts, oldest first."""
         with self._catalog.read() as connection:
             line = Line(connection, registry.trial_by_id(connection, caller, trial_id).id)
-        found = attempts.listed(list(line.attempts.values()))
+            every = list(line.attempts.values())
+            values = run_hparams.AttemptHparams(connection, trial_id, every)
+        found = attempts.listed(every)
         if after := paging.after_key(page_token, int):
             last = line.attempts.get(after[0])
-            found = [e for e in found if last and (e.begin_time, e.id) > (last.begin_time, last.id)]
-        token = paging.page_token(found[size - 1].id) if len(found) > size else ""
-        return [(each, line.is_abandoned(each)) for each in found[:size]], token
+            found = [each for each in found if last and each.place > last.place]
+        page: list[ListedAttempt] = []
+        size_bytes = 0
+        for each in found:
+            if len(page) == paging.page_size(page_size) or size_bytes > _ATTEMPTS_PAGE_BYTES:
+                return page, paging.page_token(page[-1].attempt.id)
+            page.append(ListedAttempt(each, line.is_abandoned(each), values.of(each)))
+            size_bytes += len(str(page[-1]).encode())
+        return page, ""
 
     def log(self, caller: Caller, logged: LoggedBatch) -> tuple[int, list[str]]:
         """Store the batch unless it is a retry, and return the last sequence and any warnings.
@@ -137,7 +158,11 @@ class Runs(registry.TrialRegistry):
 
         def store(workspace_id: int | None) -> tuple[int, list[str]]:
             with self._items.storing(workspace_id, new) as (connection, stored):
-                return _append_logged(connection, caller, logged, stored)
+                trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
+                appending.lock_trial(connection, trial.id)
+                key = logged.attempt_key
+                attempt = attempts.require(connection, caller, trial.id, key) if key else None
+                return append_logged(connection, self.trees, trial, attempt, logged, stored)
 
         try:
             return store(workspace_id)
@@ -270,40 +295,8 @@ class Runs(registry.TrialRegistry):
                 # Damage is reported by whatever reads that trial, and must not stop the others.
                 with suppress(CorruptData), self._catalog.write() as connection:
                     if _lock(connection, trial_id):
-                        hparams.index(connection, trial_id, hparams.read(connection, trial_id))
+                        run_hparams.refresh(connection, trial_id)
                         scalar_summaries.refresh(connection, trial_id)
-
-
-def _append_logged(
-    connection: sa.Connection, caller: Caller, logged: LoggedBatch, new: Sequence[NewPoints]
-) -> tuple[int, list[str]]:
-    first_times = (float(each.points.wall_times[0]) for each in new)
-    begin_time = logged.begin_time or min(filter(math.isfinite, first_times), default=time.time())
-    trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
-    appending.lock_trial(connection, trial.id)
-    key = logged.attempt_key
-    attempt = attempts.require(connection, caller, trial.id, key) if key else None
-    writer = appending.take_writer(connection, trial.id, False, logged.writer_id, 0, attempt)
-    if logged.sequence <= writer.position:
-        return writer.position, []
-    batch = Batch(new, begin_time)
-    if logged.hparams:
-        marker = hparams.update(connection, trial.id, logged.hparams, begin_time)
-        batch = Batch([*new, *marker], begin_time)
-    went_back = appending.append(connection, writer, batch, attempt, position=logged.sequence)
-    if attempt is None or not new:  # Hyperparameters alone are no work of an attempt.
-        return logged.sequence, []
-    attempts.record_points(connection, attempt, batch.last_point_time)
-    if not attempt.trains:
-        if appending.shows_training(connection, attempt, new):
-            with scalar_summaries.following_the_line(connection, trial.id):
-                attempts.update(connection, attempt, trains=True)
-            attempt = replace(attempt, trains=True)
-            own = sa.select(series.c.id).where(series.c.trial_id == trial.id)
-            went_back = list(connection.scalars(own))
-        attempts.refresh_trial_state(connection, trial.id)
-    warnings = _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
-    return logged.sequence, warnings
 
 
 def _lock(connection: sa.Connection, trial_id: int) -> bool:
@@ -327,26 +320,6 @@ def _curve(
     if wanted and all(each.id != wanted for each in attempts.of_trial(connection, trial_id)):
         raise NotFound(f"trial {trial!r} has no attempt with id {wanted}; list its attempts")
     for row in selected(connection, kind, Selection([trial_id], plugin, [tag])):
-        return Curves(connection).of(trial_id, row.id, wanted)
+        return Curves(connection).of(trial_id, row.id, wanted, plugin)
     tags = (row.tag.decode() for row in selected(connection, kind, Selection([trial_id], plugin)))
     raise registry.not_among(plugin.removesuffix("s"), tag, f"trial {trial!r}", tags)
-
-
-def _warn_of_hiding(
-    connection: sa.Connection, trial: Trial, attempt: Attempt, writer_id: int, series_ids: list[int]
-) -> list[str]:
-    """Say, once, that an attempt which did not resume hides points of an earlier one."""
-    if not (series_ids and attempt.trains) or attempt.warned or attempt.resumed_step is not None:
-        return []
-    order = Line(connection, trial.id).writers
-    if all(each.last_write_time >= attempt.begin_time for each in order):
-        return []
-    with suppress(CorruptData):  # Damage must not stop a run from logging.
-        if any(Curve(connection, each, order).is_hidden_by(writer_id) for each in series_ids):
-            attempts.update(connection, attempt, warned=True)
-            return [
-                f"this launch repeats steps of trial {trial.name!r} without having resumed, which "
-                "hides the earlier points from there on (`tensorloft scalars --raw` shows them). "
-                'Call `resume` to go on from a checkpoint, or open trials with resume="never"'
-            ]
-    return []

@@ -15,6 +15,8 @@ experiments: Final = sa.Table(
     sa.Column("workspace_id", sa.Integer, sa.ForeignKey("workspaces.id")),
     sa.Column("name", Text, nullable=False),
     sa.Column("created_us", sa.BigInteger, nullable=False),
+    # The full path that its name was taken from, "" if someone chose it, and NULL if not known.
+    sa.Column("folder", Text),
     *trash_columns("experiments", "workspace"),
     sa.UniqueConstraint("workspace_id", "name"),
     sqlite_autoincrement=True,
@@ -29,8 +31,8 @@ trials: Final = sa.Table(
     sa.Column("created_us", sa.BigInteger, nullable=False),
     sa.Column("updated_us", sa.BigInteger, nullable=False),
     sa.Column("tree_name", Text, nullable=False, server_default="", index=True),
-    # Released clients go on saving under the name that the trial had when they opened it.
-    sa.Column("former_tree_names_json", Text, nullable=False, server_default="[]"),
+    # As for an experiment.
+    sa.Column("folder", Text),
     sa.Column("forked_from", Text, nullable=False, server_default=""),
     # Of the call that made it.
     sa.Column("request_key", sa.LargeBinary),
@@ -45,6 +47,20 @@ trials: Final = sa.Table(
     sa.UniqueConstraint("experiment_id", "name"),
     sqlite_autoincrement=True,
 )
+
+# The names that experiments and trials had, to tell a job that is restarted under its old name.
+renames: Final = sa.Table(
+    "renames",
+    metadata,
+    sa.Column("workspace_id", sa.Integer, primary_key=True),
+    sa.Column("experiment", Text, primary_key=True),
+    # Empty if `row_id` is an experiment's.
+    sa.Column("trial", Text, primary_key=True),
+    sa.Column("row_id", sa.Integer, nullable=False),
+)
+
+IS_SAVER: Final = sa.column("saver_id") == sa.column("id")
+IS_ALIVE: Final = sa.column("alive_until_us") > sa.literal_column("0")
 
 # One process that writes to a trial. Times are seconds since the epoch, by its own clock.
 attempts: Final = sa.Table(
@@ -65,12 +81,24 @@ attempts: Final = sa.Table(
     sa.Column("alive_until_us", sa.BigInteger, nullable=False),
     sa.Column("last_point_time", sa.Double),
     sa.Column("last_save_time", sa.Double),
-    # It is no evaluator: it has saved, or logged past its resume, or at a step with no checkpoint.
+    # The latest of its beginning, its last point and its last save.
+    sa.Column("last_write_time", sa.Double, nullable=False, server_default="0"),
+    # The greatest that it has logged or saved.
+    sa.Column("last_step", sa.BigInteger),
+    # Once it has saved, the attempt that its checkpoints belong to: itself, or its lowest rank.
+    sa.Column("saver_id", sa.BigInteger),
+    # It has saved, or logged past where it began. For one that said nothing, that is a guess.
     sa.Column("trains", sa.Boolean, nullable=False),
-    # It has been told that it hides earlier points without having resumed.
-    sa.Column("warned", sa.Boolean, nullable=False),
-    # The checkpoint that it began from, which is another trial's for a fork, and may be gone.
+    # It said nothing, and has logged a curve again from its first step.
+    sa.Column("restarted", sa.Boolean, nullable=False, server_default=sa.false()),
+    # The warnings that it has had, as `Notice`.
+    sa.Column("notices", sa.Integer, nullable=False, server_default="0"),
+    # What it has declared, as `Kind`, and the checkpoint that it went on from or measures. That is
+    # another trial's for a fork, and may be gone. Its parent is the attempt that saved that.
+    sa.Column("kind", sa.Integer, nullable=False, server_default="0"),
     sa.Column("is_fork", sa.Boolean, nullable=False),
+    # The caller named that checkpoint.
+    sa.Column("rolls_back", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("resumed_ref", Text, nullable=False),
     sa.Column("resumed_version_id", sa.BigInteger, index=True),
     sa.Column("resumed_step", sa.BigInteger),
@@ -78,6 +106,20 @@ attempts: Final = sa.Table(
     sa.Column("resumed_save_time", sa.Double),
     sa.Column("origin_json", Text, nullable=False),
     sa.UniqueConstraint("trial_id", "key"),
+    # With these, a save, a batch and a heartbeat cost the same after any number of launches.
+    sa.Index(None, "trial_id", "begin_time"),
+    sa.Index(None, "trial_id", "last_write_time"),
+    sa.Index("ix_attempts_parent", "trial_id", "resumed_attempt_key"),
+    sa.Index(
+        "ix_attempts_savers", "trial_id", "id", sqlite_where=IS_SAVER, postgresql_where=IS_SAVER
+    ),
+    sa.Index(
+        "ix_attempts_alive",
+        "trial_id",
+        "alive_until_us",
+        sqlite_where=IS_ALIVE,
+        postgresql_where=IS_ALIVE,
+    ),
     sqlite_autoincrement=True,
 )
 
@@ -130,6 +172,9 @@ writers: Final = sa.Table(
     sa.Column("damage_count", sa.BigInteger, nullable=False),
     sa.Column("damage_json", Text, nullable=False),
     sa.Column("attempt_id", sa.BigInteger),
+    # The hyperparameters that it has logged, if any.
+    sa.Column("hparams_json", Text),
+    sa.Index(None, "trial_id", "attempt_id"),
     sa.UniqueConstraint("trial_id", "is_file", "name", "generation"),
     sqlite_autoincrement=True,
 )
@@ -183,6 +228,7 @@ chunks: Final = sa.Table(
     sa.Column("max_step", sa.BigInteger, nullable=False),
     sa.Column("checksum", sa.BigInteger, nullable=False),
     sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.Index("ix_series_chunks_steps", "series_id", "max_step", "min_step"),
     sa.Index(None, "writer_id", "sealed", "series_id", "point_count"),
     sqlite_autoincrement=True,
 )

@@ -11,12 +11,13 @@ from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.runs.event_files.files import EventFile
 from tensorloft_server.runs.event_files.records import Damage
+from tensorloft_server.runs.logged import LoggedBatch
 from tensorloft_server.runs.series import summaries
 from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.queries import PointQuery, TrialSummary
-from tensorloft_server.runs.service import Experiment, LoggedBatch, Trial
-from tensorloft_server.runs.trials.attempts import Attempt, Origin, Report, ResumePoint, State
+from tensorloft_server.runs.service import Experiment, ListedAttempt, Trial
+from tensorloft_server.runs.trials.attempts import Kind, Origin, Report, ResumePoint, State
 from tensorloft_server.runs.trials.lineage import GREATEST_STEP, LEAST_STEP
 from tensorloft_server.runs.trials.registry import ResumePolicy
 
@@ -46,7 +47,8 @@ def encode_trial(trial: Trial) -> pb.Trial:
     )
 
 
-def encode_attempt(attempt: Attempt, abandoned: bool) -> pb.Attempt:
+def encode_attempt(listed: ListedAttempt) -> pb.Attempt:
+    attempt, abandoned, hparams = listed
     state = attempt.current_state
     end_us = int(attempt.end_time * 1e6) if attempt.end_time else attempt.heard_us
     return pb.Attempt(
@@ -59,12 +61,16 @@ def encode_attempt(attempt: Attempt, abandoned: bool) -> pb.Attempt:
         resumed_from=attempt.resumed_ref,
         resumed_step=attempt.resumed_step,
         abandoned=abandoned,
+        kind=pb.AttemptKind.ValueType(attempt.kind),
+        hparams=encode_hparams(hparams),
     )
 
 
 def decode_report(request: pb.ReportAttemptRequest) -> Report:
     if not State.RUNNING <= request.state <= State.CRASHED:
         raise InvalidInput("the state is not RUNNING, FINISHED, FAILED or CRASHED; give one")
+    if not min(Kind) <= request.kind <= max(Kind):
+        raise InvalidInput(f"the kind is {request.kind}; give STARTS, CONTINUES or MEASURES")
     origin, resumed = request.origin, request.resumed
     is_dirty = origin.git_dirty if origin.HasField("git_dirty") else None
     step = resumed.step if resumed.HasField("step") else None
@@ -76,14 +82,21 @@ def decode_report(request: pb.ReportAttemptRequest) -> Report:
         request.begin_time,
         request.end_time,
         Origin(origin.host, origin.command, origin.git_commit, is_dirty),
-        ResumePoint(resumed.ref, step, resumed.attempt_key),
+        ResumePoint(
+            resumed.ref,
+            step,
+            resumed.attempt_key,
+            save_time=resumed.save_time or None,
+            is_chosen=resumed.chosen,
+        ),
         request.send_time,
+        Kind(request.kind),
     )
 
 
 def decode_resume_policy(number: int) -> ResumePolicy:
     if number not in list(ResumePolicy):
-        raise InvalidInput(f"resume is {number}; give NEVER or MUST, or leave it unset")
+        raise InvalidInput(f"resume is {number}; give NEVER, MUST or NEW, or leave it unset")
     return ResumePolicy(number)
 
 

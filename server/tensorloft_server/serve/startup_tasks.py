@@ -93,6 +93,7 @@ def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
     """Send what the folder has, yield its experiment's id, and go on sending until the end."""
     log.info("reading %s", path)
     stop = threading.Event()
+    chosen = None if name == (path if path.is_dir() else path.parent).name else name
     reported: set[str] = set()
 
     def notice(text: str) -> None:
@@ -102,12 +103,12 @@ def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
 
     def follow() -> None:
         try:
-            loft.sync(path, name, follow=True, stop=stop, notice=notice)
+            loft.sync(path, chosen, follow=True, stop=stop, notice=notice)
         except TensorloftError as error:
             log.error("%s is no longer followed: %s", path, error)
 
     with byte_progress(f"Reading {name}") as progress:
-        experiment = loft.sync(path, name, notice=notice, progress=progress)
+        experiment = loft.sync(path, chosen, notice=notice, progress=progress)
     thread = threading.Thread(target=follow, name="following a folder", daemon=True)
     thread.start()
     try:

@@ -88,7 +88,7 @@ class Aliases:
     ) -> tuple[list[AliasChange], str]:
         """List the changes to `name@alias`, or to every alias of `name`, oldest first."""
         workspace_id, parsed = caller.require(Role.VIEWER), Ref.parse(ref)
-        if parsed.number is not None:
+        if parsed.number is not None or parsed.step is not None:
             raise InvalidInput(f"{ref!r} is a version; give NAME@ALIAS, or the tree's name alone")
         query = sa.select(*alias_changes.c["id", *AliasChange.__match_args__]).join(trees)
         query = query.where(trees.c.workspace_id == workspace_id)

@@ -1,25 +1,43 @@
 """Keeping a trial and its tree together, as versions are added and trials are made or renamed."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Final
 
 import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.refs import Ref
 from tensorloft_server.contents.room import Room
+from tensorloft_server.runs import logged
 from tensorloft_server.runs.series import scalar_summaries
 from tensorloft_server.runs.tables import attempts as attempt_rows
 from tensorloft_server.runs.tables import experiments, trial_saves, trials
-from tensorloft_server.runs.trials import attempts, registry
-from tensorloft_server.runs.trials.attempts import ResumePoint
+from tensorloft_server.runs.trials import attempts, registry, states
+from tensorloft_server.runs.trials.attempts import Attempt, ResumePoint
 from tensorloft_server.runs.trials.registry import Trial
 from tensorloft_server.storage.catalog import Catalog
-from tensorloft_server.trees import aliases, retention, tables, versions
+from tensorloft_server.trees import aliases, retention, scoring, tables, versions
 from tensorloft_server.trees.tables import alias_changes, former_refs, trees
 from tensorloft_server.trees.versions import CheckedManifest, NewVersion, StoredVersion
+
+_ATTEMPT: Final = attempt_rows.c
+_LINK_TO_SPOOLED: Final = (
+    attempt_rows.update()
+    .where(_ATTEMPT.trial_id == sa.bindparam("of_trial_id"))
+    .where(_ATTEMPT.resumed_attempt_key == sa.bindparam("of_key"))
+    .where(_ATTEMPT.resumed_step == sa.bindparam("of_step"), _ATTEMPT.resumed_version_id.is_(None))
+    .where(
+        sa.func.coalesce(_ATTEMPT.resumed_save_time, sa.bindparam("of_save_time"))
+        == sa.bindparam("of_save_time")
+    )
+    .values(
+        resumed_ref=sa.bindparam("of_ref"),
+        resumed_version_id=sa.bindparam("of_version_id"),
+        resumed_save_time=sa.bindparam("of_save_time"),
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -57,16 +75,24 @@ class Checkpoints:
         raise NotFound(f"trial {trial_id} was deleted; open it again to start it anew")
 
     def add(
-        self, connection: sa.Connection, new: NewVersion, manifest: CheckedManifest, **row: Any
+        self,
+        connection: sa.Connection,
+        new: NewVersion,
+        manifest: CheckedManifest,
+        rank_attempt_ids: Sequence[int] = (),
+        **row: Any,
     ) -> Committed:
         """Add a version from `place`, apply its retention, and hold the result to the quota."""
         version = versions.insert(self._catalog, connection, new, manifest, **row)
         warnings = []
         if version.trial_id is not None:
-            _record_save(connection, version)
+            saver = _record_save(connection, version, rank_attempt_ids)
+            if saver:
+                name = connection.scalar(sa.select(trials.c.name).filter_by(id=saver.trial_id))
+                warnings = logged.taken_over(connection, name or "", saver)
             if new.retention is not None:
                 aliases.hold_still(self._catalog, connection, new.workspace_id)
-                warnings = retention.apply(connection, version, new.retention)
+                warnings += retention.apply(connection, version, saver, new.retention)
         self._room.quotas.check(connection, new.workspace_id)
         return Committed(version, tuple(warnings))
 
@@ -97,7 +123,12 @@ class Checkpoints:
         self, connection: sa.Connection, trial: Trial, given: ResumePoint
     ) -> ResumePoint:
         if not given.ref:
-            return replace(given, ref=_ref_of_spooled(connection, trial, given))
+            spooled = _arrived_from_spool(connection, trial, given)
+            return (
+                replace(scoring.resume_point_of(spooled), is_chosen=given.is_chosen)
+                if spooled
+                else given
+            )
         ref = Ref.parse(given.ref)
         if ref.number is None:
             raise InvalidInput(f"{given.ref!r} may move; resume from an exact ref, as in NAME@3")
@@ -106,9 +137,16 @@ class Checkpoints:
         except NotFound:
             return replace(given, ref=str(ref))
         # A version of no trial gives weights to begin with, and no parent to copy.
-        return ResumePoint(
-            str(ref), found.step, found.attempt_key or "", found.id, found.trial_id, found.saved_at
-        )
+        return replace(scoring.resume_point_of(found), ref=str(ref), is_chosen=given.is_chosen)
+
+    def rescore(
+        self,
+        connection: sa.Connection,
+        trial_id: int,
+        tags: Collection[str] = (),
+        steps: Sequence[int] = (),
+    ) -> None:
+        scoring.rescore(connection, trial_id, tags, steps)
 
     def give_tree(self, connection: sa.Connection, trial: Trial, name: str) -> None:
         rows, workspace_id = tables.versions.c, trial.workspace_id
@@ -183,45 +221,61 @@ class Checkpoints:
         connection.execute(tables.versions.update().where(moved).values(renumbered))
 
 
-def record_saver(
-    connection: sa.Connection, trial_id: int, attempt_ids: Collection[int], at: float
-) -> None:
-    """Note that these attempts of a locked trial have saved a checkpoint."""
-    wanted = set(attempt_ids)
-    with scalar_summaries.following_the_line(connection, trial_id):
-        for attempt in attempts.of_trial(connection, trial_id):
-            if attempt.id in wanted:
-                last_save_time = max(attempt.last_save_time or 0.0, at)
-                attempts.update(connection, attempt, trains=True, last_save_time=last_save_time)
-    attempts.refresh_trial_state(connection, trial_id)
-
-
-def _record_save(connection: sa.Connection, version: StoredVersion) -> None:
+def _record_save(
+    connection: sa.Connection, version: StoredVersion, rank_attempt_ids: Sequence[int] = ()
+) -> Attempt | None:
+    """Note a new checkpoint of a locked trial, and return the attempt that it belongs to."""
     assert version.trial_id is not None
-    if version.attempt_id is not None:
-        record_saver(connection, version.trial_id, [version.attempt_id], version.saved_at)
     if version.step is not None:
         row = {"trial_id": version.trial_id, "step": version.step, "version_id": version.id}
         connection.execute(trial_saves.insert(), {**row, "save_time": version.saved_at})
-    if version.attempt_key:  # A launch may have resumed from it while it was still in a spool.
-        resumed = attempt_rows.update().filter_by(
-            trial_id=version.trial_id,
-            resumed_attempt_key=version.attempt_key,
-            resumed_step=version.step,
-            resumed_version_id=None,
+    ranks = attempts.by_id(connection, [version.attempt_id or 0, *rank_attempt_ids])
+    ranks = {each.id: each for each in ranks.values() if each.trial_id == version.trial_id}
+    if (saver := ranks.get(version.attempt_id or 0)) is None:
+        return None
+    _check_same_start(ranks.values())
+    is_first = not all(each.has_saved for each in ranks.values())
+    for each in ranks.values():
+        attempts.record_save(connection, each, saver.id, version.saved_at, version.step)
+    if is_first:
+        scalar_summaries.follow_the_line(connection, saver)
+        scoring.rescore(connection, version.trial_id, (), ())
+        states.refresh(connection, saver)
+    # A launch may have resumed from it while it was still in a spool.
+    spooled = {"trial_id": version.trial_id, "key": saver.key, "step": version.step}
+    found = {"ref": version.ref, "version_id": version.id, "save_time": version.saved_at}
+    connection.execute(_LINK_TO_SPOOLED, {f"of_{k}": v for k, v in (spooled | found).items()})
+    return saver
+
+
+def _check_same_start(ranks: Iterable[Attempt]) -> None:
+    steps = {each.resumed_step or 0 for each in ranks if each.is_declared}
+    if len(steps) > 1:
+        raise InvalidInput(
+            f"the ranks of this save went on from different steps, {sorted(steps)}, so their "
+            "shards do not belong together. Start the job again, and have every rank resume from "
+            "the version that rank 0's `latest` gives"
         )
-        connection.execute(resumed.values(resumed_ref=version.ref))
 
 
-def _ref_of_spooled(connection: sa.Connection, trial: Trial, point: ResumePoint) -> str:
-    """Return the ref of a checkpoint that was read from a spool, or "" if it has not come yet."""
+def _arrived_from_spool(
+    connection: sa.Connection, trial: Trial, point: ResumePoint
+) -> StoredVersion | None:
+    """Return the checkpoint that was read from a spool, if the server has it by now."""
     if not point.attempt_key:
-        return ""
+        return None
     query = versions.ALL_VERSIONS.filter(
         tables.versions.c.trial_id == trial.id, tables.versions.c.step == point.step
     )
     found = versions.select(connection, query.order_by(tables.versions.c.id.desc()))
-    return next((each.ref for each in found if each.attempt_key == point.attempt_key), "")
+    return next(
+        (
+            each
+            for each in found
+            if each.attempt_key == point.attempt_key and point.save_time in (None, each.saved_at)
+        ),
+        None,
+    )
 
 
 def _tree_id(connection: sa.Connection, workspace_id: int, name: str) -> int | None:

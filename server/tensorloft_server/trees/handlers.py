@@ -66,6 +66,12 @@ class TreeHandlers:
         line = self._trees.line_of(current_caller(), request.trial_id, request.attempt_key)
         return pb.GetLatestVersionResponse(version=encode_version(line[-1]) if line else None)
 
+    def ScoreVersion(
+        self, request: pb.ScoreVersionRequest, context: Context
+    ) -> pb.ScoreVersionResponse:
+        version = self._trees.score(current_caller(), request.ref, dict(request.scores))
+        return pb.ScoreVersionResponse(version=encode_version(version))
+
     def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.SetAliasResponse:
         version = self._trees.aliases.set(
             current_caller(), request.ref, request.alias, _expected(request), request.request_id

@@ -1,7 +1,6 @@
 """One version from several processes: each commits a part, and the last of them joins the parts."""
 
 import json
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,7 +31,7 @@ from tensorloft_server.contents.trust import Trust
 from tensorloft_server.storage.catalog import AnyRow, Catalog
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import manifests, versions
-from tensorloft_server.trees.checkpoints import Checkpoints, Committed, record_saver
+from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.outlines import Outlines
 from tensorloft_server.trees.tables import expired_saves, rank_parts
 from tensorloft_server.trees.versions import Metric, NewVersion, Retention, StoredVersion
@@ -234,12 +233,11 @@ class RankedSaves:
             self._trust.require(connection, new.workspace_id, list(manifest.piece_sizes), users)
             ended = (Lease(part.lease_id, lease.workspace_id) for part in parts)
             new, attempt_ids = _merged(self._checkpoints.place(connection, new), parts)
-            if new.trial_id is not None and attempt_ids:
-                record_saver(connection, new.trial_id, attempt_ids, new.save_time or time.time())
             return self._checkpoints.add(
                 connection,
                 new,
                 manifest,
+                attempt_ids,
                 request_key=key,
                 fingerprints=b"".join(part.fingerprint for part in parts),
                 sent_bytes=sum(self._leases.end(connection, each) for each in ended),
@@ -266,7 +264,8 @@ def _error(failure: str) -> TensorloftError:
 def _details(new: NewVersion) -> str:
     rule = new.retention and {**vars(new.retention), "metric": vars(new.retention.metric)}
     details = {"trial_id": new.trial_id, "attempt_id": new.attempt_id, "metrics": new.metrics}
-    return json.dumps({**details, "retention": rule, "created_by": new.created_by})
+    saver = {"created_by": new.created_by, "save_time": new.save_time}
+    return json.dumps({**details, **saver, "retention": rule})
 
 
 def _merged(new: NewVersion, parts: Sequence[AnyRow]) -> tuple[NewVersion, list[int]]:
@@ -286,7 +285,8 @@ def _merged(new: NewVersion, parts: Sequence[AnyRow]) -> tuple[NewVersion, list[
             new = replace(new, retention=Retention(**{**rule, "metric": Metric(**rule["metric"])}))
         if said["attempt_id"]:
             attempt_ids.append(said["attempt_id"])
-            new = replace(new, attempt_id=said["attempt_id"])
+            save_time = said.get("save_time", new.save_time)  # It goes with that attempt's clock.
+            new = replace(new, attempt_id=said["attempt_id"], save_time=save_time)
     return new, attempt_ids
 
 

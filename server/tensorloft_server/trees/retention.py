@@ -1,4 +1,4 @@
-"""Ranking versions by their scores, and choosing which to keep."""
+"""Ranking versions by their scores, and deleting the ancestors that a save's rule has expired."""
 
 import math
 from collections import defaultdict
@@ -10,14 +10,30 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft_server.runs.series.scores import logged_scores
-from tensorloft_server.runs.tables import attempts
-from tensorloft_server.runs.trials.attempts import State
-from tensorloft_server.runs.trials.lineage import Line
+from tensorloft_server.runs.tables import attempts as attempt_rows
+from tensorloft_server.runs.trials import attempts
+from tensorloft_server.runs.trials.ancestry import Ancestry
+from tensorloft_server.runs.trials.attempts import ALL_ATTEMPTS, Attempt, Notice, State
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.trees import tables, trash, versions
 from tensorloft_server.trees.versions import Metric, Retention, StoredVersion
 
 _REFS_NAMED: Final = 20
+_ROW: Final = tables.versions.c
+_MARKED: Final = sa.select(*_ROW["id", "retention_exempt", "warned_unscored"]).where(
+    _ROW.trial_id == sa.bindparam("trial_id"), _ROW.retention_exempt | _ROW.warned_unscored
+)
+_SAVED_SINCE: Final = attempt_rows.alias()
+_YET_TO_SAVE: Final = ALL_ATTEMPTS.where(
+    attempt_rows.c.resumed_version_id.in_(sa.bindparam("ids", expanding=True)),
+    attempt_rows.c.saver_id.is_(None),
+).add_columns(
+    sa.exists().where(
+        _SAVED_SINCE.c.trial_id == attempt_rows.c.trial_id,
+        _SAVED_SINCE.c.last_write_time > attempt_rows.c.begin_time,
+        _SAVED_SINCE.c.last_save_time > attempt_rows.c.begin_time - _SAVED_SINCE.c.clock_offset_s,
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -29,126 +45,122 @@ class Expired:
     unscored: list[StoredVersion]
 
 
-class Ranking:
-    """Some versions, in the order of their trials' lines, and their scores."""
-
-    def __init__(self, connection: sa.Connection, candidates: Sequence[StoredVersion]) -> None:
-        self._connection = connection
-        self._by_trial: dict[int, list[StoredVersion]] = defaultdict(list)
-        for version in candidates:
-            if version.trial_id is not None:
-                self._by_trial[version.trial_id].append(version)
-        self._lines = {trial_id: Line(connection, trial_id) for trial_id in self._by_trial}
-        self.oldest_first = sorted(candidates, key=lambda version: version.id)
-        if self._lines:
-            self.oldest_first.sort(key=self._made_at)
-
-    def scores(self, tag: str) -> dict[int, float]:
-        """Return, by id, the score of each version that has one. It may be NaN."""
-        found = {}
-        for trial_id, own in self._by_trial.items():
-            found.update(logged_scores(self._connection, self._lines[trial_id], own, tag))
-        return found | {e.id: e.metrics[tag] for e in self.oldest_first if tag in e.metrics}
-
-    def best_first(self, scores: dict[int, float], metric: Metric) -> list[StoredVersion]:
-        """Return the versions whose score is a number, or raise `NotFound` if there are none."""
-        ranked = [
-            e for e in reversed(self.oldest_first) if not math.isnan(scores.get(e.id, math.nan))
-        ]
-        if not ranked:
-            raise NotFound(
-                f"none of the {len(self.oldest_first)} versions was saved at a step that has a "
-                f"value of {metric.tag!r}; log that metric at the steps that you save, or give it "
-                "to `save` in `metrics`"
-            )
-        return sorted(ranked, key=lambda each: scores[each.id] * (-1 if metric.maximize else 1))
-
-    def expired(self, rule: Retention, protected: Collection[int] = ()) -> Expired:
-        """Apply the rule, or raise `NotFound` if it ranks by a metric that no version has.
-
-        `keep_last` counts along the line, and then takes abandoned versions while it has room.
-        """
-        on_line = {
-            version.id
-            for trial_id, own in self._by_trial.items()
-            for version in self._lines[trial_id].on_line(own)
-        }
-        order = sorted(self.oldest_first, key=lambda e: e.trial_id is None or e.id in on_line)
-        older = [e for e in order[: -rule.keep_last] if not e.aliases and e.id not in protected]
-        in_use = self._resume_points(older)
-        older = [each for each in older if each.id not in in_use]
-        if not (older and rule.keep_best):
-            return Expired(older, [])
-        scores = self.scores(rule.metric.tag)
-        best = {each.id for each in self.best_first(scores, rule.metric)[: rule.keep_best]}
-        return Expired(
-            [each for each in older if each.id in scores and each.id not in best],
-            [each for each in older if each.id not in scores],
-        )
-
-    def _made_at(self, version: StoredVersion) -> float:
-        line = self._lines.get(version.trial_id or 0)
-        return line.made_at(version) if line else version.saved_at
-
-    def _resume_points(self, candidates: Sequence[StoredVersion]) -> set[int]:
-        """Return the ids of those that an attempt resumed from, and that it may need again."""
-        query = sa.select(attempts.c.trial_id).distinct()
-        lines = dict(self._lines)
-        for ids in batches([each.id for each in candidates]):
-            forks = query.where(attempts.c.resumed_version_id.in_(ids))
-            for trial_id in self._connection.scalars(forks).all():
-                lines[trial_id] = lines.get(trial_id) or Line(self._connection, trial_id)
-        found: set[int] = set()
-        for line in lines.values():
-            savers = [each for each in line.attempts.values() if each.has_saved]
-            for attempt in line.attempts.values():
-                if attempt.has_saved or attempt.resumed_step is None:
-                    continue
-                since = [e for e in savers if e.made_at(e.last_save_time or 0) > attempt.begin_time]
-                # Another rank's checkpoint serves it too, and anyone's does once it has ended.
-                if attempt.current_state == State.RUNNING:
-                    since = [each for each in since if each.resumed_step == attempt.resumed_step]
-                if not since:
-                    found.update(each.id for each in candidates if line.resumed_from(attempt, each))
-        return found
-
-
 def check(rule: Retention) -> Retention:
     if rule.keep_last < 1 or (rule.keep_best and not rule.metric.tag):
         raise InvalidInput("keep_last must be at least 1, and keep_best needs a metric")
     return rule
 
 
-def exempt_ids(connection: sa.Connection, trial_id: int) -> set[int]:
-    """Return those of a trial's versions that were stored before retention could reach them."""
-    rows = tables.versions.c
-    query = sa.select(rows.id).where(rows.trial_id == trial_id, rows.retention_exempt)
-    return set(connection.scalars(query))
+def scores_of(
+    connection: sa.Connection, candidates: Sequence[StoredVersion], tag: str
+) -> dict[int, float]:
+    """Return, by id, the score of each version that has one. It may be NaN."""
+    by_trial = defaultdict(list)
+    given = {each.id: each.given_metrics[tag] for each in candidates if tag in each.given_metrics}
+    for each in candidates if len(given) < len(candidates) else ():
+        if each.trial_id is not None:
+            by_trial[each.trial_id].append(each)
+    found: dict[int, float] = {}
+    for trial_id, own in by_trial.items():
+        found |= logged_scores(connection, trial_id, own, tag)
+    return found | given
 
 
-def apply(connection: sa.Connection, saved: StoredVersion, rule: Retention) -> list[str]:
-    """Delete what the rule of a save does not keep of its trial, and return any warnings.
+def best_first(
+    oldest_first: Sequence[StoredVersion], scores: dict[int, float], metric: Metric
+) -> list[StoredVersion]:
+    """Return the versions whose score is a number, the first of equals first."""
+    ranked = [each for each in oldest_first if not math.isnan(scores.get(each.id, math.nan))]
+    return sorted(ranked, key=lambda each: scores[each.id] * (-1 if metric.maximize else 1))
 
-    A version with no score is named in a warning by one save, and deleted only by a later one.
-    """
+
+def unranked(candidates: Sequence[StoredVersion], metric: Metric) -> NotFound:
+    return NotFound(
+        f"none of the {len(candidates)} versions was saved at a step that has a value of "
+        f"{metric.tag!r}; log that metric at the steps that you save, or give it to `save` in "
+        "`metrics`"
+    )
+
+
+def expired(
+    connection: sa.Connection,
+    oldest_first: Sequence[StoredVersion],
+    rule: Retention,
+    protected: Collection[int] = (),
+    saver: Attempt | None = None,
+) -> Expired:
+    """Apply the rule, or raise `NotFound` if it ranks by a metric that no version has."""
+    older = [e for e in oldest_first[: -rule.keep_last] if not e.aliases and e.id not in protected]
+    in_use = _in_use(connection, older, saver)
+    older = [each for each in older if each.id not in in_use]
+    if not (older and rule.keep_best):
+        return Expired(older, [])
+    scores = scores_of(connection, oldest_first, rule.metric.tag)
+    if not (best := best_first(oldest_first, scores, rule.metric)[: rule.keep_best]):
+        raise unranked(oldest_first, rule.metric)
+    return Expired(
+        [each for each in older if each.id in scores and each not in best],
+        [each for each in older if each.id not in scores],
+    )
+
+
+def apply(
+    connection: sa.Connection, saved: StoredVersion, saver: Attempt | None, rule: Retention
+) -> list[str]:
+    """Apply the rule of a save to the new checkpoint's ancestors, and return any warnings."""
     assert saved.trial_id is not None
-    ranking = Ranking(connection, versions.of_trial(connection, saved.trial_id))
-    if ranking.oldest_first[-1].id != saved.id:
+    every = versions.of_trial(connection, saved.trial_id)
+    if saver is None:
+        return _left_alone(saved, [each for each in every if each != saved])
+    own = sorted((e for e in every if e.attempt_id == saver.id), key=lambda e: (e.saved_at, e.id))
+    if own[-1] != saved:
         return []  # It came late, and newer versions may have been saved with another rule.
+    line, rolled_back, others = own, [], []
+    newer = attempts.successors(connection, saver)
+    if newer or len(own) < len(every):
+        ancestry = Ancestry(connection, saved.trial_id)
+        line = ancestry.inherited(saver, [each for each in every if each.attempt_id != saver.id])
+        line += own
+        for each in {each.declaration: each for each in newer}.values():
+            theirs = {version.id for version in ancestry.inherited(each, line)}
+            line = [version for version in line if version.id not in theirs]
+        if not newer:
+            ours = {each.id for each in line}
+            others = [each for each in every if each.id not in ours and not each.aliases]
+            rolled_back = ancestry.rolled_back(saver, others)
+    marked = connection.execute(_MARKED, {"trial_id": saved.trial_id}).all()
+    exempt = {row.id for row in marked if row.retention_exempt}
+    warned = {row.id for row in marked if row.warned_unscored}
+    _trash(connection, saved, saver, rule, line, [e for e in rolled_back if e.id not in exempt])
+    warnings = _expire(connection, saved, saver, rule, line, exempt, warned)
+    left = [each for each in others if each not in rolled_back and each.id not in exempt]
+    if left and attempts.is_news(connection, saver, Notice.CHECKPOINTS_LEFT):
+        warnings += _left_alone(saved, left)
+    return warnings
+
+
+def _expire(
+    connection: sa.Connection,
+    saved: StoredVersion,
+    saver: Attempt,
+    rule: Retention,
+    line: Sequence[StoredVersion],
+    exempt: Collection[int],
+    warned: Collection[int],
+) -> list[str]:
+    """A version with no score is named in a warning by one save, and deleted by a later one."""
     try:
-        expired = ranking.expired(rule, {saved.id, *exempt_ids(connection, saved.trial_id)})
+        found = expired(connection, line, rule, {saved.id, *exempt}, saver)
     except NotFound as error:
-        refs = _listed(ranking.oldest_first[:-1])
+        refs = _listed(line[:-1])
         return [f"{saved.ref} is saved, but no older version was deleted: {error}. Kept: {refs}"]
-    rows = tables.versions.c
-    query = sa.select(rows.id).where(rows.trial_id == saved.trial_id, rows.warned_unscored)
-    warned = set(connection.scalars(query))
-    dropped = expired.scored + [each for each in expired.unscored if each.id in warned]
-    drop(connection, saved.created_by, dropped)
-    if not (named := [each for each in expired.unscored if each.id not in warned][:_REFS_NAMED]):
+    dropped = found.scored + [each for each in found.unscored if each.id in warned]
+    versions.expire(connection, [e for e in dropped if e.created_by == saved.created_by])
+    others = [each for each in dropped if each.created_by != saved.created_by]
+    trash.discard(connection, saved.created_by, others, permanent=False)
+    if not (named := [each for each in found.unscored if each.id not in warned][:_REFS_NAMED]):
         return []
-    ours = tables.versions.update().where(rows.id.in_([each.id for each in named]))
-    connection.execute(ours.values(warned_unscored=True))
+    _mark(connection, named, warned_unscored=True)
     return [
         f"no value of {rule.metric.tag!r} was measured on {_listed(named)}, so keep_best cannot "
         "rank that, and the next save deletes it. Log the metric at the steps that you save, give "
@@ -156,12 +168,59 @@ def apply(connection: sa.Connection, saved: StoredVersion, rule: Retention) -> l
     ]
 
 
-def drop(connection: sa.Connection, username: str, expired: Sequence[StoredVersion]) -> int:
-    """Remove what a user's own rule has expired. What others saved goes to the trash."""
-    own = [each for each in expired if each.created_by == username]
-    versions.expire(connection, own)
-    others = [each for each in expired if each.created_by != username]
-    return len(own) + trash.discard(connection, username, others, permanent=False)
+def _trash(
+    connection: sa.Connection,
+    saved: StoredVersion,
+    saver: Attempt,
+    rule: Retention,
+    line: Sequence[StoredVersion],
+    rolled_back: Sequence[StoredVersion],
+) -> None:
+    """Move what a rollback abandoned to the trash, unless it is among the run's best."""
+    if not rolled_back:
+        return
+    kept = _in_use(connection, rolled_back, saver)
+    if rule.keep_best:
+        run = sorted([*line, *rolled_back], key=lambda each: each.id)
+        ranked = best_first(run, scores_of(connection, run, rule.metric.tag), rule.metric)
+        kept |= {each.id for each in ranked[: rule.keep_best] or rolled_back}
+    going = [each for each in rolled_back if each.id not in kept]
+    _mark(connection, going, retention_exempt=True)  # Whoever restores one wants it to stay.
+    trash.discard(connection, saved.created_by, going, permanent=False)
+
+
+def _in_use(
+    connection: sa.Connection, candidates: Sequence[StoredVersion], saver: Attempt | None
+) -> set[int]:
+    """Return the ids of those that an attempt went on from or measures, and may need again."""
+    found = set()
+    for ids in batches([each.id for each in candidates]):
+        for *row, has_trial_saved in connection.execute(_YET_TO_SAVE, {"ids": ids}):
+            attempt = Attempt(*row)
+            if attempt.current_state == State.RUNNING:
+                is_rank = saver is not None and attempt.trial_id == saver.trial_id
+                is_served = saver and is_rank and attempt.declaration == saver.declaration
+            else:
+                is_served = has_trial_saved or not attempt.is_declared
+            if not is_served:
+                found.add(attempt.resumed_version_id or 0)
+    return found
+
+
+def _mark(connection: sa.Connection, found: Sequence[StoredVersion], **flags: bool) -> None:
+    for ids in batches([each.id for each in found]):
+        connection.execute(tables.versions.update().where(_ROW.id.in_(ids)).values(flags))
+
+
+def _left_alone(saved: StoredVersion, others: Sequence[StoredVersion]) -> list[str]:
+    if not others:
+        return []
+    return [
+        f"retention leaves {_listed(others)} alone, because {saved.ref} does not descend from "
+        "that. A launch's retention reaches only its own checkpoints and those that it resumed "
+        "from. Call `resume` to continue a run, or delete what you no longer need with "
+        "`tensorloft rm`"
+    ]
 
 
 def _listed(found: Sequence[StoredVersion]) -> str:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Final
 
@@ -18,18 +18,18 @@ from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runs.trials import registry
+from tensorloft_server.runs.trials.attempts import Kind
 from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import batches
 from tensorloft_server.storage.schema import now_us
-from tensorloft_server.trees import aliases, retention, tables, trash, versions
+from tensorloft_server.trees import aliases, retention, scoring, tables, trash, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.drafts import Draft
 from tensorloft_server.trees.history import History
 from tensorloft_server.trees.loads import Loads
 from tensorloft_server.trees.outlines import Outlines
-from tensorloft_server.trees.retention import Ranking
 from tensorloft_server.trees.saves import Saves
 from tensorloft_server.trees.slicing import selection_of
 from tensorloft_server.trees.versions import ALL_VERSIONS, Metric, NewVersion, Retention
@@ -141,15 +141,16 @@ class Trees:
             trial = registry.trial_by_id(connection, caller, trial_id)
             line = Line(connection, trial.id, attempt_key)
             every = versions.of_trial(connection, trial.id)
-            if found := line.on_line(every):
+            if found := line.to_resume(every):
                 return found
-            for attempt in *line.resumes, *reversed(line.attempts.values()):
+            for attempt in line.launches[-1:] or [*line.attempts.values()][::-1]:
                 began_from = ALL_VERSIONS.where(tables.versions.c.id == attempt.resumed_version_id)
-                if attempt.resumed_version_id and (
+                if attempt.kind == Kind.CONTINUES and (
                     found := versions.select(connection, began_from)
                 ):
                     return found
-        return line.in_order(every)[-1:]
+            # The checkpoint that it went back to is gone. A launch that starts has none.
+            return [] if line.begins_anew else line.in_order(every)[-1:]
 
     def on_lines(self, trial_ids: Sequence[int]) -> list[StoredVersion]:
         """Return the checkpoints that boards draw for these trials, oldest first, to anyone."""
@@ -176,13 +177,23 @@ class Trees:
         return sorted(found, key=lambda version: version.id)
 
     def best(self, caller: Caller, trial_id: int, metric: Metric) -> tuple[StoredVersion, float]:
-        """Return the trial's best checkpoint, abandoned or not, and its score."""
+        """Return the best checkpoint of the trial's run, abandoned or not, and its score."""
         with self._catalog.read() as connection:
-            trial = registry.trial_by_id(connection, caller, trial_id)
-            ranking = Ranking(connection, versions.of_trial(connection, trial.id))
-            scores = ranking.scores(metric.tag)
-        best = ranking.best_first(scores, metric)[0]
-        return best, scores[best.id]
+            line = Line(connection, registry.trial_by_id(connection, caller, trial_id).id)
+            every = versions.of_trial(connection, trial_id)
+            scores = retention.scores_of(connection, every, metric.tag)
+            run = line.in_order(line.of_run(every))
+        if not (ranked := retention.best_first(run, scores, metric)):
+            raise retention.unranked(run, metric)
+        return ranked[0], scores[ranked[0].id]
+
+    def score(self, caller: Caller, ref: str, scores: Mapping[str, float]) -> StoredVersion:
+        """Add scores to a version, and return it."""
+        workspace_id = caller.require(Role.EDITOR)
+        with self._catalog.write() as connection:
+            version = versions.resolve(connection, workspace_id, Ref.parse(ref))
+            scoring.add(connection, caller, version, scores)
+            return versions.resolve(connection, workspace_id, Ref(version.name, version.number))
 
     def delete(
         self,
@@ -197,7 +208,7 @@ class Trees:
         With `permanent`, those that the caller saved are removed at once.
         """
         workspace_id, ref = caller.require(Role.EDITOR), Ref.parse(text)
-        if ref.alias or all_versions == (ref.number is not None):
+        if ref.alias or all_versions == (ref != Ref(ref.name)):
             raise InvalidInput(
                 f"say what to delete: one version, as in {ref.name}@1, or all of them, with the "
                 "bare name and all_versions=True (--all)"
@@ -242,8 +253,8 @@ class Trees:
     ) -> int:
         """Delete the versions of a tree, or of a trial in it, that `rule` does not keep.
 
-        Returns how many went. Aliased versions, and those that an attempt needs, are kept. A tree's
-        go as by `delete`, and a trial's as by the retention of a save.
+        Returns how many went, as by `delete`. Aliased versions, and those that an attempt needs,
+        are kept. `keep_last` counts the checkpoints on a trial's line before those that are not.
         """
         workspace_id = caller.require(Role.EDITOR)
         retention.check(rule)
@@ -251,25 +262,24 @@ class Trees:
         with self._leases.transaction() as connection:
             aliases.hold_still(self._catalog, connection, workspace_id)
             if trial_id is None:
-                query = versions.named(workspace_id, tree_name(name))
-                present, exempt = versions.select(connection, query), set()
+                trial = registry.trial_of_tree(connection, workspace_id, name := tree_name(name))
             else:
                 trial = registry.trial_by_id(connection, caller, trial_id)
-                name, exempt = name and tree_name(name), retention.exempt_ids(connection, trial.id)
-                present = [
-                    each
-                    for each in versions.of_trial(connection, trial.id)
-                    if each.workspace_id == workspace_id
-                    and (each.name == name or trial.saves_to(name))
-                ]
+                name = trial.tree_name if trial.saves_to(name and tree_name(name)) else name
+            query = versions.named(workspace_id, name).order_by(tables.versions.c.id)
+            present = [
+                e for e in versions.select(connection, query) if trial_id in (None, e.trial_id)
+            ]
             if not present:
                 raise NotFound(f"there are no versions of {name!r} to prune")
-            expired = Ranking(connection, present).expired(rule, exempt)
+            if trial:
+                line = Line(connection, trial.id)
+                kept = {each.id for each in line.to_resume([e for e in present if e.trial_id])}
+                present = line.in_order(present)
+                present.sort(key=lambda each: each.trial_id is None or each.id in kept)
+            expired = retention.expired(connection, present, rule)
             found = expired.scored + expired.unscored
-            if trial_id is None:
-                count = trash.discard(connection, caller.username, found, permanent)
-            else:
-                count = retention.drop(connection, caller.username, found)
+            count = trash.discard(connection, caller.username, found, permanent)
         self.remove_given_up()
         return count
 

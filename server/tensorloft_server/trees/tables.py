@@ -44,10 +44,13 @@ versions: Final = sa.Table(
     sa.Column("save_time", sa.Double),
     sa.Column("created_by", Text, nullable=False, server_default=""),
     sa.Column("metrics_json", Text, nullable=False, server_default="{}"),
+    # A copy of the scores that evaluators have logged for it.
+    sa.Column("evaluated_json", Text, nullable=False, server_default="{}"),
     sa.Column("inputs_json", Text, nullable=False, server_default="[]"),
     # It stays true when the trial is deleted, so that a new one of that name does not adopt it.
     sa.Column("had_trial", sa.Boolean, nullable=False, server_default=sa.false()),
-    # It was stored in no trial by a release in which a trial's retention could not reach it.
+    # A save's retention leaves it alone: it has sent it to the trash before, or format 1 stored it
+    # in no trial.
     sa.Column("retention_exempt", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("warned_unscored", sa.Boolean, nullable=False, server_default=sa.false()),
     # In the trash it keeps its tree and number, and `ALL_VERSIONS` leaves it out. While its trial

@@ -18,6 +18,7 @@ from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.tables import attempts
 from tensorloft_server.runs.trials.attempts import check_time
+from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runs.trials.registry import trial_of_tree
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
@@ -62,10 +63,20 @@ class StoredVersion:
     metrics_json: str
     inputs_json: str
     alias_names: str | None
+    evaluated_json: str = "{}"
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.evaluated_metrics | self.given_metrics
 
     @cached_property
-    def metrics(self) -> dict[str, float]:
+    def given_metrics(self) -> dict[str, float]:
+        """The scores that it was saved with, or was given by name later."""
         return dict(json.loads(self.metrics_json))
+
+    @cached_property
+    def evaluated_metrics(self) -> dict[str, float]:
+        return dict(json.loads(self.evaluated_json))
 
     @property
     def inputs(self) -> list[str]:
@@ -199,6 +210,8 @@ def of_trial(connection: sa.Connection, trial_id: int) -> list[StoredVersion]:
 
 def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion:
     """Return the version that `ref` names, or named before it moved, or raise `NotFound`."""
+    if ref.step is not None:
+        return _at_step(connection, resolve(connection, workspace_id, Ref(ref.name)), ref.step)
     if found := _in_tree(connection, workspace_id, ref) or _moved(connection, workspace_id, ref):
         return found
     if _is_in_trash(connection, workspace_id, ref):
@@ -207,6 +220,25 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
         raise NotFound(f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists them")
     lacks = f"alias {ref.alias!r}" if ref.alias else f"version {ref.number}"
     raise NotFound(f"the tree {ref.name!r} has no {lacks}; its newest is {newest.ref}")
+
+
+def _at_step(connection: sa.Connection, newest: StoredVersion, step: int) -> StoredVersion:
+    """Return a tree's newest version at a step. Of a trial's, the abandoned ones do not count."""
+    every = select(connection, named(newest.workspace_id, newest.name).order_by(versions.c.number))
+    shown = every
+    if trial := trial_of_tree(connection, newest.workspace_id, newest.name):
+        shown = Line(connection, trial.id).on_line([e for e in every if e.trial_id == trial.id])
+    if found := [each for each in shown if each.step == step]:
+        return found[-1]
+    if found := [each for each in every if each.step == step]:
+        raise NotFound(
+            f"the checkpoint of {newest.name!r} at step {step} has been abandoned; to read it "
+            f"anyway, ask for {found[-1].ref}"
+        )
+    steps = {each.step for each in shown if each.step is not None}
+    nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:4])
+    has = f"the nearest are at {', '.join(map(str, nearest))}" if nearest else "none has a step"
+    raise NotFound(f"the tree {newest.name!r} has no version at step {step}; {has}")
 
 
 def _is_in_trash(connection: sa.Connection, workspace_id: int, ref: Ref) -> bool:

@@ -66,7 +66,7 @@ class Watches:
     ) -> Iterator[News | Wait]:
         """Yield the present state at once, and then each change. It follows a renamed trial."""
         workspace_id, ref = caller.require(Role.VIEWER), Ref.parse(text)
-        if ref.number:
+        if ref.number or ref.step is not None:
             raise InvalidInput(f"{ref} never changes; watch {ref.name}, or {ref.name}@ALIAS")
         permit = Permit(self._access, caller, workspace_id)
         position = None

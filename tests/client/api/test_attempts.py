@@ -86,7 +86,7 @@ def test_resume_says_whether_the_name_may_be_taken(loft):
     with pytest.raises(tensorloft.AlreadyExists):
         loft.trial("sweep", "a", resume="never")
     loft.trial("sweep", "a", resume="must").close()
-    with pytest.raises(tensorloft.InvalidInput, match='"allow", "never" or "must"'):
+    with pytest.raises(tensorloft.InvalidInput, match='"allow", "new", "never" or "must"'):
         loft.trial("sweep", "a", resume=True)
 
 
@@ -240,7 +240,7 @@ def test_configs_in_their_usual_forms_read_back_as_they_were(loft):
             "none": None,
             "one": 1.0,
             "opt/betas": [0.9, 1],
-            "opt/kind": str(np.float32),
+            "opt/kind": "numpy.float32",
             "sizes": [1, 2],
         }
     )
@@ -344,9 +344,11 @@ def test_a_launch_that_takes_over_from_a_silent_one_decides_the_state(server, wo
 
 def test_a_rank_hears_of_its_version_though_retention_has_deleted_it(loft):
     trial = loft.trial("sweep", "a")
+    trial.flush()
 
     def commit(rank, step):
         new = {"trial_id": trial.id, "step": step, "retention": {"keep_last": 1}}
+        new["attempt_key"] = trial._launch.attempt_key
         header = CommitHeader(version=new, rank={"save_id": "i", "index": rank, "count": 2})
         route = Save(loft._session, header.version)._route
         return Upload(

@@ -7,6 +7,7 @@ from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1 import runs_pb2_grpc, trees_pb2, trees_pb2_grpc
 
 RUNNING, FINISHED, FAILED, CRASHED = range(1, 5)
+STARTS, MEASURES = pb.ATTEMPT_KIND_STARTS, pb.ATTEMPT_KIND_MEASURES
 
 
 class Run:
@@ -73,7 +74,7 @@ def ref_of(version):
 
 
 class Launch:
-    """An attempt, or with `reports=False` a released client, which has none."""
+    """An attempt, or with `reports=False` a bare stub, which has none."""
 
     def __init__(self, run, resumed, reports=True, begin_time=None, **report):
         self.run = run
@@ -83,7 +84,9 @@ class Launch:
         self.begin_time = begin_time or next(run.clock)
         self.warnings = []
         if reports:
-            self.report(RUNNING, resumed=resumed and {"ref": ref_of(resumed)}, **report)
+            if resumed and not isinstance(resumed, dict):
+                resumed = {"ref": ref_of(resumed), "chosen": True}
+            self.report(RUNNING, resumed=resumed, **report)
 
     def report(self, state, **fields):
         ids = {"trial_id": self.run.id, "attempt_key": self.key}

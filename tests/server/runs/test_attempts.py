@@ -86,7 +86,7 @@ def test_an_evaluator_scores_and_neither_replaces_nor_masks_the_trainer(run):
     resuming.log({10: 0.1}, "val")
     for each in by_hand, resuming, idle:
         each.end()
-    assert (run.best("val").version.step, run.latest()) == (10, last)
+    assert (run.best("val").version.step, run.latest().number) == (10, last.number)
     assert (len(run.curve()), len(run.curve("val")), len(run.attempts())) == (3, 3, 4)
     assert run.trial.state == FAILED
 
@@ -154,7 +154,7 @@ def test_a_tree_follows_its_trial_and_a_namesake_shares_nothing(loft):
     with pytest.raises(tensorloft.NotFound):
         loft.load(namesake.trial.tree_name)
     assert ref_of(namesake.launch().save(1)) == "sweep/a@3"
-    assert ref_of(run.launch(reports=False).save(7, name="sweep/a")) == "sweep/b@3"
+    assert ref_of(run.launch(reports=False).save(7)) == "sweep/b@3"
     assert (
         loft.load("sweep/a@1") == loft.load("sweep/b@good") == loft.load("sweep/a@good") == {"w": 1}
     )

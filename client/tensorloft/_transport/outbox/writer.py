@@ -87,6 +87,10 @@ class Writer:
             self.journal.description.attempt = ended
         self.is_open, self.is_ending = False, True
 
+    def declare(self, attempt: pb.ReportAttemptRequest) -> None:
+        """Replace what the attempt says of itself. Later saves wait until the server knows."""
+        self.journal.description.attempt = attempt
+
     def mark(self) -> Mark:
         self.inbox.append(mark := Mark())
         return mark
@@ -106,7 +110,8 @@ class Writer:
 
     @property
     def is_reported(self) -> bool:
-        return self.attempt is None or self._reported is not None
+        attempt, reported = self.attempt, self._reported
+        return attempt is None or bool(reported and reported.begin_time == attempt.begin_time)
 
     @property
     def is_finished(self) -> bool:

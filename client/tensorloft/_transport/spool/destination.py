@@ -26,6 +26,8 @@ class Destination:
     trial_id: int = 0
     trial_created_us: int = 0
     """Tells the trial from one that got the same id after a restore."""
+    folder: str = ""
+    """The full path that the trial's name was taken from, if nobody chose it."""
 
     @property
     def label(self) -> str:
@@ -56,6 +58,7 @@ class Destination:
             name=self.trial,
             resume=runs_pb2.ResumePolicy.ValueType(self.resume_policy),
             request_id=self.open_request_id,
+            folder=self.folder,
         )
 
     def bind(self, trial: runs_pb2.Trial) -> None:
@@ -75,4 +78,7 @@ class Destination:
                 other.trial_id,
                 other.trial_created_us,
             )
-        return (self.name_key, self.workspace) == (other.name_key, other.workspace)
+        if runs_pb2.RESUME_POLICY_NEW in (self.resume_policy, other.resume_policy):
+            return self.open_request_id == other.open_request_id
+        ours, theirs = ((e.name_key, e.workspace, e.folder) for e in (self, other))
+        return ours == theirs

@@ -47,6 +47,38 @@ ATTEMPT_STATE_CRASHED: AttemptState.ValueType  # 4
 """Its heartbeat stopped. A later report brings it back."""
 global___AttemptState = AttemptState
 
+class _AttemptKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _AttemptKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_AttemptKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ATTEMPT_KIND_UNSPECIFIED: _AttemptKind.ValueType  # 0
+    """It continues if it names a checkpoint. Otherwise it says nothing: its points follow the rule
+    for event files, and its retention reaches only its own checkpoints.
+    """
+    ATTEMPT_KIND_STARTS: _AttemptKind.ValueType  # 1
+    """It trains from the beginning. An earlier run of the trial is no longer shown, and stays whole."""
+    ATTEMPT_KIND_CONTINUES: _AttemptKind.ValueType  # 2
+    """It goes on from a checkpoint. What the trial had after that one is abandoned."""
+    ATTEMPT_KIND_MEASURES: _AttemptKind.ValueType  # 3
+    """It only evaluates. It replaces no point, and changes no state or hyperparameter."""
+
+class AttemptKind(_AttemptKind, metaclass=_AttemptKindEnumTypeWrapper):
+    """What an attempt declares itself to be."""
+
+ATTEMPT_KIND_UNSPECIFIED: AttemptKind.ValueType  # 0
+"""It continues if it names a checkpoint. Otherwise it says nothing: its points follow the rule
+for event files, and its retention reaches only its own checkpoints.
+"""
+ATTEMPT_KIND_STARTS: AttemptKind.ValueType  # 1
+"""It trains from the beginning. An earlier run of the trial is no longer shown, and stays whole."""
+ATTEMPT_KIND_CONTINUES: AttemptKind.ValueType  # 2
+"""It goes on from a checkpoint. What the trial had after that one is abandoned."""
+ATTEMPT_KIND_MEASURES: AttemptKind.ValueType  # 3
+"""It only evaluates. It replaces no point, and changes no state or hyperparameter."""
+global___AttemptKind = AttemptKind
+
 class _ResumePolicy:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -57,6 +89,8 @@ class _ResumePolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """It may."""
     RESUME_POLICY_NEVER: _ResumePolicy.ValueType  # 1
     RESUME_POLICY_MUST: _ResumePolicy.ValueType  # 2
+    RESUME_POLICY_NEW: _ResumePolicy.ValueType  # 3
+    """Make one under the first free name of `name`, `name-2`, `name-3` and so on."""
 
 class ResumePolicy(_ResumePolicy, metaclass=_ResumePolicyEnumTypeWrapper):
     """Whether a trial that is opened may be there already."""
@@ -65,6 +99,8 @@ RESUME_POLICY_UNSPECIFIED: ResumePolicy.ValueType  # 0
 """It may."""
 RESUME_POLICY_NEVER: ResumePolicy.ValueType  # 1
 RESUME_POLICY_MUST: ResumePolicy.ValueType  # 2
+RESUME_POLICY_NEW: ResumePolicy.ValueType  # 3
+"""Make one under the first free name of `name`, `name-2`, `name-3` and so on."""
 global___ResumePolicy = ResumePolicy
 
 class _SeriesKind:
@@ -121,6 +157,24 @@ class Trial(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class HparamsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___HparamValue: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___HparamValue | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     EXPERIMENT_ID_FIELD_NUMBER: builtins.int
@@ -131,6 +185,8 @@ class Trial(google.protobuf.message.Message):
     USER_FIELD_NUMBER: builtins.int
     TREE_NAME_FIELD_NUMBER: builtins.int
     FORKED_FROM_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    HPARAMS_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     experiment_id: builtins.int
@@ -142,11 +198,17 @@ class Trial(google.protobuf.message.Message):
     """The tree that holds its checkpoints, and no other trial's."""
     forked_from: builtins.str
     """The ref of the other trial's checkpoint that it began from, if it is a fork."""
+    url: builtins.str
+    """Its page in the console. Only `OpenTrial` and `GetTrial` give it."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it last received data."""
+
+    @property
+    def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
+        """Those of the run that it shows. Only `GetTrial` gives them, and only if asked."""
 
     def __init__(
         self,
@@ -161,9 +223,11 @@ class Trial(google.protobuf.message.Message):
         user: builtins.str = ...,
         tree_name: builtins.str = ...,
         forked_from: builtins.str = ...,
+        url: builtins.str = ...,
+        hparams: collections.abc.Mapping[builtins.str, global___HparamValue] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "experiment_id", b"experiment_id", "experiment_name", b"experiment_name", "forked_from", b"forked_from", "id", b"id", "name", b"name", "state", b"state", "tree_name", b"tree_name", "update_time", b"update_time", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "experiment_id", b"experiment_id", "experiment_name", b"experiment_name", "forked_from", b"forked_from", "hparams", b"hparams", "id", b"id", "name", b"name", "state", b"state", "tree_name", b"tree_name", "update_time", b"update_time", "url", b"url", "user", b"user"]) -> None: ...
 
 global___Trial = Trial
 
@@ -172,6 +236,24 @@ class Attempt(google.protobuf.message.Message):
     """One launch that writes to a trial."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class HparamsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___HparamValue: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___HparamValue | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     ID_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
@@ -182,6 +264,8 @@ class Attempt(google.protobuf.message.Message):
     RESUMED_FROM_FIELD_NUMBER: builtins.int
     RESUMED_STEP_FIELD_NUMBER: builtins.int
     ABANDONED_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    HPARAMS_FIELD_NUMBER: builtins.int
     id: builtins.int
     state: global___AttemptState.ValueType
     user: builtins.str
@@ -190,6 +274,7 @@ class Attempt(google.protobuf.message.Message):
     resumed_step: builtins.int
     abandoned: builtins.bool
     """A later attempt went back to before it, so none of its points are on the trial's curves."""
+    kind: global___AttemptKind.ValueType
     @property
     def origin(self) -> global___AttemptOrigin: ...
     @property
@@ -197,6 +282,10 @@ class Attempt(google.protobuf.message.Message):
     @property
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it ended, or was last heard from. Unset while it runs."""
+
+    @property
+    def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
+        """Those that it logged, over those of the launches that it went on from."""
 
     def __init__(
         self,
@@ -210,9 +299,11 @@ class Attempt(google.protobuf.message.Message):
         resumed_from: builtins.str = ...,
         resumed_step: builtins.int | None = ...,
         abandoned: builtins.bool = ...,
+        kind: global___AttemptKind.ValueType = ...,
+        hparams: collections.abc.Mapping[builtins.str, global___HparamValue] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed_step", b"resumed_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "abandoned", b"abandoned", "begin_time", b"begin_time", "end_time", b"end_time", "id", b"id", "origin", b"origin", "resumed_from", b"resumed_from", "resumed_step", b"resumed_step", "state", b"state", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "abandoned", b"abandoned", "begin_time", b"begin_time", "end_time", b"end_time", "hparams", b"hparams", "id", b"id", "kind", b"kind", "origin", b"origin", "resumed_from", b"resumed_from", "resumed_step", b"resumed_step", "state", b"state", "user", b"user"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_resumed_step", b"_resumed_step"]) -> typing.Literal["resumed_step"] | None: ...
 
 global___Attempt = Attempt
@@ -247,13 +338,15 @@ global___AttemptOrigin = AttemptOrigin
 
 @typing.final
 class ResumePoint(google.protobuf.message.Message):
-    """The checkpoint that an attempt begins from."""
+    """The checkpoint that an attempt goes on from, or measures."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REF_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    SAVE_TIME_FIELD_NUMBER: builtins.int
+    CHOSEN_FIELD_NUMBER: builtins.int
     ref: builtins.str
     """An exact ref, in this trial or another. Empty if the checkpoint was read from a spool."""
     step: builtins.int
@@ -261,15 +354,23 @@ class ResumePoint(google.protobuf.message.Message):
     and the key of the attempt of this trial that saved it.
     """
     attempt_key: builtins.str
+    save_time: builtins.float
+    """And its `save_time`, or 0 if that is not known."""
+    chosen: builtins.bool
+    """The caller named this checkpoint, and did not just take the newest that it knew of. Only then
+    does retention move the checkpoints that the attempt abandons to the trash.
+    """
     def __init__(
         self,
         *,
         ref: builtins.str = ...,
         step: builtins.int | None = ...,
         attempt_key: builtins.str = ...,
+        save_time: builtins.float = ...,
+        chosen: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "attempt_key", b"attempt_key", "ref", b"ref", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "attempt_key", b"attempt_key", "chosen", b"chosen", "ref", b"ref", "save_time", b"save_time", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___ResumePoint = ResumePoint
@@ -287,6 +388,7 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     RESUMED_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
     SEND_TIME_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     attempt_key: builtins.str
     """Chosen at random by the attempt. Its points and versions carry the same."""
@@ -302,6 +404,7 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     """Now, on the same clock, by which the server puts a clock that is wrong in step with others.
     0 from whoever sends the report for another process.
     """
+    kind: global___AttemptKind.ValueType
     @property
     def origin(self) -> global___AttemptOrigin: ...
     @property
@@ -318,9 +421,10 @@ class ReportAttemptRequest(google.protobuf.message.Message):
         resumed: global___ResumePoint | None = ...,
         end_time: builtins.float = ...,
         send_time: builtins.float = ...,
+        kind: global___AttemptKind.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["origin", b"origin", "resumed", b"resumed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed", b"resumed", "send_time", b"send_time", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "end_time", b"end_time", "kind", b"kind", "origin", b"origin", "resumed", b"resumed", "send_time", b"send_time", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
 
 global___ReportAttemptRequest = ReportAttemptRequest
 
@@ -381,18 +485,21 @@ class GetTrialRequest(google.protobuf.message.Message):
     EXPERIMENT_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     TRIAL_ID_FIELD_NUMBER: builtins.int
+    WITH_HPARAMS_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     name: builtins.str
     trial_id: builtins.int
     """Instead of the names."""
+    with_hparams: builtins.bool
     def __init__(
         self,
         *,
         experiment: builtins.str = ...,
         name: builtins.str = ...,
         trial_id: builtins.int = ...,
+        with_hparams: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "name", b"name", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "name", b"name", "trial_id", b"trial_id", "with_hparams", b"with_hparams"]) -> None: ...
 
 global___GetTrialRequest = GetTrialRequest
 
@@ -418,13 +525,19 @@ class OpenExperimentRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
     name: builtins.str
+    folder: builtins.str
+    """The full path of the folder that the name was taken from, if nobody chose it. The call then
+    returns that folder's experiment, or else makes one under the first free name.
+    """
     def __init__(
         self,
         *,
         name: builtins.str = ...,
+        folder: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["folder", b"folder", "name", b"name"]) -> None: ...
 
 global___OpenExperimentRequest = OpenExperimentRequest
 
@@ -453,11 +566,14 @@ class OpenTrialRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     name: builtins.str
     resume: global___ResumePolicy.ValueType
     request_id: builtins.str
-    """With it, a repeat of the call that made the trial succeeds under NEVER too."""
+    """With it, a repeat of the call that made the trial returns it under NEVER and NEW too."""
+    folder: builtins.str
+    """As in `OpenExperimentRequest`."""
     def __init__(
         self,
         *,
@@ -465,8 +581,9 @@ class OpenTrialRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         resume: global___ResumePolicy.ValueType = ...,
         request_id: builtins.str = ...,
+        folder: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "name", b"name", "request_id", b"request_id", "resume", b"resume"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "folder", b"folder", "name", b"name", "request_id", b"request_id", "resume", b"resume"]) -> None: ...
 
 global___OpenTrialRequest = OpenTrialRequest
 
@@ -476,18 +593,26 @@ class OpenTrialResponse(google.protobuf.message.Message):
 
     TRIAL_FIELD_NUMBER: builtins.int
     CREATED_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     created: builtins.bool
     """This call, or an earlier one with its `request_id`, made the trial."""
     @property
     def trial(self) -> global___Trial: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For the person who launches: that the trial which had this name has been renamed, or that the
+        name is another folder's.
+        """
+
     def __init__(
         self,
         *,
         trial: global___Trial | None = ...,
         created: builtins.bool = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["trial", b"trial"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["created", b"created", "trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created", b"created", "trial", b"trial", "warnings", b"warnings"]) -> None: ...
 
 global___OpenTrialResponse = OpenTrialResponse
 
@@ -908,7 +1033,7 @@ class LogRequest(google.protobuf.message.Message):
     def media(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MediaPoint]: ...
     @property
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
-        """Added to the trial's hyperparameters, replacing those of the same name."""
+        """Added to the writer's hyperparameters, replacing those of the same name."""
 
     def __init__(
         self,
@@ -936,7 +1061,9 @@ class LogResponse(google.protobuf.message.Message):
     """The last of the writer's that is stored, which tells whoever takes it over where to go on."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For the person who runs the writer: that it hides earlier points without having resumed."""
+        """For the person who runs the writer: that it hides earlier points without having resumed, that
+        it resumes with other hyperparameters, or that a newer launch has taken over.
+        """
 
     def __init__(
         self,

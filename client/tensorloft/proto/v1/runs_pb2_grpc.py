@@ -164,7 +164,8 @@ class RunServiceServicer(object):
 
     def ReportAttempt(self, request, context):
         """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-        report of a key makes the attempt, and later ones change only its state.
+        report of a key makes the attempt, and later ones change only its state. The one exception is a
+        report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
 
         PERMISSION_DENIED: the attempt is another user's.
         """

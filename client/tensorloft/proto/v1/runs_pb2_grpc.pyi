@@ -50,7 +50,8 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.ReportAttemptResponse,
     ]
     """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-    report of a key makes the attempt, and later ones change only its state.
+    report of a key makes the attempt, and later ones change only its state. The one exception is a
+    report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
 
     PERMISSION_DENIED: the attempt is another user's.
     """
@@ -206,7 +207,8 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.ReportAttemptResponse,
     ]
     """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-    report of a key makes the attempt, and later ones change only its state.
+    report of a key makes the attempt, and later ones change only its state. The one exception is a
+    report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
 
     PERMISSION_DENIED: the attempt is another user's.
     """
@@ -370,7 +372,8 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReportAttemptResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReportAttemptResponse]]:
         """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-        report of a key makes the attempt, and later ones change only its state.
+        report of a key makes the attempt, and later ones change only its state. The one exception is a
+        report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
 
         PERMISSION_DENIED: the attempt is another user's.
         """

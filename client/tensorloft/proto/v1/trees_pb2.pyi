@@ -106,7 +106,7 @@ class Version(google.protobuf.message.Message):
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """As they were given when it was saved."""
+        """The scores that it was saved with, those from `ScoreVersion`, and those of evaluators."""
 
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -200,7 +200,9 @@ class NewVersion(google.protobuf.message.Message):
 
     @property
     def retention(self) -> global___Retention:
-        """Applied to the trial's versions in the transaction of the commit."""
+        """Applied to the checkpoint's ancestors in the transaction of the commit: those of its attempt,
+        and those that led to the checkpoint which that attempt went on from.
+        """
 
     def __init__(
         self,
@@ -468,6 +470,58 @@ class GetLatestVersionResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
 
 global___GetLatestVersionResponse = GetLatestVersionResponse
+
+@typing.final
+class ScoreVersionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ScoresEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    REF_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    ref: builtins.str
+    @property
+    def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        ref: builtins.str = ...,
+        scores: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ref", b"ref", "scores", b"scores"]) -> None: ...
+
+global___ScoreVersionRequest = ScoreVersionRequest
+
+@typing.final
+class ScoreVersionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    @property
+    def version(self) -> global___Version: ...
+    def __init__(
+        self,
+        *,
+        version: global___Version | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___ScoreVersionResponse = ScoreVersionResponse
 
 @typing.final
 class SetAliasRequest(google.protobuf.message.Message):

@@ -28,8 +28,9 @@ if _version_not_supported:
 class TreeServiceStub(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
+    needs the viewer role in the call's workspace and writing the editor role.
+    NOT_FOUND means that the ref or path
     names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
@@ -67,6 +68,11 @@ class TreeServiceStub(object):
                 '/tensorloft.v1.TreeService/GetLatestVersion',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionResponse.FromString,
+                _registered_method=True)
+        self.ScoreVersion = channel.unary_unary(
+                '/tensorloft.v1.TreeService/ScoreVersion',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ScoreVersionRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ScoreVersionResponse.FromString,
                 _registered_method=True)
         self.SetAlias = channel.unary_unary(
                 '/tensorloft.v1.TreeService/SetAlias',
@@ -158,8 +164,9 @@ class TreeServiceStub(object):
 class TreeServiceServicer(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
+    needs the viewer role in the call's workspace and writing the editor role.
+    NOT_FOUND means that the ref or path
     names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
@@ -189,8 +196,8 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetBestVersion(self, request, context):
-        """Finds the trial's version whose step has the best value of a metric. NaN never wins, and of
-        equals the newest does.
+        """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
+        the first does.
 
         NOT_FOUND: no version's step has the metric.
         """
@@ -200,6 +207,14 @@ class TreeServiceServicer(object):
 
     def GetLatestVersion(self, request, context):
         """Finds the checkpoint that a trial would resume from: the newest on its line of attempts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreVersion(self, request, context):
+        """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
+        on its trial's curves at its step, where they replace no point of training. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -399,6 +414,11 @@ def add_TreeServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionResponse.SerializeToString,
             ),
+            'ScoreVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.ScoreVersion,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ScoreVersionRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.ScoreVersionResponse.SerializeToString,
+            ),
             'SetAlias': grpc.unary_unary_rpc_method_handler(
                     servicer.SetAlias,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_trees__pb2.SetAliasRequest.FromString,
@@ -495,8 +515,9 @@ def add_TreeServiceServicer_to_server(servicer, server):
 class TreeService(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
+    needs the viewer role in the call's workspace and writing the editor role.
+    NOT_FOUND means that the ref or path
     names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
@@ -629,6 +650,33 @@ class TreeService(object):
             '/tensorloft.v1.TreeService/GetLatestVersion',
             tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_trees__pb2.GetLatestVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.TreeService/ScoreVersion',
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.ScoreVersionRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_trees__pb2.ScoreVersionResponse.FromString,
             options,
             channel_credentials,
             insecure,

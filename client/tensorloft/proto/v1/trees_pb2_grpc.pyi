@@ -20,8 +20,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class TreeServiceStub:
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
+    needs the viewer role in the call's workspace and writing the editor role.
+    NOT_FOUND means that the ref or path
     names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
@@ -52,8 +53,8 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.GetBestVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetBestVersionResponse,
     ]
-    """Finds the trial's version whose step has the best value of a metric. NaN never wins, and of
-    equals the newest does.
+    """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
+    the first does.
 
     NOT_FOUND: no version's step has the metric.
     """
@@ -63,6 +64,14 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse,
     ]
     """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+
+    ScoreVersion: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.ScoreVersionRequest,
+        tensorloft.proto.v1.trees_pb2.ScoreVersionResponse,
+    ]
+    """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
+    on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+    """
 
     SetAlias: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.SetAliasRequest,
@@ -229,8 +238,9 @@ class TreeServiceStub:
 class TreeServiceAsyncStub:
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
+    needs the viewer role in the call's workspace and writing the editor role.
+    NOT_FOUND means that the ref or path
     names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
@@ -260,8 +270,8 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.GetBestVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetBestVersionResponse,
     ]
-    """Finds the trial's version whose step has the best value of a metric. NaN never wins, and of
-    equals the newest does.
+    """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
+    the first does.
 
     NOT_FOUND: no version's step has the metric.
     """
@@ -271,6 +281,14 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse,
     ]
     """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+
+    ScoreVersion: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.trees_pb2.ScoreVersionRequest,
+        tensorloft.proto.v1.trees_pb2.ScoreVersionResponse,
+    ]
+    """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
+    on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+    """
 
     SetAlias: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.SetAliasRequest,
@@ -437,8 +455,9 @@ class TreeServiceAsyncStub:
 class TreeServiceServicer(metaclass=abc.ABCMeta):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3` or `name@alias`. Reading needs the viewer
-    role in the call's workspace and writing the editor role. NOT_FOUND means that the ref or path
+    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
+    needs the viewer role in the call's workspace and writing the editor role.
+    NOT_FOUND means that the ref or path
     names nothing. A ref from before a trial was renamed still names its version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
@@ -476,8 +495,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.GetBestVersionRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetBestVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetBestVersionResponse]]:
-        """Finds the trial's version whose step has the best value of a metric. NaN never wins, and of
-        equals the newest does.
+        """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
+        the first does.
 
         NOT_FOUND: no version's step has the metric.
         """
@@ -489,6 +508,16 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse]]:
         """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+
+    @abc.abstractmethod
+    def ScoreVersion(
+        self,
+        request: tensorloft.proto.v1.trees_pb2.ScoreVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.trees_pb2.ScoreVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.ScoreVersionResponse]]:
+        """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
+        on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+        """
 
     @abc.abstractmethod
     def SetAlias(

@@ -16,7 +16,7 @@ from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.event_files.events import read_events
 from tensorloft_server.runs.event_files.records import Damage, Records, read_records
-from tensorloft_server.runs.series import appending, hparams
+from tensorloft_server.runs.series import appending, hparams, run_hparams
 from tensorloft_server.runs.series.batch import Batch, SeriesKey, tag_digest
 from tensorloft_server.runs.series.items import ItemStore
 from tensorloft_server.runs.series.source import SeriesKind
@@ -180,8 +180,8 @@ def _index_hparams(connection: sa.Connection, trial_id: int, wall_time: float) -
     if run_id := connection.scalar(sa.select(trials.c.id).filter_by(**above)):
         appending.lock_trial(connection, run_id)
         writer = appending.take_writer(connection, run_id, False, _SUBFOLDER_WRITER)
-        marker = hparams.update(connection, run_id, values, wall_time)
-        appending.append(connection, writer, Batch(marker, wall_time))
+        appending.append(connection, writer, Batch([], wall_time))
+        run_hparams.record(connection, writer, values)
 
 
 def _rest(held: io.BytesIO, end_offset: int, file: EventFile) -> io.BytesIO:

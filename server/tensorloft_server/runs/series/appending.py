@@ -19,16 +19,13 @@ from tensorloft_server.runs.series.batch import (
     tag_digest,
 )
 from tensorloft_server.runs.series.columns import Columns, checksum, joined, pack, unpack
-from tensorloft_server.runs.series.items import is_large
 from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import (
     attempts,
     chunks,
     items,
     series,
-    trial_saves,
     trials,
-    unmoved_series,
     writers,
 )
 from tensorloft_server.runs.trials.attempts import Attempt
@@ -60,16 +57,20 @@ _FIND_SERIES: Final = sa.select(
     series.c.trial_id == sa.bindparam("trial_id"),
     series.c.tag_digest.in_(sa.bindparam("digests", expanding=True)),
 )
-# When the newest of the others began that can hide a writer's points, and whether there are any.
+# Whether a writer that can hide this one's points began after a time, and whether there are others.
 _OTHERS: Final = sa.select(
-    sa.select(sa.func.max(writers.c.begin_time))
-    .where(writers.c.trial_id == sa.bindparam("trial"), writers.c.id != sa.bindparam("writer"))
-    .where(writers.c.attempt_id.is_(None))
-    .scalar_subquery(),
-    sa.select(sa.func.max(attempts.c.begin_time))
-    .where(attempts.c.trial_id == sa.bindparam("trial"), attempts.c.id != sa.bindparam("attempt"))
-    .where(attempts.c.trains)
-    .scalar_subquery(),
+    sa.exists().where(
+        writers.c.trial_id == sa.bindparam("trial"),
+        writers.c.attempt_id.is_(None),
+        writers.c.id != sa.bindparam("writer"),
+        writers.c.begin_time >= sa.bindparam("time"),
+    )
+    | sa.exists().where(
+        attempts.c.trial_id == sa.bindparam("trial"),
+        attempts.c.begin_time >= sa.bindparam("time"),
+        attempts.c.id != sa.bindparam("attempt"),
+        attempts.c.trains,
+    ),
     sa.exists().where(
         writers.c.trial_id == sa.bindparam("trial"), writers.c.id != sa.bindparam("writer")
     ),
@@ -135,6 +136,22 @@ def append(
     Returns:
         The ids of the series in which it went back to a step that had been reached.
     """
+    went_back = add_series(connection, writer, batch)
+    if batch.series:
+        progress["last_point_time"] = max(writer.last_point_time or 0.0, batch.last_point_time)
+    if _may_change_what_is_shown(connection, writer, batch, attempt):
+        scalar_summaries.invalidate(connection, writer.trial_id)
+    if writer.begin_time is None:
+        progress["begin_time"] = batch.begin_time
+    if markers := [step for step in (writer.start_step, batch.start_step) if step is not None]:
+        progress["start_step"] = min(markers)
+    if progress:
+        connection.execute(_UPDATE_WRITER, {"row": writer.id, **progress})
+    return went_back
+
+
+def add_series(connection: sa.Connection, writer: AnyRow, batch: Batch) -> list[int]:
+    """Store the points of `batch` alone, and return what `append` does."""
     added, counters, new_items, went_back, is_stale = {}, [], [], [], False
     rows = _series_rows(connection, writer.trial_id, batch.series)
     for new, row in zip(batch.series, rows, strict=True):
@@ -144,11 +161,12 @@ def append(
             numbers = range(row.point_count, row.point_count + len(points))
             added[row.id] = replace(points, values=np.array(numbers, np.float64))
             new_items += _item_rows(row.id, numbers, new.items)
-            if any(is_large(new.key.kind, item) for parts in new.items for item in parts):
-                _note_unmoved(connection, row.id)
         elif new.key.kind == SeriesKind.SCALAR:
             stored = dict(zip(summary, row[-len(summary) :], strict=True))
-            summary = scalar_summaries.extended(stored, points)
+            # Where a launch takes a series up again can move the cut of the launch before it.
+            is_cut = row.point_count and row.last_step != row.max_step
+            if not (is_cut and row.max_wall_time < batch.begin_time):
+                summary = scalar_summaries.extended(stored, points)
             is_stale |= summary["shown_count"] is None
         if row.point_count and points.steps[0] <= row.max_step:
             went_back.append(row.id)
@@ -169,19 +187,10 @@ def append(
         connection.execute(
             _UPDATE_SERIES, [each | {"more_bytes": more_bytes[each["row"]]} for each in counters]
         )
-        progress["last_point_time"] = max(writer.last_point_time or 0.0, batch.last_point_time)
-    if _may_change_what_is_shown(connection, writer, batch, attempt):
-        scalar_summaries.invalidate(connection, writer.trial_id)
-    elif is_stale:
+    if is_stale:
         scalar_summaries.mark_trial(connection, writer.trial_id)
     if new_items:
         connection.execute(items.insert(), new_items)
-    if writer.begin_time is None:
-        progress["begin_time"] = batch.begin_time
-    if markers := [step for step in (writer.start_step, batch.start_step) if step is not None]:
-        progress["start_step"] = min(markers)
-    if progress:
-        connection.execute(_UPDATE_WRITER, {"row": writer.id, **progress})
     return went_back
 
 
@@ -189,16 +198,15 @@ def _may_change_what_is_shown(
     connection: sa.Connection, writer: AnyRow, batch: Batch, attempt: Attempt | None
 ) -> bool:
     """Say whether the batch may be hidden itself, or may hide or reveal others' points."""
-    key = {"trial": writer.trial_id, "writer": writer.id, "attempt": writer.attempt_id or 0}
-    *begin_times, has_others = connection.execute(_OTHERS, key).one()
     if attempt:
         last_write_time = attempt.last_write_time
         is_unsure = attempt.resumed_step is not None and not attempt.trains
     else:
         last_write_time = writer.last_point_time or 0.0
         is_unsure = batch.start_step is not None or writer.begin_time is None
-    is_overtaken = any(each is not None and each >= last_write_time for each in begin_times)
-    return is_overtaken or (has_others and is_unsure)
+    key = {"trial": writer.trial_id, "writer": writer.id, "attempt": writer.attempt_id or 0}
+    is_overtaken, has_others = connection.execute(_OTHERS, {**key, "time": last_write_time}).one()
+    return bool(is_overtaken or (has_others and is_unsure))
 
 
 def _series_rows(
@@ -248,12 +256,6 @@ def item_columns(item: Item) -> dict[str, Any]:
         return {"checksum": 0, "data": b"", "content_id": item.content_id}
     data = bytes(item)
     return {"checksum": checksum(data), "data": data, "content_id": None}
-
-
-def _note_unmoved(connection: sa.Connection, series_id: int) -> None:
-    """A fork copies its parent's items as they lie."""
-    if not connection.scalar(sa.select(unmoved_series).filter_by(series_id=series_id)):
-        connection.execute(unmoved_series.insert().values(series_id=series_id))
 
 
 def _add_chunks(
@@ -321,15 +323,3 @@ def chunk_outline(points: Columns) -> dict[str, int]:
         "min_step": int(points.steps.min()),
         "max_step": int(points.steps.max()),
     }
-
-
-def shows_training(connection: sa.Connection, attempt: Attempt, new: Sequence[NewPoints]) -> bool:
-    """Say whether these points are more than an evaluator's, who logs at checkpoints' steps."""
-    if attempt.resumed_step is not None:
-        return any(int(each.points.steps.max()) > attempt.resumed_step for each in new)
-    logged = [each.points.steps for each in new if each.key.kind == SeriesKind.SCALAR]
-    if not logged:
-        return False
-    saved = sa.select(trial_saves.c.step).where(trial_saves.c.trial_id == attempt.trial_id)
-    saved_steps = np.array(connection.scalars(saved).all(), np.int64)
-    return not np.isin(np.concatenate(logged), saved_steps).all()

@@ -1,9 +1,8 @@
-"""Reading a series: the order of its writers, the resume rule, and the last write at a step."""
+"""Reading a series: the points that it shows, sorted, with the last write at each step."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -11,9 +10,11 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import CorruptData, NotFound
 from tensorloft_server.runs.series import sampling
+from tensorloft_server.runs.series.batch import tag_digest
 from tensorloft_server.runs.series.columns import Columns, checksum, joined, unpack
-from tensorloft_server.runs.tables import chunks, series, trials
-from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.runs.series.resumes import Chunk, Share, shares_of
+from tensorloft_server.runs.series.source import SeriesKind
+from tensorloft_server.runs.tables import attempts, chunks, series, trials, writers
 from tensorloft_server.runs.trials.lineage import (
     FORK_WRITER,
     GREATEST_STEP,
@@ -23,36 +24,19 @@ from tensorloft_server.runs.trials.lineage import (
 )
 from tensorloft_server.storage.catalog import batches
 
+REPEATABLE_PLUGINS: Final = ("images", "text")
+"""A script that logs several of these at one step wants them all."""
+
 _BLOCK_POINTS: Final = 1 << 17
 _POINTS_SAMPLED_WHOLE: Final = 1 << 20
-_OTHER_SCALE: Final = 10
-
-
-class _Chunk(NamedTuple):
-    """What a chunk's row says of its points."""
-
-    id: int
-    writer_id: int
-    point_count: int
-    first_step: int
-    min_step: int
-    max_step: int
-
-
-@dataclass
-class _WriterPoints:
-    """One writer's points in the series."""
-
-    writer: Writer
-    chunks: list[_Chunk] = field(default_factory=list)
-    last_shown: int = GREATEST_STEP
+_STEPS_LOOKED_UP: Final = 32
 
 
 class _Span(NamedTuple):
     """A chunk with points to show, up to the step `high`. Sorts in the order written."""
 
     rank: int
-    chunk: _Chunk
+    chunk: Chunk
     high: int
 
 
@@ -64,7 +48,7 @@ class RawPlace(NamedTuple):
 
 
 _CHUNKS: Final = (
-    sa.select(*(chunks.c[name] for name in _Chunk._fields))
+    sa.select(*(chunks.c[name] for name in Chunk._fields))
     .where(chunks.c.series_id == sa.bindparam("series_id"))
     .order_by(chunks.c.id)
 )
@@ -76,38 +60,43 @@ _DATA: Final = sa.select(chunks.c.id, chunks.c.checksum, chunks.c.data).where(
 class Curves:
     """The series of one snapshot of the catalog."""
 
-    def __init__(self, connection: sa.Connection, as_resumed_by: Attempt | None = None) -> None:
+    def __init__(self, connection: sa.Connection, line: Line | None = None) -> None:
         self._connection = connection
-        self._fork = as_resumed_by
-        self._writers: dict[int, list[Writer]] = {}
+        self._writers = {line.trial_id: line.writers} if line else {}
 
-    def of(self, trial_id: int, series_id: int, attempt_id: int = 0) -> "Curve":
+    def of(self, trial_id: int, series_id: int, attempt_id: int = 0, plugin: str = "") -> "Curve":
         """Return the series as it is shown, or else all that one attempt logged in it."""
         if trial_id not in self._writers:
-            line = Line(self._connection, trial_id, as_resumed_by=self._fork)
-            self._writers[trial_id] = line.writers
+            self._writers[trial_id] = Line(self._connection, trial_id).writers
         order = self._writers[trial_id]
         if attempt_id:
-            order = [
-                each._replace(last_shown=GREATEST_STEP, may_hide=False, yields=False, outdated=())
-                for each in order
-                if each.attempt_id == attempt_id and each.name != FORK_WRITER
-            ]
-        return Curve(self._connection, series_id, order)
+            own = (e for e in order if e.attempt_id == attempt_id and e.name != FORK_WRITER)
+            order = [each.as_stored() for each in own]
+        return Curve(self._connection, series_id, order, plugin in REPEATABLE_PLUGINS)
 
 
 class Curve:
-    """One series. It is read a block at a time, so memory does not grow with its length."""
+    """One series. It is read a block at a time, so memory does not grow with its length.
 
-    def __init__(self, connection: sa.Connection, series_id: int, order: list[Writer]) -> None:
+    Args:
+        keeps_repeats: Show all that an attempt logged at one step, and not only its last point.
+    """
+
+    def __init__(
+        self,
+        connection: sa.Connection,
+        series_id: int,
+        order: list[Writer],
+        keeps_repeats: bool = False,
+    ) -> None:
         self._connection = connection
         self.series_id = series_id
         written = defaultdict(list)
         for row in connection.execute(_CHUNKS, {"series_id": series_id}):
-            written[row.writer_id].append(_Chunk(*row))
+            written[row.writer_id].append(Chunk(*row))
         self._order = order
-        self._written = written
-        self._hiders: set[int] = set()
+        self._written = dict(written)
+        self._keeps_repeats = keeps_repeats
 
     def blocks(self, low: int = LEAST_STEP, high: int = GREATEST_STEP) -> Iterator[Columns]:
         """Yield the points shown between two steps, in blocks that are sorted and not empty."""
@@ -142,27 +131,18 @@ class Curve:
                 while wanted < before + chunk.point_count:
                     if not most:
                         return joined(parts), RawPlace(writer.id, wanted)
-                    parts.append(self._load([chunk])[0][wanted - before :][:most])
+                    parts.append(
+                        load_chunks(self._connection, self.series_id, [chunk])[0][
+                            wanted - before :
+                        ][:most]
+                    )
                     most -= len(parts[-1])
                     wanted += len(parts[-1])
                 before += chunk.point_count
         return joined(parts), None
 
-    def written_at(self, writer_id: int, steps: Sequence[int]) -> Columns:
-        """Return a writer's points at these steps, shown or not, in the order written."""
-        parts, wanted = [], np.array(steps if writer_id in self._written else (), np.int64)
-        for chunk in self._written.get(writer_id, ()):
-            if ((chunk.min_step <= wanted) & (wanted <= chunk.max_step)).any():
-                [points] = self._load([chunk])
-                parts.append(points[np.isin(points.steps, wanted)])
-        return joined(parts)
-
-    def point_count(self, writer_id: int) -> int:
-        return sum(chunk.point_count for chunk in self._written.get(writer_id, ()))
-
-    def is_hidden_by(self, writer_id: int) -> bool:
-        """Say whether that writer hides earlier points by having repeated a step."""
-        return bool(self._shares) and writer_id in self._hiders
+    def share_of(self, writer_id: int) -> Share | None:
+        return next((each for each in self._shares if each.writer.id == writer_id), None)
 
     def _spans(self, low: int, high: int) -> list[_Span]:
         spans = []
@@ -174,77 +154,84 @@ class Curve:
         return spans
 
     @cached_property
-    def _shares(self) -> list[_WriterPoints]:
-        """What is shown of each writer: the line's cuts, and then the rule for a repeated step."""
-        shares: list[_WriterPoints] = []
-        greatest = LEAST_STEP
-        for writer in self._order:
-            if writer.last_shown < LEAST_STEP or (writer.yields and shares):
-                continue
-            own = self._written.get(writer.id, [])
-            resumed_at = [] if writer.start_step is None else [writer.start_step]
-            may_repeat = own and writer.may_hide and own[0].first_step <= greatest
-            if may_repeat and self._shows(shares, own[0].first_step):
-                resumed_at.append(own[0].first_step)
-            for earlier in shares if resumed_at else ():
-                if earlier.writer.last_write_time < writer.begin_time:
-                    if any(chunk.max_step >= min(resumed_at) for chunk in earlier.chunks):
-                        self._hiders.add(writer.id)
-                    earlier.last_shown = min(earlier.last_shown, min(resumed_at) - 1)
-            if own:
-                shares.append(_WriterPoints(writer, own, self._last_shown(writer, own)))
-                greatest = max(greatest, *(chunk.max_step for chunk in own))
-        return shares
-
-    def _last_shown(self, writer: Writer, own: Sequence[_Chunk]) -> int:
-        """Cut at the checkpoint's step or, if the series counts something else, at its time.
-
-        A program may save by epoch and log by step, or log one tag by tokens.
-        """
-        other_scale = _OTHER_SCALE * (abs(writer.last_shown) + 1)
-        if not writer.saved_at or all(chunk.max_step <= other_scale for chunk in own):
-            return writer.last_shown
-        reached = writer.last_shown
-        for chunk in own:
-            [points] = self._load([chunk])
-            is_earlier = points.wall_times <= writer.saved_at
-            reached = int(points.steps.max(where=is_earlier, initial=reached))
-            if not is_earlier.all():
-                break
-        return reached if reached > other_scale else writer.last_shown
-
-    def _shows(self, shares: Sequence[_WriterPoints], step: int) -> bool:
-        return any(
-            step in (chunk.min_step, chunk.max_step) or step in self._load([chunk])[0].steps
-            for share in reversed(shares)
-            if step <= share.last_shown
-            for chunk in share.chunks
-            if chunk.min_step <= step <= chunk.max_step
-        )
+    def _shares(self) -> list[Share]:
+        load = partial(load_chunks, self._connection, self.series_id)
+        return shares_of(self._order, self._written, load)
 
     def _resolved(self, group: list[_Span], low: int) -> Columns:
         group = sorted(group)
-        parts = []
-        for span, part in zip(group, self._load([span.chunk for span in group]), strict=True):
+        parts = load_chunks(self._connection, self.series_id, [span.chunk for span in group])
+        for at, (span, part) in enumerate(zip(group, parts, strict=True)):
             for step, wall_time in self._shares[span.rank].writer.outdated:
                 part = part[(part.steps <= step) | (part.wall_times >= wall_time)]
             whole = low <= span.chunk.min_step and span.chunk.max_step <= span.high
-            parts.append(part if whole else part[(low <= part.steps) & (part.steps <= span.high)])
+            parts[at] = part if whole else part[(low <= part.steps) & (part.steps <= span.high)]
         points = joined(parts)
         if (points.steps[:-1] < points.steps[1:]).all():
             return points
         order = np.argsort(points.steps, kind="stable")
         steps = points.steps[order]
-        return points[order[np.append(steps[:-1] != steps[1:], True)]]
+        is_kept = np.append(steps[:-1] != steps[1:], True)
+        if self._keeps_repeats:
+            ids = [self._shares[span.rank].writer.attempt_id for span in group]
+            attempt_ids = np.repeat(ids, list(map(len, parts)))[order]
+            last_at_step = attempt_ids[np.searchsorted(steps, steps, side="right") - 1]
+            is_kept |= (attempt_ids == last_at_step) & (attempt_ids != 0)
+        return points[order[is_kept]]
 
-    def _load(self, wanted: Sequence[_Chunk]) -> list[Columns]:
-        loaded = {}
-        for ids in batches([chunk.id for chunk in wanted]):
-            for chunk_id, expected, data in self._connection.execute(_DATA, {"ids": ids}):
-                if checksum(data) != expected:
-                    raise damaged(self._connection, self.series_id)
-                loaded[chunk_id] = unpack(data)
-        return [loaded[chunk.id] for chunk in wanted]
+
+def load_chunks(
+    connection: sa.Connection, series_id: int, wanted: Sequence[Chunk]
+) -> list[Columns]:
+    loaded = {}
+    for ids in batches([chunk.id for chunk in wanted]):
+        for chunk_id, expected, data in connection.execute(_DATA, {"ids": ids}):
+            if checksum(data) != expected:
+                raise damaged(connection, series_id)
+            loaded[chunk_id] = unpack(data)
+    return [loaded[chunk.id] for chunk in wanted]
+
+
+def written_at(
+    connection: sa.Connection, series_id: int, steps: Collection[int]
+) -> dict[int, Columns]:
+    """Return, by writer, the points at these steps, shown or not, in the order written."""
+    query, wanted = _CHUNKS, np.array(sorted(set(steps)), np.int64)
+    if len(wanted) <= _STEPS_LOOKED_UP:
+        holds = ((chunks.c.min_step <= e) & (chunks.c.max_step >= e) for e in wanted.tolist())
+        query = query.where(sa.or_(sa.false(), *holds))
+    found = [Chunk(*row) for row in connection.execute(query, {"series_id": series_id})]
+    parts = defaultdict(list)
+    for some in batches(
+        [e for e in found if ((e.min_step <= wanted) & (wanted <= e.max_step)).any()]
+    ):
+        for chunk, points in zip(some, load_chunks(connection, series_id, some), strict=True):
+            parts[chunk.writer_id].append(points[np.isin(points.steps, wanted)])
+    return {writer_id: joined(own) for writer_id, own in parts.items()}
+
+
+def point_count(connection: sa.Connection, series_id: int, writer_id: int) -> int:
+    query = sa.select(sa.func.sum(chunks.c.point_count))
+    return int(connection.scalar(query.filter_by(series_id=series_id, writer_id=writer_id)) or 0)
+
+
+def first_steps(connection: sa.Connection, trial_id: int) -> dict[int, int]:
+    """Return, by writer, the least step at which it has logged a scalar."""
+    query = sa.select(chunks.c.writer_id, sa.func.min(chunks.c.min_step)).join(series)
+    query = query.where(series.c.trial_id == trial_id, series.c.kind == SeriesKind.SCALAR)
+    return dict(connection.execute(query.group_by(chunks.c.writer_id)).tuples().all())
+
+
+def is_logged_by_training(connection: sa.Connection, trial_id: int, tags: Sequence[str]) -> bool:
+    """Say whether an event file, or an attempt that trains, has points under any of these tags."""
+    logged = chunks.join(series).join(writers, writers.c.id == chunks.c.writer_id)
+    logged = logged.outerjoin(attempts, attempts.c.id == writers.c.attempt_id)
+    query = sa.select(chunks.c.id).select_from(logged).limit(1)
+    query = query.where(series.c.trial_id == trial_id, attempts.c.trains.is_not(False))
+    return any(
+        connection.scalar(query.where(series.c.tag_digest.in_(map(tag_digest, part))))
+        for part in batches(tags)
+    )
 
 
 def describe(connection: sa.Connection, series_id: int) -> str:

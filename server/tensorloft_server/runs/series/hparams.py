@@ -1,4 +1,4 @@
-"""A trial's hyperparameters.
+"""The hyperparameters that a trial shows, as listings, searches and boards read them.
 
 `trial_hparams` has the exact values, for listings and searches. Boards read their nearest forms
 from the metadata of one series, where TensorBoard keeps them, and where event files put them.
@@ -40,12 +40,7 @@ def indexed(connection: sa.Connection, trial_ids: Sequence[int]) -> dict[int, di
 
 def read(connection: sa.Connection, trial_id: int) -> dict[str, Hparam]:
     """Return a trial's hyperparameters, with any that are not indexed yet."""
-    query = sa.select(series.c.summary_metadata).where(_HOLDS_THEM, series.c.trial_id == trial_id)
-    content = SummaryMetadata.FromString(connection.scalar(query) or b"").plugin_data.content
-    try:
-        values = HParamsPluginData.FromString(content).session_start_info.hparams
-    except DecodeError:  # The content came from an event file, unchecked.
-        values = {}
+    values = _session(connection, trial_id).hparams
     nearest = {
         name: from_nearest_form(getattr(value, form))
         for name, value in values.items()
@@ -54,26 +49,37 @@ def read(connection: sa.Connection, trial_id: int) -> dict[str, Hparam]:
     return nearest | indexed(connection, [trial_id])[trial_id]
 
 
+def _session(connection: sa.Connection, trial_id: int) -> Any:
+    query = sa.select(series.c.summary_metadata).where(_HOLDS_THEM, series.c.trial_id == trial_id)
+    content = SummaryMetadata.FromString(connection.scalar(query) or b"").plugin_data.content
+    try:
+        return HParamsPluginData.FromString(content).session_start_info
+    except DecodeError:  # The content came from an event file, unchecked.
+        return HParamsPluginData().session_start_info
+
+
 def index(connection: sa.Connection, trial_id: int, values: Mapping[str, Hparam]) -> None:
     connection.execute(trial_hparams.delete().where(trial_hparams.c.trial_id == trial_id))
     if rows := [{"trial_id": trial_id, **_row(*each)} for each in values.items()]:
         connection.execute(trial_hparams.insert(), rows)
 
 
-def update(
-    connection: sa.Connection, trial_id: int, values: Mapping[str, Hparam], begin_time: float
+def replace(
+    connection: sa.Connection, trial_id: int, values: Mapping[str, Hparam], begin_time: float = 0
 ) -> list[NewPoints]:
-    """Merge `values` into the trial's, and return a point that makes their series if need be."""
-    merged = {**read(connection, trial_id), **values}
+    """Make `values` the trial's, and return a point that makes their series if need be."""
+    is_checked = bool(begin_time)  # What has been accepted is never refused later.
+    begin_time = begin_time or _session(connection, trial_id).start_time_secs
     content = HParamsPluginData(session_start_info={"start_time_secs": begin_time})
-    for name, value in merged.items():
+    for name, value in values.items():
         nearest = nearest_form(value)
         setattr(content.session_start_info.hparams[name], _FIELDS[type(nearest)], nearest)
-    HPARAMS_BYTES.check(content.ByteSize(), f"trial {trial_id}")
+    if is_checked:
+        HPARAMS_BYTES.check(content.ByteSize(), f"trial {trial_id}")
     datum = summaries.hparams(TAG, content.SerializeToString())
     ours = series.update().where(_HOLDS_THEM, series.c.trial_id == trial_id)
     connection.execute(ours.values(summary_metadata=datum.summary_metadata))
-    index(connection, trial_id, merged)
+    index(connection, trial_id, values)
     marker = BatchBuilder()
     marker.add(datum, step=0, wall_time=begin_time, place=0)
     return marker.series()

@@ -1,6 +1,7 @@
 """Reading images, text and histograms back, as they were logged or found in event files."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
@@ -34,42 +35,56 @@ def kind_of(plugin: str) -> SeriesKind:
     return _KINDS[plugin]
 
 
+class _Planned(NamedTuple):
+    """A point, with the token of a page that begins with it."""
+
+    step: int
+    wall_time: float
+    parts: list[Item]
+    token: str
+
+
 class Page(NamedTuple):
-    """The steps that a page may have, with their times and items, and the next page's token."""
+    """The points that a page may have, and the next page's token."""
 
     series_id: int
-    steps: list[tuple[int, float, list[Item]]]
+    points: list[_Planned]
     next_token: str
 
 
 def plan_page(connection: sa.Connection, curve: Curve, tag: str, query: PointQuery) -> Page:
-    """Choose whole steps up to the page's size or a few megabytes."""
-    (first,) = paging.after_key(query.page_token, int) or (query.min_step,)
+    """Choose points up to the page's size or a few megabytes."""
+    first, skipped = paging.after_key(query.page_token, int, int) or (query.min_step, 0)
     most, size_bytes = paging.page_size(query.page_size), 0
-    steps: list[tuple[int, float, list[Item]]] = []
+    planned: list[_Planned] = []
+    seen: Counter[int] = Counter()
     for block in curve.blocks(max(first, query.min_step), query.max_step):
         for points, values in item_batches(connection, curve.series_id, block):
             for step, at, parts in zip(
                 points.steps.tolist(), points.wall_times, values, strict=True
             ):
+                token = paging.page_token(step, seen[step])
+                seen[step] += 1
+                if step == first and seen[step] <= skipped:
+                    continue
                 sizes = (e.size_bytes if isinstance(e, InContent) else len(e) for e in parts)
                 size_bytes += sum(sizes) + len(parts) * len(tag.encode())
-                if steps and (len(steps) >= most or size_bytes > _PAGE_BYTES):
-                    return Page(curve.series_id, steps, paging.page_token(step))
-                steps.append((step, at, parts))
-    return Page(curve.series_id, steps, "")
+                if planned and (len(planned) >= most or size_bytes > _PAGE_BYTES):
+                    return Page(curve.series_id, planned, token)
+                planned.append(_Planned(step, at, parts, token))
+    return Page(curve.series_id, planned, "")
 
 
 def read_page(
     store: ItemStore, planned: Page, tag: str, plugin: str, query: PointQuery
 ) -> tuple[list[pb.MediaPoint], str]:
-    """Return the points of as many of the steps as the page holds, and the next page's token."""
-    loaded = iter(store.load(planned.series_id, [e for *_, parts in planned.steps for e in parts]))
+    """Return the values of as many of the points as the page holds, and the next page's token."""
+    loaded = iter(store.load(planned.series_id, [e for each in planned.points for e in each.parts]))
     most = paging.page_size(query.page_size)
     page: list[pb.MediaPoint] = []
-    for step, at, parts in planned.steps:
+    for step, at, parts, token in planned.points:
         if len(page) >= most:
-            return page, paging.page_token(step)
+            return page, token
         for point in _decoded(plugin, list(itertools.islice(loaded, len(parts)))):
             point.tag, point.step, point.wall_time = tag, step, at
             page.append(point)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft._values.hparams import Hparam
-from tensorloft_server.runs.series import hparams, scalar_summaries
+from tensorloft_server.runs.series import hparams, run_hparams, scalar_summaries
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.series.columns import Columns, joined
 from tensorloft_server.runs.series.curves import Curve, Curves, RawPlace
@@ -93,7 +93,7 @@ def summarize(
         for trial in part:
             scalars = [s for row in rows[trial.id] if (s := scalar_summaries.of_row(curves, row))]
             is_stale = trial.summaries_stale
-            values = hparams.read(connection, trial.id) if is_stale else indexed[trial.id]
+            values = run_hparams.shown(connection, trial.id) if is_stale else indexed[trial.id]
             summaries.append(TrialSummary(trial, dict(sorted(values.items())), scalars))
             size_bytes += len(str((values, trial)).encode())
             size_bytes += sum(_SUMMARY_BYTES + len(each.tag.encode()) for each in scalars)

@@ -5,8 +5,6 @@ such as a resume or a repeated step, marks the row stale, and `refresh` reads th
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -16,8 +14,8 @@ import sqlalchemy as sa
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.curves import Curve, Curves
 from tensorloft_server.runs.series.source import SeriesKind
-from tensorloft_server.runs.tables import series, trials
-from tensorloft_server.runs.trials.lineage import Line
+from tensorloft_server.runs.tables import series, trials, writers
+from tensorloft_server.runs.trials.attempts import Attempt
 from tensorloft_server.storage.catalog import AnyRow
 
 COLUMNS: Final = (
@@ -94,13 +92,14 @@ def invalidate(connection: sa.Connection, trial_id: int) -> None:
     mark_trial(connection, trial_id)
 
 
-@contextmanager
-def following_the_line(connection: sa.Connection, trial_id: int) -> Iterator[None]:
-    """Invalidate the trial's rows if the block changes which points are shown."""
-    before = _rules(Line(connection, trial_id))
-    yield
-    if _rules(Line(connection, trial_id)) != before:
-        invalidate(connection, trial_id)
+def follow_the_line(connection: sa.Connection, attempt: Attempt) -> None:
+    """Mark what may be stale now that an attempt has a new place on the line."""
+    others = (
+        writers.c.trial_id == attempt.trial_id,
+        writers.c.attempt_id.is_distinct_from(attempt.id),
+    )
+    if connection.scalar(sa.select(sa.exists().where(*others))):
+        invalidate(connection, attempt.trial_id)
 
 
 def refresh(connection: sa.Connection, trial_id: int) -> None:
@@ -113,21 +112,6 @@ def refresh(connection: sa.Connection, trial_id: int) -> None:
         fresh = of_curve(curves.of(trial_id, series_id))
         connection.execute(series.update().where(series.c.id == series_id).values(fresh))
     connection.execute(trials.update().where(trials.c.id == trial_id).values(summaries_stale=False))
-
-
-def _rules(line: Line) -> list[tuple[Any, ...]]:
-    """Return all that decides which of the stored points are shown."""
-    hiders = [each for each in line.writers if each.may_hide]
-    return [
-        (
-            each.id,
-            each.last_shown,
-            each.yields,
-            each.outdated,
-            [later.id for later in hiders if each.last_write_time < later.begin_time],
-        )
-        for each in line.writers
-    ]
 
 
 def _stored(value: float) -> float | None:

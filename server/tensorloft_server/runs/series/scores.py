@@ -8,103 +8,91 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
-from tensorloft_server.runs.series.curves import Curve
+from tensorloft_server.runs.series.curves import first_steps, point_count, written_at
 from tensorloft_server.runs.series.source import Selection, SeriesKind
 from tensorloft_server.runs.series.stored import selected
-from tensorloft_server.runs.tables import chunks, series, trial_saves
-from tensorloft_server.runs.trials.attempts import Attempt
-from tensorloft_server.runs.trials.lineage import FORK_WRITER, Checkpoint, Line, Writer
+from tensorloft_server.runs.tables import trial_saves, writers
+from tensorloft_server.runs.trials import attempts
+from tensorloft_server.runs.trials.ancestry import Checkpoint
+from tensorloft_server.runs.trials.attempts import Attempt, Kind
+from tensorloft_server.runs.trials.lineage import FORK_WRITER, WRITERS, Writer
+from tensorloft_server.storage.catalog import batches
 
 
 class _Point(NamedTuple):
-    """A writer's point at a checkpoint's step."""
+    """A point at a checkpoint's step, and who logged it."""
 
     writer: Writer
+    attempt: Attempt | None
     wall_time: float
     value: float
 
 
 def logged_scores(
-    connection: sa.Connection, line: Line, checkpoints: Sequence[Checkpoint], tag: str
+    connection: sa.Connection, trial_id: int, checkpoints: Sequence[Checkpoint], tag: str
 ) -> dict[int, float]:
     """Return, by id, the value of `tag` for each checkpoint that has one. It may be NaN."""
     stepped = [each for each in checkpoints if each.step is not None]
-    rows = selected(
-        connection, SeriesKind.SCALAR, Selection([line.trial_id], SCALARS_PLUGIN, [tag])
-    )
+    rows = selected(connection, SeriesKind.SCALAR, Selection([trial_id], SCALARS_PLUGIN, [tag]))
     if not (stepped and rows):
         return {}
-    scorer = _Scorer(connection, line, Curve(connection, rows[0].id, line.writers), stepped)
+    scorer = _Scorer(connection, trial_id, rows[0].id, stepped)
     # A point scores one checkpoint: of several that a launch saved at its step, the last.
-    scored = {
-        id(p): (each.id, p.value) for each in line.in_order(stepped) if (p := scorer.point_of(each))
-    }
+    in_order = sorted(stepped, key=lambda each: (each.saved_at, each.id))
+    scored = {id(p): (each.id, p.value) for each in in_order if (p := scorer.point_of(each))}
     return dict(scored.values())
 
 
 class _Scorer:
-    """Tells, for one tag, whose point belongs to which checkpoint."""
+    """Tells, for one tag, whose point belongs to which checkpoint. It reads only those steps."""
 
     def __init__(
-        self, connection: sa.Connection, line: Line, curve: Curve, checkpoints: Sequence[Checkpoint]
+        self,
+        connection: sa.Connection,
+        trial_id: int,
+        series_id: int,
+        checkpoints: Sequence[Checkpoint],
     ) -> None:
         self._connection = connection
-        self._line = line
-        self._curve = curve
-        self._writers = [each for each in line.writers if each.name != FORK_WRITER]
+        self._trial_id = trial_id
+        self._series_id = series_id
+        found = written_at(connection, series_id, [each.step or 0 for each in checkpoints])
+        self._attempts: dict[int, Attempt] = {}
         self._points: dict[int | None, list[_Point]] = defaultdict(list)
-        steps = [each.step for each in checkpoints if each.step is not None]
-        for writer in self._writers:
-            points = curve.written_at(writer.id, steps)
-            columns = points.steps.tolist(), points.wall_times.tolist(), points.values.tolist()
+        for writer in self._writers(list(found), [each.attempt_id or 0 for each in checkpoints]):
+            own, attempt = found[writer.id], self._attempts.get(writer.attempt_id)
+            columns = own.steps.tolist(), own.wall_times.tolist(), own.values.tolist()
             for step, wall_time, value in zip(*columns, strict=True):
-                self._points[step].append(_Point(writer, wall_time, value))
-        self._evaluators: dict[int, bool] = {}
+                self._points[step].append(_Point(writer, attempt, wall_time, value))
 
     def point_of(self, checkpoint: Checkpoint) -> _Point | None:
-        if not (points := self._points[checkpoint.step]):
-            return None
-        own = self._own_writers(checkpoint)
-        launch = [each for each in points if each.writer in own] or [
-            each for each in points if self._is_beside(each.writer, checkpoint, own)
-        ]
+        points = self._points[checkpoint.step]
+        saver = self._attempts.get(checkpoint.attempt_id or 0)
+        launch = [each for each in points if saver and each.attempt is saver]
+        if points and not launch:
+            trainers = [each for each in points if not each.attempt or each.attempt.trains]
+            launch = [each for each in trainers if saver and _is_beside(each, saver)]
+            if not (launch or (saver and (saver.is_declared or saver.last_point_time))):
+                launch = self._of_last_launch(trainers, checkpoint)
         if launch:  # If it passed the step twice, it had these weights around the time of the save.
             return min(reversed(launch), key=lambda each: abs(each.wall_time - checkpoint.saved_at))
         return next((each for each in reversed(points) if self._evaluates(each, checkpoint)), None)
 
-    def _own_writers(self, checkpoint: Checkpoint) -> list[Writer]:
-        if attempt := self._line.attempts.get(checkpoint.attempt_id or 0):
-            own = [each for each in self._writers if each.attempt_id == attempt.id]
-            if attempt.resumed_step is not None or any(e.id in self._first_steps for e in own):
-                return own
-        # Saved by something that logs no scalars: take the newest launch that had passed its step.
-        assert checkpoint.step is not None
-        passed = [
-            each
-            for each in self._writers
-            if self._first_steps.get(each.id, checkpoint.step + 1) <= checkpoint.step
-            and (not each.attempt_id or self._line.attempts[each.attempt_id].trains)
+    def _of_last_launch(self, points: Sequence[_Point], checkpoint: Checkpoint) -> list[_Point]:
+        """Whoever saved it logs nothing, so take the newest launch that had passed its step."""
+        passed = [each for each, step in self._trainers if step <= (checkpoint.step or 0)]
+        before = [each for each in passed if each.begin_time <= checkpoint.saved_at]
+        own = before[-1:] or [each for each in passed[:1] if not each.attempt_id]
+        return [each for each in points if each.writer in own] or [
+            each for each in points if any(_overlap(each.writer, other) for other in own)
         ]
-        before = [each for each in passed if each.begin_time <= self._line.made_at(checkpoint)]
-        return before[-1:] or [each for each in passed[:1] if not each.attempt_id]
-
-    def _is_beside(self, writer: Writer, checkpoint: Checkpoint, own: Sequence[Writer]) -> bool:
-        """Say whether the writer is another rank, or an event file, of the checkpoint's launch."""
-        saver = self._line.attempts.get(checkpoint.attempt_id or 0)
-        if other := self._line.attempts.get(writer.attempt_id):
-            trains_apart = saver and other.has_saved and other.resumed_step != saver.resumed_step
-            if trains_apart or not other.trains:
-                return False
-        launch: list[Writer | Attempt] = [*own, saver] if saver else [*own]
-        return any(
-            writer.begin_time < each.last_write_time and each.begin_time < writer.last_write_time
-            for each in launch
-        )
 
     def _evaluates(self, point: _Point, checkpoint: Checkpoint) -> bool:
-        attempt = self._line.attempts.get(point.writer.attempt_id)
+        attempt = point.attempt
         if attempt and attempt.resumed_step == checkpoint.step:
-            return self._line.resumed_from(attempt, checkpoint)
+            return attempt.resumed_version_id == checkpoint.id
+        if attempt and attempt.kind == Kind.MEASURES and attempt.resumed_ref:
+            return False  # It has said which weights it measures.
         if attempt.trains if attempt else not self._is_evaluator(point.writer):
             return False
         # It scored the save of that step that was the newest when it logged.
@@ -117,27 +105,60 @@ class _Scorer:
 
         A launch logs a step before or as it saves it, and an evaluator after.
         """
-        if writer.id not in self._evaluators:
-            written = self._curve.written_at(writer.id, list(self._saves))
-            points = zip(written.steps.tolist(), written.wall_times.tolist(), strict=True)
-            after_saves = sum(self._saves[step][0][0] <= wall_time for step, wall_time in points)
-            self._evaluators[writer.id] = after_saves == self._curve.point_count(writer.id)
-        return self._evaluators[writer.id]
+        return self._counts_after_saves[writer.id] == point_count(
+            self._connection, self._series_id, writer.id
+        )
+
+    def _writers(self, ids: Sequence[int], attempt_ids: Sequence[int] = ()) -> list[Writer]:
+        """Return writers in their order, and load their attempts and those others."""
+        query = WRITERS.where(writers.c.name != FORK_WRITER)
+        found = [
+            Writer(*row)
+            for part in batches(ids)
+            for row in self._connection.execute(query.where(writers.c.id.in_(part)))
+        ]
+        wanted = {*attempt_ids, *(each.attempt_id for each in found)} - self._attempts.keys()
+        for part in batches(list(wanted)):
+            self._attempts |= attempts.by_id(self._connection, part)
+        return sorted(
+            each._replace(begin_time=own.begin_time, last_write_time=own.last_write_time)
+            if (own := self._attempts.get(each.attempt_id))
+            else each
+            for each in found
+        )
 
     @cached_property
-    def _first_steps(self) -> dict[int, int]:
-        query = (
-            sa.select(chunks.c.writer_id, sa.func.min(chunks.c.min_step))
-            .join(series)
-            .where(series.c.trial_id == self._line.trial_id, series.c.kind == SeriesKind.SCALAR)
-        )
-        return dict(self._connection.execute(query.group_by(chunks.c.writer_id)).tuples().all())
+    def _trainers(self) -> list[tuple[Writer, int]]:
+        """The writers that are no evaluators, each with the least step that it has logged."""
+        steps = first_steps(self._connection, self._trial_id)
+        return [
+            (each, steps[each.id])
+            for each in self._writers(list(steps))
+            if not each.attempt_id or self._attempts[each.attempt_id].trains
+        ]
+
+    @cached_property
+    def _counts_after_saves(self) -> dict[int, int]:
+        counts: dict[int, int] = defaultdict(int)
+        for writer_id, own in written_at(self._connection, self._series_id, self._saves).items():
+            for step, wall_time in zip(own.steps.tolist(), own.wall_times.tolist(), strict=True):
+                counts[writer_id] += self._saves[step][0][0] <= wall_time
+        return counts
 
     @cached_property
     def _saves(self) -> dict[int, list[tuple[float, int]]]:
         """By step, the time and version id of each save, deleted ones too, oldest first."""
-        query = sa.select(trial_saves).where(trial_saves.c.trial_id == self._line.trial_id)
+        query = sa.select(trial_saves).where(trial_saves.c.trial_id == self._trial_id)
         found: dict[int, list[tuple[float, int]]] = {}
         for row in self._connection.execute(query.order_by(trial_saves.c.save_time)):
             found.setdefault(row.step, []).append((row.save_time, row.version_id))
         return found
+
+
+def _is_beside(point: _Point, saver: Attempt) -> bool:
+    """Say whether the point is of another rank, or of an event file, of the saver's launch."""
+    return point.attempt.is_beside(saver) if point.attempt else _overlap(point.writer, saver)
+
+
+def _overlap(one: Writer, other: Writer | Attempt) -> bool:
+    return one.begin_time < other.last_write_time and other.begin_time < one.last_write_time

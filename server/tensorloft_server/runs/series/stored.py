@@ -152,7 +152,7 @@ def _spread(
     """Yield each series, an even sample of its points, and the numbers of their items."""
     curves = Curves(connection)
     for row in selected(connection, kind, selection):
-        points = joined(list(curves.of(row.trial_id, row.id).blocks()))
+        points = joined(list(curves.of(row.trial_id, row.id, plugin=selection.plugin).blocks()))
         points = points[sampling.evenly(len(points), most_points)]
         yield row, points, points.values.astype(int).tolist()
 

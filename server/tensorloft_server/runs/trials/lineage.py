@@ -1,18 +1,22 @@
-"""A trial's line: which of its points and checkpoints led to the newest attempt.
+"""A trial's line: which of its points and checkpoints led to its newest launch.
 
-Everything follows from the attempts' own times, so the order of arrival changes nothing.
+One pass follows the declarations back from that launch, so the order of arrival changes nothing.
+What said nothing is placed by its times. The line decides what is shown, and deletes nothing.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Final, NamedTuple, Protocol, TypeVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorloft_server.runs.tables import writers
+from tensorloft_server.runs.tables import trial_saves, writers
 from tensorloft_server.runs.trials import attempts
-from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.runs.trials.ancestry import Ancestry, C, Checkpoint
+from tensorloft_server.runs.trials.attempts import Attempt, Kind, Notice
 from tensorloft_server.storage.catalog import AnySelect
 
 LEAST_STEP: Final = -(2**63)
@@ -22,20 +26,13 @@ FORK_WRITER: Final = ""
 """The name of the writer that holds what a fork copied from its parent. No client can take it."""
 
 
-class Checkpoint(Protocol):
-    """What the line needs to know of a version."""
+class Cut(NamedTuple):
+    """The checkpoint after which the line leaves a writer's points. Times are by its own clock."""
 
-    @property
-    def id(self) -> int: ...
-    @property
-    def step(self) -> int | None: ...
-    @property
-    def attempt_id(self) -> int | None: ...
-    @property
-    def saved_at(self) -> float: ...
-
-
-C = TypeVar("C", bound=Checkpoint)
+    step: int
+    save_time: float | None = None
+    """None if it says nothing of the points, as when the checkpoint was pushed afterwards."""
+    next_save_time: float = math.inf
 
 
 class Writer(NamedTuple):
@@ -49,45 +46,61 @@ class Writer(NamedTuple):
     id: int
     last_write_time: float
     start_step: int | None
+    own_begin_time: float
+    """By the clock of its points."""
     last_shown: int = GREATEST_STEP
-    may_hide: bool = True
+    cut: Cut | None = None
+    may_hide: bool = False
     """Whether it hides earlier writers' points in a series by repeating one of their steps."""
+    continues: bool = False
     yields: bool = False
     """Whether it is shown only in the series that no earlier writer has."""
-    saved_at: float = 0.0
-    """When the checkpoint at `last_shown` was saved, if that is known."""
+    measures: bool = False
+    """Whether any other writer's point at the same step takes the place of its own."""
     outdated: tuple[tuple[int, float], ...] = ()
     """For an evaluator that ran through rollbacks, the step and the time of each. What it had
     logged by then, after that step, is of abandoned checkpoints."""
 
+    def as_stored(self) -> "Writer":
+        """Return it with all of its points shown."""
+        return Writer(*self[:8])
 
-@dataclass
-class _Cut:
-    """What later resumes leave of an attempt, or of a writer that has none."""
 
-    begin_time: float
-    last_write_time: float
-    attempt: Attempt | None = None
-    last_shown: int = GREATEST_STEP
+class _Place(NamedTuple):
+    """Where the line leaves an attempt."""
+
+    is_off: bool = False
+    until: Attempt | None = None
+    """The later launch at whose checkpoint it is cut."""
     yields: bool = False
-    saved_at: float = 0.0
-    outdated: tuple[tuple[int, float], ...] = ()
 
 
-_WRITERS: Final[AnySelect] = sa.select(
-    sa.func.coalesce(writers.c.begin_time, 0.0),
+_WHOLE: Final = _Place()
+_OFF: Final = _Place(is_off=True)
+
+_BEGAN: Final = sa.func.coalesce(writers.c.begin_time, 0.0)
+WRITERS: Final[AnySelect] = sa.select(
+    _BEGAN.label("begin_time"),
     sa.func.coalesce(writers.c.attempt_id, 0),
     *writers.c["name", "generation", "id"],
     sa.func.coalesce(writers.c.last_point_time, 0.0),
     writers.c.start_step,
-).where(writers.c.trial_id == sa.bindparam("trial_id"))
+    _BEGAN.label("own_begin_time"),
+)
+"""Gives the fields of `Writer` that are stored."""
+_OF_TRIAL: Final = WRITERS.where(writers.c.trial_id == sa.bindparam("trial_id"))
+_SAVES: Final = (
+    sa.select(trial_saves.c.save_time, trial_saves.c.step)
+    .where(trial_saves.c.trial_id == sa.bindparam("trial_id"))
+    .order_by(trial_saves.c.save_time)
+)
 
 
 class Line:
-    """One trial's attempts and writers, with the resumes among them applied.
+    """One trial's attempts and writers, each with its place.
 
     Args:
-        asking_key: An attempt whose resume counts even before it has trained.
+        asking_key: An attempt whose declaration counts even before it has trained.
         as_resumed_by: A fork of this trial. The line is then the one that led to its checkpoint.
     """
 
@@ -99,40 +112,45 @@ class Line:
         as_resumed_by: Attempt | None = None,
     ) -> None:
         self.trial_id = trial_id
+        self._connection = connection
         self.attempts = {each.id: each for each in attempts.of_trial(connection, trial_id)}
         self._by_key = {each.key: each for each in self.attempts.values()}
-        rows = [Writer(*row) for row in connection.execute(_WRITERS, {"trial_id": trial_id})]
-        self._cuts = {
-            each.id: _Cut(each.begin_time, each.last_write_time, each)
+        self._places: dict[int, _Place] = {}
+        self.launches: list[Attempt] = []
+        """One attempt of each declared launch on the line, oldest first."""
+        linked = [
+            each
             for each in self.attempts.values()
-        }
-        self._loose = {
-            row.id: _Cut(row.begin_time, row.last_write_time) for row in rows if not row.attempt_id
-        }
-        self.resumes: list[Attempt] = []
-        """The attempts whose resumes shape the line, newest first."""
+            if (each.trains or each.key == asking_key)
+            and (each.is_declared or (each.has_saved and each.trains))
+        ]
         if as_resumed_by:
-            self._apply(replace(as_resumed_by, is_fork=False, begin_time=math.inf))
-        applied = set()
-        for each in reversed(self.attempts.values()):
-            point = each.resumed_version_id, each.resumed_attempt_key, each.resumed_step
-            if point in applied:  # It can cut nothing that the later rank or launch has not.
-                continue
-            in_effect = each.resumed_step is not None and (each.trains or each.key == asking_key)
-            if in_effect and self._cuts[each.id].last_shown != NOTHING_SHOWN:
-                applied.add(point)
-                self.resumes.append(each)
-                self._apply(each)
-        for each in self.attempts.values():
-            if not each.trains and self._resumed_off_the_line(each):
-                self._cuts[each.id].last_shown = NOTHING_SHOWN
-        self.writers = sorted(map(self._as_shown, rows))
+            unrelated = {"id": 0, "is_fork": False, "saver_id": None, "begin_time": math.inf}
+            linked.append(replace(as_resumed_by, **unrelated))  # type: ignore[arg-type]
+        self._follow(linked)
+
+    @cached_property
+    def writers(self) -> list[Writer]:
+        rows = [
+            Writer(*row) for row in self._connection.execute(_OF_TRIAL, {"trial_id": self.trial_id})
+        ]
+        return sorted(self._as_shown(row, rows) for row in rows)
+
+    @property
+    def begins_anew(self) -> bool:
+        """Whether the newest launch has declared that it starts."""
+        return bool(self.launches) and self.launches[-1].kind == Kind.STARTS
+
+    @property
+    def has_earlier_run(self) -> bool:
+        """Whether something had trained before the start that the line goes back to."""
+        return bool(self.launches) and any(
+            e.trains and self._place(e).is_off for e in self.attempts.values()
+        )
 
     def is_abandoned(self, attempt: Attempt) -> bool:
-        cut = self._cuts[attempt.id]
-        began_after = NOTHING_SHOWN if attempt.resumed_step is None else attempt.resumed_step
-        went_back = cut.last_shown < began_after + attempt.trains
-        return went_back or cut.last_shown == NOTHING_SHOWN or (cut.yields and attempt.warned)
+        place = self._place(attempt)
+        return place.is_off or (place.yields and bool(attempt.notices & Notice.HIDES_POINTS))
 
     def made_at(self, checkpoint: Checkpoint) -> float:
         attempt = self.attempts.get(checkpoint.attempt_id or 0)
@@ -147,14 +165,21 @@ class Line:
 
         With `as_drawn`, an attempt hides none of its own, as it hides none of its own points.
         """
-        ordered = kept = self.in_order(checkpoints)
-        for resume in self.resumes:
-            places = [n for n, each in enumerate(ordered) if self.resumed_from(resume, each)]
-            later = {each.id for each in ordered[places[-1] + 1 :]} if places else set()
-            kept = [each for each in kept if not self._replaces(resume, each, each.id in later)]
-        # Whoever saves at an earlier step has gone back, with or without a resume.
+        restart_time = max((e.begin_time for e in self._shown() if e.restarted), default=0.0)
+        line = self.to_resume(checkpoints, as_drawn)
+        line += [each for each in checkpoints if self._is_aside(each) and self._is_kept(each)]
+        return self.in_order([each for each in line if self.made_at(each) >= restart_time])
+
+    def to_resume(self, checkpoints: Sequence[C], as_drawn: bool = False) -> list[C]:
+        """Return the checkpoints that training led through, oldest first.
+
+        A launch that only seems to have restarted takes none of them away until it saves.
+        """
         line: list[C] = []
-        for each in kept:
+        for each in self.in_order(checkpoints):
+            if self._is_aside(each) or not self._is_kept(each):
+                continue
+            # Whoever saves at an earlier step has gone back, with or without saying so.
             while line and _goes_back(line[-1], each):
                 if as_drawn and line[-1].attempt_id == each.attempt_id:
                     break
@@ -162,86 +187,179 @@ class Line:
             line.append(each)
         return line
 
-    def resumed_from(self, attempt: Attempt, checkpoint: Checkpoint) -> bool:
-        if attempt.resumed_version_id is not None:
-            return attempt.resumed_version_id == checkpoint.id
-        parent = self._parent(attempt)
-        saved_by_parent = parent is not None and parent.id == checkpoint.attempt_id
-        return saved_by_parent and attempt.resumed_step == checkpoint.step
+    def of_run(self, checkpoints: Sequence[C]) -> list[C]:
+        """Return the checkpoints, abandoned or not, that do not belong to another start."""
+        starts = [
+            each.begin_time
+            for each in self.attempts.values()
+            if each.trains and (_has_no_parent(each) or each.restarted)
+        ]
+        if not starts:
+            return list(checkpoints)
+        ancestry = Ancestry(self._connection, self.trial_id)
+        by_saver = {each.attempt_id or -each.id: each for each in checkpoints}
+        runs = {
+            saver: bisect_right(starts, ancestry.first_launch_time(each))
+            for saver, each in by_saver.items()
+        }
+        shown = self.on_line(checkpoints) or self.to_resume(checkpoints)
+        ours = {runs[each.attempt_id or -each.id] for each in shown}
+        return [each for each in checkpoints if runs[each.attempt_id or -each.id] in ours]
 
-    def _parent(self, attempt: Attempt) -> Attempt | None:
-        return None if attempt.is_fork else self._by_key.get(attempt.resumed_attempt_key)
+    def _follow(self, linked: Sequence[Attempt]) -> None:
+        later: Attempt | None = None
+        for each in reversed(linked):
+            is_rank = later is not None and each.is_beside(later)
+            if later is None or is_rank:
+                place = self._places[later.id] if later else _WHOLE
+            else:
+                place = self._before(later, each.begin_time, each)
+            self._places[each.id] = place
+            if each.is_declared and not place.is_off and (each.has_saved or not is_rank):
+                if is_rank:  # A rank that saves tells its launch from another one best.
+                    self.launches.pop()
+                self.launches.append(later := each)
+        self.launches.reverse()
 
-    def _apply(self, resume: Attempt) -> None:
-        """Cut all that had stopped writing when `resume` began."""
-        assert resume.resumed_step is not None
-        parent = self._parent(resume)
-        parent_end = parent.last_write_time if parent else resume.resumed_save_time or math.inf
-        for cut in *self._cuts.values(), *self._loose.values():
-            if not _stopped_before(cut, resume):
-                if cut.attempt and not cut.attempt.trains and cut.begin_time < resume.begin_time:
-                    own_time = resume.begin_time - cut.attempt.clock_offset_s
-                    cut.outdated += ((resume.resumed_step, own_time),)
-                continue
-            if resume.resumed_step <= cut.last_shown:
-                cut.last_shown, cut.saved_at = resume.resumed_step, resume.resumed_save_time or 0.0
-            other = cut.attempt
-            is_between = cut.begin_time >= parent_end and (other is None or other is not parent)
-            if resume.is_fork or (
-                is_between and other and other.trains and _has_own_weights(other)
-            ):
-                cut.last_shown = NOTHING_SHOWN
-            elif is_between and (other is None or other.trains):
-                cut.yields = True
+    def _before(self, later: Attempt, begin_time: float, attempt: Attempt | None) -> _Place:
+        """Return the place of a writer that came before a launch of the line."""
+        if _has_no_parent(later):
+            return _OFF
+        inherited = self._places[later.id].until
+        until = min(later, inherited or later, key=lambda each: each.resumed_step or 0)
+        parent = self._by_key.get(later.resumed_attempt_key)
+        if parent and attempt and (attempt is parent or attempt.is_beside(parent)):
+            return _Place(until=until)
+        parent_end = parent.last_write_time if parent else later.resumed_save_time or math.inf
+        if attempt and (attempt.is_declared or attempt.has_saved):  # It had weights of its own.
+            is_between = begin_time > (parent.begin_time if parent else parent_end)
+            return _OFF if is_between else _Place(until=until)
+        return _Place(until=until, yields=begin_time >= parent_end)
 
-    def _replaces(self, resume: Attempt, checkpoint: Checkpoint, is_later: bool) -> bool:
-        cut = self._cuts.get(checkpoint.attempt_id or 0)
-        if not _stopped_before(cut or _Cut(checkpoint.saved_at, checkpoint.saved_at), resume):
+    def _place(self, attempt: Attempt) -> _Place:
+        if attempt.id not in self._places:
+            place = self._by_time(attempt.begin_time, attempt.last_write_time, attempt)
+            if not attempt.trains:
+                is_off = self._is_of_abandoned_weights(attempt) or (
+                    place.is_off and not self._is_preface(attempt)
+                )
+                place = _OFF if is_off else _Place(until=place.until)
+            self._places[attempt.id] = place
+        return self._places[attempt.id]
+
+    def _by_time(self, begin_time: float, last_time: float, attempt: Attempt | None) -> _Place:
+        """Place a writer before the first launch that began once it had stopped writing."""
+        at = bisect_right(self.launches, last_time, key=lambda each: each.begin_time)
+        if at and begin_time < last_time == self.launches[at - 1].begin_time:
+            at -= 1
+        if at == len(self.launches):
+            return _WHOLE
+        return self._before(self.launches[at], begin_time, attempt if _trains(attempt) else None)
+
+    def _is_of_abandoned_weights(self, attempt: Attempt) -> bool:
+        parent = None if attempt.is_fork else self._by_key.get(attempt.resumed_attempt_key)
+        if parent is None or not parent.trains or attempt.resumed_step is None:
             return False
-        assert resume.resumed_step is not None
-        last_shown = min(resume.resumed_step, cut.last_shown if cut else GREATEST_STEP)
-        return is_later or resume.is_fork or (checkpoint.step or 0) > last_shown
+        place = self._place(parent)
+        return place.is_off or attempt.resumed_step > _last_step(place)
 
-    def _resumed_off_the_line(self, attempt: Attempt) -> bool:
-        parent = self._parent(attempt)
-        if parent is None or attempt.resumed_step is None:
-            return False
-        return self._cuts[parent.id].last_shown < attempt.resumed_step
+    def _is_preface(self, attempt: Attempt) -> bool:
+        """What was noted before anything trained belongs to no earlier run."""
+        return not any(e.trains and e.place < attempt.place for e in self.attempts.values())
 
-    def _shown_of_copy(self, fork: Attempt) -> int:
-        """Return the last step shown of a fork's copy, which serves all who began from there."""
-        trainers = [each for each in self.attempts.values() if each.trains]
-        if not (trainers or self._loose):
-            return GREATEST_STEP
-        forks = [each for each in trainers if each.resumed_version_id == fork.resumed_version_id]
-        return max((self._cuts[each.id].last_shown for each in forks), default=NOTHING_SHOWN)
+    def _shown(self) -> list[Attempt]:
+        trainers = (each for each in self.attempts.values() if each.trains)
+        return [e for e in trainers if not (self._place(e).is_off or self._place(e).yields)]
 
-    def _as_shown(self, row: Writer) -> Writer:
-        cut = self._cuts[row.attempt_id] if row.attempt_id else self._loose[row.id]
-        attempt, last_shown = cut.attempt, cut.last_shown
-        if attempt and row.name == FORK_WRITER:
-            last_shown = self._shown_of_copy(attempt)
+    def _is_aside(self, checkpoint: Checkpoint) -> bool:
+        saver = self.attempts.get(checkpoint.attempt_id or 0)
+        return saver is not None and saver.kind == Kind.MEASURES
+
+    def _is_kept(self, checkpoint: Checkpoint) -> bool:
+        saver, saved_at = self.attempts.get(checkpoint.attempt_id or 0), checkpoint.saved_at
+        place = self._place(saver) if saver else self._by_time(saved_at, saved_at, None)
+        if place.is_off or (until := place.until) is None:
+            return not place.is_off
+        if checkpoint.id == until.resumed_version_id:
+            return True
+        is_later = saved_at > (until.resumed_save_time or math.inf)
+        if saver and saver.key == until.resumed_attempt_key and until.resumed_save_time:
+            return not is_later
+        is_in_range = (checkpoint.step or 0) <= _last_step(place)
+        return is_in_range and (not is_later or self._is_aside(checkpoint))
+
+    def _as_shown(self, row: Writer, every: Sequence[Writer]) -> Writer:
+        if (attempt := self.attempts.get(row.attempt_id)) is None:
+            place = self._by_time(row.begin_time, row.last_write_time, None)
+            return self._cut(row._replace(may_hide=True), place, None)
+        row = row._replace(begin_time=attempt.begin_time, last_write_time=attempt.last_write_time)
+        if row.name == FORK_WRITER:
+            is_shown = self._shows_copy(attempt, any(not each.attempt_id for each in every))
+            return row if is_shown else row._replace(last_shown=NOTHING_SHOWN)
+        place = self._place(attempt)
+        if attempt.trains:
+            how = {"may_hide": not attempt.is_declared, "continues": attempt.kind == Kind.CONTINUES}
+            return self._cut(row._replace(**how), place, attempt)  # type: ignore[arg-type]
+        outdated = tuple(
+            (_step_kept_by(each), each.begin_time - attempt.clock_offset_s)
+            for each in self.launches
+            if attempt.begin_time < each.begin_time < attempt.last_write_time
+        )
         return row._replace(
-            begin_time=cut.begin_time,
-            last_write_time=cut.last_write_time,
-            last_shown=last_shown,
-            may_hide=attempt is None or (attempt.trains and attempt.resumed_step is None),
-            yields=cut.yields,
-            saved_at=cut.saved_at,
-            outdated=cut.outdated,
+            last_shown=_last_step(place), measures=attempt.kind == Kind.MEASURES, outdated=outdated
         )
 
+    def _cut(self, row: Writer, place: _Place, attempt: Attempt | None) -> Writer:
+        if place.is_off or (until := place.until) is None:
+            return row._replace(last_shown=_last_step(place))
+        row, step = row._replace(yields=place.yields), _last_step(place)
+        if attempt and attempt.last_step is not None and attempt.last_step <= step:
+            return row  # It never got past the checkpoint.
+        if (save_time := until.resumed_save_time) is None:
+            return row._replace(cut=Cut(step))
+        saver = self._by_key.get(until.resumed_attempt_key)
+        shift_s = saver.clock_offset_s if saver else 0.0
+        last_point_time = (attempt.last_point_time if attempt else row.last_write_time) or 0.0
+        was_last_act = saver and (saver.last_save_time or 0.0) <= save_time
+        if last_point_time < (saver.begin_time if saver and was_last_act else save_time + shift_s):
+            return row._replace(cut=Cut(step))
+        shift_s -= attempt.clock_offset_s if attempt else 0.0
+        later = self._saves[bisect_right(self._saves, (save_time, GREATEST_STEP)) :]
+        next_time = next((at for at, other in later if other != step), math.inf)
+        return row._replace(cut=Cut(step, save_time + shift_s, next_time + shift_s))
 
-def _stopped_before(cut: _Cut, later: Attempt) -> bool:
-    is_earlier = (cut.begin_time, cut.attempt.id if cut.attempt else 0) < (
-        later.begin_time,
-        later.id,
-    )
-    return is_earlier and cut.last_write_time <= later.begin_time
+    def _shows_copy(self, fork: Attempt, has_other_writers: bool) -> bool:
+        """A fork's copy of its parent's points serves every launch that began from there."""
+        if not (has_other_writers or any(each.trains for each in self.attempts.values())):
+            return True
+        return any(e.is_fork and e.declaration == fork.declaration for e in self.launches)
+
+    @cached_property
+    def _saves(self) -> list[tuple[float, int]]:
+        return [
+            (at, step) for at, step in self._connection.execute(_SAVES, {"trial_id": self.trial_id})
+        ]
 
 
-def _has_own_weights(attempt: Attempt) -> bool:
-    return attempt.has_saved or attempt.resumed_step is not None
+def _trains(attempt: Attempt | None) -> bool:
+    return attempt is not None and attempt.trains
+
+
+def _has_no_parent(launch: Attempt) -> bool:
+    return launch.kind == Kind.STARTS or launch.is_fork
+
+
+def _step_kept_by(launch: Attempt) -> int:
+    """Return the last step that a launch keeps of what came before it."""
+    if _has_no_parent(launch) or launch.resumed_step is None:
+        return LEAST_STEP
+    return launch.resumed_step
+
+
+def _last_step(place: _Place) -> int:
+    if place.is_off:
+        return NOTHING_SHOWN
+    return _step_kept_by(place.until) if place.until else GREATEST_STEP
 
 
 def _goes_back(earlier: Checkpoint, later: Checkpoint) -> bool:

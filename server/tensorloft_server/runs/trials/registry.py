@@ -2,11 +2,10 @@
 
 import enum
 import hashlib
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Final, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 import sqlalchemy as sa
 
@@ -17,6 +16,7 @@ from tensorloft._core.text import trimmed
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.tables import experiments, trials
+from tensorloft_server.runs.trials import naming
 from tensorloft_server.runs.trials.attempts import ResumePoint, State, state_now
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
@@ -47,7 +47,6 @@ class Trial:
     created_us: int
     updated_us: int
     tree_name: str
-    former_tree_names_json: str
     forked_from: str
     request_key: bytes | None
     state: int
@@ -68,7 +67,16 @@ class Trial:
     def saves_to(self, name: str) -> bool:
         """Say whether a client that has this trial open means its tree by `name`."""
         plain = plain_tree_name(self.experiment_name, self.name)
-        return name in ("", self.tree_name, plain, *json.loads(self.former_tree_names_json))
+        return name in ("", self.tree_name, plain)
+
+
+class Opened(NamedTuple):
+    """A trial that a launch has opened."""
+
+    trial: Trial
+    created: bool
+    """This request made it."""
+    warnings: list[str]
 
 
 class ResumePolicy(enum.IntEnum):
@@ -77,6 +85,7 @@ class ResumePolicy(enum.IntEnum):
     ALLOW = 0
     NEVER = 1
     MUST = 2
+    NEW = 3
 
 
 class TrialTrees(Protocol):
@@ -95,6 +104,15 @@ class TrialTrees(Protocol):
         self, connection: sa.Connection, trial: Trial, given: ResumePoint
     ) -> ResumePoint:
         """Return `given`, completed from its version if that is still there."""
+
+    def rescore(
+        self,
+        connection: sa.Connection,
+        trial_id: int,
+        tags: Collection[str] = (),
+        steps: Sequence[int] = (),
+    ) -> None:
+        """Show an evaluator's new points in its checkpoints' metrics; with none, check those."""
 
 
 _EXPERIMENTS: Final[AnySelect] = sa.select(
@@ -189,11 +207,11 @@ class TrialRegistry:
             rows, token = page_by_id(connection, query, trials.c.id, page_size, page_token)
         return [Trial(*row) for row in rows], token
 
-    def open_experiment(self, caller: Caller, name: str) -> Experiment:
+    def open_experiment(self, caller: Caller, name: str, folder: str = "") -> Experiment:
+        """Find or make an experiment. `folder` is the path that its name was taken from, if any."""
         with self._catalog.write() as connection:
-            return experiment_by_id(
-                connection, caller, self._open_experiment(connection, caller, name)
-            )
+            experiment_id = self._open_experiment(connection, caller, name, folder)
+            return experiment_by_id(connection, caller, experiment_id)
 
     def open_trial(
         self,
@@ -202,48 +220,64 @@ class TrialRegistry:
         name: str,
         resume: ResumePolicy = ResumePolicy.ALLOW,
         request_id: str = "",
-    ) -> tuple[Trial, bool]:
-        """Return the trial, and whether this request made it.
+        folder: str = "",
+    ) -> Opened:
+        """Find or make a trial. `folder` is the path that its name was taken from, if any.
 
         Raises:
             AlreadyExists: It is there, and `resume` is NEVER.
             NotFound: It is not there, and `resume` is MUST.
         """
-        check_name(name, "trial")
-        if resume == ResumePolicy.MUST:
-            caller.require(Role.EDITOR)
-            return self.trial_named(caller, experiment, name), False
+        wanted = check_name(name, "trial")
         request_key = hashlib.sha256(request_id.encode()).digest()[:16] if request_id else None
+        caller.require(Role.EDITOR)
         with self._catalog.write() as connection:
-            parent_id, now = self._open_experiment(connection, caller, experiment), now_us()
+            if resume == ResumePolicy.MUST:
+                parent = {"experiment_id": experiment_id_of(connection, caller, experiment)}
+            else:
+                parent = {"experiment_id": self._open_experiment(connection, caller, experiment)}
+            if resume == ResumePolicy.NEW or folder:
+                self._catalog.lock(connection, f"trial names {parent}")
+                name = (
+                    naming.of_new_trial(connection, parent, name, request_key)
+                    if resume == ResumePolicy.NEW
+                    else naming.of_folder(connection, trials, parent, name, folder)
+                )
+            if resume == ResumePolicy.MUST:
+                trial_id = trial_id_of(connection, caller, experiment, name)
+                return Opened(trial_by_id(connection, caller, trial_id), False, [])
             trial_id = self._found_or_made(
                 connection,
                 trials,
-                {"experiment_id": parent_id, "name": name},
-                created_us=now,
-                updated_us=now,
+                {**parent, "name": name},
+                created_us=now_us(),
+                updated_us=now_us(),
                 request_key=request_key,
                 username=caller.username,
                 summaries_stale=False,
+                folder="",
             )
             trial = trial_by_id(connection, caller, trial_id)
             if not trial.tree_name:
                 self._name_tree(connection, trial)
-                return trial_by_id(connection, caller, trial_id), True
+                if folder:
+                    naming.give_folder(connection, parent, trial_id, folder)
+                warnings = _why_new(connection, trial, wanted) if not resume else []
+                return Opened(trial_by_id(connection, caller, trial_id), True, warnings)
         is_repeat = request_key is not None and request_key == trial.request_key
         if resume == ResumePolicy.NEVER and not is_repeat:
             raise AlreadyExists(
-                f"experiment {experiment!r} already has a trial {name!r}; choose another name, or "
-                'go on with it, with resume="allow"'
+                f"experiment {experiment!r} already has a trial {name!r}; choose another name, "
+                'take the next free one with resume="new", or go on with it, with resume="allow"'
             )
-        return trial, is_repeat
+        return Opened(trial, is_repeat, [])
 
     def rename_experiment(self, caller: Caller, experiment_id: int, name: str) -> Experiment:
         with self._catalog.write() as connection:
-            caller.require(
-                Role.EDITOR, experiment_by_id(connection, caller, experiment_id).workspace_id
-            )
+            old = experiment_by_id(connection, caller, experiment_id)
+            caller.require(Role.EDITOR, old.workspace_id)
             _rename(connection, experiments, experiment_id, name, "experiment")
+            naming.note_rename(connection, old.workspace_id, old.name, "", experiment_id)
             ours = ALL_TRIALS.where(trials.c.experiment_id == experiment_id).order_by(trials.c.id)
             for trial in _locked(connection, ours.limit(_TREES_AT_ONCE)):
                 self._name_tree(connection, trial)
@@ -253,8 +287,9 @@ class TrialRegistry:
 
     def rename_trial(self, caller: Caller, trial_id: int, name: str) -> Trial:
         with self._catalog.write() as connection:
-            trial_by_id(connection, caller, trial_id, Role.EDITOR)
+            old = trial_by_id(connection, caller, trial_id, Role.EDITOR)
             _rename(connection, trials, trial_id, name, "trial")
+            naming.note_rename(connection, old.workspace_id, old.experiment_name, old.name, old.id)
             self._name_tree(connection, trial_by_id(connection, caller, trial_id))
             return trial_by_id(connection, caller, trial_id)
 
@@ -353,21 +388,19 @@ class TrialRegistry:
         ) and owner.id != trial.id:
             count += 1
             name = with_suffix(plain, str(count))
-        former = dict.fromkeys([*json.loads(trial.former_tree_names_json), trial.tree_name, plain])
         if self.trees and (is_restored or name != trial.tree_name):
             self.trees.give_tree(connection, trial, name)
-        connection.execute(
-            trials.update()
-            .where(trials.c.id == trial.id)
-            .values(
-                tree_name=name,
-                former_tree_names_json=json.dumps([e for e in former if e not in ("", name)]),
-            )
-        )
+        connection.execute(trials.update().where(trials.c.id == trial.id).values(tree_name=name))
 
-    def _open_experiment(self, connection: sa.Connection, caller: Caller, name: str) -> int:
-        key = {"workspace_id": caller.require(Role.EDITOR), "name": check_name(name, "experiment")}
-        return self._found_or_made(connection, experiments, key, created_us=now_us())
+    def _open_experiment(
+        self, connection: sa.Connection, caller: Caller, name: str, folder: str = ""
+    ) -> int:
+        parent, name = {"workspace_id": caller.require(Role.EDITOR)}, check_name(name, "experiment")
+        if folder:
+            self._catalog.lock(connection, f"experiment names {parent}")
+            name = naming.of_folder(connection, experiments, parent, name, folder)
+        key = {**parent, "name": name}
+        return self._found_or_made(connection, experiments, key, created_us=now_us(), folder=folder)
 
     def _found_or_made(
         self, connection: sa.Connection, table: sa.Table, key: dict[str, Any], **rest: Any
@@ -378,6 +411,22 @@ class TrialRegistry:
             make = self._catalog.insert(table).values(**key, **rest)
             connection.execute(make.on_conflict_do_nothing())
         return int(found)
+
+
+def _why_new(connection: sa.Connection, trial: Trial, wanted: str) -> list[str]:
+    """Warn a launch that may have expected to find an earlier trial under the name it wanted."""
+    new = f"{trial.experiment_name}/{trial.name}"
+    if trial.name != wanted:
+        return [
+            f"the name {wanted!r} was taken from a folder, and another run has it, so this one is "
+            f"the new trial {new}. To go on with that run, give its name"
+        ]
+    if now := naming.renamed_to(connection, trial.workspace_id, trial.experiment_name, wanted):
+        return [
+            f"{new} is a new trial, which starts from the beginning. The trial that had this name "
+            f"has been renamed to {now}; to go on with that one, use its new name"
+        ]
+    return []
 
 
 def plain_tree_name(experiment: str, trial: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft._core.metric_names import mode_of
 from tensorloft_server.runs.browsing import Names
 from tensorloft_server.runs.series.queries import TrialSummary
 from tensorloft_server.web.pages import hparam_text, number_text
@@ -19,8 +20,6 @@ _CALL: Final = re.compile(
     r"""\b(hparam|last|min|max)\(\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*\)"""
 )
 _HELD_OUT: Final = re.compile(r"(^|[^a-z])(val|valid|validation|eval|test|dev)([^a-z]|$)", re.I)
-_FALLS: Final = re.compile(r"loss|err|perplexity|ppl", re.I)
-_RISES: Final = re.compile(r"acc|reward|return|score|f1|auc|bleu", re.I)
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,7 @@ class Column:
     @property
     def best_first(self) -> str:
         """The sort that a first click on the column gives."""
-        rises = self.function == "last" and _RISES.search(self.name)
-        descends = self.function == "max" or (rises and not _FALLS.search(self.name))
+        descends = (mode_of(self.name) if self.function == "last" else self.function) == "max"
         return f"{'-' if descends else ''}{self.expression}"
 
     def cell(self, row: TrialSummary) -> str:
@@ -85,8 +83,7 @@ def by_interest(tags: Iterable[str]) -> list[str]:
     """Put losses and scores first, and of those the held-out ones."""
 
     def rank(tag: str) -> tuple[bool, ...]:
-        falls = bool(_FALLS.search(tag))
-        return not (falls or _RISES.search(tag)), not _HELD_OUT.search(tag), not falls
+        return not mode_of(tag), not _HELD_OUT.search(tag), mode_of(tag) != "min"
 
     return sorted(tags, key=rank)
 
@@ -102,6 +99,6 @@ def defaults(names: Names, trial_count: int) -> list[Column]:
 def default_sort(names: Names) -> str:
     """Best first, if a tag's name says which way is better."""
     for tag in by_interest(names.tags)[:1]:
-        if _FALLS.search(tag) or _RISES.search(tag):
+        if mode_of(tag):
             return Column("last", tag).best_first
     return "name"

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 from tensorloft_server.runs.series.sampling import evenly
-from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.runs.service import ListedAttempt
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console import charts, columns
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
@@ -72,11 +72,16 @@ def _every(listing: Callable[[int, str], tuple[list[T], str]]) -> list[T]:
     return found
 
 
-def _attempt_marks(attempts: Sequence[tuple[Attempt, bool]]) -> Iterator[charts.Mark]:
+def _attempt_marks(attempts: Sequence[ListedAttempt]) -> Iterator[charts.Mark]:
     """One for each step that the line resumed at, however many ranks did."""
     seen = set()
-    for number, (attempt, abandoned) in enumerate(attempts, 1):
-        if (step := attempt.resumed_step) is not None and not abandoned and step not in seen:
+    for number, (attempt, abandoned, _) in enumerate(attempts, 1):
+        if (
+            (step := attempt.resumed_step) is not None
+            and attempt.is_declared
+            and not abandoned
+            and step not in seen
+        ):
             seen.add(step)
             how = "forked" if attempt.is_fork else "resumed"
             label = f"Attempt {number} {how} at step {step:,}"
