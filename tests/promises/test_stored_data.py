@@ -15,7 +15,7 @@ from tests.support.backends import arguments_for
 from tests.support.server import SERVER_FORKS
 
 # Work that is under way, and what lasts minutes.
-PASSING = {"leases", "pins", "rank_parts", "expired_saves", "old_manifests", "unmoved_series"}
+PASSING = {"leases", "pins", "rank_parts", "expired_saves"}
 PASSING |= {"login_codes", "login_failures", "pending_logins"}
 
 

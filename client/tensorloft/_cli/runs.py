@@ -273,7 +273,7 @@ def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
             for each in found
         ],
         right=["ID"],
-        empty="No attempt is known: the trial came from event files or an older client.",
+        empty="No attempt is known: the trial came from event files or a bare stub.",
     )
 
 

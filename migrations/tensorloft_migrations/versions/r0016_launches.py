@@ -57,6 +57,8 @@ def upgrade() -> None:
         sa.Column("trial", Text, primary_key=True),
         sa.Column("row_id", sa.Integer, nullable=False),
     )
+    for queue in "unmoved_series", "old_manifests":  # Their data is read where it lies.
+        op.drop_table(queue)
     resumed = "SELECT trial_id FROM attempts WHERE resumed_step IS NOT NULL"
     op.execute(f"UPDATE series SET shown_count = NULL WHERE trial_id IN ({resumed})")
     op.execute(f"UPDATE trials SET summaries_stale = TRUE WHERE id IN ({resumed})")

@@ -248,16 +248,3 @@ items: Final = sa.Table(
     sa.Column("content_id", BigId, sa.ForeignKey("contents.id")),
     sa.Index(None, "content_id", sqlite_where=_HAS_CONTENT, postgresql_where=_HAS_CONTENT),
 )
-
-# The series that may still have large items in the catalog, where an older release kept them.
-unmoved_series: Final = sa.Table(
-    "unmoved_series",
-    metadata,
-    sa.Column(
-        "series_id",
-        BigId,
-        sa.ForeignKey("series.id", ondelete="CASCADE"),
-        primary_key=True,
-        autoincrement=False,
-    ),
-)

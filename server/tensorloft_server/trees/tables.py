@@ -102,18 +102,6 @@ manifests: Final = sa.Table(
     sa.Column("data", sa.LargeBinary, nullable=False),
 )
 
-# The manifests that earlier releases stored whole, and that may still have large leaves in them.
-old_manifests: Final = sa.Table(
-    "old_manifests",
-    metadata,
-    sa.Column(
-        "version_id",
-        sa.ForeignKey("versions.id", ondelete="CASCADE"),
-        primary_key=True,
-        autoincrement=False,
-    ),
-)
-
 version_contents: Final = sa.Table(
     "version_contents",
     metadata,

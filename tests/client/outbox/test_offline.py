@@ -59,8 +59,7 @@ def test_a_resume_from_the_spool_names_the_version_once_both_are_sent(
 
 def test_reads_say_why_they_cannot_work_offline():
     with tensorloft.connect(offline=True) as loft, loft.trial("sweep", "a") as trial:
-        with pytest.raises(tensorloft.Unavailable, match=r'resume="never".*offline'):
-            trial.resume()
+        assert trial.resume() == (None, None)
         version = trial.save(np.ones(2), 1)
         trial.flush()
         for read in trial.latest, trial.versions, loft.experiments, lambda: loft.load(version):

@@ -301,12 +301,12 @@ def test_real_files_give_the_scalars_that_protobuf_reads_in_them(loft):
         assert list(zip(got.steps, got.wall_times, got.values, strict=True)) == expected
 
 
-def test_another_folder_of_the_same_name_gets_a_notice(loft, tmp_path):
+def test_another_folder_that_is_sent_to_the_same_trial_gets_a_notice(loft, tmp_path):
     notices = []
     for number, project in enumerate("ab"):
         events.append(tmp_path / project / "logs", events.curve([(number, 1)]), number)
         for _ in range(2):
-            loft.sync(tmp_path / project / "logs", notice=notices.append)
+            loft.sync(tmp_path / project / "logs", "both", notice=notices.append)
         assert ["--experiment" in text for text in notices] == [True] * number
 
 
