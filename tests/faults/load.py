@@ -153,7 +153,7 @@ class Collector(Caller):
 
     def __call__(self):
         with self.doing("collecting"):
-            done = self.loft.gc()
+            done = self.loft.gc(empty_trash=True)
         assert done.freed_bytes >= 0
         self.acknowledged["entries emptied from the trash"] += done.emptied_count
         self.acknowledged["blobs removed"] += done.removed_blob_count

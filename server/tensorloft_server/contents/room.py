@@ -61,7 +61,7 @@ class Room:
         self.quotas.admit(workspace_id, size_bytes)
         self.require_on_disk(size_bytes, workspace_id)
 
-    def require_on_disk(self, size_bytes: int, workspace_id: int | None = None) -> None:
+    def require_on_disk(self, size_bytes: int, workspace_id: int) -> None:
         """Like `require`, for bytes that the quota has already admitted."""
         self._require("blobs", size_bytes, workspace_id)
 

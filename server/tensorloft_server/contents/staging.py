@@ -125,7 +125,7 @@ class Staging:
         blob.check_part(number)
         offset, lease, reader = blob.part_offsets[number], blob.lease(), ChunkReader(chunks)
         size_bytes = min(blob.part_bytes, blob.size_bytes - offset)
-        self._packs.room.require_on_disk(size_bytes)
+        self._packs.room.require_on_disk(size_bytes, blob.workspace_id)
         self._leases.check(lease)
 
         def exactly() -> Iterator[memoryview]:

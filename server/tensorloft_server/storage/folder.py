@@ -183,7 +183,8 @@ def _typed_errors() -> Iterator[None]:
         log.warning("blob folder error: %s", error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageFull(
-                "the server's disk is full; delete versions and run `tensorloft gc`, or add space"
+                "the server's disk is full; delete versions and run "
+                "`tensorloft gc --empty-trash`, or add space"
             ) from error
         raise Unavailable(
             f"the server cannot use its blob folder ({error.strerror}); see its log"

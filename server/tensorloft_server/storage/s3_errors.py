@@ -92,7 +92,8 @@ def explained(error: Exception, action: str) -> TensorloftError:
     """
     if _status(error) == 507 or code_of(error) in _FULL:
         return StorageFull(
-            "the server's bucket is full; delete versions and run `tensorloft gc`, or add space"
+            "the server's bucket is full; delete versions and run "
+            "`tensorloft gc --empty-trash`, or add space"
         )
     return Unavailable(f"the server cannot use its bucket: {_cause(error, action)}")
 

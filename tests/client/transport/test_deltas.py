@@ -25,7 +25,7 @@ def test_only_the_changes_are_sent_and_any_reader_gets_the_whole(server, workspa
             assert version.sent_bytes < 9 * MIB / 100
             assert same(one_lane.load(version), tree)
     one_lane.prune("t", keep_last=1)
-    one_lane.gc()
+    one_lane.gc(empty_trash=True)
     assert same(one_lane.load("t"), tree)
 
 
@@ -75,7 +75,7 @@ def test_a_base_that_is_gone_or_damaged_costs_one_whole_save_and_a_restart_none(
 
         assert sent_bytes() == MIB
         loft.delete("t", all_versions=True)
-        loft.gc()
+        loft.gc(empty_trash=True)
         assert sent_bytes() == MIB
         path, offset = find_stored(server.data, tensor)
         flip(path, offset + MIB // 2)

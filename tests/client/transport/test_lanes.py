@@ -86,7 +86,7 @@ def test_loaded_arrays_hold_no_descriptors_and_outlive_their_version(loft):
     gc.collect()
     assert psutil.Process().num_fds() <= before + 1
     loft.delete("t@1")
-    assert loft.gc().freed_bytes >= 8 * MIB
+    assert loft.gc(empty_trash=True).freed_bytes >= 8 * MIB
     assert all(same(each, tree) for each in loaded)
 
 
