@@ -24,6 +24,7 @@ SUITES: Final = (
     "runs",
     "launches",
     "search",
+    "stalls",
     "console",
     "boards",
     "analysis",

@@ -302,13 +302,17 @@ class Loft:
         """Rename a trial. Its id, boards and checkpoints stay as they are."""
         return runs.rename_trial(self._session, experiment, name, new_name)
 
-    def delete_experiment(self, name: str) -> None:
-        """Move an experiment and all that its trials logged to the trash. Checkpoints stay."""
-        runs.delete_experiment(self._session, name)
+    def delete_experiment(self, name: str, *, checkpoints: bool = False) -> None:
+        """Move an experiment and all that its trials logged to the trash.
 
-    def delete_trial(self, experiment: str, name: str) -> None:
-        """Move a trial and all that it logged to the trash. Its checkpoints stay."""
-        runs.delete_trial(self._session, experiment, name)
+        Its checkpoints stay, as plain versions. With `checkpoints`, those that have no alias go
+        too, and `undelete` brings them back with the experiment.
+        """
+        runs.delete_experiment(self._session, name, checkpoints)
+
+    def delete_trial(self, experiment: str, name: str, *, checkpoints: bool = False) -> None:
+        """Move a trial and all that it logged to the trash, as `delete_experiment` does."""
+        runs.delete_trial(self._session, experiment, name, checkpoints)
 
     # Trees
 

@@ -206,7 +206,8 @@ def rename_experiment(session: Session, name: str, new_name: str) -> Experiment:
     request = pb.RenameExperimentRequest(
         experiment_id=_experiment(session, name).id, name=check_name(new_name, "experiment")
     )
-    return get_experiment(session, session.runs.RenameExperiment(request).experiment.name)
+    renamed = session.runs.RenameExperiment(request, timeout=None)  # It moves each trial's tree.
+    return get_experiment(session, renamed.experiment.name)
 
 
 def rename_trial(session: Session, experiment: str, name: str, new_name: str) -> TrialInfo:
@@ -216,13 +217,15 @@ def rename_trial(session: Session, experiment: str, name: str, new_name: str) ->
     return run_records.decode_trial(session.runs.RenameTrial(request).trial)
 
 
-def delete_experiment(session: Session, name: str) -> None:
-    request = pb.DeleteExperimentRequest(experiment_id=_experiment(session, name).id)
-    session.runs.DeleteExperiment(request)
+def delete_experiment(session: Session, name: str, checkpoints: bool) -> None:
+    experiment_id = _experiment(session, name).id
+    request = pb.DeleteExperimentRequest(experiment_id=experiment_id, checkpoints=checkpoints)
+    session.runs.DeleteExperiment(request, timeout=None)
 
 
-def delete_trial(session: Session, experiment: str, name: str) -> None:
-    session.runs.DeleteTrial(pb.DeleteTrialRequest(trial_id=_trial_id(session, experiment, name)))
+def delete_trial(session: Session, experiment: str, name: str, checkpoints: bool) -> None:
+    trial_id = _trial_id(session, experiment, name)
+    session.runs.DeleteTrial(pb.DeleteTrialRequest(trial_id=trial_id, checkpoints=checkpoints))
 
 
 def _named_after(folder: Path) -> tuple[str, str]:

@@ -57,4 +57,4 @@ def undelete(session: Session, target: str | Version | TrashEntry, name: str | N
         new_name="" if name is None else check_name(name, "new"),
         request_id=new_request_id(),
     )
-    return session.trash.Undelete(request).restored_count
+    return session.trash.Undelete(request, timeout=None).restored_count

@@ -179,16 +179,26 @@ def rename_experiment(loft: "Loft", name: str, new_name: str) -> None:
     click.echo(f"Renamed to {printable(loft.rename_experiment(name, new_name).name)}.")
 
 
+_checkpoints_option = click.option(
+    "--checkpoints",
+    is_flag=True,
+    help="Delete its checkpoints too, but for those with an alias. They are restored with it.",
+)
+
+
 @experiment_command.command("delete")
 @click.argument("name")
+@_checkpoints_option
 @_yes_option
 @with_loft
-def delete_experiment(loft: "Loft", name: str, yes: bool) -> None:
-    """Move an experiment and all that its trials logged to the trash. Checkpoints stay."""
+def delete_experiment(loft: "Loft", name: str, checkpoints: bool, yes: bool) -> None:
+    """Move an experiment and all that its trials logged to the trash."""
     trials = _counted(len(loft.experiment(name).trials), "trial")
-    _confirm(yes, f"experiment {printable(name)}, with {trials}")
-    loft.delete_experiment(name)
-    click.echo(f"Deleted {printable(name)}.")
+    _confirm(
+        yes, f"experiment {printable(name)}, with {trials}" + " and the checkpoints" * checkpoints
+    )
+    loft.delete_experiment(name, checkpoints=checkpoints)
+    _print_deleted(name, checkpoints)
     print_undo(name)
 
 
@@ -290,19 +300,26 @@ def rename_trial(loft: "Loft", experiment: str, name: str, new_name: str) -> Non
 @trial_command.command("delete")
 @click.argument("experiment")
 @click.argument("name")
+@_checkpoints_option
 @_yes_option
 @with_loft
-def delete_trial(loft: "Loft", experiment: str, name: str, yes: bool) -> None:
-    """Move a trial and all that it logged to the trash. Checkpoints stay."""
-    _confirm(yes, f"trial {printable(name)}, with {len(loft.series(experiment, name))} series")
-    loft.delete_trial(experiment, name)
-    click.echo(f"Deleted {printable(name)}.")
+def delete_trial(loft: "Loft", experiment: str, name: str, checkpoints: bool, yes: bool) -> None:
+    """Move a trial and all that it logged to the trash."""
+    parts = f"{len(loft.series(experiment, name))} series" + " and the checkpoints" * checkpoints
+    _confirm(yes, f"trial {printable(name)}, with {parts}")
+    loft.delete_trial(experiment, name, checkpoints=checkpoints)
+    _print_deleted(name, checkpoints)
     print_undo(f"{experiment}/{name}")
 
 
 def _differing(configs: Sequence[Mapping[str, object]]) -> list[str]:
     names = sorted({name for each in configs for name in each})
     return [name for name in names if len({repr(each.get(name)) for each in configs}) > 1]
+
+
+def _print_deleted(name: str, checkpoints: bool) -> None:
+    kept = "Checkpoints with an alias" if checkpoints else "Its checkpoints"
+    click.echo(f"Deleted {printable(name)}. {kept} stay; `tensorloft ls` lists them.")
 
 
 def _counted(count: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFound
 from tensorloft._core.refs import Ref
 from tensorloft._core.text import trimmed
 from tensorloft_server.access.audit import record
@@ -19,6 +19,7 @@ from tensorloft_server.contents.service import Contents
 from tensorloft_server.runs import trash as run_trash
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runs.tables import trials
+from tensorloft_server.runs.trials.registry import TREES_AT_ONCE
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import AnyRow, batches
@@ -117,7 +118,8 @@ class Trash:
             found = _find(connection, workspace_id, target, bool(new_name))
             if new_name and {row.kind for row in found} == {"version"}:
                 raise InvalidInput("a version goes back under its own ref; give no new name")
-            count = sum(self._restore(connection, caller, row, new_name) for row in found)
+            left: list[int] = []
+            count = sum(self._restore(connection, caller, row, new_name, left) for row in found)
             if not count:
                 raise NotFound(
                     f"the trash has nothing named {target[:600]!r}; see `tensorloft trash list`"
@@ -125,6 +127,7 @@ class Trash:
             self._room.quotas.check(connection, workspace_id, recount=True)
             noted = {"request_key": key, "deleted_count": count, "created_us": now_us()}
             connection.execute(tables.deletions.insert(), noted)
+        self._restore_trials(left)
         if found[0].kind == "experiment":
             self._runs.name_trees(found[0].id)
         return count
@@ -163,11 +166,24 @@ class Trash:
         run_trash.remove_given_up(self._catalog, self._stopping)
         return sum(kinds.total() for kinds in counts.values())
 
-    def _restore(self, connection: sa.Connection, caller: Caller, row: AnyRow, name: str) -> bool:
+    def _restore_trials(self, ids: list[int]) -> None:
+        """Put back, a few at a time, the trials that their experiment has come back without."""
+        for start in range(0, len(ids), TREES_AT_ONCE):
+            with self._catalog.write() as connection:
+                self._catalog.lock(connection, "trash")
+                for trial_id in ids[start : start + TREES_AT_ONCE]:
+                    # One that cannot come back stays listed, and restoring it says why.
+                    with suppress(AlreadyExists, Conflict, NotFound), connection.begin_nested():
+                        run_trash.restore_trial(connection, self._runs, trial_id, "")
+
+    def _restore(
+        self, connection: sa.Connection, caller: Caller, row: AnyRow, name: str, left: list[int]
+    ) -> bool:
+        """Put back one entry, and add to `left` the trials that are still to follow it."""
         if row.kind != "version":
             tree_trash.restore_checkpoints(connection, _trials_of(row))
         if row.kind == "experiment":
-            run_trash.restore_experiment(connection, self._runs, row.id, name)
+            left += run_trash.restore_experiment(connection, self._runs, row.id, name)
         elif row.kind == "trial":
             run_trash.restore_trial(connection, self._runs, row.id, name)
         elif not tree_trash.restore(connection, row.id):

@@ -103,13 +103,13 @@ class RunHandlers:
     def DeleteExperiment(
         self, request: pb.DeleteExperimentRequest, context: Context
     ) -> pb.DeleteExperimentResponse:
-        self._runs.delete_experiment(current_caller(), request.experiment_id)
+        self._runs.delete_experiment(current_caller(), request.experiment_id, request.checkpoints)
         return pb.DeleteExperimentResponse()
 
     def DeleteTrial(
         self, request: pb.DeleteTrialRequest, context: Context
     ) -> pb.DeleteTrialResponse:
-        self._runs.delete_trial(current_caller(), request.trial_id)
+        self._runs.delete_trial(current_caller(), request.trial_id, request.checkpoints)
         return pb.DeleteTrialResponse()
 
     def Log(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:

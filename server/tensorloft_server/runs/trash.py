@@ -11,7 +11,7 @@ from tensorloft._core.names import check_name
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
 from tensorloft_server.runs.tables import chunks, experiments, items, series, trials
 from tensorloft_server.runs.trials.registry import TrialRegistry
-from tensorloft_server.storage.catalog import AnyRow, Catalog
+from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _ROWS_AT_ONCE: Final = 200
 _TRIALS_AT_ONCE: Final = 20
@@ -57,14 +57,25 @@ GIVEN_UP: Final = (
 
 def restore_experiment(
     connection: sa.Connection, registry: TrialRegistry, experiment_id: int, name: str
-) -> None:
-    """Put an experiment back with the trials that it had, under `name` if that is not empty."""
+) -> list[int]:
+    """Put an experiment back with the trials that it had, under `name` if that is not empty.
+
+    Moving a trial's tree out of another's way is slow. If many need that, most stay in the trash
+    as entries of their own, and their ids are returned for `restore_trial`.
+    """
     row = _locked(connection, experiments, experiment_id, experiments.c.former_workspace_id)
     home = {"workspace_id": row.former_workspace_id, "former_workspace_id": None}
     _put_back(connection, experiments, row, name, "experiment", home)
     its_own = trials.c.experiment_id == experiment_id
     connection.execute(trials.update().where(its_own).values(deleted_us=None))
-    registry.return_trees(connection, its_own)
+    left = registry.return_trees(connection, its_own)
+    place = {"experiment_id": None, "former_experiment_id": experiment_id}
+    mark = {"deleted_us": row.deleted_us, "deleted_by": row.deleted_by}
+    for ids in batches(left):
+        connection.execute(trials.update().where(trials.c.id.in_(ids)).values(**place, **mark))
+        if registry.trees:
+            registry.trees.release_versions(connection, trials.c.id.in_(ids))
+    return left
 
 
 def restore_trial(

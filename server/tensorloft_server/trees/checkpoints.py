@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.refs import Ref
+from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.room import Room
 from tensorloft_server.runs import logged
 from tensorloft_server.runs.series import scalar_summaries
@@ -18,7 +19,7 @@ from tensorloft_server.runs.trials import attempts, registry, states
 from tensorloft_server.runs.trials.attempts import Attempt, ResumePoint
 from tensorloft_server.runs.trials.registry import Trial
 from tensorloft_server.storage.catalog import Catalog
-from tensorloft_server.trees import aliases, retention, scoring, tables, versions
+from tensorloft_server.trees import aliases, retention, scoring, tables, trash, versions
 from tensorloft_server.trees.tables import alias_changes, former_refs, trees
 from tensorloft_server.trees.versions import CheckedManifest, NewVersion, StoredVersion
 
@@ -102,6 +103,10 @@ class Checkpoints:
             rows.trial_id.in_(sa.select(trials.c.id).where(which))
         )
         connection.execute(theirs.values(trial_id=None, former_trial_id=rows.trial_id))
+
+    def discard_checkpoints(self, caller: Caller, which: sa.ColumnElement[bool]) -> None:
+        workspace_id = caller.require(Role.EDITOR)
+        trash.discard_checkpoints(self._catalog, workspace_id, caller.username, which)
 
     def return_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> set[int]:
         rows, ids = tables.versions.c, sa.select(trials.c.id).where(which)

@@ -177,6 +177,53 @@ def test_a_name_undoes_the_last_deletion_under_it_and_no_earlier_one(loft):
     assert loft.undelete("model") == 1 and weights(loft, experiment="model") == (2, 2)
 
 
+def test_an_experiment_goes_and_comes_back_with_its_checkpoints_as_one_entry(loft, cli):
+    train(loft, steps=[1, 2, 3]), train(loft, "b"), train(loft, experiment="kept")
+    loft.delete("sweep/a@1"), loft.alias("sweep/b@1", "production")
+    before = loft.versions("sweep/a"), loft.versions("sweep/b")
+    cli("experiment", "delete", "sweep", "--checkpoints")
+    assert [each.ref for each in loft.trees()] == ["kept/a@2", "sweep/b@1"]
+    entries = [(each.name, each.checkpoint_count, each.size_bytes) for each in loft.trash()]
+    assert entries == [("sweep", 3, 96), ("sweep/a@1", 0, 32)]
+    with pytest.raises(Conflict, match="deleted with its experiment"):
+        loft.undelete("sweep/a")
+
+    assert loft.undelete("sweep") == 1
+    assert (loft.versions("sweep/a"), loft.versions("sweep/b")) == before
+    assert [each.name for each in loft.trash()] == ["sweep/a@1"]
+    loft.delete_experiment("sweep", checkpoints=True), loft.gc(empty_trash=True)
+    assert [each.ref for each in loft.trees()] == ["kept/a@2", "sweep/b@1"] and not loft.trash()
+
+
+def test_a_trial_deleted_with_its_checkpoints_keeps_them_apart_from_its_namesakes(loft):
+    train(loft), loft.delete_trial("sweep", "a", checkpoints=True)
+    assert loft.trees() == [] and loft.undelete("sweep/a@1") == 1
+    assert [each.checkpoint_count for each in loft.trash()] == [1]
+    assert loft.undelete("sweep/a") == 1 and weights(loft) == (2, 2)
+
+    loft.delete_trial("sweep", "a", checkpoints=True)
+    train(loft, steps=[1], offset=100)
+    loft.undelete("sweep/a", name="old")
+    assert weights(loft, "old") == (2, 2) and weights(loft) == (101, 101)
+
+
+def test_many_trials_come_back_though_new_ones_have_all_their_trees(loft):
+    names = [f"r{number}" for number in range(25)]  # More than two transactions take.
+
+    def fill(value):
+        for name in names:
+            loft._session.runs.OpenTrial(runs_pb2.OpenTrialRequest(experiment="sweep", name=name))
+            loft.save(f"sweep/{name}", [value, name], step=1)
+
+    fill("old"), loft.delete_experiment("sweep", checkpoints=True), fill("new")
+    assert loft.undelete("sweep", name="before") == 1 and loft.trash() == []
+    for experiment, value in ("before", "old"), ("sweep", "new"):
+        for name in names:
+            [version] = loft.versions(f"{experiment}/{name}")
+            assert version.trial_id == loft.get_trial(experiment, name).id
+            assert loft.load(version) == [value, name]
+
+
 def test_a_trial_that_went_with_its_experiment_names_that(loft):
     train(loft), train(loft, "b"), loft.delete("sweep/a@1"), loft.delete_experiment("sweep")
     for name in "sweep/a", "sweep/b":

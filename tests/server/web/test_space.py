@@ -55,6 +55,18 @@ def test_a_deletion_lands_where_it_can_be_undone_and_acts_once(editor, loft, wor
     assert "restored already" in submit(editor, landing, "Restore").text
 
 
+def test_an_experiment_is_deleted_and_restored_with_its_checkpoints(editor, loft, workspace):
+    with loft.trial("sweep", "a") as trial:
+        saved = [trial.save({"w": np.full(2, step)}, step) for step in range(3)]
+    question = editor.get(f"/w/{workspace}/experiments/{loft.experiment('sweep').id}/delete")
+    assert 'name="checkpoints" value="1" checked> Also delete 3 checkpoints' in question.text
+    landing = follow(editor, submit(editor, question, "Delete", checkpoints="1"))
+    [[what, *_]] = rows(landing.text)
+    assert "Experiment with 3 checkpoints" in what and loft.trees() == []
+    submit(editor, landing, "Restore it")
+    assert loft.versions("sweep/a") == saved
+
+
 def test_a_restore_asks_for_a_name_if_its_own_is_taken(editor, loft, workspace):
     for name in "a", "b":
         with loft.trial("sweep", name) as trial:

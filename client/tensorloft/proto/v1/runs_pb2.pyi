@@ -805,13 +805,17 @@ class DeleteExperimentRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     EXPERIMENT_ID_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     experiment_id: builtins.int
+    checkpoints: builtins.bool
+    """Its checkpoints go too, but for those with an alias, and are restored with it."""
     def __init__(
         self,
         *,
         experiment_id: builtins.int = ...,
+        checkpoints: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment_id", b"experiment_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "experiment_id", b"experiment_id"]) -> None: ...
 
 global___DeleteExperimentRequest = DeleteExperimentRequest
 
@@ -830,13 +834,17 @@ class DeleteTrialRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TRIAL_ID_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
+    checkpoints: builtins.bool
+    """As in DeleteExperimentRequest."""
     def __init__(
         self,
         *,
         trial_id: builtins.int = ...,
+        checkpoints: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "trial_id", b"trial_id"]) -> None: ...
 
 global___DeleteTrialRequest = DeleteTrialRequest
 

@@ -221,7 +221,8 @@ class RunServiceServicer(object):
 
     def DeleteExperiment(self, request, context):
         """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-        Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
+        Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
+        transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

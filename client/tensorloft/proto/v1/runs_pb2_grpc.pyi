@@ -103,7 +103,8 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
     ]
     """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-    Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
+    Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
+    transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
     """
 
     DeleteTrial: grpc.UnaryUnaryMultiCallable[
@@ -260,7 +261,8 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
     ]
     """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-    Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
+    Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
+    transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
     """
 
     DeleteTrial: grpc.aio.UnaryUnaryMultiCallable[
@@ -439,7 +441,8 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse]]:
         """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-        Checkpoints stay, as plain versions. Safe to repeat: an id that is already gone is OK.
+        Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
+        transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
         """
 
     @abc.abstractmethod

@@ -23,7 +23,7 @@ from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import now_us
 
 _NAMES_SHOWN: Final = 8
-_TREES_AT_ONCE: Final = 25
+TREES_AT_ONCE: Final = 10
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class ResumePolicy(enum.IntEnum):
 
 
 class TrialTrees(Protocol):
-    """What runs need of trees, which are the layer above. Each call is part of a transaction."""
+    """What runs need of trees, the layer above. A call with a connection joins its transaction."""
 
     def give_tree(self, connection: sa.Connection, trial: Trial, name: str) -> None:
         """Make the tree `name` the trial's: move its versions there, and adopt pushed ones."""
@@ -97,8 +97,11 @@ class TrialTrees(Protocol):
     def release_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
         """Make plain versions of the checkpoints of trials that go to the trash."""
 
+    def discard_checkpoints(self, caller: Caller, which: sa.ColumnElement[bool]) -> None:
+        """Move to the trash the checkpoints of trials that are there, in its own transactions."""
+
     def return_versions(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> set[int]:
-        """Undo that, and return the ids of the trials whose tree another has had meanwhile."""
+        """Undo the release, and return the ids of the trials whose tree another has had since."""
 
     def resume_point(
         self, connection: sa.Connection, trial: Trial, given: ResumePoint
@@ -279,7 +282,7 @@ class TrialRegistry:
             _rename(connection, experiments, experiment_id, name, "experiment")
             naming.note_rename(connection, old.workspace_id, old.name, "", experiment_id)
             ours = ALL_TRIALS.where(trials.c.experiment_id == experiment_id).order_by(trials.c.id)
-            for trial in _locked(connection, ours.limit(_TREES_AT_ONCE)):
+            for trial in _locked(connection, ours.limit(TREES_AT_ONCE)):
                 self._name_tree(connection, trial)
             renamed = experiment_by_id(connection, caller, experiment_id)
         self.name_trees(experiment_id)
@@ -293,17 +296,19 @@ class TrialRegistry:
             self._name_tree(connection, trial_by_id(connection, caller, trial_id))
             return trial_by_id(connection, caller, trial_id)
 
-    def delete_experiment(self, caller: Caller, experiment_id: int) -> None:
+    def delete_experiment(
+        self, caller: Caller, experiment_id: int, checkpoints: bool = False
+    ) -> None:
         """Move it to the trash, with its trials, if it is in the call's workspace."""
         workspace_id = caller.require(Role.EDITOR)
         one = experiments.update().filter_by(id=experiment_id, workspace_id=workspace_id)
-        gone = one.values(workspace_id=None, former_workspace_id=workspace_id, **_deleted(caller))
+        mark, its_own = _deleted(caller), trials.c.experiment_id == experiment_id
+        gone = one.values(workspace_id=None, former_workspace_id=workspace_id, **mark)
         self._catalog.make_room()
         with self._catalog.write() as connection:
             if name := connection.scalar(gone.returning(experiments.c.name)):
-                its_own = trials.c.experiment_id == experiment_id
                 marked = connection.execute(
-                    trials.update().where(its_own), {"deleted_us": now_us()}
+                    trials.update().where(its_own), {"deleted_us": mark["deleted_us"]}
                 )
                 if self.trees:
                     self.trees.release_versions(connection, its_own)
@@ -315,8 +320,10 @@ class TrialRegistry:
                     workspace_id=workspace_id,
                     details={"trials": marked.rowcount},
                 )
+        if checkpoints and self.trees:
+            self.trees.discard_checkpoints(caller, its_own)
 
-    def delete_trial(self, caller: Caller, trial_id: int) -> None:
+    def delete_trial(self, caller: Caller, trial_id: int, checkpoints: bool = False) -> None:
         """Move it to the trash, if it is in the call's workspace."""
         workspace_id, one = caller.require(Role.EDITOR), trials.c.id == trial_id
         query = ALL_TRIALS.where(one, experiments.c.workspace_id == workspace_id)
@@ -336,11 +343,17 @@ class TrialRegistry:
                     workspace_id=workspace_id,
                     details={"run_by": trial.username or None},
                 )
+        if checkpoints and self.trees:
+            self.trees.discard_checkpoints(caller, one)
 
-    def return_trees(self, connection: sa.Connection, restored: sa.ColumnElement[bool]) -> None:
+    def return_trees(
+        self, connection: sa.Connection, restored: sa.ColumnElement[bool]
+    ) -> list[int]:
         """Give trials that are back from the trash their checkpoints, and trees of their names.
 
-        Of those that only have a new name, all but the first few are left for `name_trees`.
+        Of those that only have a new name, all but the first few are left for `name_trees`. Of
+        those whose tree another trial has had, all but the first few are left without one, and
+        their ids are returned: they must not be live when the transaction ends.
         """
         disturbed = self.trees.return_versions(connection, restored) if self.trees else set()
         other, its_experiment = trials.alias(), experiments.alias()
@@ -353,12 +366,17 @@ class TrialRegistry:
             its_workspace.scalar_subquery() == experiments.c.workspace_id,
         )
         query = ALL_TRIALS.add_columns(has_rival).where(restored).order_by(trials.c.id)
-        for number, (*row, is_claimed) in enumerate(connection.execute(query).all()):
+        named_count, left = 0, []
+        for *row, is_claimed in connection.execute(query).all():
             trial = Trial(*row)
-            is_due = number < _TREES_AT_ONCE and not trial.has_plain_tree_name
-            if is_claimed or is_due or trial.id in disturbed:
+            is_taken = is_claimed or trial.id in disturbed
+            if named_count < TREES_AT_ONCE and (is_taken or not trial.has_plain_tree_name):
+                named_count += 1
                 connection.execute(trials.update().filter_by(id=trial.id).values(tree_name=""))
                 self._name_tree(connection, trial, is_restored=True)
+            elif is_taken:
+                left.append(trial.id)
+        return left
 
     def name_trees(self, experiment_id: int) -> None:
         """Move a large experiment's trees to their trials' names, in short transactions.
@@ -369,8 +387,8 @@ class TrialRegistry:
         with self._catalog.read() as connection:
             found = [Trial(*row) for row in connection.execute(ours)]
         ids = [each.id for each in found if not each.has_plain_tree_name]
-        for start in range(0, len(ids), _TREES_AT_ONCE):
-            some = ALL_TRIALS.where(trials.c.id.in_(ids[start : start + _TREES_AT_ONCE]))
+        for start in range(0, len(ids), TREES_AT_ONCE):
+            some = ALL_TRIALS.where(trials.c.id.in_(ids[start : start + TREES_AT_ONCE]))
             with self._catalog.write() as connection:
                 for trial in _locked(connection, some.order_by(trials.c.id)):
                     with suppress(AlreadyExists), connection.begin_nested():

@@ -17,6 +17,7 @@ from tensorloft._core.errors import (
 from tensorloft._core.text import trimmed
 from tensorloft_server.access.caller import Role
 from tensorloft_server.admin.trash import TrashEntry
+from tensorloft_server.runs.service import Trial
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 
@@ -56,14 +57,14 @@ def _confirm_deleting_experiment(page: PageRequest) -> web.Response:
         return page.in_workspace(experiment.workspace_id)
     trials = page.domains.runs.trials_of(experiment.workspace_id, [experiment.id], ())
     back = f"experiments/{experiment.id}"
-    return _confirmation(page, "experiment", experiment.name, back, trials=trials)
+    return _confirmation(page, "experiment", experiment.name, back, **_contents(page, trials))
 
 
 @routes.post("/w/{workspace}/experiments/{experiment_id}/delete")
 @view
 def _delete_experiment(page: PageRequest) -> web.Response:
     experiment_id = _id_of(page, "experiment")
-    page.domains.runs.delete_experiment(page.caller, experiment_id)
+    page.domains.runs.delete_experiment(page.caller, experiment_id, "checkpoints" in page.form)
     return page.redirect("trash", done=f"experiment:{experiment_id}")
 
 
@@ -74,14 +75,14 @@ def _confirm_deleting_trial(page: PageRequest) -> web.Response:
     if trial.workspace_id != page.caller.workspace_id:
         return page.in_workspace(trial.workspace_id)
     name = f"{trial.experiment_name}/{trial.name}"
-    return _confirmation(page, "trial", name, f"trials/{trial.id}", trials=[trial])
+    return _confirmation(page, "trial", name, f"trials/{trial.id}", **_contents(page, [trial]))
 
 
 @routes.post("/w/{workspace}/trials/{trial_id}/delete")
 @view
 def _delete_trial(page: PageRequest) -> web.Response:
     trial_id = _id_of(page, "trial")
-    page.domains.runs.delete_trial(page.caller, trial_id)
+    page.domains.runs.delete_trial(page.caller, trial_id, "checkpoints" in page.form)
     return page.redirect("trash", done=f"trial:{trial_id}")
 
 
@@ -111,6 +112,10 @@ def _id_of(page: PageRequest, noun: str) -> int:
     if number >= 2**31:  # PostgreSQL would refuse to compare it with the column.
         raise NotFound(f"{noun} {number} not found; choose one from the list")
     return number
+
+
+def _contents(page: PageRequest, trials: list[Trial]) -> dict[str, object]:
+    return {"trials": trials, "checkpoints": page.domains.trees.of_trials([e.id for e in trials])}
 
 
 def _confirmation(

@@ -1,0 +1,186 @@
+"""The slowest small write beside each long job, which shows how long the job holds the write lock.
+
+A job's rows are copied straight into the catalog, since making them by calls would take minutes.
+"""
+
+import itertools
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Final
+
+import numpy as np
+import sqlalchemy as sa
+
+from benchmarks.harness import Bench, Bound, Row
+from benchmarks.servers import Server
+from tensorloft import Loft
+from tensorloft.proto.v1 import runs_pb2
+from tensorloft_server.contents.tables import contents
+from tensorloft_server.runs.tables import trials
+from tensorloft_server.storage.catalog import Catalog, insert_many
+from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
+
+MOST_S: Final = 1
+TRIALS: Final = 5000
+VERSIONS: Final = 600
+PIECES: Final = 1000
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    with bench.server() as server, server.connect() as loft:
+        yield from _of_trials(server, loft)
+        yield from _of_versions(server, loft)
+
+
+def beside(server: Server, work: str, job: Callable[[], object]) -> Bound:
+    """Run `job`, and return the longest that another client's logging of one point took."""
+    over = threading.Event()
+    with server.connect() as other, ThreadPoolExecutor(1) as thread:
+        runs = other._session.runs
+        trial = runs.OpenTrial(runs_pb2.OpenTrialRequest(experiment="bystander", name=work)).trial
+
+        def log(step: int) -> float:
+            request = runs_pb2.LogRequest(trial_id=trial.id, writer_id="w", sequence=step)
+            request.scalars.add(tag="loss", steps=[step], values=[1])
+            started = time.perf_counter()
+            runs.Log(request)
+            return time.perf_counter() - started
+
+        def slowest() -> float:
+            steps = itertools.takewhile(lambda _: not over.wait(0.01), itertools.count(3))
+            return max([log(2), *map(log, steps)])
+
+        log(1)
+        watching, started = thread.submit(slowest), time.perf_counter()
+        try:
+            job()
+        finally:
+            over.set()
+        took = f"{time.perf_counter() - started:.1f} s"
+        return Bound(
+            f"The slowest small write beside {work} ({took})", watching.result(), MOST_S, "s"
+        )
+
+
+def fill_experiment(server: Server, loft: Loft, name: str, trial_count: int) -> None:
+    """Make an experiment whose trials have one checkpoint each. Only the first has a curve."""
+    with loft.trial(name, "0") as first:
+        first.log({"loss": 1}, step=1)
+        first.save({"w": np.ones(4)}, step=1)
+    with _writing(server) as connection:
+        trial = _row(connection, trials, trials.c.id == first.id)
+        version = _row(connection, versions, versions.c.trial_id == first.id)
+        tree = _row(connection, trees, trees.c.id == version["tree_id"])
+        names = [f"{name}/{number}" for number in range(1, trial_count)]
+        own = [{"name": each.rpartition("/")[2], "tree_name": each} for each in names]
+        trial_ids = _copies(connection, trials, trial, own)
+        tree_ids = _copies(connection, trees, tree, [{"name": each} for each in names])
+        places = [
+            {"trial_id": trial_id, "tree_id": tree_id}
+            for trial_id, tree_id in zip(trial_ids, tree_ids, strict=True)
+        ]
+        ids = _copy_version(connection, version, places)
+        link = _row(connection, version_contents, version_contents.c.version_id == version["id"])
+        connection.execute(version_contents.insert(), [link | {"version_id": e} for e in ids])
+
+
+def fill_tree(server: Server, loft: Loft, name: str, version_count: int, piece_count: int) -> None:
+    """Make versions that share no piece and cannot be loaded, and after them a small real one."""
+    leaves = list(np.random.default_rng().random((piece_count, 4)))
+    loft.save(name, leaves)
+    with _writing(server) as connection:
+        tree = _row(connection, trees, trees.c.name == name)
+        version = _row(connection, versions, versions.c.tree_id == tree["id"])
+        connection.execute(
+            trees.update().filter_by(id=tree["id"]).values(last_number=version_count)
+        )
+        numbers = [{"number": number} for number in range(2, version_count + 1)]
+        ids = _copy_version(connection, version, numbers)
+        used = sa.select(version_contents.c.content_id).filter_by(version_id=version["id"])
+        piece = _row(connection, contents, contents.c.id.in_(used))
+        free_ids = itertools.count(_last_id(connection, contents) + 1)
+        for version_id in ids:
+            own = list(itertools.islice(free_ids, piece_count))
+            pieces = [piece | {"id": each, "digest": secrets.token_bytes()} for each in own]
+            insert_many(connection, contents.insert(), pieces)
+            links = [{"version_id": version_id, "content_id": each} for each in own]
+            insert_many(connection, version_contents.insert(), links)
+    loft.save(name, [np.ones(4)])
+
+
+def _of_trials(server: Server, loft: Loft) -> Iterator[Row]:
+    fill_experiment(server, loft, "sweep", TRIALS)
+    many = f"{TRIALS:,} trials"
+    yield beside(server, f"renaming {many}", lambda: loft.rename_experiment("sweep", "big"))
+
+    def delete(name: str) -> None:
+        loft.delete_experiment(name, checkpoints=True)
+
+    yield beside(server, f"deleting {many} with their checkpoints", lambda: delete("big"))
+    yield beside(server, "restoring them", lambda: loft.undelete("big"))
+    delete("big")
+    # Renaming makes the new trials take the old ones' trees, as opening each would.
+    fill_experiment(server, loft, "again", TRIALS)
+    loft.rename_experiment("again", "big")
+    yield beside(
+        server,
+        "restoring them when new trials have their names",
+        lambda: loft.undelete("big", name="old"),
+    )
+    assert len(loft.trees("old/")) == len(loft.trees("big/")) == TRIALS
+    assert not loft.trash()
+    delete("old")
+    yield beside(server, f"emptying the trash of {many}", lambda: loft.gc(empty_trash=True))
+
+
+def _of_versions(server: Server, loft: Loft) -> Iterator[Row]:
+    fill_tree(server, loft, "model", VERSIONS, PIECES)
+    many = f"{VERSIONS} versions of {PIECES:,} pieces"
+    yield beside(server, f"pruning {many} to the trash", lambda: loft.prune("model", 1))
+    assert loft.undelete("model") == VERSIONS
+    yield beside(server, "pruning them for good", lambda: loft.prune("model", 1, permanent=True))
+    yield beside(server, "collecting their pieces", loft.gc)
+    assert loft.usage()[0].garbage_bytes < 1000
+
+
+@contextmanager
+def _writing(server: Server) -> Iterator[sa.Connection]:
+    url = f"sqlite:///{server.data / 'catalog.sqlite'}"
+    with closing(Catalog(url)) as catalog, catalog.write() as connection:
+        yield connection
+
+
+def _row(
+    connection: sa.Connection, table: sa.Table, which: sa.ColumnElement[bool]
+) -> dict[str, object]:
+    return dict(connection.execute(table.select().where(which).limit(1)).mappings().one())
+
+
+def _last_id(connection: sa.Connection, table: sa.Table) -> int:
+    return int(connection.scalar(sa.select(sa.func.max(table.c.id))) or 0)
+
+
+def _copies(
+    connection: sa.Connection,
+    table: sa.Table,
+    row: dict[str, object],
+    changes: Sequence[Mapping[str, object]],
+) -> Sequence[int]:
+    """Insert a copy of `row` for each of `changes`, and return their ids."""
+    kept = {name: value for name, value in row.items() if name != "id"}
+    insert = table.insert().returning(table.c.id, sort_by_parameter_order=True)
+    return connection.scalars(insert, [{**kept, **each} for each in changes]).all()
+
+
+def _copy_version(
+    connection: sa.Connection, version: dict[str, object], changes: Sequence[Mapping[str, object]]
+) -> Sequence[int]:
+    keyed = [{**each, "request_key": secrets.token_bytes()} for each in changes]
+    ids = _copies(connection, versions, version, keyed)
+    manifest = _row(connection, manifests, manifests.c.version_id == version["id"])
+    connection.execute(manifests.insert(), [manifest | {"version_id": each} for each in ids])
+    return ids
