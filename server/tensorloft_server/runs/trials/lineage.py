@@ -150,6 +150,8 @@ class Line:
 
     def is_abandoned(self, attempt: Attempt) -> bool:
         place = self._place(attempt)
+        if attempt.trains and attempt.resumed_step is not None and not attempt.is_fork:
+            return _last_step(place) <= attempt.resumed_step
         return place.is_off or (place.yields and bool(attempt.notices & Notice.HIDES_POINTS))
 
     def made_at(self, checkpoint: Checkpoint) -> float:
