@@ -59,7 +59,8 @@ soak: install $(VENV)/.test ## Run the long tests, and without ARGS fuzz each pa
 fuzz: peers $(VENV)/.fuzz ## Fuzz the parsers.
 	"$(BIN)/python" -m fuzz $(ARGS)
 
-bench: peers $(VENV)/.bench ## Measure Tensorloft beside its peers.
+bench: peers ## Measure Tensorloft beside its peers.
+	@$(MAKE) --silent $(VENV)/.bench || echo "ZipNN could not be built, so its rows will not run."
 	"$(BIN)/python" -m benchmarks $(ARGS)
 
 lint: install $(VENV)/.test $(VENV)/.lint $(CODEGEN)/.ready ## Run the static checks; needs buf.

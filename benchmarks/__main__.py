@@ -1,21 +1,24 @@
-"""Run the suites, print a table and JSON, and fail if a target is missed."""
+"""Run the suites and print their tables. Fail if a target is missed or a suite has an error."""
 
 import argparse
-import dataclasses
-import json
-import os
-import platform
+import multiprocessing
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Final
 
-from benchmarks.harness import Bench, Bound, Ratio, Row
+from benchmarks import report
+from benchmarks.harness import Bench, Failed, Missing, Row, Skipped
 
 SUITES: Final = (
     "trees",
+    "buckets",
     "background",
     "following",
     "history",
@@ -32,54 +35,66 @@ SUITES: Final = (
 )
 
 
-def line(row: Row) -> str:
-    verdict = "" if row.met else " **missed**"
-    if isinstance(row, Bound):
-        value = f"{row.value:{'.0f' if row.value >= 100 else '.3g'}} {row.unit}{verdict}"
-        return f"| {row.work} | | | | {value} | at most {row.most:.4g} | |"
-    goals = " | ".join("" if goal is None else f"{goal:g}" for goal in (row.target, row.aim))
-    times = f"{row.ours} | {row.peer.name} | {row.peer}"
-    return f"| {row.work} | {times} | {row.value:.3g} times{verdict} | {goals} |"
+def rows_of(suite: str, rounds: int, scratch: Path | None) -> Iterator[Row]:
+    """Run a suite in a new process, so that its imports, memory and errors affect no other."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=scratch) as folder, receiver:
+        with sender:
+            process = context.Process(target=_send_rows, args=(suite, Path(folder), rounds, sender))
+            process.start()
+        try:
+            with suppress(EOFError):
+                while True:
+                    yield receiver.recv()
+        finally:
+            process.join()
+    if process.exitcode:
+        yield Failed("The rest of this suite", f"its process ended with {process.exitcode}")
 
 
-def as_json(rows: Sequence[Row]) -> str:
-    return json.dumps(
-        {
-            "machine": {
-                "platform": platform.platform(),
-                "python": platform.python_version(),
-                "cores": os.cpu_count(),
-            },
-            "rows": [
-                {**dataclasses.asdict(row), "value": row.value, "met": row.met} for row in rows
-            ],
-        }
-    )
+def _send_rows(suite: str, scratch: Path, rounds: int, sender: Connection) -> None:
+    try:
+        for row in import_module(f"benchmarks.{suite}").run(Bench(scratch, rounds)):
+            sender.send(row)
+    except Missing as error:
+        sender.send(Skipped("The rest of this suite", str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        sender.send(Failed("The rest of this suite", repr(error)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
-    parser.add_argument("--rounds", type=int, default=7, help="timed rounds of each race")
-    parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds of each race")
+    parser.add_argument("--json", type=Path, help="also write every timing to this file")
+    parser.add_argument("--update", type=Path, help="replace these suites' tables in this page")
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if arguments.update and not report.has_results(arguments.update):
+        parser.error(f"{arguments.update} is no page with the heading {report.RESULTS!r}")
 
-    print("| Work | Tensorloft | Peer | Its time | Result | Target | Aim |\n" + "|---" * 7 + "|")
-    rows: list[Ratio | Bound] = []
-    for name in arguments.suites or SUITES:
-        with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.scratch) as scratch:
-            bench = Bench(Path(scratch), arguments.rounds)
-            for row in import_module(f"benchmarks.{name}").run(bench):
-                print(line(row), flush=True)
-                rows.append(row)
-    if arguments.json:
-        arguments.json.write_text(as_json(rows) + "\n", encoding="utf-8")
-    else:
-        print(f"\n{as_json(rows)}")
-    sys.exit(not all(row.met for row in rows))
+    results: list[report.Result] = []
+    for suite in arguments.suites or SUITES:
+        print(report.heading(suite), flush=True)
+        started, rows = time.monotonic(), []
+        for row in rows_of(suite, arguments.rounds, arguments.scratch):
+            print(report.line(row), flush=True)
+            rows.append(row)
+        results.append(report.Result(suite, rows, arguments.rounds, time.monotonic() - started))
+        print(report.footer(results[-1]), flush=True)
+        # After each suite, so that an interrupted run keeps what it has measured.
+        if arguments.json:
+            arguments.json.write_text(report.as_json(results), encoding="utf-8")
+        if arguments.update:
+            report.update_page(arguments.update, results[-1], SUITES)
+    print(report.verdict(results))
+    sys.exit(not all(row.met for result in results for row in result.rows))
 
 
 if __name__ == "__main__":

@@ -12,11 +12,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Final
 
 import numpy as np
 
 from benchmarks.servers import Server, serving
+
+_MOST_ROUNDS: Final = 99
+
+
+class Missing(Exception):
+    """This machine lacks a program or a file that a row needs. The text says how to get it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,9 @@ class Contestant:
     check: Callable[[Any], object]
     """Given what `work` returned; raises if that is wrong. It may also clean up."""
     prepare: Callable[[], object] = lambda: None
+    most_rounds: int | None = None
+    """For a peer that takes seconds: it runs in only this many rounds, and all of them count."""
+    clock: Callable[[], float] = time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,10 @@ class Ratio:
         return self.peer.median_s / self.ours.median_s
 
     @property
+    def has_target(self) -> bool:
+        return self.target is not None
+
+    @property
     def met(self) -> bool:
         return self.target is None or self.value >= self.target
 
@@ -80,13 +93,33 @@ class Bound:
     value: float
     most: float
     unit: str
+    aim: float | None = None
+    has_target: ClassVar[bool] = True
 
     @property
     def met(self) -> bool:
         return self.value <= self.most
 
 
-Row = Ratio | Bound
+@dataclass(frozen=True)
+class Skipped:
+    """Work that could not be measured, because something is `Missing`. That is no failure."""
+
+    work: str
+    reason: str
+    met: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Work that ended in an error."""
+
+    work: str
+    reason: str
+    met: ClassVar[bool] = False
+
+
+Row = Ratio | Bound | Skipped | Failed
 
 
 class Bench:
@@ -103,32 +136,48 @@ class Bench:
         return serving(self.scratch / f"store{next(self._servers)}", *arguments)
 
     def race(
-        self, *contestants: Contestant, rounds: int | None = None, warm_gib: int = 1
+        self,
+        *contestants: Contestant,
+        rounds: int | None = None,
+        warm_gib: float = 1,
+        least_s: float = 0,
     ) -> list[Timing]:
         """Time each in turn, round after round, after a round that is not counted.
 
         The order turns from round to round, so that nobody always follows the same contestant.
+        `warm_gib` is how much new memory the work needs. Brief work varies most, so more rounds
+        follow until the counted ones have lasted `least_s`.
         """
         seconds: list[list[float]] = [[] for _ in contestants]
-        for number in range((rounds or self.rounds) + 1):
-            order = list(enumerate(contestants))
-            for index, contestant in order if number % 2 else reversed(order):
-                seconds[index].append(_time(contestant, warm_gib))
-        return [
-            Timing(each.name, taken[1:]) for each, taken in zip(contestants, seconds, strict=True)
-        ]
+        order, rounds = list(zip(contestants, seconds, strict=True)), rounds or self.rounds
+        gc.freeze()  # Or each collection would go through all that the suite has imported.
+        try:
+            for contestant in reversed(contestants):
+                if contestant.most_rounds is None:
+                    _time(contestant, warm_gib)
+            enough_at = time.monotonic() + least_s
+            for number in range(max(rounds, _MOST_ROUNDS)):
+                if number >= rounds and time.monotonic() >= enough_at:
+                    break
+                for contestant, taken in order:
+                    if len(taken) != contestant.most_rounds:
+                        taken.append(_time(contestant, warm_gib))
+                order.reverse()
+        finally:
+            gc.unfreeze()
+        return [Timing(each.name, taken) for each, taken in zip(contestants, seconds, strict=True)]
 
 
-def _time(contestant: Contestant, warm_gib: int) -> float:
+def _time(contestant: Contestant, warm_gib: float) -> float:
     contestant.prepare()
     os.sync()  # Or its first fsync would pay for what was written and deleted before it.
     gc.collect()
     # On a virtual machine, memory that has lain free can take many times longer to touch than the
     # work itself, and chance decides who gets it. So every contestant finds some just freed.
-    np.empty(warm_gib << 30, np.uint8)[::4096] = 1
-    started = time.perf_counter()
+    np.empty(int(warm_gib * 2**30), np.uint8)[::4096] = 1
+    started = contestant.clock()
     result = contestant.work()
-    taken = time.perf_counter() - started
+    taken = contestant.clock() - started
     contestant.check(result)
     return taken
 

@@ -1,5 +1,6 @@
 """The server that is measured, and a relay that counts the bytes to and from it."""
 
+import ctypes
 import json
 import select
 import socket
@@ -30,10 +31,17 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 12
 
 
 @contextmanager
-def running(command: list[Any], log: Path, is_ready: Callable[[], object]) -> Iterator[int]:
-    """Run a program that writes to `log` until the block ends. Yield its pid once it is ready."""
+def running(
+    command: list[Any], log: Path, is_ready: Callable[[], object], **options: Any
+) -> Iterator[int]:
+    """Run a program that writes to `log` until the block ends. Yield its pid once it is ready.
+
+    `options` go to `subprocess.Popen`.
+    """
     with log.open("wb") as output:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options
+        )
     with process:
         try:
             wait_for(lambda: is_ready() or process.poll() is not None, f"the start of {command}")
@@ -56,6 +64,13 @@ class Server:
 
     def connect(self, **options: Any) -> tensorloft.Loft:
         return tensorloft.connect(self.address, self.token, **{"workspace": "", **options})
+
+    def cpu_s(self) -> float:
+        """Return the processor time that it has used. `/proc` has that only in steps of 10 ms."""
+        clock = ctypes.c_int()
+        if ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock)):
+            raise ProcessLookupError("the server has ended")
+        return time.clock_gettime(clock.value)
 
 
 @contextmanager
@@ -97,7 +112,7 @@ def metered(server: Server) -> Iterator[MeteredClient]:
         listener.daemon_threads = True
         address = f"{host}:{listener.server_address[1]}"
         client = MeteredClient(tensorloft.connect(address, server.token, "", lane="grpc"))
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        threading.Thread(target=listener.serve_forever, args=[0.02], daemon=True).start()
         try:
             with client.loft:
                 yield client

@@ -75,7 +75,7 @@ def _train() -> Iterator[dict[str, Any]]:
         optimizer.param_groups[0]["lr"] *= _AIMED_CHANGED / changed
         if step >= _WARM_UP_STEPS:
             if not _LEAST_CHANGED <= changed <= _MOST_CHANGED:
-                raise SystemExit(f"Step {step} changed {changed:.2%} of the values, not 1% to 3%.")
+                raise ValueError(f"step {step} changed {changed:.2%} of the values, not 1% to 3%")
             yield after
         before = after
 

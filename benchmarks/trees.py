@@ -6,23 +6,19 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import orbax.checkpoint as ocp
-import psutil
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
-from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, fastest, peak_mb
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, fastest, peak_mb
 from benchmarks.servers import Server, metered
 from benchmarks.snapshots import snapshots
 from benchmarks.workloads import Tree, assert_equal, loading, saving
 from tensorloft import Loft
-from tests.support.services import S3
 
 LANES = "local", "http", "grpc"
 STREAMS = 1, 2, 4
@@ -39,7 +35,6 @@ def run(bench: Bench) -> Iterator[Row]:
         yield from _small_leaves(bench, loft)
         yield from _deltas(bench, server)
         yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
-    yield from _saves_to_s3(bench, model)
 
 
 def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
@@ -91,30 +86,6 @@ def _saves(bench: Bench, server: Server, loft: Loft, model: Tree) -> Iterator[Ro
         _safetensors_saving(bench.scratch / "saved.safetensors", model),
     )
     yield Ratio("Save it with one layer changed", ours, safetensors, target=3, aim=8)
-
-
-def _saves_to_s3(bench: Bench, model: Tree) -> Iterator[Row]:
-    cpu_s: dict[str, list[float]] = {"http": [], "grpc": []}
-    with S3(strict=False) as s3, mock.patch.dict(os.environ, s3.environment), ExitStack() as stack:
-        server = stack.enter_context(bench.server("--blobs", s3.new_prefix()))
-        process = psutil.Process(server.pid)
-
-        def contestant(lane: str) -> Contestant:
-            save = saving(stack.enter_context(server.connect(lane=lane)), "model", model, model)
-
-            def work() -> object:
-                before_s = sum(process.cpu_times()[:2])
-                version = save.work()
-                cpu_s[lane].append(sum(process.cpu_times()[:2]) - before_s)
-                return version
-
-            return replace(save, name=f"`{lane}` lane", work=work)
-
-        http, grpc = bench.race(*map(contestant, cpu_s), rounds=min(bench.rounds, 3))
-        yield Ratio("Save the model to S3, `http` lane", http, grpc)
-        http, grpc = (Timing(f"`{lane}` lane", taken[1:]) for lane, taken in cpu_s.items())
-        yield Ratio("The server's CPU for that", http, grpc, target=5, aim=20)
-        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
 
 
 def _deltas(bench: Bench, server: Server) -> Iterator[Row]:

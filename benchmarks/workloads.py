@@ -9,7 +9,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-from benchmarks.harness import Contestant
+from benchmarks.harness import Contestant, Missing
 from tensorloft import Loft, Version
 
 Tree = dict[str, np.ndarray]
@@ -22,10 +22,9 @@ def model_file() -> Path:
     try:
         return Path(hf_hub_download(MODEL, "model.safetensors"))
     except Exception as error:  # The hub's, its HTTP library's or the disk's, with no common base.
-        raise SystemExit(
-            f"Cannot download {MODEL} (269 MB), which this suite measures: {error}\n"
-            "Check the network, set HF_ENDPOINT to a mirror, or set HF_HOME to a cache that has "
-            'it. `make bench ARGS="headers runs boards startup"` needs no model.'
+        raise Missing(
+            f"{MODEL} (269 MB) cannot be downloaded. Check the network, set HF_ENDPOINT to a "
+            f"mirror, or set HF_HOME to a cache that has it ({error})"
         ) from None
 
 
