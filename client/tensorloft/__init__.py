@@ -44,12 +44,14 @@ _HOMES = {
     "Follower": "_api.following",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_values.manifests.callbacks",
+    "Image": "_api.logged_images",
     "LazyTensor": "_api.lazy_tensor",
     "LeafDiff": "_values.statistics",
     "Leftover": "_api.uploading",
     "Loft": "_api.loft",
     "LoggedHistogram": "_api.run_records",
     "LoggedImage": "_api.run_records",
+    "LoggedTable": "_api.run_records",
     "LoggedText": "_api.run_records",
     "PerRank": "_values.manifests.per_rank",
     "Repaired": "_api.admin",
@@ -90,12 +92,14 @@ if TYPE_CHECKING:
     from tensorloft._api.following import Follower
     from tensorloft._api.lazy_tensor import LazyTensor
     from tensorloft._api.loft import Loft, connect
+    from tensorloft._api.logged_images import Image
     from tensorloft._api.program_calls import Batch
     from tensorloft._api.run_records import (
         Attempt,
         Experiment,
         LoggedHistogram,
         LoggedImage,
+        LoggedTable,
         LoggedText,
         Scalars,
         ScalarSummary,
@@ -151,6 +155,7 @@ __all__ = [
     "Follower",
     "GgufHeader",
     "HostCallback",
+    "Image",
     "InternalError",
     "InvalidInput",
     "LazyTensor",
@@ -160,6 +165,7 @@ __all__ = [
     "Loft",
     "LoggedHistogram",
     "LoggedImage",
+    "LoggedTable",
     "LoggedText",
     "NotFound",
     "PerRank",

@@ -1,7 +1,5 @@
 """What `Trial` is given to log, checked and made plain, whichever framework it came from."""
 
-import struct
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
@@ -15,9 +13,6 @@ from tensorloft._core.names import utf8, whole_number
 from tensorloft._values.configs import plain_config
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 
-_PNG: Final = b"\x89PNG\r\n\x1a\n"
-_IMAGE_MAGIC: Final = (_PNG, b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
-_PNG_COLOUR_FOR_CHANNELS: Final = {1: 0, 2: 4, 3: 2, 4: 6}
 _MOST_BINS: Final = 100_000
 _MOST_LEVELS: Final = 32
 
@@ -35,18 +30,24 @@ def as_step(step: Any, noun: str = "step") -> int:
     return whole_number(int(step) if isinstance(step, bool) else step, noun)
 
 
-def as_number(value: Any, subject: str) -> float:
+def number_in(value: Any) -> float | None:
+    """Return a number of any framework, or an array of one, as a float. Anything else is None."""
     try:
         plain = value.item() if hasattr(value, "item") else value
-        if not isinstance(plain, str | bytes):
-            return float(plain)
+        return None if isinstance(plain, str | bytes) else float(plain)
     except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
+        return None
+
+
+def as_number(value: Any, subject: str) -> float:
+    if (number := number_in(value)) is None:
+        raise InvalidInput(f"{subject} must be one real number, not a {type_of(value)}")
+    return number
+
+
+def type_of(value: Any) -> str:
     shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
-    raise InvalidInput(
-        f"{subject} must be one real number, not a {type(value).__name__}{shape}; reduce it, or "
-        "use log_histogram, log_image or log_text"
-    )
+    return f"{type(value).__name__}{shape}"
 
 
 def flattened(
@@ -85,7 +86,7 @@ def as_text(text: str) -> str:
 def as_histogram(values: Any, bins: int) -> MediaPoint.Histogram:
     if not 1 <= as_step(bins, "bins") <= _MOST_BINS:
         raise InvalidInput(f"bins is {bins}; give 1 to {_MOST_BINS:,}")
-    numbers = _as_array(values, "a histogram's values").astype(np.float64).ravel()
+    numbers = as_array(values, "a histogram's values").astype(np.float64).ravel()
     numbers = numbers[np.isfinite(numbers)]
     if not len(numbers):
         return MediaPoint.Histogram()
@@ -97,30 +98,7 @@ def as_histogram(values: Any, bins: int) -> MediaPoint.Histogram:
     return MediaPoint.Histogram(edges=edges.tolist(), counts=counts.tolist())
 
 
-def as_image(image: Any) -> MediaPoint.Image:
-    if isinstance(image, bytes):
-        if not image.startswith(_IMAGE_MAGIC):
-            raise InvalidInput("these bytes are not a PNG, JPEG or GIF file; pass one, or an array")
-        return MediaPoint.Image(encoded=image)
-    if hasattr(image, "getbands") and image.mode not in ("L", "RGB", "F"):
-        image = image.convert("RGBA")  # From PIL, where an array of it may be a palette's indices.
-    pixels = _as_array(image, "an image")
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    elif pixels.ndim == 3 and pixels.shape[2] not in _PNG_COLOUR_FOR_CHANNELS:
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.ndim != 3 or pixels.shape[2] not in _PNG_COLOUR_FOR_CHANNELS or not pixels.size:
-        raise InvalidInput(
-            f"an image cannot have shape {tuple(np.shape(image))}; give (height, width), or add an "
-            "axis of 1 to 4 channels first or last"
-        )
-    if pixels.dtype.kind not in "iu":
-        pixels = (np.nan_to_num(pixels.astype(np.float64)).clip(0, 1) * 255).round()
-    pixels = pixels.clip(0, 255).astype(np.uint8)
-    return MediaPoint.Image(height=pixels.shape[0], width=pixels.shape[1], encoded=_png(pixels))
-
-
-def _as_array(values: Any, subject: str) -> NDArray[Any]:
+def as_array(values: Any, subject: str) -> NDArray[Any]:
     if hasattr(values, "full_tensor"):  # Gathering it here would hang unless every rank logs.
         raise InvalidInput(
             f"{subject} cannot be a DTensor; pass its `.to_local()` for this rank's part, or its "
@@ -136,16 +114,3 @@ def _as_array(values: Any, subject: str) -> NDArray[Any]:
     except (TypeError, ValueError):
         pass
     raise InvalidInput(f"{subject} must be an array of real numbers, not {values!r:.80}")
-
-
-def _png(pixels: NDArray[np.uint8]) -> bytes:
-    height, width, channels = pixels.shape
-    rows = np.pad(
-        pixels.reshape(height, -1), ((0, 0), (1, 0))
-    )  # Each begins with its filter: none.
-    header = struct.pack(">IIBBxxx", width, height, 8, _PNG_COLOUR_FOR_CHANNELS[channels])
-    parts = b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes(), 3), b"IEND"
-    return _PNG + b"".join(
-        struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part))
-        for part in parts
-    )

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorloft._values.hparams import decode_hparams
+from tensorloft._values.table_rows import decode_rows
 from tensorloft.proto.v1 import runs_pb2 as pb
 
 State = Literal["running", "finished", "failed", "crashed", "unknown"]
@@ -67,6 +68,8 @@ class TrialInfo:
     """Who launched it last. Empty if that is not known."""
     forked_from: str | None = None
     """The ref of the other trial's checkpoint that it began from."""
+    labels: list[str] = field(default_factory=list, hash=False)
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,11 @@ class TrialSummary:
     experiment: str = ""
     state: State = "unknown"
     user: str = ""
+    labels: list[str] = field(default_factory=list, hash=False)
+    note: str = ""
+    created: datetime | None = None
+    updated: datetime | None = None
+    """When it last received data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +151,7 @@ class LoggedImage:
     width: int
     height: int
     """Both are 0 where the writer did not tell."""
+    caption: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +161,17 @@ class LoggedText:
     step: int
     wall_time: float
     text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggedTable:
+    """One table of a series."""
+
+    step: int
+    wall_time: float
+    columns: list[str]
+    rows: list[dict[str, Any]] = field(repr=False)
+    """Each has its cells by column, as `pandas.DataFrame` takes them."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -175,6 +195,8 @@ def decode_trial(message: pb.Trial) -> TrialInfo:
         STATES[message.state],
         message.user,
         message.forked_from or None,
+        list(message.labels),
+        message.note,
     )
 
 
@@ -196,6 +218,10 @@ def decode_summary(message: pb.TrialSummary) -> TrialSummary:
         trial.experiment_name,
         STATES[trial.state],
         trial.user,
+        list(trial.labels),
+        trial.note,
+        trial.create_time.ToDatetime(UTC),
+        trial.update_time.ToDatetime(UTC),
     )
 
 
@@ -227,11 +253,17 @@ def decode_image(point: pb.MediaPoint) -> LoggedImage:
         encoded=image.encoded,
         width=image.width,
         height=image.height,
+        caption=image.caption,
     )
 
 
 def decode_text(point: pb.MediaPoint) -> LoggedText:
     return LoggedText(step=point.step, wall_time=point.wall_time, text=point.text)
+
+
+def decode_table(point: pb.MediaPoint) -> LoggedTable:
+    columns, rows = list(point.table.columns), decode_rows(point.table.rows_json)
+    return LoggedTable(step=point.step, wall_time=point.wall_time, columns=columns, rows=rows)
 
 
 def decode_histogram(point: pb.MediaPoint) -> LoggedHistogram:

@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, Unpack
@@ -11,11 +11,15 @@ from typing import Any, Self, Unpack
 from tensorloft._api import checkpoints, logged_values, run_records
 from tensorloft._api.files import Push
 from tensorloft._api.launch import Launch
+from tensorloft._api.logged_images import Caption, as_images
+from tensorloft._api.logged_rows import as_point, as_row
+from tensorloft._api.logged_tables import as_table
+from tensorloft._api.logged_values import number_in
 from tensorloft._api.run_records import Attempt, State
 from tensorloft._api.save_options import CheckpointOptions, describe_checkpoint
 from tensorloft._api.saving import Save
 from tensorloft._core.errors import TensorloftError
-from tensorloft._core.limits import HPARAMS_BYTES, LOGGED_VALUE_BYTES
+from tensorloft._core.limits import HPARAMS_BYTES
 from tensorloft._core.progress import Progress
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.batches import Entry
@@ -30,8 +34,9 @@ class Trial:
     """One run of an experiment, from `Loft.trial`, or for reading from `Loft.get_trial`.
 
     The `log` methods check and copy their values, and return without waiting for the network. A
-    `step` is a whole number in any numeric form. A `wall_time` is in seconds since the epoch, and
-    is now by default. The methods that read first wait for what this client has logged and saved.
+    `step` is a whole number in any numeric form. Without one, `log` goes on to the next step, and
+    the others add to the step that has been reached. A `wall_time` is in seconds since the epoch,
+    and is now by default. The methods that read first wait for what this client has written.
 
     Threads and signal handlers may share it. A forked or unpickled copy writes to the same attempt.
     """
@@ -93,29 +98,44 @@ class Trial:
 
     # Logging
 
-    def log(self, values: Mapping[str, Any], step: int, *, wall_time: float | None = None) -> None:
-        """Log scalars by tag: numbers, or NumPy, torch or JAX arrays of one element.
+    def log(
+        self,
+        values: Mapping[str, Any],
+        step: int | None = None,
+        *,
+        wall_time: float | None = None,
+    ) -> None:
+        """Log values by tag. The keys of nested dicts are joined by "/", and None is skipped.
 
-        The keys of nested dicts are joined by "/", and a value of None is skipped.
+        Args:
+            values: Each is a number, or a NumPy, torch or JAX array of one element; or text, an
+                image or a batch as for `log_image`, an `Image`, a list of dicts or a DataFrame.
+            step: The default is one after the greatest that this launch has logged or resumed
+                from, and 0 at first. A launch that measures a checkpoint logs at its step.
 
         Raises:
-            InvalidInput: A value is no number. Nothing of this call is logged.
+            InvalidInput: A value is none of those. Nothing of this call is logged.
         """
         pairs = []
+        media: Sequence[pb.MediaPoint] = ()
         # The usual call, with tags seen before, is checked by one lookup a value.
         if type(values) is dict and self._checked_tags.issuperset(values):
             for tag, value in values.items():
-                if type(value) is not float:
-                    if value is None or isinstance(value, Mapping):
-                        pairs = self._checked(values)
-                        break
-                    value = logged_values.as_number(value, repr(tag))
+                if type(value) is not float and (value := number_in(value)) is None:
+                    pairs, media = self._checked(values)
+                    break
                 pairs.append((tag, value))
         else:
-            pairs = self._checked(values)
-        step = logged_values.as_step(step)
-        self._add((step, _seconds(wall_time), pairs))
-        self._launch.progress.last_step = step
+            pairs, media = self._checked(values)
+        if type(step) is not int or not -(2**63) <= step < 2**63:
+            step = self._next_step() if step is None else logged_values.as_step(step)
+        wall_time = time.time() if wall_time is None else _seconds(wall_time)
+        self._add((step, wall_time, pairs))
+        progress = self._launch.progress
+        if progress.last_step is None or progress.last_step < step:
+            progress.last_step = step
+        if media:
+            self._log_media(media, step, wall_time)
 
     def log_hparams(self, hparams: Any) -> None:
         """Add to this run's hyperparameters, replacing those of the same name.
@@ -134,22 +154,65 @@ class Trial:
         self._launch.hparams |= encoded
 
     def log_histogram(
-        self, tag: str, values: Any, step: int, *, bins: int = 30, wall_time: float | None = None
+        self,
+        tag: str,
+        values: Any,
+        step: int | None = None,
+        *,
+        bins: int = 30,
+        wall_time: float | None = None,
     ) -> None:
         """Log how the finite numbers of an array fall into `bins` buckets of one width."""
-        self._log_media(tag, step, wall_time, histogram=logged_values.as_histogram(values, bins))
+        point = as_point(tag, histogram=logged_values.as_histogram(values, bins))
+        self._log_media([point], step, wall_time)
 
-    def log_image(self, tag: str, image: Any, step: int, *, wall_time: float | None = None) -> None:
-        """Log an array, a PIL image, or the bytes of a PNG, JPEG or GIF file.
+    def log_image(
+        self,
+        tag: str,
+        image: Any,
+        step: int | None = None,
+        *,
+        caption: Caption = None,
+        wall_time: float | None = None,
+    ) -> None:
+        """Log an image or a batch of images.
 
-        An array is (height, width), with 1 to 4 channels last or first if it has any. Integers
-        run from 0 to 255, and floats from 0 to 1.
+        Args:
+            image: An array, a PIL image, a matplotlib figure, or the bytes of a PNG, JPEG or GIF
+                file. An array is (height, width), with 1 to 4 channels last or first if it has
+                any. Integers run from 0 to 255, and floats from 0 to 1. A batch is a list of
+                images, or an array with four axes.
+            caption: Text for every image, or a list with one for each.
         """
-        self._log_media(tag, step, wall_time, image=logged_values.as_image(image))
+        points = [as_point(tag, image=each) for each in as_images(image, caption)]
+        self._log_media(points, step, wall_time)
 
-    def log_text(self, tag: str, text: str, step: int, *, wall_time: float | None = None) -> None:
+    def log_text(
+        self, tag: str, text: str, step: int | None = None, *, wall_time: float | None = None
+    ) -> None:
         """Log text, which a board shows as Markdown."""
-        self._log_media(tag, step, wall_time, text=logged_values.as_text(text))
+        self._log_media([as_point(tag, text=logged_values.as_text(text))], step, wall_time)
+
+    def log_table(
+        self,
+        tag: str,
+        rows: Any,
+        step: int | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        wall_time: float | None = None,
+    ) -> None:
+        """Log a table, such as one of prompts and their completions.
+
+        Args:
+            rows: A list of dicts, a dict of columns, a pandas DataFrame, or a list of lists with
+                `columns`. A cell that JSON cannot hold becomes text, and an array a list.
+            columns: The names of the columns, in order.
+
+        Raises:
+            InvalidInput: A row does not fit the columns, or a cell is an image.
+        """
+        self._log_media([as_point(tag, table=as_table(rows, columns))], step, wall_time)
 
     # Checkpoints
 
@@ -391,21 +454,42 @@ class Trial:
             launch.open_writer().inbox.append(entry)
             launch.session.outbox.finish_if_exiting()
 
-    def _checked(self, values: Mapping[str, Any]) -> list[tuple[str, float]]:
-        pairs = logged_values.as_scalars(values)
+    def _checked(
+        self, values: Mapping[str, Any]
+    ) -> tuple[list[tuple[str, float]], list[pb.MediaPoint]]:
+        pairs, media = as_row(values)
         self._checked_tags.update(tag for tag, _ in pairs)
-        return pairs
+        return pairs, media
 
-    def _log_media(self, tag: str, step: int, wall_time: float | None, **value: Any) -> None:
-        point = pb.MediaPoint(
-            tag=logged_values.as_tag(tag),
-            step=logged_values.as_step(step),
-            wall_time=_seconds(wall_time),
-            **value,
-        )
-        LOGGED_VALUE_BYTES.check(point.ByteSize(), f"the value of {tag[:80]!r}")
-        self._add(point)
-        self._launch.progress.last_step = point.step
+    def _log_media(
+        self, points: Sequence[pb.MediaPoint], step: int | None, wall_time: float | None
+    ) -> None:
+        wall_time = _seconds(wall_time)
+        at = self._reached_step() if step is None else logged_values.as_step(step)
+        for point in points:
+            point.step, point.wall_time = at, wall_time
+            self._add(point)
+        progress = self._launch.progress
+        if step is not None and (progress.last_step is None or progress.last_step < at):
+            progress.last_step = at
+
+    def _resumed_step(self) -> int | None:
+        attempt = self._launch.attempt
+        return attempt.resumed.step if attempt and attempt.resumed.HasField("step") else None
+
+    def _reached_step(self) -> int:
+        steps = self._launch.progress.last_step, self._resumed_step()
+        return max((each for each in steps if each is not None), default=0)
+
+    def _next_step(self) -> int:
+        attempt, progress, step = self._launch.attempt, self._launch.progress, self._resumed_step()
+        if attempt and step is not None and attempt.kind == pb.ATTEMPT_KIND_MEASURES:
+            return step
+        # Nothing is called between reading and writing, so no other thread gets the same step.
+        if (last := progress.last_step) is not None and (step is None or step < last):
+            step = last
+        progress.last_step = step = 0 if step is None else step + 1
+        return logged_values.as_step(step)
 
 
 def _seconds(wall_time: float | None) -> float:

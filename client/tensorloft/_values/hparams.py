@@ -54,7 +54,7 @@ def _decode(name: str, message: pb.HparamValue) -> Hparam:
         try:
             value: Hparam = json.loads(message.json)
             json.dumps(value, ensure_ascii=False).encode()  # Refuses a lone surrogate.
-            if not _is_deeper(value, _DEEPEST):
+            if not is_deeper(value, _DEEPEST):
                 return value
         except (ValueError, RecursionError):
             pass
@@ -67,8 +67,8 @@ def _decode(name: str, message: pb.HparamValue) -> Hparam:
     return from_nearest_form(getattr(message, form))
 
 
-def _is_deeper(value: Hparam, levels: int) -> bool:
+def is_deeper(value: Hparam, levels: int) -> bool:
     if not isinstance(value, list | dict):
         return False
     inner = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(each, levels - 1) for each in inner)
+    return levels == 0 or any(is_deeper(each, levels - 1) for each in inner)

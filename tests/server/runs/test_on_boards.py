@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorloft._api.logged_values import as_image
+from tensorloft._api.logged_images import as_images
 from tests.support import events, needs
 from tests.support.server import wait_for
 
@@ -206,5 +206,5 @@ def test_images_of_any_layout_and_framework_keep_their_pixels():
         (torch.tensor([[-1, 2, np.nan]]).bfloat16(), [[0, 255, 0]]),
         (palette, palette.convert("RGBA")),
     ]:
-        decoded = image_module.open(io.BytesIO(as_image(given).encoded))
+        decoded = image_module.open(io.BytesIO(as_images(given)[0].encoded))
         assert np.array_equal(decoded, expected)

@@ -187,6 +187,8 @@ class Trial(google.protobuf.message.Message):
     FORKED_FROM_FIELD_NUMBER: builtins.int
     URL_FIELD_NUMBER: builtins.int
     HPARAMS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     experiment_id: builtins.int
@@ -200,6 +202,7 @@ class Trial(google.protobuf.message.Message):
     """The ref of the other trial's checkpoint that it began from, if it is a fork."""
     url: builtins.str
     """Its page in the console. Only `OpenTrial` and `GetTrial` give it."""
+    note: builtins.str
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -210,6 +213,8 @@ class Trial(google.protobuf.message.Message):
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
         """Those of the run that it shows. Only `GetTrial` gives them, and only if asked."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -225,11 +230,62 @@ class Trial(google.protobuf.message.Message):
         forked_from: builtins.str = ...,
         url: builtins.str = ...,
         hparams: collections.abc.Mapping[builtins.str, global___HparamValue] | None = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+        note: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "experiment_id", b"experiment_id", "experiment_name", b"experiment_name", "forked_from", b"forked_from", "hparams", b"hparams", "id", b"id", "name", b"name", "state", b"state", "tree_name", b"tree_name", "update_time", b"update_time", "url", b"url", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "experiment_id", b"experiment_id", "experiment_name", b"experiment_name", "forked_from", b"forked_from", "hparams", b"hparams", "id", b"id", "labels", b"labels", "name", b"name", "note", b"note", "state", b"state", "tree_name", b"tree_name", "update_time", b"update_time", "url", b"url", "user", b"user"]) -> None: ...
 
 global___Trial = Trial
+
+@typing.final
+class Annotation(google.protobuf.message.Message):
+    """A change to a trial's labels, its note, or both. What is set replaces what the trial has."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Labels(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        VALUES_FIELD_NUMBER: builtins.int
+        @property
+        def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """Each is a name. A repeat is dropped."""
+
+        def __init__(
+            self,
+            *,
+            values: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+    LABELS_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    FROM_LAUNCH_FIELD_NUMBER: builtins.int
+    note: builtins.str
+    time: builtins.float
+    """When it was made, in seconds since the epoch, so that it replaces nothing newer. 0 for now."""
+    from_launch: builtins.bool
+    """It is what a script gives at each launch. A value that the previous launch gave too is then
+    skipped, so that a restart does not undo what somebody has edited since.
+    """
+    @property
+    def labels(self) -> global___Annotation.Labels: ...
+    def __init__(
+        self,
+        *,
+        labels: global___Annotation.Labels | None = ...,
+        note: builtins.str | None = ...,
+        time: builtins.float = ...,
+        from_launch: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_note", b"_note", "labels", b"labels", "note", b"note"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_note", b"_note", "from_launch", b"from_launch", "labels", b"labels", "note", b"note", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_note", b"_note"]) -> typing.Literal["note"] | None: ...
+
+global___Annotation = Annotation
 
 @typing.final
 class Attempt(google.protobuf.message.Message):
@@ -567,6 +623,7 @@ class OpenTrialRequest(google.protobuf.message.Message):
     RESUME_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     FOLDER_FIELD_NUMBER: builtins.int
+    BEGIN_TIME_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     name: builtins.str
     resume: global___ResumePolicy.ValueType
@@ -574,6 +631,10 @@ class OpenTrialRequest(google.protobuf.message.Message):
     """With it, a repeat of the call that made the trial returns it under NEVER and NEW too."""
     folder: builtins.str
     """As in `OpenExperimentRequest`."""
+    begin_time: builtins.float
+    """For a run that is copied from elsewhere, when it began, in seconds since the epoch. A trial
+    that this call makes has that as its `create_time`. 0 for now.
+    """
     def __init__(
         self,
         *,
@@ -582,8 +643,9 @@ class OpenTrialRequest(google.protobuf.message.Message):
         resume: global___ResumePolicy.ValueType = ...,
         request_id: builtins.str = ...,
         folder: builtins.str = ...,
+        begin_time: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["experiment", b"experiment", "folder", b"folder", "name", b"name", "request_id", b"request_id", "resume", b"resume"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["begin_time", b"begin_time", "experiment", b"experiment", "folder", b"folder", "name", b"name", "request_id", b"request_id", "resume", b"resume"]) -> None: ...
 
 global___OpenTrialRequest = OpenTrialRequest
 
@@ -922,18 +984,41 @@ class MediaPoint(google.protobuf.message.Message):
         WIDTH_FIELD_NUMBER: builtins.int
         HEIGHT_FIELD_NUMBER: builtins.int
         ENCODED_FIELD_NUMBER: builtins.int
+        CAPTION_FIELD_NUMBER: builtins.int
         width: builtins.int
         height: builtins.int
         encoded: builtins.bytes
         """A PNG, JPEG or GIF file."""
+        caption: builtins.str
         def __init__(
             self,
             *,
             width: builtins.int = ...,
             height: builtins.int = ...,
             encoded: builtins.bytes = ...,
+            caption: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["encoded", b"encoded", "height", b"height", "width", b"width"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["caption", b"caption", "encoded", b"encoded", "height", b"height", "width", b"width"]) -> None: ...
+
+    @typing.final
+    class Table(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        COLUMNS_FIELD_NUMBER: builtins.int
+        ROWS_JSON_FIELD_NUMBER: builtins.int
+        rows_json: builtins.str
+        """An array with an object for each row, by column. NaN and Infinity are allowed."""
+        @property
+        def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+            """In the order in which they are shown."""
+
+        def __init__(
+            self,
+            *,
+            columns: collections.abc.Iterable[builtins.str] | None = ...,
+            rows_json: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["columns", b"columns", "rows_json", b"rows_json"]) -> None: ...
 
     TAG_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
@@ -941,6 +1026,7 @@ class MediaPoint(google.protobuf.message.Message):
     HISTOGRAM_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
     tag: builtins.str
     step: builtins.int
     wall_time: builtins.float
@@ -951,6 +1037,8 @@ class MediaPoint(google.protobuf.message.Message):
     def histogram(self) -> global___MediaPoint.Histogram: ...
     @property
     def image(self) -> global___MediaPoint.Image: ...
+    @property
+    def table(self) -> global___MediaPoint.Table: ...
     def __init__(
         self,
         *,
@@ -960,10 +1048,11 @@ class MediaPoint(google.protobuf.message.Message):
         histogram: global___MediaPoint.Histogram | None = ...,
         image: global___MediaPoint.Image | None = ...,
         text: builtins.str = ...,
+        table: global___MediaPoint.Table | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["histogram", b"histogram", "image", b"image", "text", b"text", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["histogram", b"histogram", "image", b"image", "step", b"step", "tag", b"tag", "text", b"text", "value", b"value", "wall_time", b"wall_time"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["histogram", "image", "text"] | None: ...
+    def HasField(self, field_name: typing.Literal["histogram", b"histogram", "image", b"image", "table", b"table", "text", b"text", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["histogram", b"histogram", "image", b"image", "step", b"step", "table", b"table", "tag", b"tag", "text", b"text", "value", b"value", "wall_time", b"wall_time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["histogram", "image", "text", "table"] | None: ...
 
 global___MediaPoint = MediaPoint
 
@@ -1026,6 +1115,8 @@ class LogRequest(google.protobuf.message.Message):
     MEDIA_FIELD_NUMBER: builtins.int
     HPARAMS_FIELD_NUMBER: builtins.int
     ATTEMPT_KEY_FIELD_NUMBER: builtins.int
+    ANNOTATIONS_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     writer_id: builtins.str
     """Chosen at random by the writer, and kept across its reconnects."""
@@ -1035,6 +1126,10 @@ class LogRequest(google.protobuf.message.Message):
     """When the writer began, on the clock of its wall times; 0 for the time of its first point."""
     attempt_key: builtins.str
     """The attempt that the writer belongs to, which has been reported. May be empty."""
+    cursor: builtins.bytes
+    """For a writer that copies from elsewhere: how far it has read once this batch is stored, in its
+    own terms. It is stored with the batch, and the response has the last one that was stored.
+    """
     @property
     def scalars(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarPoints]: ...
     @property
@@ -1042,6 +1137,10 @@ class LogRequest(google.protobuf.message.Message):
     @property
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
         """Added to the writer's hyperparameters, replacing those of the same name."""
+
+    @property
+    def annotations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Annotation]:
+        """Applied in their order."""
 
     def __init__(
         self,
@@ -1054,8 +1153,12 @@ class LogRequest(google.protobuf.message.Message):
         media: collections.abc.Iterable[global___MediaPoint] | None = ...,
         hparams: collections.abc.Mapping[builtins.str, global___HparamValue] | None = ...,
         attempt_key: builtins.str = ...,
+        annotations: collections.abc.Iterable[global___Annotation] | None = ...,
+        cursor: builtins.bytes | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "hparams", b"hparams", "media", b"media", "scalars", b"scalars", "sequence", b"sequence", "trial_id", b"trial_id", "writer_id", b"writer_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cursor", b"_cursor", "cursor", b"cursor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cursor", b"_cursor", "annotations", b"annotations", "attempt_key", b"attempt_key", "begin_time", b"begin_time", "cursor", b"cursor", "hparams", b"hparams", "media", b"media", "scalars", b"scalars", "sequence", b"sequence", "trial_id", b"trial_id", "writer_id", b"writer_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cursor", b"_cursor"]) -> typing.Literal["cursor"] | None: ...
 
 global___LogRequest = LogRequest
 
@@ -1065,8 +1168,11 @@ class LogResponse(google.protobuf.message.Message):
 
     WARNINGS_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """The last of the writer's that is stored, which tells whoever takes it over where to go on."""
+    cursor: builtins.bytes
+    """That batch's `cursor`, if the request has one."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For the person who runs the writer: that it hides earlier points without having resumed, that
@@ -1078,8 +1184,9 @@ class LogResponse(google.protobuf.message.Message):
         *,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         sequence: builtins.int = ...,
+        cursor: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["sequence", b"sequence", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "sequence", b"sequence", "warnings", b"warnings"]) -> None: ...
 
 global___LogResponse = LogResponse
 
@@ -1398,7 +1505,7 @@ class ReadMediaRequest(google.protobuf.message.Message):
     trial: builtins.str
     tag: builtins.str
     plugin: builtins.str
-    """"images", "text" or "histograms"."""
+    """"images", "text", "histograms" or "tables"."""
     min_step: builtins.int
     """These three are as in `ReadScalarsRequest`."""
     max_step: builtins.int

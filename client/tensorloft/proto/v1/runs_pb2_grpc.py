@@ -285,7 +285,7 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadMedia(self, request, context):
-        """Reads the images, text or histograms of one tag, on the terms of ReadScalars.
+        """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -164,7 +164,7 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
         tensorloft.proto.v1.runs_pb2.ReadMediaResponse,
     ]
-    """Reads the images, text or histograms of one tag, on the terms of ReadScalars."""
+    """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars."""
 
     SummarizeTrials: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
@@ -322,7 +322,7 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
         tensorloft.proto.v1.runs_pb2.ReadMediaResponse,
     ]
-    """Reads the images, text or histograms of one tag, on the terms of ReadScalars."""
+    """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars."""
 
     SummarizeTrials: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
@@ -516,7 +516,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReadMediaResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReadMediaResponse]]:
-        """Reads the images, text or histograms of one tag, on the terms of ReadScalars."""
+        """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars."""
 
     @abc.abstractmethod
     def SummarizeTrials(

@@ -1,0 +1,77 @@
+"""Tables, as `Trial` is given them: rows as dicts or as lists, columns, or a DataFrame."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tensorloft._api.logged_images import is_image
+from tensorloft._api.logged_values import as_text
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.table_rows import decode_rows
+from tensorloft.proto.v1.runs_pb2 import MediaPoint
+
+
+def is_table(value: Any) -> bool:
+    """Say whether a value of `log` is a DataFrame, or a list of dicts."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(each, Mapping) for each in value)
+    return _is_frame(value)
+
+
+def as_table(table: Any, columns: Sequence[str] | None = None) -> MediaPoint.Table:
+    if isinstance(columns, str):
+        raise InvalidInput(f"columns is the text {columns!r:.80}; give a list of names")
+    if _is_frame(table):
+        columns = list(table.columns) if columns is None else columns
+        table = table.to_dict("split", index=False)["data"]
+    elif isinstance(table, Mapping):
+        columns, table = list(table) if columns is None else columns, _transposed(table)
+    names = [as_text(str(each)) for each in (() if columns is None else columns)]
+    if len(set(names)) < len(names):
+        raise InvalidInput(f"two of the columns {names!r:.200} have the same name; rename one")
+    rows = [_as_row(row, names) for row in _listed(table, "a table")]
+    try:
+        text = as_text(json.dumps(rows, ensure_ascii=False, separators=(",", ":"), default=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"a cell cannot be stored: {error}; give text or numbers") from None
+    decode_rows(text)
+    every_name = dict.fromkeys([*names, *(name for row in rows for name in row)])
+    return MediaPoint.Table(columns=every_name, rows_json=text)
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "itertuples")
+
+
+def _listed(values: Any, subject: str) -> list[Any]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise InvalidInput(f"{subject} must be a list, not {values!r:.80}")
+    return list(values)
+
+
+def _transposed(columns: Mapping[Any, Any]) -> list[tuple[Any, ...]]:
+    cells = {name: _listed(each, f"the column {name!r:.80}") for name, each in columns.items()}
+    lengths = {name: len(each) for name, each in cells.items()}
+    if len(set(lengths.values())) > 1:
+        raise InvalidInput(f"the columns have the lengths {lengths!r:.200}; make them equal")
+    return list(zip(*cells.values(), strict=True))
+
+
+def _as_row(row: Any, names: Sequence[str]) -> dict[str, Any]:
+    if isinstance(row, Mapping):
+        return {as_text(str(name)): cell for name, cell in row.items()}
+    cells = _listed(row, "a row")
+    if len(cells) != len(names):
+        raise InvalidInput(
+            f"a row has {len(cells)} cells and there are {len(names)} column names; pass "
+            "`columns=` with a name for each, or give each row as a dict"
+        )
+    return dict(zip(names, cells, strict=True))
+
+
+def _plain(cell: Any) -> Any:
+    if is_image(cell):
+        raise InvalidInput("a table cannot hold an image; log it with `log_image` and a caption")
+    if isinstance(cell, Mapping):
+        return dict(cell)
+    return cell.tolist() if hasattr(cell, "tolist") else str(cell)
