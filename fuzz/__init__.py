@@ -9,5 +9,5 @@ target on mutations of its seeds.
 TARGETS = (
     *("manifest", "patches", "events", "batches", "programs", "expressions", "search", "names"),
     *("safetensors", "gguf", "npy", "pytorch", "dcp", "orbax", "shards"),
-    *("spool", "backups", "projector"),
+    *("spool", "backups", "projector", "hub"),
 )

@@ -7,6 +7,8 @@ from tensorloft_server.contents.service import Contents
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.trees.ranges import Ranges
+from tensorloft_server.trees.repos import Repos
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.watch_patches import Patches
 from tensorloft_server.trees.watches import Watches
@@ -21,6 +23,8 @@ class Domains:
         self.contents = Contents(runtime)
         self.runs = Runs(runtime, self.contents)
         self.trees = Trees(runtime, self.contents, self.runs)
+        self.ranges = Ranges(self.trees, self.contents.values)
+        self.repos = Repos(runtime.catalog, self.trees)
         self.watches = Watches(runtime.catalog, self.access)
         self.patches = Patches(runtime, self.contents.patches, self.trees)
         self.programs = Programs(runtime, self.runs, self.trees)

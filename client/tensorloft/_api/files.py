@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tensorloft._api.loading import open_version
 from tensorloft._api.saving import Save
@@ -18,10 +19,11 @@ from tensorloft._transport.download import Download
 from tensorloft._transport.spool.saves import SpooledTree
 from tensorloft._values.manifests.decode import Fetch
 from tensorloft._values.manifests.sources import EncodedTree, LeafSelection
-from tensorloft._values.structure.folders import FILES, file_sizes
+from tensorloft._values.structure.folders import FILES
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import as_path
 from tensorloft._values.versions import Version
+from tensorloft.proto.v1.manifest_pb2 import Folder
 
 if TYPE_CHECKING:
     from tensorloft._formats.table import TensorTable
@@ -77,14 +79,27 @@ def pull(
     shard_bytes: int | None = None,
     dequantize: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
 ) -> list[Path]:
+    from tensorloft._formats.listing import as_patterns, is_matched
     from tensorloft._formats.writers import may_name_folder, write_weights
     from tensorloft._values.weights.export import Export
+
+    included, excluded = as_patterns(include, "include"), as_patterns(exclude, "exclude")
+
+    def is_wanted(name: str) -> bool:
+        return (not included or is_matched(name, included)) and not is_matched(name, excluded)
 
     opened = open_version(session, ref)
     wants_all = not as_path(path) and shard_bytes is None and not dequantize
     if opened.manifest.HasField("folder") and wants_all and may_name_folder(file):
-        return write_files(session, opened, file, progress)
+        return write_files(session, opened, file, progress, is_wanted)
+    if included or excluded:
+        raise InvalidInput(
+            "include and exclude choose among the files of a folder, when it is pulled to a folder "
+            f"as it is; to write only some tensors of {opened.version.ref}, give their path"
+        )
     manifest, numbers = opened.outline.subtree(path)
     export = Export(
         opened.version.ref,
@@ -102,6 +117,7 @@ def write_files(
     version: Download | SpooledTree,
     folder: str | os.PathLike[str],
     progress: Progress | None = None,
+    is_wanted: Callable[[str], bool] = lambda name: True,
 ) -> list[Path]:
     from tensorloft._formats.disk import as_local_path
     from tensorloft._formats.unpacking import write_folder
@@ -112,19 +128,46 @@ def write_files(
             "the checkpoint is a tree, and was not pushed as a folder; read it with `resume`, or "
             "name another version"
         )
+    stored = manifest.folder
+    numbers = [number for number, file in enumerate(stored.files) if is_wanted(file.path)]
+    chosen = Folder(
+        files=[stored.files[number] for number in numbers],
+        empty_folders=[each for each in stored.empty_folders if is_wanted(f"{each}/")],
+    )
+    weights: dict[str, Callable[[IO[bytes]], None]] = {}
     if isinstance(version, SpooledTree):
-        fetch = _after_leaves(version.fetch, len(manifest.leaves))
+        fetch = _renumbered(version.fetch, [len(manifest.leaves) + each for each in numbers])
     else:
-        fetch = open_version(session, version.version, (FILES,)).fetch
-    return write_folder(manifest.folder, fetch, as_local_path(folder), progress)
+        fetch = _renumbered(open_version(session, version.version, (FILES,)).fetch, numbers)
+        if stored.adds_weights:
+            weights, progress = _published_weights(version, is_wanted, progress), None
+    if not (numbers or weights) and (stored.files or stored.adds_weights):
+        raise InvalidInput("the patterns leave no file to pull; `tensorloft show` lists the files")
+    return write_folder(chosen, fetch, as_local_path(folder), progress, weights)
 
 
-def _after_leaves(fetch: Fetch, leaf_count: int) -> Fetch:
-    return lambda wanted: fetch([LeafSelection(leaf_count + number, box) for number, box in wanted])
+def _published_weights(
+    opened: Download, is_wanted: Callable[[str], bool], progress: Progress | None
+) -> dict[str, Callable[[IO[bytes]], None]]:
+    from tensorloft._formats.writers import write_layout
+    from tensorloft._values.weights.export import Export
+    from tensorloft._values.weights.models import published_weights
+
+    export = Export(opened.version.ref, opened.outline, opened.chunks, progress=progress)
+    files = published_weights(opened.outline, export.ref).items()
+    return {name: partial(write_layout, export, file) for name, file in files if is_wanted(name)}
+
+
+def _renumbered(fetch: Fetch, numbers: Sequence[int]) -> Fetch:
+    return lambda wanted: fetch([LeafSelection(numbers[place], box) for place, box in wanted])
 
 
 def list_files(session: Session, ref: str | Version) -> dict[str, int]:
-    return file_sizes(open_version(session, ref).outline.manifest.folder)
+    from tensorloft._values.weights.models import version_files
+
+    opened = open_version(session, ref)
+    files = version_files(opened.outline, opened.version.ref)
+    return {path: file.size_bytes for path, file in files.items()}
 
 
 def table(session: Session, ref: str | Version) -> "TensorTable":

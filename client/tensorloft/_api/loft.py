@@ -632,6 +632,8 @@ class Loft:
         shard_bytes: int | None = None,
         dequantize: bool = False,
         progress: Callable[[int, int], None] | None = None,
+        include: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
     ) -> list[pathlib.Path]:
         """Write any version to a weights file, or a pushed folder whole, and return the files.
 
@@ -645,6 +647,8 @@ class Loft:
             shard_bytes: Cut a safetensors or GGUF model into files of at most this much data.
             dequantize: Write quantised tensors as float32.
             progress: Called with the bytes done and the bytes in all.
+            include: Write only the files of a folder that match these patterns, such as "*.json".
+            exclude: Patterns of the files to leave out.
 
         Raises:
             InvalidInput: The format cannot hold one of the leaves, or two would share a name.
@@ -658,10 +662,45 @@ class Loft:
             shard_bytes=shard_bytes,
             dequantize=dequantize,
             progress=progress,
+            include=include,
+            exclude=exclude,
         )
 
+    def publish(
+        self,
+        ref: str | Version,
+        name: str,
+        *,
+        path: object = (),
+        files: str | os.PathLike[str] | Version | None = None,
+        shard_bytes: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        notice: Callable[[str], object] | None = None,
+    ) -> Version:
+        """Make a model folder of a version's tensors, as a new version of the tree `name`.
+
+        No tensor is copied. The prefixes that `torch.compile`, DDP and FSDP add to keys are
+        dropped. The new version has the step and the metrics of `ref`, and its origin in `inputs`.
+
+        Args:
+            path: The part of the tree that is the model: a path, or a prefix of its dotted names.
+            files: A folder or a ref, from which every file is taken but weights and the state of
+                training. The default is `ref` itself.
+            shard_bytes: The most data in one safetensors file. The default is 5 GB.
+            metadata: Added to that of `ref`.
+            notice: Told of what is left out. The default is a warning on the logger "tensorloft".
+
+        Raises:
+            NotFound: There is no tensor at `path`, or `files` names nothing.
+            InvalidInput: `path` includes an optimizer's state, or a dtype that safetensors lacks,
+                or `name` is a trial's tree.
+        """
+        from tensorloft._api.publishing import publish
+
+        return publish(self._session, ref, name, path, files, shard_bytes, metadata, notice)
+
     def files(self, ref: str | Version) -> dict[str, int]:
-        """Return the size of each file of a pushed folder by its relative path, or else nothing."""
+        """Return the size of each file of a folder by its relative path, or else nothing."""
         return files.list_files(self._session, ref)
 
     def table(self, ref: str | Version) -> "TensorTable":

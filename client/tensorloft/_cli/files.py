@@ -1,4 +1,4 @@
-"""`push`, `import`, `pull` and `show`."""
+"""`push`, `import`, `pull`, `publish` and `show`."""
 
 import json
 from typing import TYPE_CHECKING, Final
@@ -103,9 +103,20 @@ def _tell(text: str) -> None:
 @click.option("--path", metavar="NAME", help="Write only this part, such as model or layers.0.")
 @click.option("--shard-size", metavar="SIZE", callback=_size, help="Cut into files, such as 5GB.")
 @click.option("--dequantize", is_flag=True, help="Write quantised tensors as float32.")
+@click.option(
+    "--include", metavar="PATTERN", multiple=True, help="Write only a folder's files that match."
+)
+@_exclude_option
 @with_loft
 def pull_command(
-    loft: "Loft", ref: str, file: str, path: str | None, shard_size: int | None, dequantize: bool
+    loft: "Loft",
+    ref: str,
+    file: str,
+    path: str | None,
+    shard_size: int | None,
+    dequantize: bool,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
 ) -> None:
     """Write a version to a weights file or a folder.
 
@@ -120,10 +131,37 @@ def pull_command(
         ref, keys = opened.version.ref, _path_named(opened.outline, path.strip())
     with byte_progress(f"Pulling {ref}") as report:
         written = loft.pull(
-            ref, file, path=keys, shard_bytes=shard_size, dequantize=dequantize, progress=report
+            ref,
+            file,
+            path=keys,
+            shard_bytes=shard_size,
+            dequantize=dequantize,
+            progress=report,
+            include=include,
+            exclude=exclude,
         )
     for each in written:
         click.echo(f"Wrote {printable(str(each))} ({human_bytes(each.stat().st_size)}).")
+
+
+@click.command("publish")
+@click.argument("ref")
+@click.argument("name")
+@click.option("--path", metavar="NAME", help="The part that is the model, such as model.")
+@click.option("--files", metavar="REF_OR_FOLDER", help="Where to take the config and tokenizer.")
+@click.option("--shard-size", metavar="SIZE", callback=_size, help="Of each file; 5GB by default.")
+@with_loft
+def publish_command(
+    loft: "Loft", ref: str, name: str, path: str | None, files: str | None, shard_size: int | None
+) -> None:
+    """Make a model folder of the tensors of REF, as a new version of the tree NAME.
+
+    No tensor is copied. Hugging Face's libraries load the result from the server, and `pull`
+    writes it as safetensors with its config and tokenizer.
+    """
+    keys = () if path is None else path.strip()
+    version = loft.publish(ref, name, path=keys, files=files, shard_bytes=shard_size, notice=_tell)
+    click.echo(_stored(version))
 
 
 def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
@@ -148,8 +186,8 @@ def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
 def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
     """Show a version, its tensors in the order that a step reads them, and its files."""
     from tensorloft._api.loading import open_version
-    from tensorloft._values.structure.folders import file_sizes
     from tensorloft._values.table import table_of
+    from tensorloft._values.weights.models import version_files
 
     opened = open_version(loft._session, ref)
     table = table_of(opened.outline)
@@ -166,9 +204,9 @@ def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
     if values := _plain_leaves(opened.outline):
         click.echo()
         print_table(("LEAF", "VALUE"), values)
-    if files := file_sizes(opened.manifest.folder):
+    if files := version_files(opened.outline, opened.version.ref):
         click.echo()
-        sizes = [(path, human_bytes(size)) for path, size in files.items()]
+        sizes = [(path, human_bytes(file.size_bytes)) for path, file in files.items()]
         print_table(("FILE", "SIZE"), sizes, right={"SIZE"})
 
 

@@ -28,6 +28,7 @@ COMMANDS: Final = {
     "Trees": {
         "push": ("files", "Store a weights file or a folder."),
         "pull": ("files", "Write a version to a weights file or a folder."),
+        "publish": ("files", "Make a model folder of a checkpoint, with no copy."),
         "ls": ("trees", "List trees, or the versions of one."),
         "show": ("files", "Show a version and its tensors."),
         "rm": ("trees", "Delete a version, or a whole tree."),

@@ -3,7 +3,7 @@
 import struct
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
@@ -47,8 +47,17 @@ def read_folder(
         if isinstance(source, FileRange):
             tensors[source.file.path].append(source)
     may_share_members = tree.manifest.origin.format in ("torch", "npz")
+    stored, sources = read_files(listing, tensors, may_share_members)
+    tree.manifest.folder.CopyFrom(stored)
+    return EncodedTree(tree.manifest, [*tree.sources, *sources])
+
+
+def read_files(
+    listing: Listing, tensors: Mapping[Path, Sequence[FileRange]], may_share_members: bool = False
+) -> tuple[Folder, list[ByteSource]]:
+    """Return the listed files and their pieces, which are cut where the known `tensors` lie."""
     stored = Folder(empty_folders=listing.empty_folders)
-    sources = list(tree.sources)
+    sources: list[ByteSource] = []
     for relative, file in listing.files.items():
         known = tensors.get(file.path) or _tensor_ranges(file, may_share_members)
         if known:
@@ -61,8 +70,7 @@ def read_folder(
             data.tensor.pieces.add(start=[each.offset], shape=[each.size_bytes])
         sources += ranges
     check_folder(stored)
-    tree.manifest.folder.CopyFrom(stored)
-    return EncodedTree(tree.manifest, sources)
+    return stored, sources
 
 
 def _read_main_model(

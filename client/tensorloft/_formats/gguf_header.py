@@ -1,22 +1,17 @@
 """A GGUF file's header, checked against itself, against the file and against its other parts."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Self
+from typing import Final, NamedTuple, Self
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import TENSOR_RANK, TREE_NODES
 from tensorloft._formats.disk import NumberedName, PathName, SourceFile, as_local_path
 from tensorloft._values.tensors.dtypes import BY_GGUF_ID, DType
+from tensorloft._values.weights.gguf import MAGIC, SPLIT_KEYS, VERSIONS, alignment_of
 from tensorloft._values.weights.gguf_metadata import Cursor, GgufMetadata
-
-MAGIC: Final = b"GGUF"
-VERSIONS: Final = (2, 3)
-ALIGNMENT_KEY: Final = "general.alignment"
-DEFAULT_ALIGNMENT: Final = 32
-SPLIT_KEYS: Final = ("split.no", "split.count", "split.tensors.count")
+from tensorloft._values.weights.layouts import round_up
 
 _SMALLEST_RECORD_BYTES: Final = 24
 
@@ -74,10 +69,6 @@ class GgufHeader:
         return cls(version, metadata, tensors, round_up(cursor.at, alignment))
 
 
-def round_up(size_bytes: int, alignment: int) -> int:
-    return size_bytes + -size_bytes % alignment
-
-
 def gguf_dtype(type_id: int, subject: str) -> DType:
     if type_id not in BY_GGUF_ID:
         raise InvalidInput(
@@ -85,16 +76,6 @@ def gguf_dtype(type_id: int, subject: str) -> DType:
             "is retired or too new, so quantise the model to another"
         )
     return BY_GGUF_ID[type_id]
-
-
-def alignment_of(metadata: Mapping[str, Any], subject: str) -> int:
-    alignment = metadata.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
-    if type(alignment) is not int or not 0 < alignment < 1 << 32 or alignment & (alignment - 1):
-        raise InvalidInput(
-            f"{subject} is damaged: {ALIGNMENT_KEY} is {alignment!r:.40}, which is no 32-bit "
-            "power of two"
-        )
-    return alignment
 
 
 def _read_version(cursor: Cursor) -> int:

@@ -1,4 +1,4 @@
-"""Which files of a folder are pushed."""
+"""Which files of a folder are pushed or pulled."""
 
 import os
 import stat
@@ -32,11 +32,24 @@ class Listing:
     empty_folders: list[str] = field(default_factory=list)
 
 
+def as_patterns(given: str | Iterable[str], argument: str) -> list[str]:
+    patterns = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InvalidInput(f'{argument} takes patterns such as "*.pt", not {patterns!r:.200}')
+    return patterns
+
+
+def is_matched(relative: str, patterns: list[str]) -> bool:
+    """Whether the patterns match a path or a folder around it. A folder's path ends in "/"."""
+    parts = relative.split("/")
+    places = [("/".join(parts[:n]), n < len(parts)) for n in range(1, len(parts) + bool(parts[-1]))]
+    matching = [p for p in patterns if any(_matches(*at, p.removeprefix("!")) for at in places)]
+    return bool(matching) and not matching[-1].startswith("!")
+
+
 def list_folder(folder: Path, exclude: str | Iterable[str], notice: Notice) -> Listing:
     """Follow links, as a Hugging Face cache has nothing else, and tell `notice` what is skipped."""
-    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise InvalidInput(f'exclude takes patterns such as "*.pt", not {patterns!r:.200}')
+    patterns = as_patterns(exclude, "exclude")
     listing = Listing()
     pending = [(folder, "", {os.path.realpath(folder)})]
     while pending:

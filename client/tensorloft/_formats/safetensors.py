@@ -1,4 +1,4 @@
-"""Reading safetensors files, and writing a model as one or as shards."""
+"""Reading a safetensors file, or the shards of a model."""
 
 import json
 import math
@@ -8,19 +8,15 @@ from typing import Any, NamedTuple
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import HEADER_BYTES, TREE_NODES
 from tensorloft._formats.contents import FileTensor, flat_tree
-from tensorloft._formats.disk import FileRange, NumberedName, SourceFile
-from tensorloft._formats.shards import ShardIndex, encode_index
-from tensorloft._formats.staging import Staging
+from tensorloft._formats.disk import FileRange, SourceFile
+from tensorloft._formats.shards import ShardIndex
 from tensorloft._values.manifests.sources import EncodedTree
-from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import DTYPES, DType
-from tensorloft._values.weights.export import Export
 from tensorloft._values.weights.json_text import json_object
 from tensorloft._values.weights.safetensors import (
     DTYPE_NAMES,
     LENGTH_BYTES,
     METADATA,
-    encode_safetensors,
 )
 from tensorloft.proto.v1.manifest_pb2 import FileOrigin
 
@@ -135,21 +131,3 @@ def _check_spans(file: SourceFile, data_offset: int, spans: list[tuple[int, int,
         raise _damaged(file, gap)
     if covered < file.size_bytes:
         raise _damaged(file, f"{file.size_bytes - covered:,} trailing bytes belong to no tensor")
-
-
-def write_safetensors(
-    export: Export, parts: Sequence[Sequence[TensorRow]], staging: Staging, name: str
-) -> None:
-    """Write the file `name`, or shards and their index if `name` is an index's."""
-    if not name.lower().endswith(".json"):
-        with staging.create(name) as file:
-            file.writelines(encode_safetensors(export, parts[0])[1])
-        return
-    stem, _, suffix = name[: -len(".index.json")].rpartition(".")
-    numbered = NumberedName(stem, 1, len(parts), f".{suffix}")
-    shards = {numbered.with_number(number): rows for number, rows in enumerate(parts, 1)}
-    for shard, rows in shards.items():
-        with staging.create(shard) as file:
-            file.writelines(encode_safetensors(export, rows)[1])
-    with staging.create(name) as file:
-        file.write(encode_index(shards, export.origin.index_metadata_json))

@@ -4,13 +4,12 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import HEADER_BYTES
 from tensorloft._formats.detect import NotWeights
 from tensorloft._formats.disk import SourceFile, sibling
-from tensorloft._values.table import TensorRow
 from tensorloft._values.weights.json_text import json_object
 
 _Value = TypeVar("_Value")
@@ -97,11 +96,3 @@ def _find_shard(index: Path, entry: str) -> Path:
             "them in its folder"
         )
     return shard
-
-
-def encode_index(shards: Mapping[str, Sequence[TensorRow]], metadata_json: str) -> bytes:
-    metadata: dict[str, Any] = json_object(metadata_json or "{}", "the stored index's metadata")
-    metadata["total_size"] = sum(row.size_bytes for rows in shards.values() for row in rows)
-    weight_map = {row.name: shard for shard, rows in shards.items() for row in rows}
-    index = {"metadata": metadata, "weight_map": weight_map}
-    return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"

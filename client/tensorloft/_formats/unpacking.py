@@ -4,11 +4,11 @@ import os
 import secrets
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Final
+from typing import IO, Final
 
 from blake3 import blake3
 
@@ -31,15 +31,21 @@ _INDEX: Final = ".index.json"
 
 
 def write_folder(
-    folder: Folder, fetch: Fetch, target: Path, progress: Progress | None = None
+    folder: Folder,
+    fetch: Fetch,
+    target: Path,
+    progress: Progress | None = None,
+    made: Mapping[str, Callable[[IO[bytes]], None]] | None = None,
 ) -> list[Path]:
     """Make `target` hold the folder's files, and return them. Other files there are left alone.
 
     `fetch` knows the files by their positions. Those that are there already are not fetched.
+    `made` has further files at the top, each with the function that writes it.
     """
     check_folder(folder)
+    made = made or {}
     with writing_in(target):
-        _check_target(folder, target)
+        _check_target(folder, made, target)
         wanted = [
             number
             for number, file in enumerate(folder.files)
@@ -50,14 +56,20 @@ def write_folder(
         try:
             staging.mkdir(parents=True)
             _write_files(folder, wanted, fetch, staging, progress)
+            for name, write in made.items():
+                with (staging / name).open("xb") as stream:
+                    write(stream)
+                    stream.flush()
+                    os.fsync(stream.fileno())
             _sync_folders(staging)
             if not (is_new and _renamed(staging, target)):
-                _merge(folder, wanted, staging, target)
+                _check_target(folder, made, target)
+                _merge(folder, [*(folder.files[n].path for n in wanted), *made], staging, target)
             with suppress(OSError):
                 sync_folder(target.parent)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-    return [target / file.path for file in folder.files]
+    return [target / name for name in sorted([*file_sizes(folder), *made])]
 
 
 def has_bytes_of(path: Path, stored: FolderFile) -> bool:
@@ -79,10 +91,10 @@ def _digest(source: FileRange) -> bytes:
     return hasher.digest()
 
 
-def _check_target(folder: Folder, target: Path) -> None:
+def _check_target(folder: Folder, made: Iterable[str], target: Path) -> None:
     if os.path.lexists(target) and not target.is_dir():
         raise InvalidInput(f"{target} is there and is not a folder; choose another name")
-    names = set(file_sizes(folder))
+    names = {*file_sizes(folder), *made}
     for name in *names, *folder.empty_folders:
         if os.name == "nt" and ("\\" in name or ":" in name):
             raise InvalidInput(f"{name!r} cannot be the name of a file on Windows")
@@ -167,9 +179,7 @@ def _renamed(staging: Path, target: Path) -> bool:
     return True
 
 
-def _merge(folder: Folder, wanted: Sequence[int], staging: Path, target: Path) -> None:
-    _check_target(folder, target)
-    names = [folder.files[number].path for number in wanted]
+def _merge(folder: Folder, names: Sequence[str], staging: Path, target: Path) -> None:
     parents = {(target / name).parent for name in names}
     for parent in *parents, *(target / name for name in folder.empty_folders):
         parent.mkdir(parents=True, exist_ok=True)

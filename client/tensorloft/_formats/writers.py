@@ -1,38 +1,62 @@
 """From the name that `pull` was given to the files that it writes."""
 
-import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import IO, Final, NamedTuple
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.names import whole_number
-from tensorloft._formats import gguf, npy, safetensors
+from tensorloft._formats import npy
 from tensorloft._formats.disk import NumberedName, PathName, as_local_path
 from tensorloft._formats.staging import Staging, staged
-from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import DType, dtype_named
+from tensorloft._values.weights import gguf, safetensors
 from tensorloft._values.weights.export import Export
-from tensorloft._values.weights.safetensors import supports_dtype
-
-_Parts = Sequence[Sequence[TensorRow]]
+from tensorloft._values.weights.layouts import FileLayout, Shards, split_as_pushed, split_by_size
+from tensorloft._values.weights.safetensors import INDEX
 
 
 class _Writer(NamedTuple):
     """A file format: which dtypes it supports, and how it is written."""
 
     supports_dtype: Callable[[DType], bool]
-    write: Callable[[Export, _Parts, Staging, str], None]
+    write: Callable[[Export, Shards, Staging, str], None]
+
+
+def write_layout(export: Export, layout: FileLayout, file: IO[bytes]) -> None:
+    file.write(layout.head)
+    # Padding is skipped over, not written: an alignment may be gigabytes.
+    file.seek(-len(layout.head) % layout.alignment, os.SEEK_CUR)
+    for row, chunks in export.data([row for _, row in layout.tensors]):
+        file.writelines(chunks)
+        if padding := -row.size_bytes % layout.alignment:
+            file.seek(padding, os.SEEK_CUR)
+    file.truncate()
+
+
+def _write_layouts(export: Export, layouts: Mapping[str, FileLayout], staging: Staging) -> None:
+    for name, layout in layouts.items():
+        with staging.create(name) as file:
+            write_layout(export, layout, file)
+
+
+def _write_safetensors(export: Export, parts: Shards, staging: Staging, name: str) -> None:
+    _write_layouts(export, safetensors.lay_out_safetensors(export, parts, name), staging)
+
+
+def _write_gguf(export: Export, parts: Shards, staging: Staging, name: str) -> None:
+    if len(parts) > 1 and (numbered := NumberedName.parse(name)):
+        name = numbered.stem + numbered.suffix
+    _write_layouts(export, gguf.lay_out_gguf(export, parts, name), staging)
 
 
 _WRITERS: Final = {
-    ".safetensors": _Writer(supports_dtype, safetensors.write_safetensors),
-    ".gguf": _Writer(gguf.supports_dtype, gguf.write_gguf),
+    ".safetensors": _Writer(safetensors.supports_dtype, _write_safetensors),
+    ".gguf": _Writer(gguf.supports_dtype, _write_gguf),
     ".npz": _Writer(npy.supports_dtype, npy.write_npz),
     ".npy": _Writer(npy.supports_dtype, npy.write_npy),
 }
-_INDEX: Final = ".index.json"
 
 
 def write_weights(export: Export, file: PathName, shard_bytes: int | None = None) -> list[Path]:
@@ -42,23 +66,23 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
         shard_bytes = whole_number(shard_bytes, "the size of a shard", range(1, 2**63))
     if is_folder := _is_folder_name(file, target):
         target /= "model.gguf" if export.origin.format == "gguf" else "model.safetensors"
-    has_index = target.name.lower().endswith(f".safetensors{_INDEX}")
+    has_index = target.name.lower().endswith(f".safetensors{INDEX}")
     suffix = ".safetensors" if has_index else target.suffix.lower()
     _check_format(export, target, suffix)
     if shard_bytes and suffix not in (".safetensors", ".gguf"):
         raise InvalidInput(f"{suffix} files have no shards; use .safetensors or .gguf")
 
-    parts: _Parts = [export.rows]
+    parts: Shards = [export.rows]
     if shard_bytes:
-        parts = _split_by_size(export.rows, shard_bytes)
+        parts = split_by_size(export.rows, shard_bytes)
     elif is_folder or has_index or _is_split_name(export, target):
-        parts = _split_as_pushed(export)
+        parts = split_as_pushed(export)
     name = target.name
     if suffix == ".safetensors" and len(parts) > 1 and not has_index:
         if target.exists():
             raise InvalidInput(f"readers would take {target} instead of the shards; remove it")
-        name += _INDEX
-    elif suffix == ".safetensors" and (index := target.with_name(name + _INDEX)).exists():
+        name += INDEX
+    elif suffix == ".safetensors" and (index := target.with_name(name + INDEX)).exists():
         raise InvalidInput(f"readers would take the shards of {index} instead; remove them")
     with staged(target.parent) as staging:
         _WRITERS[suffix].write(export, parts, staging, name)
@@ -68,7 +92,7 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
 def may_name_folder(file: PathName) -> bool:
     """Whether `file` asks for a folder, or at least for no format."""
     target = as_local_path(file)
-    has_format = target.name.lower().endswith((*_WRITERS, _INDEX))
+    has_format = target.name.lower().endswith((*_WRITERS, INDEX))
     return _is_folder_name(file, target) or not has_format
 
 
@@ -103,23 +127,3 @@ def _check_format(export: Export, target: Path, suffix: str) -> None:
             f"the tensor {row.name!r} of {export.ref} is {dtype.name}, which a {suffix} file "
             f"cannot hold; {' or '.join(remedies[:2]) or 'load it with `loft.load` instead'}"
         )
-
-
-def _split_by_size(rows: Sequence[TensorRow], shard_bytes: int) -> _Parts:
-    parts: list[list[TensorRow]] = [[]]
-    filled = 0
-    for row in rows:
-        if parts[-1] and filled + row.size_bytes > shard_bytes:
-            parts.append([])
-            filled = 0
-        parts[-1].append(row)
-        filled += row.size_bytes
-    return parts
-
-
-def _split_as_pushed(export: Export) -> _Parts:
-    counts = export.origin.part_tensor_counts
-    if not counts or sum(counts) != len(export.rows) or len(counts) > 99_999:
-        return [export.rows]
-    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    return [export.rows[start:end] for start, end in bounds]

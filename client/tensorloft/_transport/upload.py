@@ -29,7 +29,7 @@ from tensorloft._transport.lanes.choice import LaneChoice
 from tensorloft._transport.packing import UrlExpired
 from tensorloft._transport.pipeline import Pipeline
 from tensorloft._transport.streams import send_stream
-from tensorloft._values.manifests.sources import ByteSource, EncodedTree
+from tensorloft._values.manifests.sources import ByteSource, EncodedTree, StoredSource
 from tensorloft._values.structure.folders import all_leaves
 from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import manifest_pb2
@@ -68,7 +68,12 @@ class Outgoing:
     @classmethod
     def of_tree(cls, header: pb.CommitHeader, encoded: EncodedTree) -> Self:
         MANIFEST_BYTES.check(encoded.manifest.ByteSize(), "the tree")
-        distinct = {id(source): Piece(source, source.size_bytes) for source in encoded.sources}
+        distinct = {
+            id(each): Piece(
+                each, each.size_bytes, each.digest if type(each) is StoredSource else b""
+            )
+            for each in encoded.sources
+        }
         return cls(header, encoded.manifest, [distinct[id(source)] for source in encoded.sources])
 
     @classmethod

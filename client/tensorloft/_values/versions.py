@@ -41,7 +41,7 @@ class Version:
     attempt_id: int | None = field(default=None, repr=False, compare=False)
     """The `Attempt` of its trial that saved it."""
     inputs: list[str] = field(default_factory=list, repr=False, compare=False)
-    """The refs that `compute` made it from."""
+    """The refs that `compute` or `publish` made it from."""
     abandoned: bool = field(default=False, repr=False, compare=False)
     """In `Trial.versions`: the trial has gone back to before it, or has started anew."""
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import string
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -17,6 +18,9 @@ from tensorloft_server.storage import paging
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
 
+# 256 bits, in the only characters that llama.cpp sends.
+_ALPHABET: Final = string.ascii_letters + string.digits
+_LENGTH: Final = 43
 _DAY_S: Final = 86_400
 _LONGEST_LIFETIME_S: Final = 36_500 * _DAY_S
 # An expired token is kept this long, so that its holder is told why it stopped working.
@@ -135,7 +139,7 @@ def issue(
     request_id: str | None = None,
 ) -> IssuedToken:
     """Make a token that expires after `lifetime_s` or at `latest_us`, whichever is first."""
-    secret, now = f"tl_{secrets.token_urlsafe(32)}", now_us()
+    secret, now = "tl_" + "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH)), now_us()
     ends_us = latest_us, lifetime_s and now + round(lifetime_s * 1e6)
     connection.execute(tokens.delete().where(tokens.c.expires_us < now - _KEEP_EXPIRED_US))
     insert = tokens.insert().values(

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MANIFEST_BYTES
+from tensorloft._core.refs import Ref
 from tensorloft._values.chunks import ChunkReader
 from tensorloft._values.framing import MESSAGE_BYTES, framed
 from tensorloft._values.structure.paths import decode_path, format_path
@@ -268,6 +269,7 @@ class TreeHandlers:
             metrics=dict(sorted(message.metrics.items())),
             retention=_retention(message.retention) if message.HasField("retention") else None,
             save_time=message.save_time,
+            inputs=[str(Ref.parse(each)) for each in message.inputs],
         )
         return self._trees.saves.describe(caller, new, message.attempt_key)
 

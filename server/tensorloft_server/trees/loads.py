@@ -65,7 +65,7 @@ class Loads:
         """
         digests = [piece.digest for leaf in manifest.leaves for piece in leaf.tensor.pieces[:]]
         for batch in batches(digests):
-            found = self._locate(version, batch)
+            found = self.locate(version, batch)
             if not can_decode and any(each.encoding for each in found):
                 raise Conflict(
                     f"{version.ref} is compacted, and this client cannot decode it; upgrade the "
@@ -112,7 +112,7 @@ class Loads:
         """Yield the verified bytes of a tensor, or of a selection of it."""
         outline = self._outlines.of(version)
         pieces = outline.leaf(leaf_number).tensor.pieces
-        found = self._locate(version, [piece.digest for piece in pieces])
+        found = self.locate(version, [piece.digest for piece in pieces])
         return self._cut(version, outline, leaf_number, found, selection)
 
     def read_each(
@@ -121,7 +121,7 @@ class Loads:
         outline = self._outlines.of(version)
         for batch in batches(leaf_numbers):
             tensors = [outline.leaf(number).tensor for number in batch]
-            found = iter(self._locate(version, [p.digest for each in tensors for p in each.pieces]))
+            found = iter(self.locate(version, [p.digest for each in tensors for p in each.pieces]))
             for number, tensor in zip(batch, tensors, strict=True):
                 own = list(islice(found, len(tensor.pieces)))
                 yield self._cut(version, outline, number, own, None)
@@ -151,7 +151,8 @@ class Loads:
                 f"damaged: {error}. {REPAIR}"
             ) from None
 
-    def _locate(self, version: StoredVersion, digests: Sequence[bytes]) -> list[Content]:
+    def locate(self, version: StoredVersion, digests: Sequence[bytes]) -> list[Content]:
+        """Return where these pieces of the version lie now."""
         self.last_read_at = time.monotonic()
         with self._catalog.read() as connection:
             found = locate(connection, version.workspace_id, digests)

@@ -63,6 +63,13 @@ class Saves:
         caller.require(Role.EDITOR, new.workspace_id)
         if new.retention:
             retention.check(new.retention)
+        if new.inputs and new.step is not None:
+            with self._catalog.read() as connection:
+                if new.trial_id or registry.trial_of_tree(connection, new.workspace_id, new.name):
+                    raise InvalidInput(
+                        f"{new.name!r} holds a trial's checkpoints, and the trial would resume "
+                        "from what is published there; publish under another name"
+                    )
         attempt_id = None
         if new.trial_id is not None:
             with self._catalog.read() as connection:

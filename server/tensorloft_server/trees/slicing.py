@@ -33,7 +33,12 @@ def selection_of(box: Box) -> Selection:
     return tuple(range(at, at + extent) for at, extent in zip(*box, strict=True))
 
 
-def cut(pieces: Sequence[StoredPiece], cell_bytes: int, selection: Selection) -> Iterator[View]:
+def cut(
+    pieces: Sequence[StoredPiece],
+    cell_bytes: int,
+    selection: Selection,
+    slab_bytes: int = MESSAGE_BYTES,
+) -> Iterator[View]:
     """Yield the selected cells' bytes, reading no block that holds none of them."""
     if not all(selection):
         return
@@ -42,12 +47,12 @@ def cut(pieces: Sequence[StoredPiece], cell_bytes: int, selection: Selection) ->
         shape = [len(axis) for axis in selection]
         size_bytes = math.prod(shape) * cell_bytes
         if _span_bytes(shape, strides, cell_bytes) == size_bytes:
-            yield from _run(pieces[0], start, start + size_bytes)
+            yield from run(pieces[0].read, pieces[0].block_bytes, start, start + size_bytes)
             return
     lows = np.array([piece.box.start for piece in pieces])
     highs = lows + np.array([piece.box.shape for piece in pieces])
     window = _Window()
-    for slab in _slabs(selection, cell_bytes):
+    for slab in slabs(selection, cell_bytes, slab_bytes):
         out = np.empty([len(axis) for axis in slab], f"V{cell_bytes}")
         near = (highs > [axis[0] for axis in slab]) & (lows <= [axis[-1] for axis in slab])
         for number in np.flatnonzero(near.all(axis=1)).tolist():
@@ -59,23 +64,27 @@ def cut(pieces: Sequence[StoredPiece], cell_bytes: int, selection: Selection) ->
         yield out.reshape(-1).view(np.uint8).data
 
 
-def _run(piece: StoredPiece, start: int, end: int) -> Iterator[View]:
-    at = start - start % piece.block_bytes
-    for chunk in piece.read(at, end):
+def run(
+    read: Callable[[int, int], Iterator[bytes]], block_bytes: int, start: int, end: int
+) -> Iterator[View]:
+    """Yield a piece's bytes between two offsets, given what reads its whole blocks."""
+    at = start - start % block_bytes
+    for chunk in read(at, end):
         yield memoryview(chunk)[max(start - at, 0) : end - at]
         at += len(chunk)
 
 
-def _slabs(selection: Selection, cell_bytes: int) -> Iterator[Selection]:
-    """Split a selection into parts of about one message, which follow each other in C order."""
+def slabs(selection: Selection, cell_bytes: int, slab_bytes: int) -> Iterator[Selection]:
+    """Split a selection into parts of at most `slab_bytes`, which follow each other in C order."""
     first, *inner = selection
     row_bytes = math.prod(map(len, inner)) * cell_bytes
-    rows = max(1, MESSAGE_BYTES // row_bytes)
+    rows = max(1, slab_bytes // row_bytes)
     for at in range(0, len(first), rows):
-        if row_bytes <= MESSAGE_BYTES:
+        if row_bytes <= slab_bytes:
             yield first[at : at + rows], *inner
         else:
-            yield from ((first[at : at + 1], *rest) for rest in _slabs(tuple(inner), cell_bytes))
+            for rest in slabs(tuple(inner), cell_bytes, slab_bytes):
+                yield first[at : at + 1], *rest
 
 
 def _places_within(axis: range, start: int, extent: int) -> slice:

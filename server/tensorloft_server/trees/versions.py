@@ -133,6 +133,7 @@ class NewVersion:
             object.__setattr__(self, "name", tree_name(self.name))
         check_time(self.save_time, "save_time")
         METADATA_BYTES.check(len(json.dumps(self.metrics)), "the dict of metrics")
+        METADATA_BYTES.check(len(json.dumps(self.inputs)), "the list of inputs")
         METADATA_BYTES.check(len(self.metadata_json.encode()), "the metadata")
         try:
             is_object = isinstance(json.loads(self.metadata_json or "{}"), dict)

@@ -17,33 +17,23 @@ from tensorloft._core.limits import MIB
 from tensorloft_server.contents.staging import PART_ROUTE
 from tensorloft_server.domains import Domains
 from tensorloft_server.trees.loads import BLOB_ROUTE
+from tensorloft_server.web.streaming import OPAQUE_HEADERS, Senders, stall_s_of
 
-# Callers chose these bytes, so a browser must never take them for a page.
-_HEADERS: Final = {
-    "Content-Type": "application/octet-stream",
-    "Content-Disposition": "attachment",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
-_THREADS: Final = 16
 _RECEIVING_THREADS: Final = 48
-_LONGEST_STALL_S: Final = 86_400
 
 
 def install(app: web.Application, domains: Domains) -> None:
     """aiohttp sends files from its loop, which is one core. So a few threads take what they can."""
-    threads, idle = ThreadPoolExecutor(_THREADS, "sendfile"), asyncio.Semaphore(_THREADS)
-    stall_s = domains.runtime.settings.stall_timeout_s or _LONGEST_STALL_S
+    senders = Senders(domains.runtime.settings)
 
     async def send_blob(request: web.Request) -> web.StreamResponse:
         path = domains.trees.loads.file_of(request.match_info["ticket"])
-        if not idle.locked() and (wanted := _plain_range(request, path)):
-            async with idle:
-                return await _send_in_thread(request, path, *wanted, threads, stall_s)
-        return web.FileResponse(path, chunk_size=1 << 20, headers=_HEADERS)
+        if senders.can_take(request) and (wanted := _plain_range(request, path)):
+            return await _send_range(request, path, *wanted, senders)
+        return web.FileResponse(path, chunk_size=1 << 20, headers=OPAQUE_HEADERS)
 
     app.router.add_get(f"{BLOB_ROUTE}/{{ticket}}", send_blob)
-    _install_parts(app, domains, stall_s)
+    _install_parts(app, domains, stall_s_of(domains.runtime.settings))
 
 
 def _install_parts(app: web.Application, domains: Domains, stall_s: float) -> None:
@@ -85,7 +75,7 @@ def _body(request: web.Request, loop: asyncio.AbstractEventLoop, stall_s: float)
 
 def _plain_range(request: web.Request, path: Path) -> tuple[range, int] | None:
     """Return the bytes wanted and the file's size, if there is nothing to do but send them."""
-    if request.method == "GET" and "Range" in request.headers and not request.secure:
+    if request.method == "GET" and "Range" in request.headers:
         with suppress(OSError, ValueError):
             size_bytes = os.stat(path).st_size
             if wanted := range(size_bytes)[request.http_range]:
@@ -93,38 +83,15 @@ def _plain_range(request: web.Request, path: Path) -> tuple[range, int] | None:
     return None
 
 
-async def _send_in_thread(
-    request: web.Request,
-    path: Path,
-    wanted: range,
-    size_bytes: int,
-    threads: ThreadPoolExecutor,
-    stall_s: float,
+async def _send_range(
+    request: web.Request, path: Path, wanted: range, size_bytes: int, senders: Senders
 ) -> web.StreamResponse:
-    described = {"Content-Range": f"bytes {wanted[0]}-{wanted[-1]}/{size_bytes}"}
-    response = web.StreamResponse(status=206, headers=_HEADERS | described)
-    response.content_length = len(wanted)
-    await response.prepare(request)
-    while (transport := request.transport) and transport.get_write_buffer_size():
-        await asyncio.sleep(0.01)  # The headers must go first.
-    if transport is None:
-        raise ConnectionResetError
-    link: socket.socket = transport.get_extra_info("socket").dup()
-    link.settimeout(stall_s)
-
-    def send() -> bool:
-        with link, suppress(OSError), path.open("rb") as file:
+    def write(link: socket.socket) -> bool:
+        with path.open("rb") as file:
             return link.sendfile(file, wanted.start, len(wanted)) == len(wanted)
-        return False
 
-    is_sent = False
-    try:
-        is_sent = await asyncio.shield(asyncio.wrap_future(threads.submit(send)))
-    finally:
-        if not is_sent:  # That ends the thread, and tells the caller, who plans again.
-            with suppress(OSError):
-                transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
-            with suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
-            response.force_close()
+    described = {"Content-Range": f"bytes {wanted[0]}-{wanted[-1]}/{size_bytes}"}
+    response = web.StreamResponse(status=206, headers=OPAQUE_HEADERS | described)
+    response.content_length = len(wanted)
+    await senders.send(request, response, write)
     return response

@@ -27,7 +27,7 @@ from tensorloft_server.boards.worker.contract import LONGEST_LINE_BYTES
 from tensorloft_server.domains import Domains
 from tensorloft_server.runtime import metrics, request_ids, tls
 from tensorloft_server.runtime.endpoints import join_address
-from tensorloft_server.web import auth, blobs, operations, proxy, single_sign_on
+from tensorloft_server.web import auth, blobs, hub, operations, proxy, single_sign_on
 from tensorloft_server.web.console import routes as console
 from tensorloft_server.web.gateway import routes as gateway
 
@@ -42,7 +42,7 @@ _MOST_QUEUED: Final = 1024
 def build_app(domains: Domains) -> web.Application:
     app = web.Application(middlewares=[_record_request, _errors_as_json])
     app.on_response_prepare.append(_add_request_id)
-    for part in auth, single_sign_on, operations, blobs, proxy, gateway, console:
+    for part in auth, single_sign_on, operations, blobs, hub, proxy, gateway, console:
         part.install(app, domains)
     return app
 

@@ -18,6 +18,7 @@ NEEDED = {
     "pytorch": "torch",
     "dcp": "torch",
     "orbax": "tensorstore",
+    "hub": "huggingface_hub",
 }
 NOTABLE = [
     b"\0" * 8,

@@ -27,6 +27,16 @@ ROUTES = {
     "GET /metrics": LOGIN,
     "GET /blobs/{ticket}": SIGNED,
     "PUT /uploads/{ticket}/{number}": SIGNED,
+    # The Hub
+    "GET /hub/{workspace}/api/models/{repo}": VIEWER,
+    "GET /hub/{workspace}/api/models/{repo}/revision/{revision}": VIEWER,
+    "GET /hub/{workspace}/api/models/{repo}/auth-check": VIEWER,
+    "GET /hub/{workspace}/api/models/{repo}/refs": VIEWER,
+    "GET /hub/{workspace}/api/models/{repo}/tree/{revision}": VIEWER,
+    "GET /hub/{workspace}/api/models/{repo}/tree/{revision}/{folder}": VIEWER,
+    "POST /hub/{workspace}/api/models/{repo}/paths-info/{revision}": VIEWER,
+    "GET /hub/{workspace}/{repo}/resolve/{revision}/{file}": VIEWER,
+    "* /hub/{workspace}/{rest}": NOTHING,
     # Boards
     "GET /proxy/{board_id}": NOTHING,
     "GET /proxy/{board_id}/{path}": VIEWER,
@@ -131,6 +141,10 @@ def request_for(route, team, **changed):
         "experiment_id": team.experiment_id,
         "trial_id": team.trial_id,
         "user_id": team.editor_id,
+        "repo": team.tree,
+        "revision": 1,
+        "folder": "",
+        "file": "model.safetensors",
         "change": "disable",
         "number": 1,
         "share_id": team.share.id,
@@ -149,7 +163,13 @@ def request_for(route, team, **changed):
     if url.startswith("/api/"):
         return method, url, json.dumps({"experimentIds": [team.experiment_id], "priority": 1}), {}
     form = {"experiment": team.experiment_id, "password": "new password", "again": "new password"}
-    form |= {"ref": "matrix", "leaf": 0, "username": "admin", "role": "admin"}
+    form |= {
+        "ref": "matrix",
+        "leaf": 0,
+        "paths": "model.safetensors",
+        "username": "admin",
+        "role": "admin",
+    }
     form |= {"quota": "1 TB", "entry": "dropped@1", "last_deletion_us": 10**17}
     if url.endswith("/versions/delete"):
         form["ref"] = team.ref

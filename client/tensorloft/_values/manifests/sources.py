@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from tensorloft._core.errors import NotFound
 from tensorloft._values.tensors.memory import Bytes
 from tensorloft.proto.v1 import manifest_pb2
 
@@ -31,6 +32,20 @@ class MemorySource:
 
     def chunks(self) -> Iterator[memoryview]:
         yield self.data.data
+
+
+@dataclass(frozen=True, slots=True)
+class StoredSource:
+    """A `ByteSource` that the version `ref` has on the server, so that it is never sent."""
+
+    digest: bytes
+    size_bytes: int
+    ref: str
+
+    def chunks(self) -> Iterator[memoryview]:
+        raise NotFound(
+            f"a piece of {self.ref} has been deleted or is damaged; see `tensorloft fsck`"
+        )
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,18 @@ def _unwrapped(key: str) -> str:
     return ".".join([*(each for each in modules if each not in _WRAPPERS), name])
 
 
+def without_wrappers(names: Iterable[str]) -> list[str]:
+    """Return a state dict's keys as the bare model has them.
+
+    A model may call a part of its own "module", so that goes only from the front of every key.
+    """
+    certain = set(_WRAPPERS) - {"module"}
+    plain = [".".join(key for key in name.split(".") if key not in certain) for name in names]
+    while plain and all(name.startswith("module.") for name in plain):
+        plain = [name.removeprefix("module.") for name in plain]
+    return plain
+
+
 def prefix_advice(stored: Collection[Path], own: Collection[Path], owner: str) -> str | None:
     """Name the prefix that explains why these paths have no counterparts, if there is one."""
     sides = ("the version", stored, own), (owner, own, stored)

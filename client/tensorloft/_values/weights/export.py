@@ -36,6 +36,16 @@ def origin_metadata(origin: FileOrigin, ref: str) -> Mapping[str, Any]:
     return json_object(origin.safetensors_metadata_json or "{}", subject)
 
 
+def tensor_names(outline: Outline) -> dict[str, int]:
+    """Return the leaf number of each tensor, by the name that it has in a file."""
+    leaves = outline.manifest.leaves
+    return {name: n for n, name in enumerate(_names(outline)) if leaves[n].HasField("tensor")}
+
+
+def _names(outline: Outline) -> list[str]:
+    return [_UNNAMED_LEAF] if outline.root in outline.leaf_nodes[:1] else outline.flat_names()
+
+
 class Export:
     """A version to be written as files, checked as far as it can be before a byte is fetched."""
 
@@ -54,7 +64,7 @@ class Export:
         self._fetch = fetch
         self._metadata = metadata or {}
         self._progress = progress
-        names = [_UNNAMED_LEAF] if outline.root in outline.leaf_nodes[:1] else outline.flat_names()
+        names = _names(outline)
         self._stored = {
             names[number]: (number, replace(row, name=names[number]))
             for number, row in zip(table_leaves(outline), table_of(outline).tensors, strict=True)
@@ -111,6 +121,10 @@ class Export:
                     "a file's metadata; give the path of the part to export"
                 ) from None
         return pairs | self.values
+
+    def numbered(self, rows: Sequence[TensorRow]) -> list[tuple[int, TensorRow]]:
+        """Return each of `rows` after its leaf number."""
+        return [(self._stored[row.name][0], row) for row in rows]
 
     def data(self, rows: Sequence[TensorRow]) -> Iterator[tuple[TensorRow, Iterator[memoryview]]]:
         """Yield each of `rows` with its bytes, which must be used up before the next."""

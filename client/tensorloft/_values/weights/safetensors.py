@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, Final
 
@@ -11,6 +11,8 @@ from tensorloft._core.limits import HEADER_BYTES
 from tensorloft._values.table import TensorRow
 from tensorloft._values.tensors.dtypes import DTYPES, DType
 from tensorloft._values.weights.export import Export
+from tensorloft._values.weights.json_text import json_object
+from tensorloft._values.weights.layouts import FileLayout, Shards, shard_name
 
 DTYPE_NAMES: Final = {
     "BOOL": "bool",
@@ -31,6 +33,7 @@ DTYPE_NAMES: Final = {
 _CODES: Final = {name: code for code, name in DTYPE_NAMES.items()}
 METADATA: Final = "__metadata__"
 LENGTH_BYTES: Final = 8
+INDEX: Final = ".index.json"
 
 
 def supports_dtype(dtype: DType) -> bool:
@@ -46,10 +49,29 @@ def _metadata(export: Export) -> dict[str, str] | None:
     return {k: v if isinstance(v, str) else json.dumps(v) for k, v in pairs.items()}
 
 
+def lay_out_safetensors(export: Export, shards: Shards, name: str) -> dict[str, FileLayout]:
+    """Return the file `name`, or shards and then their index if `name` is an index's."""
+    if not name.lower().endswith(INDEX):
+        return {name: _lay_out_file(export, shards[0])}
+    stem, _, suffix = name[: -len(INDEX)].rpartition(".")
+    named = {
+        shard_name(stem, number, len(shards), f".{suffix}"): rows
+        for number, rows in enumerate(shards, 1)
+    }
+    files = {shard: _lay_out_file(export, rows) for shard, rows in named.items()}
+    return files | {name: FileLayout(_encode_index(named, export.origin.index_metadata_json))}
+
+
 def encode_safetensors(
     export: Export, rows: Sequence[TensorRow]
 ) -> tuple[int, Iterator[bytes | memoryview]]:
     """Return a file's size and its chunks. What it cannot hold is refused before any is read."""
+    file = _lay_out_file(export, rows)
+    data = export.data([row for _, row in file.tensors])
+    return file.size_bytes, chain([file.head], (chunk for _, chunks in data for chunk in chunks))
+
+
+def _lay_out_file(export: Export, rows: Sequence[TensorRow]) -> FileLayout:
     for row in rows:
         if row.name == METADATA:
             raise InvalidInput(f"safetensors keeps the name {METADATA} for itself; use .npz")
@@ -71,5 +93,12 @@ def encode_safetensors(
     text += b" " * (-len(text) % 8)
     HEADER_BYTES.check(len(text), f"the safetensors header of {export.ref}")
     head = len(text).to_bytes(LENGTH_BYTES, "little") + text
-    data = (chunk for _, chunks in export.data(laid_out) for chunk in chunks)
-    return len(head) + end, chain([head], data)
+    return FileLayout(head, export.numbered(laid_out))
+
+
+def _encode_index(shards: Mapping[str, Sequence[TensorRow]], metadata_json: str) -> bytes:
+    metadata: dict[str, Any] = json_object(metadata_json or "{}", "the stored index's metadata")
+    metadata["total_size"] = sum(row.size_bytes for rows in shards.values() for row in rows)
+    weight_map = {row.name: shard for shard, rows in shards.items() for row in rows}
+    index = {"metadata": metadata, "weight_map": weight_map}
+    return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"

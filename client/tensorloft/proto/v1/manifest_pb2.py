@@ -26,41 +26,41 @@ from tensorloft.proto.jax import py_host_callback_pb2 as tensorloft_dot_proto_do
 from tensorloft.proto.jax import pytree_pb2 as tensorloft_dot_proto_dot_jax_dot_pytree__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tensorloft/proto/v1/manifest.proto\x12\rtensorloft.v1\x1a+tensorloft/proto/jax/py_host_callback.proto\x1a!tensorloft/proto/jax/pytree.proto\"\xf3\x01\n\x08Manifest\x12$\n\x07treedef\x18\x01 \x01(\x0b\x32\x13.jax.PyTreeDefProto\x12#\n\x06leaves\x18\x02 \x03(\x0b\x32\x13.tensorloft.v1.Leaf\x12\x32\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\x1d.tensorloft.v1.NodeAnnotation\x12)\n\x06origin\x18\x04 \x01(\x0b\x32\x19.tensorloft.v1.FileOrigin\x12\x16\n\x0eper_rank_nodes\x18\x05 \x03(\r\x12%\n\x06\x66older\x18\x06 \x01(\x0b\x32\x15.tensorloft.v1.Folder\"I\n\x06\x46older\x12(\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x19.tensorloft.v1.FolderFile\x12\x15\n\rempty_folders\x18\x02 \x03(\t\"Q\n\nFolderFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12!\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x13.tensorloft.v1.Leaf\x12\x12\n\nexecutable\x18\x03 \x01(\x08\"\xbc\x01\n\x0eNodeAnnotation\x12\r\n\x05nodes\x18\x01 \x03(\r\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.tensorloft.v1.NodeKind\x12\x11\n\ttype_name\x18\x03 \x01(\t\x12$\n\x04keys\x18\x04 \x03(\x0b\x32\x16.tensorloft.v1.Literal\x12\r\n\x05order\x18\x05 \x03(\r\x12,\n\nattributes\x18\x06 \x03(\x0b\x32\x18.tensorloft.v1.Attribute\"@\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.tensorloft.v1.Literal\"\x8b\x03\n\x07Literal\x12\x11\n\x07\x62oolean\x18\x01 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x02 \x01(\x12H\x00\x12\x15\n\x0b\x62ig_integer\x18\x03 \x01(\x0cH\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x12)\n\x07\x63omplex\x18\x05 \x01(\x0b\x32\x16.tensorloft.v1.ComplexH\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x07 \x01(\x0cH\x00\x12(\n\x05tuple\x18\x08 \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12\'\n\x04list\x18\t \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12&\n\x03set\x18\n \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12-\n\nfrozen_set\x18\x0b \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12\'\n\x04\x64ict\x18\x0c \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12\x0c\n\x04type\x18\r \x01(\tB\x07\n\x05value\"1\n\x08Literals\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tensorloft.v1.Literal\"*\n\x07\x43omplex\x12\x0c\n\x04real\x18\x01 \x01(\x01\x12\x11\n\timaginary\x18\x02 \x01(\x01\"\x91\x01\n\x04Leaf\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.tensorloft.v1.TensorH\x00\x12,\n\x08\x63\x61llback\x18\x02 \x01(\x0b\x32\x18.jax.PyHostCallbackProtoH\x00\x12)\n\x07literal\x18\x03 \x01(\x0b\x32\x16.tensorloft.v1.LiteralH\x00\x42\x07\n\x05value\"\xb8\x01\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12$\n\x06pieces\x18\x03 \x03(\x0b\x32\x14.tensorloft.v1.Piece\x12\x14\n\x0cnumpy_scalar\x18\x04 \x01(\x08\x12\x11\n\tweak_type\x18\x05 \x01(\x08\x12\x11\n\tprng_impl\x18\x06 \x01(\t\x12.\n\x0btorch_class\x18\x07 \x01(\x0e\x32\x19.tensorloft.v1.TorchClass\"5\n\x05Piece\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x03(\x04\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x81\x02\n\nFileOrigin\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x13\n\x0btable_order\x18\x02 \x03(\r\x12!\n\x19safetensors_metadata_json\x18\x03 \x01(\t\x12\x15\n\rgguf_metadata\x18\x04 \x01(\x0c\x12\x1b\n\x13gguf_metadata_count\x18\x05 \x01(\x04\x12\x14\n\x0cgguf_version\x18\x06 \x01(\r\x12\x18\n\x0bstep_blocks\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12part_tensor_counts\x18\x08 \x03(\r\x12\x1b\n\x13index_metadata_json\x18\t \x01(\tB\x0e\n\x0c_step_blocks\"Z\n\x07PathKey\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x0f\n\x05index\x18\x02 \x01(\x03H\x00\x12\'\n\x05other\x18\x03 \x01(\x0b\x32\x16.tensorloft.v1.LiteralH\x00\x42\x05\n\x03key*\x9f\x02\n\x08NodeKind\x12\x19\n\x15NODE_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0eNODE_KIND_DICT\x10\x01\x12\x1a\n\x16NODE_KIND_DEFAULT_DICT\x10\x02\x12\x15\n\x11NODE_KIND_COUNTER\x10\x03\x12\x1a\n\x16NODE_KIND_ORDERED_DICT\x10\x04\x12\x19\n\x15NODE_KIND_NAMED_TUPLE\x10\x05\x12\x14\n\x10NODE_KIND_RECORD\x10\x06\x12\x17\n\x13NODE_KIND_NAMESPACE\x10\x07\x12\x13\n\x0fNODE_KIND_DEQUE\x10\x08\x12\x1a\n\x16NODE_KIND_TYPED_VALUES\x10\t\x12\x1a\n\x16NODE_KIND_TORCH_OBJECT\x10\n*~\n\nTorchClass\x12\x1b\n\x17TORCH_CLASS_UNSPECIFIED\x10\x00\x12\x16\n\x12TORCH_CLASS_TENSOR\x10\x01\x12\x19\n\x15TORCH_CLASS_PARAMETER\x10\x02\x12 \n\x1cTORCH_CLASS_FROZEN_PARAMETER\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"tensorloft/proto/v1/manifest.proto\x12\rtensorloft.v1\x1a+tensorloft/proto/jax/py_host_callback.proto\x1a!tensorloft/proto/jax/pytree.proto\"\xf3\x01\n\x08Manifest\x12$\n\x07treedef\x18\x01 \x01(\x0b\x32\x13.jax.PyTreeDefProto\x12#\n\x06leaves\x18\x02 \x03(\x0b\x32\x13.tensorloft.v1.Leaf\x12\x32\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\x1d.tensorloft.v1.NodeAnnotation\x12)\n\x06origin\x18\x04 \x01(\x0b\x32\x19.tensorloft.v1.FileOrigin\x12\x16\n\x0eper_rank_nodes\x18\x05 \x03(\r\x12%\n\x06\x66older\x18\x06 \x01(\x0b\x32\x15.tensorloft.v1.Folder\"_\n\x06\x46older\x12(\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x19.tensorloft.v1.FolderFile\x12\x15\n\rempty_folders\x18\x02 \x03(\t\x12\x14\n\x0c\x61\x64\x64s_weights\x18\x03 \x01(\x08\"Q\n\nFolderFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12!\n\x04\x64\x61ta\x18\x02 \x01(\x0b\x32\x13.tensorloft.v1.Leaf\x12\x12\n\nexecutable\x18\x03 \x01(\x08\"\xbc\x01\n\x0eNodeAnnotation\x12\r\n\x05nodes\x18\x01 \x03(\r\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.tensorloft.v1.NodeKind\x12\x11\n\ttype_name\x18\x03 \x01(\t\x12$\n\x04keys\x18\x04 \x03(\x0b\x32\x16.tensorloft.v1.Literal\x12\r\n\x05order\x18\x05 \x03(\r\x12,\n\nattributes\x18\x06 \x03(\x0b\x32\x18.tensorloft.v1.Attribute\"@\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.tensorloft.v1.Literal\"\x8b\x03\n\x07Literal\x12\x11\n\x07\x62oolean\x18\x01 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x02 \x01(\x12H\x00\x12\x15\n\x0b\x62ig_integer\x18\x03 \x01(\x0cH\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x12)\n\x07\x63omplex\x18\x05 \x01(\x0b\x32\x16.tensorloft.v1.ComplexH\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x07 \x01(\x0cH\x00\x12(\n\x05tuple\x18\x08 \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12\'\n\x04list\x18\t \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12&\n\x03set\x18\n \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12-\n\nfrozen_set\x18\x0b \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12\'\n\x04\x64ict\x18\x0c \x01(\x0b\x32\x17.tensorloft.v1.LiteralsH\x00\x12\x0c\n\x04type\x18\r \x01(\tB\x07\n\x05value\"1\n\x08Literals\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.tensorloft.v1.Literal\"*\n\x07\x43omplex\x12\x0c\n\x04real\x18\x01 \x01(\x01\x12\x11\n\timaginary\x18\x02 \x01(\x01\"\x91\x01\n\x04Leaf\x12\'\n\x06tensor\x18\x01 \x01(\x0b\x32\x15.tensorloft.v1.TensorH\x00\x12,\n\x08\x63\x61llback\x18\x02 \x01(\x0b\x32\x18.jax.PyHostCallbackProtoH\x00\x12)\n\x07literal\x18\x03 \x01(\x0b\x32\x16.tensorloft.v1.LiteralH\x00\x42\x07\n\x05value\"\xb8\x01\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12$\n\x06pieces\x18\x03 \x03(\x0b\x32\x14.tensorloft.v1.Piece\x12\x14\n\x0cnumpy_scalar\x18\x04 \x01(\x08\x12\x11\n\tweak_type\x18\x05 \x01(\x08\x12\x11\n\tprng_impl\x18\x06 \x01(\t\x12.\n\x0btorch_class\x18\x07 \x01(\x0e\x32\x19.tensorloft.v1.TorchClass\"5\n\x05Piece\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x03(\x04\x12\r\n\x05shape\x18\x03 \x03(\x04\"\x81\x02\n\nFileOrigin\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x13\n\x0btable_order\x18\x02 \x03(\r\x12!\n\x19safetensors_metadata_json\x18\x03 \x01(\t\x12\x15\n\rgguf_metadata\x18\x04 \x01(\x0c\x12\x1b\n\x13gguf_metadata_count\x18\x05 \x01(\x04\x12\x14\n\x0cgguf_version\x18\x06 \x01(\r\x12\x18\n\x0bstep_blocks\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\x12part_tensor_counts\x18\x08 \x03(\r\x12\x1b\n\x13index_metadata_json\x18\t \x01(\tB\x0e\n\x0c_step_blocks\"Z\n\x07PathKey\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x0f\n\x05index\x18\x02 \x01(\x03H\x00\x12\'\n\x05other\x18\x03 \x01(\x0b\x32\x16.tensorloft.v1.LiteralH\x00\x42\x05\n\x03key*\x9f\x02\n\x08NodeKind\x12\x19\n\x15NODE_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0eNODE_KIND_DICT\x10\x01\x12\x1a\n\x16NODE_KIND_DEFAULT_DICT\x10\x02\x12\x15\n\x11NODE_KIND_COUNTER\x10\x03\x12\x1a\n\x16NODE_KIND_ORDERED_DICT\x10\x04\x12\x19\n\x15NODE_KIND_NAMED_TUPLE\x10\x05\x12\x14\n\x10NODE_KIND_RECORD\x10\x06\x12\x17\n\x13NODE_KIND_NAMESPACE\x10\x07\x12\x13\n\x0fNODE_KIND_DEQUE\x10\x08\x12\x1a\n\x16NODE_KIND_TYPED_VALUES\x10\t\x12\x1a\n\x16NODE_KIND_TORCH_OBJECT\x10\n*~\n\nTorchClass\x12\x1b\n\x17TORCH_CLASS_UNSPECIFIED\x10\x00\x12\x16\n\x12TORCH_CLASS_TENSOR\x10\x01\x12\x19\n\x15TORCH_CLASS_PARAMETER\x10\x02\x12 \n\x1cTORCH_CLASS_FROZEN_PARAMETER\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorloft.proto.v1.manifest_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_NODEKIND']._serialized_start=2030
-  _globals['_NODEKIND']._serialized_end=2317
-  _globals['_TORCHCLASS']._serialized_start=2319
-  _globals['_TORCHCLASS']._serialized_end=2445
+  _globals['_NODEKIND']._serialized_start=2052
+  _globals['_NODEKIND']._serialized_end=2339
+  _globals['_TORCHCLASS']._serialized_start=2341
+  _globals['_TORCHCLASS']._serialized_end=2467
   _globals['_MANIFEST']._serialized_start=134
   _globals['_MANIFEST']._serialized_end=377
   _globals['_FOLDER']._serialized_start=379
-  _globals['_FOLDER']._serialized_end=452
-  _globals['_FOLDERFILE']._serialized_start=454
-  _globals['_FOLDERFILE']._serialized_end=535
-  _globals['_NODEANNOTATION']._serialized_start=538
-  _globals['_NODEANNOTATION']._serialized_end=726
-  _globals['_ATTRIBUTE']._serialized_start=728
-  _globals['_ATTRIBUTE']._serialized_end=792
-  _globals['_LITERAL']._serialized_start=795
-  _globals['_LITERAL']._serialized_end=1190
-  _globals['_LITERALS']._serialized_start=1192
-  _globals['_LITERALS']._serialized_end=1241
-  _globals['_COMPLEX']._serialized_start=1243
-  _globals['_COMPLEX']._serialized_end=1285
-  _globals['_LEAF']._serialized_start=1288
-  _globals['_LEAF']._serialized_end=1433
-  _globals['_TENSOR']._serialized_start=1436
-  _globals['_TENSOR']._serialized_end=1620
-  _globals['_PIECE']._serialized_start=1622
-  _globals['_PIECE']._serialized_end=1675
-  _globals['_FILEORIGIN']._serialized_start=1678
-  _globals['_FILEORIGIN']._serialized_end=1935
-  _globals['_PATHKEY']._serialized_start=1937
-  _globals['_PATHKEY']._serialized_end=2027
+  _globals['_FOLDER']._serialized_end=474
+  _globals['_FOLDERFILE']._serialized_start=476
+  _globals['_FOLDERFILE']._serialized_end=557
+  _globals['_NODEANNOTATION']._serialized_start=560
+  _globals['_NODEANNOTATION']._serialized_end=748
+  _globals['_ATTRIBUTE']._serialized_start=750
+  _globals['_ATTRIBUTE']._serialized_end=814
+  _globals['_LITERAL']._serialized_start=817
+  _globals['_LITERAL']._serialized_end=1212
+  _globals['_LITERALS']._serialized_start=1214
+  _globals['_LITERALS']._serialized_end=1263
+  _globals['_COMPLEX']._serialized_start=1265
+  _globals['_COMPLEX']._serialized_end=1307
+  _globals['_LEAF']._serialized_start=1310
+  _globals['_LEAF']._serialized_end=1455
+  _globals['_TENSOR']._serialized_start=1458
+  _globals['_TENSOR']._serialized_end=1642
+  _globals['_PIECE']._serialized_start=1644
+  _globals['_PIECE']._serialized_end=1697
+  _globals['_FILEORIGIN']._serialized_start=1700
+  _globals['_FILEORIGIN']._serialized_end=1957
+  _globals['_PATHKEY']._serialized_start=1959
+  _globals['_PATHKEY']._serialized_end=2049
 # @@protoc_insertion_point(module_scope)

@@ -175,6 +175,11 @@ class Folder(google.protobuf.message.Message):
 
     FILES_FIELD_NUMBER: builtins.int
     EMPTY_FOLDERS_FIELD_NUMBER: builtins.int
+    ADDS_WEIGHTS_FIELD_NUMBER: builtins.int
+    adds_weights: builtins.bool
+    """Set by `publish`. The folder then also has weights files, which are not in `files`: readers
+    make them from the tree's tensors, in the format and the shards that `Manifest.origin` gives.
+    """
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FolderFile]:
         """Sorted by path, by code point."""
@@ -186,8 +191,9 @@ class Folder(google.protobuf.message.Message):
         *,
         files: collections.abc.Iterable[global___FolderFile] | None = ...,
         empty_folders: collections.abc.Iterable[builtins.str] | None = ...,
+        adds_weights: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["empty_folders", b"empty_folders", "files", b"files"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adds_weights", b"adds_weights", "empty_folders", b"empty_folders", "files", b"files"]) -> None: ...
 
 global___Folder = Folder
 

@@ -114,7 +114,7 @@ class Version(google.protobuf.message.Message):
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The exact refs that a program computed it from."""
+        """The exact refs that it was computed or published from."""
 
     def __init__(
         self,
@@ -178,6 +178,7 @@ class NewVersion(google.protobuf.message.Message):
     METRICS_FIELD_NUMBER: builtins.int
     RETENTION_FIELD_NUMBER: builtins.int
     SAVE_TIME_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """May contain "/", never "@". Spaces around it are dropped. Empty, with `trial_id`, for that
     trial's tree.
@@ -204,6 +205,12 @@ class NewVersion(google.protobuf.message.Message):
         and those that led to the checkpoint which that attempt went on from.
         """
 
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The refs, each with its number, that it is published from. With a step, it cannot go to a
+        trial's tree, where it would be taken for a checkpoint.
+        """
+
     def __init__(
         self,
         *,
@@ -215,9 +222,10 @@ class NewVersion(google.protobuf.message.Message):
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         retention: global___Retention | None = ...,
         save_time: builtins.float = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "retention", b"retention", "step", b"step", "trial_id", b"trial_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "attempt_key", b"attempt_key", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "retention", b"retention", "save_time", b"save_time", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "_trial_id", b"_trial_id", "attempt_key", b"attempt_key", "inputs", b"inputs", "metadata_json", b"metadata_json", "metrics", b"metrics", "name", b"name", "retention", b"retention", "save_time", b"save_time", "step", b"step", "trial_id", b"trial_id"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
     @typing.overload

@@ -11,8 +11,8 @@ from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._values.blocks import View
-from tensorloft._values.structure.folders import FILES, file_sizes
 from tensorloft._values.weights.export import Export, origin_metadata
+from tensorloft._values.weights.models import version_files
 from tensorloft._values.weights.safetensors import encode_safetensors
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console.page_requests import PageRequest, view
@@ -29,11 +29,10 @@ def _download(page: PageRequest) -> web.Response:
     version = trees.resolve(page.caller, page.query("ref"))
     outline = trees.outline(version)
     if path := page.query("file"):
-        sizes = file_sizes(outline.manifest.folder)
-        if path not in sizes:
+        if not (file := version_files(outline, version.ref).get(path)):
             raise NotFound(f"{version.ref} has no file {path[:200]!r}; see its list of files")
-        chunks = trees.read(version, outline.leaf_number((FILES, path)))
-        return _attachment(path.rpartition("/")[2], sizes[path], chunks)
+        chunks = page.domains.ranges.read(version, file, range(file.size_bytes))
+        return _attachment(path.rpartition("/")[2], file.size_bytes, chunks)
 
     def fetch(numbers: Sequence[int]) -> Iterator[memoryview]:
         chunks = chain.from_iterable(trees.read_each(version, numbers))
