@@ -12,6 +12,7 @@ from benchmarks.isolation import rows_of
 SUITES: Final = (
     "trees",
     "buckets",
+    "hub",
     "background",
     "following",
     "history",
