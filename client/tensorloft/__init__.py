@@ -72,6 +72,8 @@ _HOMES = {
     "UsageRow": "_api.admin",
     "Version": "_values.versions",
     "Watch": "_api.watching",
+    "Webhook": "_api.webhooks",
+    "Webhooks": "_api.webhooks",
     "connect": "_api.loft",
 }
 
@@ -111,6 +113,7 @@ if TYPE_CHECKING:
     from tensorloft._api.trial import Trial
     from tensorloft._api.uploading import Leftover
     from tensorloft._api.watching import Watch
+    from tensorloft._api.webhooks import Webhook, Webhooks
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorTable
     from tensorloft._values.manifests.callbacks import HostCallback
@@ -194,5 +197,7 @@ __all__ = [
     "UsageRow",
     "Version",
     "Watch",
+    "Webhook",
+    "Webhooks",
     "connect",
 ]

@@ -6,12 +6,14 @@ from tensorloft_server.boards.service import Boards
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.programs.service import Programs
 from tensorloft_server.runs.service import Runs
+from tensorloft_server.runs.trials.monitor import Monitor
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees.ranges import Ranges
 from tensorloft_server.trees.repos import Repos
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.watch_patches import Patches
 from tensorloft_server.trees.watches import Watches
+from tensorloft_server.webhooks.service import Webhooks
 
 
 class Domains:
@@ -21,6 +23,8 @@ class Domains:
         self.runtime = runtime
         self.access = Access(runtime)
         self.contents = Contents(runtime)
+        self.webhooks = Webhooks(runtime)
+        self.monitor = Monitor(runtime.catalog)
         self.runs = Runs(runtime, self.contents)
         self.trees = Trees(runtime, self.contents, self.runs)
         self.ranges = Ranges(self.trees, self.contents.values)

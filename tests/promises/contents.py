@@ -55,6 +55,8 @@ def fill(server, scratch):
         admin.access.set_quota(5 << 40, workspace="team")
         admin.access.add_user("gone")
         admin.access.update_user("gone", active=False)
+        # Its workspace stays empty, so that it is never called.
+        admin.webhooks.add(f"{server.http}/no-receiver", finished=True, description="frozen")
         token = admin.access.create_token("for ever", username="ada").secret
     with server.connect(token=token, workspace="team") as loft:
         _fill_trees(loft, scratch)
@@ -187,6 +189,8 @@ def observe(server, token, scratch):
             "tokens": [each.description for each in loft.access.tokens()][:1],
             "hparams": [dict(each.hparams) for each in loft.summary("logged")],
         }
+        for each in admin.webhooks.list():
+            seen["webhook"] = each.url, each.description, each.workspace, each.events, each.stall_s
         for version in versions:
             fields = "step", "size_bytes", "sent_bytes", "metadata", "trial_id", "created"
             seen[version.ref] = [str(getattr(version, name)) for name in fields]

@@ -17,6 +17,7 @@ from tests.support.server import SERVER_FORKS
 # Work that is under way, and what lasts minutes.
 PASSING = {"leases", "pins", "rank_parts", "expired_saves"}
 PASSING |= {"login_codes", "login_failures", "pending_logins"}
+PASSING |= {"webhook_deliveries", "webhook_stalls", "webhook_watches"}
 
 
 def test_the_present_schema_is_frozen_with_rows_in_every_table(tmp_path):

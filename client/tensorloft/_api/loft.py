@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from tensorloft._api.boards import Boards
     from tensorloft._api.following import Follower
     from tensorloft._api.watching import Watch
+    from tensorloft._api.webhooks import Webhooks
     from tensorloft._formats.table import TensorTable
     from tensorloft.programs import Function, Program
 
@@ -758,6 +759,13 @@ class Loft:
         from tensorloft._api.access import Access
 
         return Access(self._session.connection)
+
+    @property
+    def webhooks(self) -> "Webhooks":
+        """Manages the URLs that are told when a trial dies or an alias moves. For server admins."""
+        from tensorloft._api.webhooks import Webhooks
+
+        return Webhooks(self._session.connection)
 
     def usage(self) -> list[Usage]:
         """Return the space used by this workspace, or for a server admin by each."""

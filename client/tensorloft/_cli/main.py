@@ -49,6 +49,7 @@ COMMANDS: Final = {
     "Administration": {
         "usage": ("space", "Report the space used and saved."),
         "trash": ("space", "List and restore what has been deleted."),
+        "webhook": ("webhooks", "Be told when a trial dies or an alias moves."),
         "gc": ("space", "Reclaim the space that nothing uses."),
         "compact": ("admin", "Compress the history of trees."),
         "fsck": ("admin", "Check stored data."),

@@ -10,8 +10,10 @@ from tensorloft_server.contents.tables import leases, pins
 from tensorloft_server.storage.schema import metadata
 from tensorloft_server.storage.store import migrate
 from tensorloft_server.trees.tables import rank_parts
+from tensorloft_server.webhooks.tables import deliveries, stalls, watches
 
-_UNDER_WAY: Final = (leases, pins, rank_parts)
+# With the last three, a copy would send old news, and take every job that runs now for crashed.
+_UNDER_WAY: Final = (leases, pins, rank_parts, deliveries, stalls, watches)
 _BATCH_ROWS: Final = 2000
 _BATCH_BYTES: Final = 16 * MIB
 _LARGE_ROWS_FETCHED: Final = 32

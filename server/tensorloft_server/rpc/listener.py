@@ -27,6 +27,7 @@ from tensorloft_server.runtime.endpoints import join_address
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees import handlers as trees
 from tensorloft_server.trees import upload_handlers, watch_handlers
+from tensorloft_server.webhooks import handlers as webhooks
 
 # The spare ones answer health checks, and refuse the calls that find no slot.
 _THREADS: Final = sum(SLOTS.values()) + 32
@@ -51,6 +52,7 @@ _OPTIONS: Final = (
 def all_services(domains: Domains) -> list[RpcService]:
     return [
         *access.services(domains.access),
+        *webhooks.services(domains.webhooks),
         *runs.services(domains.runs),
         *trees.services(domains.trees),
         *upload_handlers.services(domains.trees),

@@ -51,7 +51,10 @@ def running(settings: Settings) -> Iterator[Server]:
         datafolder.save_token(settings.data, admin_token)
         rpc.start(domains)
         web.start(domains)
-        for domain in domains.access, domains.programs, domains.boards, domains.admin:
+        for domain in (
+            *(domains.access, domains.programs, domains.boards, domains.admin),
+            *(domains.webhooks, domains.monitor),
+        ):
             resources.callback(domain.stop)
             domain.start()
         runtime.readiness.start()

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
 import sqlalchemy as sa
 
@@ -9,12 +10,15 @@ from tensorloft._core.errors import Conflict, InvalidInput
 from tensorloft._core.refs import Ref, alias_name
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.runs.tables import trials
+from tensorloft_server.runs.trials.registry import ALL_TRIALS, Trial
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import versions
 from tensorloft_server.trees.tables import alias_changes, aliases, trees
 from tensorloft_server.trees.versions import StoredVersion
+from tensorloft_server.webhooks.events import Event, announce
 
 
 @dataclass(frozen=True)
@@ -148,4 +152,41 @@ def _replace(
         workspace_id=version.workspace_id,
         details={"to": ref or None, "from": before.ref if before else None},
     )
+    if not (before and before.ref == ref):
+        announce(connection, _moved(connection, caller, version, alias, ref, before))
     return tree_id
+
+
+def _moved(
+    connection: sa.Connection,
+    caller: Caller,
+    version: StoredVersion,
+    alias: str,
+    ref: str,
+    before: StoredVersion | None,
+) -> Event:
+    name = f"{version.name}@{alias}"
+    if not ref:
+        text = f"{caller.username} removed the alias {name} from version {version.number}."
+    else:
+        step = "" if version.step is None else f" (step {version.step:,})"
+        was = f" It was at version {before.number}." if before else ""
+        text = f"{caller.username} pointed {name} at version {version.number}{step}.{was}"
+    row = connection.execute(ALL_TRIALS.where(trials.c.id == version.trial_id)).first()
+    trial = Trial(*row) if row else None
+    return Event(
+        "alias.moved",
+        version.workspace_id,
+        text,
+        f"tensors?{urlencode({'ref': version.ref})}",
+        trial.experiment_name if trial else None,
+        trial.name if trial else None,
+        details={
+            "tree": version.name,
+            "alias": alias,
+            "ref": ref or None,
+            "previous_ref": before.ref if before else None,
+            "step": version.step,
+            "user": caller.username,
+        },
+    )

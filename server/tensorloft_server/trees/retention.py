@@ -11,10 +11,12 @@ import sqlalchemy as sa
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft_server.runs.series.scores import logged_scores
 from tensorloft_server.runs.tables import attempts as attempt_rows
+from tensorloft_server.runs.tables import trials
 from tensorloft_server.runs.trials import attempts
 from tensorloft_server.runs.trials.ancestry import Ancestry
 from tensorloft_server.runs.trials.attempts import ALL_ATTEMPTS, Attempt, Notice, State
 from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees import tables, trash, versions
 from tensorloft_server.trees.versions import Metric, Retention, StoredVersion
 
@@ -104,6 +106,21 @@ def expired(
     )
 
 
+def last_metric(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Metric | None:
+    """Return what retention ranks by in the `trials` chosen. If they differ, the newest choice."""
+    own = tables.retention_metrics.c
+    query = sa.select(own.tag, own.maximize).join(trials).where(which)
+    row = connection.execute(query.order_by(own.changed_us.desc()).limit(1)).first()
+    return Metric(row.tag.decode(), row.maximize) if row else None
+
+
+def _remember(connection: sa.Connection, trial_id: int, metric: Metric) -> None:
+    if last_metric(connection, trials.c.id == trial_id) != metric:
+        row = {"tag": metric.tag.encode(), "maximize": metric.maximize, "changed_us": now_us()}
+        connection.execute(tables.retention_metrics.delete().filter_by(trial_id=trial_id))
+        connection.execute(tables.retention_metrics.insert(), {"trial_id": trial_id, **row})
+
+
 def apply(
     connection: sa.Connection, saved: StoredVersion, saver: Attempt | None, rule: Retention
 ) -> list[str]:
@@ -115,6 +132,8 @@ def apply(
     own = sorted((e for e in every if e.attempt_id == saver.id), key=lambda e: (e.saved_at, e.id))
     if own[-1] != saved:
         return []  # It came late, and newer versions may have been saved with another rule.
+    if rule.keep_best:
+        _remember(connection, saved.trial_id, rule.metric)
     line, rolled_back, others = own, [], []
     newer = attempts.successors(connection, saver)
     if newer or len(own) < len(every):

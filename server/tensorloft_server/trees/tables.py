@@ -150,3 +150,13 @@ expired_saves: Final = sa.Table(
     sa.Column("created_us", sa.BigInteger, nullable=False),
     sa.Column("version_json", Text, nullable=False),
 )
+
+# What a trial's last save with `keep_best` ranked by. The console sorts by it.
+retention_metrics: Final = sa.Table(
+    "retention_metrics",
+    metadata,
+    sa.Column("trial_id", sa.ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("tag", sa.LargeBinary, nullable=False),
+    sa.Column("maximize", sa.Boolean, nullable=False),
+    sa.Column("changed_us", sa.BigInteger, nullable=False),
+)

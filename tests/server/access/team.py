@@ -68,6 +68,14 @@ class Team:
         direct.open(urllib.request.Request(blob.urls[0], b"x", method="PUT")).close()
         return blob.ticket
 
+    @property
+    def webhook_url(self):
+        return f"{self._server.http}/no-receiver/{self.workspace_id}"
+
+    @functools.cached_property
+    def webhook_id(self):
+        return self.admin.webhooks.add(f"{self.webhook_url}/made", description=self.name).id
+
     def new_blob(self):
         lane = uploads_pb2.WRITE_LANE_HTTP
         return {"upload_id": self.upload_id, "lane": lane, "size_bytes": 1, "part_bytes": 8 << 20}

@@ -102,6 +102,11 @@ ROUTES = {
     "GET /admin/workspaces": SERVER_ADMIN,
     "POST /admin/workspaces": SERVER_ADMIN,
     "GET /admin/audit": SERVER_ADMIN,
+    "GET /admin/webhooks": SERVER_ADMIN,
+    "POST /admin/webhooks": SERVER_ADMIN,
+    "POST /admin/webhooks/{webhook_id}/test": SERVER_ADMIN,
+    "GET /admin/webhooks/{webhook_id}/remove": SERVER_ADMIN,
+    "POST /admin/webhooks/{webhook_id}/remove": SERVER_ADMIN,
     # Determined
     "GET /info": NOTHING,
     "GET /det/interactive/{board_id}/{rest}": NOTHING,
@@ -147,6 +152,7 @@ def request_for(route, team, **changed):
         "file": "model.safetensors",
         "change": "disable",
         "number": 1,
+        "webhook_id": team.webhook_id if "{webhook_id}" in route else 0,
         "share_id": team.share.id,
         "token_id": team.token_id,
         "token": team.share.url.split("/")[-2],
@@ -171,6 +177,7 @@ def request_for(route, team, **changed):
         "role": "admin",
     }
     form |= {"quota": "1 TB", "entry": "dropped@1", "last_deletion_us": 10**17}
+    form |= {"url": team.webhook_url, "scope": team.workspace_id, "event": "trial.failed"}
     if url.endswith("/versions/delete"):
         form["ref"] = team.ref
     form |= dict.fromkeys(["name", "display_name"], changed.get("workspace", f"{team.name}-new"))

@@ -215,6 +215,12 @@ CALLS = {
         "ListTrash": (VIEWER, in_trash),
         "Undelete": (EDITOR, lambda t: {**in_trash(t), "target": f"{t.name}-deleted"}),
     },
+    "tensorloft.v1.WebhookService": {
+        "CreateWebhook": (SERVER_ADMIN, lambda t: {"url": t.webhook_url}),
+        "ListWebhooks": (SERVER_ADMIN, empty),
+        "TestWebhook": (SERVER_ADMIN, lambda t: {"webhook_id": t.webhook_id}),
+        "DeleteWebhook": (SERVER_ADMIN, lambda t: {"webhook_id": t.webhook_id}),
+    },
     "tensorloft.v1.TensorboardService": {
         "LaunchTensorboard": (EDITOR, lambda t: {"experiment_ids": [t.experiment_id]}),
         "GetTensorboard": (VIEWER, of_board),

@@ -16,6 +16,7 @@ from tensorloft_server.access.caller import Caller
 from tensorloft_server.runs.tables import attempts, experiments, trials
 from tensorloft_server.storage.catalog import AnySelect
 from tensorloft_server.storage.schema import now_us
+from tensorloft_server.webhooks.tables import watches
 
 SCORING_KEY: Final = "score/"
 """How the keys begin of the attempts that the server makes to put scores on curves."""
@@ -201,6 +202,7 @@ _IN_ORDER: Final = OF_TRIAL.order_by(attempts.c.begin_time, attempts.c.id)
 _BY_KEY: Final = OF_TRIAL.where(attempts.c.key == sa.bindparam("key"))
 _BY_IDS: Final = ALL_ATTEMPTS.where(attempts.c.id.in_(sa.bindparam("ids", expanding=True)))
 _UPDATE: Final = attempts.update().where(attempts.c.id == sa.bindparam("row"))
+_WATCH: Final = watches.update().where(watches.c.attempt_id == sa.bindparam("row"))
 _LAUNCHED_SINCE: Final = _IN_ORDER.where(
     attempts.c.begin_time > sa.bindparam("begin_time"),
     attempts.c.trains,
@@ -410,6 +412,9 @@ def record_report(connection: sa.Connection, attempt: Attempt, report: Report) -
         end_time = max(attempt.begin_time, reported_end or now / 1e6)
     change = {"state": report.state, "heard_us": now, "alive_until_us": alive_until_us}
     update(connection, attempt, end_time=end_time, **change)
+    watch = {"due_us": alive_until_us or now}
+    if not connection.execute(_WATCH, {"row": attempt.id, **watch}).rowcount:
+        connection.execute(watches.insert(), {"attempt_id": attempt.id, **watch})
 
 
 def is_news(connection: sa.Connection, attempt: Attempt, notice: Notice) -> bool:

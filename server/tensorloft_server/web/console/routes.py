@@ -20,6 +20,7 @@ from tensorloft_server.web.console import (
     trials,
     usage,
     users,
+    webhooks,
     workspaces,
 )
 from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, PageRequest, view
@@ -27,7 +28,7 @@ from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, Page
 _STATIC: Final = Path(__file__).parent.with_name("static")
 _PARTS: Final = (
     *(login, account, boards, experiments, trials, trees, downloads),
-    *(users, workspaces, audit, usage, trash),
+    *(users, workspaces, audit, usage, trash, webhooks),
 )
 
 

@@ -1,0 +1,1 @@
+"""Webhooks: telling other services what has happened."""
