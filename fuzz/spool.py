@@ -15,7 +15,7 @@ from tensorloft._transport.spool import saves
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
 from tensorloft._transport.spool.journal import Description, Journal
-from tensorloft._transport.spool.points import PointLog
+from tensorloft._transport.spool.points import Segments, decode_records, encode_record
 from tensorloft._transport.upload import Outgoing
 from tensorloft._values.manifests.decode import decode_tree
 from tensorloft._values.manifests.encode import encode_tree
@@ -32,11 +32,11 @@ def seeds() -> list[bytes]:
     with tempfile.TemporaryDirectory() as folder:
         description = Description(_TRIAL, ReportAttemptRequest(trial_id=1))
         journal = Journal(Spool(Path(folder), 1 << 20), description)
-        points = PointLog(journal)
+        points = Segments(journal, "points", obeys_limit=False)
         for batch in _BATCHES:
-            points.append(batch)
+            points.append(encode_record(batch))
         save = Outgoing.of_tree(CommitHeader(), encode_tree({"w": _ARRAY})).prepare()
-        reserved = saves.reserve_file(path := journal.folder(), saves.file_bytes(save))
+        reserved = saves.reserve_file(path := journal.folder(), "0", saves.file_bytes(save))
         saves.write_save(reserved, save).rename(path / _NAMES[-1])
         journal.release()
         return [NEXT_FILE.join((path / name).read_bytes() for name in _NAMES)]
@@ -45,13 +45,13 @@ def seeds() -> list[bytes]:
 def check(data: bytes) -> None:
     with folder_of(data, _NAMES) as path:
         with suppress(CorruptData):
-            if found := saves.newest_checkpoint([path]):
+            if found := saves.newest_checkpoint([path], "tree"):
                 np.testing.assert_equal(decode_tree(found.outline, found.fetch), {"w": _ARRAY})
         with suppress(CorruptData):
             if journal := Journal.take_over(Spool(path.parent, 0), path):
                 journal.release()
                 _check_description(journal.description)
-                _check_points(PointLog(journal))
+                _check_points(path)
 
 
 def _check_description(description: Description) -> None:
@@ -62,9 +62,8 @@ def _check_description(description: Description) -> None:
     description.to_json()
 
 
-def _check_points(points: PointLog) -> None:
-    while points.pending_bytes:
-        with suppress(CorruptData):
-            for record in points.read():
-                assert record.request in _BATCHES
-                points.acknowledge(record)
+def _check_points(journal: Path) -> None:
+    for segment in journal.glob("points-*"):
+        assert all(
+            each is None or each in _BATCHES for each in decode_records(segment.read_bytes())
+        )

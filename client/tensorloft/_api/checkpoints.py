@@ -2,27 +2,32 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorloft._api.files import write_files
 from tensorloft._api.launch import Launch
-from tensorloft._api.loading import load, open_version
+from tensorloft._api.loading import only_in_spool, open_version
 from tensorloft._api.logged_values import as_step
 from tensorloft._api.save_options import describe_metric
 from tensorloft._api.trees import read_versions
+from tensorloft._core.backoff import Backoff
 from tensorloft._core.errors import InvalidInput, NotFound, Unavailable
 from tensorloft._core.progress import Progress
 from tensorloft._transport.download import Download
 from tensorloft._transport.spool.journal import journals_of
+from tensorloft._transport.spool.receipts import Receipt, receipts_like
 from tensorloft._transport.spool.saves import SpooledTree, newest_checkpoint
 from tensorloft._values.manifests.decode import decode_tree
 from tensorloft._values.versions import Version, decode_version, ref_text
 from tensorloft.proto.v1 import programs_pb2, runs_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
-from tensorloft.proto.v1.runs_pb2 import RESUME_POLICY_MUST
+from tensorloft.proto.v1.runs_pb2 import RESUME_POLICY_MUST, RESUME_POLICY_NEVER
 
 log = logging.getLogger("tensorloft")
+
+T = TypeVar("T")
 
 
 def versions(launch: Launch) -> list[Version]:
@@ -30,7 +35,8 @@ def versions(launch: Launch) -> list[Version]:
 
 
 def latest(launch: Launch) -> Version | None:
-    message = _latest(launch)
+    launch.settle_for_reading()
+    message = _ask_for_latest(launch)
     return decode_version(message) if message else None
 
 
@@ -61,15 +67,10 @@ def first_nonfinite(launch: Launch) -> Version:
 def resume(
     launch: Launch, like: Any, framework: str, version: str | Version | None
 ) -> tuple[Any, int | None]:
-    found = find_to_resume(launch, version)
-    if found is None:
-        launch.declare(runs_pb2.ATTEMPT_KIND_STARTS)
-        return like, None
-    if isinstance(found, SpooledTree):
-        tree = decode_tree(found.outline, found.fetch, like=like, framework=framework)
-    else:
-        tree = load(launch.session, decode_version(found), like=like, framework=framework)
-    return tree, note_resumed(launch, found, is_chosen=version is not None)
+    def decode(opened: Download | SpooledTree) -> Any:
+        return decode_tree(opened.outline, opened.fetch, like=like, framework=framework)
+
+    return _go_on(launch, version, decode) or (like, None)
 
 
 def resume_step(launch: Launch) -> int | None:
@@ -83,53 +84,105 @@ def restore(
     version: str | Version | None,
     progress: Progress | None,
 ) -> int | None:
-    found = find_to_resume(launch, version)
+    def write(opened: Download | SpooledTree) -> None:
+        if (step := opened.version.step) is None:
+            raise InvalidInput(f"{version} has no step to go on from; `pull` it instead")
+        target = os.fsdecode(folder).replace("{step}", str(step))
+        write_files(launch.session, opened, target, progress)
+
+    return (_go_on(launch, version, write) or (None, None))[1]
+
+
+def _go_on(
+    launch: Launch, version: str | Version | None, read: Callable[[Download | SpooledTree], T]
+) -> tuple[T, int | None] | None:
+    """Read the checkpoint to go on from, if there is one, and declare the launch."""
+    found, is_chosen = find_to_resume(launch, version), version is not None
+    if isinstance(found, SpooledTree):
+        with suppress(NotFound):  # It has been sent meanwhile, and its file removed.
+            return read(found), note_resumed(launch, found, is_chosen)
+        found = find_to_resume(launch, version)
     if found is None:
         launch.declare(runs_pb2.ATTEMPT_KIND_STARTS)
         return None
-    if (step := _step(found)) is None:
-        raise InvalidInput(f"{version} has no step to go on from; `pull` it instead")
-    if isinstance(found, SpooledTree):
-        opened: Download | SpooledTree = found
-    else:
-        opened = open_version(launch.session, decode_version(found))
-    target = os.fsdecode(folder).replace("{step}", str(step))
-    write_files(launch.session, opened, target, progress)
-    return note_resumed(launch, found, is_chosen=version is not None)
+    opened = (
+        open_version(launch.session, decode_version(found))
+        if isinstance(found, pb.Version)
+        else found
+    )
+    return read(opened), note_resumed(launch, found, is_chosen)
 
 
 def find_to_resume(
     launch: Launch, version: str | Version | None
 ) -> pb.Version | SpooledTree | None:
     """Return the version asked for, or else the newest checkpoint of the server and the spool."""
-    session = launch.session
     if version is not None:
         return _find(launch, version)
-    try:
-        stored = _latest(launch)
-    except Unavailable as error:
-        if spooled := _newest_spooled(launch):
-            if not session.options.offline:
-                log.warning("resuming from the spool, as the server cannot be asked: %s", error)
-            return spooled
-        if launch.is_new:
-            return None
-        if session.options.offline and launch.destination.resume_policy != RESUME_POLICY_MUST:
-            log.warning(
-                "the spool %s has no checkpoint of %s, so this offline launch starts from the "
-                "beginning",
-                session.options.spool.path,
-                launch.destination.label,
-            )
-            return None
+    backoff = None
+    while True:
+        try:
+            launch.settle_for_reading(wait_s=0)
+            spooled = _newest_spooled(launch)  # First, or it could be sent between the two looks.
+            stored = _ask_for_latest(launch)
+        except Unavailable as error:
+            backoff = backoff or Backoff(_begin_waiting(launch, error), first_s=0.2, longest_s=2)
+            if not backoff.pause():
+                return _without_server(launch, error)
+        else:
+            if spooled and (not stored or spooled.header.version.save_time > stored.save_time):
+                return spooled  # The server has refused it, perhaps for want of space.
+            return stored
+
+
+def _begin_waiting(launch: Launch, error: Unavailable) -> float:
+    """Return how long to wait for a server that may have a newer checkpoint, and say so."""
+    is_under_way = launch.progress.is_declared or launch.progress.has_saved
+    if launch.session.options.offline or launch.is_new or launch.has_waited_to_resume:
+        return 0
+    launch.has_waited_to_resume, patience = True, launch.patience
+    has_checkpoints = _newest_spooled(launch) or _receipt(launch)
+    wait_s = patience.checkpoint_wait_s if has_checkpoints and not is_under_way else patience.wait_s
+    log.warning(
+        "waiting up to %g s for the server, which may have the newest checkpoint of %s: %s",
+        wait_s,
+        launch.destination.label,
+        error,
+    )
+    return wait_s
+
+
+def _without_server(launch: Launch, error: Unavailable) -> SpooledTree | None:
+    """Return the spool's newest checkpoint, unless the server is known to have a newer one."""
+    options, label = launch.session.options, launch.destination.label
+    spooled, receipt = _newest_spooled(launch), _receipt(launch)
+    if receipt and not (spooled and spooled.header.version.save_time >= receipt.save_time):
         raise Unavailable(
-            f"cannot tell whether {launch.destination.label} has a checkpoint: the spool has none "
-            f'(a new trial can say so with resume="never"), and {error}'
+            f"the newest checkpoint of {label}, at step {receipt.step}, has gone to the server and "
+            f"is not in the spool {options.spool.path}. Launch where the server can be reached, or "
+            f'begin another trial with resume="new": {error}'
         ) from None
-    spooled = _newest_spooled(launch)  # The server has refused it, perhaps for want of room.
-    if spooled and (not stored or spooled.header.version.save_time > stored.save_time):
+    if spooled and not (options.offline or launch.is_new):
+        log.warning(
+            "resuming %s from step %s in the spool, as the server cannot be asked. If it has a "
+            "newer checkpoint, that is kept, and is shown as abandoned once this launch trains",
+            label,
+            _step(spooled),
+        )
+    if spooled or launch.is_new:
         return spooled
-    return stored
+    if not options.offline or launch.policy == RESUME_POLICY_MUST:
+        raise Unavailable(
+            f"cannot tell whether {label} has a checkpoint: the spool has none (a new trial can "
+            f'say so with resume="never"), and {error}'
+        ) from None
+    log.warning(
+        "the spool %s has never had a checkpoint of %s, so this offline launch starts from the "
+        "beginning",
+        options.spool.path,
+        label,
+    )
+    return None
 
 
 def mark_resumed(launch: Launch, version: str | Version | None, step: int | None) -> None:
@@ -143,9 +196,8 @@ def mark_resumed(launch: Launch, version: str | Version | None, step: int | None
     with suppress(Unavailable, NotFound):
         launch.trial_id()
         found = _find(launch, f"{launch.refresh().tree_name}@step={step}")
-    if not found and (spooled := _newest_spooled(launch)) and _step(spooled) == step:
-        note_resumed(launch, spooled, is_chosen=False)
-    elif found:  # The caller has not named it, and may have had no newer one on its disk.
+    if found := found or _newest_spooled(launch, step):
+        # The caller has not named it, and may have had no newer one on its disk.
         note_resumed(launch, found, is_chosen=False)
     else:
         launch.declare(runs_pb2.ATTEMPT_KIND_CONTINUES, runs_pb2.ResumePoint(step=step))
@@ -173,8 +225,10 @@ def _point(found: pb.Version | SpooledTree, is_chosen: bool) -> runs_pb2.ResumeP
     )
 
 
-def _find(launch: Launch, version: str | Version) -> pb.Version:
+def _find(launch: Launch, version: str | Version) -> pb.Version | SpooledTree:
     request = pb.GetVersionRequest(ref=ref_text(version))
+    if spooled := only_in_spool(launch.session, version):
+        return spooled
     launch.settle_for_reading()
     found: pb.Version = launch.session.trees.GetVersion(request).version
     return found
@@ -189,16 +243,28 @@ def _step(found: pb.Version | SpooledTree) -> int | None:
     return saved.step if saved.HasField("step") else None
 
 
-def _latest(launch: Launch) -> pb.Version | None:
-    request = pb.GetLatestVersionRequest(
-        trial_id=_settled_id(launch), attempt_key=launch.attempt_key
-    )
+def _ask_for_latest(launch: Launch) -> pb.Version | None:
+    request = pb.GetLatestVersionRequest(trial_id=launch.trial_id(), attempt_key=launch.attempt_key)
     response = launch.session.trees.GetLatestVersion(request)
     return response.version if response.HasField("version") else None
 
 
-def _newest_spooled(launch: Launch) -> SpooledTree | None:
-    return newest_checkpoint(journals_of(launch.session.options.spool, launch.destination))
+def _newest_spooled(launch: Launch, step: int | None = None) -> SpooledTree | None:
+    to = launch.destination
+    return newest_checkpoint(journals_of(launch.session.options.spool, to), to.tree_name, step)
+
+
+def _receipt(launch: Launch) -> Receipt | None:
+    """Return the trial's newest. A launch that makes a trial knows of none from before that."""
+    to = launch.destination
+    found = [
+        each
+        for each in receipts_like(launch.session.options.spool, to)
+        if each.destination.is_same_trial(to)
+    ]
+    if to.resume_policy == RESUME_POLICY_NEVER:
+        found = [each for each in found if each.destination.open_request_id == to.open_request_id]
+    return found[-1] if found else None
 
 
 def _settled_id(launch: Launch) -> int:

@@ -3,12 +3,15 @@
 import logging
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
 
+from tensorloft._api import unreached
 from tensorloft._api.session import Session
 from tensorloft._core.errors import (
     AlreadyExists,
@@ -17,10 +20,12 @@ from tensorloft._core.errors import (
     NotFound,
     Unavailable,
 )
-from tensorloft._transport.connection import new_request_id
+from tensorloft._core.exit_status import system_exit
+from tensorloft._transport.connection import Connection, new_request_id
 from tensorloft._transport.outbox import exits
-from tensorloft._transport.outbox.outbox import wait_for_other_senders
-from tensorloft._transport.outbox.writer import Writer
+from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.outbox.writer import Patience, Writer
+from tensorloft._transport.spool import lease
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.journal import Description, Journal, journals_of
 from tensorloft.proto.v1 import runs_pb2 as pb
@@ -32,7 +37,6 @@ RESUME_POLICIES: Final = {
     "must": pb.RESUME_POLICY_MUST,
     "new": pb.RESUME_POLICY_NEW,
 }
-_MAKES_TRIAL: Final = pb.RESUME_POLICY_NEVER, pb.RESUME_POLICY_NEW
 _LOOPBACK: Final = "127.0.0.1", "::1", "localhost"
 
 log = logging.getLogger("tensorloft")
@@ -66,7 +70,10 @@ class Launch:
     writer: Writer | None = field(default=None, repr=False)
     known: pb.Trial = field(default_factory=pb.Trial)
     """What the server last said of the trial, if it has been reached."""
+    policy: int = pb.RESUME_POLICY_UNSPECIFIED
+    """What the caller asked for. The destination may have an earlier launch's, from the spool."""
     has_attempted: bool = False
+    has_waited_to_resume: bool = False
     progress: Progress = field(default_factory=Progress)
     hparams: dict[str, pb.HparamValue] = field(default_factory=dict, repr=False)
     """All that it has logged, which an attempt that is declared later has as well."""
@@ -77,10 +84,12 @@ class Launch:
     @property
     def name(self) -> str:
         """The server chooses it for a trial that had to be new, or that is named after a folder."""
-        to = self.destination
-        if to.resume_policy != pb.RESUME_POLICY_NEW and not to.folder:
-            return to.trial
-        return self.known.name or self.refresh().name or to.trial
+        return self.destination.trial
+
+    @property
+    def patience(self) -> Patience:
+        usual = self.session.options.patience
+        return usual if self.wait_s == usual.wait_s else Patience(self.wait_s, self.wait_s)
 
     @property
     def url(self) -> str | None:
@@ -101,34 +110,25 @@ class Launch:
         Returns None if the server is away but is known from before, or the client is offline.
         """
         outbox, to, found = self.session.outbox, self.destination, None
-        can_go_on = to.store_id and to.resume_policy != pb.RESUME_POLICY_MUST
-        connection = outbox.connection if can_go_on else self.session.connection
+        self.policy = to.resume_policy
+        to.stem = to.trial if to.folder or self.policy == pb.RESUME_POLICY_NEW else ""
+        can_go_on = to.store_id and self.policy != pb.RESUME_POLICY_MUST
         if not outbox.offline:
             try:
-                to.store_id = outbox.store_id(connection)
-                stub = connection.stub(RunServiceStub)
-                for earlier in self._unopened():  # It would find its name taken, after this.
-                    with suppress(AlreadyExists):
-                        stub.OpenTrial(earlier.open_request())
-                response = stub.OpenTrial(to.open_request())
+                found = self._open_on(outbox.connection if can_go_on else self.session.connection)
             except Unavailable as error:
                 if not can_go_on:
                     raise
-                outbox.status.note_outage("points", error)
-            else:
-                self._bind(found := response.trial)
-                for warning in response.warnings:
-                    log.warning("%s", warning)
-                self.is_new = response.created and not journals_of(outbox.spool, to)
+                outbox.note_outage(error)
         if found is None:
-            self._open_unchecked()
+            self.is_new = unreached.choose_trial(outbox.spool, to)
         outbox.start()
-        self._take_over_leftovers()
+        _take_over(outbox, journals_of(outbox.spool, to), self.patience)
         exits.guard_against_sigterm(self)
-        if self.is_new:
+        if self.is_new or (found is None and to.stem):
             self.open_writer()
         if found is None:
-            outbox.spool_points(outbox.writers_of(to))  # Other ranks may look for its journal.
+            outbox.wait_until_collected()  # Other ranks may look for its journal.
         return found
 
     def open_writer(self, declared: pb.ReportAttemptRequest | None = None) -> Writer:
@@ -148,13 +148,13 @@ class Launch:
                 begin_time=time.time(),
                 origin=self.origin,
             )
-            if self.destination.resume_policy in _MAKES_TRIAL and not self.has_attempted:
+            if self.policy in unreached.MAKES_TRIAL and not self.has_attempted:
                 self.attempt.kind = pb.ATTEMPT_KIND_STARTS
             self.attempt.MergeFrom(declared or pb.ReportAttemptRequest())
             self.has_attempted, self.progress = True, Progress()
             exits.guard_against_sigterm(self)
         description = Description(self.destination, self.attempt, owns_attempt)
-        self.writer = outbox.add_writer(description, self.wait_s)
+        self.writer = outbox.add_writer(description, self.patience)
         return self.writer
 
     def declare(self, kind: pb.AttemptKind.ValueType, point: pb.ResumePoint | None = None) -> None:
@@ -182,14 +182,15 @@ class Launch:
     def settle(self, *, every_save: bool = False) -> None:
         self.session.outbox.settle(self.destination, self.wait_s, every_save=every_save)
 
-    def settle_for_reading(self) -> None:
+    def settle_for_reading(self, wait_s: float | None = None) -> None:
         """Wait for this client's writes to the trial, and for leftovers that others are sending."""
-        outbox = self.session.outbox
-        self.settle(every_save=True)
+        outbox, to = self.session.outbox, self.destination
+        outbox.settle(to, self.wait_s if wait_s is None else wait_s, every_save=True)
         if not outbox.offline:
-            paths = journals_of(outbox.spool, self.destination)
-            own = outbox.writers_of(self.destination)
-            wait_for_other_senders(paths, self.wait_s, outbox.status, own)
+            own = {writer.journal.path for writer in outbox.writers_of(to)}
+            for path in set(journals_of(outbox.spool, to)) - own:
+                while lease.holder_of(path).role is lease.Role.SENDING:
+                    time.sleep(0.1)
 
     def trial_id(self) -> int:
         """Return the id, or raise why it cannot be known yet."""
@@ -207,17 +208,19 @@ class Launch:
     def close(self, failed: bool) -> None:
         try:
             if not self.session.is_closed:
-                outbox = self.session.outbox
-                outbox.end(outbox.writers_of(self.destination), failed=failed)
-                outbox.raise_failures(self.destination)
+                outbox, to = self.session.outbox, self.destination
+                writers = outbox.writers_of(to)  # Another `Trial` may be writing to it as well.
+                own = [e for e in writers if e.destination is to or e.journal.is_taken_over]
+                outbox.end(own, failed=failed or exits.is_failure(system_exit()))
+                outbox.raise_failures(to)
         finally:
             exits.stop_guarding(self)
 
     def abandon(self) -> None:
         """End the attempt without waiting, as its `Trial` has been dropped."""
         if self.writer and self.writer.is_open:
-            exits.guard_against_sigterm(self.writer)  # Until the sender has done with it.
-            self.writer.end(failed=exits.is_failure(sys.exception()))
+            exits.guard_against_sigterm(self.writer)  # Until the outbox has done with it.
+            self.writer.end(failed=exits.is_failure(system_exit() or sys.exception()))
         exits.stop_guarding(self)
 
     def refresh(self) -> pb.Trial:
@@ -247,30 +250,37 @@ class Launch:
             return not done.has_saved
         return not done.is_declared and (point is None or done.last_step <= point.step)
 
-    def _open_unchecked(self) -> None:
-        """Take the caller's word that the trial is new. The server checks it when it is sent."""
-        spool, to = self.session.options.spool, self.destination
-        is_never = to.resume_policy == pb.RESUME_POLICY_NEVER
-        self.is_new = to.resume_policy in _MAKES_TRIAL or bool(self._unopened())
-        if is_never and journals_of(spool, to):
-            raise AlreadyExists(
-                f"{to.label} has data in the spool {spool.path}; choose another name, or resume "
-                'it with resume="allow"'
-            )
+    def _open_on(self, connection: Connection) -> pb.Trial:
+        outbox, to = self.session.outbox, self.destination
+        to.store_id, stub = outbox.store_id(connection), connection.stub(RunServiceStub)
+        earlier = {}
+        for each in unreached.unopened(outbox.spool, to):  # It would find its name taken later.
+            with suppress(AlreadyExists):
+                earlier[stub.OpenTrial(each.open_request()).trial.id] = each.open_request_id
+        response = stub.OpenTrial(to.open_request())
+        self._bind(response.trial)
+        to.open_request_id = earlier.get(to.trial_id, to.open_request_id)
+        for warning in response.warnings:
+            log.warning("%s", warning)
+        self.is_new = response.created and not journals_of(outbox.spool, to)
+        return self.known
 
-    def _unopened(self) -> list[Destination]:
-        """Return the spooled launches that said the trial was new, and have not been sent."""
-        found = []
-        for path in journals_of(self.session.options.spool, self.destination):
-            with suppress(OSError, CorruptData):
-                found.append(Description.read(path).destination)
-        return [e for e in found if e.resume_policy == pb.RESUME_POLICY_NEVER and not e.trial_id]
 
-    def _take_over_leftovers(self) -> None:
-        outbox, journals = self.session.outbox, []
-        for path in journals_of(outbox.spool, self.destination):
-            with suppress(OSError, CorruptData):  # `tensorloft upload` reports those.
-                if journal := Journal.take_over(outbox.spool, path):
-                    journals.append(journal)
-        if journals:
-            outbox.take_over(journals, self.wait_s)
+def _take_over(
+    outbox: Outbox, paths: list[Path], patience: Patience, *, looks_again: bool = True
+) -> None:
+    """Send the journals of launches that have ended. On another machine that shows only later."""
+    journals, in_doubt = [], []
+    for path in paths if not outbox.is_stopped else ():
+        with suppress(OSError, CorruptData):  # `tensorloft upload` reports those.
+            if journal := Journal.take_over(outbox.spool, path):
+                journals.append(journal)
+            elif looks_again and not lease.holder_of(path).is_certain:
+                in_doubt.append(path)
+    if journals:
+        outbox.take_over(journals, patience)
+    if in_doubt:
+        arguments = outbox, in_doubt, patience
+        timer = threading.Timer(1.1 * lease.LEASE_S, _take_over, arguments, {"looks_again": False})
+        timer.daemon = True
+        timer.start()

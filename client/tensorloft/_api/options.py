@@ -18,6 +18,7 @@ from tensorloft._transport.spool.folder import Spool
 
 _CALL_WAIT_S: Final = 2.0
 _FLUSH_WAIT_S: Final = 30.0
+_CHECKPOINT_WAIT_S: Final = 300.0
 _SPOOL_SIZE: Final = "50GB"
 _YES: Final = ("1", "true", "yes", "on", "y")
 _NO: Final = ("0", "false", "no", "off", "n")
@@ -53,6 +54,7 @@ def read_options(
         lane,
         _CALL_WAIT_S if retry_s is None else wait_s,
         wait_s,
+        _CHECKPOINT_WAIT_S if retry_s is None else wait_s,
         find_spool(spool, spool_size),
         offline,
         bool(pickle_token),

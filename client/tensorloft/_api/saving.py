@@ -9,11 +9,12 @@ from typing import Any
 from tensorloft._api.launch import Launch
 from tensorloft._api.logged_values import as_number
 from tensorloft._api.session import Session
-from tensorloft._core.errors import InvalidInput
+from tensorloft._core.errors import InvalidInput, TensorloftError
 from tensorloft._core.limits import RANKS
 from tensorloft._core.names import utf8, whole_number
 from tensorloft._core.progress import Progress
 from tensorloft._transport.connection import new_request_id
+from tensorloft._transport.outbox.saves import SaveEntry
 from tensorloft._transport.outbox.writer import Writer
 from tensorloft._transport.upload import Outgoing, Route, Upload
 from tensorloft._values.manifests.encode import encode_tree
@@ -91,8 +92,8 @@ class Save:
         # Or an earlier state could become the newest version.
         wait_s = launch.wait_s if launch else self._session.options.wait_s
         outbox.settle(launch.destination if launch else None, wait_s, every_save=True)
-        if self._writer and (refusal := self._writer.refusal) and not self._writer.is_reported:
-            raise refusal.cause  # The server would only say that it knows no such attempt.
+        if self._writer and (report := self._writer.declaration) and (refusal := report.refusal):
+            raise refusal.cause  # The server must know what the attempt is before it saves.
         if launch:
             self._header.version.trial_id = launch.trial_id()
         outgoing, connection = Outgoing.of_tree(self._header, encoded), self._session.connection
@@ -100,19 +101,24 @@ class Save:
         self._note_accepted()
         outbox.note_saved(self._writer, self._header)
         outbox.finish_if_exiting()
-        self._raise_failures()
+        if error := self._take_failures():
+            raise error
         return version
 
     def later(self, encode: Callable[[BufferPool], EncodedTree]) -> Future[Version]:
         """Queue what `encode` returns, and then raise any earlier background failure."""
         writer = self._writer or self._outbox.plain_writer()
-        future = self._outbox.submit(
-            writer, self._header, self._ranks.timeout_s, encode, route=self._route
+        encoded, timeout_s = encode(self._outbox.buffers()), self._ranks.timeout_s
+        save = SaveEntry(
+            writer.journal, writer.connection, self._header, timeout_s, encoded, self._route
         )
+        earlier_failure = self._take_failures()
+        self._outbox.submit(writer, save)
         self._note_accepted()
         self._outbox.finish_if_exiting()
-        self._raise_failures(but=future)
-        return future
+        if earlier_failure:
+            raise earlier_failure
+        return save.future
 
     def of_tree_later(self, tree: Any) -> Future[Version]:
         return self.later(lambda pool: encode_tree(tree, capture=True, pool=pool))
@@ -123,6 +129,6 @@ class Save:
         if self._launch:
             self._launch.is_new = False
 
-    def _raise_failures(self, but: Future[Version] | None = None) -> None:
+    def _take_failures(self) -> TensorloftError | None:
         trial = self._launch.destination if self._launch else None
-        self._outbox.raise_failures(trial, at_save=True, but=but)
+        return self._outbox.failures.take(trial, at_save=True)

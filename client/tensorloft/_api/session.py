@@ -12,6 +12,7 @@ from tensorloft._transport.credentials import Credentials, find_credentials
 from tensorloft._transport.deltas import Copies
 from tensorloft._transport.lanes.choice import LaneChoice
 from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.outbox.writer import Patience
 from tensorloft._transport.spool.folder import Spool
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
 from tensorloft.proto.v1.programs_pb2_grpc import ProgramServiceStub
@@ -32,9 +33,15 @@ class Options:
     retry_s: float
     wait_s: float
     """How long a flush, or the end of the program, waits for a server that is away."""
+    checkpoint_wait_s: float
+    """How long to wait for it where giving up could cost a checkpoint."""
     spool: Spool
     offline: bool
     pickle_token: bool
+
+    @property
+    def patience(self) -> Patience:
+        return Patience(self.wait_s, self.checkpoint_wait_s)
 
 
 class Session:
@@ -63,7 +70,7 @@ class Session:
     def outbox(self) -> Outbox:
         if self.is_closed:
             raise InvalidInput("this connection is closed; call tensorloft.connect() again")
-        if self._outbox.is_inherited or self._outbox.status.is_stopped:
+        if self._outbox.is_inherited or self._outbox.is_stopped:
             self._outbox = self._new_outbox()
         return self._outbox
 
@@ -83,7 +90,7 @@ class Session:
         return _unpickle, (self._key, replace(self.options, credentials=credentials))
 
     def _new_outbox(self) -> Outbox:
-        outbox = Outbox(self.connection, self.options.spool, self.options.wait_s)
+        outbox = Outbox(self.connection, self.options.spool, self.options.patience)
         weakref.finalize(self, outbox.abandon).atexit = False
         return outbox
 

@@ -8,11 +8,14 @@ from tensorloft._api.options import find_spool
 from tensorloft._api.session import Session
 from tensorloft._core.errors import CorruptData, NotFound, TensorloftError
 from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.outbox.writer import Patience
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool, size_of_journal
 from tensorloft._transport.spool.journal import Description, Journal
+from tensorloft._transport.spool.lease import wait_until_certain
 from tensorloft._transport.spool.saves import save_files
 from tensorloft.proto.v1.runs_pb2 import (
+    RESUME_POLICY_NEW,
     RESUME_POLICY_UNSPECIFIED,
     GetTrialRequest,
     ListExperimentsRequest,
@@ -45,9 +48,10 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
     if not (paths := spool.journal_paths()):
         return []
     # An outbox of its own keeps these failures apart, and lets go of what it cannot send.
-    outbox = Outbox(session.connection, spool, session.options.wait_s)
+    outbox = Outbox(session.connection, spool, session.options.patience)
     store_id, address = outbox.store_id(session.connection), outbox.destination().address
     found, journals, problems = {}, [], {}
+    wait_until_certain(paths)
     for path in paths:
         try:
             description = Description.read(path)
@@ -73,7 +77,8 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
             found.setdefault(path, (outbox.destination(), 0, size_of_journal(path)))
             problems[path] = str(error)
     taken = {journal.path: journal.description.destination for journal in journals if journal.path}
-    outbox.end(outbox.take_over(journals, session.options.retry_s))
+    retry_s = session.options.retry_s
+    outbox.end(outbox.take_over(journals, Patience(retry_s, retry_s)))
     by_trial: dict[tuple[str, str], str] = {}
     for path, to in taken.items():
         trial = to.workspace, to.name_key
@@ -84,7 +89,7 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
             problems[path] = by_trial[trial] = f"{error}{remedy}"
         else:
             if path.exists():
-                cause = by_trial.get(trial) or outbox.status.outage
+                cause = by_trial.get(trial) or outbox.link.outage
                 problems[path] = str(cause or "the server did not take all of it")
     outbox.close()
     return [
@@ -139,7 +144,7 @@ def _take_over(
     if journal := Journal.take_over(spool, path):
         to = journal.description.destination
         to.store_id, to.workspace = store_id, workspace
-        if force:
+        if force and to.resume_policy != RESUME_POLICY_NEW:
             to.resume_policy = RESUME_POLICY_UNSPECIFIED
         if by_name:
             to.trial_id = to.trial_created_us = 0

@@ -5,41 +5,43 @@ import sys
 from pathlib import Path
 from typing import Final, Self
 
-if sys.platform == "win32":
-    import msvcrt
-else:
+if sys.platform != "win32":
     import fcntl
 
 _held: Final[set["FileLock"]] = set()
 
 
 class FileLock:
-    """An exclusive lock. A forked child does not keep it alive."""
+    """An `flock`, where the disk has those. A forked child does not keep it alive.
 
-    def __init__(self, descriptor: int) -> None:
+    Being refused one proves that another process has it. Being given one proves nothing, since some
+    cluster disks lock on one node only, and some have no locks.
+    """
+
+    def __init__(self, descriptor: int | None) -> None:
         self._descriptor = descriptor
         _held.add(self)
 
     @classmethod
-    def take(cls, path: Path) -> Self | None:
+    def take(cls, path: Path, *, shared: bool = False) -> Self | None:
         """Return the lock, or None at once if someone else has it."""
-        lock = cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        if sys.platform == "win32":
+            return cls(None)
+        lock = cls(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         try:
-            if sys.platform == "win32":
-                msvcrt.locking(lock._descriptor, msvcrt.LK_NBLCK, 1)
-            else:
-                fcntl.flock(lock._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
             lock.release()
-            if isinstance(error, BlockingIOError | PermissionError):
-                return None
-            raise
+            return None
+        except OSError:
+            lock.release()  # The disk has no locks.
         return lock
 
     def release(self) -> None:
         if self in _held:
             _held.remove(self)
-            os.close(self._descriptor)
+            if self._descriptor is not None:
+                os.close(self._descriptor)
 
 
 def _release_in_child() -> None:

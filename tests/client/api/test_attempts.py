@@ -65,8 +65,8 @@ def test_an_attempt_tells_who_ran_what_and_how_it_ended(loft, cli, tmp_path, mon
 
 def test_a_heartbeat_keeps_an_attempt_running_and_its_end_is_a_crash(server, workspace, loft):
     script = (
-        "import sys, time, tensorloft; from tensorloft._transport.outbox import writer;"
-        "writer.HEARTBEAT_S = 0.5; trial = tensorloft.connect(*sys.argv[1:]).trial('sweep', 'a');"
+        "import sys, time, tensorloft; from tensorloft._transport.outbox import reports;"
+        "reports.HEARTBEAT_S = 0.5; trial = tensorloft.connect(*sys.argv[1:]).trial('sweep', 'a');"
         "trial.flush(); time.sleep(2.5); print(flush=True); time.sleep(100)"
     )
     command = sys.executable, "-c", script, server.address, server.token, workspace
@@ -274,7 +274,8 @@ def test_a_wrong_clock_changes_nothing_of_a_rollback(loft, monkeypatch, skew_s):
         run_to(trial, 1, 30)
     with monkeypatch.context() as patch:
         wrong = argparse.Namespace(**{**vars(time), "time": lambda: time.time() + skew_s})
-        for module in "_api.launch", "_api.saving", "_api.trial", "_transport.outbox.writer":
+        outbox = "_transport.outbox.writer", "_transport.outbox.reports"
+        for module in "_api.launch", "_api.saving", "_api.trial", *outbox:
             patch.setattr(f"tensorloft.{module}.time", wrong)
         with loft.trial("sweep", "a") as trial:
             trial.resume(version="sweep/a@1")

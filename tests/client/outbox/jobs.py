@@ -1,10 +1,15 @@
 """Training jobs as real processes, and what they leave behind."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+
+import pytest
+
+import tensorloft
 
 PRELUDE = """
 import os, signal, sys, time
@@ -34,7 +39,11 @@ def run(server, name, script, status=0, **options):
     with job(server, name, script, **options) as process:
         said, warned = process.communicate(timeout=240)
     assert process.returncode == status, warned
-    return said, warned
+    return said, without_links(warned)
+
+
+def without_links(warned):
+    return re.sub(r"(?m)^Tensorloft: .* is at http.*\n", "", warned)
 
 
 def hear(process, word):
@@ -49,6 +58,10 @@ def away(server):
         yield
     finally:
         server.start()
+
+
+def ends_unsent():
+    return pytest.raises(tensorloft.Unavailable, match="has not reached the server")
 
 
 def logged(loft, name, trial="a", tag="loss"):

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import tensorloft
-from tensorloft._transport.spool import points, saves
-from tests.client.outbox.jobs import away, hear, job, logged, run, saved, spooled_saves
+from tensorloft._transport.outbox import points
+from tensorloft._transport.spool import saves
+from tests.client.outbox.jobs import away, ends_unsent, hear, job, logged, run, saved, spooled_saves
 from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
 
@@ -45,21 +46,23 @@ def test_while_the_server_is_well_no_checkpoint_is_written_twice(loft, monkeypat
 
 def test_a_job_that_ends_in_an_outage_is_uploaded_once(own, name, spool):
     script = """
-        with tensorloft.connect(retry_s=0.2) as loft, loft.trial(NAME, "a") as trial:
-            trial.log_hparams({"lr": 0.1})
-            say("open"); input()
-            for step in range(377):
-                trial.log({"loss": step}, step)
-            trial.log_text("notes", "done", 376)
-            future = trial.save_async(np.arange(9), 376)
-        say(type(future.exception()).__name__)
+        try:
+            with tensorloft.connect(retry_s=0.2) as loft, loft.trial(NAME, "a") as trial:
+                trial.log_hparams({"lr": 0.1})
+                say("open"); input()
+                for step in range(377):
+                    trial.log({"loss": step}, step)
+                trial.log_text("notes", "done", 376)
+                future = trial.save_async(np.arange(9), 376)
+        finally:
+            say(type(future.exception()).__name__)
     """
     with job(own, name, script) as process:
         hear(process, "open")
         with away(own):
             said, warned = process.communicate("\n", 60)
-    assert (process.returncode, said) == (0, "Unavailable\n")
-    assert "tensorloft upload" in warned
+    assert (process.returncode, said) == (1, "Unavailable\n")
+    assert f"only in the spool {spool}" in warned and "tensorloft upload" in warned
 
     files = [each for each in spool.rglob("*") if each.is_file()]
     assert {stat.S_IMODE(each.stat().st_mode) for each in files} == {0o600}
@@ -84,7 +87,7 @@ def test_a_job_that_ends_in_an_outage_is_uploaded_once(own, name, spool):
 def test_retry_s_alone_makes_the_end_of_a_job_wait(own, name):
     script = """
         from tensorloft._api import options
-        options.PATIENCE_S = options.DefaultSeconds(0.1)
+        options._FLUSH_WAIT_S = 0.1
         trial = tensorloft.connect(retry_s=600).trial(NAME, "a")
         say("open"); input()
         for step in range(377):
@@ -94,7 +97,7 @@ def test_retry_s_alone_makes_the_end_of_a_job_wait(own, name):
         hear(process, "open")
         with away(own):
             print(file=process.stdin, flush=True)
-            assert "is away" in process.stderr.readline()
+            assert any("is away" in line for line in process.stderr)
         assert process.wait(60) == 0
     with own.connect() as loft:
         assert logged(loft, name) == list(range(377))
@@ -150,7 +153,7 @@ def test_a_launch_in_the_outage_resumes_from_the_spool_and_never_from_nothing(ow
             loft.trial(name, "other").resume()
         with pytest.raises(tensorloft.Unavailable):
             loft.trial(name, "a", resume="must")
-        with loft.trial(name, "a") as trial:
+        with ends_unsent(), loft.trial(name, "a") as trial:
             assert same(trial.resume(), (np.ones(3), 20))
             trial.log({"loss": 1}, 30)
             trial.save_async(np.full(3, 2), 30)
@@ -167,7 +170,7 @@ def test_a_trial_that_is_to_be_new_begins_in_an_outage_and_takes_no_name_from_an
         trial.save(1, 1)
     with away(own), own.connect(retry_s=0.1) as loft:
         for each in "a", "taken":
-            with loft.trial(name, each, resume="never") as trial:
+            with ends_unsent(), loft.trial(name, each, resume="never") as trial:
                 assert trial.resume() == (None, None)
                 trial.save_async(2, 2)
         with pytest.raises(tensorloft.AlreadyExists, match="has data in the spool"):
@@ -267,7 +270,8 @@ def test_ranks_that_share_a_spool_resume_together_from_their_spooled_parts(own, 
                 ranks = {"rank": rank, "world_size": 2, "save_id": "launch"}
                 trial.save_async(part(rank, step + rank / 2), step, **ranks)
         for loft in lofts:
-            loft.close()
+            with ends_unsent():
+                loft.close()
         with own.connect(retry_s=0.1) as loft:
             tree, step = loft.trial(name, "a").resume(part(1))
             assert (tree["w"].array.tolist(), step) == ([2.5, 2.5], 2)

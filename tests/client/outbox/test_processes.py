@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.client.outbox.jobs import hear, job, logged, run, saved, spooled_saves
+from tests.client.outbox.jobs import hear, job, logged, run, saved, spooled_saves, without_links
 from tests.support import needs
 
 
@@ -124,7 +124,8 @@ FORKS = """
 )
 def test_a_fork_at_any_moment_is_safe_and_the_child_can_connect(own, name, lane, forks, values):
     with job(own, name, FORKS, LANE=lane, FORKS=str(forks), VALUES=str(values)) as process:
-        assert process.communicate() == ("0\n", "")
+        said, warned = process.communicate()
+    assert (said, without_links(warned)) == ("0\n", "")
 
 
 def test_a_child_inherits_no_connection_that_its_parent_goes_on_using(own, name):

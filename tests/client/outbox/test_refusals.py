@@ -12,7 +12,7 @@ import tensorloft
 from tensorloft import QuotaExceeded
 from tensorloft._api import syncing
 from tensorloft._transport import upload
-from tensorloft._transport.outbox import status, writer
+from tensorloft._transport.outbox import queues, reports
 from tensorloft.proto.v1.trees_pb2 import ReportRankRequest
 from tests.client.outbox.jobs import logged, run, saved, spooled_saves
 from tests.support import events
@@ -24,7 +24,7 @@ TOLD = r"kept in the spool.*has a quota of"
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(status, "_LONGEST_REST_S", 0.1)
+    monkeypatch.setattr(queues, "_LONGEST_REST_S", 0.1)
 
 
 def image(seed):
@@ -119,7 +119,7 @@ def test_where_the_spool_is_full_too_the_newest_win(server, workspace, spool_siz
 
 @pytest.mark.parametrize("sender", ["job", "upload"])
 def test_refused_images_hold_up_no_curve_checkpoint_or_heartbeat(loft, monkeypatch, sender):
-    monkeypatch.setattr(writer, "HEARTBEAT_S", 0.2)
+    monkeypatch.setattr(reports, "HEARTBEAT_S", 0.2)
     loft.access.set_quota(MIB // 4)
     trial = loft.trial("sweep", "a")
     for step in range(3):
@@ -143,7 +143,7 @@ def test_refused_images_hold_up_no_curve_checkpoint_or_heartbeat(loft, monkeypat
 
 
 def test_a_disk_at_its_reserve_is_told_as_such_and_costs_nothing(start_server, monkeypatch, caplog):
-    monkeypatch.setattr(writer, "HEARTBEAT_S", 0.2)
+    monkeypatch.setattr(reports, "HEARTBEAT_S", 0.2)
     server = start_server("--reserve-mb", 10**9)
     with server.connect() as loft, loft.trial("sweep", "a") as trial:
         trial.log({"loss": 1}, 1)

@@ -2,48 +2,78 @@
 
 A batch takes one sequence number for each of its parts (a column of scalars, a media point or a
 hyperparameter) and carries the last. So its parts can also be sent one by one, each exactly once.
+No other module knows what is in a batch. A new kind of points is a row of `KINDS`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Final
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar
+
+from google.protobuf.message import Message
 
 from tensorloft._core.limits import MIB
 from tensorloft.proto.v1 import runs_pb2 as pb
 
 Scalars = tuple[int, float, Sequence[tuple[str, float]]]
 """A step, a wall time, and values by tag."""
-Entry = Scalars | pb.MediaPoint | Mapping[str, pb.HparamValue]
+Entry = Scalars | pb.MediaPoint | dict[str, pb.HparamValue]
+M = TypeVar("M", bound=Message)
 
 BATCH_BYTES: Final = 2 * MIB
 _COLUMN_POINTS: Final = 1 << 15
 
 
-def pack(entries: Iterable[Entry]) -> Iterator[pb.LogRequest]:
-    """Yield batches that do not yet say whose they are."""
+@dataclass(frozen=True)
+class Kind:
+    """Points that travel in order. A kind that the server refuses holds up no other."""
+
+    name: str
+    """That of its files in a journal."""
+    types: tuple[type, ...]
+    """Of the items in a writer's inbox that belong to it."""
+    pack: Callable[[list[Any]], Iterator[pb.LogRequest]]
+    """Yields batches that do not yet say whose they are."""
+
+
+def _pack_scalars(items: list[Any]) -> Iterator[pb.LogRequest]:
     columns: dict[str, list[Any]] = {}
-    media: list[pb.MediaPoint] = []
-    for entry in entries:
-        if isinstance(entry, tuple):
-            step, wall_time, values = entry
-            for tag, value in values:
-                columns.setdefault(tag, []).extend((step, wall_time, value))
-        elif isinstance(entry, pb.MediaPoint):
-            media.append(entry)
-        else:
-            yield pb.LogRequest(hparams=entry)
-    batch, size_bytes = pb.LogRequest(), 0
-    parts: list[pb.ScalarPoints | pb.MediaPoint] = [*_scalar_parts(columns), *media]
-    for part in parts:
-        if size_bytes >= BATCH_BYTES:
-            yield batch
-            batch, size_bytes = pb.LogRequest(), 0
-        if isinstance(part, pb.ScalarPoints):
-            batch.scalars.append(part)
-        else:
-            batch.media.append(part)
-        size_bytes += part.ByteSize()
-    if parts:
-        yield batch
+    for item in items:
+        if isinstance(item, dict):
+            yield pb.LogRequest(hparams=item)
+            continue
+        step, wall_time, values = item
+        for tag, value in values:
+            columns.setdefault(tag, []).extend((step, wall_time, value))
+    for parts in grouped(_scalar_parts(columns)):
+        yield pb.LogRequest(scalars=parts)
+
+
+def _pack_media(items: list[pb.MediaPoint]) -> Iterator[pb.LogRequest]:
+    return (pb.LogRequest(media=parts) for parts in grouped(items))
+
+
+SCALARS: Final = Kind("points", (dict, tuple), _pack_scalars)
+"""Saves wait for these, since retention ranks by them, and the spool's limit spares them."""
+KINDS: Final = (SCALARS, Kind("media", (pb.MediaPoint,), _pack_media))
+
+
+def last_value(items: Iterable[Scalars], tag: str, step: int) -> float | None:
+    found = [value for at, _, values in items if at == step for of, value in values if of == tag]
+    return found[-1] if found else None
+
+
+def grouped(messages: Iterable[M]) -> Iterator[list[M]]:
+    """Yield runs of at most `BATCH_BYTES`, or of one larger message."""
+    group: list[M] = []
+    size_bytes = 0
+    for message in messages:
+        if group and size_bytes + message.ByteSize() > BATCH_BYTES:
+            yield group
+            group, size_bytes = [], 0
+        group.append(message)
+        size_bytes += message.ByteSize()
+    if group:
+        yield group
 
 
 def part_count(batch: pb.LogRequest) -> int:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Final, TextIO
 
+from tensorloft._core.exit_status import system_exit, watch_system_exit
+
 log = logging.getLogger("tensorloft")
 
 _FAILED_STATUS: Final = 120
@@ -22,7 +24,6 @@ _handler_pid = 0
 _own_handler: int | None = None
 _has_run = False
 _was_terminated = False
-_exit_signal = 0
 
 
 class Terminated(KeyboardInterrupt, SystemExit):
@@ -64,6 +65,7 @@ def fail_program(reason: str) -> None:
 
 
 def call_at_exit(callback: Callable[[], None]) -> None:
+    watch_system_exit()
     _callbacks.add(callback)
     if _is_worker():  # Those skip `atexit`.
         from multiprocessing.util import Finalize
@@ -81,18 +83,20 @@ def has_run() -> bool:
     return _has_run
 
 
-def was_interrupted_at_exit() -> bool:
-    return bool(_exit_signal)
+def ending() -> BaseException | None:
+    """Return what is ending the program, if anything: a `SystemExit`, an exception or SIGTERM."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return Terminated() if _was_terminated else system_exit() or uncaught or sys.exception()
 
 
 def is_failing() -> bool:
-    """Say whether the program is ending by a signal or by an exception that nobody caught."""
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    return _was_terminated or is_failure(uncaught or sys.exception())
+    return is_failure(ending())
 
 
 def is_failure(error: BaseException | None) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+    if isinstance(error, SystemExit):  # Anything but a number is printed, and the status is 1.
+        return bool(error.code) if isinstance(error.code, int) else error.code is not None
+    return error is not None
 
 
 def guard_against_sigterm(owner: object) -> None:
@@ -156,7 +160,7 @@ def _is_main_thread() -> bool:
 
 def _run_callbacks() -> None:
     """Finish even if a signal comes meanwhile, and then end by it. A second one ends at once."""
-    global _has_run, _exit_signal
+    global _has_run
     if not _callbacks:
         _has_run = True
         return
@@ -164,11 +168,11 @@ def _run_callbacks() -> None:
     try:
         _call_each()
     except KeyboardInterrupt as interruption:
-        _exit_signal = getattr(interruption, "signal_number", signal.SIGINT)
-        signal.signal(_exit_signal, signal.SIG_DFL)
+        number = getattr(interruption, "signal_number", signal.SIGINT)
+        signal.signal(number, signal.SIG_DFL)
         _call_each()
         sys.stdout.flush()
-        signal.raise_signal(_exit_signal)
+        signal.raise_signal(number)
     finally:
         _has_run = True
         stop_guarding(_run_callbacks)

@@ -7,23 +7,26 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, Final
+from functools import partial
+from typing import Final
 
 from tensorloft._core.errors import CorruptData, Unavailable
+from tensorloft._core.exit_status import system_exit
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import exits
-from tensorloft._transport.outbox.pending import PendingSave
-from tensorloft._transport.outbox.sender import Sender
-from tensorloft._transport.outbox.status import Failure, Refusal, SaveFuture, Status
-from tensorloft._transport.outbox.writer import Mark, Writer
+from tensorloft._transport.outbox.dispatcher import Dispatcher
+from tensorloft._transport.outbox.drains import Drain
+from tensorloft._transport.outbox.entries import Entry
+from tensorloft._transport.outbox.failures import Failure
+from tensorloft._transport.outbox.reports import Report
+from tensorloft._transport.outbox.saves import SaveEntry
+from tensorloft._transport.outbox.writer import Ending, Patience, Writer
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
 from tensorloft._transport.spool.journal import Description, Journal
 from tensorloft._transport.spool.saves import read_save, save_files
-from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.tensors.buffers import BufferPool
-from tensorloft.proto.v1 import runs_pb2
+from tensorloft.proto.v1.runs_pb2 import ATTEMPT_STATE_CRASHED
 from tensorloft.proto.v1.trees_pb2 import CommitHeader
 
 log = logging.getLogger("tensorloft")
@@ -38,213 +41,250 @@ _outboxes: Final["weakref.WeakSet[Outbox]"] = weakref.WeakSet()
 class Outbox:
     """All that one client has accepted and the server has not acknowledged."""
 
-    def __init__(self, connection: Connection, spool: Spool, wait_s: float) -> None:
+    def __init__(self, connection: Connection, spool: Spool, patience: Patience) -> None:
         self.spool = spool
         self.offline = connection.offline
         own = Connection(
             connection.credentials, connection.workspace, connection.retry_s, connection.offline
         )
         self.connection = own.with_options(own.workspace, min(own.retry_s, _QUICK_RETRY_S))
-        self.status = Status(spool.path)
         self.is_inherited = False
         """This is a forked child's copy, which has no threads and must be left alone."""
-        self._sender = Sender(self.connection, spool, self.status)
-        self._wait_s = wait_s
+        self._dispatcher = Dispatcher(self.connection, spool)
+        self.failures, self.link = self._dispatcher.failures, self._dispatcher.link
+        self._patience = patience
         self._pool = BufferPool()
         self._plain_writer: Writer | None = None
+        self._told_unsent: weakref.WeakSet[SaveEntry] = weakref.WeakSet()
         _outboxes.add(self)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._dispatcher.is_stopped
 
     def start(self) -> None:
         """Have the threads ready, since some Pythons start none once the program is ending."""
-        self._sender.start()
+        self._dispatcher.start()
         exits.call_at_exit(self._finish_at_exit)
 
     def store_id(self, connection: Connection) -> str:
         """Return the id of the server's store, and ask for it if need be."""
-        if not self.status.is_connected:
-            self._sender.connect(connection)
-        return self._sender.store_id
+        return self.link.identify(connection)
+
+    def note_outage(self, error: Unavailable) -> None:
+        self._dispatcher.post(partial(self.link.note_outage, self.link.calls, error))
 
     def destination(self) -> Destination:
         """Return this client's workspace, in the store that last answered at its address."""
-        address = self._sender.address
-        store_id = self._sender.store_id or (address and self.spool.known_store(address))
+        address = self.link.address
+        store_id = self.link.store_id or (address and self.spool.known_store(address))
         return Destination(address, self.connection.workspace or "", store_id)
 
-    def add_writer(self, description: Description, wait_s: float) -> Writer:
-        return self._add(Journal(self.spool, description), wait_s)
+    # Adding
+
+    def add_writer(self, description: Description, patience: Patience) -> Writer:
+        writer = self._writer(Journal(self.spool, description), patience)
+        self._dispatcher.writers.append(writer)
+        self._dispatcher.post(partial(self._dispatcher.collect, writer))
+        self.start()
+        return writer
 
     def plain_writer(self) -> Writer:
         """Return the writer of saves that belong to no trial."""
         if not (self._plain_writer and self._plain_writer.is_open):
-            self._plain_writer = self.add_writer(Description(self.destination()), self._wait_s)
+            self._plain_writer = self.add_writer(Description(self.destination()), self._patience)
         return self._plain_writer
 
-    def take_over(self, journals: Sequence[Journal], wait_s: float) -> list[Writer]:
+    def take_over(self, journals: Sequence[Journal], patience: Patience) -> list[Writer]:
         """Send the journals of processes that have ended, before anything that is added later."""
-        writers, found = [], []
-        for journal in journals:
-            assert journal.path
-            attempt = journal.description.attempt
-            if attempt and attempt.state == runs_pb2.ATTEMPT_STATE_RUNNING:
-                written = (each.stat().st_mtime for each in journal.path.glob("[jmp0-9]*"))
-                attempt.state, attempt.end_time = runs_pb2.ATTEMPT_STATE_CRASHED, max(written)
-            writers.append(writer := self._writer(journal, wait_s))
-            found += [(path, writer) for path in save_files(journal.path)]
-        for path, writer in sorted(found, key=lambda each: each[0].name):
-            try:
-                save = PendingSave(
-                    writer, read_save(path).header, _LEFTOVER_RANKS_S, writer.mark(), path=path
-                )
-            except CorruptData as error:
-                self.status.fail(Failure(writer.destination, error, stops_saves=False))
-                path.rename(path.with_suffix(".damaged"))
-            else:
-                self._sender.saves.add(save)
-        self._sender.writers += writers
+        writers = [self._writer(journal, patience) for journal in journals]
+        entries: list[tuple[Writer, Entry]] = []
+        saves: list[tuple[Writer, SaveEntry]] = []
+        for writer in writers:
+            if writer.journal.description.attempt:
+                entries.append((writer, Report(writer.journal, writer.connection)))
+            entries += [(writer, each) for stream in writer.streams for each in stream.leftovers()]
+            saves += [(writer, save) for save in self._leftover_saves(writer)]
+        entries += sorted(saves, key=lambda each: each[1].name)
+        endings = [Ending(ATTEMPT_STATE_CRASHED, each.last_write_time()) for each in journals]
+
+        def add() -> None:
+            for writer, entry in entries:
+                self._dispatcher.add(writer, [entry])
+            for writer, ending in zip(writers, endings, strict=True):
+                self._dispatcher.add(writer, writer.complete(ending))
+
+        self._dispatcher.writers += writers
+        self._dispatcher.post(add)
         self.start()
-        self.status.hurry()
         return writers
 
-    def submit(
-        self,
-        writer: Writer,
-        header: CommitHeader,
-        ranks_timeout_s: float,
-        encode: Callable[[BufferPool], EncodedTree],
-        **options: Any,
-    ) -> SaveFuture:
-        """Call `encode` once there is room for what it holds, and queue the save."""
-        saves = self._sender.saves
-        self._wait_locally(saves.has_room_in_memory)
-        save = PendingSave(
-            writer, header, ranks_timeout_s, writer.mark(), encode(self._pool), **options
-        )
-        saves.add(save)
-        self.status.hurry()
-        return save.future
+    def buffers(self) -> BufferPool:
+        """Return the memory to copy a save into, once that has room for another."""
+        if not self._dispatcher.keeper.has_room_in_memory():
+            self._dispatcher.wait(self._dispatcher.keeper.has_room_in_memory)
+        return self._pool
 
-    def settle(self, of: Destination | None, wait_s: float, *, every_save: bool = False) -> None:
-        """Return once the server has what was accepted so far for a trial, or offline the spool.
-
-        What the server has refused is tried once more, and then stays in the spool.
-
-        Raises:
-            Unavailable: It has been away for `wait_s`.
-        """
-        writers = [each for each in list(self._sender.writers) if _is_for(each, of)]
-        saves = [s for s in self._sender.saves.pending() if every_save or s.writer in writers]
-        if self.offline:
-            self.spool_points(writers)
-            self._wait_locally(lambda: not any(save.encoded for save in saves))
-            return
-        marks = [(writer, writer.mark()) for writer in writers]
-        saves, since = [] if self._sender.is_calling else saves, time.monotonic()
-
-        def is_settled() -> bool:
-            return all(save.is_settled(since) for save in saves) and all(
-                writer.is_settled(mark, since) or writer not in self._sender.writers
-                for writer, mark in marks
-            )
-
-        if not self.status.wait(is_settled, wait_s):
-            raise self.status.still_away(wait_s)
-
-    def spool_points(self, writers: Sequence[Writer]) -> None:
-        """Return once the writers' journals have what was logged so far."""
-        marks = [(writer, writer.mark()) for writer in writers]
-        self._wait_locally(lambda: all(self._is_packed(*each) for each in marks))
+    def submit(self, writer: Writer, save: SaveEntry) -> None:
+        self._dispatcher.keeper.in_memory.add(save)
+        writer.inbox.append(save)
+        self._dispatcher.post(partial(self._dispatcher.collect, writer))
 
     def note_saved(self, writer: Writer | None, header: CommitHeader) -> None:
         """Take note of a save that the caller has sent itself, for a trial's writer or for none."""
+        dispatcher, name = self._dispatcher, f"{time.time_ns():020}"
+
+        def note(writer: Writer) -> None:
+            if writer in dispatcher.writers:
+                queue = dispatcher.queue_of(writer)
+                dispatcher.keeper.note_stored(queue, writer.destination, header, name)
+
         if writer := writer or self._plain_writer:
-            self._sender.saves.note_overtaken(PendingSave(writer, header, 0, Mark()))
+            dispatcher.post(partial(note, writer))
 
-    def raise_failures(
-        self, of: Destination | None, *, at_save: bool = False, but: object = None
-    ) -> None:
-        """Raise what has gone wrong for a trial, or with None for anything, and is not yet seen."""
+    # Waiting
 
-        def is_chosen(failure: Failure) -> bool:
-            is_anyones = not (failure.destination.trial or isinstance(failure, Refusal))
-            is_ours = of is None or is_anyones or _is_for(failure, of)
-            is_later = at_save and (not failure.stops_saves or (but and failure.future is but))
-            return is_ours and not is_later
+    def writers_of(self, trial: Destination | None) -> list[Writer]:
+        writers = list(self._dispatcher.writers)
+        return [each for each in writers if trial and each.destination.is_same_trial(trial)]
 
-        if error := self.status.take_failures(is_chosen):
-            raise error.with_traceback(None)
+    def drain(
+        self,
+        writers: Sequence[Writer],
+        wait_s: float,
+        *,
+        saves: Callable[[SaveEntry], bool] | None = None,
+        checkpoint_wait_s: float | None = None,
+    ) -> Drain | None:
+        """Wait until the server has, or has refused, all that the writers have accepted so far.
 
-    def writers_of(self, trial: Destination) -> list[Writer]:
-        """Return those that one launch has begun, and the leftovers of its trial."""
-        return [
-            each
-            for each in list(self._sender.writers)
-            if each.destination is trial or (each.is_taken_over and _is_for(each, trial))
-        ]
+        If it is unreachable for `wait_s`, or the client is offline, wait only for the spool.
+
+        Args:
+            saves: Chooses saves of other writers to wait for as well.
+            checkpoint_wait_s: Given when the writers have ended. What is refused is then left to
+                another process, and an unsent save is waited for this long.
+
+        Returns:
+            The drain if it gave up, and otherwise None.
+        """
+        dispatcher, ends = self._dispatcher, checkpoint_wait_s is not None
+        if not (writers or (saves and (dispatcher.keeper.in_memory or dispatcher.keeper.queued))):
+            dispatcher.wait_for_futures()
+            return None
+        begun: list[Drain] = []
+
+        def begin() -> None:
+            for writer in writers:
+                dispatcher.collect(writer)
+            entries = [entry for writer in writers for entry in dispatcher.entries_of(writer)]
+            entries += filter(saves, dispatcher.keeper.queued) if saves else ()
+            begun.append(Drain(self.link, entries, wait_s, checkpoint_wait_s))
+            for writer in writers if ends else ():
+                writer.closed_at = begun[0].since
+
+        def is_done() -> bool:
+            if not begun or not begun[0].is_done():
+                return not begun
+            are_leaving = ends and not (begun[0].has_given_up and not self.offline)
+            return not (are_leaving and any(each in dispatcher.writers for each in writers))
+
+        dispatcher.post(begin)
+        dispatcher.wait(is_done)
+        dispatcher.wait_for_futures()
+        return begun[0] if begun and begun[0].has_given_up else None
+
+    def settle(self, of: Destination | None, wait_s: float, *, every_save: bool = False) -> None:
+        """Drain what belongs to a trial, and raise `Unavailable` if the server did not come."""
+        saves = (lambda save: True) if every_save else None
+        if self.drain(self.writers_of(of), wait_s, saves=saves) and not self.offline:
+            raise Unavailable(
+                f"the server has been away for {wait_s:g} s, and what it lacks is kept to be sent "
+                f"later: {self.link.outage or 'the program is ending'}"
+            )
+
+    def wait_until_collected(self) -> None:
+        """Return once the writers that have been added so far have their journals."""
+        self._dispatcher.wait(lambda: True)
+
+    # Ending
 
     def end(self, writers: Sequence[Writer], *, failed: bool = False) -> None:
-        """End the writers, and wait until the server has all of theirs, or else the spool has."""
-        now = time.monotonic()
-        for writer in reversed(writers):  # No save may find the one before it gone, and pass it.
+        """End the writers and drain them. A save that the server still lacks is a failure."""
+        for writer in writers:
             writer.end(failed)
-            writer.closed_at = now
-        if self._sender.is_calling:
-            return
-        saves, wait_s = self._sender.saves, max((each.wait_s for each in writers), default=0)
-
-        def unsent() -> list[Writer]:
-            return [each for each in writers if each in self._sender.writers]
-
-        self.status.wait(lambda: saves.spools_everything or not unsent(), wait_s, is_last=True)
-        self.spool_points(unsent())
-        self._wait_locally(
-            lambda: all(
-                s.spool_error or not s.encoded for s in saves.pending() if s.writer in writers
-            )
-        )
+        wait_s = max((each.patience.wait_s for each in writers), default=0)
+        checkpoint_wait_s = max((each.patience.checkpoint_wait_s for each in writers), default=0)
+        try:
+            drain = self.drain(writers, wait_s, checkpoint_wait_s=checkpoint_wait_s)
+        except KeyboardInterrupt:
+            self.link.waited_s = float("inf")  # Whatever closes next must not wait all over again.
+            raise
+        if drain and not self.link.only_spools:
+            self._tell_of_unsent([each for each in drain.own_saves if not each.is_over])
 
     def close(self) -> None:
         """Finish, disconnect, and raise what has failed or is lost."""
-        if self.status.is_stopped:
+        if self.is_stopped:
             return
-        self._finish(failed=exits.is_failure(sys.exception()))
+        failed = exits.is_failure(system_exit() or sys.exception())
+        self.end(list(self._dispatcher.writers), failed=failed)
         self._stop()
         self.raise_failures(None)
+
+    def raise_failures(self, of: Destination | None) -> None:
+        """Raise what has gone wrong for a trial, or with None for anything, and is not yet seen."""
+        if error := self.failures.take(of):
+            raise error
 
     def abandon(self) -> None:
         """Let the threads end once they are done, as nobody can add any more."""
         if not self.is_inherited:
-            self._sender.stops_when_idle = True
-            for writer in list(self._sender.writers):
-                writer.end(failed=False)
+            self._dispatcher.stops_when_idle = True
+            for writer in list(self._dispatcher.writers):
+                writer.end(exits.is_failure(system_exit()))
 
-    def _finish(self, failed: bool) -> None:
-        saves = self._sender.saves
-        self.end(list(self._sender.writers), failed=failed)
-        if any(each.encoded for each in saves.pending()):
-            saves.spools_everything = True
-            self._wait_locally(lambda: not any(each.encoded for each in saves.pending()))
+    def finish_if_exiting(self) -> None:
+        if exits.has_run():
+            self._finish_at_exit()
+
+    def _writer(self, journal: Journal, patience: Patience) -> Writer:
+        workspace = journal.description.destination.workspace
+        connection = self.connection.with_options(workspace, self.connection.retry_s)
+        return Writer(connection, journal, patience)
+
+    def _leftover_saves(self, writer: Writer) -> list[SaveEntry]:
+        journal, saves = writer.journal, []
+        assert journal.path
+        for path in save_files(journal.path):
+            try:
+                header = read_save(path).header
+            except CorruptData as error:
+                self.failures.add(Failure(writer.destination, error, stops_saves=False))
+                path.rename(path.with_suffix(".damaged"))
+            else:
+                saves.append(SaveEntry(journal, writer.connection, header, _LEFTOVER_RANKS_S, path))
+        return saves
+
+    def _tell_of_unsent(self, saves: Sequence[SaveEntry]) -> None:
+        """The job must not look like a success, since its disk may vanish with it."""
+        newest = {id(each.destination): each for each in saves if each not in self._told_unsent}
+        self._told_unsent.update(saves)
+        for save in newest.values():
+            place = "is only in the spool" if save.path else "did not fit in the spool"
+            error = Unavailable(
+                f"{save.label} has not reached the server, and {place} {self.spool.path}. Keep "
+                "that folder, and run `tensorloft upload` on it once the server is back: "
+                f"{self.link.outage}"
+            )
+            self.failures.add(Failure(save.destination, error, stops_saves=False))
 
     def _stop(self) -> None:
         exits.cancel_at_exit(self._finish_at_exit)
-        self.status.is_stopped = True
-        self.status.notify()
+        self._dispatcher.stop()
         self.connection.close()
-        self._sender.join()
         self._pool.clear()
-        for save in self._sender.saves.pending():
-            if not save.future.done():
-                save.future.set_exception(
-                    Unavailable(f"{save.label} is not on the server yet; run `tensorloft upload`")
-                )
-        self._leave_journals()
-
-    def _leave_journals(self) -> None:
-        has_left_any = False
-        for writer in list(self._sender.writers):
-            self._sender.retire(writer)
-            has_left_any |= bool(writer.has_points or writer.saves)
-        if has_left_any and not self._sender.saves.lacks_threads:
+        if self._dispatcher.has_left_data and not self.link.lacks_threads:
             log.warning(
                 "what the server lacks is kept in %s; `tensorloft upload`, or the trial's next "
                 "launch, sends it",
@@ -253,23 +293,17 @@ class Outbox:
 
     def _finish_at_exit(self) -> None:
         """If all is sent, the threads stay, for an exit handler that comes after this one."""
-        if not self.status.is_stopped:
-            self._send_rest_at_exit()
-        if error := self.status.take_failures(lambda failure: True):
+        if not self.is_stopped:
+            self.end(list(self._dispatcher.writers), failed=exits.is_failing())
+            paths = [each.journal.path for each in list(self._dispatcher.writers)]
+            if paths or self._dispatcher.has_left_data:
+                self._stop()
+            if paths and self.link.lacks_threads:
+                self._upload_in_another_process()
+                if any(path.exists() for path in paths if path):
+                    exits.fail_program(f"what the server lacks is kept in {self.spool.path}")
+        if error := self.failures.take(None):
             exits.fail_program(str(error))
-
-    def _send_rest_at_exit(self) -> None:
-        if exits.was_interrupted_at_exit():  # Do not wait for a server that is away.
-            for writer in list(self._sender.writers):
-                writer.wait_s = 0
-        self._finish(failed=exits.is_failing())
-        paths = [each.journal.path for each in list(self._sender.writers)]
-        if paths:
-            self._stop()
-        if paths and self._sender.saves.lacks_threads:
-            self._upload_in_another_process()
-            if any(path.exists() for path in paths if path):
-                exits.fail_program(f"what the server lacks is kept in {self.spool.path}")
 
     def _upload_in_another_process(self) -> None:
         credentials = self.connection.credentials
@@ -284,53 +318,11 @@ class Outbox:
         command = sys.executable, "-m", "tensorloft", "upload", str(self.spool.path)
         subprocess.run(command, env={**os.environ, **settings}, stdout=subprocess.DEVNULL)
 
-    def finish_if_exiting(self) -> None:
-        if exits.has_run():
-            self._finish_at_exit()
-
-    def _add(self, journal: Journal, wait_s: float) -> Writer:
-        writer = self._writer(journal, wait_s)
-        self._sender.writers.append(writer)
-        self.start()
-        self.status.hurry()
-        return writer
-
-    def _writer(self, journal: Journal, wait_s: float) -> Writer:
-        workspace = journal.description.destination.workspace
-        connection = self.connection.with_options(workspace, self.connection.retry_s)
-        return Writer(connection, self.status, journal, wait_s)
-
-    def _is_packed(self, writer: Writer, mark: Mark) -> bool:
-        return mark.sequence is not None or writer not in self._sender.writers
-
-    def _wait_locally(self, is_done: Callable[[], object]) -> None:
-        """Wait for this process's own threads, which an outage does not hold up for long."""
-        if not self._sender.is_calling:
-            self.status.wait(is_done, float("inf"))
-
-
-def wait_for_other_senders(
-    paths: Sequence[Path], wait_s: float, status: Status, own: Sequence[Writer]
-) -> None:
-    """Wait while other processes, such as other ranks, send these journals."""
-    paths = [each for each in paths if each not in {writer.journal.path for writer in own}]
-    working_at = time.monotonic()
-    while any(map(Journal.is_being_sent, paths)):
-        if not status.outage:
-            working_at = time.monotonic()
-        elif time.monotonic() - working_at > wait_s:
-            return
-        time.sleep(0.1)
-
-
-def _is_for(item: Writer | Failure, trial: Destination | None) -> bool:
-    return trial is not None and item.destination.is_same_trial(trial)
-
 
 def _after_fork_in_child() -> None:
     for outbox in list(_outboxes):
         outbox.is_inherited = True
-        for writer in outbox._sender.writers:
+        for writer in outbox._dispatcher.writers:
             writer.is_open = False
 
 

@@ -28,6 +28,9 @@ class Destination:
     """Tells the trial from one that got the same id after a restore."""
     folder: str = ""
     """The full path that the trial's name was taken from, if nobody chose it."""
+    stem: str = ""
+    """The name to ask for, where the server may answer with another. `trial` is then a guess."""
+    tree: str = ""
 
     @property
     def label(self) -> str:
@@ -35,12 +38,16 @@ class Destination:
 
     @property
     def name_key(self) -> str:
-        return blake3(json.dumps([self.experiment, self.trial]).encode()).hexdigest(8)
+        return self._key_of(self.trial)
+
+    @property
+    def file_keys(self) -> tuple[str, str]:
+        """What the trial's files in a spool have in their names, so that either name finds them."""
+        return self.name_key, self._key_of(self.stem or self.trial)
 
     @property
     def tree_name(self) -> str:
-        """The trial's tree, unless the server has had to choose another name."""
-        return f"{self.experiment}/{self.trial}".replace("@", "%40")
+        return self.tree or f"{self.experiment}/{self.trial}".replace("@", "%40")
 
     def check(self) -> None:
         """Raise `TypeError`, `ValueError` or `InvalidInput` if a field could never be sent."""
@@ -55,14 +62,16 @@ class Destination:
     def open_request(self) -> runs_pb2.OpenTrialRequest:
         return runs_pb2.OpenTrialRequest(
             experiment=self.experiment,
-            name=self.trial,
+            name=self.stem or self.trial,
             resume=runs_pb2.ResumePolicy.ValueType(self.resume_policy),
             request_id=self.open_request_id,
             folder=self.folder,
         )
 
     def bind(self, trial: runs_pb2.Trial) -> None:
-        self.trial_id, self.trial_created_us = trial.id, trial.create_time.ToMicroseconds()
+        self.trial, self.tree = trial.name if self.stem else self.trial, trial.tree_name
+        self.trial_created_us = trial.create_time.ToMicroseconds()
+        self.trial_id = trial.id  # Last, since other threads take it as the sign of the rest.
 
     def is_for_store(self, store_id: str, address: str) -> bool:
         """Go by the ids if both are known, and else by the addresses if both are."""
@@ -78,7 +87,16 @@ class Destination:
                 other.trial_id,
                 other.trial_created_us,
             )
-        if runs_pb2.RESUME_POLICY_NEW in (self.resume_policy, other.resume_policy):
-            return self.open_request_id == other.open_request_id
-        ours, theirs = ((e.name_key, e.workspace, e.folder) for e in (self, other))
-        return ours == theirs
+        if (self.workspace, self.experiment) != (other.workspace, other.experiment):
+            return False
+        if self.open_request_id and self.open_request_id == other.open_request_id:
+            return True
+        unopened = [each for each in (self, other) if not each.trial_id]
+        if any(each.resume_policy == runs_pb2.RESUME_POLICY_NEW for each in unopened):
+            return False
+        if any(each.folder for each in unopened):
+            return self.folder == other.folder
+        return self.trial == other.trial
+
+    def _key_of(self, name: str) -> str:
+        return blake3(json.dumps([self.experiment, name]).encode()).hexdigest(8)

@@ -32,24 +32,26 @@ class Spool:
 
     def journal_paths(self, of: Destination | None = None) -> list[Path]:
         """Return this user's journals, oldest first; with `of`, those that may be that trial's."""
-        try:
-            names = sorted(name for name in os.listdir(self.path) if name.endswith(JOURNAL_SUFFIX))
-        except OSError:
-            return []
-        if of:
-            marks = f"-{of.name_key}-", f"-t{of.trial_id or None}-"
-            names = [name for name in names if any(mark in name for mark in marks)]
-        return [self.path / name for name in names if _is_ours(self.path / name)]
+        return _own_files(self.path, JOURNAL_SUFFIX, of)
 
-    def free_bytes(self) -> int:
-        """Return the room under the limit, or on the disk if that is less. It may be negative."""
-        used_bytes = sum(map(size_of_journal, self.journal_paths()))
-        on_disk = shutil.disk_usage(self.path).free - _DISK_RESERVE_BYTES
-        return min(self.most_bytes - used_bytes, on_disk)
+    @property
+    def receipts(self) -> Path:
+        return self.path / f"sent-{_user_id()}"
+
+    def receipt_paths(self, of: Destination) -> list[Path]:
+        return _own_files(self.receipts, ".json", of)
+
+    def bytes_under_limit(self) -> int:
+        """Return how much more the limit allows. It may be negative."""
+        return self.most_bytes - sum(map(size_of_journal, self.journal_paths()))
+
+    def bytes_on_disk(self) -> int:
+        """Return how much more the disk can spare. It may be negative."""
+        return shutil.disk_usage(self.path).free - _DISK_RESERVE_BYTES
 
     @contextmanager
     def reserving(self) -> Iterator[None]:
-        """Keep this user's other processes from claiming the same room."""
+        """Keep this user's other processes from claiming the same space, as far as locks do."""
         self.create()
         while not (lock := FileLock.take(self.path / f"reserve-{_user_id()}.lock")):
             time.sleep(0.01)
@@ -81,6 +83,17 @@ def size_of_journal(path: Path) -> int:
             with suppress(OSError):
                 size_bytes += entry.stat().st_size
     return size_bytes
+
+
+def _own_files(folder: Path, suffix: str, of: Destination | None) -> list[Path]:
+    try:
+        names = sorted(name for name in os.listdir(folder) if name.endswith(suffix))
+    except OSError:
+        return []
+    if of:
+        marks = {*of.file_keys, f"t{of.trial_id or None}"}
+        names = [name for name in names if not marks.isdisjoint(name.split("-"))]
+    return [folder / name for name in names if _is_ours(folder / name)]
 
 
 def _user_id() -> int:

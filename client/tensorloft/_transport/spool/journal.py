@@ -1,14 +1,12 @@
 """One writer's folder in the spool.
 
-It holds `journal.json`, a lock that the writer's process keeps, segments of points, and a file
-for each save. Once the lock is free, any process may take the journal over and send it.
+It holds `journal.json`, the lock files of its lease, segments of points, and a file for each save.
+Once the lease has ended, any process may take the journal over and send it.
 """
 
 import json
-import os
 import secrets
 import shutil
-import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -19,16 +17,14 @@ from google.protobuf import json_format
 
 from tensorloft._core.errors import CorruptData, InvalidInput
 from tensorloft._core.files import sync_folder, write_private
-from tensorloft._core.locks import FileLock
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import JOURNAL_SUFFIX, Spool
+from tensorloft._transport.spool.lease import Lease, Role
 from tensorloft.proto.v1.runs_pb2 import ReportAttemptRequest
 
-_FORMAT: Final = 2
+_FORMAT: Final = 3
 _DESCRIPTION: Final = "journal.json"
-_LOCK: Final = "lock"
-_TAKEN_OVER: Final = "taken-over"
-_MALFORMED: Final = InvalidInput, ValueError, TypeError, KeyError, RecursionError, json_format.Error
+MALFORMED: Final = InvalidInput, ValueError, TypeError, KeyError, RecursionError, json_format.Error
 
 
 @dataclass
@@ -63,7 +59,7 @@ class Description:
             destination = Destination(**fields["destination"])
             destination.check()
             return cls(destination, attempt, fields["owns_attempt"])
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise CorruptData(f"{journal / _DESCRIPTION} is damaged ({error!r})") from None
 
 
@@ -74,102 +70,89 @@ class Journal:
         self.spool = spool
         self.description = description
         self.path: Path | None = None
-        self._lock: FileLock | None = None
+        self.lease: Lease | None = None
+        self.is_taken_over = False
         self._written = ""
-        self._writing = threading.RLock()
 
     @classmethod
     def take_over(cls, spool: Spool, path: Path) -> Self | None:
         """Return a journal whose process has ended, or None if it is in use or gone."""
+        lease = None
         try:
-            if not (lock := FileLock.take(path / _LOCK)):
+            if not (lease := Lease.take(path, Role.SENDING)):
                 return None
-        except FileNotFoundError:
-            return None
-        try:
             journal = cls(spool, Description.read(path))
-            (path / _TAKEN_OVER).touch(0o600)
             for unfinished in path.glob("*.part"):
                 unfinished.unlink()
         except BaseException as error:
-            lock.release()
+            if lease:
+                lease.release()
             if isinstance(error, FileNotFoundError):
                 return None
             raise
-        journal.path, journal._lock = path, lock
+        journal.path, journal.lease, journal.is_taken_over = path, lease, True
         return journal
-
-    @staticmethod
-    def is_being_sent(path: Path) -> bool:
-        """Say whether a process other than its writer is sending the journal now."""
-        try:
-            if not (path / _TAKEN_OVER).exists():
-                return False
-            if lock := FileLock.take(path / _LOCK):
-                lock.release()
-            return lock is None
-        except OSError:
-            return False
-
-    def show_sending(self, is_sending: bool) -> None:
-        """Tell other processes whether a journal that was taken over is worth waiting for."""
-        with self._writing, suppress(OSError):
-            if self.path and (marker := self.path / _TAKEN_OVER).exists() != is_sending:
-                marker.touch(0o600) if is_sending else marker.unlink()
 
     def folder(self) -> Path:
         """Return the folder, with its description up to date."""
-        with self._writing:
-            text = self.description.to_json()
-            if self.path is None:
-                self.path = self._create(text)
-            elif text != self._written:
-                write_private(self.path / _DESCRIPTION, text, durable=True)
-            self._written = text
-            return self.path
+        text = self.description.to_json()
+        if self.path is None:
+            self.path = self._create(text)
+        elif text != self._written:
+            write_private(self.path / _DESCRIPTION, text, durable=True)
+        self._written = text
+        return self.path
+
+    def last_write_time(self) -> float:
+        assert self.path
+        written = (self.path.glob(each) for each in (_DESCRIPTION, "*-?????????", "*.save"))
+        return max(path.stat().st_mtime for paths in written for path in paths)
 
     def release(self) -> None:
         """Leave the folder for another process."""
-        with self._writing:
-            if self._lock and self.path:
-                self.show_sending(False)
-                self._lock.release()
+        if self.lease:
+            self.lease.release()
+        self.path = self.lease = None
 
     def remove(self) -> None:
-        with self._writing:
-            if self.path:
-                with suppress(OSError):  # Under another name, nobody takes it over half removed.
-                    self.path = self.path.rename(self.path.with_suffix(".sent"))
-                self.release()
-                shutil.rmtree(self.path, ignore_errors=True)
-                self.path = None
+        if path := self.path:
+            with suppress(OSError):  # Under another name, nobody takes it over half removed.
+                path = path.rename(path.with_suffix(".sent"))
+            self.release()
+            shutil.rmtree(path, ignore_errors=True)
 
     def _create(self, text: str) -> Path:
         to = self.description.destination
-        name = f"{time.time_ns():020}-{to.name_key}-t{to.trial_id}-{secrets.token_hex(4)}"
-        scratch = self.spool.path / f"{name}.new"
+        keys = "-".join(dict.fromkeys(to.file_keys))
+        name = f"{time.time_ns():020}-{keys}-t{to.trial_id}-{secrets.token_hex(4)}"
+        scratch, lease = self.spool.path / f"{name}.new", None
         self.spool.create()
         scratch.mkdir(mode=0o700)
         try:
-            self._lock = FileLock.take(scratch / _LOCK)
+            lease = Lease.take(scratch, Role.HOLDING)
+            assert lease
             write_private(scratch / _DESCRIPTION, text, durable=True)
-            if os.name == "nt" and self._lock:  # It renames no folder that has an open file.
-                self._lock.release()
-            path = scratch.rename(scratch.with_suffix(JOURNAL_SUFFIX))
-            if os.name == "nt":
-                self._lock = FileLock.take(path / _LOCK)
+            lease.folder = scratch.rename(scratch.with_suffix(JOURNAL_SUFFIX))
         except OSError:
+            if lease:
+                lease.release()
             shutil.rmtree(scratch, ignore_errors=True)
             raise
-        sync_folder(self.spool.path)
-        return path
+        self.lease = lease
+        with suppress(OSError):  # Some network disks cannot sync a folder.
+            sync_folder(self.spool.path)
+        return lease.folder
+
+
+def destinations(spool: Spool, like: Destination | None) -> dict[Path, Destination]:
+    """Return whom each journal is for, oldest first; with `like`, of those with its name or id."""
+    found = {}
+    for path in spool.journal_paths(like):
+        with suppress(OSError, CorruptData):  # `tensorloft upload` reports those.
+            found[path] = Description.read(path).destination
+    return found
 
 
 def journals_of(spool: Spool, trial: Destination) -> list[Path]:
     """Return the journals of a trial, whichever process has them."""
-    found = []
-    for path in spool.journal_paths(trial):
-        with suppress(OSError, CorruptData):
-            if Description.read(path).destination.is_same_trial(trial):
-                found.append(path)
-    return found
+    return [path for path, to in destinations(spool, trial).items() if to.is_same_trial(trial)]

@@ -4,22 +4,22 @@ The file has the lengths and the checksum of its head; the head, which is the `C
 manifest, and each piece's digest and size; and then the pieces, which their digests vouch for.
 """
 
+import copy
 import math
 import os
 import struct
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Final
+from typing import Final, Self
 
 from blake3 import blake3
 from xxhash import xxh3_64_intdigest
 
 from tensorloft._core.errors import CorruptData, InvalidInput, NotFound
-from tensorloft._core.files import sync_folder
+from tensorloft._core.files import sync_folder, write_private
 from tensorloft._formats.disk import FileRange, SourceFile
 from tensorloft._transport.download import copy_overlap, overlap
 from tensorloft._transport.upload import PreparedSave
@@ -30,6 +30,7 @@ from tensorloft._values.manifests.sources import LeafSelection
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.memory import Bytes, aligned_empty
+from tensorloft._values.versions import Version, spooled_version
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 from tensorloft.proto.v1.trees_pb2 import CommitHeader
 
@@ -47,9 +48,9 @@ def file_bytes(save: PreparedSave) -> int:
     return _LENGTHS.size + save.header.ByteSize() + len(save.manifest) + pieces_bytes
 
 
-def reserve_file(journal: Path, size_bytes: int) -> Path:
+def reserve_file(journal: Path, name: str, size_bytes: int) -> Path:
     """Make an unfinished file of the save's size, which other processes count as taken."""
-    path = journal / f"{time.time_ns():020}.part"
+    path = journal / f"{name}.part"
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
         file.truncate(size_bytes)
     return path
@@ -96,24 +97,64 @@ def read_save(path: Path) -> PreparedSave:
     return PreparedSave(CommitHeader.FromString(head[0]), head[1], pieces)
 
 
+def write_score(save: Path, score: float) -> None:
+    """Keep the point that was logged at a save's step, for whoever next has to make space."""
+    with suppress(OSError):
+        write_private(save.with_suffix(".score"), repr(score))
+
+
+def read_score(save: Path) -> float | None:
+    try:
+        return float(save.with_suffix(".score").read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def remove_save(save: Path) -> None:
+    for path in save, save.with_suffix(".score"):
+        with suppress(OSError):
+            path.unlink()
+
+
 class SpooledTree:
     """A checkpoint that is read from the spool, with the parts of all its ranks."""
 
-    def __init__(self, parts: Sequence[PreparedSave], written_ns: int) -> None:
-        self.written_ns = written_ns
+    def __init__(self, parts: Sequence[PreparedSave], tree_name: str) -> None:
         self.header = parts[0].header
         manifests = [Manifest.FromString(part.manifest) for part in parts]
         first_rank_wins = self.header.rank.first_rank_wins
-        self.outline = Outline(
+        self.outline = self._whole = Outline(
             join(manifests, first_rank_wins=first_rank_wins) if len(parts) > 1 else manifests[0]
         )
         self._pieces = {digest: each for part in parts for digest, each in part.pieces.items()}
+        self._tree_name = tree_name
+        self._leaf_numbers: Sequence[int] | None = None
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.outline.manifest
+
+    @property
+    def version(self) -> Version:
+        return spooled_version(self.header.version, self._tree_name, self._whole.manifest)
+
+    def at(self, path: object) -> Self:
+        """Return the subtree at `path`, whose leaves are numbered from 0."""
+        part = copy.copy(self)
+        manifest, part._leaf_numbers = self._whole.subtree(path)
+        part.outline = Outline(manifest)
+        return part
 
     def fetch(self, wanted: Sequence[LeafSelection]) -> list[Bytes]:
         return [self._read_box(each) for each in wanted]
 
+    def chunks(self, leaf_numbers: Iterable[int]) -> Iterator[memoryview]:
+        tensors = (self._read_box(LeafSelection(number)) for number in leaf_numbers)
+        return (each.data for each in tensors if each.size)
+
     def _read_box(self, wanted: LeafSelection) -> Bytes:
-        tensor = self.outline.leaf(wanted.leaf_number).tensor
+        numbers, number = self._leaf_numbers, wanted.leaf_number
+        tensor = self._whole.leaf(number if numbers is None else numbers[number]).tensor
         dtype = dtype_named(tensor.dtype)
         grid = dtype.grid(tensor.shape)
         box = wanted.box or whole(grid)
@@ -139,16 +180,21 @@ class SpooledTree:
         return data
 
 
-def newest_checkpoint(journals: Iterable[Path]) -> SpooledTree | None:
-    """Return the newest save that all of its ranks have in these journals."""
+def newest_checkpoint(
+    journals: Iterable[Path], tree_name: str, step: int | None = None
+) -> SpooledTree | None:
+    """Return the newest save, at `step` if that is given, that all its ranks have in `journals`."""
     parts: dict[object, dict[int, PreparedSave]] = defaultdict(dict)
     paths = [path for journal in journals for path in save_files(journal)]
     for path in sorted(paths, key=lambda path: path.name, reverse=True):
         with suppress(CorruptData):  # It is reported when it is sent.
             save = read_save(path)
-            rank = save.header.rank
-            found = parts[(rank.save_id, save.header.version.step) if rank.count else path]
+            rank, new = save.header.rank, save.header.version
+            is_at_step = step is None or (new.HasField("step") and new.step == step)
+            if not is_at_step or new.name not in ("", tree_name):
+                continue
+            found = parts[(rank.save_id, new.step) if rank.count else path]
             found[rank.index] = save
             if len(found) >= rank.count:
-                return SpooledTree([found[index] for index in sorted(found)], int(path.stem))
+                return SpooledTree([found[index] for index in sorted(found)], tree_name)
     return None

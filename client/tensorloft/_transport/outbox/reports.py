@@ -1,0 +1,56 @@
+"""The entries that tell the server of an attempt: that it began or lives, and how it ended."""
+
+import time
+from collections.abc import Hashable, Sequence
+from typing import Final
+
+from tensorloft._core.errors import NotFound
+from tensorloft._transport.outbox.entries import CALL_TIMEOUT_S, Entry
+from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+
+HEARTBEAT_S = 15.0
+REPORTS: Final = "reports"
+_MISSED_HEARTBEATS: Final = 4
+
+
+class Report(Entry):
+    """Sends the attempt's newest declaration. Every later entry of its journal waits for it."""
+
+    @property
+    def line(self) -> Hashable:
+        return self.journal, REPORTS
+
+    @property
+    def waits_for(self) -> Sequence[Hashable]:
+        return [self.line]
+
+    def send(self) -> None:
+        description, stub = self.journal.description, self.connection.stub(RunServiceStub)
+        assert description.attempt
+        self._find_trial(stub)
+        request = pb.ReportAttemptRequest()
+        request.CopyFrom(description.attempt)
+        request.trial_id = self.destination.trial_id
+        request.timeout_s = _MISSED_HEARTBEATS * HEARTBEAT_S
+        request.send_time = 0 if self.journal.is_taken_over else time.time()
+        if not self.comes_last:  # How it ended is told only after all its data.
+            is_dead = self.journal.is_taken_over and description.owns_attempt
+            request.state = pb.ATTEMPT_STATE_CRASHED if is_dead else pb.ATTEMPT_STATE_RUNNING
+            request.end_time = request.end_time if is_dead else 0
+        stub.ReportAttempt(request, timeout=CALL_TIMEOUT_S)
+
+    def _find_trial(self, stub: RunServiceStub) -> None:
+        to = self.destination
+        if not to.trial_id:
+            to.bind(stub.OpenTrial(to.open_request()).trial)
+        elif self.journal.is_taken_over:
+            found = stub.GetTrial(pb.GetTrialRequest(trial_id=to.trial_id)).trial
+            if found.create_time.ToMicroseconds() != to.trial_created_us:
+                raise NotFound(f"{to.label} is no longer in the store")
+
+
+class LastReport(Report):
+    """Says how the attempt ended. It passes what is blocked, or the attempt would seem to crash."""
+
+    comes_last = asks_for_retry = True
