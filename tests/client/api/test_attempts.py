@@ -311,9 +311,9 @@ def test_a_program_that_saves_by_epoch_keeps_its_whole_curve(loft):
 def test_a_fork_has_its_curve_though_its_parent_goes_at_once(loft, monkeypatch, gone):
     diverge(loft)
     if gone == "version":  # Between the load and the report, as by the parent's retention.
-        load = checkpoints.load
+        load = checkpoints.decode_tree
         deleting = lambda *a, **k: (load(*a, **k), loft.delete("sweep/a@2"))[0]  # noqa: E731
-        monkeypatch.setattr(checkpoints, "load", deleting)
+        monkeypatch.setattr(checkpoints, "decode_tree", deleting)
     with loft.trial("sweep", "b") as fork:
         fork.resume(version="sweep/a@2")
         loft.delete_trial("sweep", "a")
