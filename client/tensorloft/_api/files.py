@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from tensorloft._api.loading import open_version
+from tensorloft._api.loading import open_version, read_version
 from tensorloft._api.saving import Save
 from tensorloft._api.session import Session
 from tensorloft._core.errors import InvalidInput
@@ -91,25 +91,28 @@ def pull(
     def is_wanted(name: str) -> bool:
         return (not included or is_matched(name, included)) and not is_matched(name, excluded)
 
-    opened = open_version(session, ref)
-    wants_all = not as_path(path) and shard_bytes is None and not dequantize
-    if opened.manifest.HasField("folder") and wants_all and may_name_folder(file):
-        return write_files(session, opened, file, progress, is_wanted)
-    if included or excluded:
-        raise InvalidInput(
-            "include and exclude choose among the files of a folder, when it is pulled to a folder "
-            f"as it is; to write only some tensors of {opened.version.ref}, give their path"
+    def write(opened: Download | SpooledTree) -> list[Path]:
+        wants_all = not as_path(path) and shard_bytes is None and not dequantize
+        if opened.manifest.HasField("folder") and wants_all and may_name_folder(file):
+            return write_files(session, opened, file, progress, is_wanted)
+        if included or excluded:
+            raise InvalidInput(
+                "include and exclude choose among the files of a folder, when it is pulled to a "
+                f"folder as it is; to write only some tensors of {opened.version.ref}, give their "
+                "path"
+            )
+        manifest, numbers = opened.outline.subtree(path)
+        export = Export(
+            opened.version.ref,
+            opened.outline if manifest is opened.outline.manifest else Outline(manifest),
+            lambda wanted: opened.chunks([numbers[number] for number in wanted]),
+            metadata=opened.version.metadata,
+            dequantize=dequantize,
+            progress=progress,
         )
-    manifest, numbers = opened.outline.subtree(path)
-    export = Export(
-        opened.version.ref,
-        opened.outline if manifest is opened.outline.manifest else Outline(manifest),
-        lambda wanted: opened.chunks([numbers[number] for number in wanted]),
-        metadata=opened.version.metadata,
-        dequantize=dequantize,
-        progress=progress,
-    )
-    return write_weights(export, file, shard_bytes)
+        return write_weights(export, file, shard_bytes)
+
+    return read_version(session, ref, (), write)
 
 
 def write_files(

@@ -60,7 +60,7 @@ class Launch:
 
     session: Session
     destination: Destination
-    wait_s: float
+    patience: Patience
     origin: pb.AttemptOrigin | None
     """None for a trial that was opened for reading."""
     is_new: bool = False
@@ -87,9 +87,8 @@ class Launch:
         return self.destination.trial
 
     @property
-    def patience(self) -> Patience:
-        usual = self.session.options.patience
-        return usual if self.wait_s == usual.wait_s else Patience(self.wait_s, self.wait_s)
+    def wait_s(self) -> float:
+        return self.patience.wait_s
 
     @property
     def url(self) -> str | None:

@@ -33,6 +33,7 @@ from tensorloft._api.syncing import Sync
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.names import check_name, utf8, whole_number
 from tensorloft._transport.connection import new_request_id
+from tensorloft._transport.outbox.writer import Patience
 from tensorloft._transport.paging import PAGE_SIZE, items, pages
 from tensorloft.proto.v1 import runs_pb2 as pb
 
@@ -46,8 +47,10 @@ def open_trial(
     patience_s: float | None,
 ) -> Launch:
     if patience_s is None:
-        patience_s = session.options.wait_s
-    elif not (patience_s := as_number(patience_s, "patience_s")) > 0:
+        patience = session.options.patience
+    elif (patience_s := as_number(patience_s, "patience_s")) > 0:
+        patience = Patience(patience_s, patience_s)
+    else:
         raise InvalidInput(f"patience_s is {patience_s}; give a number of seconds above 0")
     if not (isinstance(resume, str) and resume in RESUME_POLICIES):
         raise InvalidInput(f'resume is {resume!r:.80}; use "allow", "new", "never" or "must"')
@@ -61,7 +64,7 @@ def open_trial(
     to = replace(session.outbox.destination(), **_trial_names(experiment, name), folder=folder)
     to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
     capture = capture and environment_flag("TENSORLOFT_CAPTURE", True)
-    launch = Launch(session, to, patience_s, describe_origin(capture))
+    launch = Launch(session, to, patience, describe_origin(capture))
     launch.open()
     return launch
 
@@ -71,7 +74,7 @@ def get_trial(session: Session, experiment: str, name: str) -> Launch:
     found = session.runs.GetTrial(pb.GetTrialRequest(experiment=experiment, name=name)).trial
     to.store_id = session.outbox.store_id(session.connection)
     to.bind(found)
-    return Launch(session, to, session.options.wait_s, origin=None, known=found)
+    return Launch(session, to, session.options.patience, origin=None, known=found)
 
 
 def sync(
