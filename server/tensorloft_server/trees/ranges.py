@@ -18,6 +18,7 @@ from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.weights.layouts import FileLayout, round_up
 from tensorloft.proto.v1.manifest_pb2 import Piece, Tensor
 from tensorloft_server.contents.pieces import Content, Unreadable
+from tensorloft_server.contents.spans import FileSpan, sound_spans
 from tensorloft_server.contents.values import Values
 from tensorloft_server.trees import slicing
 from tensorloft_server.trees.outlines import REPAIR
@@ -33,7 +34,8 @@ _LARGEST_SLAB_BYTES: Final = 32 * MIB
 _STEPS_AHEAD: Final = 4
 _MOST_READING_AHEAD: Final = 8
 
-_Read = Callable[[], Iterable[View]]
+Chunk = View | FileSpan
+_Read = Callable[[], Iterable[Chunk]]
 
 
 class _Step(NamedTuple):
@@ -41,7 +43,7 @@ class _Step(NamedTuple):
 
     start: int
     end: int
-    read: Callable[[int, int], Iterable[View]]
+    read: Callable[[int, int], Iterable[Chunk]]
     """Given two offsets in the step, returns the bytes between them."""
     small: Content | None = None
 
@@ -54,7 +56,7 @@ class Ranges:
         self._values = values
         self._reading_ahead = threading.Semaphore(_MOST_READING_AHEAD)
 
-    def read(self, version: StoredVersion, file: FileLayout, wanted: range) -> Iterator[View]:
+    def read(self, version: StoredVersion, file: FileLayout, wanted: range) -> Iterator[Chunk]:
         """Yield the bytes at `wanted`. Raises `CorruptData` in place of a block that is damaged."""
         reads = self._reads(self._steps(version, file, wanted), wanted)
         is_remote = self._trees.loads.blob_folder is None and len(wanted) > _STEP_BYTES
@@ -113,9 +115,15 @@ class Ranges:
     def _runs(self, content: Content, offset: int) -> Iterator[_Step]:
         """Yield the steps of a piece whose bytes lie together in the file, from `offset` on."""
 
-        def read(skipped: int, start: int, end: int) -> Iterator[View]:
-            stream = partial(self._values.stream, content)
-            return slicing.run(stream, content.block_bytes, skipped + start, skipped + end)
+        def read(skipped: int, start: int, end: int) -> Iterator[Chunk]:
+            start, end = skipped + start, skipped + end
+            if (folder := self._trees.loads.blob_folder) and not content.encoding:
+                for span in sound_spans(folder / content.blob_key, content, start, end):
+                    yield span
+                    start += len(span)
+            if start < end:
+                stream = partial(self._values.stream, content)
+                yield from slicing.run(stream, content.block_bytes, start, end)
 
         small = content if content.size_bytes < _SMALL_BYTES else None
         step_bytes = max(_STEP_BYTES, content.block_bytes)
@@ -133,7 +141,7 @@ class Ranges:
         ]
         slab_bytes = min(max(len(pieces) * _SHARE_BYTES, _STEP_BYTES), _LARGEST_SLAB_BYTES)
 
-        def read(slab: slicing.Selection, start: int, end: int) -> list[View]:
+        def read(slab: slicing.Selection, start: int, end: int) -> list[Chunk]:
             [data] = slicing.cut(pieces, cell_bytes, slab, slab_bytes)
             return [data[start:end]]
 
@@ -168,8 +176,8 @@ def _zeros(start: int, end: int) -> Iterator[_Step]:
         yield _Step(at, min(at + _STEP_BYTES, end), lambda first, last: [bytes(last - first)])
 
 
-def _ahead(reads: Iterable[_Read]) -> Iterator[View]:
-    pending: deque[Future[list[View]]] = deque()
+def _ahead(reads: Iterable[_Read]) -> Iterator[Chunk]:
+    pending: deque[Future[list[Chunk]]] = deque()
     with ThreadPoolExecutor(_STEPS_AHEAD, "reading ahead") as threads:
         for read in reads:
             pending.append(threads.submit(lambda each: list(each()), read))

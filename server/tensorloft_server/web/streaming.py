@@ -14,7 +14,8 @@ from aiohttp import web
 from tensorloft._core.errors import TensorloftError
 from tensorloft._core.limits import MIB
 from tensorloft._core.settings import Settings
-from tensorloft._values.blocks import View
+from tensorloft_server.contents.spans import FileSpan
+from tensorloft_server.trees.ranges import Chunk
 
 log = logging.getLogger(__name__)
 
@@ -77,20 +78,23 @@ class Senders:
                     response.force_close()
 
     async def stream(
-        self, request: web.Request, response: web.StreamResponse, chunks: Iterator[View]
+        self, request: web.Request, response: web.StreamResponse, chunks: Iterator[Chunk]
     ) -> None:
         """Send a body whose length the response has, and whose chunks block.
 
         An error in the first chunks is raised. A later one cuts the connection, so the caller gets
         too few bytes and never wrong ones.
         """
-        first = await asyncio.to_thread(_batch, chunks)
+        first = await asyncio.to_thread(next_batch, chunks)
         rest = _until_failure(chunks)
 
         def write(link: socket.socket) -> bool:
             sent_bytes = 0
             for chunk in chain([first], rest):
-                link.sendall(chunk)
+                if not isinstance(chunk, FileSpan):
+                    link.sendall(chunk)
+                elif link.sendfile(chunk.file, chunk.offset, len(chunk)) < len(chunk):
+                    return False
                 sent_bytes += len(chunk)
             return sent_bytes == response.content_length
 
@@ -102,22 +106,22 @@ class Senders:
             while batch:
                 await response.write(batch)
                 sent_bytes += len(batch)
-                batch = await asyncio.to_thread(_batch, rest)
+                batch = await asyncio.to_thread(next_batch, rest)
             if sent_bytes != response.content_length:
                 response.force_close()
         except ConnectionError:
             response.force_close()
 
 
-def _batch(chunks: Iterator[View]) -> bytes:
-    taken, size_bytes = [], 0
-    while size_bytes < MIB and (chunk := next(chunks, None)) is not None:
-        taken.append(chunk)
-        size_bytes += len(chunk)
-    return b"".join(taken)
+def next_batch(chunks: Iterator[Chunk]) -> bytes:
+    """Return about a megabyte, which is worth a trip to a thread, or nothing at the end."""
+    batch = bytearray()
+    while len(batch) < MIB and (chunk := next(chunks, None)) is not None:
+        batch += memoryview(chunk.data if isinstance(chunk, FileSpan) else chunk)
+    return bytes(batch)
 
 
-def _until_failure(chunks: Iterator[View]) -> Iterator[View]:
+def _until_failure(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     try:
         yield from chunks
     except TensorloftError as error:

@@ -10,16 +10,15 @@ from urllib.parse import quote
 from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput, NotFound
-from tensorloft._values.blocks import View
 from tensorloft._values.weights.export import Export, origin_metadata
 from tensorloft._values.weights.models import version_files
 from tensorloft._values.weights.safetensors import encode_safetensors
+from tensorloft_server.trees.ranges import Chunk
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console.page_requests import PageRequest, view
+from tensorloft_server.web.streaming import next_batch
 
 routes: Final = web.RouteTableDef()
-
-_BATCH_BYTES: Final = 1 << 20
 
 
 @routes.get("/w/{workspace}/download")
@@ -69,20 +68,14 @@ def _file_stem(version: StoredVersion) -> str:
     return f"{version.name.replace('/', '-')}-{version.number}"
 
 
-def _attachment(name: str, size_bytes: int, chunks: Iterator[View]) -> web.Response:
+def _attachment(name: str, size_bytes: int, chunks: Iterator[Chunk]) -> web.Response:
     """The length is told first, so a browser knows a download that damage has cut short."""
 
-    def next_batch() -> bytes:
-        batch = bytearray()
-        while len(batch) < _BATCH_BYTES and (chunk := next(chunks, None)) is not None:
-            batch += memoryview(chunk)
-        return bytes(batch)
-
-    first = next_batch()  # Here, an error can still become a page.
+    first = next_batch(chunks)  # Here, an error can still become a page.
 
     async def body() -> AsyncIterator[bytes]:
         yield first
-        while batch := await asyncio.to_thread(next_batch):
+        while batch := await asyncio.to_thread(next_batch, chunks):
             yield batch
 
     headers = {
