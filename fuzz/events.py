@@ -62,7 +62,7 @@ def _contents(records: Records) -> object:
     batch, damage = read_events(records, lambda tag: None)
     series = {
         each.key: (each.summary_metadata, list(each.items), _bytes_of(each.points))
-        for each in batch.series
+        for each in batch.stretches()
     }
     return series, batch.begin_time, batch.start_step, damage
 
@@ -88,6 +88,6 @@ def check(data: bytes) -> None:
     as_long = dataclasses.replace(
         one_by_one, singles=[(at, memoryview(e)) for at, e in singles[:8]]
     )
-    for each in read_events(as_long, lambda tag: None)[0].series:
+    for each in read_events(as_long, lambda tag: None)[0].stretches():
         for (tensor,) in each.items if each.key.kind == SeriesKind.TENSOR else ():
             TensorProto.FromString(bytes(tensor))

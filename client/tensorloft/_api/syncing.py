@@ -167,7 +167,7 @@ class Sync:
         """Say, once for each run, how many of its scalar points are stored and not shown."""
         if name in self._hiding:
             return
-        request = pb.ListSeriesRequest(experiment=self._experiment, trial=name, count_hidden=True)
+        request = pb.ListSeriesRequest(experiment=self._experiment, trial=name, only_hidden=True)
         series = list(items(self._stub.ListSeries, request, "series"))
         if hidden := sum(each.hidden_count for each in series):
             self._hiding.add(name)

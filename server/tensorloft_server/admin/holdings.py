@@ -13,7 +13,7 @@ from tensorloft_server.contents.tables import (
     encodings,
 )
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.tables import items, series, trials
+from tensorloft_server.runs.tables import items, series, tiles, trials
 from tensorloft_server.runs.trash import ANY_TRIALS
 from tensorloft_server.storage.catalog import AnySelect
 from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
@@ -48,6 +48,7 @@ class Holdings:
             sa.func.length(manifests.c.data)
         )
         its_series = self.trials.join(series, series.c.trial_id == trials.c.id)
+        its_tiles = self.trials.join(tiles, tiles.c.trial_id == trials.c.id)
         its_items = its_series.join(items, items.c.series_id == series.c.id)
         its_parts = self.trials.join(embeddings, embeddings.c.trial_id == trials.c.id).join(
             embedding_parts, embedding_parts.c.embedding_id == embeddings.c.id
@@ -59,6 +60,9 @@ class Holdings:
         """A query for each table in which trials refer to contents."""
         self.series = [
             its_series.with_only_columns(series.c.stored_bytes),
+            its_tiles.with_only_columns(
+                sa.func.length(tiles.c.outline) + sa.func.length(tiles.c.data)
+            ),
             its_parts.with_only_columns(sa.func.length(embedding_parts.c.data)),
         ]
         """A query for each table in which trials take room, with the bytes of each row."""

@@ -84,7 +84,7 @@ class TrialBrowser:
         """Raise `InvalidInput` for a mistake in either, or a name that none of its trials has."""
         with self._catalog.read() as connection:
             registry.experiment_by_id(connection, caller, experiment_id)
-        self._runs.refresh_summaries([experiment_id])
+        self._runs.refresh_summaries([experiment_id], tags=())
         with self._catalog.read() as connection:
             search.check_names(connection, trials.c.experiment_id == experiment_id, where, order_by)
 
@@ -126,9 +126,7 @@ class TrialBrowser:
                 registry.trial_by_id(connection, caller, trial_id)
             curves, selection = Curves(connection), Selection(trial_ids, SCALARS_PLUGIN, tags)
             return {
-                (row.trial_id, row.tag.decode()): curves.of(row.trial_id, row.id).sample(
-                    most_points
-                )
+                (row.trial_id, row.tag.decode()): curves.of(row).sample(most_points)
                 for row in selected(connection, SeriesKind.SCALAR, selection)
             }
 

@@ -149,6 +149,7 @@ class RunHandlers:
             request.page_size,
             request.page_token,
             request.count_hidden,
+            request.only_hidden,
         )
         return pb.ListSeriesResponse(
             series=[pb.Series(**vars(each)) for each in page], next_page_token=token

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Final
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -13,13 +13,13 @@ import sqlalchemy as sa
 from tensorloft._core.errors import CorruptData, InvalidInput
 from tensorloft._core.names import check_name
 from tensorloft._values.hparams import Hparam
-from tensorloft_server.runs.series import appending, run_hparams, scalar_summaries
-from tensorloft_server.runs.series.batch import Batch, NewPoints
-from tensorloft_server.runs.series.batch_builder import BatchBuilder
-from tensorloft_server.runs.series.curves import Curve, is_logged_by_training
-from tensorloft_server.runs.series.source import SeriesKind
+from tensorloft_server.runs.series import appending, ledgers, run_hparams, scalar_summaries
+from tensorloft_server.runs.series.batch import Batch
+from tensorloft_server.runs.series.curves import Curves
+from tensorloft_server.runs.series.point_sets import Integers
+from tensorloft_server.runs.series.stored_points import has_points
 from tensorloft_server.runs.tables import attempts as attempt_rows
-from tensorloft_server.runs.tables import series, trial_saves
+from tensorloft_server.runs.tables import series, trial_saves, writers
 from tensorloft_server.runs.trials import attempts, states
 from tensorloft_server.runs.trials.attempts import Attempt, Kind, Notice
 from tensorloft_server.runs.trials.lineage import Line
@@ -43,7 +43,7 @@ class LoggedBatch:
     sequence: int
     begin_time: float
     """0 for the time of its first point."""
-    points: BatchBuilder
+    points: Batch
     hparams: Mapping[str, Hparam]
     attempt_key: str = ""
 
@@ -55,32 +55,46 @@ class LoggedBatch:
             raise InvalidInput(f"begin_time is {self.begin_time}; give seconds since the epoch")
 
 
+class Logged(NamedTuple):
+    """What came of a batch."""
+
+    sequence: int
+    """The writer's last that is stored."""
+    warnings: list[str]
+    needs_tidying: bool = False
+
+
 def append_logged(
     connection: sa.Connection,
     trees: TrialTrees | None,
     trial: Trial,
     attempt: Attempt | None,
     logged: LoggedBatch,
-    new: Sequence[NewPoints],
-) -> tuple[int, list[str]]:
-    """Store a batch in a locked trial, and return the writer's last sequence and any warnings."""
-    first_times = (float(each.points.wall_times[0]) for each in new)
-    begin_time = logged.begin_time or min(filter(math.isfinite, first_times), default=time.time())
+    batch: Batch,
+) -> Logged:
+    """Store `batch`, which is the logged points made ready, in a locked trial."""
     writer = appending.take_writer(connection, trial.id, False, logged.writer_id, 0, attempt)
     if logged.sequence <= writer.position:
-        return writer.position, []
-    batch, warnings = Batch(new, begin_time), []
-    went_back = appending.append(connection, writer, batch, attempt, position=logged.sequence)
-    if attempt and new:
-        if _begins_to_train(connection, trees, attempt, batch):
-            own = sa.select(series.c.id).where(series.c.trial_id == trial.id)
-            went_back = list(connection.scalars(own)) if attempt.kind == Kind.SILENT else []
+        return Logged(writer.position, [])
+    batch, warnings = replace(batch, begin_time=logged.begin_time or _first_time(batch)), []
+    appended = appending.append(connection, writer, batch, attempt, position=logged.sequence)
+    if attempt and len(batch.points):
+        went_back = appended.went_back
+        if _begins_to_train(connection, trees, attempt, batch, appended.numbers):
+            count = ledgers.of(connection, trial.id).series_count
+            went_back = np.arange(count) if count <= ledgers.NARROW else appended.numbers
         warnings += taken_over(connection, trial.name, attempt)
         warnings += _warn_of_hiding(connection, trial, attempt, writer.id, went_back)
     if logged.hparams:
         run_hparams.record(connection, writer, logged.hparams)
         warnings += _warn_of_other_hparams(connection, trial, attempt, logged.hparams)
-    return logged.sequence, warnings
+    return Logged(logged.sequence, warnings, appended.needs_tidying)
+
+
+def _first_time(batch: Batch) -> float:
+    times = batch.points.points.wall_times[batch.points.starts]
+    times = times[np.isfinite(times)]
+    return float(times.min()) if len(times) else time.time()
 
 
 def taken_over(connection: sa.Connection, trial_name: str, attempt: Attempt) -> list[str]:
@@ -100,61 +114,80 @@ def taken_over(connection: sa.Connection, trial_name: str, attempt: Attempt) -> 
 
 
 def _begins_to_train(
-    connection: sa.Connection, trees: TrialTrees | None, attempt: Attempt, batch: Batch
+    connection: sa.Connection,
+    trees: TrialTrees | None,
+    attempt: Attempt,
+    batch: Batch,
+    numbers: Integers,
 ) -> bool:
     """Record the attempt's points, and say whether they are the first to show that it trains."""
-    scalars = [each for each in batch.series if each.key.kind == SeriesKind.SCALAR]
-    counted = batch.series if attempt.kind == Kind.CONTINUES else scalars
-    step = max((int(each.points.steps.max()) for each in counted), default=None)
+    scalars = batch.scalars
+    counted = batch.points if attempt.kind == Kind.CONTINUES else scalars
+    step = int(counted.points.steps.max()) if len(counted) else None
     had_points = attempt.last_point_time is not None
     attempts.record_points(connection, attempt, batch.last_point_time, step)
     if attempt.trains:
         return False
     if attempt.kind == Kind.SILENT:
-        trains = _seems_to_train(connection, attempt, scalars)
+        trains = _seems_to_train(
+            connection, attempt, numbers[scalars.numbers], scalars.points.steps
+        )
     else:
         trains = step is not None and attempts.shows_training(attempt, step)
     if trains:
         attempts.update(connection, attempt, trains=True)
         scalar_summaries.follow_the_line(connection, attempt)
-    if trees and not trains and scalars:
-        steps = np.unique(np.concatenate([each.points.steps for each in scalars])).tolist()
-        trees.rescore(connection, attempt.trial_id, [each.key.tag for each in scalars], steps)
+    if trees and not trains and len(scalars):
+        tags = list(dict.fromkeys(batch.names.keys[slot][0] for slot in scalars.numbers.tolist()))
+        trees.rescore(connection, attempt.trial_id, tags, np.unique(scalars.points.steps).tolist())
     elif trees and trains and had_points:  # What it logged so far scored nobody's checkpoint.
         trees.rescore(connection, attempt.trial_id)
     states.refresh(connection, attempt)
     return trains
 
 
-def _seems_to_train(connection: sa.Connection, attempt: Attempt, new: Sequence[NewPoints]) -> bool:
+def _seems_to_train(
+    connection: sa.Connection, attempt: Attempt, numbers: Integers, steps: Integers
+) -> bool:
     """Guess whether an attempt that said nothing does more than score or annotate the trial.
 
     It does not if it logs only at checkpoints' steps, or only new tags once training has stopped.
     """
-    if not new:
+    if not len(numbers):
         return False
     saved = sa.select(trial_saves.c.step).where(trial_saves.c.trial_id == attempt.trial_id)
     saved_steps = np.array(connection.scalars(saved).all(), np.int64)
-    if np.isin(np.concatenate([each.points.steps for each in new]), saved_steps).all():
+    if np.isin(steps, saved_steps).all():
         return False
     stopped_time = connection.scalar(_LAST_TRAINING, {"trial_id": attempt.trial_id})
     if stopped_time is None or stopped_time > attempt.begin_time:
         return True
-    return is_logged_by_training(connection, attempt.trial_id, [each.key.tag for each in new])
+    joined = writers.outerjoin(attempt_rows, attempt_rows.c.id == writers.c.attempt_id)
+    trainers = sa.select(writers.c.id).select_from(joined)
+    trainers = trainers.where(
+        writers.c.trial_id == attempt.trial_id, attempt_rows.c.trains.is_not(False)
+    )
+    return has_points(connection, attempt.trial_id, connection.scalars(trainers).all(), numbers)
 
 
 def _warn_of_hiding(
-    connection: sa.Connection, trial: Trial, attempt: Attempt, writer_id: int, series_ids: list[int]
+    connection: sa.Connection, trial: Trial, attempt: Attempt, writer_id: int, numbers: Integers
 ) -> list[str]:
     """Say, once, that an attempt which said nothing hides points of an earlier one."""
     is_guessed = attempt.trains and attempt.kind == Kind.SILENT
-    if not (series_ids and is_guessed) or attempt.notices & Notice.HIDES_POINTS:
+    if not (len(numbers) and is_guessed) or attempt.notices & Notice.HIDES_POINTS:
         return []
-    order = Line(connection, trial.id).writers
-    if all(each.last_write_time >= attempt.begin_time for each in order):
+    line = Line(connection, trial.id)
+    if all(each.last_write_time >= attempt.begin_time for each in line.writers):
         return []
+    query = sa.select(*series.c["id", "trial_id", "number"]).filter_by(trial_id=trial.id)
+    query = query.where(series.c.number.in_(appending.sample_of(numbers).tolist()))
+    rows, curves = (
+        connection.execute(query.order_by(series.c.number)).all(),
+        Curves(connection, line),
+    )
     with suppress(CorruptData):  # Damage must not stop a run from logging.
-        shares = (Curve(connection, each, order).share_of(writer_id) for each in series_ids)
+        shares = (curves.of(each).share_of(writer_id) for each in rows)
         if hiding := [each for each in shares if each and each.hidden_count]:
             attempts.is_news(connection, attempt, Notice.HIDES_POINTS)
             if any(each.hides_all and each.hidden_count > 1 for each in hiding):

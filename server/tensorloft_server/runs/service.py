@@ -1,13 +1,12 @@
 """The rules of runs."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import CorruptData, NotFound, QuotaExceeded, StorageFull
+from tensorloft._core.errors import NotFound, QuotaExceeded, StorageFull
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft._values.hparams import Hparam
@@ -18,17 +17,25 @@ from tensorloft_server.runs import forks
 from tensorloft_server.runs.checking import find_damage
 from tensorloft_server.runs.embeddings import Embeddings
 from tensorloft_server.runs.event_files.files import EventFiles
-from tensorloft_server.runs.logged import LoggedBatch, append_logged
+from tensorloft_server.runs.logged import Logged, LoggedBatch, append_logged
 from tensorloft_server.runs.search import language as search
-from tensorloft_server.runs.series import appending, media, queries, run_hparams, scalar_summaries
+from tensorloft_server.runs.series import (
+    appending,
+    media,
+    queries,
+    run_hparams,
+    scalar_summaries,
+    upkeep,
+)
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.curves import Curve, Curves
+from tensorloft_server.runs.series.directory import Directory
 from tensorloft_server.runs.series.items import ItemStore
 from tensorloft_server.runs.series.queries import PointQuery
 from tensorloft_server.runs.series.source import Selection, SeriesKind, SeriesSource
-from tensorloft_server.runs.series.stored import StoredSeries, selected
-from tensorloft_server.runs.tables import experiments, series, trials
+from tensorloft_server.runs.series.stored import StoredSeries, selected, up_to_date
+from tensorloft_server.runs.tables import IS_UNCOUNTED, experiments, series, trials
 from tensorloft_server.runs.trials import attempts, registry, states
 from tensorloft_server.runs.trials.attempts import Attempt, Report, State
 from tensorloft_server.runs.trials.lineage import Line
@@ -69,7 +76,8 @@ class Runs(registry.TrialRegistry):
         self._endpoints = runtime.endpoints
         self._leases = contents.leases
         self._items = ItemStore(runtime, contents)
-        self.files = EventFiles(runtime.catalog, self._items)
+        self._directory = Directory(runtime.catalog)
+        self.files = EventFiles(runtime.catalog, self._items, self._directory)
         self.embeddings = Embeddings(runtime.catalog, self._items)
         self.source: SeriesSource = StoredSeries(runtime.catalog, self._items)
 
@@ -98,8 +106,12 @@ class Runs(registry.TrialRegistry):
             elif report.state == State.FAILED and not attempt.has_written:
                 scalar_summaries.mark_trial(connection, trial.id)  # Its hyperparameters may go.
             is_running = states.refresh(connection, attempt)
+            is_copying = attempt.is_fork and forks.is_unfinished(connection, trial.id)
+        if is_copying:
+            forks.finish(self._catalog, self._leases.transaction, trial.id)
         if report.state != State.RUNNING and not is_running:
-            self._refresh_summaries(trials.c.id == trial.id)
+            upkeep.tidy(self._catalog, trial.id, is_idle=True)
+            upkeep.refresh(self._catalog, trials.c.id == trial.id, None)
 
     def _declare(
         self,
@@ -121,7 +133,7 @@ class Runs(registry.TrialRegistry):
             if attempt.has_written:
                 scalar_summaries.follow_the_line(connection, attempt)
         if attempt.is_fork and resumed.trial_id and resumed.step is not None:
-            forks.copy_parent(connection, attempt, resumed.trial_id)
+            forks.begin(connection, attempt, resumed.trial_id)
         return attempt
 
     def list_attempts(
@@ -150,14 +162,21 @@ class Runs(registry.TrialRegistry):
 
         Raises `StorageFull` or `QuotaExceeded`, having stored none of it.
         """
-        new, workspace_id = logged.points.series(), None
-        if any(each.items for each in new):  # Their bytes are written before the transaction.
+        batch, workspace_id = logged.points, None
+        if batch.items:  # Their bytes are written before the transaction.
             workspace_id, position = self._find_writer(caller, logged)
             if logged.sequence <= position:
                 return position, []
 
-        def store(workspace_id: int | None) -> tuple[int, list[str]]:
-            with self._items.storing(workspace_id, new) as (connection, stored):
+        def admit(size_bytes: int) -> None:
+            found_id, _ = self._find_writer(caller, logged)
+            if size_bytes:
+                self._items.require_in_catalog(size_bytes, found_id)
+
+        def store(workspace_id: int | None) -> Logged:
+            numbers = self._directory.numbers(logged.trial_id, batch.names, admit)
+            ready = replace(batch, numbers=numbers)
+            with self._items.storing(workspace_id, ready) as (connection, stored):
                 trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
                 appending.lock_trial(connection, trial.id)
                 key = logged.attempt_key
@@ -165,14 +184,17 @@ class Runs(registry.TrialRegistry):
                 return append_logged(connection, self.trees, trial, attempt, logged, stored)
 
         try:
-            return store(workspace_id)
+            done = store(workspace_id)
         except (StorageFull, QuotaExceeded):
             found_id, position = self._find_writer(caller, logged)
             if logged.sequence <= position:
                 return position, []
-            if workspace_id is None:  # Its workspace's trash may yet make way.
-                return store(found_id)
-            raise
+            if workspace_id is not None:
+                raise
+            done = store(found_id)  # Its workspace's trash may yet make way.
+        if done.needs_tidying:
+            upkeep.tidy(self._catalog, logged.trial_id)
+        return done.sequence, done.warnings
 
     def list_series(
         self,
@@ -182,25 +204,28 @@ class Runs(registry.TrialRegistry):
         page_size: int,
         page_token: str,
         count_hidden: bool = False,
+        only_hidden: bool = False,
     ) -> tuple[list[SeriesEntry], str]:
         """List the series of a trial, or of an experiment. Only scalars' hidden points count."""
-        query = sa.select(
-            *series.c["id", "trial_id", "tag", "kind", "plugin", "point_count", "shown_count"],
-            trials.c.name,
-        ).join(trials)
+        wanted = "id", "trial_id", "number", "tag", "kind", "plugin", "point_count"
+        last = series.c.shown_count if count_hidden or only_hidden else sa.null().label("shown")
+        query = sa.select(*series.c[wanted], last, trials.c.name).join(trials)
+        if only_hidden:
+            may_differ = series.c.shown_count != series.c.point_count
+            query = query.where(may_differ | trials.c.summaries_stale | IS_UNCOUNTED)
         entries = []
         with self._catalog.read() as connection:
             query = query.where(registry.trials_named(connection, caller, experiment, trial))
             # Half the usual most, since a tag may have 4 KiB and a response 4 MiB.
-            size, curves = min(page_size, 500), Curves(connection)
+            size = min(page_size, 500)
             rows, token = paging.page_by_id(connection, query, series.c.id, size, page_token)
-            for series_id, trial_id, tag, kind, plugin, count, shown, name in rows:
-                if not count_hidden or kind != SeriesKind.SCALAR:
-                    shown = count
-                elif shown is None:
-                    shown = sum(map(len, curves.of(trial_id, series_id).blocks()))
-                described = trial_id, name, tag.decode(), SeriesKind(kind), plugin
-                entries.append(SeriesEntry(*described, count, count - shown))
+            for _, trial_id, _, tag, kind, plugin, count, shown, name in up_to_date(
+                connection, rows
+            ):
+                hidden = count - shown if kind == SeriesKind.SCALAR and shown is not None else 0
+                if hidden if only_hidden else count:
+                    described = trial_id, name, tag.decode(), SeriesKind(kind), plugin
+                    entries.append(SeriesEntry(*described, count, hidden))
         return entries, token
 
     def read_scalars(
@@ -247,7 +272,9 @@ class Runs(registry.TrialRegistry):
             check_name(experiment, "experiment")
             with self._catalog.read() as connection:
                 scope = registry.trials_named(connection, caller, experiment, "")
-        self._refresh_summaries(scope)
+        upkeep.refresh(
+            self._catalog, scope, {*tags, *search.tags_in(where, order_by)} if tags else None
+        )
         query = sa.select(trials.c.id).join(experiments).where(scope, matches)
         query = query.order_by(*keys, trials.c.id).limit(size + 1)
         # A token holds how many sorted trials have been sent, or else the last one's id.
@@ -267,9 +294,11 @@ class Runs(registry.TrialRegistry):
         """Describe each damaged series or embedding. There is no access check."""
         return list(find_damage(self._catalog, deep, trash))
 
-    def refresh_summaries(self, experiment_ids: Collection[int]) -> None:
+    def refresh_summaries(
+        self, experiment_ids: Collection[int], tags: Collection[str] | None = None
+    ) -> None:
         """Bring the summaries of these experiments' trials up to date. There is no access check."""
-        self._refresh_summaries(trials.c.experiment_id.in_(experiment_ids))
+        upkeep.refresh(self._catalog, trials.c.experiment_id.in_(experiment_ids), tags)
 
     def _find_writer(self, caller: Caller, logged: LoggedBatch) -> tuple[int, int]:
         """Check that the caller may log it, and return its workspace and its writer's position."""
@@ -282,21 +311,6 @@ class Runs(registry.TrialRegistry):
                 connection, trial.id, False, logged.writer_id, generation
             )
         return trial.workspace_id, writer.position if writer else 0
-
-    def _refresh_summaries(self, scope: sa.ColumnElement[bool]) -> None:
-        """Bring stale summaries up to date. On a full disk, listings compute what they show."""
-        stale = sa.select(trials.c.id).where(trials.c.summaries_stale == sa.true())
-        with self._catalog.read() as connection:
-            if connection.scalar(stale.limit(1)) is None:
-                return
-            ids = connection.scalars(stale.join(experiments).where(scope)).all()
-        with suppress(StorageFull):
-            for trial_id in ids:
-                # Damage is reported by whatever reads that trial, and must not stop the others.
-                with suppress(CorruptData), self._catalog.write() as connection:
-                    if _lock(connection, trial_id):
-                        run_hparams.refresh(connection, trial_id)
-                        scalar_summaries.refresh(connection, trial_id)
 
 
 def _lock(connection: sa.Connection, trial_id: int) -> bool:
@@ -320,6 +334,6 @@ def _curve(
     if wanted and all(each.id != wanted for each in attempts.of_trial(connection, trial_id)):
         raise NotFound(f"trial {trial!r} has no attempt with id {wanted}; list its attempts")
     for row in selected(connection, kind, Selection([trial_id], plugin, [tag])):
-        return Curves(connection).of(trial_id, row.id, wanted, plugin)
+        return Curves(connection).of(row, wanted, plugin)
     tags = (row.tag.decode() for row in selected(connection, kind, Selection([trial_id], plugin)))
     raise registry.not_among(plugin.removesuffix("s"), tag, f"trial {trial!r}", tags)

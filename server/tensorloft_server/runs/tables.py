@@ -22,6 +22,8 @@ experiments: Final = sa.Table(
     sqlite_autoincrement=True,
 )
 
+IS_UNCOUNTED: Final = sa.column("uncounted_points") > sa.literal_column("0")
+
 trials: Final = sa.Table(
     "trials",
     metadata,
@@ -42,6 +44,15 @@ trials: Final = sa.Table(
     sa.Column("alive_until_us", sa.BigInteger, nullable=False, server_default="0"),
     # The summaries in `series`, or `trial_hparams`, have to be computed again.
     sa.Column("summaries_stale", sa.Boolean, nullable=False, server_default=sa.true(), index=True),
+    sa.Column("series_count", sa.Integer, nullable=False, server_default="0"),
+    # It rises with each batch, and each time that the line changes.
+    sa.Column("revision", sa.BigInteger, nullable=False, server_default="0"),
+    # The rows of `series` count every batch up to this revision. The later ones have these points.
+    sa.Column("counted_revision", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("uncounted_points", sa.BigInteger, nullable=False, server_default="0"),
+    # The summary of a series is stale if its revision is before this one.
+    sa.Column("line_revision", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Index("ix_trials_uncounted", "id", sqlite_where=IS_UNCOUNTED, postgresql_where=IS_UNCOUNTED),
     # A trial that is deleted with its experiment stays in it, and gets only `deleted_us`.
     *trash_columns("trials", "experiment"),
     sa.UniqueConstraint("experiment_id", "name"),
@@ -165,6 +176,8 @@ writers: Final = sa.Table(
     # Seconds since the epoch by the writer's own clock, and NULL until it has told one.
     sa.Column("begin_time", sa.Double),
     sa.Column("last_point_time", sa.Double),
+    # The least step at which it has logged a scalar.
+    sa.Column("least_step", sa.BigInteger),
     # The least step of its START markers.
     sa.Column("start_step", sa.BigInteger),
     sa.Column("head", sa.LargeBinary, nullable=False),
@@ -186,6 +199,10 @@ series: Final = sa.Table(
     sa.Column(
         "trial_id", sa.Integer, sa.ForeignKey("trials.id", ondelete="CASCADE"), nullable=False
     ),
+    # A trial's series are numbered from 0 as they are made, and tiles refer to them so.
+    sa.Column("number", sa.Integer, nullable=False, server_default="0"),
+    # The counts and the summary are those of the trial's batches up to this revision.
+    sa.Column("revision", sa.BigInteger, nullable=False, server_default="0"),
     # A tag may be longer than PostgreSQL can index, and may hold NUL.
     sa.Column("tag_digest", sa.LargeBinary, nullable=False),
     sa.Column("kind", sa.Integer, nullable=False),
@@ -204,7 +221,50 @@ series: Final = sa.Table(
     # What its chunks and its items take in the catalog.
     sa.Column("stored_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.UniqueConstraint("trial_id", "tag_digest", "kind", "plugin"),
+    sa.Index(None, "trial_id", "number", unique=True),
     sqlite_autoincrement=True,
+)
+
+# Points of the series whose numbers, divided by `width`, give `band`. A series' points were written
+# in this order: its chunks, and then its tiles by width and id. `series/tiles.py` has the format.
+tiles: Final = sa.Table(
+    "series_tiles",
+    metadata,
+    sa.Column("id", BigId, primary_key=True),
+    sa.Column(
+        "trial_id", sa.Integer, sa.ForeignKey("trials.id", ondelete="CASCADE"), nullable=False
+    ),
+    sa.Column("width", sa.Integer, nullable=False),
+    sa.Column("band", sa.Integer, nullable=False),
+    # It is never merged again, because it is full or damaged.
+    sa.Column("sealed", sa.Boolean, nullable=False),
+    # It has no batch after this revision of its trial.
+    sa.Column("revision", sa.BigInteger, nullable=False),
+    sa.Column("point_count", sa.Integer, nullable=False),
+    sa.Column("min_step", sa.BigInteger, nullable=False),
+    sa.Column("max_step", sa.BigInteger, nullable=False),
+    sa.Column("outline_checksum", sa.BigInteger, nullable=False),
+    sa.Column("checksum", sa.BigInteger, nullable=False),
+    sa.Column("outline", sa.LargeBinary, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.Index("ix_series_tiles_bands", "trial_id", "width", "band", "sealed", "point_count"),
+    sqlite_autoincrement=True,
+)
+
+# The forks that have not yet copied all of their parent's points, and where each goes on.
+fork_copies: Final = sa.Table(
+    "fork_copies",
+    metadata,
+    sa.Column(
+        "writer_id",
+        BigId,
+        sa.ForeignKey("writers.id", ondelete="CASCADE"),
+        primary_key=True,
+        autoincrement=False,
+    ),
+    sa.Column("parent_id", sa.Integer, nullable=False),
+    sa.Column("next_number", sa.Integer, nullable=False),
+    sa.Column("next_step", sa.BigInteger, nullable=False),
 )
 
 # Consecutive points of one writer in one series, as packed columns. Ids give the order written.
@@ -220,7 +280,7 @@ chunks: Final = sa.Table(
         index=True,
     ),
     sa.Column("writer_id", BigId, sa.ForeignKey("writers.id", ondelete="CASCADE"), nullable=False),
-    # False while it is small and may still be merged with later ones.
+    # Nothing reads it. Dropping it would have SQLite rewrite every point.
     sa.Column("sealed", sa.Boolean, nullable=False),
     sa.Column("point_count", sa.Integer, nullable=False),
     sa.Column("first_step", sa.BigInteger, nullable=False),

@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from tensorloft._core.errors import AlreadyExists, Conflict, NotFound
 from tensorloft._core.names import check_name
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.tables import chunks, experiments, items, series, trials
+from tensorloft_server.runs.tables import chunks, experiments, items, series, tiles, trials
 from tensorloft_server.runs.trials.registry import TrialRegistry
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _ROWS_AT_ONCE: Final = 200
+_TILES_AT_ONCE: Final = 50
 _TRIALS_AT_ONCE: Final = 20
 
 EXPERIMENTS: Final = sa.select(
@@ -133,10 +134,10 @@ def remove_given_up(catalog: Catalog, stopping: threading.Event) -> None:
         trial_ids = connection.scalars(GIVEN_UP).all()
         experiment_ids = connection.scalars(_GIVEN_UP_EXPERIMENTS).all()
 
-    def delete(table: sa.Table, which: sa.ColumnElement[bool]) -> None:
-        some = sa.select(*table.primary_key).where(which).limit(_ROWS_AT_ONCE).correlate(None)
-        count = _ROWS_AT_ONCE
-        while count == _ROWS_AT_ONCE and not stopping.is_set():
+    def delete(table: sa.Table, which: sa.ColumnElement[bool], most: int = _ROWS_AT_ONCE) -> None:
+        some = sa.select(*table.primary_key).where(which).limit(most).correlate(None)
+        count = most
+        while count == most and not stopping.is_set():
             with catalog.write() as connection:
                 gone = table.delete().where(sa.tuple_(*table.primary_key).in_(some))
                 count = connection.execute(gone).rowcount
@@ -145,6 +146,7 @@ def remove_given_up(catalog: Catalog, stopping: threading.Event) -> None:
         ids = trial_ids[start : start + _TRIALS_AT_ONCE]
         their_series = sa.select(series.c.id).where(series.c.trial_id.in_(ids))
         their_embeddings = sa.select(embeddings.c.id).where(embeddings.c.trial_id.in_(ids))
+        delete(tiles, tiles.c.trial_id.in_(ids), _TILES_AT_ONCE)
         delete(chunks, chunks.c.series_id.in_(their_series))
         delete(items, items.c.series_id.in_(their_series))
         delete(embedding_parts, embedding_parts.c.embedding_id.in_(their_embeddings))

@@ -12,7 +12,8 @@ from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.runs.event_files.files import EventFile
 from tensorloft_server.runs.event_files.records import Damage
 from tensorloft_server.runs.logged import LoggedBatch
-from tensorloft_server.runs.series import summaries
+from tensorloft_server.runs.series import scalar_rows, summaries
+from tensorloft_server.runs.series.batch import checked_tag
 from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.queries import PointQuery, TrialSummary
@@ -141,31 +142,42 @@ def encode_summary(summary: TrialSummary) -> pb.TrialSummary:
 
 def decode_batch(request: pb.LogRequest) -> LoggedBatch:
     now, points = time.time(), BatchBuilder()
-    for place, scalars in enumerate(request.scalars):
+    tags: list[str] = []
+    counts: list[int] = []
+    steps: list[int] = []
+    wall_times: list[float] = []
+    values: list[float] = []
+    for scalars in request.scalars:
         count = len(scalars.steps)
         if len(scalars.values) != count or len(scalars.wall_times) not in (0, count):
             raise InvalidInput(
                 f"scalar {scalars.tag[:80]!r} has {count} steps, {len(scalars.values)} values and "
                 f"{len(scalars.wall_times)} wall times; give as many of each"
             )
-        wall_times = list(scalars.wall_times) or [now] * count
-        columns = Columns.of(list(scalars.steps), wall_times, list(scalars.values))
-        points.add_scalars(summaries.scalar(_tag(scalars.tag), 0.0), columns, np.full(count, place))
-    for place, media in enumerate(request.media):
+        tag = checked_tag(scalars.tag)
+        if count:
+            tags.append(tag)
+            counts.append(count)
+            steps += scalars.steps
+            wall_times += scalars.wall_times or [now] * count
+            values += scalars.values
+    columns, places = Columns.of(steps, wall_times, values), np.arange(len(steps))
+    points.add_stretches(summaries.scalar("", 0.0), tags, counts, columns, places)
+    for place, media in enumerate(request.media, len(steps)):
         points.add(_decode_media(media), media.step, media.wall_time or now, place)
     return LoggedBatch(
         request.trial_id,
         request.writer_id,
         request.sequence,
         request.begin_time,
-        points,
+        scalar_rows.added_to(points.batch(), request.rows, now),
         decode_hparams(request.hparams),
         request.attempt_key,
     )
 
 
 def _decode_media(media: pb.MediaPoint) -> summaries.Datum:
-    tag, form = _tag(media.tag), media.WhichOneof("value")
+    tag, form = checked_tag(media.tag), media.WhichOneof("value")
     if form == "text":
         return summaries.text(tag, media.text)
     if form == "image":
@@ -179,9 +191,3 @@ def _decode_media(media: pb.MediaPoint) -> summaries.Datum:
             f"histogram {tag[:80]!r} needs finite counts, and one more edge than counts, ascending"
         )
     return summaries.histogram(tag, edges, counts)
-
-
-def _tag(tag: str) -> str:
-    if not tag:
-        raise InvalidInput("a tag is empty; give one")
-    return tag

@@ -11,7 +11,6 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import METADATA_BYTES
 from tensorloft_server.access.caller import Caller
 from tensorloft_server.runs.series import appending, summaries
-from tensorloft_server.runs.series.batch import Batch
 from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.scores import logged_scores
@@ -53,7 +52,7 @@ def add(
         point = Columns.of([version.step], [now], [value])
         points.add_scalars(summaries.scalar(tag, 0.0), point, np.full(1, place))
     writer = appending.take_writer(connection, version.trial_id, False, key, attempt=attempt)
-    appending.append(connection, writer, Batch(points.series(), now), attempt)
+    appending.append(connection, writer, points.batch(now), attempt)
 
 
 def rescore(

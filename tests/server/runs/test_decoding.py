@@ -49,7 +49,7 @@ def contents(records):
     batch, damage = read_events(records, lambda tag: None)
     series = {
         each.key: (*(column.tobytes() for column in vars(each.points).values()), each.items)
-        for each in batch.series
+        for each in batch.stretches()
     }
     return series, batch.begin_time, damage
 
@@ -97,14 +97,14 @@ def test_any_flipped_bit_costs_exactly_its_record():
         batch, damage = read_events(read_records(bytes(data)), lambda tag: None)
 
         assert [each.offset for each in damage] == [30 * size]
-        assert batch.series[0].points.steps.tolist() == [*range(200, 230), *range(231, 260)]
+        assert next(batch.stretches()).points.steps.tolist() == [*range(200, 230), *range(231, 260)]
 
 
 def test_records_quoted_inside_a_record_are_not_read():
     inner = b"".join(events.scalar(step, 1, "inner") for step in range(50))
     data = events.scalar(0, 1) + events.record(graph_def=inner) + events.scalar(1, 1)
     batch, damage = read_events(read_records(data), lambda tag: None)
-    assert ({each.key.tag for each in batch.series}, damage) == ({"loss", "__run_graph__"}, [])
+    assert ({each.key.tag for each in batch.stretches()}, damage) == ({"loss", "__run_graph__"}, [])
 
 
 @sweep(200, st.lists(st.floats(), min_size=1, max_size=300), st.integers(0, 120))

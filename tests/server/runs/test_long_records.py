@@ -45,7 +45,7 @@ FORMS = {
 def decoded(payload):
     batch, damage = read_events(Records([], [(0, payload)], [], 0, 0, None), lambda tag: None)
     found = []
-    for each in batch.series:
+    for each in batch.stretches():
         parse = TensorProto.FromString if each.key.kind == SeriesKind.TENSOR else bytes
         items = [[parse(bytes(item)) for item in parts] for parts in each.items]
         found.append((each.key, each.summary_metadata, repr(each.points), items))

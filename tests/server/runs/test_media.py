@@ -20,7 +20,7 @@ from tensorloft_server.runs.series import items as item_store
 from tensorloft_server.runs.series.columns import checksum
 from tensorloft_server.runs.series.queries import PointQuery
 from tensorloft_server.runs.series.source import Selection, SeriesKind
-from tensorloft_server.runs.tables import chunks, items, series
+from tensorloft_server.runs.tables import chunks, items, series, tiles
 from tensorloft_server.runs.wire import decode_report
 from tensorloft_server.serve import offline
 from tensorloft_server.storage.schema import now_us
@@ -58,7 +58,8 @@ def catalog_bytes(store):
     sums = [sa.select(sa.func.sum(sa.func.length(table.c.data))) for table in (chunks, items)]
     total = sum(store.run(each) or 0 for each in sums)
     assert total == store.run(sa.select(sa.func.sum(series.c.stored_bytes)))
-    return total
+    in_tiles = sa.func.length(tiles.c.data) + sa.func.length(tiles.c.outline)
+    return total + (store.run(sa.select(sa.func.sum(in_tiles))) or 0)
 
 
 def packs(store):
@@ -91,7 +92,7 @@ def test_a_batch_is_one_pack_and_what_repeats_is_stored_once(store):
     assert [count(store, each) for each in (blobs, contents, leases)] == [1, 5, 0]
     store.log(media=[{"tag": "t", "text": text}])
 
-    assert catalog_bytes(store) < 2000
+    assert catalog_bytes(store) < 3000
     assert read_images(store) == [*images, images[0], b"small"]
     source, ids = store.runs.source, [store.trial.id]
     assert text.encode() in source.read_tensors(Selection(ids, "text"), 9)[0].values[0]
@@ -102,7 +103,7 @@ def test_a_batch_is_one_pack_and_what_repeats_is_stored_once(store):
 
 def test_a_crash_after_the_bytes_leaves_no_point_and_only_garbage(store, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tensorloft_server.runs.series.appending._add_chunks", lambda *_: 1 / 0)
+        patch.setattr("tensorloft_server.runs.series.merging.store", lambda *_: 1 / 0)
         log_images(store, noise(2))
     assert (count(store, items), len(packs(store))) == (0, 1)
     store.domains.admin.collect(ADMIN, empty_trash=True)
@@ -264,7 +265,7 @@ def test_a_trial_that_is_half_removed_is_no_damage(store):
     store.runs.delete_trial(ADMIN, store.trial.id)
     with store.catalog.write() as connection:
         trash.give_up(connection, now_us(), None)
-    store.run(chunks.delete())
+    store.run(tiles.delete())
     assert findings(store) == []
 
 

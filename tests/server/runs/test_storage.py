@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 import tensorloft
 from tensorloft_server.runs.series.source import Selection
-from tensorloft_server.runs.tables import chunks, items, series, writers
+from tensorloft_server.runs.tables import chunks, items, series, tiles, writers
 from tests.server.runs.local_store import ADMIN
 
 
@@ -17,7 +17,7 @@ def test_many_small_appends_end_up_in_few_rows(store):
     for start in range(0, 10_000, 50):
         store.log(range(start, start + 50))
 
-    assert store.run(count(chunks)) <= 2 + 16
+    assert 2 <= store.run(count(chunks)) <= 4 and store.run(count(tiles)) < 16
     assert store.run(sa.select(sa.func.sum(sa.func.length(chunks.c.data)))) < 17 * 10_000
     assert store.steps(raw=True) == list(range(10_000))
     assert store.runs.check(deep=True) == []
@@ -26,7 +26,7 @@ def test_many_small_appends_end_up_in_few_rows(store):
 def test_points_that_extend_a_curve_keep_its_summary_current(store):
     for start in range(0, 30, 10):
         store.log(range(start, start + 10))
-    store.run(chunks.delete())  # So a listing that read points would find none.
+    store.run(tiles.delete())  # So a listing that read points would find none.
     [[trial], _] = store.runs.summarize(ADMIN, "sweep", [], 0, "", where="max('loss') == 14.5")
     assert [(each.count, each.least, each.last_step) for each in trial.scalars] == [(30, 0, 29)]
 
@@ -34,7 +34,7 @@ def test_points_that_extend_a_curve_keep_its_summary_current(store):
 def test_damaged_points_are_never_returned_and_logging_goes_on(store):
     store.log([1], tag="sound")
     store.log([1, 2, 3])
-    store.flip_a_bit(chunks)
+    store.flip_a_bit(tiles)
     for step in range(4, 44):
         store.log([step])
 
@@ -70,7 +70,7 @@ def test_damaged_media_is_never_returned(store):
 def test_a_quick_check_finds_missing_rows(store):
     store.log([1, 2])
     store.log([3])
-    store.run(chunks.delete().where(chunks.c.first_step == 3))
+    store.run(tiles.delete().where(tiles.c.min_step == 3))
     assert store.runs.check(deep=False) == [
         "series 'loss' of trial 'a' (id 1) has 2 of its 3 points"
     ]
@@ -80,4 +80,4 @@ def test_deleting_an_experiment_leaves_no_row(store):
     store.log([1], media=[{"tag": "t", "text": "hello"}])
     store.runs.delete_experiment(ADMIN, store.trial.experiment_id)
     store.domains.admin.collect(ADMIN, empty_trash=True)
-    assert [store.run(count(table)) for table in (writers, series, chunks, items)] == [0] * 4
+    assert [store.run(count(table)) for table in (writers, series, tiles, items)] == [0] * 4

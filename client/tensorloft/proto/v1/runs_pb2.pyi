@@ -952,6 +952,79 @@ class ScalarPoints(google.protobuf.message.Message):
 global___ScalarPoints = ScalarPoints
 
 @typing.final
+class ScalarRows(google.protobuf.message.Message):
+    """Scalars as a training loop gives them: a row of values for each step, beside a list of tags that
+    many rows share. A row costs the server one write, however many tags it has.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Tags(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TAGS_FIELD_NUMBER: builtins.int
+        @property
+        def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            tags: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["tags", b"tags"]) -> None: ...
+
+    @typing.final
+    class TagList(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        COMPRESSED_FIELD_NUMBER: builtins.int
+        TAG_COUNT_FIELD_NUMBER: builtins.int
+        compressed: builtins.bytes
+        """A `Tags` message in one Zstandard frame, with at least one tag. A sender that compresses it
+        once and sends the same bytes again spares the server from reading them again.
+        """
+        tag_count: builtins.int
+        def __init__(
+            self,
+            *,
+            compressed: builtins.bytes = ...,
+            tag_count: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["compressed", b"compressed", "tag_count", b"tag_count"]) -> None: ...
+
+    TAG_LISTS_FIELD_NUMBER: builtins.int
+    TAG_LIST_INDICES_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    WALL_TIMES_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    values: builtins.bytes
+    """Little-endian doubles, row after row, with one for each tag of the row's list."""
+    @property
+    def tag_lists(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarRows.TagList]: ...
+    @property
+    def tag_list_indices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """These three have a value for each row, in the order written."""
+
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def wall_times(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Empty for the server's time."""
+
+    def __init__(
+        self,
+        *,
+        tag_lists: collections.abc.Iterable[global___ScalarRows.TagList] | None = ...,
+        tag_list_indices: collections.abc.Iterable[builtins.int] | None = ...,
+        steps: collections.abc.Iterable[builtins.int] | None = ...,
+        wall_times: collections.abc.Iterable[builtins.float] | None = ...,
+        values: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["steps", b"steps", "tag_list_indices", b"tag_list_indices", "tag_lists", b"tag_lists", "values", b"values", "wall_times", b"wall_times"]) -> None: ...
+
+global___ScalarRows = ScalarRows
+
+@typing.final
 class MediaPoint(google.protobuf.message.Message):
     """A point that is not a scalar."""
 
@@ -1117,6 +1190,7 @@ class LogRequest(google.protobuf.message.Message):
     ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     ANNOTATIONS_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     writer_id: builtins.str
     """Chosen at random by the writer, and kept across its reconnects."""
@@ -1142,6 +1216,10 @@ class LogRequest(google.protobuf.message.Message):
     def annotations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Annotation]:
         """Applied in their order."""
 
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarRows]:
+        """More scalars, which count as written after `scalars`, in this order."""
+
     def __init__(
         self,
         *,
@@ -1155,9 +1233,10 @@ class LogRequest(google.protobuf.message.Message):
         attempt_key: builtins.str = ...,
         annotations: collections.abc.Iterable[global___Annotation] | None = ...,
         cursor: builtins.bytes | None = ...,
+        rows: collections.abc.Iterable[global___ScalarRows] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cursor", b"_cursor", "cursor", b"cursor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cursor", b"_cursor", "annotations", b"annotations", "attempt_key", b"attempt_key", "begin_time", b"begin_time", "cursor", b"cursor", "hparams", b"hparams", "media", b"media", "scalars", b"scalars", "sequence", b"sequence", "trial_id", b"trial_id", "writer_id", b"writer_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cursor", b"_cursor", "annotations", b"annotations", "attempt_key", b"attempt_key", "begin_time", b"begin_time", "cursor", b"cursor", "hparams", b"hparams", "media", b"media", "rows", b"rows", "scalars", b"scalars", "sequence", b"sequence", "trial_id", b"trial_id", "writer_id", b"writer_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_cursor", b"_cursor"]) -> typing.Literal["cursor"] | None: ...
 
 global___LogRequest = LogRequest
@@ -1396,12 +1475,15 @@ class ListSeriesRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     COUNT_HIDDEN_FIELD_NUMBER: builtins.int
+    ONLY_HIDDEN_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     trial: builtins.str
     """Empty for every trial."""
     page_size: builtins.int
     page_token: builtins.str
     count_hidden: builtins.bool
+    only_hidden: builtins.bool
+    """Count the hidden points, and leave out the series that have none. A page may then be empty."""
     def __init__(
         self,
         *,
@@ -1410,8 +1492,9 @@ class ListSeriesRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         count_hidden: builtins.bool = ...,
+        only_hidden: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count_hidden", b"count_hidden", "experiment", b"experiment", "page_size", b"page_size", "page_token", b"page_token", "trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count_hidden", b"count_hidden", "experiment", b"experiment", "only_hidden", b"only_hidden", "page_size", b"page_size", "page_token", b"page_token", "trial", b"trial"]) -> None: ...
 
 global___ListSeriesRequest = ListSeriesRequest
 

@@ -44,7 +44,7 @@ def read_events(
         else:  # They only looked like scalars.
             for later in repeats.one_by_one():
                 heapq.heappush(waiting, (*later, None))
-    batch = Batch(reader.gathering.series(), reader.begin_time, reader.start_step)
+    batch = reader.gathering.batch(reader.begin_time, reader.start_step)
     return batch, sorted(records.damage + reader.damage)
 
 

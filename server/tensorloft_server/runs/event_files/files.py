@@ -5,19 +5,22 @@ import json
 import logging
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.errors import Conflict, InvalidInput, StorageFull, Unavailable
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.event_files.events import read_events
 from tensorloft_server.runs.event_files.records import Damage, Records, read_records
-from tensorloft_server.runs.series import appending, hparams, run_hparams
+from tensorloft_server.runs.series import appending, hparams, run_hparams, upkeep
 from tensorloft_server.runs.series.batch import Batch, SeriesKey, tag_digest
+from tensorloft_server.runs.series.directory import Directory
 from tensorloft_server.runs.series.items import ItemStore
 from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import series, trials, writers
@@ -54,7 +57,8 @@ class EventFile:
 class EventFiles:
     """Lists event files, and stores what they grow by."""
 
-    def __init__(self, catalog: Catalog, items: ItemStore) -> None:
+    def __init__(self, catalog: Catalog, items: ItemStore, directory: Directory) -> None:
+        self._directory = directory
         self._catalog = catalog
         self._items = items
 
@@ -110,6 +114,8 @@ class EventFiles:
             expected = file.stored_bytes
             file, ending = self._store(workspace_id, file, held.getvalue(), more_follows=False)
             if file.stored_bytes == expected + ending.used_bytes:
+                with suppress(StorageFull, Unavailable):  # The file may have ended for good.
+                    upkeep.count(self._catalog, trial_id)
                 end = ending.unreadable_end
                 return file, end and end._replace(offset=file.stored_bytes)
             held = _rest(held, offset, file)
@@ -139,23 +145,27 @@ class EventFiles:
             damage_count=file.damage_count + len(damage),
             damage=(*file.damage, *noted),
         )
-        with self._items.storing(workspace_id, batch.series) as (connection, stored):
+        admit = partial(self._items.require_in_catalog, workspace_id=workspace_id)
+        batch = replace(batch, numbers=self._directory.numbers(file.trial_id, batch.names, admit))
+        with self._items.storing(workspace_id, batch) as (connection, stored):
             appending.lock_trial(connection, file.trial_id)
             row = appending.take_writer(connection, file.trial_id, True, file.name, file.generation)
             if row.position != file.stored_bytes:
                 return _file(row), ending
-            appending.append(
+            appended = appending.append(
                 connection,
                 row,
-                replace(batch, series=stored),
+                stored,
                 position=grown.stored_bytes,
                 head=grown.head,
                 tail=grown.tail,
                 damage_count=grown.damage_count,
                 damage_json=json.dumps(grown.damage),
             )
-            if any(each.key.tag == hparams.TAG for each in batch.series):
+            if any(batch.names.keys[slot][0] == hparams.TAG for slot in batch.items):
                 _index_hparams(connection, file.trial_id, batch.last_point_time)
+        if appended.needs_tidying:
+            upkeep.tidy(self._catalog, file.trial_id)
         if noted:
             log.info("trial %d: %r is damaged at byte %d: %s", file.trial_id, file.name, *noted[0])
         return grown, ending
@@ -180,7 +190,7 @@ def _index_hparams(connection: sa.Connection, trial_id: int, wall_time: float) -
     if run_id := connection.scalar(sa.select(trials.c.id).filter_by(**above)):
         appending.lock_trial(connection, run_id)
         writer = appending.take_writer(connection, run_id, False, _SUBFOLDER_WRITER)
-        appending.append(connection, writer, Batch([], wall_time))
+        appending.append(connection, writer, Batch(begin_time=wall_time))
         run_hparams.record(connection, writer, values)
 
 

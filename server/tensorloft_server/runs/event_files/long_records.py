@@ -7,8 +7,8 @@ then pointed back at the record.
 import codecs
 import secrets
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Final, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final, TypeAlias, cast
 
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 
@@ -52,10 +52,11 @@ class LongEvent:
         """Return a datum of the shortened event as the whole event has it."""
         if isinstance(datum.value, float) or not self._taken:
             return datum
+        parts = cast(Sequence[bytes], datum.value)
         if datum.key.kind == SeriesKind.TENSOR:
-            token = TensorProto.FromString(datum.value[0]).tensor_content
-            return datum._replace(value=[self._taken.get(token, datum.value[0])])
-        return datum._replace(value=[self._taken.get(bytes(each), each) for each in datum.value])
+            token = TensorProto.FromString(parts[0]).tensor_content
+            return datum._replace(value=[self._taken.get(token, parts[0])])
+        return datum._replace(value=[self._taken.get(bytes(each), each) for each in parts])
 
     def _token(self, value: memoryview) -> bytes:
         token = secrets.token_bytes(_TOKEN_BYTES)

@@ -53,6 +53,15 @@ def ordering(order_by: str) -> list[Sql]:
     return _Parser("order_by", order_by).sort_keys()
 
 
+def tags_in(where: str, order_by: str) -> set[str]:
+    """Return the tags whose summaries a search may read."""
+    filtering, sorting = _Parser("where", where), _Parser("order_by", order_by)
+    filtering.whole_condition()
+    sorting.sort_keys()
+    used = (name for name, _, _ in filtering.used + sorting.used if not name.is_hparam)
+    return {each for name in used for each in name.spellings}
+
+
 def check_names(connection: sa.Connection, scope: Sql, where: str, order_by: str) -> None:
     """Raise `InvalidInput` for a name that no trial in `scope` has, and suggest what was meant.
 

@@ -1,61 +1,38 @@
 """Writing a batch of points, in the transaction that moves its writer's position."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import NotFound
-from tensorloft_server.runs.series import scalar_summaries
-from tensorloft_server.runs.series.batch import (
-    Batch,
-    InContent,
-    Item,
-    NewPoints,
-    latest,
-    tag_digest,
-)
-from tensorloft_server.runs.series.columns import Columns, checksum, joined, pack, unpack
-from tensorloft_server.runs.series.source import SeriesKind
-from tensorloft_server.runs.tables import (
-    attempts,
-    chunks,
-    items,
-    series,
-    trials,
-    writers,
-)
+from tensorloft_server.runs.series import directory, ledgers, merging, sampling, scalar_summaries
+from tensorloft_server.runs.series.batch import Batch, InContent, Item
+from tensorloft_server.runs.series.columns import checksum
+from tensorloft_server.runs.series.ledgers import NARROW
+from tensorloft_server.runs.series.point_sets import Integers, PointSet
+from tensorloft_server.runs.series.tallies import Tally
+from tensorloft_server.runs.tables import attempts, items, series, trials, writers
 from tensorloft_server.runs.trials.attempts import Attempt
+from tensorloft_server.storage import bulk
 from tensorloft_server.storage.catalog import AnyRow, batches
 from tensorloft_server.storage.schema import now_us
 
-# Small appends are stored as they come and merged every so often, so each point is rewritten a
-# bounded number of times and a series has about one row for every `_SEALED_POINTS`.
-_MOST_OPEN_CHUNKS: Final = 16
-_SEALED_POINTS: Final = 4096
-_CHUNK_POINTS: Final = 1 << 16
+_SAMPLED_SERIES: Final = 32
+_NONE: Final = np.empty(0, np.int64)
 
-_COUNTERS: Final = ("point_count", "max_step", "max_wall_time", "max_length")
 _TOUCH_TRIAL: Final = trials.update().where(trials.c.id == sa.bindparam("row"))
 _UPDATE_WRITER: Final = writers.update().where(writers.c.id == sa.bindparam("row"))
-_UPDATE_SERIES: Final = (
-    series.update()
-    .where(series.c.id == sa.bindparam("row"))
-    .values(stored_bytes=series.c.stored_bytes + sa.bindparam("more_bytes"))
-)
 _FIND_WRITER: Final = sa.select(writers).filter_by(
     **{name: sa.bindparam(name) for name in ("trial_id", "is_file", "name", "generation")}
 )
-_FIND_SERIES: Final = sa.select(
-    *series.c["tag_digest", "kind", "plugin", "id"],
-    *series.c[_COUNTERS],
-    *series.c[scalar_summaries.COLUMNS],
+_ITEM_COUNTERS: Final = sa.select(
+    *series.c["number", "id", "point_count", "max_length", "stored_bytes"]
 ).where(
     series.c.trial_id == sa.bindparam("trial_id"),
-    series.c.tag_digest.in_(sa.bindparam("digests", expanding=True)),
+    series.c.number.in_(sa.bindparam("numbers", expanding=True)),
 )
 # Whether a writer that can hide this one's points began after a time, and whether there are others.
 _OTHERS: Final = sa.select(
@@ -75,17 +52,17 @@ _OTHERS: Final = sa.select(
         writers.c.trial_id == sa.bindparam("trial"), writers.c.id != sa.bindparam("writer")
     ),
 )
-_IS_OPEN: Final = sa.and_(
-    chunks.c.writer_id == sa.bindparam("writer"), chunks.c.sealed == sa.false()
-)
-_OPEN_SIZES: Final = (
-    sa.select(chunks.c.series_id, sa.func.count(), sa.func.sum(chunks.c.point_count))
-    .where(_IS_OPEN)
-    .group_by(chunks.c.series_id)
-)
-_OPEN_CHUNKS: Final = sa.select(*chunks.c["id", "series_id", "checksum", "data"]).where(
-    _IS_OPEN, chunks.c.series_id.in_(sa.bindparam("series_ids", expanding=True))
-)
+
+
+class Appended(NamedTuple):
+    """What storing a batch has found."""
+
+    numbers: Integers = _NONE
+    """Those of the series in its slots."""
+    went_back: Integers = _NONE
+    """The numbers of series in which it went back to a step that had been reached. Of a wide batch
+    only a sample is looked at, and only if the writer has not declared what it is."""
+    needs_tidying: bool = False
 
 
 def find_writer(
@@ -130,15 +107,15 @@ def append(
     batch: Batch,
     attempt: Attempt | None = None,
     **progress: Any,
-) -> list[int]:
-    """Store `batch`, and set the columns in `progress` on the writer from `take_writer`.
-
-    Returns:
-        The ids of the series in which it went back to a step that had been reached.
-    """
-    went_back = add_series(connection, writer, batch)
-    if batch.series:
+) -> Appended:
+    """Store `batch`, and set the columns in `progress` on the writer from `take_writer`."""
+    appended = add_points(connection, writer, batch, bool(attempt and not attempt.is_declared))
+    if len(batch.points):
         progress["last_point_time"] = max(writer.last_point_time or 0.0, batch.last_point_time)
+    if len(batch.scalars):
+        least = int(batch.scalars.points.steps.min())
+        if writer.least_step is None or least < writer.least_step:
+            progress["least_step"] = least
     if _may_change_what_is_shown(connection, writer, batch, attempt):
         scalar_summaries.invalidate(connection, writer.trial_id)
     if writer.begin_time is None:
@@ -147,51 +124,55 @@ def append(
         progress["start_step"] = min(markers)
     if progress:
         connection.execute(_UPDATE_WRITER, {"row": writer.id, **progress})
-    return went_back
+    return appended
 
 
-def add_series(connection: sa.Connection, writer: AnyRow, batch: Batch) -> list[int]:
-    """Store the points of `batch` alone, and return what `append` does."""
-    added, counters, new_items, went_back, is_stale = {}, [], [], [], False
-    rows = _series_rows(connection, writer.trial_id, batch.series)
-    for new, row in zip(batch.series, rows, strict=True):
-        added[row.id] = points = new.points
-        summary = scalar_summaries.STALE
-        if new.items:
-            numbers = range(row.point_count, row.point_count + len(points))
-            added[row.id] = replace(points, values=np.array(numbers, np.float64))
-            new_items += _item_rows(row.id, numbers, new.items)
-        elif new.key.kind == SeriesKind.SCALAR:
-            stored = dict(zip(summary, row[-len(summary) :], strict=True))
-            # Where a launch takes a series up again can move the cut of the launch before it.
-            is_cut = row.point_count and row.last_step != row.max_step
-            if not (is_cut and row.max_wall_time < batch.begin_time):
-                summary = scalar_summaries.extended(stored, points)
-            is_stale |= summary["shown_count"] is None
-        if row.point_count and points.steps[0] <= row.max_step:
-            went_back.append(row.id)
-        counters.append(
-            {
-                "row": row.id,
-                "point_count": row.point_count + len(points),
-                "max_step": max(row.max_step, int(points.steps.max())),
-                "max_wall_time": max(row.max_wall_time, latest(points.wall_times)),
-                "max_length": max([row.max_length, *map(len, new.items)]),
-                **summary,
-            }
-        )
-    if added:
-        more_bytes = _add_chunks(connection, writer.id, added)
-        for item in new_items:
-            more_bytes[item["series_id"]] += len(item["data"])
-        connection.execute(
-            _UPDATE_SERIES, [each | {"more_bytes": more_bytes[each["row"]]} for each in counters]
-        )
-    if is_stale:
-        scalar_summaries.mark_trial(connection, writer.trial_id)
-    if new_items:
-        connection.execute(items.insert(), new_items)
-    return went_back
+def add_points(
+    connection: sa.Connection, writer: AnyRow, batch: Batch, is_undeclared: bool = False
+) -> Appended:
+    """Store the points of `batch` alone, as one row however many series they are in."""
+    if not len(batch.points):
+        return Appended()
+    ledger, numbers = ledgers.of(connection, writer.trial_id), batch.numbers
+    if numbers is None:
+        numbers = directory.find_or_make(connection, ledger, batch.names)
+        ledger = ledger._replace(series_count=max(ledger.series_count, int(numbers.max()) + 1))
+    writer_ids = np.full(len(batch.points), writer.id)
+    points = replace(batch.points, numbers=numbers[batch.points.numbers], writer_ids=writer_ids)
+    if batch.items:
+        points = _add_items(connection, ledger.id, points, batch)
+    points, revision, went_back = points.grouped(), ledger.revision + 1, _NONE
+    changes = {"revision": revision}
+
+    if len(points) <= NARROW and not ledger.uncounted_points:
+        counted, changes["counted_revision"] = points, revision
+    else:  # The next item's number is its series' count of points, so that never waits.
+        counted = points.take(np.isin(points.numbers, numbers[list(batch.items)]))
+        changes["uncounted_points"] = ledger.uncounted_points + len(points.points)
+        if is_undeclared:
+            some = points.take(sample_of(np.arange(len(points))))
+            went_back = _going_back(Tally(connection, ledger, some.numbers), some)
+    if len(counted):
+        tally = Tally(connection, ledger, counted.numbers)
+        went_back = np.union1d(went_back, _going_back(tally, counted))
+        tally.count(counted, writer.begin_time or batch.begin_time or 0.0)
+        if tally.store(connection, revision):
+            changes["summaries_stale"] = True
+    ledgers.update(connection, ledger.id, **changes)
+    ledger = ledger._replace(**changes)  # type: ignore[arg-type]
+    return Appended(numbers, went_back, merging.store(connection, ledger, points))
+
+
+def sample_of(numbers: Integers) -> Integers:
+    """Return all of a few series, or some of many, for a check that reads each."""
+    if len(numbers) <= NARROW:
+        return numbers
+    return numbers[sampling.evenly(len(numbers), _SAMPLED_SERIES)]
+
+
+def _going_back(tally: Tally, new: PointSet) -> Integers:
+    has_points, max_steps = tally.rows["point_count"] > 0, tally.rows["max_step"]
+    return np.asarray(new.numbers[has_points & (new.points.steps[new.starts] <= max_steps)])
 
 
 def _may_change_what_is_shown(
@@ -209,36 +190,27 @@ def _may_change_what_is_shown(
     return bool(is_overtaken or (has_others and is_unsure))
 
 
-def _series_rows(
-    connection: sa.Connection, trial_id: int, wanted: Sequence[NewPoints]
-) -> list[AnyRow]:
-    keys = [(tag_digest(new.key.tag), int(new.key.kind), new.key.plugin) for new in wanted]
-
-    def find() -> dict[tuple[Any, ...], AnyRow]:
-        return {
-            row[:3]: row
-            for part in batches([key[0] for key in keys])
-            for row in connection.execute(_FIND_SERIES, {"trial_id": trial_id, "digests": part})
-        }
-
-    found = find()
-    missing = [
-        {
-            **dict.fromkeys(_COUNTERS, 0),
-            **dict(zip(("tag_digest", "kind", "plugin"), key, strict=True)),
-            "trial_id": trial_id,
-            "shown_count": 0,
-            "tag": new.key.tag.encode(),
-            "max_step": int(new.points.steps[0]),
-            "summary_metadata": new.summary_metadata,
-        }
-        for key, new in zip(keys, wanted, strict=True)
-        if key not in found
-    ]
-    if missing:
-        connection.execute(series.insert(), missing)
-        found = find()
-    return [found[key] for key in keys]
+def _add_items(
+    connection: sa.Connection, trial_id: int, points: PointSet, batch: Batch
+) -> PointSet:
+    """Store a batch's items, and return its points with the numbers of those as their values."""
+    values, new_items, changes = points.points.values.copy(), [], []
+    slots = {int(points.numbers[slot]): slot for slot in batch.items}
+    for part in batches(list(slots)):
+        for row in connection.execute(
+            _ITEM_COUNTERS, {"trial_id": trial_id, "numbers": part}
+        ).all():
+            own = batch.items[slot := slots[row.number]]
+            numbers = range(row.point_count, row.point_count + len(own))
+            values[points.starts[slot] :][: len(own)] = numbers
+            new_items += (rows := _item_rows(row.id, numbers, own))
+            size_bytes = row.stored_bytes + sum(len(each["data"]) for each in rows)
+            changes.append((row.id, max(row.max_length, *map(len, own)), size_bytes))
+    names = "id", "max_length", "stored_bytes"
+    bulk.update(connection, series, dict(zip(names, zip(*changes, strict=True), strict=True)))
+    if new_items:
+        connection.execute(items.insert(), new_items)
+    return replace(points, points=replace(points.points, values=values))
 
 
 def _item_rows(
@@ -256,70 +228,3 @@ def item_columns(item: Item) -> dict[str, Any]:
         return {"checksum": 0, "data": b"", "content_id": item.content_id}
     data = bytes(item)
     return {"checksum": checksum(data), "data": data, "content_id": None}
-
-
-def _add_chunks(
-    connection: sa.Connection, writer_id: int, added: Mapping[int, Columns]
-) -> Counter[int]:
-    """Store the points of each series, and return how many bytes it has grown by."""
-    due = [
-        series_id
-        for series_id, count, points in connection.execute(_OPEN_SIZES, {"writer": writer_id})
-        if series_id in added
-        and (count >= _MOST_OPEN_CHUNKS or points + len(added[series_id]) >= _SEALED_POINTS)
-    ]
-    more_bytes: Counter[int] = Counter()
-    earlier = _take_open_chunks(connection, writer_id, due, more_bytes)
-    rows = [
-        {"series_id": series_id, "writer_id": writer_id, **row}
-        for series_id, points in added.items()
-        for row in _chunk_rows(joined([*earlier.get(series_id, ()), points]))
-    ]
-    connection.execute(chunks.insert(), rows)
-    for row in rows:
-        more_bytes[row["series_id"]] += len(row["data"])
-    return more_bytes
-
-
-def _take_open_chunks(
-    connection: sa.Connection, writer_id: int, series_ids: Sequence[int], more_bytes: Counter[int]
-) -> dict[int, list[Columns]]:
-    """Delete the writer's open chunks, take them off `more_bytes`, and return their points."""
-    found = defaultdict(list)
-    for part in batches(series_ids):
-        for row in connection.execute(_OPEN_CHUNKS, {"writer": writer_id, "series_ids": part}):
-            found[row.series_id].append(row)
-    taken, deleted = {}, []
-    for series_id, rows in found.items():
-        ids = [row.id for row in rows]
-        if all(checksum(row.data) == row.checksum for row in rows):
-            taken[series_id] = [unpack(row.data) for row in sorted(rows, key=lambda row: row.id)]
-            deleted += ids
-            more_bytes[series_id] -= sum(len(row.data) for row in rows)
-        else:  # Damage must neither get a fresh checksum nor stop the run from logging.
-            connection.execute(chunks.update().where(chunks.c.id.in_(ids)).values(sealed=True))
-    for part in batches(deleted):
-        connection.execute(chunks.delete().where(chunks.c.id.in_(part)))
-    return taken
-
-
-def _chunk_rows(points: Columns) -> Iterator[dict[str, Any]]:
-    for start in range(0, len(points), _CHUNK_POINTS):
-        part = points[start : start + _CHUNK_POINTS]
-        data = pack(part)
-        yield {
-            **chunk_outline(part),
-            "sealed": len(part) >= _SEALED_POINTS,
-            "checksum": checksum(data),
-            "data": data,
-        }
-
-
-def chunk_outline(points: Columns) -> dict[str, int]:
-    """Return the columns that let a reader skip a chunk without loading it."""
-    return {
-        "point_count": len(points),
-        "first_step": int(points.steps[0]),
-        "min_step": int(points.steps.min()),
-        "max_step": int(points.steps.max()),
-    }

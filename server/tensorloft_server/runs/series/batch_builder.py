@@ -1,69 +1,99 @@
 """Sorting points into their series, in the order written."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorloft._core.limits import KEY_BYTES
-from tensorloft._values.blocks import View
-from tensorloft_server.runs.series.batch import NewPoints, SeriesKey
+from tensorloft_server.runs.series.batch import Batch, Item, Key, Names
 from tensorloft_server.runs.series.columns import Columns, joined
+from tensorloft_server.runs.series.point_sets import PointSet, heads_of
 from tensorloft_server.runs.series.summaries import Datum
-
-
-@dataclass
-class _Series:
-    """The points of one series that have been added so far."""
-
-    summary_metadata: bytes
-    places: list[int] = field(default_factory=list)
-    steps: list[int] = field(default_factory=list)
-    wall_times: list[float] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    items: list[Sequence[View]] = field(default_factory=list)
-    bulk: list[tuple[NDArray[np.intp], Columns]] = field(default_factory=list)
 
 
 class BatchBuilder:
     """Sorts points into series. A point's `place` is any number that rises as they are written."""
 
     def __init__(self) -> None:
-        self._series: dict[SeriesKey, _Series] = {}
+        self._slots: dict[Key, int] = {}
+        self._items: dict[int, list[Sequence[Item]]] = defaultdict(list)
+        self._singles: list[tuple[int, int, int, float, float]] = []
+        self._single_metadata: list[bytes] = []
+        # The slot, length and summary metadata of each stretch that was added at once.
+        self._stretch_slots: list[int] = []
+        self._stretch_counts: list[int] = []
+        self._stretch_metadata: list[bytes] = []
+        self._stretches: list[Columns] = []
+        self._places: list[NDArray[Any]] = []
 
     def add(self, datum: Datum, step: int, wall_time: float, place: int) -> None:
         """Add one point. Its place is not before that of the last one so added."""
-        series = self._of(datum)
-        series.places.append(place)
-        series.steps.append(step)
-        series.wall_times.append(wall_time)
-        if isinstance(datum.value, float):
-            series.values.append(datum.value)
-        else:
-            series.values.append(0.0)
-            series.items.append(datum.value)
+        slot, value = self._slot_of(datum.key), datum.value
+        if not isinstance(value, float):
+            self._items[slot].append(value)
+            value = 0.0
+        self._singles.append((slot, place, step, wall_time, value))
+        self._single_metadata.append(datum.summary_metadata)
 
-    def add_scalars(self, like: Datum, points: Columns, places: NDArray[np.intp]) -> None:
+    def add_scalars(self, like: Datum, points: Columns, places: NDArray[Any]) -> None:
         if len(points):
-            self._of(like).bulk.append((places, points))
+            self._slot_of(like.key)
+            self.add_stretches(like, [like.key.tag], [len(points)], points, places)
 
-    def series(self) -> list[NewPoints]:
-        gathered = []
-        for key, series in self._series.items():
-            points = Columns.of(series.steps, series.wall_times, series.values)
-            if series.bulk:
-                places, parts = zip(
-                    (np.array(series.places, int), points), *series.bulk, strict=True
-                )
-                points, place = joined(parts), np.concatenate(places)
-                if (place[1:] < place[:-1]).any():
-                    points = points[np.argsort(place, kind="stable")]
-            gathered.append(NewPoints(key, series.summary_metadata, points, series.items))
-        return gathered
+    def add_stretches(
+        self,
+        like: Datum,
+        tags: Sequence[str],
+        counts: Sequence[int],
+        points: Columns,
+        places: NDArray[Any],
+    ) -> None:
+        """Add some points to each of many scalar series, which differ from `like` by their tags.
 
-    def _of(self, datum: Datum) -> _Series:
-        if datum.key not in self._series:
-            KEY_BYTES.check(len(datum.key.tag.encode()), f"the tag {datum.key.tag[:40]!r}...")
-            self._series[datum.key] = _Series(datum.summary_metadata)
-        return self._series[datum.key]
+        The tags must be within the limit on their length.
+        """
+        slots, keys = self._slots, zip(tags, repeat(like.key.kind), repeat(like.key.plugin))
+        self._stretch_slots += [slots.setdefault(key, len(slots)) for key in keys]
+        self._stretch_counts += counts
+        self._stretch_metadata += [like.summary_metadata] * len(tags)
+        self._stretches.append(points)
+        self._places.append(places)
+
+    def batch(self, begin_time: float | None = None, start_step: int | None = None) -> Batch:
+        """Return the points with a stretch for each series, in the order that those first came."""
+        if not self._slots:
+            return Batch(begin_time=begin_time, start_step=start_step)
+        single_slots, single_places, *columns = list(zip(*self._singles, strict=True)) or [()] * 5
+        points = joined([Columns.of(*columns), *self._stretches])
+        places = np.concatenate([np.array(single_places, np.int64), *self._places])
+        slots = np.array([*single_slots, *self._stretch_slots], np.int64)
+        counts = np.array([*repeat(1, len(single_slots)), *self._stretch_counts], np.int64)
+        metadata = self._single_metadata + self._stretch_metadata
+
+        first_places = places[np.cumsum(counts) - counts]
+        by_slot = np.lexsort([first_places, slots])
+        firsts = by_slot[heads_of(slots[by_slot])]
+        firsts = firsts[np.lexsort([firsts, first_places[firsts]])]
+        new_slots = np.argsort(slots[firsts])
+        of_points = np.repeat(new_slots[slots], counts)
+        order = np.argsort(of_points * (int(places.max()) + 1) + places, kind="stable")
+
+        keys = list(self._slots)
+        names = Names.of(
+            [keys[each] for each in slots[firsts].tolist()],
+            [metadata[each] for each in firsts.tolist()],
+        )
+        none = np.zeros(len(keys), np.int64)
+        gathered = PointSet(np.arange(len(keys)), none, np.bincount(of_points), points[order])
+        items = {int(new_slots[slot]): each for slot, each in self._items.items()}
+        return Batch(names, gathered, items, begin_time, start_step)
+
+    def _slot_of(self, key: Key) -> int:
+        if key not in self._slots:
+            KEY_BYTES.check(len(key[0].encode()), f"the tag {key[0][:40]!r}...")
+            self._slots[key] = len(self._slots)
+        return self._slots[key]

@@ -50,8 +50,8 @@ def joined(parts: Sequence[Columns]) -> Columns:
 def pack(points: Columns) -> bytes:
     """Return the stored form. Steps and values take four bytes each where that loses no bit."""
     with np.errstate(all="ignore"):
-        steps = _narrowed(points.steps.astype("<i8", copy=False), "<i4")
-        values = _narrowed(points.values.astype("<f8", copy=False), "<f4")
+        steps = narrowed(points.steps.astype("<i8", copy=False), "<i4")
+        values = narrowed(points.values.astype("<f8", copy=False), "<f4")
     header = _HEADER.pack(len(points), steps.itemsize, values.itemsize)
     wall_times = points.wall_times.astype("<f8", copy=False)
     return b"".join([header, wall_times.tobytes(), steps.tobytes(), values.tobytes()])
@@ -72,6 +72,7 @@ def checksum(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) - 2**63
 
 
-def _narrowed(wide: NDArray[Any], dtype: str) -> NDArray[Any]:
+def narrowed(wide: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """Return the numbers in a smaller type if that loses no bit."""
     narrow = wide.astype(dtype)
     return narrow if narrow.astype(wide.dtype).tobytes() == wide.tobytes() else wide

@@ -1,20 +1,16 @@
 """Reading a series: the points that it shows, sorted, with the last write at each step."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Final, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._core.errors import CorruptData, NotFound
 from tensorloft_server.runs.series import sampling
-from tensorloft_server.runs.series.batch import tag_digest
-from tensorloft_server.runs.series.columns import Columns, checksum, joined, unpack
+from tensorloft_server.runs.series.columns import Columns, joined
 from tensorloft_server.runs.series.resumes import Chunk, Share, shares_of
-from tensorloft_server.runs.series.source import SeriesKind
-from tensorloft_server.runs.tables import attempts, chunks, series, trials, writers
+from tensorloft_server.runs.series.stored_points import Finder, Series, StoredPoints
 from tensorloft_server.runs.trials.lineage import (
     FORK_WRITER,
     GREATEST_STEP,
@@ -22,14 +18,12 @@ from tensorloft_server.runs.trials.lineage import (
     Line,
     Writer,
 )
-from tensorloft_server.storage.catalog import batches
 
 REPEATABLE_PLUGINS: Final = ("images", "text")
 """A script that logs several of these at one step wants them all."""
 
 _BLOCK_POINTS: Final = 1 << 17
 _POINTS_SAMPLED_WHOLE: Final = 1 << 20
-_STEPS_LOOKED_UP: Final = 32
 
 
 class _Span(NamedTuple):
@@ -47,32 +41,37 @@ class RawPlace(NamedTuple):
     points_before: int
 
 
-_CHUNKS: Final = (
-    sa.select(*(chunks.c[name] for name in Chunk._fields))
-    .where(chunks.c.series_id == sa.bindparam("series_id"))
-    .order_by(chunks.c.id)
-)
-_DATA: Final = sa.select(chunks.c.id, chunks.c.checksum, chunks.c.data).where(
-    chunks.c.id.in_(sa.bindparam("ids", expanding=True))
-)
-
-
 class Curves:
     """The series of one snapshot of the catalog."""
 
     def __init__(self, connection: sa.Connection, line: Line | None = None) -> None:
         self._connection = connection
+        self._finder = Finder(connection)
         self._writers = {line.trial_id: line.writers} if line else {}
 
-    def of(self, trial_id: int, series_id: int, attempt_id: int = 0, plugin: str = "") -> "Curve":
+    def of(self, series: Series, attempt_id: int = 0, plugin: str = "") -> "Curve":
         """Return the series as it is shown, or else all that one attempt logged in it."""
-        if trial_id not in self._writers:
-            self._writers[trial_id] = Line(self._connection, trial_id).writers
-        order = self._writers[trial_id]
+        order = self._order(series.trial_id)
         if attempt_id:
             own = (e for e in order if e.attempt_id == attempt_id and e.name != FORK_WRITER)
             order = [each.as_stored() for each in own]
-        return Curve(self._connection, series_id, order, plugin in REPEATABLE_PLUGINS)
+        return Curve(self._finder.of(series), order, plugin in REPEATABLE_PLUGINS)
+
+    def in_groups(self, scalars: Sequence[Series]) -> Iterator[tuple[Sequence[Series], "Curve"]]:
+        """Yield a trial's series, given by ascending number, in groups that show the same steps.
+
+        The `blocks` of a group's curve are tables, as `StoredPoints` describes them.
+        """
+        if scalars:
+            order = self._order(scalars[0].trial_id)
+            needs_times = any(e.outdated or (e.cut and e.cut.save_time is not None) for e in order)
+            for group, stored in self._finder.in_groups(scalars, needs_times):
+                yield group, Curve(stored, order)
+
+    def _order(self, trial_id: int) -> list[Writer]:
+        if trial_id not in self._writers:
+            self._writers[trial_id] = Line(self._connection, trial_id).writers
+        return self._writers[trial_id]
 
 
 class Curve:
@@ -83,20 +82,17 @@ class Curve:
     """
 
     def __init__(
-        self,
-        connection: sa.Connection,
-        series_id: int,
-        order: list[Writer],
-        keeps_repeats: bool = False,
+        self, stored: StoredPoints, order: list[Writer], keeps_repeats: bool = False
     ) -> None:
-        self._connection = connection
-        self.series_id = series_id
-        written = defaultdict(list)
-        for row in connection.execute(_CHUNKS, {"series_id": series_id}):
-            written[row.writer_id].append(Chunk(*row))
+        self.series_id = stored.series_id
+        self._written, self._load = stored.written, stored.load
         self._order = order
-        self._written = dict(written)
         self._keeps_repeats = keeps_repeats
+
+    @property
+    def stored_count(self) -> int:
+        """How many points it has, with the hidden ones."""
+        return sum(chunk.point_count for own in self._written.values() for chunk in own)
 
     def blocks(self, low: int = LEAST_STEP, high: int = GREATEST_STEP) -> Iterator[Columns]:
         """Yield the points shown between two steps, in blocks that are sorted and not empty."""
@@ -131,11 +127,7 @@ class Curve:
                 while wanted < before + chunk.point_count:
                     if not most:
                         return joined(parts), RawPlace(writer.id, wanted)
-                    parts.append(
-                        load_chunks(self._connection, self.series_id, [chunk])[0][
-                            wanted - before :
-                        ][:most]
-                    )
+                    parts.append(self._load([chunk])[0][wanted - before :][:most])
                     most -= len(parts[-1])
                     wanted += len(parts[-1])
                 before += chunk.point_count
@@ -155,12 +147,11 @@ class Curve:
 
     @cached_property
     def _shares(self) -> list[Share]:
-        load = partial(load_chunks, self._connection, self.series_id)
-        return shares_of(self._order, self._written, load)
+        return shares_of(self._order, self._written, self._load)
 
     def _resolved(self, group: list[_Span], low: int) -> Columns:
         group = sorted(group)
-        parts = load_chunks(self._connection, self.series_id, [span.chunk for span in group])
+        parts = self._load([span.chunk for span in group])
         for at, (span, part) in enumerate(zip(group, parts, strict=True)):
             for step, wall_time in self._shares[span.rank].writer.outdated:
                 part = part[(part.steps <= step) | (part.wall_times >= wall_time)]
@@ -178,75 +169,6 @@ class Curve:
             last_at_step = attempt_ids[np.searchsorted(steps, steps, side="right") - 1]
             is_kept |= (attempt_ids == last_at_step) & (attempt_ids != 0)
         return points[order[is_kept]]
-
-
-def load_chunks(
-    connection: sa.Connection, series_id: int, wanted: Sequence[Chunk]
-) -> list[Columns]:
-    loaded = {}
-    for ids in batches([chunk.id for chunk in wanted]):
-        for chunk_id, expected, data in connection.execute(_DATA, {"ids": ids}):
-            if checksum(data) != expected:
-                raise damaged(connection, series_id)
-            loaded[chunk_id] = unpack(data)
-    return [loaded[chunk.id] for chunk in wanted]
-
-
-def written_at(
-    connection: sa.Connection, series_id: int, steps: Collection[int]
-) -> dict[int, Columns]:
-    """Return, by writer, the points at these steps, shown or not, in the order written."""
-    query, wanted = _CHUNKS, np.array(sorted(set(steps)), np.int64)
-    if len(wanted) <= _STEPS_LOOKED_UP:
-        holds = ((chunks.c.min_step <= e) & (chunks.c.max_step >= e) for e in wanted.tolist())
-        query = query.where(sa.or_(sa.false(), *holds))
-    found = [Chunk(*row) for row in connection.execute(query, {"series_id": series_id})]
-    parts = defaultdict(list)
-    for some in batches(
-        [e for e in found if ((e.min_step <= wanted) & (wanted <= e.max_step)).any()]
-    ):
-        for chunk, points in zip(some, load_chunks(connection, series_id, some), strict=True):
-            parts[chunk.writer_id].append(points[np.isin(points.steps, wanted)])
-    return {writer_id: joined(own) for writer_id, own in parts.items()}
-
-
-def point_count(connection: sa.Connection, series_id: int, writer_id: int) -> int:
-    query = sa.select(sa.func.sum(chunks.c.point_count))
-    return int(connection.scalar(query.filter_by(series_id=series_id, writer_id=writer_id)) or 0)
-
-
-def first_steps(connection: sa.Connection, trial_id: int) -> dict[int, int]:
-    """Return, by writer, the least step at which it has logged a scalar."""
-    query = sa.select(chunks.c.writer_id, sa.func.min(chunks.c.min_step)).join(series)
-    query = query.where(series.c.trial_id == trial_id, series.c.kind == SeriesKind.SCALAR)
-    return dict(connection.execute(query.group_by(chunks.c.writer_id)).tuples().all())
-
-
-def is_logged_by_training(connection: sa.Connection, trial_id: int, tags: Sequence[str]) -> bool:
-    """Say whether an event file, or an attempt that trains, has points under any of these tags."""
-    logged = chunks.join(series).join(writers, writers.c.id == chunks.c.writer_id)
-    logged = logged.outerjoin(attempts, attempts.c.id == writers.c.attempt_id)
-    query = sa.select(chunks.c.id).select_from(logged).limit(1)
-    query = query.where(series.c.trial_id == trial_id, attempts.c.trains.is_not(False))
-    return any(
-        connection.scalar(query.where(series.c.tag_digest.in_(map(tag_digest, part))))
-        for part in batches(tags)
-    )
-
-
-def describe(connection: sa.Connection, series_id: int) -> str:
-    query = sa.select(series.c.tag, trials.c.name, trials.c.id).join(trials)
-    if not (row := connection.execute(query.where(series.c.id == series_id)).first()):
-        raise NotFound("the series has been deleted")
-    tag, name, trial_id = row
-    return f"series {tag.decode(errors='replace')[:200]!r} of trial {name!r} (id {trial_id})"
-
-
-def damaged(connection: sa.Connection, series_id: int) -> CorruptData:
-    return CorruptData(
-        f"stored points of {describe(connection, series_id)} are damaged; restore a backup, or "
-        "delete the trial and sync its event files again"
-    )
 
 
 def _groups(spans: Sequence[_Span], least_points: int) -> list[list[_Span]]:

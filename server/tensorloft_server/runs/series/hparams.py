@@ -17,7 +17,7 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorloft._core.limits import HPARAMS_BYTES
 from tensorloft._values.hparams import Hparam, from_nearest_form, nearest_form
 from tensorloft_server.runs.series import summaries
-from tensorloft_server.runs.series.batch import NewPoints, tag_digest
+from tensorloft_server.runs.series.batch import Batch, tag_digest
 from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.series.numbers import number_in, remainder_of
 from tensorloft_server.runs.tables import series, trial_hparams
@@ -66,7 +66,7 @@ def index(connection: sa.Connection, trial_id: int, values: Mapping[str, Hparam]
 
 def replace(
     connection: sa.Connection, trial_id: int, values: Mapping[str, Hparam], begin_time: float = 0
-) -> list[NewPoints]:
+) -> Batch:
     """Make `values` the trial's, and return a point that makes their series if need be."""
     is_checked = bool(begin_time)  # What has been accepted is never refused later.
     begin_time = begin_time or _session(connection, trial_id).start_time_secs
@@ -82,7 +82,7 @@ def replace(
     index(connection, trial_id, values)
     marker = BatchBuilder()
     marker.add(datum, step=0, wall_time=begin_time, place=0)
-    return marker.series()
+    return marker.batch(begin_time)
 
 
 def searchable(text: str) -> str:

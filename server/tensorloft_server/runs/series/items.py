@@ -16,10 +16,10 @@ from tensorloft_server.contents import pieces
 from tensorloft_server.contents.pieces import Unreadable
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.contents.tables import contents as content_rows
-from tensorloft_server.runs.series.batch import InContent, Item, NewPoints
+from tensorloft_server.runs.series.batch import Batch, InContent, Item
 from tensorloft_server.runs.series.columns import Columns, checksum
-from tensorloft_server.runs.series.curves import damaged
 from tensorloft_server.runs.series.source import SeriesKind
+from tensorloft_server.runs.series.stored_points import damaged
 from tensorloft_server.runs.tables import items
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.catalog import AnyRow, batches
@@ -43,29 +43,32 @@ class ItemStore:
 
     @contextmanager
     def storing(
-        self, workspace_id: int | None, new: Sequence[NewPoints]
-    ) -> Iterator[tuple[sa.Connection, Sequence[NewPoints]]]:
-        """Yield the transaction in which to append `new`, and `new` with its large items stored.
+        self, workspace_id: int | None, batch: Batch
+    ) -> Iterator[tuple[sa.Connection, Batch]]:
+        """Yield the transaction in which to append `batch`, and that with its large items stored.
 
         Only scalars need no `workspace_id`, and then no trash makes way for them.
         Raises `StorageFull` or `QuotaExceeded`.
         """
         large: list[View] = []
-        inline_bytes = sum(_POINT_BYTES * len(each.points) for each in new)
-        for each in new:
-            for item in (item for parts in each.items for item in parts):
+        inline_bytes = _POINT_BYTES * len(batch.points.points)
+        for slot, own in batch.items.items():
+            for item in (item for parts in own for item in parts):
                 assert not isinstance(item, InContent)
-                if is_large(each.key.kind, item):
+                if is_large(batch.names.keys[slot][1], item):
                     large.append(item)
                 else:
                     inline_bytes += len(item)
         self._contents.room.require_in_catalog(inline_bytes, workspace_id)
-        if any(each.items for each in new):
+        if batch.items:
             assert workspace_id is not None
             self._contents.room.require(workspace_id, inline_bytes)
         with self.referring_to(workspace_id, large) as (connection, stored):
-            in_order = iter(stored)
-            yield connection, [_with_stored(each, in_order) for each in new] if large else new
+            yield connection, _with_stored(batch, iter(stored)) if large else batch
+
+    def require_in_catalog(self, size_bytes: int, workspace_id: int) -> None:
+        """Raise `StorageFull` unless the catalog has room for so many more bytes."""
+        self._contents.room.require_in_catalog(size_bytes, workspace_id)
 
     @contextmanager
     def referring_to(
@@ -172,11 +175,12 @@ def item_batches(
         yield part, items_at(connection, series_id, part.values.astype(int).tolist())
 
 
-def _with_stored(new: NewPoints, stored: Iterator[InContent]) -> NewPoints:
-    kind = new.key.kind
-    return replace(
-        new, items=[[next(stored) if is_large(kind, e) else e for e in each] for each in new.items]
-    )
+def _with_stored(batch: Batch, stored: Iterator[InContent]) -> Batch:
+    found = {}
+    for slot, own in batch.items.items():
+        kind = batch.names.keys[slot][1]
+        found[slot] = [[next(stored) if is_large(kind, e) else e for e in parts] for parts in own]
+    return replace(batch, items=found)
 
 
 def _blob_ids(connection: sa.Connection, content_ids: Sequence[int]) -> dict[int, int]:

@@ -13,7 +13,7 @@ from tensorloft._values.hparams import Hparam
 from tensorloft_server.runs.series import hparams, run_hparams, scalar_summaries
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.series.columns import Columns, joined
-from tensorloft_server.runs.series.curves import Curve, Curves, RawPlace
+from tensorloft_server.runs.series.curves import Curve, RawPlace
 from tensorloft_server.runs.series.scalar_summaries import ScalarSummary
 from tensorloft_server.runs.series.source import Selection, SeriesKind
 from tensorloft_server.runs.series.stored import selected
@@ -83,7 +83,7 @@ def summarize(
     connection: sa.Connection, trials: Sequence[Trial], tags: Collection[str] | None
 ) -> list[TrialSummary]:
     """Summarise the first of `trials`, and as many more as fit in a page."""
-    summaries, size_bytes, curves = [], 0, Curves(connection)
+    summaries, size_bytes = [], 0
     for start in range(0, len(trials), _TRIALS_READ_TOGETHER):
         part = trials[start : start + _TRIALS_READ_TOGETHER]
         ids, rows = [trial.id for trial in part], defaultdict(list)
@@ -91,7 +91,7 @@ def summarize(
         for row in selected(connection, SeriesKind.SCALAR, selection, *scalar_summaries.COLUMNS):
             rows[row.trial_id].append(row)
         for trial in part:
-            scalars = [s for row in rows[trial.id] if (s := scalar_summaries.of_row(curves, row))]
+            scalars = [s for row in rows[trial.id] if (s := scalar_summaries.of_row(row))]
             is_stale = trial.summaries_stale
             values = run_hparams.shown(connection, trial.id) if is_stale else indexed[trial.id]
             summaries.append(TrialSummary(trial, dict(sorted(values.items())), scalars))

@@ -10,7 +10,6 @@ import sqlalchemy as sa
 from tensorloft._core.limits import HPARAMS_BYTES
 from tensorloft._values.hparams import Hparam
 from tensorloft_server.runs.series import appending, hparams
-from tensorloft_server.runs.series.batch import Batch
 from tensorloft_server.runs.tables import writers
 from tensorloft_server.runs.trials.attempts import Attempt, Kind, State
 from tensorloft_server.runs.trials.lineage import FORK_WRITER, NOTHING_SHOWN, Line
@@ -38,7 +37,7 @@ def record(connection: sa.Connection, writer: AnyRow, values: Mapping[str, Hpara
     begin_time = writer.begin_time or time.time()
     values = shown(connection, writer.trial_id)
     marker = hparams.replace(connection, writer.trial_id, values, begin_time)
-    appending.add_series(connection, writer, Batch(marker, begin_time))
+    appending.add_points(connection, writer, marker)
 
 
 def refresh(connection: sa.Connection, trial_id: int) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
-from tensorloft_server.runs.series.curves import first_steps, point_count, written_at
 from tensorloft_server.runs.series.source import Selection, SeriesKind
 from tensorloft_server.runs.series.stored import selected
+from tensorloft_server.runs.series.stored_points import Series, point_count, written_at
 from tensorloft_server.runs.tables import trial_saves, writers
 from tensorloft_server.runs.trials import attempts
 from tensorloft_server.runs.trials.ancestry import Checkpoint
@@ -36,7 +36,7 @@ def logged_scores(
     rows = selected(connection, SeriesKind.SCALAR, Selection([trial_id], SCALARS_PLUGIN, [tag]))
     if not (stepped and rows):
         return {}
-    scorer = _Scorer(connection, trial_id, rows[0].id, stepped)
+    scorer = _Scorer(connection, trial_id, rows[0], stepped)
     # A point scores one checkpoint: of several that a launch saved at its step, the last.
     in_order = sorted(stepped, key=lambda each: (each.saved_at, each.id))
     scored = {id(p): (each.id, p.value) for each in in_order if (p := scorer.point_of(each))}
@@ -50,13 +50,13 @@ class _Scorer:
         self,
         connection: sa.Connection,
         trial_id: int,
-        series_id: int,
+        series: Series,
         checkpoints: Sequence[Checkpoint],
     ) -> None:
         self._connection = connection
         self._trial_id = trial_id
-        self._series_id = series_id
-        found = written_at(connection, series_id, [each.step or 0 for each in checkpoints])
+        self._series = series
+        found = written_at(connection, series, [each.step or 0 for each in checkpoints])
         self._attempts: dict[int, Attempt] = {}
         self._points: dict[int | None, list[_Point]] = defaultdict(list)
         for writer in self._writers(list(found), [each.attempt_id or 0 for each in checkpoints]):
@@ -106,7 +106,7 @@ class _Scorer:
         A launch logs a step before or as it saves it, and an evaluator after.
         """
         return self._counts_after_saves[writer.id] == point_count(
-            self._connection, self._series_id, writer.id
+            self._connection, self._series, writer.id
         )
 
     def _writers(self, ids: Sequence[int], attempt_ids: Sequence[int] = ()) -> list[Writer]:
@@ -130,7 +130,9 @@ class _Scorer:
     @cached_property
     def _trainers(self) -> list[tuple[Writer, int]]:
         """The writers that are no evaluators, each with the least step that it has logged."""
-        steps = first_steps(self._connection, self._trial_id)
+        query = sa.select(writers.c.id, writers.c.least_step).filter_by(trial_id=self._trial_id)
+        rows = self._connection.execute(query.where(writers.c.least_step.is_not(None)))
+        steps = dict(rows.all())
         return [
             (each, steps[each.id])
             for each in self._writers(list(steps))
@@ -140,7 +142,7 @@ class _Scorer:
     @cached_property
     def _counts_after_saves(self) -> dict[int, int]:
         counts: dict[int, int] = defaultdict(int)
-        for writer_id, own in written_at(self._connection, self._series_id, self._saves).items():
+        for writer_id, own in written_at(self._connection, self._series, self._saves).items():
             for step, wall_time in zip(own.steps.tolist(), own.wall_times.tolist(), strict=True):
                 counts[writer_id] += self._saves[step][0][0] <= wall_time
         return counts

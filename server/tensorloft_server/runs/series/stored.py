@@ -4,25 +4,31 @@ import functools
 import math
 import operator
 import re
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
+import numpy as np
 import sqlalchemy as sa
 
 from tensorloft._core.errors import NotFound
 from tensorloft._core.limits import MIB
-from tensorloft_server.runs.series import sampling
+from tensorloft_server.runs.series import ledgers, sampling, tallies
 from tensorloft_server.runs.series.batch import tag_digest
 from tensorloft_server.runs.series.columns import Columns, joined
-from tensorloft_server.runs.series.curves import Curves, damaged
+from tensorloft_server.runs.series.curves import Curves
 from tensorloft_server.runs.series.items import ITEM_ROWS, ItemStore, item_of, items_at
 from tensorloft_server.runs.series.source import Points, Selection, SeriesInfo, SeriesKind, V
-from tensorloft_server.runs.tables import items, series
+from tensorloft_server.runs.series.stored_points import damaged
+from tensorloft_server.runs.tables import IS_UNCOUNTED, items, series, trials
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _BLOB_KEY: Final = re.compile(r"logged-([0-9]{1,18})-([0-9]{1,18})-([0-9]{1,9})")
 _MOST_TAGS_LOOKED_UP: Final = 100
+_BEHIND: Final = ledgers.LEDGERS.where(
+    trials.c.id.in_(sa.bindparam("trial_ids", expanding=True)),
+    IS_UNCOUNTED | trials.c.summaries_stale,
+)
 
 
 class StoredSeries:
@@ -42,10 +48,10 @@ class StoredSeries:
             }
 
     def list_series(self, kind: SeriesKind, selection: Selection) -> list[SeriesInfo]:
-        wanted = "summary_metadata", "max_step", "max_wall_time", "max_length"
+        wanted = "point_count", "summary_metadata", "max_step", "max_wall_time", "max_length"
         with self._catalog.read() as connection:
             rows = selected(connection, kind, selection, *wanted)
-        return [SeriesInfo(row.trial_id, row.tag.decode(), *row[3:]) for row in rows]
+        return [SeriesInfo(row.trial_id, row.tag.decode(), *row[5:]) for row in rows if row[4]]
 
     def read_scalars(self, selection: Selection, most_points: int) -> list[Points[float]]:
         if most_points == 1:
@@ -54,7 +60,7 @@ class StoredSeries:
         with self._catalog.read() as connection:
             curves = Curves(connection)
             for row in selected(connection, SeriesKind.SCALAR, selection):
-                points = curves.of(row.trial_id, row.id).sample(most_points)
+                points = curves.of(row).sample(most_points)
                 found.append(_points(row, points, points.values.tolist()))
         return found
 
@@ -101,24 +107,22 @@ class StoredSeries:
     def _last_points(self, selection: Selection) -> list[Points[float]]:
         """Take each from its series' summary, with the time of the series' latest point."""
         wanted = "shown_count", "last_step", "max_wall_time", "last"
-        found = []
         with self._catalog.read() as connection:
-            curves = Curves(connection)
-            for row in selected(connection, SeriesKind.SCALAR, selection, *wanted):
-                series_id, trial_id, tag, count, step, wall_time, value = row
-                if count is None:  # The summary is stale.
-                    points = curves.of(trial_id, series_id).sample(1)
-                    found.append(_points(row, points, points.values.tolist()))
-                elif count:
-                    value = math.nan if value is None else value
-                    found.append(Points(trial_id, tag.decode(), (step,), (wall_time,), (value,)))
-        return found
+            rows = selected(connection, SeriesKind.SCALAR, selection, *wanted)
+        return [
+            Points(trial_id, tag.decode(), (step,), (time,), (math.nan if last is None else last,))
+            for _, trial_id, tag, _, count, step, time, last in rows
+            if count
+        ]
 
 
 def selected(
     connection: sa.Connection, kind: SeriesKind, selection: Selection, *more: str
 ) -> list[AnyRow]:
-    """Return the `id`, `trial_id`, `tag` and `more` of each series selected, oldest first."""
+    """Return the `id`, `trial_id`, `tag`, `number` and `more` of each series, oldest first.
+
+    Counts and summaries among `more` are `up_to_date`.
+    """
     if "\0" in selection.plugin:
         return []
     tags = None if selection.tags is None else {tag.encode() for tag in selection.tags}
@@ -132,12 +136,52 @@ def selected(
         for row in connection.execute(query, {**values, "trial_ids": part}).all()
         if tags is None or row.tag in tags
     ]
-    return sorted(rows, key=operator.itemgetter(0))
+    return up_to_date(connection, sorted(rows, key=operator.itemgetter(0)))
+
+
+def up_to_date(connection: sa.Connection, rows: Sequence[AnyRow]) -> list[AnyRow]:
+    """Return rows of `series` with the counts and summaries that they lack, and write nothing.
+
+    The rows must have `trial_id` and `number`. Stale summaries are computed if they have
+    `shown_count`, which may raise `CorruptData`.
+    """
+    rows, fields = list(rows), rows[0]._fields if rows else ()
+    if not (wanted := [name for name in fields if name in tallies.COLUMNS]):
+        return rows
+    trial_ids = list(map(operator.itemgetter(fields.index("trial_id")), rows))
+    behind = {
+        row.id: ledgers.Ledger(*row)
+        for part in batches(list(set(trial_ids)))
+        for row in connection.execute(_BEHIND, {"trial_ids": part})
+        if row.uncounted_points or "shown_count" in wanted
+    }
+    places: dict[int, dict[int, int]] = defaultdict(dict)
+    for place, trial_id in enumerate(trial_ids if behind else ()):
+        if trial_id in behind:
+            places[trial_id][rows[place].number] = place
+    for trial_id, own in places.items():
+        uncounted = tallies.uncounted_tiles(connection, behind[trial_id])
+        for numbers in tallies.pieces(np.array(sorted(own))):
+            tally = tallies.Tally(connection, behind[trial_id], numbers)
+            tally.catch_up(uncounted)
+            if "shown_count" in wanted:
+                tally.recompute(Curves(connection))
+            at = [own[number] for number in numbers.tolist()]
+            columns = dict(zip(fields, zip(*(rows[e] for e in at), strict=True), strict=True))
+            fresh = map(_row_type(fields), *(columns | tally.values(wanted)).values())
+            for place, row in zip(at, fresh, strict=True):
+                rows[place] = row
+    return rows
+
+
+@functools.cache
+def _row_type(fields: tuple[str, ...]) -> Any:
+    return namedtuple("SeriesRow", fields)
 
 
 @functools.cache
 def _selecting(more: tuple[str, ...], by_tag: bool) -> sa.Executable:
-    query = sa.select(*series.c["id", "trial_id", "tag", *more]).where(
+    query = sa.select(*series.c["id", "trial_id", "tag", "number", *more]).where(
         series.c.kind == sa.bindparam("kind"),
         series.c.plugin == sa.bindparam("plugin"),
         series.c.trial_id.in_(sa.bindparam("trial_ids", expanding=True)),
@@ -152,7 +196,7 @@ def _spread(
     """Yield each series, an even sample of its points, and the numbers of their items."""
     curves = Curves(connection)
     for row in selected(connection, kind, selection):
-        points = joined(list(curves.of(row.trial_id, row.id, plugin=selection.plugin).blocks()))
+        points = joined(list(curves.of(row, plugin=selection.plugin).blocks()))
         points = points[sampling.evenly(len(points), most_points)]
         yield row, points, points.values.astype(int).tolist()
 

@@ -14,7 +14,7 @@ from tensorboard.plugins.image.plugin_data_pb2 import ImagePluginData
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import NAME_BYTES
 from tensorloft._values.blocks import View
-from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, SeriesKey
+from tensorloft_server.runs.series.batch import SCALARS_PLUGIN, Item, SeriesKey
 from tensorloft_server.runs.series.source import SeriesKind
 
 GRAPH_TAG: Final = "__run_graph__"
@@ -66,7 +66,7 @@ class Datum(NamedTuple):
 
     key: SeriesKey
     summary_metadata: bytes
-    value: float | Sequence[View]
+    value: float | Sequence[Item]
 
 
 def datum_of(value: Any, earlier: Callable[[str], SeriesKey | None]) -> Datum | None:
