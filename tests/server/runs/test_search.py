@@ -169,7 +169,7 @@ def check_numbers(runs):
 
 def test_numbers_compare_exactly_as_text_or_at_any_size_and_after_an_upgrade(store):
     for name, values in NUMBERS.items():
-        trial, _ = store.runs.open_trial(ADMIN, "numbers", name)
+        trial = store.runs.open_trial(ADMIN, "numbers", name).trial
         request = pb.LogRequest(
             trial_id=trial.id, writer_id="w", sequence=1, hparams=encode_hparams(values)
         )
