@@ -21,7 +21,7 @@ from tensorloft_server.storage.blobs import BlobStore, MissingBlob, UnreadableBl
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.folder import FolderBlobs
 
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 MARKER_KEY: Final = "store.json"
 
 
