@@ -17,7 +17,7 @@ from tensorloft._values.structure.paths import Path, format_path
 from tensorloft._values.tensors.dlpack import DLPackTensor
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.frameworks import to_framework
-from tensorloft._values.versions import Version, decode_version
+from tensorloft._values.versions import Version, decode_version, ref_text
 from tensorloft.proto.v1.trees_pb2 import Slice
 
 _Step = int | range | None
@@ -95,7 +95,7 @@ class LazyTensor:
         if not all(shape):
             return np.empty(shape, self.dtype)
         if shape == self.shape:
-            download = Download(self._connection, self._lanes, self.version.ref, self.path)
+            download = Download(self._connection, self._lanes, ref_text(self.version), self.path)
             return self._values(download.fetch([LeafSelection(0)])[0], shape)
         if stored.kind == "plain":
             return self._values(self._cells(axes), shape)
@@ -110,7 +110,7 @@ class LazyTensor:
     def _cells(self, axes: list[range]) -> npt.NDArray[np.uint8]:
         slices = [Slice(start=s.start, stop=s.stop, step=s.step) for s in map(_as_slice, axes)]
         size_bytes = math.prod(map(len, axes)) * self._stored.cell_bytes
-        return read_slice(self._connection, self.version.ref, self.path, slices, size_bytes)
+        return read_slice(self._connection, ref_text(self.version), self.path, slices, size_bytes)
 
     def _values(self, data: npt.NDArray[np.uint8], shape: tuple[int, ...]) -> npt.NDArray[Any]:
         values: npt.NDArray[Any] = to_framework(

@@ -17,6 +17,7 @@ from tensorloft._values.inplace.edits import Edit, Write, checksums_of
 from tensorloft._values.inplace.regions import Region, regions_of
 from tensorloft._values.inplace.targets import Leaves, pair_leaves
 from tensorloft._values.tensors.memory import Bytes, aligned_copy
+from tensorloft._values.versions import ref_text
 from tensorloft.proto.v1 import watch_pb2 as pb
 from tensorloft.proto.v1.watch_pb2_grpc import WatchServiceStub
 
@@ -94,7 +95,7 @@ class Refiller:
         earlier = self._held
         held = {each: earlier[each.place] for each in regions if _has_base(each, earlier)}
         current = _still_current(held)
-        edits = self._fetch_patches(download.version.ref, held)
+        edits = self._fetch_patches(ref_text(download.version), held)
         missing = [each for each in regions if each not in current and each not in edits]
         arrived = download.fetch([each.selection for each in missing]) if missing else []
         self.received_bytes += sum(data.size for data in arrived)

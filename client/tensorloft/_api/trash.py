@@ -7,7 +7,7 @@ from tensorloft._api.session import Session
 from tensorloft._core.names import check_name, utf8
 from tensorloft._transport.connection import new_request_id
 from tensorloft._transport.paging import items
-from tensorloft._values.versions import Version
+from tensorloft._values.versions import Version, ref_text
 from tensorloft.proto.v1 import trash_pb2 as pb
 
 
@@ -50,7 +50,7 @@ def entries(session: Session, search: str) -> list[TrashEntry]:
 
 def undelete(session: Session, target: str | Version | TrashEntry, name: str | None) -> int:
     if isinstance(target, Version | TrashEntry):
-        target = target.ref if isinstance(target, Version) else target.id
+        target = ref_text(target) if isinstance(target, Version) else target.id
     utf8(target, "what to restore")
     request = pb.UndeleteRequest(
         target=target,

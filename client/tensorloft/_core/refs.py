@@ -1,7 +1,7 @@
 """Names of trees, and refs: `name`, `name@3`, `name@alias` or `name@step=35`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from tensorloft._core.errors import InvalidInput
@@ -10,6 +10,7 @@ from tensorloft._core.text import trimmed
 
 _ALIAS: Final = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,127}")
 _STEP: Final = re.compile(r"step *= *(-?[0-9]{1,19})")
+_EXACT: Final = re.compile(r"([1-9][0-9]{0,17})~([0-9]{1,18})")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Ref:
     number: int | None = None
     alias: str | None = None
     step: int | None = None
+    created_us: int | None = field(default=None, compare=False)
+    """With a number, when that version was made. A restored store gives numbers out again."""
 
     @classmethod
     def parse(cls, text: str) -> "Ref":
@@ -29,12 +32,19 @@ class Ref:
             return cls(tree_name(name), alias=number)
         if (step := _STEP.fullmatch(number)) and -(2**63) <= int(step[1]) < 2**63:
             return cls(tree_name(name), step=int(step[1]))
+        if exact := _EXACT.fullmatch(number):
+            return cls(tree_name(name), int(exact[1]), created_us=int(exact[2]))
         if at and not re.fullmatch("0*[1-9][0-9]{0,17}", number):
             raise InvalidInput(
                 f"{text[:600]!r} is not a ref; write NAME for the newest version, NAME@N with a "
                 "number from 1, NAME@ALIAS, or NAME@step=N"
             )
         return cls(tree_name(name), int(number.lstrip("0")) if at else None)
+
+    @property
+    def exactly(self) -> str:
+        """The text for a request, which no other version will ever answer to."""
+        return str(self) if self.created_us is None else f"{self}~{self.created_us}"
 
     def __str__(self) -> str:
         version = self.alias or self.number if self.step is None else f"step={self.step}"

@@ -24,7 +24,7 @@ from tensorloft._core.errors import (
     Unauthenticated,
     Unavailable,
 )
-from tensorloft._core.protocol import WORKSPACE_HEADER
+from tensorloft._core.protocol import IDENTITY_HEADER, WORKSPACE_HEADER
 from tensorloft._transport.channels import Channels
 from tensorloft._transport.credentials import Credentials
 from tensorloft._transport.forks import GRACE_S, inside_grpc, open_stream
@@ -79,16 +79,27 @@ class Connection:
         self.workspace = workspace
         self.retry_s = retry_s
         self.offline = offline
+        self.identities: dict[str, str] = {}
+        """By name, the workspace that each meant when this client first used it."""
         self._channels = Channels(credentials, retry_s)
         self._addresses = deque(credentials.addresses or ["offline"])
         """The first is the one to try next."""
         self._stubs: dict[object, Any] = {}
 
-    def with_options(self, workspace: str | None, retry_s: float) -> "Connection":
-        """Return a connection over the same channels."""
+    def with_options(
+        self, workspace: str | None, retry_s: float, identity: str | None = None
+    ) -> "Connection":
+        """Return a connection over the same channels, to the workspace with `identity` if given."""
         other = copy.copy(self)
         other.workspace, other.retry_s, other._stubs = workspace, retry_s, {}
+        if identity is not None:
+            other.identities = {workspace or "": identity} if identity else {}
         return other
+
+    @property
+    def identity(self) -> str:
+        """That of its workspace, or "" until the server has told it."""
+        return self.identities.get(self.workspace or "", "")
 
     @property
     def address(self) -> str:
@@ -201,10 +212,21 @@ class _Call:
             metadata.append(("authorization", f"Bearer {token}"))
         if workspace := self._connection.workspace:
             metadata.append((WORKSPACE_HEADER, quote(workspace, safe="", errors="replace")))
+        if identity := self._connection.identity:
+            metadata.append((IDENTITY_HEADER, identity))
         with self.inside_grpc():
             self._channel = self._channels.get(self._key)
             function = getattr(self._channel, shape)(self._method, **codecs)
-            return function(self._request, timeout=timeout, metadata=metadata)
+            if identity or not workspace or shape.endswith("stream"):
+                return function(self._request, timeout=timeout, metadata=metadata)
+            response, call = function.with_call(self._request, timeout=timeout, metadata=metadata)
+            self._learn_identity(call)
+            return response
+
+    def _learn_identity(self, call: grpc.Call) -> None:
+        trailers = dict(cast(Iterable[tuple[str, str]], call.trailing_metadata() or ()))
+        if (workspace := self._connection.workspace) and IDENTITY_HEADER in trailers:
+            self._connection.identities.setdefault(workspace, trailers[IDENTITY_HEADER])
 
     def receive(self, shape: str, codecs: dict[str, Any], timeout: float | None) -> Iterator[Any]:
         responses, pid = self.invoke(shape, codecs, timeout), os.getpid()
@@ -212,7 +234,8 @@ class _Call:
             with open_stream():
                 while True:
                     with self.inside_grpc(reads_on=True):
-                        response = next(responses, None)
+                        if (response := next(responses, None)) is None:
+                            self._learn_identity(responses)
                     if response is None:
                         return
                     yield response

@@ -23,7 +23,7 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.memory import Bytes, aligned_copy, aligned_empty
-from tensorloft._values.versions import decode_version
+from tensorloft._values.versions import decode_version, ref_text
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
 _NOT_WORTH_A_CALL_BYTES: Final = 256 * KIB
@@ -145,7 +145,7 @@ class Download:
 
     def _plan_again(self) -> Plan:
         """Follow pieces that have moved. Raises `NotFound` if the version has been deleted."""
-        self._plan = fetch_plan(self._connection, self.version.ref, self._path)
+        self._plan = fetch_plan(self._connection, ref_text(self.version), self._path)
         return self._plan
 
     def _layout(self, leaf: int) -> tuple[int, tuple[int, ...], list[Box]]:
@@ -160,7 +160,7 @@ class Download:
         return leaf, self._layout(leaf)[2][piece - self._first_piece[leaf]]
 
     def _address(self, leaf: int) -> tuple[Connection, str, Path]:
-        return self._connection, self.version.ref, (*self._path, *self.outline.paths[leaf])
+        return self._connection, ref_text(self.version), (*self._path, *self.outline.paths[leaf])
 
     def _read_box(self, leaf: int, box: Box) -> Bytes:
         size_bytes = math.prod(box.shape) * self._layout(leaf)[0]

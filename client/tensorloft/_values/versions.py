@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, Final
 
 from tensorloft._core.errors import InvalidInput, Unavailable
 from tensorloft._core.limits import METADATA_BYTES
@@ -15,10 +15,15 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Version:
-    """One immutable version of a tree. It is accepted wherever a ref is."""
+    """One immutable version of a tree. It is accepted wherever a ref is.
+
+    Unlike its `ref`, it never comes to mean another version, even after a restore from a backup.
+    """
 
     name: str
     number: int
@@ -88,12 +93,16 @@ def spooled_version(new: pb.NewVersion, name: str, manifest: Manifest) -> Versio
 
 
 def ref_text(ref: str | Version) -> str:
+    """Return what a request names the version by."""
     if isinstance(ref, Version) and not ref.number:
         raise Unavailable(
             f"this version of {ref.name!r} was saved offline, and has no number until "
             "`tensorloft upload` has sent it; then ask for it by name"
         )
-    return ref.ref if isinstance(ref, Version) else str(Ref.parse(ref))
+    if isinstance(ref, Version):
+        created_us = (ref.created - _EPOCH) // timedelta(microseconds=1)
+        return Ref(ref.name, ref.number, created_us=created_us).exactly
+    return Ref.parse(ref).exactly
 
 
 def describe_version(

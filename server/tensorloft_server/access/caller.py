@@ -33,6 +33,8 @@ class Caller:
     """The workspace that the call acts on. The caller may have no role in it: use `require`."""
     token_id: int | None = None
     """The token that the call came with."""
+    workspace_identity: str = ""
+    """What a client can hold the call's workspace by, whatever becomes of its name and its id."""
 
     def has(self, role: Role, workspace_id: int | None = None) -> bool:
         chosen = self.workspace_id if workspace_id is None else workspace_id

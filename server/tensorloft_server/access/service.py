@@ -2,12 +2,19 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Final
 from urllib.parse import urlencode
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import Conflict, InvalidInput, PermissionDenied, Unauthenticated
+from tensorloft._core.errors import (
+    Conflict,
+    InvalidInput,
+    NotFound,
+    PermissionDenied,
+    Unauthenticated,
+)
 from tensorloft._core.text import read_secret
 from tensorloft_server.access.audit import record, record_failed_login
 from tensorloft_server.access.audit_log import AuditLog
@@ -46,17 +53,20 @@ _ROLES: Final = (
     .select_from(users.outerjoin(members))
     .where(users.c.active)
 )
-_CHOSEN_WORKSPACE: Final = sa.select(workspaces.c.id).where(
-    (workspaces.c.id == sa.bindparam("wanted_id"))
-    | (workspaces.c.folded_name == sa.bindparam("wanted_name"))
-)
+_CHOSEN_WORKSPACE: Final = workspaces.alias("chosen")
 # Run on every call, so it is one statement, built once.
 _BEARER: Final = (
     _ROLES.join(tokens, tokens.c.user_id == users.c.id)
+    .outerjoin(
+        _CHOSEN_WORKSPACE,
+        (_CHOSEN_WORKSPACE.c.id == sa.bindparam("wanted_id"))
+        | (_CHOSEN_WORKSPACE.c.folded_name == sa.bindparam("wanted_name")),
+    )
     .add_columns(
         tokens.c.id.label("token_id"),
         tokens.c.expires_us,
-        _CHOSEN_WORKSPACE.scalar_subquery().label("chosen_id"),
+        _CHOSEN_WORKSPACE.c.id.label("chosen_id"),
+        _CHOSEN_WORKSPACE.c.created_us.label("chosen_created_us"),
     )
     .where(tokens.c.digest == sa.bindparam("digest"))
 )
@@ -120,11 +130,14 @@ class Access:
             record_token(connection, None, "token.create", issued.token)
             return issued.secret
 
-    def authenticate(self, token: str | None, workspace: str | None = None) -> Caller:
-        """Return who holds `token`, acting on the workspace with that name or id."""
+    def authenticate(
+        self, token: str | None, workspace: str | None = None, identity: str = ""
+    ) -> Caller:
+        """Return who holds `token`, acting on the workspace with that identity, name or id."""
         if not token:
             raise Unauthenticated("no token was sent; run `tensorloft login`")
-        wanted_id, name = workspace_key(workspace) if workspace else (DEFAULT_WORKSPACE_ID, None)
+        key = identity.partition("~")[0] or workspace
+        wanted_id, name = workspace_key(key) if key else (DEFAULT_WORKSPACE_ID, None)
         with self._catalog.read() as connection:
             rows = connection.execute(
                 _BEARER, {"digest": digest(token), "wanted_id": wanted_id, "wanted_name": name}
@@ -134,9 +147,15 @@ class Access:
         first = rows[0]
         if first.expires_us is not None and first.expires_us <= now_us():
             raise Unauthenticated("the token has expired; run `tensorloft login`")
+        found = f"{first.chosen_id}~{first.chosen_created_us}"
+        if identity and identity != found:
+            raise NotFound(
+                f"the workspace {workspace!r} that this client had opened is not in the store, "
+                "which has been restored or replaced since; connect again to use one of that name"
+            )
         if first.chosen_id is None:
             raise unknown_workspace(workspace or "")
-        return _as_caller(rows, first.chosen_id, first.token_id)
+        return replace(_as_caller(rows, first.chosen_id, first.token_id), workspace_identity=found)
 
     def caller_for(self, user_id: int, token_id: int | None = None) -> Caller:
         """Return a user with their present roles, for what outlasts the call that began it.

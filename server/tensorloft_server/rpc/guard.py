@@ -20,7 +20,7 @@ from tensorloft._core.errors import (
     Unavailable,
     wire_error,
 )
-from tensorloft._core.protocol import WORKSPACE_HEADER
+from tensorloft._core.protocol import IDENTITY_HEADER, WORKSPACE_HEADER
 from tensorloft_server.access.calls import RpcService, current_caller, principal
 from tensorloft_server.access.service import Access
 from tensorloft_server.rpc.admission import Admission, Slot
@@ -121,7 +121,7 @@ class Guard:
         try:
             with self._admission.holding(slot, kind):
                 public = method.name in service.public
-                principal.set(None if public else self._principal(service, metadata))
+                principal.set(None if public else self._principal(service, metadata, context))
                 yield slot
         except (GeneratorExit, grpc.RpcError):
             outcome = "CANCELLED"
@@ -135,13 +135,19 @@ class Guard:
             outcome = "STALLED" if slot.stalled else outcome
             metrics.record_request("grpc", method.full_name, outcome, time.perf_counter() - started)
 
-    def _principal(self, service: RpcService, metadata: Mapping[str, str]) -> object:
+    def _principal(
+        self, service: RpcService, metadata: Mapping[str, str], context: grpc.ServicerContext
+    ) -> object:
         header = next((metadata[name] for name in _TOKEN_HEADERS if name in metadata), "")
         scheme, _, rest = header.strip().partition(" ")
         token = rest.strip() if scheme.lower() == "bearer" else None
         if service.authenticate:
             return service.authenticate(token)
-        return self._access.authenticate(token, unquote(metadata.get(WORKSPACE_HEADER, "")) or None)
+        workspace = unquote(metadata.get(WORKSPACE_HEADER, "")) or None
+        caller = self._access.authenticate(token, workspace, metadata.get(IDENTITY_HEADER, ""))
+        if workspace and IDENTITY_HEADER not in metadata:
+            context.set_trailing_metadata(((IDENTITY_HEADER, caller.workspace_identity),))
+        return caller
 
 
 def _answer_to(error: Exception, method: str, request_id: str) -> TensorloftError:

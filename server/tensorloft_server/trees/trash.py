@@ -123,6 +123,8 @@ def named(connection: sa.Connection, workspace_id: int, ref: Ref) -> list[int]:
     place = {"tree_id": connection.scalar(tree), **({"number": ref.number} if ref.number else {})}
     moved = sa.select(former_refs.c.version_id).filter_by(**place)
     deleted = sa.select(versions.c.id, versions.c.deleted_us).where(IS_IN_TRASH)
+    if ref.created_us is not None:
+        deleted = deleted.where(versions.c.created_us == ref.created_us)
     if ref.step is not None:
         deleted = deleted.where(versions.c.step == ref.step)
     rows = (

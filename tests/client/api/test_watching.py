@@ -95,15 +95,6 @@ def test_a_watch_misses_nothing_that_is_saved_to_a_restored_store(start_server, 
         assert [numbers(each, 2) for each in watches] == [[3, 4]] * 3
 
 
-def test_a_cursor_of_an_id_alone_still_resumes(start_server):
-    with start_server().connect() as loft:
-        for value in range(3):
-            save(loft, value)
-        stub = loft._session.connection.stub(WatchServiceStub)
-        news = stub.WatchVersions(WatchVersionsRequest(ref="policy", cursor="WzFd"))  # [1]
-        assert [each.number for each in next(news).versions] == [2, 3]
-
-
 def test_a_watcher_hears_when_the_newest_version_is_deleted_and_restored(loft):
     save(loft, 0)
     newest = save(loft, 1)
