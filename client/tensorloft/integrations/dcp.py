@@ -200,6 +200,8 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
                 raise Unavailable(
                     f"{error}; `trial.resume(like=state_dict)` also reads the spool"
                 ) from None
+            if wanted is None:
+                self._source.mark_started()
         if wanted is None:
             raise NotFound(f"{self._source} has no checkpoint; load only if `trial.latest()`")
         with _client(self._source, self._loft) as loft:
@@ -229,7 +231,10 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
                     )
             stored.read(loft, plan.items, planner)
         if isinstance(self._source, Trial):
-            self._source.mark_resumed(stored.version)
+            if self._wanted is None and stored.version.step is not None:
+                self._source.mark_resumed(step=stored.version.step)  # This is no rollback.
+            else:
+                self._source.mark_resumed(stored.version)
         self.version = stored.version
         return _finished(None)
 

@@ -1,6 +1,7 @@
 """A stand-in for Orbax's `CheckpointManager`, whose checkpoints are those of a trial."""
 
 import dataclasses
+import json
 import logging
 import math
 import secrets
@@ -37,6 +38,7 @@ __all__ = ["TensorloftCheckpointManager"]
 
 log = logging.getLogger("tensorloft")
 
+_MESSAGE_BYTES: Final = 4096
 _OPTIONS: Final = {
     *("save_interval_steps", "save_on_steps", "should_save_fn"),
     *("max_to_keep", "keep_period", "keep_time_interval", "preservation_policy"),
@@ -76,6 +78,7 @@ class TensorloftCheckpointManager:
 
     Raises:
         InvalidInput: An option is set that it cannot follow. The text names it.
+        Conflict: The processes cannot all find the step that the first one would resume from.
     """
 
     trial: Trial
@@ -94,7 +97,13 @@ class TensorloftCheckpointManager:
         items.refuse_unsupported(options, _OPTIONS)
         self._checkpoints: dict[int, _Checkpoint] = {}
         self._ranks: dict[str, Any] = {}
-        self._has_saved = self._has_warned = False
+        self._has_saved = self._has_warned = self._is_measuring = False
+        self._resumed_step: int | None = None
+        self._filler: Trial | None = None
+        self._own: set[str] = set()
+        """The refs that it has saved, and those that led to the one that it resumed from."""
+        self._found: set[str] = set()
+        """The refs that were there when it was made."""
         with ExitStack() as stack:
             self._loft = loft or stack.enter_context(connect())
             stack.push(self._collect_at_end)
@@ -103,8 +112,11 @@ class TensorloftCheckpointManager:
             else:
                 self.trial = self._open_trial(experiment, name, resume)
                 stack.push(self.trial)
-            if resume != "never":
+            if resume not in ("never", "new"):
                 self._find_steps()
+            if not (options.read_only or self._checkpoints):
+                self.trial.mark_started()
+            self._found = self._refs()
             self._stack = stack.pop_all()
 
     def _open_trial(self, experiment: str, name: str, resume: str) -> Trial:
@@ -112,8 +124,7 @@ class TensorloftCheckpointManager:
         rank, count = jax.process_index(), jax.process_count()
         first = None if rank else self._loft.trial(experiment, name, resume=resume)
         if count > 1:
-            drawn = np.frombuffer(secrets.token_bytes(16), np.uint8)
-            save_id = bytes(multihost_utils.broadcast_one_to_all(drawn).tolist()).hex()
+            name, save_id = _gather([first and first.name, secrets.token_hex(16)])[0]
             self._ranks = {"rank": rank, "world_size": count, "save_id": save_id}
         return first or self._loft.trial(experiment, name)
 
@@ -125,8 +136,25 @@ class TensorloftCheckpointManager:
                 raise
         step = None if self._options.read_only else self.trial.resume_step()
         if step is not None and step not in self._checkpoints:
-            self._checkpoints = {n: each for n, each in self._checkpoints.items() if n < step}
+            self._forget_after(step)
             self._checkpoints[step] = _Checkpoint(step, datetime.now(UTC), None, None)
+        if self._ranks:  # Each process has a spool of its own, so the first one decides.
+            self._forget_after(step := _gather(self.latest_step())[0])
+            if any(each != step for each in _gather(self.latest_step())):
+                raise Conflict(
+                    f"the first process would resume from step {step}, which another cannot find; "
+                    "run `tensorloft upload` on each machine, and start the job again"
+                )
+
+    def _forget_after(self, last: int | None) -> None:
+        known = self._checkpoints.items()
+        self._checkpoints = {
+            step: each for step, each in known if last is not None and step <= last
+        }
+
+    def _refs(self) -> set[str]:
+        versions = (each.version for each in self._checkpoints.values())
+        return {each.ref for each in versions if isinstance(each, Version)}
 
     # Steps
 
@@ -183,9 +211,10 @@ class TensorloftCheckpointManager:
         if latest is not None and step <= latest:
             if step < latest and not self._has_warned:
                 self._has_warned = True
+                self._found.clear()  # It is going over their steps again, as another run.
                 log.warning(
                     "step %d is not saved, as step %d is; to go on from an earlier checkpoint, "
-                    "restore it with resume=True",
+                    'restore it with resume=True, and for a new run pass resume="new"',
                     step,
                     latest,
                 )
@@ -218,9 +247,13 @@ class TensorloftCheckpointManager:
             TensorloftError: An earlier save failed in the background.
         """
         self._collect()
+        step, latest = int(step), self.latest_step()
+        if self._is_measuring and latest is not None and step > latest:  # It trains after all.
+            self._is_measuring = False
+            self.trial.mark_resumed(step=latest)
         if not force and not self.should_save(step):
             return False
-        if (step := int(step)) in self._checkpoints:
+        if step in self._checkpoints:
             raise ocp.checkpoint_manager.StepAlreadyExistsError(
                 f"step {step} is saved already; `delete` it first"
             )
@@ -228,14 +261,22 @@ class TensorloftCheckpointManager:
         metadata |= custom_metadata or {}
         if metrics is not None:
             metrics = metadata["orbax_metrics"] = items.as_json(metrics, "the metrics")
-        future = self.trial.save_async(
+        trial = self._open_filler() if latest is not None and step < latest else self.trial
+        future = trial.save_async(
             tree, step, metadata, metrics=_scores(metrics), first_rank_wins=True, **self._ranks
         )
         self._checkpoints[step] = _Checkpoint(step, datetime.now(UTC), metrics, future)
-        self._has_saved = True
-        if not self._options.enable_async_checkpointing:
+        self._has_saved |= trial is self.trial
+        if not self._options.enable_async_checkpointing or self.reached_preemption(step):
             self.wait_until_finished()
         return True
+
+    def _open_filler(self) -> Trial:
+        """Return a launch whose saves stand beside the run's, so that later steps stay."""
+        if self._filler is None:
+            self._filler = self._loft.trial(self.trial.experiment, self.trial.name)
+            self._filler.mark_measuring()
+        return self._filler
 
     def check_for_errors(self) -> None:
         """Raise the failure of a background save, if one has failed or still finds no room."""
@@ -274,17 +315,25 @@ class TensorloftCheckpointManager:
         """
         checkpoint = self._find(step)
         if checkpoint.version is None and not self._has_saved:
+            self._note_resumed(checkpoint.step)
             return items.restore_latest(self.trial, args)
         version = _result(checkpoint.version)
         restored = items.restore(self._loft, version, args)
         if resume is None:
             resume = checkpoint.step == self.latest_step() and not self._has_saved
+        may_train = self._resumed_step is not None and checkpoint.step <= self._resumed_step
         if resume:
             self.wait_until_finished()
             self.trial.mark_resumed(version)
-            kept = self._checkpoints.items()
-            self._checkpoints = {step: each for step, each in kept if step <= checkpoint.step}
+            self._note_resumed(checkpoint.step)
+        elif not (self._has_saved or may_train):
+            self.trial.mark_measuring(version)
+            self._is_measuring, self._resumed_step = not self._options.read_only, None
         return restored
+
+    def _note_resumed(self, step: int) -> None:
+        self._forget_after(step)
+        self._is_measuring, self._resumed_step, self._own = False, step, self._refs()
 
     # Ending
 
@@ -326,6 +375,7 @@ class TensorloftCheckpointManager:
                     del self._checkpoints[each.step]
                     raise failure
                 each.version = each.version.result()
+                self._own.add(each.version.ref)
                 self._find_refused(each.step)
                 self._apply_retention()
 
@@ -347,24 +397,44 @@ class TensorloftCheckpointManager:
                 del self._checkpoints[each.step]
                 raise each.refusal
             each.version, each.refusal = stored[each.step], None
+            self._own.add(each.version.ref)
         self._apply_retention()
 
     def _apply_retention(self) -> None:
-        """Only what is durable counts, and the newest of that stays, for the run to resume from."""
+        """Only what is durable counts, and the newest of that stays, for the run to resume from.
+
+        What it saved or resumed from goes for good. Steps that it only found go to the trash.
+        """
         in_order = (self._checkpoints[step] for step in self.all_steps())
         durable = [each for each in in_order if isinstance(each.version, Version)]
         context = ocp.checkpoint_managers.PreservationContext()
         verdicts = _policy(self._options, self._merit).should_preserve(durable, context=context)
+        expired = [each for each, kept in zip(durable[:-1], verdicts, strict=False) if not kept]
         with suppress(Unavailable):  # They go after the next save.
-            for each, is_kept in zip(durable[:-1], verdicts, strict=False):
-                if not is_kept:
+            if not (expired and self._leads_the_run(_result(durable[-1].version))):
+                return
+            for each in expired:
+                if (ref := _result(each.version).ref) in self._own or ref in self._found:
                     with suppress(Conflict):
-                        self._delete(each, permanent=True)
+                        self._delete(each, permanent=ref in self._own)
+
+    def _leads_the_run(self, newest: Version) -> bool:
+        """Say whether no newer launch has taken over, which would descend from the older steps."""
+        with suppress(NotFound):
+            is_shown = self._loft.version(f"{newest.name}@step={newest.step}").ref == newest.ref
+            return is_shown and (newest.ref in self._own or newest.ref in self._found)
+        return False
 
     def _delete(self, checkpoint: Any, permanent: bool) -> None:
         with suppress(NotFound):  # Every process of a job deletes it.
             self._loft.delete(_result(checkpoint.version), permanent=permanent)
         del self._checkpoints[checkpoint.step]
+
+
+def _gather(value: Any) -> list[Any]:
+    """Return each process's value, which is small and plain, in their order."""
+    own = np.frombuffer(json.dumps(value).encode().ljust(_MESSAGE_BYTES), np.uint8)
+    return [json.loads(each.tobytes()) for each in multihost_utils.process_allgather(own)]
 
 
 def _policy(options: Any, merit: Callable[[Any], float]) -> Any:

@@ -1,32 +1,53 @@
 """The Hugging Face `Trainer`: its curves, hyperparameters and checkpoints as one trial."""
 
 import atexit
-import copy
-import glob
 import json
 import logging
 import os
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, Final, Self
 from weakref import WeakValueDictionary
 
-import torch.distributed as dist
-from safetensors import safe_open
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import TrainerCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, rewrite_logs
 
 import tensorloft
+from tensorloft.integrations import _evaluations as evaluations
+from tensorloft.integrations import _ranks as ranks
+from tensorloft.integrations import _trainer_files as files
+from tensorloft.integrations import _trainer_settings as settings
 
 __all__ = ["TensorloftCallback"]
 
 _log = logging.getLogger("tensorloft")
 
 _KEPT_IN_SPOOL: Final = (tensorloft.Unavailable, tensorloft.QuotaExceeded, tensorloft.StorageFull)
-_LABEL_TABLES: Final = ("id2label", "label2id")  # Thousands of entries, for some classifiers.
+
+
+@dataclass
+class _Restored:
+    """What `restore` wrote, until the training that goes on from it has ended."""
+
+    folder: Path
+    step: int
+    version: str | tensorloft.Version | None
+    is_used: bool = False
+
+
+@dataclass
+class _Training:
+    """One pass through the Trainer's loop."""
+
+    first_step: int
+    is_over: bool
+    """It resumed at the last step. In mid-epoch the Trainer takes one more, which is not kept."""
+    write_times: dict[int, int] = field(default_factory=dict)
+    pushed_step: int = 0
+    is_preempted: bool = False
 
 
 class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
@@ -34,11 +55,11 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
 
     Args:
         experiment: The default is `TENSORLOFT_EXPERIMENT`, then the Trainer's `project`.
-        trial: The default is `TENSORLOFT_TRIAL`, then the Trainer's `run_name`, then the name of
-            its `output_dir`.
+        trial: The default is `TENSORLOFT_TRIAL`, then the Trainer's `run_name`, then the trial of
+            its `output_dir`, which no other folder shares.
         loft: The default connects as `tensorloft.connect()` does.
         checkpoints: False sends only metrics and hyperparameters.
-        resume: As for `Loft.trial`. An offline trial's first launch needs "never" to `restore`.
+        resume: As for `Loft.trial`.
         exclude: Patterns of files to leave out of each checkpoint, as for `Loft.push`.
             "!training_args.bin" stores that file, with any secrets in it.
     """
@@ -54,18 +75,21 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         exclude: str | Iterable[str] = (),
     ) -> None:
         self._experiment = experiment or os.environ.get("TENSORLOFT_EXPERIMENT")
-        self._name = trial or os.environ.get("TENSORLOFT_TRIAL")
+        self._name: str | Path | None = trial or os.environ.get("TENSORLOFT_TRIAL")
         self._loft = loft
         self._pushes_checkpoints = checkpoints
         self._resume = resume
         self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
         self._trial: tensorloft.Trial | None = None
-        self._restored: Path | None = None
-        self._is_training = self._has_trained = False
-        self._tag_prefix = ""
+        self._restored: _Restored | None = None
+        self._declared_step: int | None = None
+        """Where `restore` told the trial that the launch begins, if nothing was said since."""
+        self._training: _Training | None = None
+        self._best_step: int | None = None
+        """That of the weights which the Trainer loaded at its end, if it did."""
+        self._baseline: dict[str, Any] = {}
         self._logged_step: int | None = None
         self._logged: dict[str, Any] = {}
-        self._pushed_step: int | None = None
 
     @property
     def loft(self) -> tensorloft.Loft:
@@ -81,8 +105,11 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
                     "the trial has no name until training begins; give one, as in "
                     'TensorloftCallback("sweep", "a")'
                 )
-            # Only one rank can find it new.
-            resume = "allow" if self._resume == "never" and _rank() else self._resume
+            if ranks.rank() and self._resume == "new":
+                raise tensorloft.InvalidInput(
+                    'with resume="new", only rank 0 knows the trial until `restore` or `train`'
+                )
+            resume = "allow" if ranks.rank() else self._resume
             self._trial = self.loft.trial(self._experiment, self._name, resume=resume)
         return self._trial
 
@@ -92,21 +119,31 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         """Write the checkpoint to go on from to `folder/checkpoint-N`, and return that path.
 
         Give the result to `train(resume_from_checkpoint=...)`. It is None if the trial has no
-        checkpoint. Every rank must call this.
+        checkpoint. Every rank must call this, and gets the step that rank 0 finds.
 
         Args:
             version: Go back to this one instead of the newest. Another trial's makes a fork.
 
         Raises:
             Unavailable: The server is away, and the spool has no checkpoint of this trial.
+            Conflict: Another rank cannot get that checkpoint.
         """
-        parent, step = Path(folder).expanduser(), None
-        is_new = self._resume == "never" and version is None and self._pushed_step is None
-        with _one_rank_of_each_disk_first():
-            if not (is_new and _rank()):
-                step = self.trial.restore(parent / "checkpoint-{step}", version)
-        self._restored = None if step is None else parent / f"checkpoint-{step}"
-        return str(self._restored) if self._restored else None
+        self._prepare_launch()
+        parent, self._restored = Path(folder).expanduser(), None
+        target = parent / "checkpoint-{step}"
+        step = ranks.together(lambda: self.trial.restore(target, version), not ranks.rank())
+        self._declared_step = step or 0
+        if step is None:
+            return None
+
+        def restore_the_same() -> None:
+            is_known = version is not None or self.trial.resume_step() == step
+            if self.trial.restore(target, version if is_known else self._ref(step)) != step:
+                raise tensorloft.Conflict(f"rank 0 found step {step}, and this rank another")
+
+        ranks.after_rank_zero(restore_the_same)
+        self._restored = _Restored(files.folder_of(parent, step), step, version)
+        return str(self._restored.folder)
 
     def __enter__(self) -> Self:
         """In a `with` block, an exception marks the run as failed at once, and not at exit."""
@@ -122,103 +159,203 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         self._name_after(args)
-        self._is_training, self._tag_prefix = True, ""
-        self._logged_step = self._pushed_step = None
+        self._prepare_launch()
+        step, restored = state.global_step, self._restored
+        if restored and restored.is_used and restored.step != step:
+            restored = self._restored = None
+        self._training = _Training(step, is_over=0 < step >= state.max_steps, pushed_step=step)
+        self._best_step = self._logged_step = None
+        _in_training[self._key] = self
         atexit.register(self._end_if_interrupted)  # The Trainer has no hook for an exception.
-        restored, self._restored = self._restored, None
         _check_start(state, restored)
+        if self._trial and self._declared_step != step:
+            self._declare(step, restored)
+        self._declared_step = None
         if restored:
-            _load_renamed_weights(model, restored, args)
+            restored.is_used = True
+            files.load_renamed_weights(model, restored.folder, args)
             if args.load_best_model_at_end:
                 self._restore_best(args, state, restored)
-        elif state.global_step and state.is_world_process_zero:
-            with suppress(tensorloft.Unavailable):  # It has resumed from a folder of its own.
-                if version := self._version_at(state.global_step):
-                    self.trial.mark_resumed(version)
+        self._training.write_times = files.write_times(args.output_dir)
+        baseline, self._baseline = self._baseline, {}
         if state.is_world_process_zero:
-            self.trial.log_hparams(_hyperparameters(args, model))
+            is_first = not step or bool(restored and restored.version)
+            self.trial.log_hparams(settings.hyperparameters(args, state, model, is_first))
+            if baseline and not step:
+                self.trial.log(baseline, 0)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
-        # Between `restore` and `train`, the Trainer has neither the weights nor the step.
-        if not state.is_world_process_zero or self._restored:
-            return
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any, model: Any, **_: Any) -> None:
         self._name_after(args)
-        if state.global_step != self._logged_step:
-            self._logged_step, self._logged = state.global_step, {}
+        if "train_runtime" in logs:  # The last call before the Trainer tidies its folder.
+            self._push_if_preempted(args, state, control)
+        if not state.is_world_process_zero or (self._training and self._training.is_over):
+            return
         values = {
-            self._tag_prefix + tag: value
+            tag: value
             for tag, value in rewrite_logs(logs).items()
             if isinstance(value, Real) or getattr(value, "shape", None) == ()
         }
-        new = {tag: value for tag, value in values.items() if self._logged.get(tag) != value}
-        self._logged |= new
-        self.trial.log(new, state.global_step)
-        if self._has_trained and not self._is_training:
-            self.trial.close()
+        if self._training:
+            self.trial.log(self._not_yet_logged(values, state.global_step), state.global_step)
+        else:
+            values.pop("train/epoch", None)
+            self._log_evaluation(values, state.global_step, model)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._push_if_preempted(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_save and state.global_step == self._pushed_step:
+        self._push_if_preempted(args, state, control)
+        training = self._training
+        if training and control.should_save and state.global_step == training.pushed_step:
             # The Trainer is about to write over the files that are being sent.
             if self._trial:
                 with suppress(*_KEPT_IN_SPOOL):
                     self._trial.flush()
-            _barrier()
+            ranks.barrier()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._pushes_checkpoints or not (_has_ranks() or state.is_world_process_zero):
+        if self._training:
+            self._training.write_times = files.write_times(args.output_dir)
+            self._push(args, state, self._training, state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            files.load_renamed_weights(model, Path(state.best_model_checkpoint), args)
+            self._best_step = files.step_of(state.best_model_checkpoint)
+        self._restored = None
+        self._end(failed=bool(self._training and self._training.is_preempted))
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        return repr(self.loft), self._experiment, self._name
+
+    def _name_after(self, args: Any) -> None:
+        self._experiment = self._experiment or args.project
+        chosen = args.run_name != args.output_dir and args.run_name
+        self._name = self._name or chosen or Path(args.output_dir).resolve()
+
+    def _ref(self, step: int) -> str:
+        return f"{self.trial.tree_name}@step={step}"
+
+    def _prepare_launch(self) -> None:
+        """End a launch that an exception cut short, and have all ranks open rank 0's trial."""
+        self._end_if_interrupted()
+        if interrupted := _in_training.get(self._key):
+            interrupted._end_if_interrupted()
+
+        def open_trial() -> str | Path | None:
+            name = self.trial.name
+            return self._name if isinstance(self._name, Path) else name
+
+        name = ranks.together(open_trial, not ranks.rank())
+        if ranks.rank():
+            self._name, self._resume = name, "allow"
+
+    def _declare(self, step: int, restored: _Restored | None) -> None:
+        if restored and restored.version:
+            self.trial.mark_resumed(restored.version)
+        elif step:
+            self.trial.mark_resumed(step=step)
+        else:
+            self.trial.mark_started()
+
+    def _not_yet_logged(self, values: dict[str, Any], step: int) -> dict[str, Any]:
+        if step != self._logged_step:
+            self._logged_step, self._logged = step, {}
+        new = {tag: value for tag, value in values.items() if self._logged.get(tag) != value}
+        self._logged |= new
+        return new
+
+    def _log_evaluation(self, values: dict[str, Any], step: int, model: Any) -> None:
+        """Log what the Trainer measured outside of `train`, as a launch that only measures."""
+        version = self._declared_step = None
+        if restored := self._restored:
+            source = Path(getattr(model, "name_or_path", None) or "")
+            if source.resolve() == restored.folder.resolve():
+                step, version = restored.step, restored.version
+        if step:
+            prefix = "best/" * (self._best_step is not None)
+            new = self._not_yet_logged({prefix + tag: each for tag, each in values.items()}, step)
+            evaluations.mark_measuring(self.trial, version or self._ref(self._best_step or step))
+            self.trial.log(new, step)
+        else:
+            self._baseline |= values  # It is one if this Trainer goes on to train from step 0.
+            self.trial.mark_measuring()
+            evaluations.log_without_step(self.trial, values)
+        self.trial.close()
+
+    def _push(self, args: Any, state: Any, training: _Training, step: int) -> None:
+        if not self._pushes_checkpoints or training.is_over or step == training.first_step:
             return
-        self._pushed_step = step = state.global_step
-        folder = Path(args.output_dir, f"checkpoint-{step}")
-        if (share := _share_of(folder)) is None:
+        if not (ranks.has_ranks() or state.is_world_process_zero):
+            return
+        training.pushed_step, folder = step, files.folder_of(args.output_dir, step)
+        if (share := files.share_of(folder)) is None:
             return
         if state.is_world_process_zero:
             logged = self._logged if step == self._logged_step else {}
             scores = {tag: value for tag, value in logged.items() if tag.startswith("eval/")}
-            share |= {"metrics": scores, **_retention(args)}
+            share |= {"metrics": scores, **settings.retention(args)}
         share["exclude"] = [*self._exclude, *share["exclude"]]
         self.trial.push_async(folder, step, notice=_log.debug, **share)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if args.load_best_model_at_end and state.best_model_checkpoint:
-            _load_renamed_weights(model, Path(state.best_model_checkpoint), args)
-            self._tag_prefix = "best/"  # What is measured from now on is not of the last step.
-        self._has_trained = True
-        self._end(failed=False)
-
-    def _name_after(self, args: Any) -> None:
-        self._experiment = self._experiment or args.project
-        self._name = self._name or args.run_name or Path(args.output_dir).resolve().name
+    def _push_if_preempted(self, args: Any, state: Any, control: Any) -> None:
+        """Push what `enable_jit_checkpoint` wrote on SIGTERM, of which no callback is told."""
+        training, may_be = self._training, getattr(args, "enable_jit_checkpoint", False)
+        if not (training and may_be and control.should_training_stop):
+            return
+        before, training.write_times = training.write_times, files.write_times(args.output_dir)
+        written = [step for step, at in training.write_times.items() if at != before.get(step)]
+        if (step := ranks.gather(max(written, default=None))[0]) is None:
+            return
+        training.is_preempted = state.global_step < state.max_steps
+        if step == training.pushed_step and self._trial:
+            with suppress(
+                tensorloft.TensorloftError
+            ):  # Its files were rewritten as they were sent.
+                self._trial.flush()
+        self._push(args, state, training, step)
 
     def _end(self, *, failed: bool) -> None:
-        self._is_training = False
+        if _in_training.get(self._key) is self:
+            del _in_training[self._key]
+        self._training = None
         atexit.unregister(self._end_if_interrupted)
         if self._trial:
             self._trial.close(failed=failed)
 
     def _end_if_interrupted(self) -> None:
-        if self._is_training:
+        if self._training:
             with suppress(tensorloft.TensorloftError):  # It is logged, and is not the news.
                 self._end(failed=True)
 
-    def _version_at(self, step: int) -> tensorloft.Version | None:
-        found = [each for each in self.trial.versions() if each.step == step and not each.abandoned]
-        return found[-1] if found else None
-
-    def _restore_best(self, args: Any, state: Any, restored: Path) -> None:
+    def _restore_best(self, args: Any, state: Any, restored: _Restored) -> None:
         """The Trainer loads the best checkpoint from disk, and forgets one that is not there."""
-        saved = json.loads((restored / "trainer_state.json").read_bytes())
+        saved = json.loads((restored.folder / "trainer_state.json").read_bytes())
         if not (path := saved.get("best_model_checkpoint")):
             return
-        step = int(path.rpartition("-")[2])
-        with _one_rank_of_each_disk_first():
+        step, on_disk = files.step_of(path), path if os.path.isdir(path) else None
+        tree = str(restored.version or self.trial.tree_name).partition("@")[0]  # A fork's parent.
+
+        def pull() -> None:
+            state.best_model_checkpoint = on_disk
             try:
-                version = self._version_at(step) or self.trial.best(**_ranking(args))
-                folder = Path(args.output_dir, f"checkpoint-{version.step}")
-                self.loft.pull(version, f"{folder}/")
+                try:
+                    folder = files.folder_of(args.output_dir, step)
+                    self.loft.pull(f"{tree}@step={step}", f"{folder}/")
+                except tensorloft.NotFound:
+                    best = self.trial.best(**settings.ranking(args))
+                    folder = files.folder_of(args.output_dir, best.step or 0)
+                    self.loft.pull(best, f"{folder}/")
             except (tensorloft.NotFound, tensorloft.Unavailable) as error:
-                _log.warning("the best checkpoint, of step %d, was not restored: %s", step, error)
+                if not on_disk:
+                    _log.warning("the best checkpoint, of step %d, is missing: %s", step, error)
             else:
                 state.best_model_checkpoint = str(folder)
+
+        ranks.together(pull, not ranks.rank())
+        ranks.after_rank_zero(pull)
 
 
 class _AddedByReportTo(TensorloftCallback):
@@ -237,126 +374,21 @@ class _AddedByReportTo(TensorloftCallback):
 
 _added_by_report_to: Final = WeakValueDictionary[int, _AddedByReportTo]()
 """By the `control` of its Trainer, which is all that tells a callback whose it is."""
+_in_training: Final[dict[tuple[object, ...], TensorloftCallback]] = {}
+"""By their trials, the callbacks whose training has begun and has not been seen to end."""
 
 INTEGRATION_TO_CALLBACK["tensorloft"] = _AddedByReportTo
 
 
-def _check_start(state: Any, restored: Path | None) -> None:
+def _check_start(state: Any, restored: _Restored | None) -> None:
     if state.is_hyper_param_search:
         raise tensorloft.InvalidInput(
             "`hyperparameter_search` would mix its runs in one trial; make a Trainer and a "
             "TensorloftCallback for each run instead"
         )
-    if len(steps := set(_gather(state.global_step))) > 1:
+    ranks.check_same_step(state.global_step, "have each pass the result of `restore` to `train`")
+    if restored and restored.step != state.global_step:
         raise tensorloft.InvalidInput(
-            f"the ranks begin at different steps, {sorted(steps)}; have each pass the result of "
-            "`restore` to `train`"
+            f"{restored.folder} was restored, but the Trainer begins at step {state.global_step}; "
+            "pass the result of `restore` to `train(resume_from_checkpoint=...)`"
         )
-    if restored and restored.name != f"checkpoint-{state.global_step}":
-        raise tensorloft.InvalidInput(
-            f"{restored} was restored, but the Trainer begins at step {state.global_step}; pass "
-            "the result of `restore` to `train(resume_from_checkpoint=...)`"
-        )
-
-
-def _ranking(args: Any) -> dict[str, Any]:
-    metric = f"eval/{args.metric_for_best_model.removeprefix('eval_')}"
-    return {"metric": metric, "mode": "max" if args.greater_is_better else "min"}
-
-
-def _retention(args: Any) -> dict[str, Any]:
-    if (args.save_total_limit or 0) <= 0:
-        return {}
-    best = {"keep_best": 1, **_ranking(args)} if args.metric_for_best_model else {}
-    return {"keep_last": args.save_total_limit, **best}
-
-
-def _hyperparameters(args: Any, model: Any) -> dict[str, Any]:
-    values = args.to_dict()
-    if hasattr(config := getattr(model, "config", None), "to_dict"):
-        values["model"] = config.to_dict()  # type: ignore[union-attr]
-    if adapters := getattr(model, "peft_config", None):
-        described = {name: each.to_dict() for name, each in adapters.items()}
-        values["peft"] = next(iter(described.values())) if len(described) == 1 else described
-    return _without_label_tables(values)
-
-
-def _without_label_tables(values: Mapping[Any, Any]) -> dict[str, Any]:
-    return {
-        str(name): _without_label_tables(value) if isinstance(value, Mapping) else value
-        for name, value in values.items()
-        if name not in _LABEL_TABLES
-    }
-
-
-def _load_renamed_weights(model: Any, folder: Path, args: Any) -> None:
-    """Load a model that is saved under other names than it has in memory, as Mixtral is.
-
-    The Trainer only warns of those tensors. `from_pretrained` knows how to convert them.
-    """
-    if not isinstance(model, PreTrainedModel) or args.fsdp or args.deepspeed:
-        return
-    saved: set[str] = set()
-    for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            saved.update(file.keys())
-    if saved - set(model.state_dict()):
-        config = copy.deepcopy(model.config)
-        converted = type(model).from_pretrained(folder, config=config, dtype=model.dtype)
-        model.load_state_dict(converted.state_dict())
-
-
-def _share_of(folder: Path) -> dict[str, Any] | None:
-    """Return the arguments for this rank's part of a push, or None if it has no part.
-
-    Each file is pushed by the lowest rank that sees it: on a shared disk, all by rank 0.
-    """
-    _barrier()  # The Trainer does not wait for the other ranks' files.
-    own = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-    listings, save_ids = zip(*_gather((own, uuid.uuid4().hex)), strict=True)
-    taken: set[str] = set()
-    others_files: dict[int, set[str]] = {}
-    for rank, listing in enumerate(listings):
-        if listing - taken or not rank:
-            others_files[rank] = listing & taken
-        taken |= listing
-    if (rank := _rank()) not in others_files:
-        return None
-    return {
-        "exclude": [f"/{glob.escape(name)}" for name in others_files[rank]],
-        "rank": list(others_files).index(rank),
-        "world_size": len(others_files),
-        "save_id": save_ids[0],
-    }
-
-
-@contextmanager
-def _one_rank_of_each_disk_first() -> Iterator[None]:
-    """Take turns: rank 0, each machine's first rank, and the rest, who only check the files."""
-    turn = 0 if _rank() == 0 else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
-    for _ in range(turn):
-        _barrier()
-    yield
-    for _ in range(3 - turn):
-        _barrier()
-
-
-def _has_ranks() -> bool:
-    return bool(dist.is_available() and dist.is_initialized())
-
-
-def _rank() -> int:
-    return int(dist.get_rank()) if _has_ranks() else 0
-
-
-def _barrier() -> None:
-    if _has_ranks():
-        dist.barrier()
-
-
-def _gather(value: Any) -> list[Any]:
-    if not _has_ranks():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values

@@ -156,6 +156,19 @@ def test_mistakes_are_refused_with_the_remedy(loft):
     assert loft.trees() == []
 
 
+def test_a_reader_that_finds_no_checkpoint_starts_the_run_anew(loft):
+    for steps in 3, 1:
+        with loft.trial("sweep", "a") as trial:
+            with pytest.raises(dcp.CheckpointException, match="has no checkpoint"):
+                dcp.load({"a": 1}, storage_reader=TensorloftReader(trial))
+            for step in range(steps):
+                trial.log({"loss": 0}, step)
+    assert [(each.kind, each.abandoned) for each in trial.attempts()] == [
+        ("starts", True),
+        ("starts", False),
+    ]
+
+
 class Trap:
     """Makes a file if it is unpickled."""
 

@@ -179,6 +179,85 @@ def test_an_earlier_step_is_only_read_unless_the_run_resumes_from_it(loft):
     assert (reader.all_steps(), reader.restore(None)) == ([1, 2], {"n": 0})
 
 
+def save_steps(manager, *steps, **options):
+    for step in steps:
+        manager.save(step, args=args.JsonSave({"n": step}), **options)
+    manager.wait_until_finished()
+
+
+@pytest.mark.parametrize("keep", [None, 3])
+@pytest.mark.parametrize("later", [[10], [35, 50], [50, 60]])
+def test_a_launch_that_restores_nothing_has_the_steps_of_orbax(loft, tmp_path, keep, later):
+    def run(make):
+        for steps in [30, 40], later:
+            with make(Options(max_to_keep=keep)) as manager:
+                save_steps(manager, *steps, force=True)
+        with make(Options()) as manager:
+            return list(manager.all_steps()), manager.latest_step(), manager.restore(later[0])
+
+    ours = run(lambda options: Manager("sweep", "a", options, loft=loft))
+
+    assert ours == run(lambda options: ocp.CheckpointManager(tmp_path, options=options))
+    assert loft.get_trial("sweep", "a").latest().step == ours[1]
+    assert len(loft.trash()) == 2 + len(later) - len(ours[0])
+
+
+def test_a_run_goes_on_after_it_has_filled_in_an_earlier_step(loft):
+    with Manager("sweep", "a", loft=loft) as manager:
+        for step in 2, 4, 1, 5:
+            manager.trial.log({"loss": 0}, step)
+            save_steps(manager, step, force=True)
+    assert manager.all_steps(read=True) == [1, 2, 4, 5]
+    assert list(loft.scalars("sweep", "a", "loss").steps) == [1, 2, 4, 5]
+
+
+def test_the_policy_spares_another_runs_steps(loft):
+    with Manager("sweep", "a", loft=loft) as manager:
+        save_steps(manager, 2, 3)
+    with Manager("sweep", "a", Options(max_to_keep=1), loft=loft) as manager:
+        save_steps(manager, 1, 2, 3, 4, 5)
+    assert [each.step for each in loft.versions("sweep/a")] == [2, 3, 5]
+
+
+def test_a_launch_that_was_taken_over_deletes_nothing(loft, server, workspace):
+    with (
+        server.connect(workspace=workspace) as elsewhere,
+        Manager("sweep", "a", Options(max_to_keep=1), loft=loft) as stale,
+    ):
+        save_steps(stale, 1)
+        with Manager("sweep", "a", loft=elsewhere) as newer:
+            newer.restore()
+            save_steps(newer, 2)
+        save_steps(stale, 3)
+        stale.reload()
+        save_steps(stale, 4)
+    assert [each.step for each in stale.trial.versions() if not each.abandoned] == [1, 2]
+
+
+def test_an_evaluator_that_follows_a_run_only_scores_it(loft, server, workspace):
+    with (
+        server.connect(workspace=workspace) as elsewhere,
+        Manager("sweep", "a", loft=loft) as trainer,
+    ):
+        save_steps(trainer, 1)
+        with Manager("sweep", "a", loft=elsewhere) as evaluator:
+            evaluator.restore()
+            save_steps(trainer, 2, 3)
+            evaluator.reload()
+            evaluator.restore(2)
+            evaluator.trial.log({"test": 0.5}, 2)
+        assert (trainer.trial.latest().step, trainer.trial.best("test").step) == (3, 2)
+
+
+def test_the_checkpoint_of_a_preemption_is_stored_before_save_returns(loft, monkeypatch):
+    monkeypatch.setattr(ocp.utils, "reached_preemption", lambda step: step == 3)
+    with Manager("sweep", "a", Options(save_interval_steps=100), loft=loft) as manager:
+        for step in range(4):
+            manager.save(step, args=args.JsonSave({}))
+        assert not manager.is_saving_in_progress()
+        assert manager.all_steps() == [0, 3]
+
+
 def test_saving_goes_on_while_the_server_is_away(start_server):
     server = start_server()
     with (
@@ -194,10 +273,10 @@ def test_saving_goes_on_while_the_server_is_away(start_server):
 
 
 def test_offline_launches_go_on_from_each_other(loft, workspace, tmp_path):
-    for step, resume in (1, "never"), (2, "allow"), (3, "allow"):
+    for step in 1, 2, 3:
         with (
             tensorloft.connect(workspace=workspace, offline=True, spool=tmp_path) as offline,
-            Manager("sweep", "a", Options(max_to_keep=1), loft=offline, resume=resume) as manager,
+            Manager("sweep", "a", Options(max_to_keep=1), loft=offline) as manager,
         ):
             assert manager.latest_step() == (step - 1 or None)
             if step > 1:

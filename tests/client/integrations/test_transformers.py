@@ -80,6 +80,7 @@ def make_trainer(folder, callbacks, kind="dense", **options):
         "load_best_model_at_end": True,
         "use_cpu": True,
         "disable_tqdm": True,
+        "report_to": "none",
     }
     trainer = transformers.Trainer(
         make_model(kind),
@@ -119,23 +120,25 @@ def env(server, workspace, tmp_path):
 
 
 @pytest.fixture
-def launch(env):
+def launch(env, tmp_path):
     """Run the job with a rank for each folder, and check how it ends."""
 
-    def run(name, folders, **options):
+    def run(name, folders, fails=False, **options):
         with socket.create_server(("127.0.0.1", 0)) as free:
             group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
 
         def rank(number):
             place = {"RANK": number, "WORLD_SIZE": len(folders), **group}
             place["LOCAL_RANK"] = folders[:number].count(folders[number])
+            own = env | {"TENSORLOFT_SPOOL": tmp_path / "spool" / folders[number].name}
             arguments = json.dumps({"name": name, "folder": str(folders[number]), **options})
-            settings = env | place if folders[1:] else env
+            settings = own | place if folders[1:] else own
             done = JOBS.run(__file__, arguments, env=settings, timeout=200)
-            assert done.returncode == -signal.SIGKILL * options.get("kill", 0), done.stderr
+            assert done.returncode == fails - signal.SIGKILL * options.get("kill", 0), done.stderr
+            return done.stderr
 
         with ThreadPoolExecutor() as pool:
-            list(pool.map(rank, range(len(folders))))
+            return list(pool.map(rank, range(len(folders))))
 
     return run
 
@@ -181,9 +184,21 @@ def test_a_killed_run_resumes_on_an_empty_disk_bit_for_bit(loft, launch, tmp_pat
     ]
     assert broken.attempts()[-1].state == "finished"
     assert sum(name.startswith("rng_state") for name in loft.files(broken.latest())) == len(disks)
-    best = weights(loft, broken.best("eval/score"))
+    best = weights(loft, broken.best("eval/score", "min"))
     assert best != weights(loft, broken.latest())
     assert weights(loft, loft.push(folders("resumed")[0] / "final", "final")) == best
+
+
+def test_ranks_stop_if_only_rank_0_has_the_newest_checkpoint(loft, launch, tmp_path):
+    folders = [tmp_path / "a", tmp_path / "b"]
+    make_trainer(tmp_path, [TensorloftCallback("sweep", "a", loft=loft)], max_steps=2).train()
+    loft.access.set_quota(0)
+    launch("a", folders[:1], fails=True, max_steps=4)
+
+    first, second = launch("a", folders, fails=True)
+
+    assert "rank 1 failed" in first
+    assert all("no version at step 4" in each for each in (first, second))
 
 
 def test_report_to_names_the_trial_after_the_run_and_sends_no_secret(

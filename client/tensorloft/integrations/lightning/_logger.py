@@ -1,11 +1,14 @@
 """The logger, which owns the trial."""
 
+import os
+import secrets
+import sys
+import time
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Final
 
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyExperiment
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 
@@ -21,30 +24,37 @@ from tensorloft import (
     Trial,
     Unavailable,
 )
-from tensorloft.integrations.lightning._paths import IN_SPOOL, SCHEME, exact_ref, given_lofts
+from tensorloft.integrations import _evaluations as evaluations
+from tensorloft.integrations.lightning._configs import as_plain
+from tensorloft.integrations.lightning._launches import Launches, steps_done
+from tensorloft.integrations.lightning._packages import PACKAGES, bases
+from tensorloft.integrations.lightning._paths import AT_STEP, IN_SPOOL, SCHEME, given_lofts, ref_of
 from tensorloft.integrations.lightning._trees import as_checkpoint
 
-
-def steps_done(trainer: Any) -> int:
-    """Count the updates so far. Several optimizers add more than one to `global_step` for each."""
-    if trainer.lightning_module.automatic_optimization:
-        return int(trainer.global_step)
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+_MAKES_TRIAL: Final = "never", "new"
 
 
-class TensorloftLogger(Logger):  # type: ignore[misc]
+class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
     """Logs a Trainer's metrics and hyperparameters to a trial, from rank 0.
 
-    Each `fit`, `validate` or `test` is an attempt of the trial.
+    Each `fit`, `validate` or `test` is a launch of the trial.
 
     Args:
         experiment, name: The trial, which is made on first use.
         loft: The default connects as `connect()` does.
-        resume: As for `Loft.trial`. An offline trial's first launch needs "never".
+        resume: As for `Loft.trial`.
+        save_dir: Where Lightning puts files of its own. `LightningCLI` needs a folder for its
+            config, so there the default is a new one in `lightning_logs`.
     """
 
     def __init__(
-        self, experiment: str, name: str, loft: Loft | None = None, *, resume: str = "allow"
+        self,
+        experiment: str,
+        name: str,
+        loft: Loft | None = None,
+        *,
+        resume: str = "allow",
+        save_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         self._experiment_name = experiment
@@ -52,7 +62,9 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
         self._given_loft = loft
         self._resume = resume
         self._tree_name = ""
-        self._loaded_step: int | None = None
+        self._save_dir = os.fspath(save_dir) if save_dir else _default_save_dir()
+        self._launches = Launches(self)
+        self._has_found_last: bool | None = None
         self._own_loft: Loft | None = None
         self._trial: Trial | None = None
         self._trainer: weakref.ref[Any] | None = None
@@ -73,6 +85,10 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
         return self._trial_name
 
     @property
+    def save_dir(self) -> str | None:
+        return self._save_dir
+
+    @property
     def experiment(self) -> Any:
         """The `Trial`, for images, text and histograms. On other ranks than 0, it does nothing."""
         return self._open() if rank_zero_only.rank == 0 else DummyExperiment()
@@ -85,15 +101,17 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
         """
         was_open = self._trial is not None
         try:
-            return self._find_last() if rank_zero_only.rank == 0 else self._find_last_as_reader()
+            path = self._find_last() if rank_zero_only.rank == 0 else self._find_last_as_reader()
         except Unavailable:
-            if self._resume == "never" and self._tree_name:
-                return None
-            raise
+            if not (self._resume in _MAKES_TRIAL and self._tree_name):
+                raise
+            path = None
         finally:
             if not was_open:  # The training may run in another process.
                 with suppress(QuotaExceeded, StorageFull):  # The spool keeps what is refused.
                     self.finalize("success")
+        self._has_found_last = path is not None
+        return path
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Log at `step`, or where Lightning chose it, at the number of updates so far."""
@@ -104,7 +122,10 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
             step = steps_done(trainer)
             if trainer.state.fn != "fit":  # The weights are a checkpoint's, but the epoch is not.
                 metrics = {tag: value for tag, value in metrics.items() if tag != "epoch"}
-                step = step if self._loaded_step is None else self._loaded_step
+                if (step := self._launches.measured_step(trainer)) is None:
+                    self._launches.baseline |= metrics
+                    evaluations.log_without_step(self._open(), metrics)
+                    return
         early_step, early = self._logged_early
         if step == early_step:
             metrics = {tag: value for tag, value in metrics.items() if early.get(tag) != value}
@@ -115,7 +136,7 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
 
         One that is too large or too deep is skipped, with a warning.
         """
-        trial = self.experiment
+        trial, params = self.experiment, as_plain(params)
         for name, value in (params if isinstance(params, Mapping) else vars(params)).items():
             try:
                 trial.log_hparams({name: value})
@@ -124,13 +145,26 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         # No other call tells a logger of its Trainer.
-        if model._trainer is not None:
-            self._trainer = weakref.ref(model._trainer)
+        if (trainer := model._trainer) is None:
+            return
+        self._attach(trainer)
+        self._launches.note_loaded(trainer._checkpoint_connector._loaded_checkpoint, model)
+        if trainer.state.fn == "fit":  # Lightning has logged those from before any tuning.
+            for owner in model, trainer.datamodule:
+                if owner is not None and owner._log_hyperparams:
+                    now = as_plain(owner.hparams)
+                    self.log_hyperparams({k: v for k, v in now.items() if k != "_class_path"})
 
     def finalize(self, status: str) -> None:
         """Wait for the saves, and end the attempt. A later write begins another."""
+        trainer = self._trainer() if self._trainer else None
+        if status == "finished" and trainer is not None and trainer.state.status == "running":
+            return  # Slurm has warned of the time limit, and a checkpoint is about to follow.
         failed = status not in ("success", "finished")
-        trial, loft, self._trial, self._own_loft = self._trial, self._own_loft, None, None
+        trial, loft = self._trial, None
+        if not (trial and self._resume == "new" and not trial.id):  # No name would find it again.
+            loft, self._trial, self._own_loft = self._own_loft, None, None
+        self._launches.end()
         self._logged_early = 0, {}
         # A loss is logged as well, so it need not hide why the training stopped.
         with suppress(*([TensorloftError] if failed else [])), ExitStack() as stack:
@@ -151,13 +185,14 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
         if self._trial is None:
             resume = "allow" if self._tree_name else self._resume
             self._trial = self._loft().trial(self.name, self.version, resume=resume)
-            self._tree_name = self._trial.tree_name
+            self._trial_name, self._tree_name = self._trial.name, self._trial.tree_name
             given_lofts[self._tree_name] = self._given_loft
         return self._trial
 
     def _attach(self, trainer: Any) -> None:
         self._trainer = weakref.ref(trainer)
-        self._loaded_step = None
+        if self._launches not in trainer.callbacks:  # A new list, as Lightning may be iterating.
+            trainer.callbacks = [self._launches, *trainer.callbacks]
 
     def _log_early(self, metrics: Mapping[str, Any], step: int) -> None:
         """Log what Lightning is about to, so that no kill leaves a checkpoint without it."""
@@ -169,35 +204,46 @@ class TensorloftLogger(Logger):  # type: ignore[misc]
         with suppress(Unavailable):
             if latest := trial.latest():
                 return f"{SCHEME}{latest}"
-        _, step = trial.resume(framework="torch")
-        return None if step is None else f"{SCHEME}{self._tree_name}{IN_SPOOL}"
+        return None if trial.resume_step() is None else f"{SCHEME}{self._tree_name}{IN_SPOOL}"
 
     def _find_last_as_reader(self) -> str | None:
         """Rank 0 reads the checkpoint for all, so this need only tell whether there is one."""
-        if self._resume == "never":
+        if self._resume in _MAKES_TRIAL:
             return None
         try:
             latest = self._loft().get_trial(self.name, self.version).latest()
         except NotFound:
             return None
         except Unavailable:
-            return f"{SCHEME}{self.name}/{self.version}{IN_SPOOL}"
+            is_spooled = self._loft().trial(self.name, self.version).resume_step() is not None
+            return f"{SCHEME}{self.name}/{self.version}{IN_SPOOL}" if is_spooled else None
         return f"{SCHEME}{latest}" if latest else None
 
     def _load(self, path: str, *, to_train: bool) -> dict[str, Any]:
         """Read a checkpoint. Only training on it rolls the trial back to it, or forks."""
         trial, loft = self._open(), self._loft()
         if path == f"{SCHEME}{self._tree_name}{IN_SPOOL}":
-            tree, self._loaded_step = trial.resume(framework="torch")
+            tree, _ = trial.resume(framework="torch")
+        elif path.startswith(f"{SCHEME}{self._tree_name}{AT_STEP}"):  # It may be in the spool.
+            tree, _ = trial.resume(framework="torch", version=ref_of(path))
+        elif to_train:  # The spool may have one that is newer than the server's latest.
+            latest, version = trial.latest(), loft.version(ref_of(path))
+            tree, _ = trial.resume(
+                framework="torch", version=None if version == latest else version
+            )
         else:
-            latest, version = trial.latest(), loft.version(exact_ref(loft, path))
-            self._loaded_step = version.step
-            if to_train:  # The spool may have one that is newer than the server's latest.
-                chosen = None if version == latest else version
-                tree, _ = trial.resume(framework="torch", version=chosen)
-            else:
-                tree = loft.load(version, framework="torch")
+            tree = loft.load(ref_of(path), framework="torch")
+        self._launches.is_declared = to_train
         return as_checkpoint(tree, path)
+
+
+def _default_save_dir() -> str | None:
+    """`LightningCLI` refuses to write its config where an earlier launch has written one."""
+    if any(f"{package}.cli" in sys.modules for package in PACKAGES):
+        return os.path.join(
+            "lightning_logs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        )
+    return None
 
 
 def _is_lightnings_step(trainer: Any, metrics: Mapping[str, Any], step: int) -> bool:

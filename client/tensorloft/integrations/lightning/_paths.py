@@ -7,10 +7,12 @@ from typing import IO, Any, Final
 
 import fsspec  # type: ignore[import-untyped]
 import torch
+from lightning.pytorch.core import saving
 
 import tensorloft
-from tensorloft import InvalidInput, Loft, NotFound, Unavailable, Version
-from tensorloft.integrations.lightning._trees import as_checkpoint
+from tensorloft import InvalidInput, Loft, Unavailable, Version
+from tensorloft.integrations.lightning._packages import PACKAGES
+from tensorloft.integrations.lightning._trees import as_checkpoint, with_configs
 
 SCHEME: Final = "tensorloft://"
 AT_STEP: Final = "@step="
@@ -26,18 +28,12 @@ def is_stored(path: object) -> bool:
     return str(path).startswith(SCHEME)
 
 
-def exact_ref(loft: Loft, path: str) -> str:
+def ref_of(path: str) -> str:
     """Return the ref that a path stands for."""
     ref = path.removeprefix(SCHEME)
     if ref.endswith(IN_SPOOL):
         raise Unavailable(f"{path} is in the spool, where only a Trainer reads it; upload it first")
-    name, at_step, step = ref.partition(AT_STEP)
-    if not at_step:
-        return ref
-    for version in reversed(loft.versions(name)):
-        if str(version.step) == step:
-            return version.ref
-    raise NotFound(f"{name} has no checkpoint at step {step}: it is deleted, or not yet uploaded")
+    return ref
 
 
 def open_checkpoint(ref: str | Version, loft: Loft | None = None) -> IO[bytes]:
@@ -59,11 +55,24 @@ def open_checkpoint(ref: str | Version, loft: Loft | None = None) -> IO[bytes]:
         # A copy connects anew, so it works after the original has been closed.
         with copy.deepcopy(given) if given else tensorloft.connect() as own:
             return open_checkpoint(path, own)
-    checkpoint = as_checkpoint(loft.load(exact_ref(loft, path), framework="torch"), path)
+    checkpoint = as_checkpoint(loft.load(ref_of(path), framework="torch"), path)
+    _check_instantiator(checkpoint, path)
     file = tempfile.TemporaryFile()  # noqa: SIM115
-    torch.save(checkpoint, file)
+    torch.save(with_configs(checkpoint), file)
     file.seek(0)
     return file
+
+
+def _check_instantiator(checkpoint: dict[str, Any], path: str) -> None:
+    """Older releases of Lightning import and call whatever function a checkpoint names here."""
+    own = [f"{package}.cli.instantiate_module" for package in PACKAGES]
+    allowed = [None, *getattr(saving, "_ALLOWED_INSTANTIATORS", own)]
+    for key in "hyper_parameters", "datamodule_hyper_parameters", "hparams", "module_arguments":
+        if (named := checkpoint.get(key, {}).get("_instantiator")) not in allowed:
+            raise InvalidInput(
+                f"the module of {path} would be built by {named!r:.100}, which is not Lightning's "
+                "own function; read its weights with `loft.load`"
+            )
 
 
 class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import io
 import random
 from argparse import Namespace
 from collections import OrderedDict
@@ -19,6 +20,12 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from tensorloft import InvalidInput
+from tensorloft.integrations.lightning._configs import (
+    PickledAsConfig,
+    as_config,
+    as_plain,
+    is_config,
+)
 
 OURS: Final = "tensorloft"
 """The key of what a checkpoint holds beyond Lightning's own."""
@@ -29,7 +36,19 @@ _HPARAMS: Final = {
     "datamodule_hyper_parameters": "datamodule_hparams_type",
 }
 _PLAIN: Final = (
-    *(type(None), Number, str, bytes, bytearray, range, slice, PurePath, UUID),
+    *(
+        type(None),
+        Number,
+        str,
+        bytes,
+        bytearray,
+        memoryview,
+        io.BytesIO,
+        range,
+        slice,
+        PurePath,
+        UUID,
+    ),
     *(date, time, timedelta, timezone, np.bool_, np.dtype),
     *(torch.Tensor, torch.dtype, torch.device),
 )
@@ -38,17 +57,23 @@ _PLAIN: Final = (
 def as_tree(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return what to store. A hyperparameter that is not data is left out, with a warning."""
     tree, left_out = dict(checkpoint), []
+    configs: dict[str, list[Any] | None] = {}  # The names of those that are; None for the whole.
     for key, type_key in _HPARAMS.items():
         if key in tree:
-            hparams = tree[key]
-            tree[key] = {name: hparams[name] for name in hparams if _is_data(hparams[name])}
+            given = tree[key]
+            hparams = {name: as_plain(each) for name, each in as_plain(given).items()}
+            tree[key] = {name: each for name, each in hparams.items() if _is_data(each)}
             left_out += [str(name) for name in hparams if name not in tree[key]]
+            configs[key] = (
+                None if is_config(given) else [n for n in tree[key] if is_config(given[n])]
+            )
         if type_key in tree:
             tree[type_key] = "AttributeDict"  # Lightning makes one for any text here.
     _warn_of(left_out)
     # Modules read these to tell an old layout of their state from the present one.
     versions = getattr(tree["state_dict"], "_metadata", {})
     tree[OURS] = {**tree.get(OURS, {}), "left_out": left_out, "module_versions": versions}
+    tree[OURS]["configs"] = configs
     marked: dict[str, Any] = _mapped(tree, _mark_array)
     return marked
 
@@ -63,6 +88,18 @@ def as_checkpoint(tree: Any, ref: str) -> dict[str, Any]:
     state: Any = OrderedDict(checkpoint["state_dict"])
     state._metadata = ours.get("module_versions")
     return {**checkpoint, "state_dict": state}
+
+
+def with_configs(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint to pickle, whose hyperparameters load as the OmegaConf that they were."""
+    checkpoint = dict(checkpoint)
+    for key, names in checkpoint.get(OURS, {}).get("configs", {}).items():
+        if names is None:
+            checkpoint[_HPARAMS[key]] = as_config
+        else:
+            own = {name: PickledAsConfig(checkpoint[key][name]) for name in names}
+            checkpoint[key] = checkpoint[key] | own
+    return checkpoint
 
 
 def random_state(device: Any) -> dict[str, Any]:
@@ -102,7 +139,9 @@ def _is_data(value: Any, levels: int = 32) -> bool:
         return True
     if isinstance(value, Enum):
         return isinstance(value.value, int | float | str)
-    if isinstance(value, Namespace | SimpleNamespace):
+    if is_config(value):
+        value = as_plain(value)
+    elif isinstance(value, Namespace | SimpleNamespace):
         value = vars(value)
     elif _is_dataclass(value):
         value = _fields(value)
@@ -126,8 +165,8 @@ def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 def _mark_array(value: Any) -> Any:
     """Tell NumPy's arrays from tensors, which are stored alike."""
-    if isinstance(value, Sequence) and type(value).__module__.startswith("omegaconf"):
-        return _mapped(list(value), _mark_array)
+    if is_config(value):
+        return _mapped(as_plain(value), _mark_array)
     if isinstance(value, Mapping) and not isinstance(value, dict):
         return _mapped(dict(value), _mark_array)
     return {_ARRAY: value} if isinstance(value, np.ndarray) else value

@@ -31,6 +31,7 @@ _GIVE_UP_ON_SILENT: Final = (
     .values(alive_until_us=0)
 )
 _SET: Final = trials.update().where(trials.c.id == sa.bindparam("trial"))
+_SET_IF_RUNNING: Final = _SET.where(trials.c.state == State.RUNNING)
 
 
 def refresh(connection: sa.Connection, changed: Attempt) -> bool:
@@ -42,6 +43,9 @@ def refresh(connection: sa.Connection, changed: Attempt) -> bool:
         state = min((State(each.state) for each in ranks), key=_WORST_FIRST.index)
         values = {"state": state, "username": ranks[0].username, "alive_until_us": alive_until_us}
         connection.execute(_SET, {"trial": trial_id, **values})
+    else:  # Its only attempt was running before it said that it measures.
+        values = {"state": changed.state, "alive_until_us": changed.alive_until_us}
+        connection.execute(_SET_IF_RUNNING, {"trial": trial_id, **values})
     return attempts.state_now(State.FINISHED, alive_until_us) == State.RUNNING
 
 

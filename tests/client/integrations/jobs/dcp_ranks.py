@@ -42,6 +42,8 @@ def train(loft, name, mesh, until, killed_at=None):
             )
             torch.set_rng_state(saved["rng"])
             done = reader.version.step
+        else:
+            trial.mark_started()
         saving_group = mesh and distributed.new_group()
         for step in range(done + 1, until + 1):
             loss = model(torch.randn(2, 8)).square().mean()
