@@ -187,7 +187,11 @@ class StoredItems:
 
     def _value(self, loft: Loft, path: _Path, stored: Any, current: Any) -> Any:
         if isinstance(current, torch.Tensor) and isinstance(stored, TensorInfo):
-            return current.detach().copy_(loft.load(self.version, path, like=current))
+            loaded, target = loft.load(self.version, path, like=current), current.detach()
+            if target.dtype == torch.float4_e2m1fn_x2:  # PyTorch 2.9 cannot copy these.
+                target.view(torch.uint8).copy_(loaded.view(torch.uint8))
+                return target
+            return target.copy_(loaded)
         tensors = [each for each in _leaves(stored) if isinstance(each, TensorInfo)]
         if all(type(each) in _PLAIN for each in _leaves(stored)):
             return stored

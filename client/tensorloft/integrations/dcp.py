@@ -37,6 +37,8 @@ from tensorloft.integrations._dcp_items import NO_TENSORS, StoredItems, tree_to_
 __all__ = ["TensorloftReader", "TensorloftWriter"]
 
 _TIMEOUT_S: Final = 600.0
+_DROPS_METADATA_ERRORS: Final = torch.__version__ < "2.13"
+"""Whether `dcp.load` may put a bare assertion in place of what `read_metadata` raises."""
 
 
 class TensorloftWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -183,6 +185,7 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
         self._source = source
         self._wanted = version if isinstance(source, Trial) else source
         self._loft = loft
+        self._failure: TensorloftError | None = None
 
     def reset(self, checkpoint_id: Any = None) -> None:
         _refuse_checkpoint_id(checkpoint_id)
@@ -192,6 +195,16 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
         return False
 
     def read_metadata(self) -> Any:
+        self._failure = None
+        try:
+            return self._open().metadata
+        except TensorloftError as error:
+            if not _DROPS_METADATA_ERRORS:
+                raise
+            self._failure = error
+            return dcp.Metadata({})
+
+    def _open(self) -> StoredItems:
         wanted = self._wanted
         if wanted is None and isinstance(self._source, Trial):
             try:
@@ -206,10 +219,11 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
             raise NotFound(f"{self._source} has no checkpoint; load only if `trial.latest()`")
         with _client(self._source, self._loft) as loft:
             self._stored = StoredItems(loft, loft.version(wanted))
-        return self._stored.metadata
+        return self._stored
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
-        pass  # Nothing differs between the coordinator and the others.
+        if self._failure:
+            raise self._failure
 
     def prepare_local_plan(self, plan: Any) -> Any:
         return dataclasses.replace(plan, storage_data=self._stored.version)

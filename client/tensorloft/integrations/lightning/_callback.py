@@ -107,7 +107,8 @@ class TensorloftCheckpoint(*bases("callbacks.ModelCheckpoint")):  # type: ignore
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         # A resumed loop began its first pass over the data before the generators were restored.
         loop = trainer.fit_loop
-        if self._must_reshuffle and loop.is_resuming and not loop.restarting:
+        keeps_pass = getattr(loop, "is_resuming", False)  # Lightning 2.5.0 always begins another.
+        if self._must_reshuffle and keeps_pass and not loop.restarting:
             iter(loop._data_fetcher)
         self._must_reshuffle = False
 
