@@ -15,6 +15,7 @@ PINNED := $(UV) pip install --require-hashes --no-deps
 CODEGEN := .tools/codegen
 DETERMINED := .tools/determined
 FLOOR := .tools/floor
+INTEGRATIONS := dcp lightning orbax transformers
 CLIENT_TESTS := tests/client tests/server/trees
 # A file's tests share servers, so they stay on one worker. tests/support/schedule.py orders files.
 EVERY_CORE := --numprocesses logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
@@ -32,7 +33,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help install run image test test-slow lint format stubs reference pins bench soak fuzz peers programs floor release
+.PHONY: help install run image test test-slow lint format stubs reference pins bench soak fuzz peers programs floor floor-integrations release
 
 help: ## List these targets. ARGS="..." goes to the command that a target runs.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
@@ -103,6 +104,16 @@ floor: install $(VENV)/.test ## Test a client with the oldest dependencies allow
 	$(COMPILE) --resolution lowest-direct --no-deps pyproject.toml -o $(FLOOR)/oldest.txt
 	$(UV) pip install --python $(FLOOR) -c $(FLOOR)/oldest.txt --editable '.[gguf]' --group floor
 	TEST_SERVER_PYTHON="$(BIN)/python" $(FLOOR)/bin/pytest $(or $(ARGS),$(CLIENT_TESTS))
+	$(if $(ARGS),,$(MAKE) floor-integrations)
+
+# Apart from `floor`, as PyTorch's build from PyPI is a download of gigabytes.
+floor-integrations: install $(VENV)/.test ## Test the integrations on their oldest frameworks.
+	$(UV) venv --clear --python "$(BIN)/python" $(FLOOR)
+	$(UV) pip compile --resolution lowest-direct --no-deps pyproject.toml \
+		$(INTEGRATIONS:%=--extra %) -o $(FLOOR)/oldest.txt
+	$(UV) pip install --python $(FLOOR) -r $(FLOOR)/oldest.txt --editable . --group floor \
+		peft omegaconf 'jsonargparse[signatures]'
+	TEST_SERVER_PYTHON="$(BIN)/python" $(FLOOR)/bin/pytest tests/client/integrations $(ARGS)
 
 # One resolution constrains every file, so that any of them can be installed together.
 pins: $(VENV)/.bootstrap ## Bring requirements/ up to date with pyproject.toml; ARGS=-U upgrades.

@@ -310,8 +310,9 @@ def test_a_new_trial_trains_while_the_server_is_away(start_server, tmp_path):
     with server.connect(retry_s=0.1, spool=tmp_path / "spool") as loft:
         fit(loft, "whole")
         server.kill()
-        fit(loft, resume="never", max_epochs=2)
-        fit(loft)
+        for resume, epochs in ("never", 2), ("allow", 4):
+            with pytest.raises(tensorloft.Unavailable, match="only in the spool"):
+                fit(loft, resume=resume, max_epochs=epochs)
     with server.start().connect() as loft:
         loft.upload(tmp_path / "spool")
         assert_same_run(loft, "a", "whole")

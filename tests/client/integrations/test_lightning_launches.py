@@ -34,6 +34,9 @@ class Tuned(Model):
         super().__init__()
         self.save_hyperparameters("lr")
 
+    def validation_step(self, batch):
+        self.log("val", self.net(batch).square().mean())
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.hparams.lr)
 
@@ -100,12 +103,13 @@ def test_a_finished_run_that_is_launched_again_stays_as_it_is(loft, caplog):
 
 
 def test_the_trial_has_the_rate_that_the_tuner_found(loft):
-    trainer, model = make_trainer(logger_of(loft), TensorloftCheckpoint(), max_epochs=6), Tuned()
-    lightning.tuner.Tuner(trainer).lr_find(model, num_training=20, min_lr=1e-5, max_lr=0.01)
+    options = {"max_epochs": 8, "limit_val_batches": 0}
+    trainer, model = make_trainer(logger_of(loft), TensorloftCheckpoint(), **options), Tuned()
+    lightning.tuner.Tuner(trainer).lr_find(model, num_training=30, min_lr=1e-5, max_lr=0.01)
     trainer.fit(model)
 
     assert loft.get_trial("sweep", "a").hparams["lr"] == model.hparams.lr != 0.5
-    assert list(points(loft, "loss_step")) == [*range(1, 25)]
+    assert list(points(loft, "loss_step")) == [*range(1, 33)]
 
 
 def test_a_new_trial_keeps_its_name_from_fit_to_test(loft):

@@ -166,6 +166,8 @@ def test_a_killed_run_resumes_on_an_empty_disk_bit_for_bit(loft, launch, tmp_pat
     def folders(launch_name):
         return [tmp_path / launch_name / disk for disk in disks]
 
+    if disks[1:] and transformers.__version__.startswith("4."):
+        pytest.skip("this Trainer cannot load an optimizer on several CPU ranks")
     options = {"kind": kind, "save_on_each_node": disks == "ab"}
     launch("whole", folders("whole"), **options)
     launch("broken", folders("killed"), kill=True, **options)

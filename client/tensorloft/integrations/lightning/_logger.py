@@ -108,7 +108,7 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
             path = None
         finally:
             if not was_open:  # The training may run in another process.
-                with suppress(QuotaExceeded, StorageFull):  # The spool keeps what is refused.
+                with suppress(QuotaExceeded, StorageFull, Unavailable):  # The spool keeps it.
                     self.finalize("success")
         self._has_found_last = path is not None
         return path
