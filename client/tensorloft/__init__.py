@@ -23,9 +23,11 @@ from tensorloft._core.errors import (
     Unauthenticated,
     Unavailable,
 )
+from tensorloft._core.exit_status import make_exit_raise_an_instance as _prepare_exit
 from tensorloft._core.version import VERSION as _VERSION
 
 __version__ = _VERSION
+_prepare_exit()
 
 # Imported on first use, so that `tensorloft --help` does not wait for NumPy and gRPC.
 _HOMES = {

@@ -13,9 +13,10 @@ from tensorloft._api.logged_values import as_step
 from tensorloft._api.save_options import describe_metric
 from tensorloft._api.trees import read_versions
 from tensorloft._core.backoff import Backoff
-from tensorloft._core.errors import InvalidInput, NotFound, Unavailable
+from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unavailable
 from tensorloft._core.progress import Progress
 from tensorloft._transport.download import Download
+from tensorloft._transport.paging import items
 from tensorloft._transport.spool.journal import journals_of
 from tensorloft._transport.spool.receipts import Receipt, receipts_like
 from tensorloft._transport.spool.saves import SpooledTree, newest_checkpoint
@@ -36,7 +37,7 @@ def versions(launch: Launch) -> list[Version]:
 
 def latest(launch: Launch) -> Version | None:
     launch.settle_for_reading()
-    message = _ask_for_latest(launch)
+    message = _ask_for_latest(launch, launch.attempt_key)
     return decode_version(message) if message else None
 
 
@@ -97,20 +98,60 @@ def _go_on(
     launch: Launch, version: str | Version | None, read: Callable[[Download | SpooledTree], T]
 ) -> tuple[T, int | None] | None:
     """Read the checkpoint to go on from, if there is one, and declare the launch."""
-    found, is_chosen = find_to_resume(launch, version), version is not None
-    if isinstance(found, SpooledTree):
+
+    def read_and_declare(found: pb.Version | SpooledTree | None) -> tuple[T, int | None] | None:
+        result = None
+        if found is None:
+            launch.declare(runs_pb2.ATTEMPT_KIND_STARTS)
+        else:
+            value = read(_opened(launch, found))
+            result = value, note_resumed(launch, found, is_chosen=version is not None)
+        if version is None and launch.origin is not None and not launch.is_new:
+            with suppress(Unavailable):
+                _check_other_ranks(launch, found)
+        return result
+
+    if isinstance(found := find_to_resume(launch, version), SpooledTree):
         with suppress(NotFound):  # It has been sent meanwhile, and its file removed.
-            return read(found), note_resumed(launch, found, is_chosen)
+            return read_and_declare(found)
         found = find_to_resume(launch, version)
-    if found is None:
-        launch.declare(runs_pb2.ATTEMPT_KIND_STARTS)
-        return None
-    opened = (
-        open_version(launch.session, decode_version(found))
-        if isinstance(found, pb.Version)
-        else found
-    )
-    return read(opened), note_resumed(launch, found, is_chosen)
+    return read_and_declare(found)
+
+
+def _opened(launch: Launch, found: pb.Version | SpooledTree) -> Download | SpooledTree:
+    if isinstance(found, SpooledTree):
+        return found
+    return open_version(launch.session, decode_version(found))
+
+
+def _check_other_ranks(launch: Launch, found: pb.Version | SpooledTree | None) -> None:
+    """Raise `Conflict` if a checkpoint in one rank's spool has made ranks resume differently.
+
+    Each rank declares before it looks, so of two that differ at least one sees the other.
+    """
+    if launch.session.outbox.link.outage or launch.session.options.offline:
+        return
+    launch.settle_for_reading(wait_s=0)
+    step = (found and _step(found)) or 0
+    request = runs_pb2.ListAttemptsRequest(trial_id=launch.trial_id())
+    for other in items(launch.session.runs.ListAttempts, request, "attempts"):
+        trains = other.kind in (runs_pb2.ATTEMPT_KIND_STARTS, runs_pb2.ATTEMPT_KIND_CONTINUES)
+        if not trains or other.state != runs_pb2.ATTEMPT_STATE_RUNNING:
+            continue
+        if other.resumed_step > step and not other.abandoned:  # From its spool, or only just sent?
+            newest = other.resumed_from and _ask_for_latest(launch, attempt_key="")
+            differs = not other.resumed_from or bool(newest and newest.step == other.resumed_step)
+        else:  # Did it miss the checkpoint that this process had in its spool?
+            began = other.begin_time.ToMicroseconds() / 1e6
+            is_later = found is not None and began > _described(found).save_time
+            differs = other.resumed_step < step and launch.found_spooled_saves and is_later
+        if differs:
+            raise Conflict(
+                f"this process goes on with {launch.destination.label} from step {step}, and one "
+                f"on {other.origin.host or 'another host'} from step {other.resumed_step}, because "
+                "the newer checkpoint was only in one machine's spool. Start the job again once "
+                "the server has that checkpoint, or give every rank the same `version`"
+            )
 
 
 def find_to_resume(
@@ -124,7 +165,7 @@ def find_to_resume(
         try:
             launch.settle_for_reading(wait_s=0)
             spooled = _newest_spooled(launch)  # First, or it could be sent between the two looks.
-            stored = _ask_for_latest(launch)
+            stored = _ask_for_latest(launch, launch.attempt_key)
         except Unavailable as error:
             backoff = backoff or Backoff(_begin_waiting(launch, error), first_s=0.2, longest_s=2)
             if not backoff.pause():
@@ -243,8 +284,8 @@ def _step(found: pb.Version | SpooledTree) -> int | None:
     return saved.step if saved.HasField("step") else None
 
 
-def _ask_for_latest(launch: Launch) -> pb.Version | None:
-    request = pb.GetLatestVersionRequest(trial_id=launch.trial_id(), attempt_key=launch.attempt_key)
+def _ask_for_latest(launch: Launch, attempt_key: str) -> pb.Version | None:
+    request = pb.GetLatestVersionRequest(trial_id=launch.trial_id(), attempt_key=attempt_key)
     response = launch.session.trees.GetLatestVersion(request)
     return response.version if response.HasField("version") else None
 

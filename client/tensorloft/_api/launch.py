@@ -28,6 +28,7 @@ from tensorloft._transport.outbox.writer import Patience, Writer
 from tensorloft._transport.spool import lease
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.journal import Description, Journal, journals_of
+from tensorloft._transport.spool.saves import save_files
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
@@ -74,6 +75,7 @@ class Launch:
     """What the caller asked for. The destination may have an earlier launch's, from the spool."""
     has_attempted: bool = False
     has_waited_to_resume: bool = False
+    found_spooled_saves: bool = False
     progress: Progress = field(default_factory=Progress)
     hparams: dict[str, pb.HparamValue] = field(default_factory=dict, repr=False)
     """All that it has logged, which an attempt that is declared later has as well."""
@@ -122,7 +124,9 @@ class Launch:
         if found is None:
             self.is_new = unreached.choose_trial(outbox.spool, to)
         outbox.start()
-        _take_over(outbox, journals_of(outbox.spool, to), self.patience)
+        journals = journals_of(outbox.spool, to)
+        self.found_spooled_saves = any(map(save_files, journals))
+        _take_over(outbox, journals, self.patience)
         exits.guard_against_sigterm(self)
         if self.is_new or (found is None and to.stem):
             self.open_writer()

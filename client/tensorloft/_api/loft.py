@@ -75,6 +75,7 @@ class Loft:
         If the server stays away for `retry_s`, what it lacks is left in the spool.
 
         Raises:
+            Unavailable: A checkpoint is among what is left there.
             TensorloftError: Points or a background save failed, and nobody has been told yet.
         """
         self._session.close()
@@ -862,7 +863,8 @@ def connect(
         tls_name: The name to expect on the certificate, where the address is a tunnel or an IP
             address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
         retry_s: How long to wait for a server that is down or busy: in a call, in `flush`, and at
-            the end of a trial or the program. With None, a call waits 2 seconds and the others 30.
+            the end of a trial or the program. With None, a call waits 2 seconds and the others 30,
+            or 300 where giving up could cost a checkpoint.
         spool: The folder that keeps what the server has not acknowledged. The default is
             `TENSORLOFT_SPOOL`, then one in the user's state folder.
         spool_size: Its limit, in bytes or as text such as "200GB". The default is

@@ -1,16 +1,19 @@
 """Signals, the end of the program, forks and pickles."""
 
 import copy
-import os
 import pickle
 import random
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 
+from tensorloft._transport.spool.points import decode_records
+from tensorloft._transport.spool.saves import read_save
 from tests.client.outbox.jobs import hear, job, logged, run, saved, spooled_saves, without_links
 from tests.support import needs
+from tests.support.server import wait_for
 
 
 @pytest.mark.parametrize("opening", ["with trial:", "if True:"])
@@ -218,30 +221,35 @@ LAUNCH = """
         trial.log({"loss": step}, step)
         if step % 25 == 0:
             trial.save_async(np.full(50_000, step), step)
-        say(step, time.time())
         time.sleep(0.01)
 """
 
 
+def await_spooled(spool, step):
+    def steps():
+        for segment in spool.glob("*.journal/points-*"):
+            with suppress(FileNotFoundError):
+                for batch in decode_records(segment.read_bytes()):
+                    yield from (each for column in batch.scalars for each in column.steps)
+
+    wait_for(lambda: step in steps())
+
+
 @pytest.mark.parametrize("kills", [4, pytest.param(100, marks=pytest.mark.soak)])
 def test_a_job_killed_at_random_through_an_outage_keeps_what_was_promised(own, name, spool, kills):
-    from tensorloft._transport.spool.saves import read_save
-
     chance, points, saves = random.Random(0), set(), set()
     with own.connect() as loft:
         loft.trial(name, "a").close()
     for number in range(kills):
-        is_up = own.process.poll() is None
-        with job(own, name, LAUNCH, FIRST=str(number * 100_000)) as process:
-            said = process.stdout.readline()
-            time.sleep(chance.uniform(0, 1))
-            if number % 20 == 0 and is_up:
+        first, count = number * 100_000, chance.randrange(1, 100)
+        with job(own, name, LAUNCH, FIRST=str(first)) as process:
+            await_spooled(spool, first + count)
+            if number % 20 == 0:
                 own.kill()
-            time.sleep(chance.uniform(0.3, 1.2))
-            killed_at = time.time()
-            os.kill(process.pid, signal.SIGKILL)
-            lines = (said + process.stdout.read()).split("\n")[:-1]
-        points |= {int(step) for step, at in map(str.split, lines) if float(at) < killed_at - 1}
+                wait_for(lambda: spooled_saves(spool))
+            time.sleep(chance.uniform(0, 0.5))
+            assert process.poll() is None, process.stderr.read()
+        points |= set(range(first, first + count + 1))
         saves |= {read_save(path).header.version.step for path in spooled_saves(spool)}
         if number % 20 == 15:
             own.start()  # The launches that follow are killed while they send the backlog.

@@ -139,8 +139,10 @@ class SaveKeeper:
     def _answer(self, save: SaveEntry, outcome: Version | TensorloftError) -> None:
         def tell(future: SaveFuture) -> None:
             try:
-                is_version = isinstance(outcome, Version)
-                (future.set_result if is_version else future.set_exception)(outcome)  # type: ignore[arg-type]
+                if isinstance(outcome, Version):
+                    future.set_result(outcome)
+                else:
+                    future.set_exception(outcome)
             finally:
                 self.unanswered.discard(future)
 
@@ -166,7 +168,7 @@ class SaveKeeper:
         return any(map(save.joins, others))
 
     def _series(self, chosen: list[SaveEntry]) -> dict[Hashable, list[SaveEntry]]:
-        queues, found = self._kept | self.queued, defaultdict(list)
+        queues, found = self._kept | self.queued, defaultdict[Hashable, list[SaveEntry]](list)
         for save in chosen:
             found[queues[save], save.series].append(save)
         return found

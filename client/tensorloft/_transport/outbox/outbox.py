@@ -178,7 +178,7 @@ class Outbox:
             for writer in writers:
                 dispatcher.collect(writer)
             entries = [entry for writer in writers for entry in dispatcher.entries_of(writer)]
-            entries += filter(saves, dispatcher.keeper.queued) if saves else ()
+            entries += [save for save in dispatcher.keeper.queued if saves and saves(save)]
             begun.append(Drain(self.link, entries, wait_s, checkpoint_wait_s))
             for writer in writers if ends else ():
                 writer.closed_at = begun[0].since
@@ -199,8 +199,8 @@ class Outbox:
         saves = (lambda save: True) if every_save else None
         if self.drain(self.writers_of(of), wait_s, saves=saves) and not self.offline:
             raise Unavailable(
-                f"the server has been away for {wait_s:g} s, and what it lacks is kept to be sent "
-                f"later: {self.link.outage or 'the program is ending'}"
+                "the server is still unreachable, and what it lacks is kept to be sent later: "
+                f"{self.link.outage or 'the program is ending'}"
             )
 
     def wait_until_collected(self) -> None:

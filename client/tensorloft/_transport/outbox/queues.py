@@ -69,7 +69,7 @@ class TrialQueue:
         if not self._has_changed:
             return
         self._has_changed, self.ready = False, []
-        self._by_journal = by_journal = defaultdict(list)
+        self._by_journal = by_journal = defaultdict[Journal, list[Entry]](list)
         first_in_line: dict[Hashable, Entry] = {}
         for entry in self.entries:
             ahead = [first_in_line[line] for line in entry.waits_for if line in first_in_line]
