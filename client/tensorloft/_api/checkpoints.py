@@ -258,7 +258,7 @@ def note_resumed(launch: Launch, found: pb.Version | SpooledTree, is_chosen: boo
 def _point(found: pb.Version | SpooledTree, is_chosen: bool) -> runs_pb2.ResumePoint:
     saved = _described(found)
     return runs_pb2.ResumePoint(
-        ref="" if isinstance(found, SpooledTree) else decode_version(found).ref,
+        ref="" if isinstance(found, SpooledTree) else ref_text(decode_version(found)),
         step=_step(found),
         attempt_key=saved.attempt_key,
         save_time=saved.save_time,

@@ -196,11 +196,14 @@ class Launch:
                     time.sleep(0.1)
 
     def trial_id(self) -> int:
-        """Return the id, or raise why it cannot be known yet."""
-        if not self.destination.trial_id:
+        """Return the id, or raise why it cannot be known yet, or no longer means this trial."""
+        to, runs = self.destination, self.session.runs
+        if to.trial_id:
+            to.check_bound(runs.GetTrial(pb.GetTrialRequest(trial_id=to.trial_id)).trial)
+        else:
             self.session.outbox.store_id(self.session.connection)
-            self._bind(self.session.runs.OpenTrial(self.destination.open_request()).trial)
-        return self.destination.trial_id
+            self._bind(runs.OpenTrial(to.open_request()).trial)
+        return to.trial_id
 
     def flush(self) -> None:
         if self.session.is_closed:
@@ -232,10 +235,12 @@ class Launch:
             stub = self.session.outbox.connection.stub(RunServiceStub)
             with suppress(Unavailable, NotFound):
                 request = pb.GetTrialRequest(trial_id=self.destination.trial_id)
-                self.known = stub.GetTrial(request).trial
+                self.destination.check_bound(found := stub.GetTrial(request).trial)
+                self.known = found
         return self.known
 
     def _bind(self, trial: pb.Trial) -> None:
+        self.destination.workspace_identity = self.session.connection.identity
         self.destination.bind(trial)
         self.known = trial
         if trial.url not in _shown_links and os.environ.get("RANK", "0") == "0":

@@ -95,7 +95,7 @@ class Save:
         if self._writer and (report := self._writer.declaration) and (refusal := report.refusal):
             raise refusal.cause  # The server must know what the attempt is before it saves.
         if launch:
-            self._header.version.trial_id = launch.trial_id()
+            self._header.version.trial_id = launch.destination.trial_id or launch.trial_id()
         outgoing, connection = Outgoing.of_tree(self._header, encoded), self._session.connection
         version = Upload(connection, outgoing, self._route, self._ranks.timeout_s, progress).run()
         self._note_accepted()

@@ -87,7 +87,8 @@ class Session:
         credentials = self.options.credentials
         if credentials.token and not self.options.pickle_token:
             credentials = replace(credentials, token=None, is_token_left_behind=True)
-        return _unpickle, (self._key, replace(self.options, credentials=credentials))
+        options = replace(self.options, credentials=credentials)
+        return _unpickle, (self._key, options, self.connection.identities)
 
     def _new_outbox(self) -> Outbox:
         outbox = Outbox(self.connection, self.options.spool, self.options.patience)
@@ -95,7 +96,7 @@ class Session:
         return outbox
 
 
-def _unpickle(key: str, options: Options) -> Session:
+def _unpickle(key: str, options: Options, identities: dict[str, str]) -> Session:
     """Return a new session. Its token is the original's if that is here, or else is looked for."""
     credentials = options.credentials
     if original := _sessions.get(key):
@@ -103,4 +104,6 @@ def _unpickle(key: str, options: Options) -> Session:
     elif credentials.is_token_left_behind and credentials.addresses:
         token = find_credentials(credentials.addresses, None, None).token
         credentials = replace(credentials, token=token, is_token_left_behind=not token)
-    return Session(replace(options, credentials=credentials))
+    session = Session(replace(options, credentials=credentials))
+    session.connection.identities.update(identities)
+    return session

@@ -64,10 +64,12 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
                     "--force to send it here"
                 )
                 continue
-            if force and session.connection.workspace and _lacks_workspace(session, to):
-                to.workspace = session.connection.workspace
+            if is_elsewhere or (force and _lacks_workspace(session, to)):
+                to.workspace_identity = ""
+                if session.connection.workspace and _lacks_workspace(session, to):
+                    to.workspace = session.connection.workspace
             by_name = is_elsewhere or (force and _is_gone(session, to))
-            if journal := _take_over(spool, path, store_id, to.workspace, by_name, force):
+            if journal := _take_over(spool, path, store_id, to, by_name, force):
                 journals.append(journal)
             else:
                 problems[path] = ""
@@ -108,15 +110,15 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
 
 def _remedy(session: Session, to: Destination) -> str:
     if _lacks_workspace(session, to):
-        return ". If it has been renamed, give --force, and its new name as --workspace"
+        return ". To send this to another workspace, give --force and --workspace"
     if _is_gone(session, to):
         return ". If it cannot be restored, --force sends this to a trial of the same name"
     return ""
 
 
 def _runs_of(session: Session, to: Destination) -> RunServiceStub:
-    connection = session.connection.with_options(to.workspace, session.connection.retry_s)
-    return connection.stub(RunServiceStub)
+    own = session.connection
+    return own.with_options(to.workspace, own.retry_s, to.workspace_identity).stub(RunServiceStub)
 
 
 def _lacks_workspace(session: Session, to: Destination) -> bool:
@@ -139,11 +141,12 @@ def _is_gone(session: Session, to: Destination) -> bool:
 
 
 def _take_over(
-    spool: Spool, path: Path, store_id: str, workspace: str, by_name: bool, force: bool
+    spool: Spool, path: Path, store_id: str, meant: Destination, by_name: bool, force: bool
 ) -> Journal | None:
     if journal := Journal.take_over(spool, path):
         to = journal.description.destination
-        to.store_id, to.workspace = store_id, workspace
+        to.store_id, to.workspace = store_id, meant.workspace
+        to.workspace_identity = meant.workspace_identity
         if force and to.resume_policy != RESUME_POLICY_NEW:
             to.resume_policy = RESUME_POLICY_UNSPECIFIED
         if by_name:

@@ -47,6 +47,7 @@ class Outbox:
         own = Connection(
             connection.credentials, connection.workspace, connection.retry_s, connection.offline
         )
+        own.identities = connection.identities
         self.connection = own.with_options(own.workspace, min(own.retry_s, _QUICK_RETRY_S))
         self.is_inherited = False
         """This is a forked child's copy, which has no threads and must be left alone."""
@@ -78,7 +79,8 @@ class Outbox:
         """Return this client's workspace, in the store that last answered at its address."""
         address = self.link.address
         store_id = self.link.store_id or (address and self.spool.known_store(address))
-        return Destination(address, self.connection.workspace or "", store_id)
+        workspace, identity = self.connection.workspace or "", self.connection.identity
+        return Destination(address, workspace, store_id, workspace_identity=identity)
 
     # Adding
 
@@ -249,8 +251,9 @@ class Outbox:
             self._finish_at_exit()
 
     def _writer(self, journal: Journal, patience: Patience) -> Writer:
-        workspace = journal.description.destination.workspace
-        connection = self.connection.with_options(workspace, self.connection.retry_s)
+        to = journal.description.destination
+        identity = to.workspace_identity if journal.is_taken_over else None
+        connection = self.connection.with_options(to.workspace, self.connection.retry_s, identity)
         return Writer(connection, journal, patience)
 
     def _leftover_saves(self, writer: Writer) -> list[SaveEntry]:

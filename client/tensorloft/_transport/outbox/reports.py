@@ -4,7 +4,6 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Final
 
-from tensorloft._core.errors import NotFound
 from tensorloft._transport.outbox.entries import CALL_TIMEOUT_S, Entry
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
@@ -28,7 +27,14 @@ class Report(Entry):
     def send(self) -> None:
         description, stub = self.journal.description, self.connection.stub(RunServiceStub)
         assert description.attempt
-        self._find_trial(stub)
+        to = self.destination
+        if not to.trial_id:
+            opened = stub.OpenTrial(to.open_request()).trial
+            to.workspace_identity = self.connection.identity
+            to.bind(opened)
+        else:  # Points and saves name their attempt, so only a report could reach another trial.
+            asked = pb.GetTrialRequest(trial_id=to.trial_id)
+            to.check_bound(stub.GetTrial(asked, timeout=CALL_TIMEOUT_S).trial)
         request = pb.ReportAttemptRequest()
         request.CopyFrom(description.attempt)
         request.trial_id = self.destination.trial_id
@@ -39,15 +45,6 @@ class Report(Entry):
             request.state = pb.ATTEMPT_STATE_CRASHED if is_dead else pb.ATTEMPT_STATE_RUNNING
             request.end_time = request.end_time if is_dead else 0
         stub.ReportAttempt(request, timeout=CALL_TIMEOUT_S)
-
-    def _find_trial(self, stub: RunServiceStub) -> None:
-        to = self.destination
-        if not to.trial_id:
-            to.bind(stub.OpenTrial(to.open_request()).trial)
-        elif self.journal.is_taken_over:
-            found = stub.GetTrial(pb.GetTrialRequest(trial_id=to.trial_id)).trial
-            if found.create_time.ToMicroseconds() != to.trial_created_us:
-                raise NotFound(f"{to.label} is no longer in the store")
 
 
 class LastReport(Report):

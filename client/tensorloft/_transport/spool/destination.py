@@ -1,10 +1,12 @@
 """Whom a writer's points and saves are meant for."""
 
 import json
+import re
 from dataclasses import dataclass, fields
 
 from blake3 import blake3
 
+from tensorloft._core.errors import NotFound
 from tensorloft._transport.credentials import parse_addresses, same_server
 from tensorloft.proto.v1 import runs_pb2
 
@@ -31,6 +33,8 @@ class Destination:
     stem: str = ""
     """The name to ask for, where the server may answer with another. `trial` is then a guess."""
     tree: str = ""
+    workspace_identity: str = ""
+    """Leads to the workspace after a rename, and never to another that has taken its name."""
 
     @property
     def label(self) -> str:
@@ -56,6 +60,8 @@ class Destination:
                 raise TypeError(f"{each.name} is of the wrong type")
         if self.address:
             parse_addresses(self.address)
+        if not re.fullmatch("([0-9]+~[0-9]+)?", self.workspace_identity):
+            raise ValueError("workspace_identity is malformed")
         self.open_request()  # Protobuf checks ranges and Unicode.
         runs_pb2.Trial(id=self.trial_id, name=self.workspace)
 
@@ -73,6 +79,14 @@ class Destination:
         self.trial_created_us = trial.create_time.ToMicroseconds()
         self.trial_id = trial.id  # Last, since other threads take it as the sign of the rest.
 
+    def check_bound(self, trial: runs_pb2.Trial) -> None:
+        """Raise `NotFound` unless the server's trial of this id is the one that was opened."""
+        if trial.create_time.ToMicroseconds() != self.trial_created_us:
+            raise NotFound(
+                f"{self.label} is not in the store, which has been restored from an earlier "
+                "backup; open it again to start it anew"
+            )
+
     def is_for_store(self, store_id: str, address: str) -> bool:
         """Go by the ids if both are known, and else by the addresses if both are."""
         if self.store_id and store_id:
@@ -87,7 +101,7 @@ class Destination:
                 other.trial_id,
                 other.trial_created_us,
             )
-        if (self.workspace, self.experiment) != (other.workspace, other.experiment):
+        if self.experiment != other.experiment or not self._is_in_workspace_of(other):
             return False
         if self.open_request_id and self.open_request_id == other.open_request_id:
             return True
@@ -97,6 +111,11 @@ class Destination:
         if any(each.folder for each in unopened):
             return self.folder == other.folder
         return self.trial == other.trial
+
+    def _is_in_workspace_of(self, other: "Destination") -> bool:
+        if self.workspace_identity and other.workspace_identity:
+            return self.workspace_identity == other.workspace_identity
+        return self.workspace == other.workspace
 
     def _key_of(self, name: str) -> str:
         return blake3(json.dumps([self.experiment, name]).encode()).hexdigest(8)
