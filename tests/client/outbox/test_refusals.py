@@ -319,18 +319,19 @@ def test_what_was_kept_for_a_trial_that_stays_deleted_can_be_forced_into_a_new_o
     assert same(loft.load("sweep/a"), noise(2))
 
 
-def test_what_was_kept_for_a_renamed_workspace_can_be_forced_into_it(server, loft, workspace):
+def test_what_was_kept_follows_its_workspace_through_a_rename(server, loft, workspace):
     trial = loft.trial("sweep", "a")
     trial.save(1, 1)
-    loft.access.rename_workspace(new_name := f"{workspace}-renamed")
-    with pytest.raises(tensorloft.NotFound):
-        trial.save_async(noise(2), 2).result()
-    with pytest.raises(tensorloft.NotFound):
+    loft.access.set_quota(1)
+    trial.save_async(noise(2), 2)
+    with pytest.raises(tensorloft.QuotaExceeded):
         trial.close()
-    with server.connect(workspace=new_name) as renamed:
-        assert "--workspace" in renamed.upload()[0].problem
-        assert [each.sent for each in renamed.upload(force=True)] == [True]
-        assert saved(renamed, "sweep") == [1, 2]
+    loft.access.set_quota(None)
+    loft.access.rename_workspace(f"{workspace}-renamed")
+    loft.access.add_workspace(workspace)
+    with server.connect(workspace=workspace) as namesake:
+        assert [each.sent for each in namesake.upload()] == [True]
+        assert (namesake.trees(), saved(loft, "sweep")) == ([], [1, 2])
 
 
 def test_a_deleted_trial_with_nothing_to_keep_ends_quietly(loft, spool):
