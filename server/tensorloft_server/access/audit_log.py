@@ -18,6 +18,7 @@ from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
 
 _EXPIRED_AT_ONCE: Final = 1000
+_MOST_WORDS: Final = 50
 _ENTRY: Final = audit_entries.c
 _WITH_NAMES: Final = sa.select(
     audit_entries, users.c.name.label("username"), workspaces.c.name.label("workspace")
@@ -49,6 +50,8 @@ class AuditFilter:
     """How the target begins."""
     since_us: int | None = None
     until_us: int | None = None
+    by_parts: bool = False
+    """Each word of `action` and `target` may instead be any part of it, in any case."""
 
 
 class AuditLog:
@@ -70,11 +73,7 @@ class AuditLog:
         if after := paging.after_key(page_token, int):
             query = query.where(_ENTRY.id < sa.literal(after[0], sa.BigInteger))
         with self._catalog.read() as connection:
-            if wanted.workspace:
-                chosen = find_with_role(connection, caller, wanted.workspace, Role.ADMIN)
-                query = query.where(_ENTRY.workspace_id == chosen.id)
-            elif not caller.is_admin:
-                query = query.where(_ENTRY.workspace_id.in_(_administered(caller)))
+            query = query.where(_readable(connection, caller, wanted.workspace))
             rows = connection.execute(query.order_by(_ENTRY.id.desc()).limit(most + 1)).all()
         entries = [
             AuditEntry(
@@ -90,6 +89,12 @@ class AuditLog:
         ]
         return entries, paging.page_token(entries[-1].id) if len(rows) > most else ""
 
+    def actions(self, caller: Caller, workspace: str) -> list[str]:
+        """Return the actions of the entries that `page` could list, sorted."""
+        query = sa.select(_ENTRY.action).distinct().order_by(_ENTRY.action)
+        with self._catalog.read() as connection:
+            return list(connection.scalars(query.where(_readable(connection, caller, workspace))))
+
     def expire(self) -> None:
         """Remove the entries that are too old, in short transactions."""
         old = sa.select(_ENTRY.id).where(_ENTRY.time_us < now_us() - self._keep_us)
@@ -98,6 +103,13 @@ class AuditLog:
             with self._catalog.write() as connection:
                 if connection.execute(delete).rowcount < _EXPIRED_AT_ONCE:
                     return
+
+
+def _readable(connection: sa.Connection, caller: Caller, workspace: str) -> sa.ColumnElement[bool]:
+    if workspace:
+        chosen: int = find_with_role(connection, caller, workspace, Role.ADMIN).id
+        return _ENTRY.workspace_id == chosen
+    return sa.true() if caller.is_admin else _ENTRY.workspace_id.in_(_administered(caller))
 
 
 def _administered(caller: Caller) -> list[int]:
@@ -114,10 +126,15 @@ def _conditions(wanted: AuditFilter) -> list[sa.ColumnElement[bool]]:
     conditions = []
     if wanted.username:
         conditions.append(users.c.folded_name == folded(wanted.username, "user"))
-    if action := trimmed(wanted.action).lower():
-        conditions.append(_begins(_ENTRY.action + ".", f"{action}."))
-    if wanted.target:
-        conditions.append(_begins(_ENTRY.target, wanted.target))
+    if wanted.by_parts:
+        for column, text in (_ENTRY.action, wanted.action), (_ENTRY.target, wanted.target):
+            words = trimmed(text).split()[:_MOST_WORDS]
+            conditions += [column.icontains(printable(word), autoescape=True) for word in words]
+    else:
+        if action := trimmed(wanted.action).lower():
+            conditions.append(_begins(_ENTRY.action + ".", f"{action}."))
+        if wanted.target:
+            conditions.append(_begins(_ENTRY.target, wanted.target))
     if wanted.since_us is not None:
         conditions.append(_ENTRY.time_us >= wanted.since_us)
     if wanted.until_us is not None:

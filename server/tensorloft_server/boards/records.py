@@ -96,7 +96,7 @@ class Visit:
     weights: bool
     """Whether they may see what its projector shows."""
     waker: str
-    """Who they are, for the log, if they may wake it, and otherwise empty."""
+    """Who they are, for the log, should they wake it."""
 
 
 @dataclass(frozen=True)

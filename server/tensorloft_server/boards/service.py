@@ -31,6 +31,7 @@ from tensorloft_server.runs.tables import experiments
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.feeds import Wait
 from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.service import Trees
 
 _READY_WAIT_S: Final = 10
@@ -137,8 +138,7 @@ class Boards:
 
     def visit(self, caller: Caller, board_id: str) -> Visit:
         """Return what a user may do with a board. Whoever sees it may load its weights anyway."""
-        board = self.get(caller, board_id)
-        return Visit(board, True, caller.username if self.may_manage(caller, board) else "")
+        return Visit(self.get(caller, board_id), True, caller.username)
 
     def wake(self, visit: Visit) -> Board:
         """Put a board that is asleep back in its pool, if its owner could launch it now.
@@ -152,7 +152,7 @@ class Boards:
             QuotaExceeded: Its owner has as many live boards as the server allows.
         """
         board = visit.board
-        if not (visit.waker and board.asleep and board.state is State.TERMINATED):
+        if not (board.asleep and board.state is State.TERMINATED):
             return board
         if not self.remains(board):
             raise NotFound(f"all that board {board.id} showed has been deleted")
@@ -218,8 +218,10 @@ class Boards:
             if board.live:
                 board = change.end(board, f"killed by {caller.username}")
             elif board.asleep:
-                change.add_log_line(board, f"killed by {caller.username}; it will not wake")
-                board = change.update(board, asleep=False)
+                reason = f"killed by {caller.username}"
+                change.add_log_line(board, f"{reason}; it will not wake")
+                ended_us = board.ended_us and now_us()
+                board = change.update(board, asleep=False, exit_status=reason, ended_us=ended_us)
         if board.state is State.TERMINATING:
             self._supervisor.wake()
             with suppress(Unavailable):  # The kill stands, whether or not we see it through.

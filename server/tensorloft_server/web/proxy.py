@@ -164,10 +164,10 @@ async def _answer(board_request: _BoardRequest) -> web.StreamResponse:
             return await projector.answer(
                 request, own, boards, board, visit.weights, _PROJECTOR_HEADERS
             )
-        if route and (response := await _forward(board_request, route)) is not None:
+        if route and (response := await _forward(board_request, board, route)) is not None:
             return response
         in_queue = board.state is State.QUEUED and pause_s >= _LONGEST_RETRY_S
-        is_coming = board.live or bool(board.asleep and visit.waker)
+        is_coming = board.live or board.asleep
         if not is_coming or in_queue or time.monotonic() > deadline:
             return _unavailable_response(board_request, board, is_coming)
         if domains.runtime.stopping.is_set():
@@ -176,7 +176,9 @@ async def _answer(board_request: _BoardRequest) -> web.StreamResponse:
         pause_s = min(pause_s * 1.25, _LONGEST_RETRY_S)
 
 
-async def _forward(board_request: _BoardRequest, route: Route) -> web.StreamResponse | None:
+async def _forward(
+    board_request: _BoardRequest, board: Board, route: Route
+) -> web.StreamResponse | None:
     """Return the worker's response, or None if no worker was there to give one."""
     request = board_request.request
     try:
@@ -190,11 +192,15 @@ async def _forward(board_request: _BoardRequest, route: Route) -> web.StreamResp
         query_string=request.rel_url.raw_query_string,
         encoded=True,
     )
+    sent = {**_select_headers(request.headers, _REQUEST_HEADERS), **route.headers}
+    # A share link's holder has no console to go back to.
+    if links_back := board_request.is_page and auth.known_caller(request) is not None:
+        sent.pop("Accept-Encoding", None)
     try:
         async with request.app[_SESSION].request(
             request.method,
             url,
-            headers={**_select_headers(request.headers, _REQUEST_HEADERS), **route.headers},
+            headers=sent,
             data=body or None,
             allow_redirects=False,
             ssl=_pinned(route.fingerprint) if route.fingerprint else True,
@@ -202,6 +208,10 @@ async def _forward(board_request: _BoardRequest, route: Route) -> web.StreamResp
             if reply.status == REFUSED_STATUS:
                 return None  # Another worker has the port that this one had.
             headers = _response_headers(board_request, reply)
+            if links_back:
+                headers.pop("Content-Length", None)
+                page = _with_way_back(request, board, await reply.read())
+                return web.Response(status=reply.status, headers=headers, body=page)
             if (reply.content_length or 0) <= _WHOLE_BYTES:
                 return web.Response(status=reply.status, headers=headers, body=await reply.read())
             return await _stream(request, reply, headers)
@@ -209,6 +219,13 @@ async def _forward(board_request: _BoardRequest, route: Route) -> web.StreamResp
         raise DeadlineExceeded("the board's worker did not answer in time; try again") from None
     except aiohttp.ClientError:
         return None
+
+
+def _with_way_back(request: web.Request, board: Board, page: bytes) -> bytes:
+    """Put a line of links to the console above TensorBoard."""
+    line = pages.render(request, "boards/way_back.html", board=board).body
+    assert isinstance(line, bytes)
+    return page.replace(b"<tb-webapp>", line + b"<tb-webapp>", 1)
 
 
 async def _stream(

@@ -40,10 +40,10 @@ def test_many_visitors_of_a_link_wake_its_board_once(loft, experiment, pool):
     assert wait_for_state(loft, board, TERMINATED).exit_status == board.exit_status
 
 
-def test_only_its_owner_wakes_a_board_and_only_while_they_could_launch_it(
+def test_a_colleague_wakes_a_board_but_only_while_its_owner_could_launch_it(
     server, loft, experiment, member, access, workspace
 ):
-    owner, other = member("editor"), member("editor")
+    owner, other = member("editor"), member("viewer")
     board, url = asleep(owner.loft, experiment)
 
     def give(role):
@@ -51,12 +51,11 @@ def test_only_its_owner_wakes_a_board_and_only_while_they_could_launch_it(
             access_pb2.SetMemberRequest(workspace=workspace, username=owner.name, role=role)
         )
 
-    assert visit(server, board, token=other.token).status == 410
     give("ROLE_VIEWER")
     assert "may no longer launch" in request(url).text
     assert loft.boards.get(board.id).state == TERMINATED
     give("ROLE_EDITOR")
-    assert visit(server, board, token=owner.token).status == 200
+    assert visit(server, board, token=other.token).status == 200
 
 
 def test_a_revoked_link_wakes_nothing_and_a_kill_is_for_good(server, loft, experiment):
@@ -65,7 +64,8 @@ def test_a_revoked_link_wakes_nothing_and_a_kill_is_for_good(server, loft, exper
     loft.boards.unshare(board.id, revoked.id)
 
     assert request(revoked.url).status == 401
-    assert loft.boards.kill(board.id) == board
+    board = loft.boards.kill(board.id)
+    assert "killed by admin" in visit(server, board).text
 
     assert (request(url).status, visit(server, board).status) == (410, 410)
     assert loft.boards.get(board.id) == board

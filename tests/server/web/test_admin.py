@@ -9,6 +9,7 @@ import pytest
 from tensorloft import Unauthenticated
 from tests.server.web.test_pages import next_query, rows
 from tests.support.people import Person, Visitor, new_person
+from tests.support.receiver import Receiver
 
 
 @pytest.fixture
@@ -139,3 +140,49 @@ def test_the_audit_record_is_filtered_and_paged(server, admin, loft, workspace):
     # What belongs to no workspace is on the server's page alone.
     assert not rows(show(action="user", workspace="").text)
     assert rows(admin.get(f"/admin/audit?action=user&target={ada.name}").text)
+
+
+def test_the_audit_record_matches_parts_and_lists_its_actions(admin, loft, workspace):
+    for name in "LR-sweep", "100%":
+        loft.trial(name, "a").close()
+        loft.delete_experiment(name)
+
+    def targets(query):
+        return [row[3] for row in rows(admin.get(f"/w/{workspace}/audit?{query}").text)]
+
+    assert targets("action=delete") == ["100%", "LR-sweep"]
+    assert targets("target=sweep+lr") == ["LR-sweep"]
+    assert targets("target=%25") == ["100%"]
+    assert '<option value="experiment.delete">' in admin.get(f"/w/{workspace}/audit").text
+
+
+def test_granting_a_member_another_role_first_says_what_will_change(server, admin, loft, workspace):
+    lead, path = new_person(server, roles={workspace: "admin"}), f"/w/{workspace}/members"
+    before = loft.access.members()
+    asked = " ".join(admin.post(path, username=lead.name.upper(), role="viewer").text.split())
+    assert "already <strong>an admin</strong>" in asked
+    assert "no longer be able to log, save, delete or launch boards, or to grant roles" in asked
+    assert loft.access.members() == before
+    assert admin.post(path, username=lead.name, role="viewer", was="admin").status == 303
+    assert loft.access.members() != before
+
+
+def test_a_webhook_is_added_once_tested_and_removed(admin, loft):
+    with Receiver() as receiver:
+        scope = loft.access.add_workspace(f"hooked-{receiver.server_port}").id
+        form = {"url": receiver.url, "scope": scope, "event": "trial.failed", "request_id": "1"}
+        encoded = {"Content-Type": "application/x-www-form-urlencoded"}
+        refused, *added = (
+            admin.send("POST", "/admin/webhooks", urlencode({**form, "stall": stall}), encoded)
+            for stall in ("soon", "1h", "1h")
+        )
+        assert problem(refused) == "stall"
+        [secret] = {re.search(r"whsec_[\w+/=]+", each.text)[0] for each in added}
+        [webhook] = [e for e in loft.webhooks.list() if f":{receiver.server_port}/" in e.url]
+        tested = admin.get(admin.post(f"/admin/webhooks/{webhook.id}/test").headers["Location"])
+        admin.post(f"/admin/webhooks/{webhook.id}/remove")
+    assert [each["event"] for each in receiver.messages] == ["test"]
+    assert "Delivered" in tested.text
+    assert secret not in tested.text
+    assert "unguessable" not in tested.text + added[0].text
+    assert webhook.id not in [each.id for each in loft.webhooks.list()]

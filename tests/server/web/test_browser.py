@@ -238,7 +238,7 @@ def test_back_and_double_clicks_launch_just_the_boards_that_were_meant(page, lof
     assert launch_and_go_back(clicks=2) == ["a"]
     assert page.evaluate("window.kept")
     page.get_by_label("Choose b", exact=True).check()
-    assert launch_and_go_back() == ["a", "a, b"]
+    assert launch_and_go_back() == ["a", "b, a"]
 
 
 def test_reloading_keeps_the_token_that_was_just_made(page, server):

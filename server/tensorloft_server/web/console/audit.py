@@ -32,6 +32,10 @@ def _of_workspace(page: PageRequest) -> web.Response:
 
 
 def _audit_page(page: PageRequest, area: str, workspace: str) -> web.Response:
+    record = page.domains.access.audit
+    render = partial(
+        page.render, "audit", area=area, actions=record.actions(page.caller, workspace)
+    )
     field = "user"
     try:
         username = clean_label(page.query(field), "user")
@@ -42,11 +46,11 @@ def _audit_page(page: PageRequest, area: str, workspace: str) -> web.Response:
         if since_us is not None and until_us is not None and until_us <= since_us:
             raise InvalidInput("the last day is before the first; swap them")
     except InvalidInput as error:
-        return page.render("audit", 400, area=area, rows=None, errors={field: error})
+        return render(400, rows=None, errors={field: error})
     action, target = page.query("action"), trimmed(page.query("target"))
-    wanted = AuditFilter(workspace, username, action, target, since_us, until_us)
-    rows = page.paged(partial(page.domains.access.audit.page, page.caller, wanted))
-    return page.render("audit", area=area, rows=rows)
+    wanted = AuditFilter(workspace, username, action, target, since_us, until_us, by_parts=True)
+    rows = page.paged(partial(record.page, page.caller, wanted))
+    return render(rows=rows)
 
 
 def _midnight_us(day: str, days_later: int = 0) -> int | None:

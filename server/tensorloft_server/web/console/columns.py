@@ -11,6 +11,7 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.metric_names import mode_of
 from tensorloft_server.runs.browsing import Names
 from tensorloft_server.runs.series.queries import TrialSummary
+from tensorloft_server.trees.versions import Metric
 from tensorloft_server.web.pages import hparam_text, number_text
 
 FIGURES: Final = {"last": "last", "min": "least", "max": "greatest"}
@@ -19,7 +20,10 @@ _RESERVED: Final = ("state", "user", "name", "experiment", "true", "false", "nul
 _CALL: Final = re.compile(
     r"""\b(hparam|last|min|max)\(\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*\)"""
 )
-_HELD_OUT: Final = re.compile(r"(^|[^a-z])(val|valid|validation|eval|test|dev)([^a-z]|$)", re.I)
+_VALIDATION: Final = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])", re.I)
+_TEST: Final = re.compile(r"(?<![a-z])test(?![a-z])", re.I)
+# As in `amp/loss_scale`, which is a setting and measures nothing.
+_SETTING: Final = re.compile(r"loss.?(scal|weight|coef)|accum", re.I)
 
 
 @dataclass(frozen=True)
@@ -80,12 +84,20 @@ def used_by(expression: str, names: Names) -> list[Column]:
 
 
 def by_interest(tags: Iterable[str]) -> list[str]:
-    """Put losses and scores first, and of those the held-out ones."""
+    """Put losses and scores first, and of those the validation set's.
+
+    The test set's come after the training set's, since no run should be chosen by them.
+    """
 
     def rank(tag: str) -> tuple[bool, ...]:
-        return not mode_of(tag), not _HELD_OUT.search(tag), mode_of(tag) != "min"
+        mode, is_test = _mode(tag), bool(_TEST.search(tag))
+        return not mode, is_test, not _VALIDATION.search(tag), mode != "min"
 
     return sorted(tags, key=rank)
+
+
+def _mode(tag: str) -> str | None:
+    return None if _SETTING.search(tag) else mode_of(tag)
 
 
 def defaults(names: Names, trial_count: int) -> list[Column]:
@@ -96,9 +108,11 @@ def defaults(names: Names, trial_count: int) -> list[Column]:
     ]
 
 
-def default_sort(names: Names) -> str:
-    """Best first, if a tag's name says which way is better."""
+def default_sort(names: Names, kept_by: Metric | None) -> str:
+    """Best first, by what retention ranks by, or else by a tag whose name says what is better."""
+    if kept_by and kept_by.tag in names.tags:
+        return Column("max" if kept_by.maximize else "min", kept_by.tag).best_first
     for tag in by_interest(names.tags)[:1]:
-        if mode_of(tag):
+        if _mode(tag):
             return Column("last", tag).best_first
     return "name"

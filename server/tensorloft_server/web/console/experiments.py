@@ -1,15 +1,17 @@
 """Pages of experiments, where trials are compared and boards are launched."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Final
 
 from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft_server.runs import overviews
 from tensorloft_server.runs.series.columns import joined
 from tensorloft_server.runs.series.queries import TrialSummary
+from tensorloft_server.runs.tables import trials as trial_rows
 from tensorloft_server.runs.trials.registry import Trial
+from tensorloft_server.trees import retention
 from tensorloft_server.web.console import charts, columns
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 
@@ -19,13 +21,23 @@ routes: Final = web.RouteTableDef()
 _SAMPLED_TRIALS: Final = 200
 _LEADING: Final = 5
 _MOST_CHARTED: Final = 10
+_SHOWN_STATES: Final = {"running": ["running"], "failed": ["failed", "crashed"]}
 
 
 @routes.get("/w/{workspace}/experiments")
 @view
 def _list(page: PageRequest) -> web.Response:
-    rows = page.paged(partial(page.domains.runs.list_experiments, page.caller))
-    return page.render("experiments", rows=rows, ticked=_ticked(page, "experiment"))
+    every = overviews.newest_first(page.domains.runtime.catalog, page.caller)
+    words, states = page.search_text.split(), _SHOWN_STATES.get(page.query("show"), [])
+    matching = [
+        each
+        for each in every
+        if all(word in each.name.casefold() for word in words)
+        and (not states or any(each.states[state] for state in states))
+    ]
+    ids = set(_ticked(page, "experiment"))
+    ticked = {each.id: each.name for each in every if each.id in ids}
+    return page.render("experiments", rows=page.sliced(matching), total=len(every), ticked=ticked)
 
 
 @routes.get("/w/{workspace}/experiments/{experiment_id}")
@@ -38,7 +50,9 @@ def _show(page: PageRequest) -> web.Response:
     errors = _mistakes(page, experiment.id)
     where, sort = ("" if name in errors else page.query(name).strip() for name in ("where", "sort"))
     names = browser.names(caller, experiment.id, None if page.query("pick") else _SAMPLED_TRIALS)
-    sort = sort or columns.default_sort(names)
+    with page.domains.runtime.catalog.read() as connection:
+        kept_by = retention.last_metric(connection, trial_rows.c.experiment_id == experiment.id)
+    sort = sort or columns.default_sort(names, kept_by)
     sorted_by = columns.used_by(sort, names)
     chosen = [columns.parse(each) for each in page.query_all("column")] or [
         *columns.used_by(where, names),
@@ -52,12 +66,10 @@ def _show(page: PageRequest) -> web.Response:
         return browser.page(caller, experiment, tags, where, sort, start, size)
 
     rows = page.positioned(listing)
-    ticked = _ticked(page, "trial")
-    if ticked:
-        known = runs.trials_of(caller.workspace_id, (), ticked)
-        charted = [each for each in known if each.experiment_id == experiment.id]
-        ticked = [each.id for each in charted]
-    if not ticked:
+    known = runs.trials_of(caller.workspace_id, (), _ticked(page, "trial"))
+    charted = [each for each in known if each.experiment_id == experiment.id]
+    ticked = {each.id: each.name for each in charted}
+    if not (ticked and rows.shown):
         leading = listing(0, _LEADING)[0] if rows.previous else rows.shown[:_LEADING]
         charted = [row.trial for row in leading]
     metric = page.query("metric") or next(iter([*tags, *columns.by_interest(names.tags)]), "")

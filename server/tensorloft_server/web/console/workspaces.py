@@ -9,6 +9,7 @@ from aiohttp import web
 from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFound, wire_error
 from tensorloft._core.text import trimmed
 from tensorloft._core.units import size_bytes
+from tensorloft_server.access.browsing import Grant
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.names import folded
 from tensorloft_server.access.users import User
@@ -48,8 +49,17 @@ def _grant(page: PageRequest) -> web.Response:
     page.caller.require(Role.ADMIN)
     if not (role := _ROLES.get(page.form.get("role", ""))):
         return _members_page(page, 400, {"role": "choose viewer, editor or admin"})
+    username = page.form.get("username", "")
     try:
-        _set_role(page, page.form.get("username", ""), role)
+        _check_not_own(page, username, role)
+        if member := _member(page, username):
+            user, grant = member
+            if grant.role is role and not grant.by_group:
+                return page.redirect(page.came_from("members"), done="same")
+            # A form that shows the present role says so in `was`.
+            if grant.role not in (role, _ROLES.get(page.form.get("was", ""))):
+                return page.render("workspace/change_role", user=user, grant=grant, role=role)
+        page.domains.access.workspaces.set_role(page.caller, "", username, role)
     except (InvalidInput, Conflict) as error:
         return _members_page(page, wire_error(error).http_status, {"username": error})
     except NotFound:
@@ -70,7 +80,9 @@ def _confirm_removing(page: PageRequest) -> web.Response:
 @routes.post("/w/{workspace}/members/{user_id}/remove")
 @view
 def _remove(page: PageRequest) -> web.Response:
-    _set_role(page, _named_user(page).name, None)
+    username = _named_user(page).name
+    _check_not_own(page, username, None)
+    page.domains.access.workspaces.set_role(page.caller, "", username, None)
     return page.redirect(page.came_from("members"), done="remove")
 
 
@@ -118,12 +130,17 @@ def _named_user(page: PageRequest) -> User:
     return page.browsers.users.user(whole_number(page.request.match_info["user_id"]))
 
 
-def _set_role(page: PageRequest, username: str, role: Role | None) -> None:
+def _member(page: PageRequest, username: str) -> tuple[User, Grant] | None:
+    grants, wanted = page.browsers.users.grants_in(page.caller), folded(username, "user")
+    members = page.domains.access.users.by_ids(list(grants)).values()
+    return next(((e, grants[e.id]) for e in members if folded(e.name, "user") == wanted), None)
+
+
+def _check_not_own(page: PageRequest, username: str, role: Role | None) -> None:
     caller = page.caller
     is_own = folded(username, "user") == folded(caller.username, "user")
     if is_own and role is not Role.ADMIN and not caller.is_admin:
         raise Conflict("only another admin can lower your role, so that somebody can undo it")
-    page.domains.access.workspaces.set_role(caller, "", username, role)
 
 
 def _list_page(

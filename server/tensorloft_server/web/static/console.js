@@ -6,6 +6,11 @@ for (const each of all("[data-unscripted]")) each.remove();
 for (const each of all("[data-scripted]")) each.hidden = false;
 for (const form of all("form[data-instant]")) form.addEventListener("change", () => form.submit());
 
+// After Back, a form that sets the view must say what is drawn, and not what was chosen on leaving.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) for (const form of all("main form:not([method], [data-chooses])")) form.reset();
+});
+
 // Reloading the answer to a form then asks for the page, and does not send the form again.
 for (const each of all("[data-address]")) history.replaceState(null, "", each.dataset.address);
 
@@ -66,10 +71,23 @@ for (const form of all("form[data-chooses]")) {
     every.checked = boxes.every((box) => box.checked);
     every.indeterminate = !every.checked && boxes.some((box) => box.checked);
   };
+  // What the ticks decide is fetched again, so that the page is the one that its address gives.
+  let redrawing;
+  const redraw = async () => {
+    redrawing?.abort();
+    const { signal } = (redrawing = new AbortController());
+    const response = await fetch(location, { signal });
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    for (const part of all("[data-follows-ticks]")) {
+      part.replaceChildren(...(fresh.getElementById(part.id)?.childNodes ?? []));
+    }
+  };
   every.hidden = false;
   form.addEventListener("change", (event) => {
     if (event.target === every) for (const box of boxes) box.checked = every.checked;
     update();
+    if (event.target.type !== "checkbox" || !document.querySelector("[data-follows-ticks]")) return;
+    redraw().catch((error) => error.name === "AbortError" || all("[data-follows-ticks]").forEach((part) => part.replaceChildren()));
   });
   form.addEventListener("click", (event) => {
     if (event.target.closest("a, input") || !getSelection().isCollapsed) return;
