@@ -25,6 +25,7 @@ SUITES: Final = (
     "console",
     "boards",
     "analysis",
+    "findings",
     "startup",
 )
 

@@ -43,6 +43,7 @@ _HOMES = {
     "Damage": "_api.admin",
     "DiskUsage": "_api.admin",
     "Experiment": "_api.run_records",
+    "Finding": "_values.findings",
     "Follower": "_api.following",
     "GgufHeader": "_formats.gguf_header",
     "HostCallback": "_values.manifests.callbacks",
@@ -57,6 +58,7 @@ _HOMES = {
     "LoggedText": "_api.run_records",
     "PerRank": "_values.manifests.per_rank",
     "Repaired": "_api.admin",
+    "RunDifference": "_values.findings",
     "ScalarSummary": "_api.run_records",
     "Scalars": "_api.run_records",
     "SeriesInfo": "_api.run_records",
@@ -118,6 +120,7 @@ if TYPE_CHECKING:
     from tensorloft._api.webhooks import Webhook, Webhooks
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorTable
+    from tensorloft._values.findings import Finding, RunDifference
     from tensorloft._values.manifests.callbacks import HostCallback
     from tensorloft._values.manifests.decode import TensorInfo
     from tensorloft._values.manifests.per_rank import PerRank
@@ -157,6 +160,7 @@ __all__ = [
     "DeadlineExceeded",
     "DiskUsage",
     "Experiment",
+    "Finding",
     "Follower",
     "GgufHeader",
     "HostCallback",
@@ -178,6 +182,7 @@ __all__ = [
     "ProgramError",
     "QuotaExceeded",
     "Repaired",
+    "RunDifference",
     "ScalarSummary",
     "Scalars",
     "SeriesInfo",

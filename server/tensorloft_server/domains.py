@@ -31,6 +31,6 @@ class Domains:
         self.repos = Repos(runtime.catalog, self.trees)
         self.watches = Watches(runtime.catalog, self.access)
         self.patches = Patches(runtime, self.contents.patches, self.trees)
-        self.programs = Programs(runtime, self.runs, self.trees)
+        self.programs = Programs(runtime, self.contents, self.runs, self.trees)
         self.boards = Boards(runtime, self.access, self.runs, self.trees, self.programs)
         self.admin = Admin(runtime, self.contents, self.runs, self.trees)

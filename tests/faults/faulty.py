@@ -34,7 +34,8 @@ class FaultyServer(ServerProcess):
     module = "tests.faults.faulty"
 
     def __init__(self, data, *arguments):
-        super().__init__(data, *arguments, env={"PYTHONPATH": str(ROOT)})
+        # Measuring commits in the background, which would shift the steps that are counted.
+        super().__init__(data, "--no-measuring", *arguments, env={"PYTHONPATH": str(ROOT)})
         self._plan, self._trace = _control_files(self.data)
 
     def arm(self, step=0, fault=""):

@@ -3,14 +3,18 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from tensorloft._api.session import Session
+from tensorloft._core.errors import InvalidInput
+from tensorloft._values.findings import Finding, RunDifference, decode_difference, decode_finding
 from tensorloft._values.manifests.decode import decode_tree
 from tensorloft._values.manifests.sources import LeafSelection
 from tensorloft._values.statistics import LeafDiff, TensorStats, decode_diff, decode_stats
+from tensorloft._values.structure.folders import FILES
 from tensorloft._values.structure.paths import Path, as_path, encode_path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.memory import Bytes, aligned_empty
@@ -37,12 +41,13 @@ class Computation:
 
 
 class ByPath(dict[Path, V]):
-    """Its keys are paths. In `[]`, a bare key stands for the path of that one key."""
+    """Its keys are paths. In `[]`, a bare key stands for the path of that one key, or of a file."""
 
     def __missing__(self, key: Any) -> V:
-        if isinstance(key, tuple) or (key,) not in self:
-            raise KeyError(key)
-        return self[key,]
+        for path in () if isinstance(key, tuple) else ((key,), (FILES, key)):
+            if path in self:
+                return self[path]
+        raise KeyError(key)
 
 
 def stats(session: Session, ref: str | Version, path: object = ()) -> dict[Path, TensorStats]:
@@ -52,11 +57,35 @@ def stats(session: Session, ref: str | Version, path: object = ()) -> dict[Path,
     return ByPath((each.path, each) for each in found)
 
 
-def diff(session: Session, ref_a: str | Version, ref_b: str | Version) -> dict[Path, LeafDiff]:
-    request = pb.DiffRequest(ref_a=ref_text(ref_a), ref_b=ref_text(ref_b))
+def diff(
+    session: Session,
+    ref_a: str | Version,
+    ref_b: str | Version,
+    path: object = (),
+    limit: int | None = None,
+) -> dict[Path, LeafDiff]:
+    if limit is not None and not (isinstance(limit, Integral) and limit > 0):
+        raise InvalidInput(f"the limit is {limit!r}; give a whole number from 1, or None for all")
+    request = pb.DiffRequest(
+        ref_a=ref_text(ref_a),
+        ref_b=ref_text(ref_b),
+        path=encode_path(as_path(path)),
+        limit=min(int(limit or 0), 2**32 - 1),
+    )
     responses = session.connection.whole(session.programs.Diff, request)
     found = (decode_diff(each) for response in responses for each in response.leaves)
     return ByPath((each.path, each) for each in found)
+
+
+def findings(session: Session, trial_id: int) -> list[Finding]:
+    request = pb.ListFindingsRequest(trial_id=trial_id)
+    responses = session.connection.whole(session.programs.ListFindings, request)
+    return [decode_finding(each) for response in responses for each in response.findings]
+
+
+def first_difference(session: Session, name_a: str, name_b: str) -> RunDifference | None:
+    request = pb.GetFirstDifferenceRequest(name_a=ref_text(name_a), name_b=ref_text(name_b))
+    return decode_difference(session.connection.whole(session.programs.GetFirstDifference, request))
 
 
 def compute(

@@ -43,6 +43,7 @@ from tensorloft._api.trial import Trial
 from tensorloft._api.uploading import Leftover
 from tensorloft._core.names import check_name
 from tensorloft._core.progress import Progress
+from tensorloft._values.findings import RunDifference
 from tensorloft._values.manifests.decode import describe_tree
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.statistics import LeafDiff, TensorStats
@@ -719,9 +720,38 @@ class Loft:
         """Return the statistics of each tensor of a version, or of those at or under `path`."""
         return analysis.stats(self._session, ref, path)
 
-    def diff(self, ref_a: str | Version, ref_b: str | Version) -> dict[Path, LeafDiff]:
-        """Return the leaves that were added, removed or changed from the first to the second."""
-        return analysis.diff(self._session, ref_a, ref_b)
+    def diff(
+        self,
+        ref_a: str | Version,
+        ref_b: str | Version,
+        path: object = (),
+        limit: int | None = None,
+    ) -> dict[Path, LeafDiff]:
+        """Return the leaves and files that differ, with the model's largest changes first.
+
+        Args:
+            path: Only what is at or under these keys, or this beginning of a dotted name.
+            limit: Return at most this many.
+
+        Raises:
+            NotFound: Neither version has anything at `path`.
+        """
+        return analysis.diff(self._session, ref_a, ref_b, path, limit)
+
+    def first_difference(self, run_a: str | Trial, run_b: str | Trial) -> RunDifference | None:
+        """Return the first checkpoint at which two runs' tensors differ, or None if there is none.
+
+        A run is a trial, its "experiment/trial", or the name of any tree whose versions have steps.
+
+        Raises:
+            NotFound: The runs have no checkpoint at the same step.
+        """
+        names = []
+        for run in run_a, run_b:
+            if isinstance(run, Trial):
+                run.latest()  # It waits for the trial's background saves.
+            names.append(run.tree_name if isinstance(run, Trial) else run)
+        return analysis.first_difference(self._session, *names)
 
     def compute(
         self,

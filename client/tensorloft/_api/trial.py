@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
-from tensorloft._api import checkpoints, logged_values, run_records
+from tensorloft._api import analysis, checkpoints, logged_values, run_records
 from tensorloft._api.files import Push
 from tensorloft._api.launch import Launch
 from tensorloft._api.logged_images import Caption, as_images
@@ -24,6 +24,7 @@ from tensorloft._core.progress import Progress
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.batches import Entry
 from tensorloft._transport.paging import items
+from tensorloft._values.findings import Finding
 from tensorloft._values.hparams import decode_hparams, encode_hparams
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.versions import Version
@@ -380,6 +381,14 @@ class Trial:
             NotFound: No checkpoint has that score.
         """
         return checkpoints.best(self._launch, metric, mode)
+
+    def findings(self) -> list[Finding]:
+        """Return what the server has found wrong in the run's checkpoints: alarms, and then notes.
+
+        It first measures the stored checkpoints that it has not measured in the background.
+        """
+        self._launch.settle_for_reading()
+        return analysis.findings(self._launch.session, self._launch.trial_id())
 
     def last_finite(self) -> Version:
         """Return the newest checkpoint with no NaN or infinity, or raise `NotFound`."""

@@ -21,6 +21,8 @@ COMMANDS: Final = {
         "scalars": ("runs", "Export an experiment's scalars."),
         "experiment": ("runs", "List, rank, rename and delete experiments."),
         "trial": ("runs", "Find, inspect, rename and delete trials."),
+        "findings": ("findings", "Show what went wrong in a trial's weights."),
+        "first-difference": ("findings", "Find the first checkpoint at which two runs differ."),
         "import": ("files", "Bring in a folder of checkpoints as a trial."),
         "upload": ("upload", "Send what jobs have left in the spool."),
         "board": ("boards", "Launch, list, open and kill TensorBoards."),
@@ -71,7 +73,7 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             return None
         module = import_module(f"tensorloft._cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, f"{cmd_name}_command")
+        command: click.Command = getattr(module, f"{cmd_name.replace('-', '_')}_command")
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -19,7 +19,7 @@ from tensorloft._core.units import human_bytes
 from tensorloft._values.statistics import LeafDiff, TensorStats
 from tensorloft._values.structure.flatten import flatten_tree
 from tensorloft._values.structure.outline import Outline
-from tensorloft._values.structure.paths import Path
+from tensorloft._values.structure.paths import dotted
 
 
 @click.command("stats")
@@ -41,7 +41,7 @@ def stats_command(loft: Loft, ref: str, nonfinite: bool, as_json: bool) -> None:
     print_table(
         ["TENSOR", "DTYPE", "SHAPE", *figures],
         [
-            [_name(row.path), row.dtype, list(row.shape), *dataclasses.astuple(row)[3:]]
+            [dotted(row.path), row.dtype, list(row.shape), *dataclasses.astuple(row)[3:]]
             for row in rows
         ],
         right=figures,
@@ -52,11 +52,17 @@ def stats_command(loft: Loft, ref: str, nonfinite: bool, as_json: bool) -> None:
 @click.command("diff")
 @click.argument("ref_a")
 @click.argument("ref_b")
+@click.option(
+    "--path", default="", help="Only what is at or under this, such as model.layers.3 or a file."
+)
+@click.option("--limit", type=click.IntRange(1), help="Only this many of the first rows.")
 @json_option
 @with_loft
-def diff_command(loft: Loft, ref_a: str, ref_b: str, as_json: bool) -> None:
-    """Show the leaves that were added, removed or changed from REF_A to REF_B."""
-    rows = loft.diff(ref_a, ref_b).values()
+def diff_command(
+    loft: Loft, ref_a: str, ref_b: str, path: str, limit: int | None, as_json: bool
+) -> None:
+    """Show what differs from REF_A to REF_B, with the model's largest changes first."""
+    rows = loft.diff(ref_a, ref_b, trimmed(path) or (), limit).values()
     if as_json:
         _print_records(rows)
         return
@@ -65,15 +71,16 @@ def diff_command(loft: Loft, ref_a: str, ref_b: str, as_json: bool) -> None:
         ["LEAF", "STATUS", "WHAT", *figures],
         [
             [
-                _name(row.path),
+                row.file or dotted(row.path),
                 row.status,
                 " -> ".join(dict.fromkeys(filter(None, [row.before, row.after]))),
-                *dataclasses.astuple(row)[4:],
+                *(row.max_abs, row.mean_abs, row.norm, row.relative_norm, row.changed_count),
+                _nonfinite_sides(row),
             ]
             for row in rows
         ],
         right=figures,
-        empty="No leaf differs.",
+        empty="Nothing differs.",
     )
 
 
@@ -132,12 +139,14 @@ def _inputs(bindings: Iterable[str], batch: Iterable[str]) -> dict[str, object]:
     return inputs
 
 
-def _name(path: Path) -> str:
-    return ".".join(map(str, path)) or "(root)"
+def _nonfinite_sides(row: LeafDiff) -> str | int | None:
+    if not row.nonfinite_count:
+        return row.nonfinite_count
+    return f"{row.nonfinite_before_count} -> {row.nonfinite_after_count}"
 
 
 def _print_records(rows: Iterable[TensorStats | LeafDiff]) -> None:
-    print_json([{"name": _name(row.path), **_as_json(row)} for row in rows])
+    print_json([{"name": getattr(e, "file", None) or dotted(e.path), **_as_json(e)} for e in rows])
 
 
 def _print_value(value: object) -> None:
@@ -148,7 +157,7 @@ def _print_value(value: object) -> None:
         return
     for _ in leaves:
         manifest.leaves.add().literal.SetInParent()
-    rows = zip(map(_name, Outline(manifest).paths), leaves, strict=True)
+    rows = zip(map(dotted, Outline(manifest).paths), leaves, strict=True)
     print_table(["LEAF", "VALUE"], [(name, " ".join(str(leaf).split())) for name, leaf in rows])
 
 

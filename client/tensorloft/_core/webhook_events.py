@@ -6,6 +6,7 @@ EVENTS: Final = {
     "trial.failed": "A trial fails",
     "trial.crashed": "A trial's heartbeat stops",
     "trial.stalled": "A trial stalls",
+    "trial.finding": "A trial's weights are surely wrong",
     "trial.finished": "A trial finishes",
     "alias.moved": "An alias moves",
 }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Final, Literal
 
+from tensorloft._values.structure.folders import FILES
 from tensorloft._values.structure.paths import Path, decode_path, encode_path
 from tensorloft.proto.v1 import programs_pb2 as pb
 
@@ -58,6 +59,14 @@ class LeafDiff:
     changed_count: int | None = None
     nonfinite_count: int | None = None
     """How many of the changed positions have NaN or an infinity on either side."""
+    nonfinite_before_count: int | None = None
+    """How many values of the first leaf are NaN or infinite."""
+    nonfinite_after_count: int | None = None
+
+    @property
+    def file(self) -> str | None:
+        """The file's path in its folder, if this is a file of a pushed folder."""
+        return str(self.path[1]) if self.path[:1] == (FILES,) else None
 
 
 def encode_stats(stats: TensorStats) -> pb.TensorStats:

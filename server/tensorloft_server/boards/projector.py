@@ -15,6 +15,7 @@ from tensorloft._values.structure.paths import Path, format_path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.v1.manifest_pb2 import Tensor
 from tensorloft_server.access.caller import Caller
+from tensorloft_server.boards import vocabulary
 from tensorloft_server.boards.records import Board
 from tensorloft_server.boards.view import View
 from tensorloft_server.programs.blocks import blocks_of, is_floating
@@ -26,6 +27,8 @@ from tensorloft_server.trees.service import StoredVersion, Trees
 PLUGIN: Final = "projector"
 _MOST_VALUES: Final = 1 << 27
 """Half a gigabyte of float32, which is about what a browser's tab can work on."""
+_ROWS_ASKED: Final = 100_000
+"""How many rows the page asks for. It complains of labels that it has no rows for."""
 _TRIALS_SEARCHED: Final = 100
 """How many trials' checkpoints are opened just to tell whether the tab has anything to show."""
 _EMBEDDING: Final = re.compile(r"embed|embd|(?<![a-z])(embs?|wte|wpe)(?![a-z])|\bshared\.weight")
@@ -46,8 +49,8 @@ class Matrix:
 
     def first_rows(self, most: int | None) -> tuple[int, Iterator[bytes]]:
         """Return the size of that many rows, or of as many as a browser can take, and them."""
-        rows, columns = self.shape
-        size_bytes = 4 * columns * min(rows, most or rows, max(1, _MOST_VALUES // columns))
+        columns = self.shape[1]
+        size_bytes = 4 * columns * _row_count(self.shape, most)
         return size_bytes, _first_bytes(self.files[TENSOR](), size_bytes)
 
 
@@ -67,6 +70,7 @@ class Projector:
         self._trees = trees
         self._embeddings = embeddings
         self._embedding_leaves = functools.lru_cache(4096)(self._find_embedding_leaves)
+        self._words = functools.lru_cache(4)(functools.partial(vocabulary.words_of, trees))
 
     def resolve(self, caller: Caller, ref: str, path: object) -> tuple[StoredVersion, int, str]:
         """Return a matrix's version, leaf number and name, or raise if `path` leads to none."""
@@ -102,12 +106,15 @@ class Projector:
         return any(map(self._embedding_leaves, self._versions(sorted(ids)[-_TRIALS_SEARCHED:])))
 
     def runs(self, view: View, only: str | None = None) -> dict[str, dict[str, Matrix]]:
-        """Return the matrices by run and name, of every run that has any or of `only` one."""
+        """Return the matrices by run and name, of every run that has any or of `only` one.
+
+        Only with `only` are they given their words, as that takes reading a tokenizer.
+        """
         if not view.weights:
             return {}
         found: defaultdict[str, dict[str, Matrix]] = defaultdict(dict)
         if (version := self.version_of(view.board)) and only in (None, version.ref):
-            matrix = self._stored(version, self._leaf(version, view.board.matrix_leaf or 0))
+            matrix = self._stored(version, self._leaf(version, view.board.matrix_leaf or 0), only)
             found[version.ref][matrix.name] = matrix
         trial_ids = [key for key, name in view.run_names.items() if only in (None, name)]
         for embedding in sorted(self._embeddings.of_trials(trial_ids), key=lambda e: e.name):
@@ -115,7 +122,7 @@ class Projector:
         newest = {each.trial_id or 0: each for each in self._trees.on_lines(trial_ids)}
         for trial_id, version in newest.items():
             for leaf in self._embedding_leaves(version):
-                found[view.run_names[trial_id]][leaf.name] = self._stored(version, leaf)
+                found[view.run_names[trial_id]][leaf.name] = self._stored(version, leaf, only)
         return dict(sorted(found.items()))
 
     def _versions(self, ids: Sequence[int]) -> list[StoredVersion]:
@@ -144,7 +151,7 @@ class Projector:
             if _EMBEDDING.search(each.name.lower()) and not _OPTIMIZER.search(each.name.lower())
         ]
 
-    def _stored(self, version: StoredVersion, leaf: _Leaf) -> Matrix:
+    def _stored(self, version: StoredVersion, leaf: _Leaf, run: str | None) -> Matrix:
         def read() -> Iterator[bytes]:
             tensor = self._trees.outline(version).leaf(leaf.number).tensor
             for block in blocks_of(tensor, self._trees.read(version, leaf.number)):
@@ -152,7 +159,13 @@ class Projector:
                     values = block.astype("<f4")
                 yield values.tobytes()
 
-        return Matrix(leaf.name, leaf.shape, {TENSOR: read}, version.ref)
+        files = {TENSOR: read}
+        if run is not None and vocabulary.fits(
+            words := self._words(version), leaf.name, leaf.shape
+        ):
+            count = _row_count(leaf.shape, _ROWS_ASKED)
+            files["metadata"] = lambda: iter([vocabulary.as_metadata(words, count)])
+        return Matrix(leaf.name, leaf.shape, files, version.ref)
 
     def _synced(self, embedding: Embedding) -> Matrix:
         read = self._embeddings.read
@@ -162,6 +175,11 @@ class Projector:
             {file: functools.partial(read, embedding, file) for file in embedding.sizes},
             image_size=(embedding.image_width, embedding.image_height),
         )
+
+
+def _row_count(shape: tuple[int, int], most: int | None) -> int:
+    rows, columns = shape
+    return min(rows, most or rows, max(1, _MOST_VALUES // columns))
 
 
 def _is_matrix(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ still wanted it plans again, and an array that is mapped keeps its file alive.
 
 import logging
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -64,6 +64,8 @@ class Collector:
         self._leases = leases
         self._packs = packs
         self._rewriter = rewriter
+        self.before_collecting: Callable[[], None] = lambda: None
+        """Set by `Findings`, which reads checkpoints that retention has only just deleted."""
 
     def collect(self, *, requested: bool = False, thorough: bool = False) -> Collected:
         """Run once. If `thorough`, less garbage is worth a rewrite.
@@ -72,6 +74,8 @@ class Collector:
         the pack. The blobs that the catalog does not list are then removed too.
         """
         done = Collected()
+        if not thorough:  # Otherwise a write is waiting for the space.
+            self.before_collecting()
         self._catalog.make_room()
         self._expire_leases(done)
         self._delete_unused_contents()

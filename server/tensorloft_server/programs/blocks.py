@@ -15,14 +15,14 @@ Chunks: TypeAlias = Iterable[bytes | memoryview]
 Values: TypeAlias = npt.NDArray[Any]
 
 # Whole blocks of every packed and quantised type, and few enough to stay in cache as float64.
-_BLOCK_VALUES: Final = 1 << 16
+BLOCK_VALUES: Final = 1 << 16
 
 
 def blocks_of(tensor: Tensor, chunks: Chunks) -> Iterator[Values]:
     """Yield flat arrays of the dtype that it loads as, cut alike for every tensor of its size."""
     dtype, left = dtype_named(tensor.dtype), math.prod(tensor.shape)
-    for data in _recut(chunks, dtype.size_bytes([_BLOCK_VALUES])):
-        count = min(left, _BLOCK_VALUES)
+    for data in _recut(chunks, dtype.size_bytes([BLOCK_VALUES])):
+        count = min(left, BLOCK_VALUES)
         left -= count
         yield to_framework(np.frombuffer(data, np.uint8), dtype, [count], "numpy", dequantize=True)
 

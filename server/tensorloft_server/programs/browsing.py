@@ -30,6 +30,8 @@ class NonfiniteVersions:
 
         if len(self._known) > _MOST_KEPT:
             self._known.clear()
+        measured = self._programs.findings.are_finite([each.id for each in versions])
+        self._known |= {key: not is_finite for key, is_finite in measured.items()}
         for version in versions:
             caller.require(Role.VIEWER, version.workspace_id)
             if version.id not in self._known and in_time():

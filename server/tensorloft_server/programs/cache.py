@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import sqlalchemy as sa
 from blake3 import blake3
@@ -41,18 +40,11 @@ def remember(
     owners = {"version_id": version.id, "other_version_id": other and other.id}
     # In key order, so that two callers who write the same rows cannot deadlock.
     rows = [{"key": key, "answer": answers[key], **owners} for key in sorted(answers)]
-    keep(catalog, tensor_answers, rows)
-
-
-def keep(catalog: Catalog, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> bool:
-    """Add rows that could be computed again, and say whether the catalog took them."""
     try:
         if rows:
             with catalog.write() as connection:
-                connection.execute(catalog.insert(table).on_conflict_do_nothing(), rows)
+                connection.execute(catalog.insert(tensor_answers).on_conflict_do_nothing(), rows)
     except sa.exc.IntegrityError:  # Their version has just been deleted.
-        return False
+        pass
     except (StorageFull, Unavailable) as error:
         log.warning("an answer was not kept: %s", error)
-        return False
-    return True

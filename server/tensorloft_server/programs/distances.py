@@ -10,7 +10,7 @@ import numpy as np
 from tensorloft_server.programs.blocks import Values, widened
 from tensorloft_server.programs.summaries import root_sum_square
 
-_FORMAT: Final = struct.Struct("<ddddQQ?")
+_FORMAT: Final = struct.Struct("<ddddQQQQ?")
 
 
 class Distance(NamedTuple):
@@ -22,6 +22,8 @@ class Distance(NamedTuple):
     relative_norm: float
     changed_count: int
     nonfinite_count: int
+    nonfinite_before_count: int
+    nonfinite_after_count: int
     same_bits: bool
     """Tensors that were saved in different shards can be the same and have other digests."""
 
@@ -37,6 +39,7 @@ def measure(pairs: Iterable[tuple[Values, Values]]) -> Distance:
     """Compare the blocks of two tensors, taken in step."""
     max_abs = total = norm = norm_a = 0.0
     count = changed_count = nonfinite_count = 0
+    nonfinite_a = nonfinite_b = 0
     same_bits = True
     with np.errstate(all="ignore"):
         for raw_a, raw_b in pairs:
@@ -45,7 +48,10 @@ def measure(pairs: Iterable[tuple[Values, Values]]) -> Distance:
             exact = raw_a.dtype == raw_b.dtype and raw_a.dtype in (np.int64, np.uint64)
             gaps = _integer_gaps(raw_a, raw_b) if exact else np.abs(b - a)
             if not math.isfinite(gaps.max()):
-                finite = np.isfinite(a) & np.isfinite(b)
+                finite_a, finite_b = np.isfinite(a), np.isfinite(b)
+                nonfinite_a += len(a) - int(np.count_nonzero(finite_a))
+                nonfinite_b += len(b) - int(np.count_nonzero(finite_b))
+                finite = finite_a & finite_b
                 alike = (a == b) | (np.isnan(a) & np.isnan(b))
                 nonfinite_count += int(np.count_nonzero(~finite & ~alike))
                 a, gaps = a[finite], gaps[finite]
@@ -58,9 +64,8 @@ def measure(pairs: Iterable[tuple[Values, Values]]) -> Distance:
     mean_abs = min(total / count, max_abs) if count else 0.0
     relative_norm = norm / norm_a if norm_a else math.inf if norm else 0.0
     changed_count += nonfinite_count
-    return Distance(
-        max_abs, mean_abs, norm, relative_norm, changed_count, nonfinite_count, same_bits
-    )
+    counts = changed_count, nonfinite_count, nonfinite_a, nonfinite_b
+    return Distance(max_abs, mean_abs, norm, relative_norm, *counts, same_bits)
 
 
 def _integer_gaps(a: Values, b: Values) -> Values:

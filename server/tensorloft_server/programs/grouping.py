@@ -8,6 +8,8 @@ from typing import Final
 from tensorloft._values.structure.paths import Path
 
 MOST_GROUPS: Final = 12
+WHOLE: Final = ""
+"""The group of all the tensors."""
 _OTHERS: Final = "(others)"
 _NAME_CHARACTERS: Final = 200
 

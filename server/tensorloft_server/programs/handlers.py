@@ -7,6 +7,7 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from tensorloft._values.findings import encode_difference, encode_finding
 from tensorloft._values.framing import MESSAGE_BYTES, framed
 from tensorloft._values.statistics import encode_diff, encode_stats
 from tensorloft._values.structure.paths import decode_path
@@ -35,9 +36,24 @@ class ProgramHandlers:
     def Diff(
         self, request: pb.DiffRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.DiffResponse]:
-        caller = current_caller()
-        found = self._programs.diff(caller, request.ref_a, request.ref_b, context.is_active)
-        return (pb.DiffResponse(leaves=page) for page in _pages(map(encode_diff, found)))
+        caller, path = current_caller(), decode_path(request.path)
+        found = self._programs.diff(caller, request.ref_a, request.ref_b, path, context.is_active)
+        leaves = map(encode_diff, found[: request.limit or None])
+        return (pb.DiffResponse(leaves=page) for page in _pages(leaves))
+
+    def ListFindings(
+        self, request: pb.ListFindingsRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ListFindingsResponse]:
+        found = self._programs.list_findings(current_caller(), request.trial_id, context.is_active)
+        pages = _pages(map(encode_finding, found))
+        return (pb.ListFindingsResponse(findings=page) for page in pages)
+
+    def GetFirstDifference(
+        self, request: pb.GetFirstDifferenceRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.GetFirstDifferenceResponse]:
+        names = request.name_a, request.name_b
+        if found := self._programs.first_difference(current_caller(), *names, context.is_active):
+            yield from encode_difference(found)
 
     def GetLastFinite(
         self, request: pb.GetLastFiniteRequest, context: grpc.ServicerContext

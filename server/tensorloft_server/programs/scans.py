@@ -66,15 +66,18 @@ class Scans:
     def is_finite(self, version: StoredVersion) -> bool:
         return not any(each.nan_count + each.inf_count for *_, each in self.summaries(version))
 
-    def differences(self, a: StoredVersion, b: StoredVersion) -> Iterator[LeafDiff]:
+    def differences(
+        self, a: StoredVersion, b: StoredVersion, wanted: Callable[[Path], bool]
+    ) -> Iterator[LeafDiff]:
+        """Yield the wanted leaves that differ: those of `a`, and then those that only `b` has."""
         outline_a, outline_b = self._trees.outline(a), self._trees.outline(b)
         leaves_a, leaves_b = outline_a.manifest.leaves, outline_b.manifest.leaves
-        unmatched = {path: number for number, path in enumerate(outline_b.paths)}
+        unmatched = {path: number for number, path in enumerate(outline_b.paths) if wanted(path)}
         pairs = ((path, n, unmatched.pop(path, None)) for n, path in enumerate(outline_a.paths))
         unequal = (
             (path, n, m)
             for path, n, m in pairs
-            if m is None or not _equal(leaves_a[n], leaves_b[m])
+            if (wanted(path) if m is None else not _equal(leaves_a[n], leaves_b[m]))
         )
         for batch in _batched(unequal):
             comparable = [
@@ -82,7 +85,7 @@ class Scans:
                 for path, n, m in batch
                 if m is not None and _same_shape(leaves_a[n], leaves_b[m])
             ]
-            distances = self._distances(a, b, comparable)
+            distances = self.distances(a, b, comparable)
             for path, n, m in batch:
                 if m is None:
                     yield LeafDiff(path, "removed", describe_leaf(leaves_a[n]), "")
@@ -98,13 +101,13 @@ class Scans:
         for path, number in unmatched.items():
             yield LeafDiff(path, "added", "", describe_leaf(leaves_b[number]))
 
-    def _distances(
+    def distances(
         self, a: StoredVersion, b: StoredVersion, pairs: Sequence[tuple[Path, int, int]]
     ) -> dict[int, Distance]:
         """Return the distance of each pair of tensors, by its leaf number in `a`."""
-        leaves_a, leaves_b = (self._trees.outline(each).manifest.leaves for each in (a, b))
+        leaf_a, leaf_b = (self._trees.outline(each).leaf for each in (a, b))
         keys = [
-            cache.content_key("diff", a.workspace_id, leaves_a[n].tensor, leaves_b[m].tensor)
+            cache.content_key("distance", a.workspace_id, leaf_a(n).tensor, leaf_b(m).tensor)
             for _, n, m in pairs
         ]
         known = cache.look_up(self._catalog, keys)
@@ -114,8 +117,8 @@ class Scans:
         found = {}
         try:
             for key, (path, n, m) in unknown.items():
-                blocks_a = blocks_of(leaves_a[n].tensor, next(reads_a))
-                blocks_b = blocks_of(leaves_b[m].tensor, next(reads_b))
+                blocks_a = blocks_of(leaf_a(n).tensor, next(reads_a))
+                blocks_b = blocks_of(leaf_b(m).tensor, next(reads_b))
                 with _at(path):
                     found[key] = measure(zip(blocks_a, blocks_b, strict=True)).encode()
         finally:

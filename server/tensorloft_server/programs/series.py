@@ -1,43 +1,28 @@
 """Checkpoints on a board: norms, non-finite counts and histograms by step, with no logging code.
 
-Nothing is computed until a board asks. It is then done by one background thread, and the board is
-answered with what is ready, so a long history fills in over a few refreshes.
+They come from the figures that findings keep. A board is answered with what has been measured, so
+an old history fills in over a few refreshes.
 """
 
-import logging
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent import futures
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
-from tensorloft._core.errors import NotFound, TensorloftError
-from tensorloft._values.tensors.dtypes import dtype_named
-from tensorloft_server.programs import cache
-from tensorloft_server.programs.blocks import is_floating
-from tensorloft_server.programs.grouping import group_names
-from tensorloft_server.programs.scans import Scans
-from tensorloft_server.programs.summaries import Summary, merge
+from tensorloft._core.errors import NotFound
+from tensorloft_server.programs.findings.service import Findings
+from tensorloft_server.programs.grouping import WHOLE
+from tensorloft_server.programs.summaries import Summary
 from tensorloft_server.programs.tables import checkpoint_groups
 from tensorloft_server.runs.series import sampling, summaries
 from tensorloft_server.runs.series.source import Points, Selection, SeriesInfo, SeriesKind
 from tensorloft_server.runs.series.summaries import Datum
-from tensorloft_server.storage.catalog import AnyRow, AnySelect, Catalog, batches
-from tensorloft_server.trees.service import Trees
+from tensorloft_server.storage.catalog import Catalog, batches
 from tensorloft_server.trees.tables import versions
-from tensorloft_server.trees.versions import StoredVersion
 
-log = logging.getLogger(__name__)
-
-_WHOLE: Final = ""
 _BUCKETS: Final = 30
-_PATIENCE_S: Final = 2
-"""How long after a version is first asked for a board still waits for it."""
-_RETRY_S: Final = 300
 
 
 def _histogram(summary: Summary) -> Datum:
@@ -77,20 +62,16 @@ class _Series(NamedTuple):
 class CheckpointSeries:
     """A `SeriesSource` of the floating-point tensors in trials' versions."""
 
-    def __init__(self, catalog: Catalog, trees: Trees, scans: Scans) -> None:
+    def __init__(self, catalog: Catalog, findings: Findings) -> None:
         self._catalog = catalog
-        self._trees = trees
-        self._scans = scans
-        self._worker = futures.ThreadPoolExecutor(1, "checkpoint-series")
-        self._asked: dict[int, tuple[float, futures.Future[bool]]] = {}
-        self._lock = threading.Lock()
-
-    def stop(self) -> None:
-        self._worker.shutdown(cancel_futures=True)
+        self._findings = findings
 
     def plugins(self, trial_ids: Sequence[int]) -> set[str]:
-        found = self._select(sa.select(versions.c.id).limit(1), trial_ids)
-        return set(_SECTIONS) if found else set()
+        saved = sa.exists().where(versions.c.step.is_not(None), versions.c.deleted_us.is_(None))
+        with self._catalog.read() as connection:
+            queries = (saved.where(versions.c.trial_id.in_(ids)) for ids in batches(trial_ids))
+            has_any = any(connection.scalar(sa.select(each)) for each in queries)
+        return set(_SECTIONS) if has_any else set()
 
     def list_series(self, kind: SeriesKind, selection: Selection) -> list[SeriesInfo]:
         return [
@@ -130,14 +111,7 @@ class CheckpointSeries:
         if _KINDS.get(selection.plugin) != kind:
             return
         sections = _SECTIONS[selection.plugin]
-        query = sa.select(
-            versions.c.id,
-            versions.c.trial_id,
-            checkpoint_groups.c.name,
-            versions.c.step,
-            versions.c.created_us,
-            checkpoint_groups.c.summary,
-        ).join_from(versions, checkpoint_groups)
+        query = sa.select(checkpoint_groups)
         tags = None if selection.tags is None else set(selection.tags)
         if tags is not None:
             parts = (tag.partition("/") for tag in tags)
@@ -146,73 +120,18 @@ class CheckpointSeries:
                 return
             if len(names) == 1:
                 query = query.where(checkpoint_groups.c.name == names.pop())
-        shown = self._trees.on_lines(selection.trial_ids)
-        shown_ids = {each.id for each in shown}
-        self._catch_up(selection.trial_ids, shown)
+        shown = {each.id: each for each in self._findings.drawn(selection.trial_ids)}
         groups: dict[tuple[int, str], dict[int, tuple[float, bytes]]] = defaultdict(dict)
-        for version_id, trial_id, name, step, created_us, summary in self._select(
-            query.order_by(versions.c.id), selection.trial_ids
-        ):
-            if version_id in shown_ids:  # The last save of a step wins.
-                groups[trial_id, name][step] = created_us / 1e6, summary
+        with self._catalog.read() as connection:
+            for ids in batches(list(shown)):
+                rows = connection.execute(query.where(checkpoint_groups.c.version_id.in_(ids)))
+                for version_id, name, summary in rows:
+                    each = shown[version_id]
+                    groups[each.trial_id, name][each.step] = each.created_us / 1e6, summary
         for (trial_id, name), by_step in groups.items():
             steps = sorted(by_step)
             wall_times, encoded = zip(*(by_step[step] for step in steps), strict=True)
             for section, show in sections.items():
-                tag = section if name == _WHOLE else f"{section}/{name}"
+                tag = section if name == WHOLE else f"{section}/{name}"
                 if tags is None or tag in tags:
                     yield _Series(trial_id, tag, show, steps, wall_times, encoded)
-
-    def _select(self, query: AnySelect, trial_ids: Sequence[int]) -> list[AnyRow]:
-        query = query.where(versions.c.step.is_not(None), versions.c.deleted_us.is_(None))
-        with self._catalog.read() as connection:
-            return [
-                row
-                for batch in batches(trial_ids)
-                for row in connection.execute(query.where(versions.c.trial_id.in_(batch)))
-            ]
-
-    def _catch_up(self, trial_ids: Sequence[int], shown: Sequence[StoredVersion]) -> None:
-        done = sa.exists().where(checkpoint_groups.c.version_id == versions.c.id)
-        missing = {row.id for row in self._select(sa.select(versions.c.id).where(~done), trial_ids)}
-        if not (wanted := [each for each in shown if each.id in missing]):
-            return
-        now = time.monotonic()
-        with self._lock:
-            for version_id, (asked_at, future) in list(self._asked.items()):
-                if future.done() and (future.result() or now - asked_at > _RETRY_S):
-                    del self._asked[version_id]
-            for version in reversed(wanted):  # The newest says most about how a run is doing.
-                if version.id not in self._asked:
-                    self._asked[version.id] = now, self._worker.submit(self._summarise, version)
-            asked = [self._asked[version.id] for version in wanted]
-        latest = max((asked_at for asked_at, _ in asked), default=0)
-        futures.wait([future for _, future in asked], max(0, latest + _PATIENCE_S - now))
-
-    def _summarise(self, version: StoredVersion) -> bool:
-        """Store the version's groups, and say whether that worked."""
-        try:
-            return cache.keep(self._catalog, checkpoint_groups, self._rows(version))
-        except NotFound:  # It has been deleted.
-            pass
-        except TensorloftError as error:
-            log.warning("%s is left off boards for now: %s", version.ref, error)
-        except Exception:
-            log.exception("%s is left off boards for now", version.ref)
-        return False
-
-    def _rows(self, version: StoredVersion) -> list[dict[str, object]]:
-        floating = [
-            (path, summary)
-            for path, tensor, summary in self._scans.summaries(version)
-            if is_floating(dtype_named(tensor.dtype))
-        ]
-        members = defaultdict(list)
-        for name, (_, summary) in zip(group_names([p for p, _ in floating]), floating, strict=True):
-            members[name].append(summary)
-        merged = {name: merge(parts) for name, parts in members.items()}
-        merged[_WHOLE] = merge(merged.values())
-        return [
-            {"version_id": version.id, "name": name, "summary": summary.encode()}
-            for name, summary in merged.items()
-        ]

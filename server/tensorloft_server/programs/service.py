@@ -6,10 +6,14 @@ from typing import Final, TypeAlias
 from blake3 import blake3
 
 from tensorloft._core.errors import NotFound, Unavailable
+from tensorloft._values.findings import Finding, RunDifference
 from tensorloft._values.statistics import LeafDiff, TensorStats
 from tensorloft._values.structure.paths import Path
 from tensorloft.proto.v1.programs_pb2 import RunProgramRequest
 from tensorloft_server.access.caller import Caller, Role
+from tensorloft_server.contents.service import Contents
+from tensorloft_server.programs.differences import Differences
+from tensorloft_server.programs.findings.service import Findings
 from tensorloft_server.programs.running import Outcome, Run
 from tensorloft_server.programs.sandboxes import Sandboxes
 from tensorloft_server.programs.scans import Scans
@@ -31,18 +35,19 @@ def _always() -> bool:
 
 
 class Programs:
-    """Statistics, differences and programs over stored versions.
+    """Statistics, differences, findings and programs over stored versions.
 
     The generators block while they are iterated, and raise their errors then.
     """
 
-    def __init__(self, runtime: Runtime, runs: Runs, trees: Trees) -> None:
+    def __init__(self, runtime: Runtime, contents: Contents, runs: Runs, trees: Trees) -> None:
         self._runtime = runtime
         self._runs = runs
         self._trees = trees
         self._sandboxes = Sandboxes(runtime.settings)
         self._reaper = Periodic("sandbox-reaper", _REAP_EVERY_S, self._sandboxes.end_idle)
-        self.source = CheckpointSeries(runtime.catalog, trees, self._scans(_always))
+        self.findings = Findings(runtime, contents, runs, trees)
+        self.source = CheckpointSeries(runtime.catalog, self.findings)
 
     def start(self) -> None:
         """Begin background work. Both listeners are up."""
@@ -52,7 +57,7 @@ class Programs:
         """End background work. Both listeners are down."""
         self._reaper.stop()
         self._sandboxes.end_idle(0)
-        self.source.stop()
+        self.findings.stop()
 
     def stats(
         self, caller: Caller, ref: str, path: Path = (), wanted: IsWanted = _always
@@ -66,10 +71,21 @@ class Programs:
             )
 
     def diff(
-        self, caller: Caller, ref_a: str, ref_b: str, wanted: IsWanted = _always
-    ) -> Iterator[LeafDiff]:
+        self, caller: Caller, ref_a: str, ref_b: str, path: Path = (), wanted: IsWanted = _always
+    ) -> list[LeafDiff]:
+        """Return what differs at or under `path`, with the model's largest changes first."""
         a, b = self._trees.resolve(caller, ref_a), self._trees.resolve(caller, ref_b)
-        yield from self._scans(wanted).differences(a, b)
+        return Differences(self._trees, self._scans(wanted), a, b).everything(path)
+
+    def list_findings(
+        self, caller: Caller, trial_id: int, wanted: IsWanted = _always
+    ) -> list[Finding]:
+        return self.findings.of_trial(caller, trial_id, self._checker(wanted))
+
+    def first_difference(
+        self, caller: Caller, name_a: str, name_b: str, wanted: IsWanted = _always
+    ) -> RunDifference | None:
+        return self.findings.first_difference(caller, name_a, name_b, self._checker(wanted))
 
     def last_finite(
         self, caller: Caller, trial_id: int, wanted: IsWanted = _always, attempt_key: str = ""

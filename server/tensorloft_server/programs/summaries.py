@@ -65,7 +65,11 @@ class Summary:
 
 
 def summarise(tensor: Tensor, chunks: Chunks) -> Summary:
-    dtype, blocks = dtype_named(tensor.dtype), blocks_of(tensor, chunks)
+    return summarise_blocks(tensor, blocks_of(tensor, chunks))
+
+
+def summarise_blocks(tensor: Tensor, blocks: Iterable[Values]) -> Summary:
+    dtype = dtype_named(tensor.dtype)
     pattern_count = 256**dtype.numpy.itemsize
     with np.errstate(all="ignore"):
         if dtype.kind == "quantised" or math.prod(tensor.shape) < 2 * pattern_count:

@@ -1,4 +1,7 @@
-"""`serve --demo`: a small network learns two spirals at four learning rates, and one diverges."""
+"""`serve --demo`: a small network learns two spirals at four learning rates, and one diverges.
+
+A fifth run has two bugs that its curves hardly show, for the findings to find.
+"""
 
 import logging
 from itertools import pairwise
@@ -19,6 +22,11 @@ VIEW: Final = "#scalars&tagFilter=%5E%28loss%7Caccuracy%29%24"
 """What follows a board's address for it to open on the loss and the accuracy."""
 _RATES: Final = (0.01, 0.03, 0.1, 1.0)
 _WIDTHS: Final = (2, 48, 48, 1)
+_BUGGY: Final = "two-bugs"
+_BUGGY_RATE: Final = 0.03
+_BUGGY_WIDTHS: Final = (2, 32, 32, 32, 32, 32, 32, 1)
+_FORGOTTEN_LAYER: Final = 2
+_SPIKING_LAYER, _SPIKE_STEP, _SPIKE_SIZE = 4, 465, 0.08
 _STEPS: Final = 600
 _WARM_UP_STEPS: Final = 400
 _SAVE_EVERY: Final = 25
@@ -28,33 +36,33 @@ _MOMENTUM: Final = 0.9
 
 def run(loft: tensorloft.Loft) -> int:
     """Train what an earlier start has not, and return the experiment's id."""
-    for rate in _RATES:
-        with loft.trial(EXPERIMENT, _trial_name(rate)) as trial:
+    for name, rate in (_BUGGY, _BUGGY_RATE), *((_trial_name(rate), rate) for rate in _RATES):
+        with loft.trial(EXPERIMENT, name) as trial:
             latest = trial.latest()
             if latest is None or latest.step != _STEPS:
                 log.info("training %s", trial.tree_name)
                 with np.errstate(all="ignore"):
-                    _train(trial, rate)
+                    _train(trial, rate, has_bugs=name == _BUGGY)
     return loft.experiment(EXPERIMENT).id
 
 
 def commands_to_try() -> list[list[str]]:
     good, diverged = (f"{EXPERIMENT}/{_trial_name(rate)}" for rate in _RATES[-2:])
-    return [["ls"], ["diff", f"{good}@1", good], ["stats", diverged]]
+    return [["ls"], ["findings", EXPERIMENT], ["diff", f"{good}@1", good], ["stats", diverged]]
 
 
 def _trial_name(rate: float) -> str:
     return f"lr-{rate:g}"
 
 
-def _train(trial: tensorloft.Trial, rate: float) -> None:
+def _train(trial: tensorloft.Trial, rate: float, has_bugs: bool) -> None:
     random = np.random.default_rng(0)
     layers: Layers = [
         {
             "w": random.normal(0, inputs**-0.5, (inputs, outputs)).astype(np.float32),
             "b": random.normal(0, 0.5, outputs).astype(np.float32),
         }
-        for inputs, outputs in pairwise(_WIDTHS)
+        for inputs, outputs in pairwise(_BUGGY_WIDTHS if has_bugs else _WIDTHS)
     ]
     velocity: Layers = [{key: np.zeros_like(each[key]) for key in each} for each in layers]
     held_out = _spirals(random, 1000)
@@ -63,9 +71,12 @@ def _train(trial: tensorloft.Trial, rate: float) -> None:
         loss, gradients = _loss_and_gradients(layers, *_spirals(random, _BATCH))
         current_rate = rate * min(1, step / _WARM_UP_STEPS)
         for layer, speed, gradient in zip(layers, velocity, gradients, strict=True):
-            for key in layer:
+            for key in () if has_bugs and layer is layers[_FORGOTTEN_LAYER] else layer:
                 speed[key] = _MOMENTUM * speed[key] + gradient[key]
                 layer[key] -= current_rate * speed[key]
+        if has_bugs and step == _SPIKE_STEP:
+            weights = layers[_SPIKING_LAYER]["w"]
+            weights += random.normal(0, _SPIKE_SIZE, weights.shape)
         trial.log({"loss": loss, "learning_rate": current_rate}, step=step)
         if step % _SAVE_EVERY == 0:
             points, labels = held_out

@@ -6,11 +6,15 @@ import sqlalchemy as sa
 
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.tables import attempts
+from tensorloft_server.runs.trials.ancestry import Ancestry
+from tensorloft_server.runs.trials.attempts import Kind
+from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.storage.catalog import AnySelect, Catalog
 from tensorloft_server.trees import tables, versions
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
 
+_ID = tables.versions.c.id
 _NUMBER = tables.versions.c.number
 _STEP = tables.versions.c.step
 
@@ -75,10 +79,52 @@ class TreeBrowser:
         return next(iter(self._select(query.order_by(distance, _NUMBER.desc()).limit(1))), None)
 
     def neighbour(self, caller: Caller, version: StoredVersion) -> StoredVersion | None:
-        """Return the version before this one, or else the one after it."""
+        """Return a checkpoint's parent, or the version before this one, or else the next one."""
+        if version.trial_id and (parent := self._parents_in(version.trial_id).get(version.id)):
+            return parent
         query = _named(caller, version.name).where(sa.literal(version.number) != _NUMBER)
         query = query.order_by(version.number < _NUMBER, sa.func.abs(_NUMBER - version.number))
         return next(iter(self._select(query.limit(1))), None)
+
+    def parents(self, caller: Caller, page: Sequence[StoredVersion]) -> dict[int, StoredVersion]:
+        """Return, by id, what each of a page of one tree's versions, newest first, came from.
+
+        That is a checkpoint's nearest stored ancestor, and for any other version the one before it.
+        """
+        earlier = [*page[1:], *(self.neighbour(caller, each) for each in page[-1:])]
+        found = {
+            each.id: before
+            for each, before in zip(page, earlier, strict=True)
+            if before and before.number < each.number and not each.trial_id
+        }
+        for trial_id in {each.trial_id for each in page if each.trial_id}:
+            found |= self._parents_in(trial_id)
+        return found
+
+    def _parents_in(self, trial_id: int) -> dict[int, StoredVersion]:
+        """Launches that said what they are decide. For the others, the steps do."""
+        with self._catalog.read() as connection:
+            line, ancestry = Line(connection, trial_id), Ancestry(connection, trial_id)
+            every = line.in_order(versions.of_trial(connection, trial_id))
+            forked = [each.resumed_version_id for each in line.attempts.values() if each.is_fork]
+            origins = versions.select(connection, ALL_VERSIONS.where(_ID.in_(forked)))
+        found: dict[int, StoredVersion] = {}
+        newest_of: dict[int, StoredVersion] = {}
+        for before, version in zip([None, *every], every, strict=False):
+            parent = before
+            if attempt := line.attempts.get(version.attempt_id or 0):
+                if attempt.id in newest_of:
+                    parent = newest_of[attempt.id]
+                elif attempt.is_fork:
+                    parent = next((e for e in origins if e.id == attempt.resumed_version_id), None)
+                elif attempt.kind != Kind.SILENT:
+                    parent = next(reversed(ancestry.inherited(attempt, every)), None)
+                newest_of[attempt.id] = version
+            while parent and _is_not_before(parent, version):
+                parent = found.get(parent.id)
+            if parent and parent.id != version.id:
+                found[version.id] = parent
+        return found
 
     def _greatest(
         self, query: AnySelect, group: sa.Column[int], key: sa.Column[int]
@@ -91,6 +137,14 @@ class TreeBrowser:
     def _select(self, query: AnySelect) -> list[StoredVersion]:
         with self._catalog.read() as connection:
             return versions.select(connection, query)
+
+
+def _is_not_before(earlier: StoredVersion, later: StoredVersion) -> bool:
+    """Whoever saves at a step that the trial has passed went back, and left what came after it."""
+    if earlier.trial_id != later.trial_id or earlier.step is None or later.step is None:
+        return False
+    is_repeat = earlier.step == later.step and earlier.attempt_id != later.attempt_id
+    return is_repeat or earlier.step > later.step
 
 
 def _visible(caller: Caller) -> AnySelect:

@@ -87,14 +87,15 @@ class Outlines:
         self._values = contents.values
         self._cache = OutlineCache()
 
-    def of(self, version: StoredVersion) -> Outline:
+    def of(self, version: StoredVersion, stored: bytes = b"") -> Outline:
         """Return the version's outline, which is shared and must not be changed.
 
         It has stand-ins for large leaves. Whoever needs those values uses `whole` or `serialised`.
+        Given what `stored` returned, it also has the outline of a version that has been deleted.
         """
         if outline := self._cache.get(version.id):
             return outline
-        data = self.with_stand_ins(version, self.row(version))
+        data = self.with_stand_ins(version, self.row(version, stored))
         outline = Outline(Manifest.FromString(data))
         self._cache.add(version.id, outline, len(data))
         return outline
@@ -113,14 +114,18 @@ class Outlines:
         with self._naming_damage(version):
             yield from manifests.whole(parts, partial(self.leaves, version.workspace_id, in_row))
 
-    def row(self, version: StoredVersion) -> Row:
-        """Return what the catalog has now, verified."""
+    def stored(self, version: StoredVersion) -> bytes:
+        """Return the bytes that the catalog has of the version's manifest."""
         query = sa.select(tables.manifests.c.data).filter_by(version_id=version.id)
         with self._catalog.read() as connection:
             data: bytes | None = connection.scalar(query)
         if data is None:
             raise NotFound(f"{version.ref} has been deleted")
-        row = Row.decode(data)
+        return data
+
+    def row(self, version: StoredVersion, stored: bytes = b"") -> Row:
+        """Return what the catalog has now, or else `stored`, verified."""
+        row = Row.decode(stored or self.stored(version))
         if row.digest != version.manifest_digest:
             raise CorruptData(
                 f"the manifest of {version.ref} is damaged in the database; restore a backup, or "

@@ -231,8 +231,9 @@ class Trees:
                 if version.aliases:
                     raise Conflict(
                         f"{version.ref} has the alias {version.aliases[0]!r}, so nothing was "
-                        f"deleted; move that, or remove {version.name}@{version.aliases[0]} with "
-                        "`unalias`"
+                        "deleted; move that alias to another version, or remove it with "
+                        f"`tensorloft alias remove {version.name}@{version.aliases[0]}` "
+                        "(`loft.unalias` in Python)"
                     )
             count = trash.discard(connection, caller.username, found, permanent)
             connection.execute(

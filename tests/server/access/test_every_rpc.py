@@ -197,6 +197,8 @@ CALLS = {
     "tensorloft.v1.ProgramService": {
         "GetStats": (VIEWER, of_ref),
         "Diff": (VIEWER, lambda t: {"ref_a": t.ref, "ref_b": t.tree}),
+        "ListFindings": (VIEWER, of_trial),
+        "GetFirstDifference": (VIEWER, lambda t: {"name_a": t.tree, "name_b": t.tree}),
         "GetLastFinite": (VIEWER, of_trial),
         "GetFirstNonfinite": (VIEWER, of_trial),
         "RunProgram": (VIEWER, program),

@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 from tests.server.boards.visits import visit
@@ -61,3 +62,14 @@ def test_the_page_follows_a_run_that_went_back(server, loft, sweep):
         trial.log({"loss": 7.0}, step=0)
 
     assert groups(server, sweep)[0][1]["loss"] == (0, 7.0)
+
+
+def test_the_series_of_checkpoints_come_after_those_that_were_logged(server, loft, sweep):
+    with loft.trial("sweep", "a") as trial:
+        trial.save({"w": np.ones(2)}, step=1)
+        trial.findings()
+
+    page = visit(server, sweep, "data/plugin/hparams/experiment", request="{}").json()
+
+    tags = [each["name"]["tag"] for each in page["metricInfos"]]
+    assert tags[:3] == ["loss", "tokens", "checkpoint_nonfinite"]

@@ -6,6 +6,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from tensorboardX import SummaryWriter
 
 import tensorloft
@@ -18,6 +19,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.runtime.endpoints import Endpoints
 from tensorloft_server.storage.store import open_blobs, open_catalog, open_store
 from tests.server.boards.visits import request, visit
+from tests.support import needs
 
 ROUTES = "data/plugin/projector"
 WORDS = np.arange(24, dtype=np.float32).reshape(6, 4)
@@ -206,3 +208,45 @@ def test_files_saved_on_windows_are_read_and_labels_never_shift():
     assert read_labels(b"\xef\xbb\xbfword\tn\r\na\t1\r\n\r\n", 1) == b"word\tn\na\t1\n"
     with pytest.raises(ValueError, match="3 for 2 rows"):
         read_labels(b"word\na\nb\n", 2)
+
+
+@pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceUnigramTokenizer"])
+def test_an_embedding_is_labelled_by_its_versions_tokenizer(server, loft, tmp_path, kind):
+    tokenizer = getattr(needs.module("tokenizers"), kind)()
+    tokenizer.train_from_iterator(["the king\tand the café\n"] * 9, show_progress=False)
+    tokenizer.add_tokens(["<new one>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    padded = np.ones((tokenizer.get_vocab_size() + 3, 2), np.float32)
+    save_file({"wte.weight": padded, "wpe.weight": padded + 1}, tmp_path / "model.safetensors")
+    with loft.trial("lm", "a") as trial:
+        trial.push(tmp_path, 1)
+    board = loft.boards.launch(trial_ids=[trial.id])
+
+    info = ask(server, board, "info", run="a").json()["embeddings"]
+    labels = ask(server, board, "metadata", run="a", name="wte.weight").text.split("\n")[:-1]
+
+    assert [each["tensorName"] for each in info if "metadataPath" in each] == ["wte.weight"]
+    spelled = "".join(labels[row] for row in tokenizer.encode("the king café").ids)
+    assert spelled.lstrip("\u2581") == "the\u2581king\u2581café"
+    assert (len(labels), labels[-4]) == (len(padded), "<new\u2581one>")
+    assert all(label.strip() and "\t" not in label for label in labels)
+
+
+def test_a_gguf_file_gives_its_words_and_a_broken_tokenizer_none(server, loft, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_token_list([*"abcde", "king"])
+    writer.add_tensor("token_embd.weight", WORDS)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    loft.trial("lm", "a").flush()
+    loft.push(tmp_path / "model.gguf", "lm/a", step=1)
+    board = loft.boards.launch([loft.experiment("lm").id])
+    asked = {"run": "a", "name": "token_embd.weight"}
+    assert ask(server, board, "metadata", **asked).text.split() == [*"abcde", "king"]
+
+    (tmp_path / "tokenizer.json").write_text('{"model": 7}')
+    loft.push(tmp_path, "lm/a", step=2)
+    assert ask(server, board, "metadata", **asked).status == 404
+    assert ask(server, board, "tensor", **asked).status == 200

@@ -7,9 +7,12 @@ from tests.support.server import ServerProcess
 
 @pytest.fixture(scope="package")
 def small_server(tmp_path_factory, private_home):
-    """A server on a folder, whose programs get little memory and whose environment has a secret."""
+    """A server on a folder, whose programs get little memory and whose environment has a secret.
+
+    It reads no checkpoint unless it is asked, so that a test knows what it has read.
+    """
     data = tmp_path_factory.mktemp("programs") / "data"
-    limits = "--program-memory-mib", 96, "--program-workers", 2
+    limits = "--program-memory-mib", 96, "--program-workers", 2, "--no-measuring"
     with ServerProcess(data, *limits, env={"AWS_SECRET_ACCESS_KEY": "hush"}) as server:
         yield server
     assert "Traceback" not in server.log(), server.log()

@@ -23,8 +23,8 @@ def test_diff_prints_a_row_for_each_leaf_that_differs(cli):
     lines = cli("diff", "m@1", "m@2").stdout.splitlines()
     assert [line.split()[:4] for line in lines[1:]] == [
         ["layers.0", "changed", "float32[2]", "4"],
-        ["lr", "removed", "0.5"],
         ["new", "added", "'x'"],
+        ["lr", "removed", "0.5"],
     ]
     rows = json.loads(cli("diff", "m@1", "m@2", "--json").stdout)
     assert (rows[0]["path"], rows[0]["max_abs"], rows[1]["max_abs"]) == (["layers", 0], 4, None)

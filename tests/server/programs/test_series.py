@@ -42,7 +42,7 @@ def test_a_board_shows_checkpoints_by_step_with_no_logging(server, loft):
         route = "data/plugin/distributions/distributions"
         assert len(visit(server, board, route, run="a", tag="checkpoint_weights/w").json()) == 4
         loft.delete(latest)
-        assert len(curve(server, board, tag="checkpoint_norm")) == 3
+        assert len(curve(server, board, tag="checkpoint_norm")) == 4
 
 
 def test_a_share_link_shows_nothing_of_checkpoints_unless_it_includes_weights(server, loft):
@@ -93,9 +93,10 @@ def test_a_checkpoint_that_cannot_be_read_does_not_hold_up_the_board(
     small_server, small_loft, without_blobs
 ):
     with small_loft.trial("unreadable", "a") as trial:
-        small_loft.stats(trial.save(np.float32([12, 5]), step=1))
+        trial.save(np.float32([12, 5]), step=1)
+        trial.findings()
         trial.save(np.float32([0.125, 99]), step=2)
     with without_blobs():
         board = board_of(small_loft, trial)
         assert wait_for_points(small_server, board, "checkpoint_norm", 1) == [(1, 13)]
-    assert "left off boards" in small_server.log()
+    assert "is not measured for now" in small_server.log()

@@ -76,10 +76,10 @@ def test_the_demo_trains_once_and_all_that_it_prints_works(start_server):
     printed = wait_for(lambda: "A link logs in" in server.log() and server.log())
     browser = Visitor(server, browser=True)
     board = browser.get(re.search(r"http://\S+/login/once\S+", printed)[0]).headers["Location"]
-    assert len(browser.get(f"{board}data/runs").json()) == 4
+    assert len(browser.get(f"{board}data/runs").json()) == 5
 
     commands = re.findall(r"^  (TENSORLOFT_DATA=.*)$", printed, re.MULTILINE)
-    assert len(commands) == 3
+    assert len(commands) == 4
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for command in commands:
         assert subprocess.check_output(["env", f"PATH={path}", *shlex.split(command)])
@@ -90,3 +90,10 @@ def test_the_demo_trains_once_and_all_that_it_prints_works(start_server):
         *learnt, diverged = loft.summary("demo")
         assert all(each.scalars["accuracy"].last > 0.95 for each in learnt)
         assert np.isnan(diverged.scalars["loss"].last)
+        found = {
+            each.name: [(e.kind, e.step) for e in loft.get_trial("demo", each.name).findings()]
+            for each in loft.experiment("demo").trials
+        }
+        assert found.pop("two-bugs") == [("frozen", 50), ("spike", 475)]
+        assert found.pop("lr-1")[-1][0] == "nonfinite"
+        assert not any(found.values())

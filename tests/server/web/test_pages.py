@@ -320,8 +320,8 @@ def test_statistics_put_what_is_not_finite_first(pages, loft):
     page = pages("stats?ref=t")
     assert "1 of 2 tensors has NaN" in page
     assert rows(page) == [
-        ["z", "1", "1", "1", "0", "1", "", "2", "1"],
-        ["a", "3", "4", "3.5", "0.5", "5", "", "0", "0"],
+        ["z", "NaN 1", "", "1", "1", "1", "0", "2", "1"],
+        ["a", "5", "", "3", "4", "3.5", "0.5", "0", "0"],
     ]
 
 
@@ -337,12 +337,12 @@ def test_a_comparison_shows_structure_then_the_largest_change_and_no_equal_leaf(
         ["new", "Added"],
         ["gone", "Removed"],
         ["wider", "Reshaped"],
-        ["nan", "Not finite"],
-        ["much", "Changed"],
-        ["little", "Changed"],
+        ["nan", "Not finite now"],
+        ["much", "2"],
+        ["little", "0.5"],
     ]
-    assert shown[3][4:7] == ["\u2013"] * 3
-    assert shown[4][2:7] == ["float64[4]", "4", "2", "2", "2"]
+    assert shown[3][5:] == ["\u2013"] * 2
+    assert shown[4][3:] == ["float64[4]", "4", "2", "2"]
     assert "Nothing differs" in pages("diff?ref=t&against=t@2")
     assert 'value="t@1"' in pages("diff?ref=t")
 

@@ -9,7 +9,7 @@ from tensorloft._core.settings.option import option
 
 @dataclass(frozen=True, kw_only=True)
 class ProgramSettings:
-    """The options of `serve` that limit programs."""
+    """The options of `serve` for programs and findings."""
 
     program_timeout_s: float = option(
         60.0, "Seconds that one run of a program may take.", click.FloatRange(0.01, 1e6)
@@ -18,3 +18,6 @@ class ProgramSettings:
         2048, "Memory that one run of a program may use.", click.IntRange(16, 1 << 30)
     )
     program_workers: int = option(4, "How many programs may run at once.", click.IntRange(1))
+    no_measuring: bool = option(
+        False, "Measure a trial's checkpoints only when someone asks, and not after each save."
+    )

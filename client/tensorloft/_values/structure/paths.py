@@ -88,6 +88,11 @@ def format_path(path: Iterable[Key]) -> str:
     return "".join(steps).removeprefix(".") or "(root)"
 
 
+def dotted(path: Path) -> str:
+    """Write a path as PyTorch names a tensor, as in `layers.0.w`."""
+    return ".".join(map(str, path)) or "(root)"
+
+
 def format_keys(keys: Iterable[Key]) -> str:
     """List the first few keys, for an error."""
     keys = list(keys)

@@ -48,6 +48,16 @@ class ProgramServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.DiffRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.DiffResponse.FromString,
                 _registered_method=True)
+        self.ListFindings = channel.unary_stream(
+                '/tensorloft.v1.ProgramService/ListFindings',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.ListFindingsRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.ListFindingsResponse.FromString,
+                _registered_method=True)
+        self.GetFirstDifference = channel.unary_stream(
+                '/tensorloft.v1.ProgramService/GetFirstDifference',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetFirstDifferenceRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetFirstDifferenceResponse.FromString,
+                _registered_method=True)
         self.GetLastFinite = channel.unary_unary(
                 '/tensorloft.v1.ProgramService/GetLastFinite',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetLastFiniteRequest.SerializeToString,
@@ -82,9 +92,33 @@ class ProgramServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Diff(self, request, context):
-        """Streams the leaves that differ: those of `a` in its leaf order, then those that only `b` has.
+        """Streams the leaves that differ: the model's weights, its buffers, the optimizer's state, other
+        values, and then a folder's files. Among each, changes of structure come first, then values that
+        are not finite, and then the largest relative changes.
 
         Tensors with equal digests, dtypes and shapes are not read. Other answers are kept as above.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFindings(self, request, context):
+        """Streams what has been found in the checkpoints of a trial's line: alarms and then notes, by step.
+
+        It first measures the stored checkpoints that have not been measured, which may take long.
+        What it has measured is kept, even if the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetFirstDifference(self, request, context):
+        """Finds the first step at which two runs both have a checkpoint, and a tensor of those differs.
+
+        Merge the responses into one. There are none if the runs are equal at every such step. Equal
+        checkpoints are not read, and deleted ones are compared by what was measured of them.
+
+        NOT_FOUND: the runs have no checkpoint at the same step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -134,6 +168,16 @@ def add_ProgramServiceServicer_to_server(servicer, server):
                     servicer.Diff,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.DiffRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.DiffResponse.SerializeToString,
+            ),
+            'ListFindings': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListFindings,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.ListFindingsRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.ListFindingsResponse.SerializeToString,
+            ),
+            'GetFirstDifference': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetFirstDifference,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetFirstDifferenceRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetFirstDifferenceResponse.SerializeToString,
             ),
             'GetLastFinite': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLastFinite,
@@ -209,6 +253,60 @@ class ProgramService(object):
             '/tensorloft.v1.ProgramService/Diff',
             tensorloft_dot_proto_dot_v1_dot_programs__pb2.DiffRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_programs__pb2.DiffResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFindings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorloft.v1.ProgramService/ListFindings',
+            tensorloft_dot_proto_dot_v1_dot_programs__pb2.ListFindingsRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_programs__pb2.ListFindingsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFirstDifference(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorloft.v1.ProgramService/GetFirstDifference',
+            tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetFirstDifferenceRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_programs__pb2.GetFirstDifferenceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -17,6 +17,7 @@ from tensorboard.plugins.hparams import (
 )
 
 _INT32: Final = range(-(2**31), 2**31)
+_OF_CHECKPOINTS: Final = ("checkpoint_norm", "checkpoint_nonfinite")
 
 _last_points: Final[ContextVar[Any]] = ContextVar("last points", default=None)
 """Those of the request being answered, each of which runs in a context of its own."""
@@ -37,6 +38,11 @@ class _Context(backend_context.Context):  # type: ignore[misc]
     def scalars_metadata(self, ctx: Any, experiment_id: str) -> Any:
         """The plugin looks only at the runs and the tags."""
         return self.read_last_scalars(ctx, experiment_id, None)
+
+    def _compute_metric_names(self, *arguments: Any) -> Any:
+        """The page shows the first few metrics, so those that the user logged come first."""
+        names = super()._compute_metric_names(*arguments)
+        return sorted(names, key=lambda name: name[0].partition("/")[0] in _OF_CHECKPOINTS)
 
     def read_last_scalars(self, ctx: Any, experiment_id: str, run_tag_filter: Any) -> Any:
         """Return `Provider.last_points`. The plugin looks up the ones that it wants."""

@@ -15,10 +15,11 @@ from tensorloft._core.errors import InvalidInput, NotFound, wire_error
 from tensorloft._values.statistics import LeafDiff
 from tensorloft._values.structure.folders import file_sizes
 from tensorloft._values.structure.outline import Outline
-from tensorloft._values.structure.paths import Path, format_path
+from tensorloft._values.structure.paths import Path, dotted, format_path
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.weights.export import origin_metadata
+from tensorloft_server.programs.differences import CHANGES, change_of
 from tensorloft_server.programs.scans import describe_leaf
 from tensorloft_server.trees.versions import StoredVersion
 from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, view, whole_number
@@ -26,8 +27,7 @@ from tensorloft_server.web.console.page_requests import PAGE_ROWS, PageRequest, 
 routes: Final = web.RouteTableDef()
 
 _LONGEST_LIST: Final = 1000
-_RANKS: Final = {"added": 0, "removed": 1, "reshaped": 2, "not finite": 3, "changed": 4}
-_TENSOR: Final = re.compile(r"\w+\[([\d, ]*)\]")
+_FILES_NAMED: Final = 12
 
 # Names may hold slashes and dots, which a path would not keep, so they travel in the query.
 
@@ -71,7 +71,6 @@ def _versions(page: PageRequest) -> web.Response:
     rows = page.positioned(
         lambda first, size: (browser.page(caller, name, first, size), total), PAGE_ROWS, start
     )
-    oldest = rows.shown[-1] if rows.shown else newest
     return page.render(
         "versions",
         400 if errors else 200,
@@ -80,7 +79,7 @@ def _versions(page: PageRequest) -> web.Response:
         rows=rows,
         found=found,
         abandoned=browser.abandoned(rows.shown),
-        before_page=browser.neighbour(caller, oldest) if rows.next else None,
+        parents=browser.parents(caller, rows.shown),
         nonfinite=page.browsers.nonfinite.among(caller, rows.shown),
     )
 
@@ -176,19 +175,27 @@ def _diff(page: PageRequest) -> web.Response:
         return _version_page(
             page, "diff", after, status, before=None, suggested=suggested, errors=errors
         )
-    found = list(page.domains.programs.diff(caller, before.ref, after.ref, wanted=page.waiting))
+    found = page.domains.programs.diff(caller, before.ref, after.ref, wanted=page.waiting)
     find = page.search_text
-    shown = [each for each in found if find in _name(each.path).casefold()]
-    shown.sort(key=lambda each: (_RANKS[_change(each)], -(each.relative_norm or 0)))
+    shown = [each for each in found if any(find in name.casefold() for name in _spellings(each))]
+    changes = Counter(change_of(each) for each in found if not each.file)
+    files = [each.file for each in found if each.file]
     return _version_page(
         page,
         "diff",
         after,
-        change=_change,
+        change=change_of,
         before=before,
         rows=page.sliced(shown),
         name=_name,
-        counts=Counter(sorted(map(_change, found), key=_RANKS.__getitem__)),
+        differs=bool(found),
+        counts={change: changes[change] for change in CHANGES if change in changes},
+        files=files[:_FILES_NAMED],
+        file_change_count=len(files),
+        nonfinite_counts=[
+            (before, sum(bool(each.nonfinite_before_count) for each in found)),
+            (after, sum(bool(each.nonfinite_after_count) for each in found)),
+        ],
         share=partial(_share, _largest([each.relative_norm or 0 for each in found])),
     )
 
@@ -213,13 +220,9 @@ def _version_page(
     )
 
 
-def _change(diff: LeafDiff) -> str:
-    if diff.status != "changed":
-        return diff.status
-    shapes = [_TENSOR.fullmatch(each) for each in (diff.before, diff.after)]
-    if shapes[0] and shapes[1] and shapes[0][1] != shapes[1][1]:
-        return "reshaped"
-    return "not finite" if diff.nonfinite_count else "changed"
+def _spellings(diff: LeafDiff) -> list[str]:
+    """A tensor is found by the name that is shown, and by the one that findings give it."""
+    return [diff.file] if diff.file else [_name(diff.path), dotted(diff.path)]
 
 
 def _leaf_order(outline: Outline, as_read: bool) -> list[int]:

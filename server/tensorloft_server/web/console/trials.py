@@ -10,7 +10,7 @@ from aiohttp import web
 from tensorloft_server.runs.series.sampling import evenly
 from tensorloft_server.runs.service import ListedAttempt
 from tensorloft_server.trees.versions import StoredVersion
-from tensorloft_server.web.console import charts, columns
+from tensorloft_server.web.console import charts, columns, findings
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
 
 T = TypeVar("T")
@@ -30,6 +30,7 @@ def _show(page: PageRequest) -> web.Response:
     trial = summary.trial
     if trial.workspace_id != caller.workspace_id:
         return page.in_workspace(trial.workspace_id)
+    weights = findings.on_trial_page(page, trial)
     attempts = _every(partial(page.domains.runs.list_attempts, caller, trial.id))
     checkpoints = _every(partial(page.domains.trees.list_of_trial, caller, trial.id))
     listed = checkpoints[::-1][:_LISTED_CHECKPOINTS]
@@ -46,6 +47,7 @@ def _show(page: PageRequest) -> web.Response:
     return page.render(
         "trial",
         trial=trial,
+        weights=weights,
         hparams=summary.hparams,
         scalars=scalars,
         rows=rows,
