@@ -9,7 +9,7 @@ import time
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from tensorloft._core.errors import (
     Conflict,
@@ -35,6 +35,8 @@ from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import manifest_pb2
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
+from tensorloft.proto.v1.uploads_pb2 import WatchRanksRequest
+from tensorloft.proto.v1.uploads_pb2_grpc import UploadServiceStub
 
 log = logging.getLogger("tensorloft")
 
@@ -44,6 +46,12 @@ _TRIES: Final = 3
 _RANKS_APART_S: Final = 2.0
 """A rank that had no room has this long to say that it too is trying again."""
 _ABORT_TIMEOUT_S: Final = 2.0
+_FIRST_PAUSE_S: Final = 0.02
+_LONGEST_PAUSE_S: Final = 1.0
+_POLLS_A_SECOND: Final = 200
+"""Of all the ranks of a background save together, however many they are."""
+_JOIN_S: Final = 10.0
+"""A join of the parts that takes longer may have died with its server."""
 
 
 @dataclass(frozen=True)
@@ -132,13 +140,17 @@ class Upload:
         self._has_had_expiry = False
         self._receipt: bytes | None = None
         self._waiting_since: float | None = None
+        self._ask_at = 0.0
+        self._complete_since: float | None = None
+        """When every rank's part was first seen to be there."""
+        self._join_s = _JOIN_S
         self._heard_of_no_room_at: float | None = None
 
     def run(self) -> Version:
-        began = time.monotonic()
         try:
             while (version := self.advance()) is None:
-                time.sleep(min(0.02 + (time.monotonic() - began) / 10, 1))
+                time.sleep(_FIRST_PAUSE_S)
+                self._wait_for_news()
         except NO_ROOM:
             if self._heard_of_no_room_at:
                 self._abort()
@@ -148,8 +160,11 @@ class Upload:
     def advance(self) -> Version | None:
         """Send and commit, or ask after the other ranks. None means that they are not done.
 
-        If another rank had no room, this one's part stays, for that rank's next try to complete.
+        It may be called often, and asks the server more rarely as the wait goes on. If another rank
+        had no room, this one's part stays, for that rank's next try to complete.
         """
+        if time.monotonic() < self._ask_at:
+            return None
         try:
             while True:
                 try:
@@ -178,7 +193,7 @@ class Upload:
 
     def _prepare_to_begin_again(self, error: Conflict) -> None:
         """The lease ran out, or a blob or a piece was lost. Raise if that keeps happening."""
-        self._receipt = self._heard_of_no_room_at = None
+        self._receipt = self._heard_of_no_room_at = self._complete_since = None
         self._conflict_count += 1
         if self._conflict_count < _TRIES:
             return
@@ -239,9 +254,30 @@ class Upload:
                 f"part of {describe_save(header)}; check that they run, with the same name, step "
                 "and save_id"
             )
-        if not response.missing_ranks and waited_s > 10:
-            self._commit()  # The last rank may have died before it joined the parts.
+        now = time.monotonic()
+        self._complete_since = None if response.missing_ranks else self._complete_since or now
+        if self._complete_since and now - self._complete_since > self._join_s:
+            self._join_s *= 2
+            self._commit()  # The server then joins the parts, unless it is doing that.
+        else:
+            pause_s = min(waited_s / 10, _LONGEST_PAUSE_S)
+            self._ask_at = now + max(pause_s, header.rank.count / _POLLS_A_SECOND)
         return None
+
+    def _wait_for_news(self) -> None:
+        """Wait until the server says that the other ranks are worth asking after, or time is up."""
+        assert self._waiting_since is not None
+        left_s = self._waiting_since + self._ranks_timeout_s - time.monotonic()
+        request = WatchRanksRequest(upload_id=self._header.upload_id)
+        impatient = self._connection.with_options(self._connection.workspace, retry_s=0)
+        watch: Any = impatient.stub(UploadServiceStub).WatchRanks
+        try:
+            list(watch(request, timeout=min(max(left_s, _FIRST_PAUSE_S), 2 * _JOIN_S)))
+        except DeadlineExceeded:
+            pass
+        except TensorloftError:  # Polling works without it, and reports any fault that lasts.
+            time.sleep(max(self._ask_at - time.monotonic(), 0))
+        self._ask_at = 0
 
     def _abort(self) -> None:
         if self._header.upload_id:

@@ -21,6 +21,19 @@ from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.storage.schema import now_us
 
 _ID_BYTES: Final = 16
+# Every call of a save runs some of these, and building a statement costs more than running it.
+_MATCHES: Final = sa.and_(
+    leases.c.id == sa.bindparam("lease"),
+    leases.c.workspace_id.is_not_distinct_from(sa.bindparam("workspace", type_=sa.Integer)),
+)
+_BEGIN: Final = leases.insert()
+_RENEW: Final = (
+    leases.update()
+    .values(expires_us=sa.bindparam("until"), sent_bytes=leases.c.sent_bytes + sa.bindparam("more"))
+    .where(_MATCHES)
+)
+_EXPIRY: Final = sa.select(leases.c.expires_us).where(_MATCHES)
+_END: Final = leases.delete().where(_MATCHES).returning(leases.c.sent_bytes)
 
 Purpose: TypeAlias = Literal["upload", "rewriting", "collecting"]
 """An upload counts against the quota and may empty the trash. Collecting may use the reserve."""
@@ -35,6 +48,14 @@ class Lease:
     renewed_at: float = -math.inf
     purpose: Purpose = "upload"
 
+    @property
+    def has_valid_id(self) -> bool:
+        """The id is a caller's text, which PostgreSQL may refuse to compare."""
+        return bool(re.fullmatch(f"[0-9a-f]{{{2 * _ID_BYTES}}}", self.id))
+
+    def as_parameters(self) -> dict[str, object]:
+        return {"lease": self.id if self.has_valid_id else "", "workspace": self.workspace_id}
+
 
 class Leases:
     """Begins, renews and ends leases."""
@@ -43,6 +64,7 @@ class Leases:
         self._catalog = runtime.catalog
         self._has_bucket = runtime.blobs.local_path("") is None
         self._idle_s = runtime.settings.upload_idle_s
+        self._pin = self._catalog.insert(pins).on_conflict_do_nothing()
 
     @contextmanager
     def transaction(self, *, collecting: bool = False) -> Iterator[sa.Connection]:
@@ -53,19 +75,14 @@ class Leases:
 
     def begin(self, connection: sa.Connection, workspace_id: int | None) -> Lease:
         lease = Lease(secrets.token_hex(_ID_BYTES), workspace_id, time.monotonic())
-        connection.execute(
-            leases.insert().values(
-                id=lease.id, workspace_id=workspace_id, expires_us=self._expiry(), sent_bytes=0
-            )
-        )
+        row = {"id": lease.id, "workspace_id": workspace_id, "expires_us": self._expiry()}
+        connection.execute(_BEGIN, {**row, "sent_bytes": 0})
         return lease
 
     def renew(self, connection: sa.Connection, lease: Lease, sent_bytes: int = 0) -> None:
         """Extend the lease and count `sent_bytes` to it, or raise `Conflict` if it is gone."""
-        update = leases.update().values(
-            expires_us=self._expiry(), sent_bytes=leases.c.sent_bytes + sent_bytes
-        )
-        if not connection.execute(update.where(_matches(lease))).rowcount:
+        values = {**lease.as_parameters(), "until": self._expiry(), "more": sent_bytes}
+        if not connection.execute(_RENEW, values).rowcount:
             raise Conflict("the upload is unknown or has expired; begin it again")
         lease.renewed_at = time.monotonic()
 
@@ -84,20 +101,23 @@ class Leases:
 
     def is_due(self, connection: sa.Connection, lease: Lease) -> bool:
         """Say whether the lease is gone, or has used a quarter of its time."""
-        expires_us = connection.scalar(sa.select(leases.c.expires_us).where(_matches(lease)))
-        return expires_us is None or expires_us - now_us() < self._idle_s * 0.75e6
+        expires_us = connection.scalar(_EXPIRY, lease.as_parameters())
+        return expires_us is None or expires_us < self.due_us()
+
+    def due_us(self) -> int:
+        """Return the time that a lease must outlast, or be renewed."""
+        return now_us() + int(self._idle_s * 0.75e6)
 
     def pin(self, connection: sa.Connection, lease: Lease, blob_ids: Collection[int]) -> None:
         if blob_ids:
             connection.execute(
-                self._catalog.insert(pins).on_conflict_do_nothing(),
+                self._pin,
                 [{"lease_id": lease.id, "blob_id": blob_id} for blob_id in sorted(blob_ids)],
             )
 
     def end(self, connection: sa.Connection, lease: Lease) -> int:
         """Remove the lease, if it is there, and return the bytes that were sent under it."""
-        gone = leases.delete().where(_matches(lease)).returning(leases.c.sent_bytes)
-        return connection.scalar(gone) or 0
+        return connection.scalar(_END, lease.as_parameters()) or 0
 
     @contextmanager
     def held(self, workspace_id: int | None, purpose: Purpose = "rewriting") -> Iterator[Lease]:
@@ -127,9 +147,3 @@ class Leases:
 
     def _expiry(self) -> int:
         return now_us() + int(self._idle_s * 1e6)
-
-
-def _matches(lease: Lease) -> sa.ColumnElement[bool]:
-    if not re.fullmatch(f"[0-9a-f]{{{2 * _ID_BYTES}}}", lease.id):
-        return sa.false()  # It is a caller's text, which PostgreSQL may refuse to compare.
-    return sa.and_(leases.c.id == lease.id, leases.c.workspace_id == lease.workspace_id)

@@ -42,7 +42,10 @@ _REPORT_US: Final = 3_600_000_000
 _FAILURES: Final = InvalidInput, NotFound, QuotaExceeded, StorageFull
 """What ends the save for every rank."""
 _NO_ROOM: Final = tuple(WIRE_ERRORS[each].reason for each in (QuotaExceeded, StorageFull))
-_LACKS_ROOM: Final = sa.or_(*map(rank_parts.c.failure.startswith, _NO_ROOM))
+LACKS_ROOM: Final = sa.or_(*map(rank_parts.c.failure.startswith, _NO_ROOM))
+_STATES: Final = sa.select(*rank_parts.c["rank", "rank_count", "lease_id", "failure"]).where(
+    rank_parts.c.request_key == sa.bindparam("key")
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class RankedSaves:
         self._leases = byte_store.leases
         self._values = byte_store.values
         self._outlines = outlines
+        self._joining: dict[bytes, Lease] = {}
+        """For each save whose parts this replica is joining, the upload whose commit does that."""
 
     def commit(
         self, lease: Lease, new: NewVersion, rank: Rank, manifest: bytes | bytearray
@@ -117,8 +122,11 @@ class RankedSaves:
                     details_json=_details(new),
                 )
             )
-            if self._missing(connection, key, rank):
+            if _missing(connection.execute(_STATES, {"key": key}).all(), rank):
                 return None, fingerprint
+        # Ranks commit again when a join is long, in case it has died. One join is enough.
+        if self._joining.setdefault(key, lease) is not lease:
+            return None, fingerprint
         try:
             publish = partial(self._publish, key, new, rank, lease)
             return self._trust.publish(publish, lease), fingerprint
@@ -127,6 +135,8 @@ class RankedSaves:
                 failure = _failure(wire_error(error).reason, str(error))
                 connection.execute(rank_parts.update().where(_of(key)).values(failure=failure))
             raise
+        finally:
+            del self._joining[key]
 
     def poll(
         self, lease: Lease, new: NewVersion, rank: Rank, fingerprint: bytes
@@ -134,24 +144,23 @@ class RankedSaves:
         """Return the version if it has appeared, or else the ranks that are still to commit."""
         key = rank.request_key(new)
         with self._catalog.read() as connection:
-            for each in key, versions.deleted_key(key):
-                if made := versions.made_by(connection, each, fingerprint, rank.index):
-                    return made, []
-            own = connection.execute(
-                sa.select(rank_parts.c.lease_id, rank_parts.c.failure).where(_own(key, rank))
-            ).first()
-            if own is None or own.lease_id != lease.id:
+            parts = connection.execute(_STATES, {"key": key}).all()
+            own = next((part for part in parts if part.rank == rank.index), None)
+            if own is None or own.lease_id != lease.id:  # The parts go when the version comes.
+                for each in key, versions.deleted_key(key):
+                    if made := versions.made_by(connection, each, fingerprint, rank.index):
+                        return made, []
                 raise Conflict(
                     f"the part of rank {rank.index} has expired, or another process with that "
                     "rank has replaced it; save it again"
                 )
             if own.failure:
                 raise _error(own.failure)
-            others = sa.select(*rank_parts.c["rank", "failure"]).where(_of(key), _LACKS_ROOM)
-            if other := connection.execute(others.limit(1)).first():
-                error = _error(other.failure)
-                raise type(error)(f"rank {other.rank} has not been able to save its part: {error}")
-            missing = self._missing(connection, key, rank)
+            for other, _, _, failure in parts:
+                if failure and failure.startswith(_NO_ROOM):
+                    error = _error(failure)
+                    raise type(error)(f"rank {other} has not been able to save its part: {error}")
+            missing = _missing(parts, rank)
             is_due = self._leases.is_due(connection, lease)
         if is_due:
             with self._leases.transaction() as connection:
@@ -164,7 +173,7 @@ class RankedSaves:
         if reason and reason not in _NO_ROOM:
             raise InvalidInput(f"the reason is {reason[:80]!r}; give {' or '.join(_NO_ROOM)}")
         key = rank.request_key(new)
-        replaced = _own(key, rank) if reason else _own(key, rank) & _LACKS_ROOM
+        replaced = _own(key, rank) if reason else _own(key, rank) & LACKS_ROOM
         with self._catalog.read() as connection:
             if not (reason or connection.scalar(sa.select(sa.exists().where(replaced)))):
                 return
@@ -189,18 +198,6 @@ class RankedSaves:
         connection.execute(rank_parts.delete().where(which))
         for row in ended:
             self._leases.end(connection, Lease(row.id, row.workspace_id))
-
-    def _missing(self, connection: sa.Connection, key: bytes, rank: Rank) -> list[int]:
-        parts = connection.execute(
-            sa.select(rank_parts.c.rank, rank_parts.c.rank_count).where(_usable(key))
-        ).all()
-        for other, count in parts:
-            if count != rank.count:
-                raise InvalidInput(
-                    f"rank {other} says that {count} ranks are saving, and rank {rank.index} says "
-                    f"{rank.count}; give all the same world size"
-                )
-        return sorted(set(range(rank.count)) - {other for other, _ in parts})
 
     def _publish(self, key: bytes, new: NewVersion, rank: Rank, lease: Lease) -> Committed | None:
         in_order = sa.select().where(_usable(key)).order_by(rank_parts.c.rank)
@@ -242,6 +239,18 @@ class RankedSaves:
                 fingerprints=b"".join(part.fingerprint for part in parts),
                 sent_bytes=sum(self._leases.end(connection, each) for each in ended),
             )
+
+
+def _missing(parts: Sequence[AnyRow], rank: Rank) -> list[int]:
+    """Return the ranks that have no usable part among these rows of `_STATES`."""
+    counts = {other: count for other, count, _, failure in parts if failure is None}
+    for other, count in counts.items():
+        if count != rank.count:
+            raise InvalidInput(
+                f"rank {other} says that {count} ranks are saving, and rank {rank.index} says "
+                f"{rank.count}; give all the same world size"
+            )
+    return [other for other in range(rank.count) if other not in counts]
 
 
 def _parsed(stored: Iterable[bytes], in_rows: dict[bytes, View]) -> Iterator[Manifest]:

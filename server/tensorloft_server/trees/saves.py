@@ -22,6 +22,7 @@ from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.trees import manifests, retention, versions
 from tensorloft_server.trees.checkpoints import Checkpoints, Committed
 from tensorloft_server.trees.outlines import Outlines
+from tensorloft_server.trees.rank_watches import RankWatches
 from tensorloft_server.trees.ranks import Rank, RankedSaves
 from tensorloft_server.trees.versions import NewVersion, StoredVersion
 
@@ -40,6 +41,7 @@ class Saves:
         self._packs = packs
         self.patching = Patching(runtime, packs, byte_store.patches)
         self.staging = Staging(runtime, leases, packs)
+        self.rank_watches = RankWatches(runtime.catalog, leases)
         self._trust = Trust(runtime, leases)
         self._ranked = RankedSaves(runtime.catalog, checkpoints, byte_store, self._trust, outlines)
 

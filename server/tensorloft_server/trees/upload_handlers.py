@@ -8,6 +8,7 @@ from grpc import ServicerContext as Context
 from tensorloft.proto.v1 import uploads_pb2 as pb
 from tensorloft_server.access.caller import Role
 from tensorloft_server.access.calls import RpcService, current_caller
+from tensorloft_server.runtime.feeds import Wait
 from tensorloft_server.trees.service import Trees
 from tensorloft_server.trees.wire import decode_digests, header_and_data
 
@@ -81,7 +82,14 @@ class UploadHandlers:
         )
         return pb.UploadPatchesResponse(refused=refused)
 
+    def WatchRanks(
+        self, request: pb.WatchRanksRequest, context: Context
+    ) -> Iterator[pb.WatchRanksResponse | Wait]:
+        yield from self._saves.rank_watches.watch(current_caller(), request.upload_id)
+        yield pb.WatchRanksResponse()
+
 
 def services(trees: Trees) -> list[RpcService]:
     descriptor = pb.DESCRIPTOR.services_by_name["UploadService"]
-    return [RpcService(descriptor, UploadHandlers(trees), unparsed={"UploadPatches"})]
+    handlers = UploadHandlers(trees)
+    return [RpcService(descriptor, handlers, unparsed={"UploadPatches"}, watches={"WatchRanks"})]

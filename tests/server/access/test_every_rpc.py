@@ -182,6 +182,7 @@ CALLS = {
     "tensorloft.v1.UploadService": {
         "GetWriteLanes": (EDITOR, empty),
         "BeginBlob": (EDITOR, lambda t: t.new_blob()),
+        "WatchRanks": (EDITOR, lambda t: {"upload_id": t.upload_id}),
         "SignPart": (EDITOR, lambda t: {"ticket": t.staged, "md5": bytes(16)}),
         "FinishBlob": (EDITOR, finish),
         "UploadPatches": (EDITOR, patch),

@@ -10,7 +10,11 @@ import pytest
 import tensorloft
 from tensorloft import Shard
 from tensorloft._transport import upload
+from tensorloft._values.manifests.encode import encode_tree
+from tensorloft.proto.v1.trees_pb2 import CommitHeader
 from tensorloft.proto.v1.trees_pb2_grpc import TreeServiceStub
+from tensorloft.proto.v1.uploads_pb2 import WatchRanksRequest
+from tensorloft.proto.v1.uploads_pb2_grpc import UploadServiceStub
 from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
 
@@ -137,3 +141,51 @@ def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, 
     )
     with pytest.raises(tensorloft.AlreadyExists, match="from other values"):
         save(0, 111)
+
+
+def part_of(loft, rank, count=2):
+    """Return a save that the test takes forward itself, as the outbox does."""
+    ranked = {"save_id": "job", "index": rank, "count": count}
+    header = CommitHeader(version={"name": "t"}, rank=ranked)
+    save = upload.Outgoing.of_tree(header, encode_tree({f"w{rank}": noise(rank)}))
+    return upload.Upload(loft._session.connection, save, upload.Route(), 60)
+
+
+@pytest.fixture
+def polls(one_lane, monkeypatch):
+    trees, asked = one_lane._session.connection.stub(TreeServiceStub), []
+    ask = trees.AwaitRanks
+    monkeypatch.setattr(trees, "AwaitRanks", lambda r: asked.append(r) or ask(r))
+    return asked
+
+
+def test_a_waiting_rank_asks_again_only_when_there_is_news(one_lane, polls):
+    with pytest.raises(tensorloft.DeadlineExceeded, match=r"ranks \[1\]"):
+        one_lane.save("t", noise(0), rank=0, world_size=2, save_id="alone", timeout_s=0.6)
+    assert len(polls) <= 3
+
+    first = part_of(one_lane, 0)
+    assert first.advance() is None
+    watch = one_lane._session.connection.stub(UploadServiceStub).WatchRanks
+    request = WatchRanksRequest(upload_id=polls[-1].upload_id)
+    with ThreadPoolExecutor(1) as threads:
+        news = threads.submit(list, watch(request, timeout=10))
+        version = part_of(one_lane, 1).run()
+        assert len(news.result()) == 1
+    assert first.run() == version
+
+
+def test_the_more_ranks_a_background_save_has_the_more_rarely_each_asks(one_lane, polls):
+    waiting = part_of(one_lane, 0, count=4000)
+    assert [waiting.advance() for _ in range(50)] == [None] * 50
+    assert len(polls) == 1
+
+
+def test_ranks_poll_if_they_may_open_no_more_watches(one_lane, monkeypatch):
+    def refuse(*_, **__):
+        finished.append(part_of(one_lane, 1).run())
+        raise tensorloft.QuotaExceeded("you have too many watches open")
+
+    finished = []
+    monkeypatch.setattr(upload, "UploadServiceStub", lambda _: SimpleNamespace(WatchRanks=refuse))
+    assert [part_of(one_lane, 0).run()] == finished

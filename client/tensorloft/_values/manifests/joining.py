@@ -8,7 +8,8 @@ from typing import Any, Final, TypeAlias
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MANIFEST_BYTES, TREE_NODES
-from tensorloft._values.manifests.pieces import box_of
+from tensorloft._values.framing import field_prefix
+from tensorloft._values.manifests.pieces import box_of, whole
 from tensorloft._values.manifests.sources import Box
 from tensorloft._values.structure import annotations as kinds
 from tensorloft._values.structure.annotations import Annotation
@@ -19,7 +20,7 @@ from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Key, format_path
 from tensorloft._values.structure.treedefs import DICT, LEAF, NodeType
 from tensorloft._values.tensors.dtypes import dtype_named
-from tensorloft.proto.v1.manifest_pb2 import Folder, FolderFile, Leaf, Manifest, Piece
+from tensorloft.proto.v1.manifest_pb2 import Folder, FolderFile, Leaf, Manifest, Piece, Tensor
 
 _PLAIN_DICT: Final = Annotation(kinds.DICT)
 _MAPPING_KINDS: Final = kinds.SORTED_KINDS | {kinds.ORDERED_DICT}
@@ -30,13 +31,27 @@ _REMEDY: Final = (
 
 
 class _JoinedLeaf:
-    """A leaf without its pieces, and the piece that the ranks so far have given for each box."""
+    """A leaf as its first rank gave it, and the piece that the ranks so far have for each box."""
 
-    def __init__(self, first_rank: int, description: Leaf) -> None:
+    __slots__ = "description", "first", "first_rank", "grid", "pieces", "rank_count"
+
+    def __init__(self, first_rank: int, first: bytes) -> None:
         self.first_rank = first_rank
-        self.description = description
-        self.pieces: dict[Box, Piece] = {}
+        self.first = first
         self.rank_count = 0
+        self.pieces: dict[Box, bytes] | None = None
+        """None while every rank has given the same whole tensor, which needs no more work."""
+
+    def take_apart(self) -> dict[Box, bytes]:
+        """Return `pieces`, and from now on have a comparable `description` and a `grid`."""
+        if self.pieces is None:
+            leaf, self.pieces = Leaf.FromString(self.first), {}
+            if leaf.HasField("tensor"):
+                self.grid = dtype_named(leaf.tensor.dtype).grid(leaf.tensor.shape)
+                if self.rank_count:
+                    self.pieces[whole(self.grid)] = leaf.tensor.pieces[0].SerializeToString()
+            self.description = _comparable(self.first)
+        return self.pieces
 
 
 @dataclass(slots=True)
@@ -99,7 +114,8 @@ class _Joiner:
         for name in "treedef", "leaves", "annotations", "per_rank_nodes":
             self._result.ClearField(name)
         self._result.MergeFrom(structure)
-        self._result.leaves.extend(leaves)
+        leaves = [each if type(each) is bytes else each.SerializeToString() for each in leaves]
+        self._result.MergeFromString(_repeated(Manifest.LEAVES_FIELD_NUMBER, leaves))
         if self._files or self._empty_folders:
             self._result.folder.CopyFrom(self._folder())
         return self._result
@@ -151,24 +167,27 @@ class _Joiner:
         return joined
 
     def _merge_leaf(self, joined: _Joined | None, node: int) -> _Joined:
-        description = _copy(self._leaves[node])
-        if description.HasField("tensor"):
-            description.tensor.ClearField("pieces")
+        leaf = self._leaves[node]
+        data = leaf.SerializeToString(deterministic=True)
         if joined is None:
-            self._leaf_bytes += description.ByteSize()
+            joined, pieces = _JoinedLeaf(self._rank, data), leaf.tensor.pieces
+            if len(pieces) != 1 or pieces[0].shape:
+                joined.take_apart()
+            self._leaf_bytes += len(data)
             MANIFEST_BYTES.check(self._leaf_bytes, "the tree of all the ranks")
-            joined = _JoinedLeaf(self._rank, description)
         if not isinstance(joined, _JoinedLeaf):
             return self._conflict(joined, node, "have different structures")
+        if joined.pieces is None and data == joined.first:
+            joined.rank_count += 1
+            return joined
+        held = joined.take_apart()
         joined.rank_count += 1
-        if _comparable(description) != _comparable(joined.description):
+        if _comparable(data) != joined.description:
             return self._conflict(joined, node, "disagree")
-        tensor = self._leaves[node].tensor
-        for piece in tensor.pieces:
-            box = box_of(piece, dtype_named(tensor.dtype).grid(tensor.shape))
-            if box not in joined.pieces:
-                joined.pieces[box] = _copy(piece)
-            elif joined.pieces[box].digest != piece.digest:
+        for piece in leaf.tensor.pieces[:]:
+            own = piece.SerializeToString()
+            other = held.setdefault(box_of(piece, joined.grid), own)
+            if other != own and Piece.FromString(other).digest != piece.digest:
                 self._conflict(joined, node, "disagree")
         return joined
 
@@ -183,7 +202,7 @@ class _Joiner:
 
     def _as_tree(self, joined: _Joined | None) -> object:
         if not isinstance(joined, _JoinedContainer):
-            return joined
+            return joined.first if joined and joined.pieces is None else joined
         if joined.is_per_rank:
             return [self._as_tree(joined.children.get(rank)) for rank in range(self._rank + 1)]
         children = {key: self._as_tree(child) for key, child in joined.children.items()}
@@ -193,20 +212,23 @@ class _Joiner:
         keys, values = list(children), list(children.values())
         return Container(joined.node_type, keys, values, list, joined.annotation)
 
-    def _finish_leaf(self, joined: _JoinedLeaf) -> Leaf:
-        leaf = joined.description
+    def _finish_leaf(self, joined: _JoinedLeaf | bytes) -> Leaf | bytes:
+        """Return the leaf with all its pieces. A tensor is serialised."""
+        if isinstance(joined, bytes):
+            return joined
+        leaf, pieces = Leaf.FromString(joined.first), joined.take_apart()
         if not leaf.HasField("tensor"):
             return leaf
-        cells = math.prod(dtype_named(leaf.tensor.dtype).grid(leaf.tensor.shape))
-        is_covered = sum(math.prod(box.shape) for box in joined.pieces) >= cells
+        is_covered = sum(math.prod(box.shape) for box in pieces) >= math.prod(joined.grid)
         if not is_covered and joined.rank_count <= self._rank:
             raise InvalidInput(
                 f"the ranks' trees have different structures: only {joined.rank_count} of "
                 f"{self._rank + 1} have this tensor, and their shards leave a gap; give its "
                 "shards the same key on every rank, outside any `PerRank`"
             )
-        leaf.tensor.pieces.extend(joined.pieces.values())
-        return leaf
+        leaf.tensor.ClearField("pieces")
+        leaf.tensor.MergeFromString(_repeated(Tensor.PIECES_FIELD_NUMBER, pieces.values()))
+        return leaf.SerializeToString()
 
 
 def _copy(message: Any) -> Any:
@@ -214,11 +236,19 @@ def _copy(message: Any) -> Any:
     return type(message).FromString(message.SerializeToString())
 
 
-def _comparable(description: Leaf) -> bytes:
-    if description.tensor.torch_class:  # The same values agree, whichever library held them.
-        description = _copy(description)
-        description.tensor.ClearField("torch_class")
-    return description.SerializeToString(deterministic=True)  # By bits, so NaN equals itself.
+def _repeated(field_number: int, messages: Iterable[bytes]) -> bytes:
+    """Return the bytes of a repeated field that holds these serialised messages."""
+    return b"".join([field_prefix(len(each), field_number) + each for each in messages])
+
+
+def _comparable(data: bytes) -> bytes:
+    """Return a serialised leaf without its pieces. Bits are compared, so NaN equals itself."""
+    leaf = Leaf.FromString(data)
+    if not leaf.HasField("tensor"):
+        return data
+    leaf.tensor.ClearField("pieces")
+    leaf.tensor.ClearField("torch_class")  # The same values agree, whichever library held them.
+    return leaf.SerializeToString(deterministic=True)
 
 
 def _is_mapping(container: _JoinedContainer) -> bool:

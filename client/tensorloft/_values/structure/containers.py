@@ -25,7 +25,9 @@ from tensorloft._values.structure.treedefs import DICT, LIST, NONE, TUPLE, NodeT
 from tensorloft._values.structure.typed_values import TypedValue
 from tensorloft._values.tensors.shards import Shard, Shards
 
-_COMMON_LEAVES: Final = frozenset({np.ndarray, bool, int, float, str, Shard, Shards, TypedValue})
+_COMMON_LEAVES: Final = frozenset(
+    {np.ndarray, bool, int, float, str, bytes, Shard, Shards, TypedValue}
+)
 
 
 class Container(NamedTuple):

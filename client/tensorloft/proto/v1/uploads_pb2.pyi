@@ -357,3 +357,29 @@ class UploadPatchesResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["refused", b"refused"]) -> None: ...
 
 global___UploadPatchesResponse = UploadPatchesResponse
+
+@typing.final
+class WatchRanksRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UPLOAD_ID_FIELD_NUMBER: builtins.int
+    upload_id: builtins.str
+    """As it was committed."""
+    def __init__(
+        self,
+        *,
+        upload_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["upload_id", b"upload_id"]) -> None: ...
+
+global___WatchRanksRequest = WatchRanksRequest
+
+@typing.final
+class WatchRanksResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___WatchRanksResponse = WatchRanksResponse

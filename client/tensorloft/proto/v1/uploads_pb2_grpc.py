@@ -72,6 +72,11 @@ class UploadServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPatchesRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPatchesResponse.FromString,
                 _registered_method=True)
+        self.WatchRanks = channel.unary_stream(
+                '/tensorloft.v1.UploadService/WatchRanks',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.WatchRanksRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.WatchRanksResponse.FromString,
+                _registered_method=True)
 
 
 class UploadServiceServicer(object):
@@ -143,6 +148,17 @@ class UploadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchRanks(self, request, context):
+        """Waits, for a rank that has committed its part, until `TreeService.AwaitRanks` should be called
+        again: the version has appeared, the save has failed, or the upload must be kept alive. It then
+        sends one response and ends. For an unknown upload, it does so at once.
+
+        RESOURCE_EXHAUSTED: the caller has too many watches open on this replica; poll instead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_UploadServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -175,6 +191,11 @@ def add_UploadServiceServicer_to_server(servicer, server):
                     servicer.UploadPatches,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPatchesRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPatchesResponse.SerializeToString,
+            ),
+            'WatchRanks': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchRanks,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.WatchRanksRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_uploads__pb2.WatchRanksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -347,6 +368,33 @@ class UploadService(object):
             '/tensorloft.v1.UploadService/UploadPatches',
             tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPatchesRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_uploads__pb2.UploadPatchesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchRanks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorloft.v1.UploadService/WatchRanks',
+            tensorloft_dot_proto_dot_v1_dot_uploads__pb2.WatchRanksRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_uploads__pb2.WatchRanksResponse.FromString,
             options,
             channel_credentials,
             insecure,

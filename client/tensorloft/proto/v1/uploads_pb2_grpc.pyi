@@ -85,6 +85,17 @@ class UploadServiceStub:
     INVALID_ARGUMENT: the bytes are too few or too many, or a block is longer than any can be.
     """
 
+    WatchRanks: grpc.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.uploads_pb2.WatchRanksRequest,
+        tensorloft.proto.v1.uploads_pb2.WatchRanksResponse,
+    ]
+    """Waits, for a rank that has committed its part, until `TreeService.AwaitRanks` should be called
+    again: the version has appeared, the save has failed, or the upload must be kept alive. It then
+    sends one response and ends. For an unknown upload, it does so at once.
+
+    RESOURCE_EXHAUSTED: the caller has too many watches open on this replica; poll instead.
+    """
+
 class UploadServiceAsyncStub:
     """Stores the pieces that `TreeService.PlanSave` has named, for `TreeService.CommitSave`.
 
@@ -150,6 +161,17 @@ class UploadServiceAsyncStub:
     applies each, checks its digest and stores the whole piece, durably, as `UploadPieces` does.
 
     INVALID_ARGUMENT: the bytes are too few or too many, or a block is longer than any can be.
+    """
+
+    WatchRanks: grpc.aio.UnaryStreamMultiCallable[
+        tensorloft.proto.v1.uploads_pb2.WatchRanksRequest,
+        tensorloft.proto.v1.uploads_pb2.WatchRanksResponse,
+    ]
+    """Waits, for a rank that has committed its part, until `TreeService.AwaitRanks` should be called
+    again: the version has appeared, the save has failed, or the upload must be kept alive. It then
+    sends one response and ends. For an unknown upload, it does so at once.
+
+    RESOURCE_EXHAUSTED: the caller has too many watches open on this replica; poll instead.
     """
 
 class UploadServiceServicer(metaclass=abc.ABCMeta):
@@ -229,6 +251,19 @@ class UploadServiceServicer(metaclass=abc.ABCMeta):
         applies each, checks its digest and stores the whole piece, durably, as `UploadPieces` does.
 
         INVALID_ARGUMENT: the bytes are too few or too many, or a block is longer than any can be.
+        """
+
+    @abc.abstractmethod
+    def WatchRanks(
+        self,
+        request: tensorloft.proto.v1.uploads_pb2.WatchRanksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.uploads_pb2.WatchRanksResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.uploads_pb2.WatchRanksResponse]]:
+        """Waits, for a rank that has committed its part, until `TreeService.AwaitRanks` should be called
+        again: the version has appeared, the save has failed, or the upload must be kept alive. It then
+        sends one response and ends. For an unknown upload, it does so at once.
+
+        RESOURCE_EXHAUSTED: the caller has too many watches open on this replica; poll instead.
         """
 
 def add_UploadServiceServicer_to_server(servicer: UploadServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
