@@ -77,7 +77,9 @@ class Digests:
     def _remembered(self, piece: Piece) -> tuple[bytes, bytes]:
         source = piece.source
         if piece.size_bytes < _SMALL_BYTES:
-            data = b"".join(source.chunks())
+            data = (
+                source.data.tobytes() if type(source) is MemorySource else b"".join(source.chunks())
+            )
             return blake3(data).digest(), xxh3_64_digest(data)
         if not isinstance(source, MemorySource):  # A file would be read once more.
             return _hashed(piece)

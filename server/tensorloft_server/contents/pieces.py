@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from blake3 import blake3
 
 from tensorloft._core.errors import CorruptData
-from tensorloft._values.blocks import block_offsets, blocks_match
+from tensorloft._values.blocks import DIGEST_BYTES, block_offsets, blocks_match
 from tensorloft._values.chunks import ChunkReader
 from tensorloft._values.codecs import decode_blocks
 from tensorloft._values.framing import MESSAGE_BYTES
@@ -79,16 +79,39 @@ _CONTENTS: Final = sa.select(
     encodings.c.base_id,
 ).select_from(WITH_ENCODINGS.join(blobs, blobs.c.id == contents.c.blob_id))
 
+# The digests are one parameter, since thousands of them cost more to bind than to look up.
+_AMONG_LISTED: Final = sa.text(
+    "contents.workspace_id = :workspace AND contents.digest = ANY(:digests)"
+)
+_AMONG_JOINED: Final = sa.text(
+    f"""contents.id IN (
+        WITH RECURSIVE starts (at) AS (
+            SELECT 1 UNION ALL SELECT at + {DIGEST_BYTES} FROM starts
+            WHERE at + {DIGEST_BYTES} < length(:digests)
+        )
+        SELECT found.id FROM starts CROSS JOIN contents AS found
+        ON found.workspace_id = :workspace AND found.digest = substr(:digests, at, {DIGEST_BYTES})
+    )"""
+)
+
 
 def select_by_digest(
     connection: sa.Connection, query: AnySelect, workspace_id: int, digests: Sequence[bytes]
 ) -> Iterator[AnyRow]:
     """Run a query of `contents` for those of `digests` that the workspace has."""
-    query = query.where(
-        contents.c.workspace_id == workspace_id, contents.c.digest.in_(sa.bindparam("digests"))
-    )
-    for batch in batches(digests):
-        yield from connection.execute(query, {"digests": batch}).all()
+    for is_among, parameters in among_digests(connection, workspace_id, digests):
+        yield from connection.execute(query.where(is_among), parameters).all()
+
+
+def among_digests(
+    connection: sa.Connection, workspace_id: int, digests: Sequence[bytes]
+) -> Iterator[tuple[sa.TextClause, dict[str, object]]]:
+    """For each batch of `digests`, yield a condition on `contents` and its parameters."""
+    for batch in batches([digest for digest in digests if len(digest) == DIGEST_BYTES]):
+        if connection.dialect.name == "sqlite":
+            yield _AMONG_JOINED, {"workspace": workspace_id, "digests": b"".join(batch)}
+        else:
+            yield _AMONG_LISTED, {"workspace": workspace_id, "digests": batch}
 
 
 def locate(

@@ -1,13 +1,12 @@
 """Keeping a trial and its tree together, as versions are added and trials are made or renamed."""
 
-import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
+from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.refs import Ref
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.contents.room import Room
@@ -20,7 +19,8 @@ from tensorloft_server.runs.trials.attempts import Attempt, ResumePoint
 from tensorloft_server.runs.trials.registry import Trial
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees import aliases, retention, scoring, tables, trash, versions
-from tensorloft_server.trees.tables import alias_changes, former_refs, trees
+from tensorloft_server.trees.moving import TreeMover
+from tensorloft_server.trees.tables import trees
 from tensorloft_server.trees.versions import CheckedManifest, NewVersion, StoredVersion
 
 _ATTEMPT: Final = attempt_rows.c
@@ -154,76 +154,16 @@ class Checkpoints:
         scoring.rescore(connection, trial_id, tags, steps)
 
     def give_tree(self, connection: sa.Connection, trial: Trial, name: str) -> None:
-        rows, workspace_id = tables.versions.c, trial.workspace_id
-        if tree_id := _tree_id(connection, workspace_id, name):
-            others = sa.and_(rows.had_trial, rows.trial_id.is_distinct_from(trial.id))
-            names = (registry.with_suffix(name, f"old{n or ''}") for n in itertools.count())
-            unused = next(
-                each
-                for each in names
-                if not _tree_id(connection, workspace_id, each)
-                and not registry.trial_of_tree(connection, workspace_id, each)
-            )
-            self._move(connection, workspace_id, tree_id, others, unused)
-        if not trial.tree_name and tree_id:
-            pushed = rows.tree_id == tree_id, rows.step.is_not(None)
+        rows, mover = tables.versions.c, TreeMover(self._catalog, connection, trial, name)
+        mover.move_others_out()
+        if not trial.tree_name and mover.tree_id:
+            pushed = rows.tree_id == mover.tree_id, rows.step.is_not(None)
             adopt = tables.versions.update().where(*pushed)
             connection.execute(adopt.values(trial_id=trial.id, had_trial=True))
             for version in versions.of_trial(connection, trial.id):
                 _record_save(connection, version)
-        elif old_id := _tree_id(connection, workspace_id, trial.tree_name):
-            own = rows.trial_id == trial.id
-            # While it was in the trash, a new trial of its name may have moved its versions aside.
-            were_there = sa.select(former_refs.c.version_id).filter_by(tree_id=old_id)
-            aside = own & rows.id.in_(were_there) & rows.tree_id.not_in([old_id, tree_id or 0])
-            for aside_id in connection.scalars(
-                sa.select(rows.tree_id).where(aside).distinct()
-            ).all():
-                self._move(connection, workspace_id, aside_id, aside, name)
-            owner = registry.trial_of_tree(connection, workspace_id, trial.tree_name)
-            if old_id != tree_id:
-                plain = ~rows.had_trial & sa.literal(not owner or owner.id == trial.id)
-                self._move(connection, workspace_id, old_id, own | plain, name)
-
-    def _move(
-        self,
-        connection: sa.Connection,
-        workspace_id: int,
-        tree_id: int,
-        which: sa.ColumnElement[bool],
-        name: str,
-    ) -> None:
-        """Move versions, with their aliases, to the tree `name`. Their refs go on working.
-
-        They keep their numbers, unless that tree has used those.
-        """
-        rows = tables.versions.c
-        moved = sa.and_(rows.tree_id == tree_id, which)
-        if (first := connection.scalar(sa.select(sa.func.min(rows.number)).where(moved))) is None:
-            return
-        self._catalog.lock(connection, f"aliases {workspace_id}")
-        target_id, used = versions.take_numbers(self._catalog, connection, workspace_id, name, 0)
-        shift = max(0, used + 1 - first)
-        spent = connection.scalar(sa.select(trees.c.last_number).where(trees.c.id == tree_id)) or 0
-        versions.take_numbers(self._catalog, connection, workspace_id, name, spent + shift - used)
-        refs = sa.select(rows.tree_id, rows.number, rows.id).where(moved)
-        connection.execute(former_refs.insert().from_select(list(former_refs.c), refs))
-        held = tables.aliases.c
-        try:
-            theirs = tables.aliases.update().where(
-                held.version_id.in_(sa.select(rows.id).where(moved))
-            )
-            connection.execute(theirs.values(tree_id=target_id))
-        except sa.exc.IntegrityError:
-            raise AlreadyExists(
-                f"the tree {name!r} has an alias that this trial's tree has too; remove one of "
-                "them, or choose another name"
-            ) from None
-        staying = sa.select(held.name).where(held.tree_id == tree_id)
-        history = alias_changes.c.tree_id == tree_id, alias_changes.c.alias.not_in(staying)
-        connection.execute(alias_changes.update().where(*history).values(tree_id=target_id))
-        renumbered = {"tree_id": target_id, "number": rows.number + shift}
-        connection.execute(tables.versions.update().where(moved).values(renumbered))
+        else:
+            mover.move_own_in()
 
 
 def _record_save(
@@ -281,9 +221,3 @@ def _arrived_from_spool(
         ),
         None,
     )
-
-
-def _tree_id(connection: sa.Connection, workspace_id: int, name: str) -> int | None:
-    query = sa.select(trees.c.id).filter_by(workspace_id=workspace_id, name=name)
-    tree_id: int | None = connection.scalar(query)
-    return tree_id

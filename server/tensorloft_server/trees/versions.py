@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -14,7 +14,7 @@ from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFo
 from tensorloft._core.limits import METADATA_BYTES
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.blocks import View
-from tensorloft_server.contents.pieces import select_by_digest
+from tensorloft_server.contents.pieces import among_digests, select_by_digest
 from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.tables import attempts
 from tensorloft_server.runs.trials.attempts import check_time
@@ -322,7 +322,7 @@ def insert(
     **row: Any,
 ) -> StoredVersion:
     """Add a version, with `request_key`, `fingerprints` and `sent_bytes` in `row`."""
-    content_ids = _content_ids(connection, new.workspace_id, manifest.piece_sizes)
+    _check_stored(connection, new.workspace_id, manifest.piece_sizes)
     tree_id, number = take_numbers(catalog, connection, new.workspace_id, new.name, 1)
     version_id = connection.execute(
         versions.insert().returning(versions.c.id),
@@ -346,12 +346,12 @@ def insert(
         },
     ).scalar_one()
     connection.execute(manifests.insert(), {"version_id": version_id, "data": manifest.data})
-    for batch in batches(content_ids):
-        used = sa.select(sa.literal(version_id), contents.c.id).where(
-            contents.c.id.in_(sa.bindparam("ids"))
+    used = sa.select(sa.literal(version_id), contents.c.id)
+    for is_among, given in among_digests(connection, new.workspace_id, list(manifest.piece_sizes)):
+        links = used.where(is_among)
+        connection.execute(
+            version_contents.insert().from_select(["version_id", "content_id"], links), given
         )
-        link = version_contents.insert().from_select(["version_id", "content_id"], used)
-        connection.execute(link, {"ids": batch})
     return select(connection, ALL_VERSIONS.where(versions.c.id == version_id))[0]
 
 
@@ -359,16 +359,18 @@ def take_numbers(
     catalog: Catalog, connection: sa.Connection, workspace_id: int, name: str, count: int
 ) -> tuple[int, int]:
     """Use up `count` numbers of a tree, made if it is new, and return its id and last number."""
-    tree_id, last_number = connection.execute(
-        catalog.insert(trees)
-        .values(workspace_id=workspace_id, name=name, last_number=count)
-        .on_conflict_do_update(
-            index_elements=["workspace_id", "name"],
-            set_={"last_number": trees.c.last_number + count},
-        )
-        .returning(trees.c.id, trees.c.last_number)
-    ).one()
+    row = {"workspace_id": workspace_id, "name": name, "last_number": count}
+    tree_id, last_number = connection.execute(_taking_numbers(catalog), row).one()
     return tree_id, last_number
+
+
+@lru_cache(maxsize=1)
+def _taking_numbers(catalog: Catalog) -> sa.Executable:
+    insert = catalog.insert(trees)
+    return insert.on_conflict_do_update(
+        index_elements=["workspace_id", "name"],
+        set_={"last_number": trees.c.last_number + insert.excluded.last_number},
+    ).returning(trees.c.id, trees.c.last_number)
 
 
 def expire(connection: sa.Connection, expired: Sequence[StoredVersion]) -> None:
@@ -441,23 +443,18 @@ def remove(connection: sa.Connection, ids: Sequence[int]) -> None:
             connection.execute(versions.delete().where(versions.c.id.in_(batch)))
 
 
-def _content_ids(
-    connection: sa.Connection, workspace_id: int, sizes: Mapping[bytes, int]
-) -> list[int]:
-    query = sa.select(contents.c.id, contents.c.digest, contents.c.size_bytes)
-    ids = []
-    for content_id, digest, size_bytes in select_by_digest(
-        connection, query.where(~contents.c.damaged), workspace_id, list(sizes)
-    ):
+def _check_stored(connection: sa.Connection, workspace_id: int, sizes: Mapping[bytes, int]) -> None:
+    """Raise unless the workspace has a sound content of each digest, and of that size."""
+    query = sa.select(contents.c.digest, contents.c.size_bytes).where(~contents.c.damaged)
+    stored = list(select_by_digest(connection, query, workspace_id, list(sizes)))
+    for digest, size_bytes in stored:
         if size_bytes != sizes[digest]:
             raise InvalidInput(
                 f"the piece {digest.hex()} has {size_bytes:,} bytes, but the dtype and shape that "
                 f"the manifest gives it need {sizes[digest]:,}"
             )
-        ids.append(content_id)
-    if len(ids) < len(sizes):
+    if len(stored) < len(sizes):
         raise Conflict(
-            f"{len(sizes) - len(ids):,} of the version's {len(sizes):,} pieces are not stored; "
+            f"{len(sizes) - len(stored):,} of the version's {len(sizes):,} pieces are not stored; "
             "plan the save and upload them"
         )
-    return ids

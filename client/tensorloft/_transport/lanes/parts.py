@@ -10,7 +10,7 @@ from tensorloft._core.limits import KIB, MIB
 from tensorloft._transport.digests import Piece
 from tensorloft._values.blocks import View, block_bytes_for, blocks_match
 from tensorloft._values.chunks import other_digest
-from tensorloft._values.tensors.memory import aligned
+from tensorloft._values.tensors.memory import ALIGNMENT, aligned
 
 _LEAST_PART_BYTES: Final = 8 * MIB
 _MOST_PARTS: Final = 10_000
@@ -37,9 +37,9 @@ class Part:
         """
         buffer, done = bytearray(), 0
         for piece, start, span in self.spans():
-            if not start:
-                buffer += bytes(aligned(done) - done)
-                done = aligned(done)
+            if not start and (padding := -done % ALIGNMENT):
+                buffer += bytes(padding)
+                done += padding
             if len(buffer) + len(span) > _BUFFER_BYTES and buffer:
                 yield bytes(buffer)
                 buffer.clear()

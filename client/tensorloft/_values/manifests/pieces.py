@@ -26,6 +26,27 @@ def box_of(piece: Piece, grid: tuple[int, ...]) -> Box:
     return Box(tuple(piece.start), tuple(piece.shape)) if piece.shape else whole(grid)
 
 
+class _WholeTensors:
+    """Serialised leaves of one piece that have been checked. Most others differ only by digest."""
+
+    def __init__(self) -> None:
+        self._digest_at: dict[int, int] = {}
+        """By a leaf's length."""
+        self._sizes: dict[tuple[bytes, bytes], int] = {}
+        """By what comes before and after the digest."""
+
+    def add(self, leaf: bytes, digest: bytes, size_bytes: int) -> None:
+        if (at := leaf.find(digest)) == leaf.rfind(digest):  # Or another field has those bytes too.
+            self._digest_at[len(leaf)] = at
+            self._sizes[leaf[:at], leaf[at + DIGEST_BYTES :]] = size_bytes
+
+    def piece_of(self, leaf: bytes) -> tuple[bytes, int] | None:
+        """Return the digest and size of a leaf's piece, if one like it has been added."""
+        at = self._digest_at.get(len(leaf), 0)
+        size_bytes = self._sizes.get((leaf[:at], leaf[at + DIGEST_BYTES :]))
+        return (leaf[at : at + DIGEST_BYTES], size_bytes) if size_bytes else None
+
+
 def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[bytes, int], int]:
     """Return the size of each distinct piece by its digest, and that of all tensors and files.
 
@@ -35,19 +56,27 @@ def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[byt
     sizes: dict[bytes, int] = {}
     total_bytes = 0
     known: dict[tuple[object, ...], int] = {}
+    alike = _WholeTensors()
     for number, leaf in enumerate(all_leaves(outline.manifest)):
         if not leaf.HasField("tensor"):
             continue
-        tensor = leaf.tensor
+        data = leaf.SerializeToString()
         try:
-            kind = (tensor.dtype, *tensor.shape[:])
-            if (size_bytes := known.get(kind)) is None:
-                dtype = dtype_named(tensor.dtype)
-                size_bytes = known[kind] = dtype.checked_size_bytes(tensor.shape, "the tensor")
-            total_bytes += size_bytes
-            for digest, piece_bytes in _piece_sizes(tensor, size_bytes, complete):
-                if len(digest) != DIGEST_BYTES:
+            if found := alike.piece_of(data):
+                pieces, size_bytes = [found], found[1]
+            else:
+                tensor = leaf.tensor
+                kind = (tensor.dtype, *tensor.shape[:])
+                if kind not in known:
+                    dtype = dtype_named(tensor.dtype)
+                    known[kind] = dtype.checked_size_bytes(tensor.shape, "the tensor")
+                pieces = _piece_sizes(tensor, size_bytes := known[kind], complete)
+                if any(len(digest) != DIGEST_BYTES for digest, _ in pieces):
                     raise InvalidInput(f"a piece's digest is not {DIGEST_BYTES} bytes of BLAKE3")
+                if len(pieces) == 1 and pieces[0][1] == size_bytes:
+                    alike.add(data, *pieces[0])
+            total_bytes += size_bytes
+            for digest, piece_bytes in pieces:
                 if sizes.setdefault(digest, piece_bytes) != piece_bytes:
                     raise InvalidInput("a piece has the digest of one with another size")
         except InvalidInput as error:

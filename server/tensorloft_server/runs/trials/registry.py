@@ -135,6 +135,7 @@ _TRIALS_AMONG: Final = [
     for column in (trials.c.experiment_id, trials.c.id)
 ]
 _TRIALS_OF_TREE: Final = ALL_TRIALS.where(trials.c.tree_name == sa.bindparam("name"))
+_UPDATE_TRIAL: Final = trials.update().where(trials.c.id == sa.bindparam("row"))
 _TRIAL_BY_ID: Final = ALL_TRIALS.where(trials.c.id == sa.bindparam("id"))
 
 
@@ -372,7 +373,7 @@ class TrialRegistry:
             is_taken = is_claimed or trial.id in disturbed
             if named_count < TREES_AT_ONCE and (is_taken or not trial.has_plain_tree_name):
                 named_count += 1
-                connection.execute(trials.update().filter_by(id=trial.id).values(tree_name=""))
+                connection.execute(_UPDATE_TRIAL, {"row": trial.id, "tree_name": ""})
                 self._name_tree(connection, trial, is_restored=True)
             elif is_taken:
                 left.append(trial.id)
@@ -408,7 +409,7 @@ class TrialRegistry:
             name = with_suffix(plain, str(count))
         if self.trees and (is_restored or name != trial.tree_name):
             self.trees.give_tree(connection, trial, name)
-        connection.execute(trials.update().where(trials.c.id == trial.id).values(tree_name=name))
+        connection.execute(_UPDATE_TRIAL, {"row": trial.id, "tree_name": name})
 
     def _open_experiment(
         self, connection: sa.Connection, caller: Caller, name: str, folder: str = ""
