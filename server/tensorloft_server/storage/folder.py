@@ -2,12 +2,13 @@
 
 import errno
 import fcntl
+import io
 import logging
 import os
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Final
@@ -68,21 +69,29 @@ class FolderBlobs:
                 raise MissingBlob(key)
             _publish(descriptor, path)
 
-    def read(self, key: str, offset: int, size_bytes: int, chunk_bytes: int) -> Iterator[bytes]:
+    def read(
+        self,
+        key: str,
+        offset: int,
+        size_bytes: int,
+        chunk_bytes: int,
+        prefix_for: Callable[[int], bytes] = lambda size_bytes: b"",
+    ) -> Iterator[bytes]:
+        """Each chunk begins with what `prefix_for` gives for its size, which costs no copy."""
         with _typed_errors():
             try:
                 descriptor = os.open(self._root / key, os.O_RDONLY)
             except FileNotFoundError:
                 raise MissingBlob(key) from None
             try:
-                end = offset + size_bytes
+                end = min(offset + size_bytes, os.fstat(descriptor).st_size)
                 for start in range(offset, end, chunk_bytes):
                     wanted = min(chunk_bytes, end - start)
-                    chunk = os.pread(descriptor, wanted, start)
-                    if chunk:
-                        yield chunk
-                    if len(chunk) < wanted:
+                    prefix = prefix_for(wanted)
+                    chunk = _read_after(prefix, descriptor, wanted, start)
+                    if len(chunk) < len(prefix) + wanted:
                         return
+                    yield chunk
             except OSError as error:
                 if error.errno not in (errno.EIO, errno.EBADMSG):
                     raise
@@ -127,6 +136,16 @@ class FolderBlobs:
         with suppress(PermissionError):  # The root's parent need not be ours to read.
             sync_folder(folder.parent)
         self._durable_folders.add(folder)
+
+
+def _read_after(prefix: bytes, descriptor: int, size_bytes: int, offset: int) -> bytes:
+    """Return `prefix` and a range of the file, by reading a little more and writing over that."""
+    if not prefix or offset < len(prefix):
+        return prefix + os.pread(descriptor, size_bytes, offset)
+    # BytesIO changes in place, and gives back, bytes that nothing else refers to.
+    chunk = io.BytesIO(os.pread(descriptor, len(prefix) + size_bytes, offset - len(prefix)))
+    chunk.write(prefix)
+    return chunk.getvalue()
 
 
 def _publish(descriptor: int, path: Path) -> None:

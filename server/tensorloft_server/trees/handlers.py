@@ -11,7 +11,7 @@ from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MANIFEST_BYTES
 from tensorloft._core.refs import Ref
 from tensorloft._values.chunks import ChunkReader
-from tensorloft._values.framing import MESSAGE_BYTES, framed
+from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft._values.structure.paths import decode_path, format_path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft.proto.jax import pytree_pb2
@@ -228,10 +228,8 @@ class TreeHandlers:
             yield pb.PlanLoadResponse(pieces=pieces)
 
     def ReadBlob(self, request: pb.ReadBlobRequest, context: Context) -> Iterator[bytes]:
-        return framed(
-            self._trees.loads.read_blob(
-                current_caller(), request.ticket, request.offset, request.size_bytes
-            )
+        return self._trees.loads.read_blob(
+            current_caller(), request.ticket, request.offset, request.size_bytes
         )
 
     def DeleteVersions(

@@ -10,7 +10,7 @@ from typing import Final
 
 from tensorloft._core.errors import Conflict, CorruptData, NotFound, Unauthenticated
 from tensorloft._values.blocks import View
-from tensorloft._values.framing import MESSAGE_BYTES
+from tensorloft._values.framing import MESSAGE_BYTES, field_prefix, framed
 from tensorloft._values.manifests.pieces import box_of
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import format_path
@@ -22,6 +22,7 @@ from tensorloft_server.contents.service import Contents
 from tensorloft_server.runtime.context import Runtime
 from tensorloft_server.storage.blobs import MissingBlob
 from tensorloft_server.storage.catalog import batches
+from tensorloft_server.storage.folder import FolderBlobs
 from tensorloft_server.trees import versions
 from tensorloft_server.trees.outlines import REPAIR, Outlines
 from tensorloft_server.trees.slicing import Selection, StoredPiece, cut
@@ -93,6 +94,7 @@ class Loads:
     def read_blob(
         self, caller: Caller, ticket: str, offset: int, size_bytes: int
     ) -> Iterator[bytes]:
+        """Yield a range of a blob, already framed as messages, since that saves a copy."""
         caller.require(Role.VIEWER)
         try:
             workspace_id, key = self._runtime.signer.verify(_TICKET, ticket)
@@ -102,7 +104,10 @@ class Loads:
         self.last_read_at = time.monotonic()
         offset, size_bytes = (min(each, _LARGEST_OFFSET - 1) for each in (offset, size_bytes))
         try:
-            yield from self._blobs.read(key, offset, size_bytes, MESSAGE_BYTES)
+            if isinstance(self._blobs, FolderBlobs):
+                yield from self._blobs.read(key, offset, size_bytes, MESSAGE_BYTES, field_prefix)
+            else:
+                yield from framed(self._blobs.read(key, offset, size_bytes, MESSAGE_BYTES))
         except MissingBlob:
             raise NotFound("the blob has gone; plan the load again") from None
 

@@ -10,6 +10,7 @@ import json
 import mmap
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from typing import Final
 import numpy as np
 
 from tensorloft._core.limits import MIB
+from tensorloft._core.parallel import CORES
 from tensorloft._core.writeback import FileWriter
 from tensorloft._transport.lanes.base import LaneFailed, PartLane, StalePlan, Watch
 from tensorloft._transport.lanes.parts import Part
@@ -29,6 +31,8 @@ from tensorloft.proto.v1.uploads_pb2 import BeginBlobResponse
 
 # Less is read instead: a process may have only some 65,000 mappings.
 _SMALLEST_MAPPING_BYTES: Final = MIB
+# The other cores are hashing, and a disk takes one file after another faster than several at once.
+_WRITERS: Final = max(CORES // 2, 1)
 _MADV_POPULATE_READ: Final = 22
 _MAP_FAILED: Final = ctypes.c_void_p(-1).value
 _OWN_FILE_SYSTEMS: Final = {
@@ -52,6 +56,7 @@ class LocalLane(PartLane):
         if not blob_folder or os.name != "posix":
             raise LaneFailed("the server's blobs are not files that this system can map")
         self._folder = Path(blob_folder)
+        self._writing = threading.Semaphore(_WRITERS)
         marker = self._folder / "store.json"
         try:
             is_ours = marker.stat().st_uid == os.geteuid()
@@ -86,8 +91,10 @@ class LocalLane(PartLane):
             with path.open("r+b", buffering=0) as file:
                 file.seek(part.offset)
                 writer = FileWriter(file.fileno())
-                for chunk in watch(part.chunks(checked=True)):
-                    writer.write(chunk)
+                with self._writing:
+                    writer.reserve(part.offset, part.size_bytes)
+                    for chunk in watch(part.chunks(checked=True)):
+                        writer.write(chunk)
                 os.fsync(file.fileno())
         except OSError as error:
             with suppress(OSError):
