@@ -17,6 +17,7 @@ SUITES: Final = (
     "following",
     "history",
     "scale",
+    "ranks",
     "headers",
     "runs",
     "launches",

@@ -82,6 +82,7 @@ def run(bench: Bench) -> Iterator[Row]:
                     lambda: _numpy_stats(path),
                     lambda found: is_right(found[TENSOR][3], len(found)),
                 ),
+                warm_gib=0.5,
             )
         yield Ratio("Statistics of SmolLM2, repeated", repeated, peer, target=20)
         yield Ratio("Statistics of SmolLM2, the first time", first, peer)
@@ -101,6 +102,8 @@ def run(bench: Bench) -> Iterator[Row]:
                 "a call each",
                 lambda: [loft.compute(_collatz, {"n": n}).value for n in numbers],
                 has_steps,
+                most_rounds=1,
             ),
+            warm_gib=0,
         )
         yield Ratio("A data-dependent loop for 200 members", together, apart)

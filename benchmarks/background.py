@@ -37,6 +37,7 @@ def run(bench: Bench) -> Iterator[Row]:
             _into_used_memory(model),
             _dcp(bench.scratch / "dcp", model),
             _orbax(bench.scratch / "orbax", model),
+            warm_gib=0.5,
         )
     yield Ratio(WORK, ours, copy, target=round(1 / 1.3, 2))
     yield from (Ratio(WORK, ours, peer) for peer in (reused, by_dcp, by_orbax))

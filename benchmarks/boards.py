@@ -16,11 +16,12 @@ from benchmarks.tensorboards import Board, stock_tensorboard, write_scalars
 from tensorloft import Loft
 from tensorloft_server.boards.records import State
 from tensorloft_server.boards.tables import board_experiments, boards
+from tensorloft_server.storage.catalog import insert_many
 from tensorloft_server.storage.store import open_catalog
 
 OPEN_BOARDS = 200
 PAGE = 100
-PAGES_TIMED = 20
+PAGES_TIMED = 5
 OWNERS = WORKSPACES = 4
 """Their ids count from 1, and the last of each is rare."""
 RARE = 110
@@ -46,10 +47,10 @@ def run(bench: Bench) -> Iterator[Row]:
             _first_curve(server, loft, shown, "shared"),
             _first_curve(server, loft, shown, "process"),
             _stock_first_curve(logs),
+            warm_gib=0.3,
         )
         yield Ratio("Launch a shared board, to its first curve of 1,000 points", shared, stock)
         yield Ratio("The same in the process pool", process, stock)
-    with bench.server() as server, server.connect() as loft:
         small, large = bench.race(*(hparams_page(server, loft, n) for n in (200, 2000)), warm_gib=0)
         work = f"The HParams page of 2,000 trials with {len(search.TAGS)} tags"
         yield Bound(work, large.median_s, 2, "s")
@@ -57,7 +58,9 @@ def run(bench: Bench) -> Iterator[Row]:
     with ExitStack() as stack:
         few, many = (_with_records(bench, stack, count) for count in (1000, 100_000))
         for name, options in LISTINGS.items():
-            small, large = bench.race(_page(few, options), _page(many, options))
+            small, large = bench.race(
+                _page(few, options), _page(many, options), warm_gib=0, least_s=0.7
+            )
             work = f"List {PAGE} boards among 100,000, against 1,000: {name}"
             yield Bound(work, large.median_s / small.median_s, 2, "times")
 
@@ -65,7 +68,7 @@ def run(bench: Bench) -> Iterator[Row]:
 def hparams_page(server: Server, loft: Loft, trial_count: int) -> Contestant:
     """Make that many trials, and ask for their first page as the tab does, sorted by a metric."""
     name = f"sweep{trial_count}"
-    search.fill(loft, name, trial_count, search.STEPS)
+    search.fill(server, loft, name, trial_count, search.STEPS)
     board = Board.on(server, loft.boards.launch([loft.experiment(name).id]))
     endless = {"minValue": "-Infinity", "maxValue": "Infinity"}
 
@@ -169,9 +172,10 @@ def _copy_record(data: Path, count: int) -> None:
                 "state": State.RUNNING if n in live else State.TERMINATED,
             }
             copies.append(copy)
-            links.append(copy | {"experiment_id": experiment_id})
-        connection.execute(boards.insert(), copies)
-        connection.execute(board_experiments.insert(), links)
+            link = copy | {"experiment_id": experiment_id}
+            links.append({name: link[name] for name in board_experiments.c.keys()})  # noqa: SIM118
+        insert_many(connection, boards.insert(), copies)
+        insert_many(connection, board_experiments.insert(), links)
 
 
 def _pick(chance: random.Random, last_id: int, is_rare: bool) -> int:

@@ -13,9 +13,9 @@ def run(bench: Bench) -> Iterator[Row]:
     with bench.server() as server, server.connect() as loft:
         pages = []
         for count in 200, 2000:
-            fill(loft, str(count), count, STEPS)
+            fill(server, loft, str(count), count, STEPS)
             pages.append(_page(server, loft.experiment(str(count)).id, count))
-        few, many = bench.race(*pages, warm_gib=0)
+        few, many = bench.race(*pages, warm_gib=0, least_s=1)
     work = f"A sorted page of trials with {len(TAGS)} tags, with its chart"
     yield Ratio(f"{work}, of 2,000", many, few)
     yield Bound(f"{work}, of 2,000 against 200", many.median_s / few.median_s, 2, "times")

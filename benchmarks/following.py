@@ -81,7 +81,10 @@ def _following(bench: Bench, server: Server) -> Iterator[Row]:
         ours, by_file, from_memory = bench.race(
             Contestant("Tensorloft", through_tensorloft, check_follower, train),
             Contestant(
-                "A safetensors file, up and down", through_file, _holds(peer_model, lambda: state)
+                "A safetensors file, up and down",
+                through_file,
+                _holds(peer_model, lambda: state),
+                most_rounds=1,  # The link's rate decides its time.
             ),
             Contestant(
                 "load_state_dict from memory",
@@ -159,7 +162,7 @@ def _listening(serve: Callable[[socket.socket], None]) -> Iterator[tuple[str, in
     handler: Any = lambda link, *_: serve(link)  # noqa: E731
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler) as listener:
         listener.daemon_threads = True
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        threading.Thread(target=listener.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield "127.0.0.1", listener.server_address[1]
         finally:

@@ -10,7 +10,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Final
 
@@ -19,6 +19,8 @@ import numpy as np
 from benchmarks.servers import Server, serving
 
 _MOST_ROUNDS: Final = 99
+_LINEAR: Final = 12
+_CLEARLY_LINEAR: Final = 11
 
 
 class Missing(Exception):
@@ -38,6 +40,8 @@ class Contestant:
     most_rounds: int | None = None
     """For a peer that takes seconds: it runs in only this many rounds, and all of them count."""
     clock: Callable[[], float] = time.perf_counter
+    warm_gib: float | None = None
+    """How much new memory it needs, if that is not what the race says."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,17 @@ class Bench:
             gc.unfreeze()
         return [Timing(each.name, taken) for each, taken in zip(contestants, seconds, strict=True)]
 
+    def growth(self, work: str, small: Contestant, tenfold: Contestant, warm_gib: float) -> Bound:
+        """Return the row that says how many times as long ten times the work takes.
+
+        The larger work takes seconds, so it is repeated only if its first time is near the bound.
+        """
+        one, ten = self.race(small, replace(tenfold, most_rounds=1), warm_gib=warm_gib)
+        if ten.median_s > _CLEARLY_LINEAR * one.median_s:
+            tenfold = replace(tenfold, most_rounds=self.rounds)
+            one, ten = self.race(small, tenfold, warm_gib=warm_gib)
+        return Bound(work, ten.median_s / one.median_s, _LINEAR, "times")
+
 
 def _time(contestant: Contestant, warm_gib: float) -> float:
     contestant.prepare()
@@ -174,7 +189,7 @@ def _time(contestant: Contestant, warm_gib: float) -> float:
     gc.collect()
     # On a virtual machine, memory that has lain free can take many times longer to touch than the
     # work itself, and chance decides who gets it. So every contestant finds some just freed.
-    np.empty(int(warm_gib * 2**30), np.uint8)[::4096] = 1
+    np.empty(int((contestant.warm_gib or warm_gib) * 2**30), np.uint8)[::4096] = 1
     started = contestant.clock()
     result = contestant.work()
     taken = contestant.clock() - started

@@ -45,8 +45,8 @@ def run(bench: Bench) -> Iterator[Row]:
     table, decoded, reader = bench.race(
         Contestant("TensorTable.of_gguf", lambda: TensorTable.of_gguf(path), _has_tensors),
         Contestant("GgufHeader.read", lambda: dict(GgufHeader.read(path).metadata), _has_tokens),
-        Contestant("GGUFReader", lambda: gguf.GGUFReader(path), _has_tensors),
-        rounds=min(bench.rounds, 3),
+        Contestant("GGUFReader", lambda: gguf.GGUFReader(path), _has_tensors, most_rounds=1),
+        warm_gib=0.1,
     )
     yield Ratio("Parse a GGUF header of 150,000 tokens", table, reader, target=20)
     yield Ratio("The same, and decode every token", decoded, reader, target=20)

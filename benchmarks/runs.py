@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,42 +31,48 @@ def run(bench: Bench) -> Iterator[Row]:
     _write_logs(logs, tenfold)
     with bench.server() as server, server.connect() as loft:
         shown = loft.sync(logs, "shown")
-        ingest, in_turn, at_once, *stocks = bench.race(
+        ingest, *stocks = bench.race(
             _ingest(loft, logs, len(RUNS)),
-            *(_board(server, loft, shown, wait) for wait in (_curves_in_turn, _curves_at_once)),
             *(_stock(logs, wait) for wait in (_curves_in_turn, _curves_at_once)),
+            warm_gib=0.3,
         )
         stock = fastest(stocks)
         yield Ratio("Ingest 2,000,000 scalars, durable", ingest, stock, target=1, aim=3)
+        with stock_tensorboard(logs) as board:
+            _curves_in_turn(board, 600)
+            in_turn, at_once, loaded = bench.race(
+                *(_board(server, loft, shown, each) for each in (_curves_in_turn, _curves_at_once)),
+                Contestant(
+                    "TensorBoard, already loaded", lambda: _curves_in_turn(board, 0), lambda _: None
+                ),
+                warm_gib=0,
+                least_s=3,
+            )
         work = "Launch a board on them, to one curve of each run"
-        yield Ratio(f"{work}, a request each", in_turn, stock, target=10, aim=30)
         yield Ratio(f"{work}, in one request", at_once, stock, target=10, aim=30)
-        ours, peer = bench.race(_log(loft), _add_scalar(bench.scratch / "written"))
+        yield Ratio(f"{work}, a request each", in_turn, stock, target=10, aim=30)
+        yield Ratio(f"{work}, a request each", in_turn, loaded)
+        ours, peer = bench.race(_log(loft), _add_scalar(bench.scratch / "written"), warm_gib=0.1)
         yield Ratio(f"`trial.log`, {LOGGED:,} calls, time in the caller", ours, peer, 3, 10)
-    with bench.server() as server, server.connect() as loft:
-        small, large = bench.race(
-            _ingest(loft, logs, len(RUNS)),
-            _ingest(loft, tenfold, 10 * len(RUNS)),
-            rounds=min(bench.rounds, 3),
-        )
-        growth = large.median_s / small.median_s
-        yield Bound("Ingest 20,000,000 scalars, against 2,000,000", growth, 12, "times")
-        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
+        small, large = _ingest(loft, logs, len(RUNS)), _ingest(loft, tenfold, 10 * len(RUNS))
+        work = "Ingest 20,000,000 scalars, against 2,000,000"
+        yield bench.growth(work, small, replace(large, warm_gib=1), 0.2)
+        yield Bound("The server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
 
 
 def _write_logs(logs: Path, tenfold: Path) -> None:
-    """Write the runs, and link each ten times in `tenfold`."""
-    random = np.random.default_rng(0)
-    for name in RUNS:
-        points = [
-            (step, tag, value)
-            for step, values in enumerate(random.random((STEPS, len(TAGS))).tolist())
-            for tag, value in zip(TAGS, values, strict=True)
-        ]
-        path = write_scalars(logs / name, points)
-        for copy in range(10):
-            (tenfold / f"{name}-{copy}").mkdir(parents=True)
-            os.link(path, tenfold / f"{name}-{copy}" / path.name)
+    """Write one event file, and link it into every run. Nothing stores equal points only once."""
+    curves = np.random.default_rng(0).random((STEPS, len(TAGS))).tolist()
+    points = [
+        (step, tag, value)
+        for step, values in enumerate(curves)
+        for tag, value in zip(TAGS, values, strict=True)
+    ]
+    path = write_scalars(logs / RUNS[0], points)
+    copies = [tenfold / f"{name}-{copy}" for name in RUNS for copy in range(10)]
+    for folder in *(logs / name for name in RUNS[1:]), *copies:
+        folder.mkdir(parents=True)
+        os.link(path, folder / path.name)
 
 
 def _ingest(loft: Loft, logs: Path, runs: int) -> Contestant:

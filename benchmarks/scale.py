@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import grpc
@@ -26,12 +27,14 @@ def run(bench: Bench) -> Iterator[Row]:
         leaves = workloads.small_leaves(5000), workloads.small_leaves(50_000)
         yield from _growth(bench, server, "50,000 leaves, against 5,000", *leaves, ["auto"])
         yield from _growth(bench, server, "2.7 GB, against 0.27", model, _tenfold(model), LANES)
-        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
+        yield Bound("The server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
         most_mb = 1.1 * 10 * workloads.size_bytes(model) / 1e6 + 100
         for lane in LANES:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 found = process.submit(_peak_of_a_load, server.address, server.token, lane).result()
-            yield Bound(f"Client's peak memory, loading 2.7 GB by `{lane}`", found, most_mb, "MB")
+            yield Bound(
+                f"The client's peak memory, loading 2.7 GB by `{lane}`", found, most_mb, "MB"
+            )
         yield from _under_load(server)
         with metered(server) as client:
             next(client.loft.stream("small"))
@@ -49,15 +52,18 @@ def _tenfold(model: Tree) -> Tree:
 def _growth(
     bench: Bench, server: Server, what: str, small: Tree, large: Tree, lanes: list[str]
 ) -> Iterator[Row]:
-    trees, rounds = {"small": small, "large": large}, min(bench.rounds, 5)
-    race = partial(bench.race, rounds=rounds, warm_gib=1 + 2 * workloads.size_bytes(large) // 2**30)
+    small_gib = 0.1 + workloads.size_bytes(small) / 2**30
+    large_gib = 0.3 + workloads.size_bytes(large) / 2**30
     with server.connect() as loft:
-        one, ten = race(*(saving(loft, n, t, t) for n, t in trees.items()))
-    yield Bound(f"Save {what}", ten.median_s / one.median_s, 12, "times")
+        one, ten = saving(loft, "small", small, small), saving(loft, "large", large, large)
+        # The loads below check what the larger has saved.
+        ten = replace(ten, warm_gib=large_gib, check=lambda _: None)
+        yield bench.growth(f"Save {what}", one, ten, small_gib)
     for lane in lanes:
         with server.connect(lane=lane) as loft:
-            one, ten = race(*(loading(n, partial(loft.load, n), t) for n, t in trees.items()))
-        yield Bound(f"Load {what}, by `{lane}`", ten.median_s / one.median_s, 12, "times")
+            one = loading("small", partial(loft.load, "small"), small)
+            ten = replace(loading("large", partial(loft.load, "large"), large), warm_gib=large_gib)
+            yield bench.growth(f"Load {what}, by `{lane}`", one, ten, small_gib)
 
 
 def _peak_of_a_load(address: str, token: str, lane: str) -> float:
@@ -91,7 +97,7 @@ def _under_load(server: Server) -> Iterator[Row]:
             "list of boards": lambda: len(loft.boards.list()) == 1,
         }
         slowest_s, over = dict.fromkeys(calls, 0.0), threading.Event()
-        streaming = process.submit(_stream_until, server.address, server.token, 10)
+        streaming = process.submit(_stream_until, server.address, server.token, 5)
         streaming.add_done_callback(lambda _: over.set())
         while not over.wait(0.05):
             for name, call in calls.items():

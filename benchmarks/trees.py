@@ -1,4 +1,4 @@
-"""Loading and saving, beside Arrow Flight, bare TCP, safetensors and Orbax."""
+"""Loading and saving, beside Arrow Flight, bare grpcio, bare TCP, safetensors and Orbax."""
 
 import itertools
 import logging
@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,14 +15,17 @@ import orbax.checkpoint as ocp
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
-from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, fastest, peak_mb
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, fastest, peak_mb
 from benchmarks.servers import Server, metered
 from benchmarks.snapshots import snapshots
 from benchmarks.workloads import Tree, assert_equal, loading, saving
-from tensorloft import Loft
+from tensorloft import Loft, Version
 
 LANES = "local", "http", "grpc"
 STREAMS = 1, 2, 4
+MODEL_GIB = 0.5
+CLOSE_RACE_S = 10
+"""How long to go on with a race whose result is near its target."""
 LAYER = "model.layers.7."
 
 
@@ -31,115 +35,133 @@ def run(bench: Bench) -> Iterator[Row]:
     with bench.server() as server, server.connect() as loft:
         loft.save("model", model)
         yield from _loads(bench, server, model)
-        yield from _saves(bench, server, loft, model)
+        yield from _saves(bench, server, model)
         yield from _small_leaves(bench, loft)
-        yield from _deltas(bench, server)
-        yield Bound("Server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
+        yield Bound("The server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
 
 
 def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
     raw, file, folder = (bench.scratch / name for name in ("raw", "model.safetensors", "orbax"))
-    raw.write_bytes(b"".join(array.tobytes() for array in model.values()))
+    with raw.open("wb") as bare_file:
+        bare_file.writelines(array.view(np.uint8) for array in model.values())
     save_file(model, file)
     orbax = _orbax()
     orbax.save(folder, model)
-    usual, compressed = ocp.PyTreeCheckpointer(), bench.scratch / "compressed"
-    usual.save(compressed, model)
     with ExitStack() as stack:
         peers = stack.enter_context(transports.serving(raw))
-        lanes = {
-            lane: stack.enter_context(server.connect(lane=lane))
-            for lane in ("grpc", "http", "local", "auto")
-        }
-        grpc, http, local, auto, safetensors, restore, as_usual, *moves = bench.race(
-            *(loading(lane, partial(loft.load, "model"), model) for lane, loft in lanes.items()),
+
+        def ours(lane: str) -> Contestant:
+            loft = stack.enter_context(server.connect(lane=lane))
+            return loading(lane, partial(loft.load, "model"), model)
+
+        def moving(name: str, move: Callable[[int], np.ndarray]) -> Contestant:
+            """With the number of streams that is fastest here."""
+            each = [_moving(name, move, streams, model) for streams in STREAMS]
+            trials = bench.race(*each, rounds=1, warm_gib=MODEL_GIB)
+            return each[trials.index(fastest(trials))]
+
+        grpc, bare, checked, http, flight, tcp = bench.race(
+            ours("grpc"),
+            moving("Bare grpcio", peers.by_grpc),
+            _moving("Bare grpcio with checksums", partial(peers.by_grpc, check=True), 2, model),
+            ours("http"),
+            moving("Arrow Flight", peers.by_flight),
+            moving("Bare TCP", peers.by_tcp),
+            warm_gib=MODEL_GIB,
+            least_s=CLOSE_RACE_S,
+        )
+        yield Ratio("Load the model, `grpc` lane", grpc, bare, target=0.85, aim=1)
+        yield Ratio("Load the model, `grpc` lane", grpc, checked)
+        yield Ratio("Load the model, `grpc` lane", grpc, flight)
+        yield Ratio("Load the model, `http` lane", http, flight, target=1.1)
+        yield Ratio("Load the model, `http` lane", http, tcp, aim=0.9)
+        local, auto, safetensors, restore = bench.race(
+            ours("local"),
+            ours("auto"),
             loading("safetensors load_file", partial(load_file, file), model),
             loading("Orbax", partial(orbax.restore, folder), model),
-            loading("Orbax, default settings", partial(usual.restore, compressed), model),
-            *(_moving("Arrow Flight", peers.by_flight, streams, model) for streams in STREAMS),
-            *(_moving("Bare TCP", peers.by_tcp, streams, model) for streams in STREAMS),
+            warm_gib=MODEL_GIB,
+            least_s=CLOSE_RACE_S / 2,
         )
-    flight, tcp = fastest(moves[: len(STREAMS)]), fastest(moves[len(STREAMS) :])
-    yield Ratio("Load the model, `grpc` lane", grpc, flight, target=0.7, aim=1)
-    yield Ratio("Load the model, `http` lane", http, flight, target=1.1)
-    yield Ratio("Load the model, `http` lane", http, tcp, aim=0.9)
     yield Ratio("Load the model, `local` lane", local, safetensors, target=2, aim=4)
     yield Ratio("Load the model, `auto` lane", auto, restore, target=3, aim=5)
-    yield Ratio("Load the model, `auto` lane", auto, as_usual)
-    yield Ratio("Load the model, `grpc` lane", grpc, restore)
 
 
-def _saves(bench: Bench, server: Server, loft: Loft, model: Tree) -> Iterator[Row]:
+def _saves(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
+    file, layer = bench.scratch / "saved", [name for name in model if name.startswith(LAYER)]
     with ExitStack() as stack:
-        lanes = [stack.enter_context(server.connect(lane=lane)) for lane in LANES]
-        local, http, grpc, orbax, safetensors = bench.race(
-            *(saving(each, "model", model, model) for each in lanes),
-            _orbax_saving(bench.scratch / "saved", model),
-            _safetensors_saving(bench.scratch / "saved.safetensors", model),
+        lanes = {lane: stack.enter_context(server.connect(lane=lane)) for lane in LANES}
+        local, safetensors, one_layer = bench.race(
+            saving(lanes["local"], "model", model, model),
+            _safetensors_saving(file, model),
+            saving(lanes["local"], "model", model, layer),
+            warm_gib=MODEL_GIB,
+            least_s=CLOSE_RACE_S,
         )
-    work = "Save the model, all new bytes, durable, `{}` lane".format
-    yield Ratio(work("local"), local, safetensors, target=0.9, aim=1.3)
+        work = "Save the model, all new bytes, durable, `{}` lane".format
+        yield Ratio(work("local"), local, safetensors, target=0.95, aim=1.3)
+        yield Ratio("Save it with one layer changed", one_layer, safetensors, target=3, aim=8)
+        http, orbax, grpc = bench.race(
+            saving(lanes["http"], "model", model, model),
+            _orbax_saving(bench.scratch / "orbax", model),
+            saving(lanes["grpc"], "model", model, model),
+        )
     yield Ratio(work("http"), http, orbax, target=1.2, aim=2)
     yield Ratio(work("grpc"), grpc, orbax)
-    ours, safetensors = bench.race(
-        saving(loft, "model", model, [name for name in model if name.startswith(LAYER)]),
-        _safetensors_saving(bench.scratch / "saved.safetensors", model),
-    )
-    yield Ratio("Save it with one layer changed", ours, safetensors, target=3, aim=8)
+    delta, bytes_per_change = _deltas(bench, server)
+    yield Ratio("Save the next step with `delta=True`", delta, safetensors)
+    yield Bound("Sent for each changed value, with `delta=True`", bytes_per_change, 1.6, "bytes")
 
 
-def _deltas(bench: Bench, server: Server) -> Iterator[Row]:
+def _deltas(bench: Bench, server: Server) -> tuple[Timing, float]:
     """Each round saves the next step of a real run. What is sent is counted on the wire."""
-    files = snapshots()
-    steps = map(load_file, files)
-    before, sent_bytes, changed = next(steps), 0, 0
-    with metered(server) as client:
-        client.loft.save("metered", before, delta=True)
-        for tree in itertools.islice(steps, 3):
-            client.moved_bytes = 0
-            version = client.loft.save("metered", tree, delta=True)
-            assert version.sent_bytes
-            sent_bytes += client.moved_bytes
-            changed += workloads.changed_values(before, tree)
-            assert_equal(client.loft.load(version), before := tree)
-        client.loft.delete("metered", all_versions=True)
-    yield Bound("Sent for each changed value, with `delta=True`", sent_bytes / changed, 1.6, "B")
-
-    steps, tree = map(load_file, itertools.cycle(files + files[-2:0:-1])), {}
-    with server.connect() as loft:
+    files, sent_bytes, changed = snapshots(), 0, 0
+    steps = map(load_file, itertools.cycle(files + files[-2:0:-1]))
+    tree = next(steps)
+    with server.connect() as loft, metered(server) as client:
 
         def prepare() -> None:
+            nonlocal tree, changed
             loft.prune("policy", keep_last=1)
             loft.gc(empty_trash=True)
-            tree.update(next(steps))
+            before, tree = tree, next(steps)
+            changed += workloads.changed_values(before, tree)
+            client.moved_bytes = 0
 
-        loft.save("policy", next(steps), delta=True)
-        ours, safetensors = bench.race(
-            Contestant(
-                "tensorloft",
-                lambda: loft.save("policy", tree, delta=True),
-                lambda version: assert_equal(loft.load(version), tree),
-                prepare,
-            ),
-            _safetensors_saving(bench.scratch / "saved.safetensors", before),
-        )
-    yield Ratio("Save the next step with `delta=True`", ours, safetensors)
+        def save() -> Version:
+            return client.loft.save("policy", tree, delta=True)
+
+        def check(version: Version) -> None:
+            nonlocal sent_bytes
+            sent_bytes += client.moved_bytes
+            assert version.sent_bytes
+            assert_equal(loft.load(version), tree)
+
+        loft.save("policy", tree)
+        save()  # It sends nothing, and keeps the copy that the next one is compared with.
+        [timing] = bench.race(Contestant("tensorloft", save, check, prepare), warm_gib=MODEL_GIB)
+    return timing, sent_bytes / changed
 
 
 def _small_leaves(bench: Bench, loft: Loft) -> Iterator[Row]:
-    tree, folder, rounds = workloads.small_leaves(5000), bench.scratch / "small", 3
-    ours, orbax = bench.race(
-        saving(loft, "small", tree, tree), _orbax_saving(folder, tree), rounds=rounds
+    tree, theirs = workloads.small_leaves(5000), workloads.small_leaves(5000)
+    folder, file = bench.scratch / "small", bench.scratch / "small.safetensors"
+    race, slow_rounds = partial(bench.race, warm_gib=0.1), (bench.rounds + 1) // 2
+    # What Orbax has saved is checked by its loads below.
+    by_orbax = replace(_orbax_saving(folder, theirs), check=lambda _: None, most_rounds=slow_rounds)
+    ours, orbax, safetensors = race(
+        saving(loft, "small", tree, tree), by_orbax, _safetensors_saving(file, theirs), least_s=11
     )
-    yield Ratio("Save 5,000 leaves of 1 KiB", ours, orbax, target=10, aim=40)
-    checkpointer = _orbax()
-    checkpointer.save(folder, tree, force=True)
-    ours, orbax = bench.race(
+    yield Ratio("Save 5,000 leaves of 1 KiB", ours, orbax, target=20, aim=40)
+    yield Ratio("Save 5,000 leaves of 1 KiB", ours, safetensors)
+    by_orbax = loading("Orbax", partial(_orbax().restore, folder), theirs)
+    ours, orbax, safetensors = race(
         loading("tensorloft", partial(loft.load, "small"), tree),
-        loading("Orbax", partial(checkpointer.restore, folder), tree),
-        rounds=rounds,
+        replace(by_orbax, most_rounds=1),
+        loading("safetensors load_file", partial(load_file, file), theirs),
     )
     yield Ratio("Load 5,000 leaves of 1 KiB", ours, orbax, target=10, aim=40)
+    yield Ratio("Load 5,000 leaves of 1 KiB", ours, safetensors)
 
 
 def _moving(name: str, move: Callable[[int], np.ndarray], streams: int, model: Tree) -> Contestant:

@@ -73,7 +73,7 @@ def saving(loft: Loft, name: str, tree: Tree, changed: Collection[str]) -> Conte
         assert version.sent_bytes == sum(tree[key].nbytes for key in changed)
         assert_equal(loft.load(version), tree)
 
-    loft.save(name, tree)
+    loft.save(name, {key: array for key, array in tree.items() if key not in changed})
     return Contestant("tensorloft", lambda: loft.save(name, tree), check, prepare)
 
 

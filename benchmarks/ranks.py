@@ -1,0 +1,47 @@
+"""One version of 100,000 tensors, saved by 64 ranks and by one process."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from benchmarks import workloads
+from benchmarks.harness import Bench, Bound, Row, peak_mb
+from benchmarks.servers import Server
+from benchmarks.workloads import Tree, assert_equal
+from tensorloft import Version
+
+TENSORS = 100_000
+RANKS = 64
+LATE_S = 25
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    tree = workloads.small_leaves(TENSORS)
+    with bench.server() as server, ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(RANKS))
+        before_s, due = server.cpu_s(), time.monotonic() + LATE_S
+        saves = [threads.submit(_save_part, server, tree, rank) for rank in range(1, RANKS)]
+        # While they wait, one process saves the same tree to a server of its own.
+        with bench.server() as other, other.connect() as loft:
+            alone_s = -other.cpu_s()
+            loft.save("model", tree)
+            alone_s += other.cpu_s()
+        time.sleep(max(due - time.monotonic(), 0))
+        assert not any(each.done() for each in saves)
+        [version] = {_save_part(server, tree, 0), *(each.result() for each in saves)}
+        together_s, most_mb = server.cpu_s() - before_s, peak_mb(server.pid)
+        with server.connect() as loft:
+            assert_equal(loft.load(version), tree)
+    work = (
+        f"The server's CPU for {TENSORS:,} tensors from {RANKS} ranks, one of them {LATE_S} s late "
+        f"({together_s:.1f} s), against one process ({alone_s:.1f} s)"
+    )
+    yield Bound(work, together_s / alone_s, 3, "times", aim=1.5)
+    yield Bound("The server's peak memory meanwhile", most_mb, 1000, "MB")
+
+
+def _save_part(server: Server, tree: Tree, rank: int) -> Version:
+    part = {name: tree[name] for name in list(tree)[rank::RANKS]}
+    with server.connect() as loft:
+        return loft.save("model", part, rank=rank, world_size=RANKS, save_id="job")
