@@ -214,7 +214,12 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
     if ref.step is not None:
         return _at_step(connection, resolve(connection, workspace_id, Ref(ref.name)), ref.step)
     if found := _in_tree(connection, workspace_id, ref) or _moved(connection, workspace_id, ref):
-        return found
+        if ref.created_us in (None, found.created_us):
+            return found
+        raise NotFound(
+            f"the version that was {ref} is not in the store, which has been restored from an "
+            "earlier backup; another version has that number now"
+        )
     if _is_in_trash(connection, workspace_id, ref):
         raise NotFound(f"{ref} is in the trash; `tensorloft trash restore {ref}` brings it back")
     if not (newest := _in_tree(connection, workspace_id, Ref(ref.name))):
