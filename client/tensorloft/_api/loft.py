@@ -12,6 +12,8 @@ from tensorloft._api import (
     admin,
     aliases,
     analysis,
+    annotations,
+    dataframes,
     files,
     loading,
     run_records,
@@ -24,12 +26,14 @@ from tensorloft._api.admin import Collected, Damage, Usage
 from tensorloft._api.aliases import AliasChange, Expected
 from tensorloft._api.analysis import Computation
 from tensorloft._api.lazy_tensor import LazyTensor
+from tensorloft._api.logged_values import as_hparams
 from tensorloft._api.options import read_options
 from tensorloft._api.run_records import (
     Attempt,
     Experiment,
     LoggedHistogram,
     LoggedImage,
+    LoggedTable,
     LoggedText,
     Scalars,
     SeriesInfo,
@@ -112,6 +116,9 @@ class Loft:
         name: str | os.PathLike[str] | None = None,
         *,
         resume: str = "allow",
+        hparams: Any = None,
+        labels: str | Iterable[str] | None = None,
+        note: str | None = None,
         capture: bool = True,
         patience_s: float | None = None,
     ) -> Trial:
@@ -125,6 +132,9 @@ class Loft:
                 folder, and another folder with the same last name gets another trial.
             resume: "allow" opens it or makes it, "never" only makes it, and "must" only opens it.
                 "new" makes the first of `name`, `name-2`, `name-3` and so on that is free.
+            hparams: As for `Trial.log_hparams`.
+            labels, note: As for `Trial.annotate`. If the previous launch gave the same, the trial
+                keeps any edit that has been made since.
             capture: Record the command line and the git commit. `TENSORLOFT_CAPTURE=0` also
                 turns that off.
             patience_s: How long this trial waits for a server that is away, in `flush` and
@@ -135,9 +145,14 @@ class Loft:
             NotFound: It is not there, and `resume` is "must".
             Unavailable: The server is away, and has never been reached from this spool.
         """
-        return Trial(
-            self, runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
-        )
+        annotation = annotations.describe(labels, note, from_launch=True)
+        hparams = None if hparams is None else as_hparams(hparams)
+        launch = runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
+        trial = Trial(self, launch)
+        trial._annotate(annotation)
+        if hparams:
+            trial.log_hparams(hparams)
+        return trial
 
     def get_trial(self, experiment: str, name: str) -> Trial:
         """Return a trial for reading, or raise `NotFound`. It makes nothing, so a viewer may."""
@@ -167,6 +182,41 @@ class Loft:
         """
         return runs.search_trials(self._session, experiment, where, order_by, limit, tags)
 
+    def trials_dataframe(
+        self,
+        experiment: str | None = None,
+        where: str | None = None,
+        order_by: str | Iterable[str] | None = None,
+        limit: int | None = None,
+        *,
+        tags: str | Iterable[str] = (),
+    ) -> Any:
+        """Return what `trials` finds as a pandas DataFrame, with a row for each trial.
+
+        After the trial's own fields, there is a column for each hyperparameter, and three for each
+        scalar: its tag for the last value, `min('TAG')` and `max('TAG')`.
+        """
+        return dataframes.of_trials(self.trials(experiment, where, order_by, limit, tags=tags))
+
+    def scalars_dataframe(
+        self,
+        experiment: str,
+        trials: str | Iterable[str] = (),
+        *,
+        tags: str | Iterable[str] = (),
+        samples: int | None = None,
+    ) -> Any:
+        """Return curves as a pandas DataFrame of `trial`, `tag`, `step`, `wall_time` and `value`.
+
+        Args:
+            trials, tags: The default is all of them.
+            samples: As for `scalars`, for each curve.
+
+        Raises:
+            NotFound: None of the trials has one of the tags.
+        """
+        return dataframes.of_scalars(self._session, experiment, trials, tags, samples)
+
     def sync(
         self,
         logdir: str | os.PathLike[str],
@@ -177,15 +227,20 @@ class Loft:
         notice: Callable[[str], object] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> Experiment:
-        """Send what the server lacks of a folder's event files. Each run becomes a trial.
+        """Send what the server lacks of some logs. Each run becomes a trial.
 
         Args:
-            experiment: Its name. The default is the folder's, or the next free one if another
-                folder has that.
+            logdir: A folder of event files, a `wandb` or `mlruns` folder, or an `mlflow.db`.
+            experiment: Its name. For event files, the default is the folder's, or the next free
+                one if another folder has that. For W&B and MLflow it is each run's project, and
+                the last run's is returned.
             follow: Keep sending what is added, through outages, until `stop` is set.
             notice: Told of damage, with file and offset, and of files that are not sent. The
                 default is a warning on the logger "tensorloft".
-            progress: Called with the bytes done and the bytes in all.
+            progress: Called with the bytes done and the bytes in all, for event files.
+
+        Raises:
+            NotFound: There is nothing there to read. With `follow`, an empty folder is awaited.
         """
         return runs.sync(
             self._session,
@@ -272,6 +327,22 @@ class Loft:
             self._session, experiment, trial, tag, "text", min_step, max_step, attempt
         )
         return list(map(run_records.decode_text, found))
+
+    def tables(
+        self,
+        experiment: str,
+        trial: str,
+        tag: str,
+        *,
+        min_step: int | None = None,
+        max_step: int | None = None,
+        attempt: Attempt | int | None = None,
+    ) -> list[LoggedTable]:
+        """Return the tables of one tag, by step. The arguments are those of `scalars`."""
+        found = runs.read_media(
+            self._session, experiment, trial, tag, "tables", min_step, max_step, attempt
+        )
+        return list(map(run_records.decode_table, found))
 
     def histograms(
         self,

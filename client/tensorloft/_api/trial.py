@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
-from tensorloft._api import analysis, checkpoints, logged_values, run_records
+from tensorloft._api import analysis, annotations, checkpoints, logged_values, run_records
 from tensorloft._api.files import Push
 from tensorloft._api.launch import Launch
 from tensorloft._api.logged_images import Caption, as_images
@@ -86,9 +86,40 @@ class Trial:
     @property
     def state(self) -> State:
         """As the server has it now: "running", "finished", "failed", "crashed" or "unknown"."""
-        self._launch.settle()
-        request = pb.GetTrialRequest(trial_id=self._launch.trial_id())
-        return run_records.STATES[self._launch.session.runs.GetTrial(request).trial.state]
+        return run_records.STATES[self._stored().state]
+
+    @property
+    def labels(self) -> list[str]:
+        """Its labels, as the server has them now."""
+        return list(self._stored().labels)
+
+    @property
+    def note(self) -> str:
+        """Its note, as the server has it now."""
+        return self._stored().note
+
+    @property
+    def declared(self) -> str | None:
+        """What this launch has said that it is: "starts", "continues", "measures", or None."""
+        kind = self._launch.attempt and self._launch.attempt.kind
+        return pb.AttemptKind.Name(kind).removeprefix("ATTEMPT_KIND_").lower() if kind else None
+
+    @property
+    def step(self) -> int | None:
+        """The greatest step that this launch has logged or resumed from, if there is one."""
+        steps = self._launch.progress.last_step, self._resumed_step()
+        return max((each for each in steps if each is not None), default=None)
+
+    def annotate(self, labels: str | Iterable[str] | None = None, note: str | None = None) -> None:
+        """Replace the trial's labels, its note, or both. `[]` and `""` clear them.
+
+        This makes no attempt, and also works on a trial from `Loft.get_trial`. For a trial from
+        `Loft.trial`, the change waits in the spool if the server is unreachable.
+
+        Raises:
+            InvalidInput: A label is empty or has a control character, or a limit is passed.
+        """
+        self._annotate(annotations.describe(labels, note))
 
     def attempts(self) -> list[Attempt]:
         """Return the launches that have written to the trial, oldest first."""
@@ -117,7 +148,7 @@ class Trial:
         Raises:
             InvalidInput: A value is none of those. Nothing of this call is logged.
         """
-        pairs = []
+        pairs: list[tuple[str, float]] = []
         media: Sequence[pb.MediaPoint] = ()
         # The usual call, with tags seen before, is checked by one lookup a value.
         if type(values) is dict and self._checked_tags.issuperset(values):
@@ -463,6 +494,16 @@ class Trial:
             launch.open_writer().inbox.append(entry)
             launch.session.outbox.finish_if_exiting()
 
+    def _stored(self) -> pb.Trial:
+        self._launch.settle()
+        request = pb.GetTrialRequest(trial_id=self._launch.trial_id())
+        found: pb.Trial = self._launch.session.runs.GetTrial(request).trial
+        return found
+
+    def _annotate(self, annotation: pb.Annotation | None) -> None:
+        if annotation is not None:
+            annotations.send(self._launch, annotation, self._add)
+
     def _checked(
         self, values: Mapping[str, Any]
     ) -> tuple[list[tuple[str, float]], list[pb.MediaPoint]]:
@@ -474,7 +515,7 @@ class Trial:
         self, points: Sequence[pb.MediaPoint], step: int | None, wall_time: float | None
     ) -> None:
         wall_time = _seconds(wall_time)
-        at = self._reached_step() if step is None else logged_values.as_step(step)
+        at = (self.step or 0) if step is None else logged_values.as_step(step)
         for point in points:
             point.step, point.wall_time = at, wall_time
             self._add(point)
@@ -485,10 +526,6 @@ class Trial:
     def _resumed_step(self) -> int | None:
         attempt = self._launch.attempt
         return attempt.resumed.step if attempt and attempt.resumed.HasField("step") else None
-
-    def _reached_step(self) -> int:
-        steps = self._launch.progress.last_step, self._resumed_step()
-        return max((each for each in steps if each is not None), default=0)
 
     def _next_step(self) -> int:
         attempt, progress, step = self._launch.attempt, self._launch.progress, self._resumed_step()

@@ -33,11 +33,14 @@ _Curves = Iterable[tuple[str, str, "Scalars"]]
 
 @click.command()
 @click.argument("logdir", type=click.Path())
-@click.option("--experiment", "-e", help="Experiment name.  [default: the folder's name]")
+@click.option("--experiment", "-e", help="Experiment name.  [default: the folder or the project]")
 @click.option("--follow", "-f", is_flag=True, help="Keep sending what is added, until Ctrl-C.")
 @with_loft
 def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool) -> None:
-    """Send the event files under LOGDIR to the server. Nothing is ever stored twice."""
+    """Send the runs in LOGDIR to the server. Nothing is ever stored twice.
+
+    LOGDIR is a folder of event files, a `wandb` or `mlruns` folder, or an `mlflow.db`.
+    """
     told = set()
 
     def notice(text: str) -> None:
@@ -45,8 +48,8 @@ def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool
             told.add(text)
             click.echo(f"Warning: {printable(text)}", err=True)
 
-    # Following goes on to wait for a server that is away.
-    with suppress(*([Unavailable, StorageFull, QuotaExceeded] if follow else [])):
+    # Following goes on to wait for a server that is away, or for a run that has not begun.
+    with suppress(*([Unavailable, StorageFull, QuotaExceeded, NotFound] if follow else [])):
         with byte_progress("Sending") as progress:
             synced = loft.sync(logdir, experiment, notice=notice, progress=progress)
         trials = _counted(len(synced.trials), "trial")
@@ -87,10 +90,12 @@ def scalars_command(
     **bounds: int | None,
 ) -> None:
     """Print the scalars of EXPERIMENT: trial, tag, step, wall_time and value for each point."""
+    from tensorloft._api.dataframes import require_tags
+
     chosen: Iterable[str | None] = dict.fromkeys(trials) or [None]
     listed = [each for trial in chosen for each in loft.series(experiment, trial)]
     found = sorted((each.trial, each.tag) for each in listed if each.plugin == "scalars")
-    _require(tags, [tag for _, tag in found], experiment)
+    require_tags(tags, [tag for _, tag in found], experiment)
     curves = (
         (trial, tag, loft.scalars(experiment, trial, tag, raw, **bounds))
         for trial, tag in found
@@ -142,10 +147,12 @@ def rank(
 
     The table has the hyperparameters in which the trials differ, and --json has them all.
     """
+    from tensorloft._api.dataframes import require_tags
+
     summaries = loft.summary(experiment, tag)
     if not any(each.scalars for each in summaries):
         listed = loft.series(experiment)
-        _require([tag], [each.tag for each in listed if each.plugin == "scalars"], experiment)
+        require_tags([tag], [each.tag for each in listed if each.plugin == "scalars"], experiment)
     mode = mode or mode_of(tag) or "min"
     measure = "last" if last else {"min": "least", "max": "greatest"}[mode]
 
@@ -204,7 +211,7 @@ def delete_experiment(loft: "Loft", name: str, checkpoints: bool, yes: bool) -> 
 
 @click.group()
 def trial_command() -> None:
-    """Find, inspect, rename and delete trials."""
+    """Find, inspect, label, rename and delete trials."""
 
 
 @trial_command.command("list")
@@ -248,15 +255,18 @@ def list_trials(
     tags = [*dict.fromkeys([*tags, *named(t for each in summaries.values() for t in each.scalars)])]
     figures = [(tag, *each) for tag in tags for each in _FIGURES.items()]
     numbers = [printable(f"{function}({tag})") for tag, function, _ in figures]
+    has_labels = any(each.labels for each in shown)
     rows = [
         [
             *(each.id, each.experiment, each.name, each.state, each.user, each.updated),
+            *[", ".join(each.labels)] * has_labels,
             *(summaries[each.id].hparams.get(name) for name in hparams),
             *(getattr(summaries[each.id].scalars.get(tag), name, None) for tag, _, name in figures),
         ]
         for each in shown
     ]
-    columns = ["ID", "EXPERIMENT", "NAME", "STATE", "USER", "UPDATED", *map(printable, hparams)]
+    columns = ["ID", "EXPERIMENT", "NAME", "STATE", "USER", "UPDATED"]
+    columns += ["LABELS"] * has_labels + list(map(printable, hparams))
     empty = "No trial matches." if where else "No trials yet."
     return print_table([*columns, *numbers], rows, right=["ID", *numbers], empty=empty)
 
@@ -285,6 +295,31 @@ def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
         right=["ID"],
         empty="No attempt is known: the trial came from event files or a bare stub.",
     )
+
+
+@trial_command.command()
+@click.argument("experiment")
+@click.argument("name")
+@click.option("--label", "added", multiple=True, help="Add this label; may be repeated.")
+@click.option("--remove-label", "removed", multiple=True, help="Remove it; may be repeated.")
+@click.option("--note", help="Replace the note. An empty one clears it.")
+@with_loft
+def annotate(
+    loft: "Loft",
+    experiment: str,
+    name: str,
+    added: Sequence[str],
+    removed: Sequence[str],
+    note: str | None,
+) -> None:
+    """Change a trial's labels or its note, and print them."""
+    trial = loft.get_trial(experiment, name)
+    labels = trial.labels
+    if unknown := [each for each in removed if each not in labels]:
+        raise NotFound(f"trial {name!r} has no label {unknown[0]!r}; it has {labels or 'none'}")
+    labels = [*(each for each in labels if each not in removed), *added]
+    trial.annotate(labels if added or removed else None, note)
+    click.echo(printable(f"Labels: {', '.join(trial.labels)}\nNote: {trial.note}", keep_lines=True))
 
 
 @trial_command.command("rename")
@@ -329,16 +364,6 @@ def _counted(count: int, noun: str) -> str:
 def _confirm(yes: bool, what: str) -> None:
     if not yes and sys.stdin.isatty():
         click.confirm(f"Delete {what}?", abort=True, err=True)
-
-
-def _require(tags: Sequence[str], present: Sequence[str], experiment: str) -> None:
-    if unknown := sorted(set(tags) - set(present)):
-        others = sorted(set(present))
-        shown = ", ".join(map(repr, others[:8])) + (" and more" if len(others) > 8 else "")
-        raise NotFound(
-            f"no trial chosen from {experiment!r} has the scalar {unknown[0]!r}; they have "
-            f"{shown or 'none yet'}"
-        )
 
 
 def _rows(curve: "Scalars") -> Iterator[Iterator[tuple[int, float, float]]]:

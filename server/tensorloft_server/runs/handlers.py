@@ -29,7 +29,7 @@ class RunHandlers:
         resume = wire.decode_resume_policy(request.resume)
         names = request.experiment, request.name
         found, created, warnings = self._runs.open_trial(
-            current_caller(), *names, resume, request.request_id, request.folder
+            current_caller(), *names, resume, request.request_id, request.folder, request.begin_time
         )
         return pb.OpenTrialResponse(trial=self._with_url(found), created=created, warnings=warnings)
 
@@ -100,6 +100,13 @@ class RunHandlers:
         renamed = self._runs.rename_trial(current_caller(), request.trial_id, request.name)
         return pb.RenameTrialResponse(trial=wire.encode_trial(renamed))
 
+    def AnnotateTrial(
+        self, request: pb.AnnotateTrialRequest, context: Context
+    ) -> pb.AnnotateTrialResponse:
+        annotation = wire.decode_annotation(request.annotation)
+        changed = self._runs.annotate_trial(current_caller(), request.trial_id, annotation)
+        return pb.AnnotateTrialResponse(trial=wire.encode_trial(changed))
+
     def DeleteExperiment(
         self, request: pb.DeleteExperimentRequest, context: Context
     ) -> pb.DeleteExperimentResponse:
@@ -113,7 +120,11 @@ class RunHandlers:
         return pb.DeleteTrialResponse()
 
     def Log(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
-        sequence, warnings = self._runs.log(current_caller(), wire.decode_batch(request))
+        logged = wire.decode_batch(request)
+        if logged.cursor is not None:
+            sequence, cursor = self._runs.log_with_cursor(current_caller(), logged)
+            return pb.LogResponse(sequence=sequence, cursor=cursor)
+        sequence, warnings = self._runs.log(current_caller(), logged)
         return pb.LogResponse(sequence=sequence, warnings=warnings)
 
     def ListEventFiles(

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
@@ -21,6 +21,7 @@ from tensorloft_server.runs.series.stored_points import has_points
 from tensorloft_server.runs.tables import attempts as attempt_rows
 from tensorloft_server.runs.tables import series, trial_saves, writers
 from tensorloft_server.runs.trials import attempts, states
+from tensorloft_server.runs.trials.annotations import Annotation, annotate
 from tensorloft_server.runs.trials.attempts import Attempt, Kind, Notice
 from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runs.trials.registry import Trial, TrialTrees
@@ -46,6 +47,8 @@ class LoggedBatch:
     points: Batch
     hparams: Mapping[str, Hparam]
     attempt_key: str = ""
+    annotations: Sequence[Annotation] = ()
+    cursor: bytes | None = None
 
     def __post_init__(self) -> None:
         check_name(self.writer_id, "writer")
@@ -77,7 +80,10 @@ def append_logged(
     if logged.sequence <= writer.position:
         return Logged(writer.position, [])
     batch, warnings = replace(batch, begin_time=logged.begin_time or _first_time(batch)), []
-    appended = appending.append(connection, writer, batch, attempt, position=logged.sequence)
+    progress = {"position": logged.sequence, "tail": logged.cursor or b""}
+    appended = appending.append(connection, writer, batch, attempt, **progress)
+    for annotation in logged.annotations:
+        annotate(connection, trial.id, annotation)
     if attempt and len(batch.points):
         went_back = appended.went_back
         if _begins_to_train(connection, trees, attempt, batch, appended.numbers):

@@ -164,12 +164,12 @@ class Runs(registry.TrialRegistry):
         """
         batch, workspace_id = logged.points, None
         if batch.items:  # Their bytes are written before the transaction.
-            workspace_id, position = self._find_writer(caller, logged)
+            workspace_id, position, _ = self._find_writer(caller, logged)
             if logged.sequence <= position:
                 return position, []
 
         def admit(size_bytes: int) -> None:
-            found_id, _ = self._find_writer(caller, logged)
+            found_id, *_ = self._find_writer(caller, logged)
             if size_bytes:
                 self._items.require_in_catalog(size_bytes, found_id)
 
@@ -186,7 +186,7 @@ class Runs(registry.TrialRegistry):
         try:
             done = store(workspace_id)
         except (StorageFull, QuotaExceeded):
-            found_id, position = self._find_writer(caller, logged)
+            found_id, position, _ = self._find_writer(caller, logged)
             if logged.sequence <= position:
                 return position, []
             if workspace_id is not None:
@@ -195,6 +195,14 @@ class Runs(registry.TrialRegistry):
         if done.needs_tidying:
             upkeep.tidy(self._catalog, logged.trial_id)
         return done.sequence, done.warnings
+
+    def log_with_cursor(self, caller: Caller, logged: LoggedBatch) -> tuple[int, bytes]:
+        """Like `log`, but return the last cursor. Asking for it by a repeat writes nothing."""
+        _, position, cursor = self._find_writer(caller, logged)
+        if logged.sequence > position:
+            self.log(caller, logged)
+            _, position, cursor = self._find_writer(caller, logged)
+        return position, cursor
 
     def list_series(
         self,
@@ -300,8 +308,8 @@ class Runs(registry.TrialRegistry):
         """Bring the summaries of these experiments' trials up to date. There is no access check."""
         upkeep.refresh(self._catalog, trials.c.experiment_id.in_(experiment_ids), tags)
 
-    def _find_writer(self, caller: Caller, logged: LoggedBatch) -> tuple[int, int]:
-        """Check that the caller may log it, and return its workspace and its writer's position."""
+    def _find_writer(self, caller: Caller, logged: LoggedBatch) -> tuple[int, int, bytes]:
+        """Check access, and return the batch's workspace and its writer's position and cursor."""
         with self._catalog.read() as connection:
             trial = registry.trial_by_id(connection, caller, logged.trial_id, Role.EDITOR)
             key = logged.attempt_key
@@ -310,7 +318,8 @@ class Runs(registry.TrialRegistry):
             writer = appending.find_writer(
                 connection, trial.id, False, logged.writer_id, generation
             )
-        return trial.workspace_id, writer.position if writer else 0
+        position, cursor = (writer.position, writer.tail) if writer else (0, b"")
+        return trial.workspace_id, position, cursor
 
 
 def _lock(connection: sa.Connection, trial_id: int) -> bool:

@@ -36,6 +36,11 @@ trials: Final = sa.Table(
     # As for an experiment.
     sa.Column("folder", Text),
     sa.Column("forked_from", Text, nullable=False, server_default=""),
+    # Each label between line breaks, or "" for none.
+    sa.Column("label_lines", Text, nullable=False, server_default=""),
+    sa.Column("note", Text, nullable=False, server_default=""),
+    # For each of those two, when it was set, and a digest of what the last launch gave.
+    sa.Column("annotated_json", Text, nullable=False, server_default="{}"),
     # Of the call that made it.
     sa.Column("request_key", sa.LargeBinary),
     # These three follow from its attempts, and are here to be searched.
@@ -181,6 +186,7 @@ writers: Final = sa.Table(
     # The least step of its START markers.
     sa.Column("start_step", sa.BigInteger),
     sa.Column("head", sa.LargeBinary, nullable=False),
+    # A file's last stored bytes, or a client's cursor.
     sa.Column("tail", sa.LargeBinary, nullable=False),
     sa.Column("damage_count", sa.BigInteger, nullable=False),
     sa.Column("damage_json", Text, nullable=False),

@@ -7,6 +7,8 @@ import numpy as np
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._values.hparams import decode_hparams, encode_hparams
+from tensorloft._values.labels import checked_labels, checked_note
+from tensorloft._values.table_rows import decode_rows
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.access.handlers import timestamp
 from tensorloft_server.runs.event_files.files import EventFile
@@ -18,7 +20,15 @@ from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.runs.series.queries import PointQuery, TrialSummary
 from tensorloft_server.runs.service import Experiment, ListedAttempt, Trial
-from tensorloft_server.runs.trials.attempts import Kind, Origin, Report, ResumePoint, State
+from tensorloft_server.runs.trials.annotations import Annotation
+from tensorloft_server.runs.trials.attempts import (
+    Kind,
+    Origin,
+    Report,
+    ResumePoint,
+    State,
+    check_time,
+)
 from tensorloft_server.runs.trials.lineage import GREATEST_STEP, LEAST_STEP
 from tensorloft_server.runs.trials.registry import ResumePolicy
 
@@ -45,6 +55,8 @@ def encode_trial(trial: Trial) -> pb.Trial:
         user=trial.username,
         tree_name=trial.tree_name,
         forked_from=trial.forked_from,
+        labels=trial.labels,
+        note=trial.note,
     )
 
 
@@ -92,6 +104,16 @@ def decode_report(request: pb.ReportAttemptRequest) -> Report:
         ),
         request.send_time,
         Kind(request.kind),
+    )
+
+
+def decode_annotation(message: pb.Annotation) -> Annotation:
+    check_time(message.time, "the annotation's time")
+    return Annotation(
+        checked_labels(message.labels.values) if message.HasField("labels") else None,
+        checked_note(message.note) if message.HasField("note") else None,
+        message.time,
+        message.from_launch,
     )
 
 
@@ -173,6 +195,8 @@ def decode_batch(request: pb.LogRequest) -> LoggedBatch:
         scalar_rows.added_to(points.batch(), request.rows, now),
         decode_hparams(request.hparams),
         request.attempt_key,
+        list(map(decode_annotation, request.annotations)),
+        request.cursor if request.HasField("cursor") else None,
     )
 
 
@@ -181,9 +205,13 @@ def _decode_media(media: pb.MediaPoint) -> summaries.Datum:
     if form == "text":
         return summaries.text(tag, media.text)
     if form == "image":
-        return summaries.image(tag, media.image.width, media.image.height, media.image.encoded)
+        image = media.image
+        return summaries.image(tag, image.width, image.height, image.encoded, image.caption)
+    if form == "table":
+        decode_rows(media.table.rows_json)
+        return summaries.table(tag, media.table.SerializeToString())
     if form is None:
-        raise InvalidInput(f"the point of {tag[:80]!r} has no histogram, image or text; give one")
+        raise InvalidInput(f"the point of {tag[:80]!r} has no value; give one of its kinds")
     edges, counts = np.array(media.histogram.edges), np.array(media.histogram.counts)
     fits = len(edges) == len(counts) + bool(len(counts)) and (edges[:-1] <= edges[1:]).all()
     if not (fits and np.isfinite(edges).all() and np.isfinite(counts).all()):

@@ -1,6 +1,7 @@
 """What a script that comes from another tracker does every day."""
 
 import io
+import math
 import threading
 
 import numpy as np
@@ -98,3 +99,63 @@ def test_a_matplotlib_figure_is_drawn(loft):
     found = loft.images("sweep", "a", "plot")
     assert [(each.step, each.width, each.height) for each in found] == [(0, 100, 50), (1, 100, 50)]
     assert pixels_of(found[1])[0, 0].tolist() == [255, 0, 0, 255]
+
+
+def test_images_keep_their_captions(loft):
+    with loft.trial("sweep", "a") as trial:
+        trial.log_image("i", PIXELS, 0, caption="two\nlines é")
+        trial.log_image("i", [PIXELS, PIXELS], 1, caption=np.array([7, 3]))
+        trial.log({"i": [tensorloft.Image(PIXELS, "own"), PIXELS]})
+    found = [(each.step, each.caption, each.height) for each in loft.images("sweep", "a", "i")]
+    assert found == [(0, "two\nlines é", 4), (1, "7", 4), (1, "3", 4), (2, "own", 4), (2, "", 4)]
+
+
+def test_a_table_reads_back_as_rows_whatever_form_it_had(loft):
+    rows = [{"prompt": "é\0", "score": 2**62 + 1}, {"prompt": "b", "score": 1}]
+    frame = needs.module("pandas").DataFrame(rows)
+    with loft.trial("sweep", "a") as trial:
+        trial.log_table("t", rows, 3)
+        trial.log_table("t", iter(rows), 3)
+        trial.log_table("t", [list(row.values()) for row in rows], 2, columns=["prompt", "score"])
+        trial.log_table("t", {"prompt": ["é\0", "b"], "score": np.array([2**62 + 1, 1])}, 1)
+        trial.log({"t": frame})
+        trial.log({"t": rows})
+        trial.log_table("odd", [{"a": np.float32("nan")}, {"b": np.eye(1), 1: None}])
+        trial.log_table("odd", [], columns=["a"])
+
+    found = [(each.step, each.columns, each.rows) for each in loft.tables("sweep", "a", "t")]
+    assert found == [(step, ["prompt", "score"], rows) for step in (1, 2, 3, 3, 4, 5)]
+    odd = [(each.columns, each.rows) for each in loft.tables("sweep", "a", "odd")]
+    expected = [(["a", "b", "1"], [{"a": math.nan}, {"b": [[1.0]], "1": None}]), (["a"], [])]
+    assert repr(odd) == repr(expected)
+    assert len(loft.tables("sweep", "a", "t", min_step=3, max_step=3)) == 2
+    with pytest.raises(tensorloft.NotFound, match="has no table 'x'; it has 't', 'odd'"):
+        loft.tables("sweep", "a", "x")
+
+
+def test_trials_and_curves_come_as_dataframes(loft):
+    needs.module("pandas")
+    hparams = {"lr": 0.1, "name": "resnet", "loss": "l2", "seed": 2**62 + 1}
+    with loft.trial("sweep", "a", hparams=hparams, labels=["x"]) as trial:
+        trial.log({"loss": 1, "acc": 0.5})
+        trial.log({"loss": 3})
+    with loft.trial("sweep", "b") as trial:
+        trial.log({"loss": 2}, 2**60)
+
+    trials = loft.trials_dataframe("sweep")
+    first = trials.iloc[0]
+    assert (first["name"], first["hparam('name')"], first["labels"]) == ("a", "resnet", ["x"])
+    assert (first["loss"], first["last('loss')"], first["min('loss')"]) == ("l2", 3, 1)
+    assert trials["seed"].tolist() == [2**62 + 1, None]
+    assert trials["acc"].isna().tolist() == trials["lr"].isna().tolist() == [False, True]
+    assert trials["created"].dt.year.min() > 2000
+    assert loft.trials_dataframe(where="name == 'z'").empty
+    curves = loft.scalars_dataframe("sweep", tags=["loss"])
+    assert curves[["trial", "tag", "step", "value"]].values.tolist() == [
+        ["a", "loss", 0, 1],
+        ["a", "loss", 1, 3],
+        ["b", "loss", 2**60, 2],
+    ]
+    assert len(loft.scalars_dataframe("sweep", "a")) == 3
+    with pytest.raises(tensorloft.NotFound, match="they have 'acc', 'loss'"):
+        loft.scalars_dataframe("sweep", tags="los")

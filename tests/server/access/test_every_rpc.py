@@ -130,6 +130,7 @@ CALLS = {
         "RenameExperiment": (EDITOR, lambda t: {"experiment_id": t.experiment_id, "name": "new"}),
         "RenameTrial": (EDITOR, lambda t: {"trial_id": t.trial_id, "name": "new"}),
         "DeleteExperiment": (EDITOR, lambda t: {"experiment_id": t.experiment_id}),
+        "AnnotateTrial": (EDITOR, lambda t: {**of_trial(t), "annotation": {"note": "new"}}),
         "DeleteTrial": (EDITOR, of_trial),
         "Log": (EDITOR, log),
         "ListEventFiles": (VIEWER, lambda t: {"experiment_id": t.experiment_id}),

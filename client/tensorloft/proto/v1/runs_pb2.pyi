@@ -863,6 +863,43 @@ class RenameTrialResponse(google.protobuf.message.Message):
 global___RenameTrialResponse = RenameTrialResponse
 
 @typing.final
+class AnnotateTrialRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRIAL_ID_FIELD_NUMBER: builtins.int
+    ANNOTATION_FIELD_NUMBER: builtins.int
+    trial_id: builtins.int
+    @property
+    def annotation(self) -> global___Annotation: ...
+    def __init__(
+        self,
+        *,
+        trial_id: builtins.int = ...,
+        annotation: global___Annotation | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["annotation", b"annotation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["annotation", b"annotation", "trial_id", b"trial_id"]) -> None: ...
+
+global___AnnotateTrialRequest = AnnotateTrialRequest
+
+@typing.final
+class AnnotateTrialResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRIAL_FIELD_NUMBER: builtins.int
+    @property
+    def trial(self) -> global___Trial: ...
+    def __init__(
+        self,
+        *,
+        trial: global___Trial | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["trial", b"trial"]) -> None: ...
+
+global___AnnotateTrialResponse = AnnotateTrialResponse
+
+@typing.final
 class DeleteExperimentRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

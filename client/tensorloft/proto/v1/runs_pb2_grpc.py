@@ -86,6 +86,11 @@ class RunServiceStub(object):
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.RenameTrialRequest.SerializeToString,
                 response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.RenameTrialResponse.FromString,
                 _registered_method=True)
+        self.AnnotateTrial = channel.unary_unary(
+                '/tensorloft.v1.RunService/AnnotateTrial',
+                request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.AnnotateTrialRequest.SerializeToString,
+                response_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.AnnotateTrialResponse.FromString,
+                _registered_method=True)
         self.DeleteExperiment = channel.unary_unary(
                 '/tensorloft.v1.RunService/DeleteExperiment',
                 request_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.DeleteExperimentRequest.SerializeToString,
@@ -214,6 +219,13 @@ class RunServiceServicer(object):
         """Changes a trial's name. Its id, series and checkpoints stay. Safe to repeat.
 
         ALREADY_EXISTS: another trial of the experiment has the name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnnotateTrial(self, request, context):
+        """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -353,6 +365,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.RenameTrial,
                     request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.RenameTrialRequest.FromString,
                     response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.RenameTrialResponse.SerializeToString,
+            ),
+            'AnnotateTrial': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnnotateTrial,
+                    request_deserializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.AnnotateTrialRequest.FromString,
+                    response_serializer=tensorloft_dot_proto_dot_v1_dot_runs__pb2.AnnotateTrialResponse.SerializeToString,
             ),
             'DeleteExperiment': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteExperiment,
@@ -672,6 +689,33 @@ class RunService(object):
             '/tensorloft.v1.RunService/RenameTrial',
             tensorloft_dot_proto_dot_v1_dot_runs__pb2.RenameTrialRequest.SerializeToString,
             tensorloft_dot_proto_dot_v1_dot_runs__pb2.RenameTrialResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnnotateTrial(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorloft.v1.RunService/AnnotateTrial',
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.AnnotateTrialRequest.SerializeToString,
+            tensorloft_dot_proto_dot_v1_dot_runs__pb2.AnnotateTrialResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -98,6 +98,12 @@ class RunServiceStub:
     ALREADY_EXISTS: another trial of the experiment has the name.
     """
 
+    AnnotateTrial: grpc.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.AnnotateTrialRequest,
+        tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse,
+    ]
+    """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat."""
+
     DeleteExperiment: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
@@ -255,6 +261,12 @@ class RunServiceAsyncStub:
 
     ALREADY_EXISTS: another trial of the experiment has the name.
     """
+
+    AnnotateTrial: grpc.aio.UnaryUnaryMultiCallable[
+        tensorloft.proto.v1.runs_pb2.AnnotateTrialRequest,
+        tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse,
+    ]
+    """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat."""
 
     DeleteExperiment: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
@@ -433,6 +445,14 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
 
         ALREADY_EXISTS: another trial of the experiment has the name.
         """
+
+    @abc.abstractmethod
+    def AnnotateTrial(
+        self,
+        request: tensorloft.proto.v1.runs_pb2.AnnotateTrialRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse]]:
+        """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat."""
 
     @abc.abstractmethod
     def DeleteExperiment(

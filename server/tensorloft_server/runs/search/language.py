@@ -9,6 +9,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any, Final
 
 import sqlalchemy as sa
@@ -25,7 +26,7 @@ from tensorloft_server.runs.search.operands import (
     Sql,
     negated,
 )
-from tensorloft_server.runs.series.hparams import searchable
+from tensorloft_server.runs.tables import trials
 
 _MOST_CHARACTERS: Final = 4000
 _MOST_TERMS: Final = 100
@@ -181,8 +182,8 @@ class _Parser:
         if not isinstance(inner, ast.Name):
             raise self._error(
                 node,
-                "expected a hyperparameter, state, user, name, experiment or a function; write an "
-                "odd name as hparam('opt/lr')",
+                f"expected a hyperparameter, a function or one of {', '.join(OWN_FIELDS)}; write "
+                "an odd name as hparam('opt/lr')",
             )
         parts = [inner.id, *reversed(parts)]
         spellings = dict.fromkeys([".".join(parts), "/".join(parts)])
@@ -196,6 +197,9 @@ class _Parser:
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Sql:
         is_negative = isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot)
+        if _is_field(left, "labels") or _is_field(right, "labels"):
+            holds = self._of_labels(left, op, right)
+            return negated(holds) if is_negative else holds
         if isinstance(op, ast.In | ast.NotIn):
             subject, holds = self._membership(left, right)
         else:
@@ -206,18 +210,54 @@ class _Parser:
                 if not isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
                     raise self._error(right, "None has no order; use == or !=")
                 self.optional |= {left, right}
-                present = (other if subject.is_none else subject).is_present()
+                asked = other if subject.is_none else subject
+                present = asked.is_present() if asked.is_set is None else asked.is_set
                 return present if is_negative else negated(present)
             if subject.text is not None and not (_is_literal(left) or isinstance(right, ast.Call)):
                 self.unquoted.add(right)
-            holds = self._compared(subject, _COMPARISONS.get(type(op), operator.eq), other, right)
+            compare = _COMPARISONS.get(type(op), operator.eq)
+            if other.is_time and subject.is_quoted:
+                holds = self._at_time(other, compare, left, is_mirrored=True)
+            else:
+                holds = self._compared(subject, compare, other, right)
             subject = other if _is_literal(left) else subject
         return sa.and_(subject.is_present(), negated(holds)) if is_negative else holds
 
     def _compared(self, a: Operand, op: Comparison, b: Operand, at: ast.expr) -> Sql:
+        if a.is_time and b.is_quoted:
+            return self._at_time(a, op, at)
         if (test := operands.compared(a, op, b)) is None:
             raise self._error(at, "these are of different kinds; quote text, and not numbers")
         return test
+
+    def _at_time(
+        self, field: Operand, op: Comparison, node: ast.expr, is_mirrored: bool = False
+    ) -> Sql:
+        """Compare a time with quoted text. A date alone equals the whole of its day."""
+        text = self._constant(node).strip()
+        try:
+            moment = datetime.fromisoformat(text)
+            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        except ValueError:
+            problem = "write a time as '2026-03-01' or '2026-03-01 14:30', in UTC, or add an offset"
+            raise self._error(node, problem) from None
+        assert field.number is not None
+        if op is operator.eq and len(text) <= len("2026-03-01"):
+            return sa.and_(field.number >= seconds, field.number < seconds + 86_400)
+        holds: Sql = op(seconds, field.number) if is_mirrored else op(field.number, seconds)
+        return holds
+
+    def _of_labels(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Sql:
+        """Return the test before any negation. A trial without labels lacks each of them."""
+        subject, other = (right, left) if _is_field(right, "labels") else (left, right)
+        self.field(subject)
+        if _is_literal(other):
+            value = self._constant(other)
+            if isinstance(op, ast.In | ast.NotIn) and other is left and isinstance(value, str):
+                return operands.has_label(value.strip())
+            if isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and value in (None, []):
+                return trials.c.label_lines == ""
+        raise self._error(other, "write `'baseline' in labels`, or `labels == []` for none")
 
     def _membership(self, left: ast.expr, right: ast.expr) -> tuple[Operand, Sql]:
         if isinstance(right, ast.List | ast.Tuple | ast.Set):
@@ -236,9 +276,9 @@ class _Parser:
                 )
             return subject, sa.or_(sa.false(), *tests)
         if isinstance(left, ast.Constant) and isinstance(left.value, str) and left.value:
-            subject, part = self.field(right), searchable(self._constant(left))
+            subject, part = self.field(right), self._constant(left)
             if subject.text is not None:
-                return subject, sa.func.replace(subject.text, part, "") != subject.text
+                return subject, operands.contains(subject.text, part)
         raise self._error(right, "write `lr in [0.1, 0.2]`, or `'part' in name`")
 
     def _value(self, node: ast.expr) -> Operand:
@@ -261,8 +301,9 @@ class _Parser:
         raise self._error(node, "expected a number, quoted text, True, False, None or a list")
 
     def _check_state(self, field: ast.expr, other: ast.expr) -> None:
-        is_state = isinstance(field, ast.Name) and field.id == "state"
-        if is_state and not (isinstance(other, ast.Constant) and other.value in STATES):
+        if _is_field(field, "state") and not (
+            isinstance(other, ast.Constant) and other.value in STATES
+        ):
             raise self._error(other, f"a state is one of {', '.join(map(repr, STATES))}")
 
     def _position(self, node: ast.expr) -> int:
@@ -275,6 +316,10 @@ class _Parser:
     def error_at(self, at: int, problem: str) -> InvalidInput:
         near = f", near {rest!r}" if (rest := self._text[at : at + 24].strip()) else ""
         return InvalidInput(f"{self._argument} has a mistake at position {at + 1}{near}: {problem}")
+
+
+def _is_field(node: ast.expr, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
 
 
 def _is_literal(node: ast.expr) -> bool:

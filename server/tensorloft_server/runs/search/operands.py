@@ -12,6 +12,7 @@ from tensorloft_server.runs.series.hparams import searchable
 from tensorloft_server.runs.series.numbers import NO_REMAINDER, is_exact, number_in, remainder_of
 from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.tables import experiments, series, trial_hparams, trials
+from tensorloft_server.runs.trials.annotations import label_lines
 from tensorloft_server.runs.trials.attempts import State
 from tensorloft_server.storage.schema import now_us
 
@@ -36,6 +37,10 @@ class Operand(NamedTuple):
     """For a hyperparameter, or a list that it may equal."""
     is_none: bool = False
     is_quoted: bool = False
+    is_time: bool = False
+    """Its `number` is in seconds since the epoch."""
+    is_set: Sql | None = None
+    """For text that every trial has, whether it is not empty, which is what None asks."""
 
     def sort_keys(self) -> list[Sql]:
         return [each for each in (self.number, self.remainder, self.text) if each is not None]
@@ -51,11 +56,19 @@ def _state() -> Sql:
     return sa.case((trials.c.alive_until_us > now_us(), "running"), else_=ended)
 
 
+def _time(time_us: Sql) -> Operand:
+    return Operand(sa.cast(time_us, sa.Double) / 1e6, is_time=True)
+
+
 OWN_FIELDS: Final[dict[str, Callable[[], Operand]]] = {
     "state": lambda: Operand(text=_state()),
     "user": lambda: Operand(text=sa.func.nullif(trials.c.username, "")),
     "name": lambda: Operand(text=trials.c.name),
     "experiment": lambda: Operand(text=experiments.c.name),
+    "created": lambda: _time(trials.c.created_us),
+    "updated": lambda: _time(trials.c.updated_us),
+    "labels": lambda: Operand(text=trials.c.label_lines, is_set=trials.c.label_lines != ""),
+    "note": lambda: Operand(text=trials.c.note, is_set=trials.c.note != ""),
 }
 """What every trial has, by its name in a search."""
 
@@ -118,6 +131,14 @@ def compared(a: Operand, op: Comparison, b: Operand) -> Sql | None:
         tests.append(a.json == b.json)
     # A test is NULL for a trial that lacks its form, and the next one then decides.
     return sa.func.coalesce(*tests) if len(tests) > 1 else next(iter(tests), None)
+
+
+def contains(text: Sql, part: str) -> Sql:
+    return sa.func.replace(text, searchable(part), "") != text
+
+
+def has_label(label: str) -> Sql:
+    return sa.false() if "\n" in label else contains(trials.c.label_lines, label_lines([label]))
 
 
 def negated(holds: Sql) -> Sql:

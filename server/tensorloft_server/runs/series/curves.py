@@ -19,7 +19,7 @@ from tensorloft_server.runs.trials.lineage import (
     Writer,
 )
 
-REPEATABLE_PLUGINS: Final = ("images", "text")
+REPEATABLE_PLUGINS: Final = ("images", "tables", "text")
 """A script that logs several of these at one step wants them all."""
 
 _BLOCK_POINTS: Final = 1 << 17

@@ -1,4 +1,4 @@
-"""Reading images, text and histograms back, as they were logged or found in event files."""
+"""Reading images, text, tables and histograms back, as they were logged or found in event files."""
 
 import itertools
 from collections import Counter
@@ -13,6 +13,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import MIB
+from tensorloft._values.table_rows import decode_rows
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft_server.runs.series.batch import InContent, Item
 from tensorloft_server.runs.series.curves import Curve
@@ -23,6 +24,7 @@ from tensorloft_server.storage import paging
 
 _KINDS: Final = {
     "images": SeriesKind.BLOBS,
+    "tables": SeriesKind.BLOBS,
     "text": SeriesKind.TENSOR,
     "histograms": SeriesKind.TENSOR,
 }
@@ -95,10 +97,16 @@ def _decoded(plugin: str, parts: Sequence[bytes]) -> Iterator[pb.MediaPoint]:
     """Yield one step's values. An event file may hold what no board can draw, which is skipped."""
     try:
         if plugin == "images":
-            width, height, *images = parts
+            width, described, *images = parts
+            height, _, caption = bytes(described).partition(b"\n")
             for encoded in images:
                 image = pb.MediaPoint.Image(width=int(width), height=int(height), encoded=encoded)
+                image.caption = caption.decode(errors="replace")
                 yield pb.MediaPoint(image=image)
+        elif plugin == "tables":
+            table = pb.MediaPoint.Table.FromString(parts[0])
+            decode_rows(table.rows_json)
+            yield pb.MediaPoint(table=table)
         elif plugin == "text":
             for text in TensorProto.FromString(parts[0]).string_val:
                 yield pb.MediaPoint(text=text.decode(errors="replace"))
@@ -111,5 +119,5 @@ def _decoded(plugin: str, parts: Sequence[bytes]) -> Iterator[pb.MediaPoint]:
                 yield pb.MediaPoint(
                     histogram=pb.MediaPoint.Histogram(edges=edges, counts=rows[:, 2].tolist())
                 )
-    except (DecodeError, ValueError, TypeError, KeyError):
+    except (DecodeError, ValueError, TypeError, KeyError, IndexError, InvalidInput):
         return

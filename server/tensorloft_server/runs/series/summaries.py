@@ -35,6 +35,7 @@ _KIND_OF_PLUGIN: Final = {
     "graph_run_metadata_graph": SeriesKind.BLOBS,
     "graph_tagged_run_metadata": SeriesKind.BLOBS,
     "images": SeriesKind.BLOBS,
+    "tables": SeriesKind.BLOBS,
 }
 # A dtype's little-endian form, and the field that lists its numbers.
 _NUMBERS: Final = {
@@ -117,8 +118,15 @@ def histogram(
     return _datum(tag, "histograms", [tensor.SerializeToString()])
 
 
-def image(tag: str, width: int, height: int, encoded: bytes) -> Datum:
-    return _datum(tag, "images", [b"%d" % width, b"%d" % height, encoded], _CONVERTED_IMAGE)
+def image(tag: str, width: int, height: int, encoded: bytes, caption: str = "") -> Datum:
+    """TensorBoard takes every blob after the second for an image, so a caption shares that one."""
+    described = b"%d" % height + (b"\n" + caption.encode() if caption else b"")
+    return _datum(tag, "images", [b"%d" % width, described, encoded], _CONVERTED_IMAGE)
+
+
+def table(tag: str, serialised: bytes) -> Datum:
+    """Return a point whose one blob is a `MediaPoint.Table`. No board draws it."""
+    return _datum(tag, "tables", [serialised])
 
 
 def text(tag: str, markdown: str) -> Datum:

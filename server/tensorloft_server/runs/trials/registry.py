@@ -10,19 +10,21 @@ from typing import Any, Final, NamedTuple, Protocol
 import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
-from tensorloft._core.limits import NAME_BYTES
+from tensorloft._core.limits import MIB, NAME_BYTES
 from tensorloft._core.names import check_name
 from tensorloft._core.text import trimmed
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.runs.tables import experiments, trials
-from tensorloft_server.runs.trials import naming
-from tensorloft_server.runs.trials.attempts import ResumePoint, State, state_now
+from tensorloft_server.runs.trials import annotations, naming
+from tensorloft_server.runs.trials.attempts import ResumePoint, State, check_time, state_now
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.paging import page_by_id
+from tensorloft_server.storage.paging import page_token as token_after
 from tensorloft_server.storage.schema import now_us
 
 _NAMES_SHOWN: Final = 8
+_PAGE_TEXT_BYTES: Final = MIB
 TREES_AT_ONCE: Final = 10
 
 
@@ -53,12 +55,18 @@ class Trial:
     username: str
     alive_until_us: int
     summaries_stale: bool
+    label_lines: str
+    note: str
     experiment_name: str
     workspace_id: int
 
     @property
     def current_state(self) -> State:
         return state_now(self.state, self.alive_until_us)
+
+    @property
+    def labels(self) -> list[str]:
+        return self.label_lines.split("\n")[1:-1]
 
     @property
     def has_plain_tree_name(self) -> bool:
@@ -209,7 +217,14 @@ class TrialRegistry:
             if experiment or trial:
                 query = query.where(trials_named(connection, caller, experiment, trial))
             rows, token = page_by_id(connection, query, trials.c.id, page_size, page_token)
-        return [Trial(*row) for row in rows], token
+        page: list[Trial] = []
+        size_bytes = 0
+        for row in rows:
+            if size_bytes > _PAGE_TEXT_BYTES:
+                return page, token_after(page[-1].id)
+            page.append(Trial(*row))
+            size_bytes += len((row.label_lines + row.note).encode())
+        return page, token
 
     def open_experiment(self, caller: Caller, name: str, folder: str = "") -> Experiment:
         """Find or make an experiment. `folder` is the path that its name was taken from, if any."""
@@ -225,14 +240,20 @@ class TrialRegistry:
         resume: ResumePolicy = ResumePolicy.ALLOW,
         request_id: str = "",
         folder: str = "",
+        begin_time: float = 0,
     ) -> Opened:
-        """Find or make a trial. `folder` is the path that its name was taken from, if any.
+        """Find or make a trial.
+
+        Args:
+            folder: The path that its name was taken from, if any.
+            begin_time: For a run that is copied from elsewhere, when it was created.
 
         Raises:
             AlreadyExists: It is there, and `resume` is NEVER.
             NotFound: It is not there, and `resume` is MUST.
         """
         wanted = check_name(name, "trial")
+        check_time(begin_time, "begin_time")
         request_key = hashlib.sha256(request_id.encode()).digest()[:16] if request_id else None
         caller.require(Role.EDITOR)
         with self._catalog.write() as connection:
@@ -254,7 +275,7 @@ class TrialRegistry:
                 connection,
                 trials,
                 {**parent, "name": name},
-                created_us=now_us(),
+                created_us=min(round(begin_time * 1e6) or now_us(), now_us()),
                 updated_us=now_us(),
                 request_key=request_key,
                 username=caller.username,
@@ -295,6 +316,14 @@ class TrialRegistry:
             _rename(connection, trials, trial_id, name, "trial")
             naming.note_rename(connection, old.workspace_id, old.experiment_name, old.name, old.id)
             self._name_tree(connection, trial_by_id(connection, caller, trial_id))
+            return trial_by_id(connection, caller, trial_id)
+
+    def annotate_trial(
+        self, caller: Caller, trial_id: int, annotation: annotations.Annotation
+    ) -> Trial:
+        with self._catalog.write() as connection:
+            trial_by_id(connection, caller, trial_id, Role.EDITOR)
+            annotations.annotate(connection, trial_id, annotation)
             return trial_by_id(connection, caller, trial_id)
 
     def delete_experiment(

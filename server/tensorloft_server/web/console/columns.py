@@ -10,13 +10,14 @@ from typing import Final
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.metric_names import mode_of
 from tensorloft_server.runs.browsing import Names
+from tensorloft_server.runs.search.operands import OWN_FIELDS
 from tensorloft_server.runs.series.queries import TrialSummary
 from tensorloft_server.trees.versions import Metric
 from tensorloft_server.web.pages import hparam_text, number_text
 
 FIGURES: Final = {"last": "last", "min": "least", "max": "greatest"}
 _DEFAULT_COUNT: Final = 5
-_RESERVED: Final = ("state", "user", "name", "experiment", "true", "false", "null", "inf")
+_RESERVED: Final = (*OWN_FIELDS, "true", "false", "null", "inf")
 _CALL: Final = re.compile(
     r"""\b(hparam|last|min|max)\(\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*\)"""
 )
