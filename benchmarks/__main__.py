@@ -20,6 +20,7 @@ SUITES: Final = (
     "ranks",
     "headers",
     "runs",
+    "trackers",
     "launches",
     "search",
     "stalls",

@@ -9,5 +9,5 @@ target on mutations of its seeds.
 TARGETS = (
     *("manifest", "patches", "events", "batches", "programs", "expressions", "search", "names"),
     *("safetensors", "gguf", "npy", "pytorch", "dcp", "orbax", "shards"),
-    *("spool", "backups", "projector", "hub"),
+    *("spool", "backups", "projector", "hub", "wandb_log", "mlflow_store"),
 )

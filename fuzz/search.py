@@ -21,6 +21,7 @@ def seeds() -> list[bytes]:
         b"0 < opt.lr <= 1e-3 and not (state == 'failed' or warm) and 'a' in name",
         b"hparam('a/b') not in [1, -inf, 'x', None, [2]] or min(\"loss\") != null",
         b"-last('val, loss'), user desc, experiment ASC",
+        b"'a' not in labels or labels == [] or '2026-03-01 12:00+01:00' < created == '2026-03-02'",
     ]
 
 

@@ -42,8 +42,16 @@ class Run(NamedTuple):
     embeddings: list[EmbeddingFiles]
 
 
-def find_runs(logdir: Path, notice: Callable[[str], None]) -> Iterator[Run]:
-    """Yield each run, sorted. `logdir` may be one event file."""
+def find_runs(
+    logdir: Path,
+    notice: Callable[[str], None],
+    claim: Callable[[Path, list[str]], bool] = lambda folder, names: False,
+) -> Iterator[Run]:
+    """Yield each run, sorted. `logdir` may be one event file.
+
+    Args:
+        claim: Is shown each folder with the names of its files, and returns True to have it.
+    """
     if logdir.is_file():
         yield Run(".", list(_regular_files([logdir], notice)), [])
         return
@@ -52,7 +60,8 @@ def find_runs(logdir: Path, notice: Callable[[str], None]) -> Iterator[Run]:
         logdir, onerror=lambda error: _unreadable(error, notice), followlinks=True
     ):
         parents, real = above.get(os.path.dirname(folder), set()), os.path.realpath(folder)
-        if real in parents:  # A link to a folder that it lies in.
+        # The first is a link to a folder that it lies in.
+        if real in parents or claim(Path(folder), names):
             folders.clear()
             continue
         above[folder] = parents | {real}

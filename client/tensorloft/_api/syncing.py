@@ -12,6 +12,8 @@ from typing import BinaryIO, Final
 from tensorloft._api.embeddings import EmbeddingSender
 from tensorloft._api.logdir import LogFile, Run, escape_name, find_runs
 from tensorloft._api.run_records import Experiment, decode_experiment, decode_trial
+from tensorloft._api.trackers.finding import TrackerFiles, is_tracker_file
+from tensorloft._api.trackers.syncing import TrackerSync
 from tensorloft._core.errors import Conflict, InvalidInput, NotFound, Unavailable
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
@@ -25,6 +27,10 @@ _POLL_S: Final = 1.0
 _POLL_FOR_ROOM_S: Final = 5.0
 """Each try sends the server bytes that it refuses."""
 _RUNS_AT_ONCE: Final = 3
+_LOOKED_FOR: Final = (
+    "TensorBoard's event files (*tfevents*), W&B's runs (run-*.wandb), MLflow's runs (a folder "
+    "with a meta.yaml) or an mlflow.db"
+)
 
 
 class Sync:
@@ -54,21 +60,68 @@ class Sync:
         self._trials: dict[str, pb.Trial] = {}
         self._sent: dict[str, Run] = {}
         self._embeddings = EmbeddingSender(connection, self._notice)
-        self._hiding: set[str] = set()
+        self._hiding: set[int] = set()
+        self._has_found_runs = False
+        self._trackers = TrackerSync(
+            self._stub,
+            None if wanted.folder else wanted.name,
+            self._notice,
+            self._report_hidden,
+            self._is_cut_short,
+        )
         self._done_bytes = self._total_bytes = 0
 
     def experiment(self) -> Experiment:
         """Return the experiment as last seen, since the server may be stopping as well."""
+        if not self._sent and (copied := list(self._trackers.trials.values())):
+            last = copied[-1]
+            own = [
+                decode_trial(each) for each in copied if each.experiment_id == last.experiment_id
+            ]
+            created = min(each.created for each in own)
+            return Experiment(last.experiment_id, last.experiment_name, created, own)
         opened = self._opened or self._open()
         trials = sorted(self._trials.values(), key=lambda trial: trial.id)
         return decode_experiment(opened, list(map(decode_trial, trials)))
 
     def send_changes(self) -> None:
+        """Send the changes, or raise `NotFound` or `InvalidInput` if nothing can be read."""
+        problems = self._send_found()
+        if self._opened is None and not self._trackers.trials:
+            if problems:
+                raise InvalidInput(
+                    problems[0] + ", and no other run can be read" * bool(problems[1:])
+                )
+            raise NotFound(f"{self._logdir} has no runs to send; looked for {_LOOKED_FOR}")
+        for each in problems:
+            self._notice(each)
+
+    def _send_found(self) -> Sequence[str]:
+        """Return why each of another tracker's runs that could not be read was not."""
+        trackers, runs = TrackerFiles(), []
+        if self._logdir.is_file() and is_tracker_file(self._logdir):
+            trackers.paths.append(self._logdir)
+        else:
+            runs = list(find_runs(self._logdir, self._notice, trackers.claim))
+        self._has_found_runs = bool(runs or trackers.paths)
+        if not runs:
+            self._failed.clear()
+            problems = self._trackers.send_changes(trackers)
+            names = sorted({each.experiment_name for each in self._trackers.trials.values()})
+            if names[1:]:
+                self._notice(f"the runs go to an experiment for each project: {', '.join(names)}")
+            return problems
+        for path in trackers.paths[:1]:  # The two are often copies of the same runs.
+            self._notice(
+                f"only the event files of {self._logdir} are sent. It also has runs of W&B or "
+                f"MLflow, such as {path}; to send those, sync their own folder or file"
+            )
+        self._send_event_files([run for run in runs if self._is_nameable(run.name)])
+        return []
+
+    def _send_event_files(self, runs: Sequence[Run]) -> None:
         if self._opened is None:
             self._open()
-        runs = [run for run in find_runs(self._logdir, self._notice) if self._is_nameable(run.name)]
-        if not runs:
-            self._notice(f"{self._logdir} has no event files yet")
         changed = [run for run in runs if self._sent.get(run.name) != run]
         for run in changed:
             self._trial(run.name)  # Here, so that ids follow the order of the names.
@@ -88,7 +141,12 @@ class Sync:
         awaited = ""
         while not self._stop.is_set():
             try:
-                self.send_changes()
+                if self._opened is None and not self._wanted.folder:
+                    self._open()
+                for each in self._send_found():
+                    self._notice(each)
+                if not self._has_found_runs:
+                    self._notice(f"{self._logdir} has no runs yet; waiting for {_LOOKED_FOR}")
                 awaited = ""
             except (Unavailable, *NO_ROOM) as error:
                 before, awaited = awaited, "room" if isinstance(error, NO_ROOM) else "the server"
@@ -161,30 +219,23 @@ class Sync:
         self._embeddings.send(trial.id, run.embeddings, self._is_cut_short)
         if whole and not self._is_cut_short():
             self._sent[name] = run
-            self._report_hidden(name)
+            self._report_hidden(trial)
 
-    def _report_hidden(self, name: str) -> None:
+    def _report_hidden(self, trial: pb.Trial) -> None:
         """Say, once for each run, how many of its scalar points are stored and not shown."""
-        if name in self._hiding:
+        if trial.id in self._hiding:
             return
-        request = pb.ListSeriesRequest(experiment=self._experiment, trial=name, only_hidden=True)
+        experiment, name = trial.experiment_name, trial.name
+        request = pb.ListSeriesRequest(experiment=experiment, trial=name, only_hidden=True)
         series = list(items(self._stub.ListSeries, request, "series"))
         if hidden := sum(each.hidden_count for each in series):
-            self._hiding.add(name)
+            self._hiding.add(trial.id)
             most = max(series, key=lambda each: each.hidden_count)
-            command = [
-                "tensorloft",
-                "scalars",
-                self._experiment,
-                "--trial",
-                name,
-                "--tag",
-                most.tag,
-            ]
+            command = ["tensorloft", "scalars", experiment, "--trial", name, "--tag", most.tag]
             self._notice(
                 f"{hidden:,} {'point' if hidden == 1 else 'points'} of the trial {name!r} "
                 f"{'is' if hidden == 1 else 'are'} hidden, because later ones repeat a step: the "
-                "run was restarted, or logs without `global_step`. To see every point, run "
+                "run was restarted, or logs without a step. To see every point, run "
                 f"`{shlex.join(command)} --raw`"
             )
 

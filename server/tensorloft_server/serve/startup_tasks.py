@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tensorloft
 from tensorloft._core.discovery import default_data_folder
-from tensorloft._core.errors import InvalidInput, TensorloftError
+from tensorloft._core.errors import InvalidInput, NotFound, TensorloftError
 from tensorloft._core.progress import byte_progress
 from tensorloft._core.settings import Settings
 from tensorloft._core.settings.paths import ServedPath
@@ -108,7 +108,11 @@ def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
             log.error("%s is no longer followed: %s", path, error)
 
     with byte_progress(f"Reading {name}") as progress:
-        experiment = loft.sync(path, chosen, notice=notice, progress=progress)
+        try:
+            experiment = loft.sync(path, chosen, notice=notice, progress=progress)
+        except (NotFound, InvalidInput):  # Nothing can be read yet, which following will report.
+            (at_once := threading.Event()).set()
+            experiment = loft.sync(path, chosen, follow=True, stop=at_once)
     thread = threading.Thread(target=follow, name="following a folder", daemon=True)
     thread.start()
     try:

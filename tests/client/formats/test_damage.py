@@ -19,6 +19,8 @@ NEEDED = {
     "dcp": "torch",
     "orbax": "tensorstore",
     "hub": "huggingface_hub",
+    "wandb_log": "wandb",
+    "mlflow_store": "yaml",
 }
 NOTABLE = [
     b"\0" * 8,

@@ -269,14 +269,15 @@ def test_profiler_files_get_a_notice(logs, sync):
     assert "profiler" in notice
 
 
-def test_a_wrong_folder_is_refused_and_an_empty_one_noticed(loft, logs, sync):
+def test_a_wrong_folder_is_refused_and_an_empty_one_too(loft, logs, sync):
     with pytest.raises(tensorloft.NotFound, match="there is no folder"):
         sync()
     with pytest.raises(tensorloft.InvalidInput, match="neither a folder nor an event file"):
         loft.sync(__file__)
-    assert loft.experiments() == []
     logs.mkdir()
-    assert sync() == [f"{logs} has no event files yet"]
+    with pytest.raises(tensorloft.NotFound, match=r"looked for .*tfevents.*wandb.*mlflow\.db"):
+        sync()
+    assert loft.experiments() == []
 
 
 def test_real_files_give_the_scalars_that_protobuf_reads_in_them(loft):

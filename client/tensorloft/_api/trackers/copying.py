@@ -1,0 +1,162 @@
+"""Copying one launch of another tracker's run into its trial, each part exactly once.
+
+The server keeps a cursor with the points: how far each stream of the run has been stored. So any
+process, on any copy of the files, goes on from there.
+"""
+
+import json
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Final
+
+from tensorloft._api.logdir import escape_name
+from tensorloft._api.logged_values import as_hparams, as_text
+from tensorloft._api.trackers.tracked_runs import Part, Remarks, TrackedRun
+from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.limits import HPARAMS_BYTES, LABELS, MIB, NAME_BYTES, NOTE_BYTES
+from tensorloft._values.hparams import encode_hparams
+from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+
+_BATCH_BYTES: Final = 2 * MIB
+_POINT_BYTES: Final = 26
+
+
+def as_name(text: str, otherwise: str = "unnamed") -> str:
+    """Return another tracker's name as one that Tensorloft allows."""
+    return _cut(escape_name(as_text(text)), NAME_BYTES.maximum).strip() or otherwise
+
+
+class Copy:
+    """Sends what a run has that its trial lacks. After any error, make a new one."""
+
+    def __init__(self, stub: RunServiceStub, run: TrackedRun, remarks: Remarks) -> None:
+        self.run = run
+        self.trial = pb.Trial()
+        self.has_added = False
+        self._stub = stub
+        self._remarks = remarks
+        self._sequence = 0
+        self._cursor: dict[str, int] = {}
+        self._reported: tuple[int, float] | None = None
+
+    def open_trial(self, experiment: str) -> None:
+        """The request's id finds the trial again, whatever it is called by then."""
+        facts = self.run.facts
+        request = pb.OpenTrialRequest(
+            experiment=experiment,
+            name=as_name(facts.name),
+            resume=pb.RESUME_POLICY_NEW,
+            request_id=facts.identity,
+            begin_time=facts.begin_time,
+        )
+        self.trial = self._stub.OpenTrial(request).trial
+
+    def send(self, is_cut_short: Callable[[], bool]) -> None:
+        """Raises `Conflict` if another process is sending the same run."""
+        if not self._sequence:
+            self._report()
+            # The first batch is empty. Once it is stored, repeating it only fetches the cursor.
+            response = self._log(pb.LogRequest())
+            self._sequence, self._cursor = response.sequence, json.loads(response.cursor)
+        self._send_settings()
+        for batch in self._batches(self.run.new_parts(dict(self._cursor))):
+            self._store(batch)
+            if is_cut_short():
+                return
+        self._report()
+
+    def _report(self) -> None:
+        run, facts = self.run, self.run.facts
+        request = pb.ReportAttemptRequest(
+            trial_id=self.trial.id,
+            attempt_key=facts.launch,
+            state=facts.state,
+            begin_time=facts.begin_time,
+            origin=facts.origin,
+        )
+        last_time = min(facts.last_time, now := time.time())
+        if run.is_running:
+            request.timeout_s = max(last_time + run.silence_s - now, 1)
+        else:
+            request.end_time = last_time
+            if facts.state == pb.ATTEMPT_STATE_RUNNING:
+                request.state = pb.ATTEMPT_STATE_CRASHED
+        if self._reported != (request.state, facts.last_time):
+            self._stub.ReportAttempt(request)
+            self._reported = request.state, facts.last_time
+
+    def _send_settings(self) -> None:
+        """Send the config, the labels and the note if the tracker has changed any of them."""
+        facts, left_out = self.run.facts, self._remarks.left_out
+        try:
+            digest = zlib.crc32(ascii((facts.config, facts.labels, facts.note)).encode())
+        except RecursionError:
+            raise InvalidInput("its config is nested too deeply") from None
+        if self._cursor.get("settings") == digest:
+            return
+        labels = list(dict.fromkeys(as_name(each, "") for each in facts.labels if each.strip()))
+        note = _cut(whole_note := as_text(facts.note).replace("\0", ""), NOTE_BYTES.maximum)
+        left_out["labels past the limit"] += len(labels[LABELS.maximum :])
+        left_out["ends of long notes"] += note != whole_note
+        kept = pb.Annotation.Labels(values=labels[: LABELS.maximum])
+        batch = pb.LogRequest(annotations=[pb.Annotation(labels=kept, note=note, from_launch=True)])
+        try:
+            hparams = as_hparams(facts.config)
+            HPARAMS_BYTES.check(2 * len(ascii(hparams)), "its config")
+            batch.MergeFrom(pb.LogRequest(hparams=encode_hparams(hparams)))
+        except InvalidInput as error:
+            self._remarks.notice(f"the config of the run {facts.name!r} is not sent: {error}")
+        self._cursor["settings"] = digest
+        self._store(batch)
+
+    def _batches(self, parts: Iterable[Part]) -> Iterator[pb.LogRequest]:
+        """Yield batches, with the cursor moved to the end of each."""
+        columns: dict[str, list[tuple[int, float, float]]] = {}
+        media: list[pb.MediaPoint] = []
+        size_bytes = 0
+
+        def batch() -> pb.LogRequest:
+            request = pb.LogRequest(media=media)
+            for tag, points in columns.items():
+                steps, wall_times, values = zip(*points, strict=True)
+                request.scalars.add(tag=tag, steps=steps, wall_times=wall_times, values=values)
+            columns.clear()
+            media.clear()
+            return request
+
+        for stream, number, value in parts:
+            if isinstance(value, pb.MediaPoint):
+                media.append(value)
+                size_bytes += value.ByteSize()
+            else:
+                for tag, step, wall_time, scalar in value:
+                    size_bytes += _POINT_BYTES + (0 if tag in columns else len(tag))
+                    columns.setdefault(tag, []).append((step, wall_time, scalar))
+            self._cursor[stream] = number
+            size_bytes += 1
+            if size_bytes >= _BATCH_BYTES:
+                size_bytes = 0
+                yield batch()
+        if size_bytes:
+            yield batch()
+
+    def _store(self, batch: pb.LogRequest) -> None:
+        response = self._log(batch)
+        if (response.sequence, response.cursor) != (batch.sequence, batch.cursor):
+            raise Conflict(f"another process is sending {self.run.path} too")
+        self._sequence = response.sequence
+        self.has_added |= bool(batch.scalars)
+
+    def _log(self, batch: pb.LogRequest) -> pb.LogResponse:
+        facts = self.run.facts
+        batch.trial_id, batch.begin_time = self.trial.id, facts.begin_time
+        batch.writer_id = batch.attempt_key = facts.launch
+        batch.sequence, batch.cursor = self._sequence + 1, json.dumps(self._cursor).encode()
+        response: pb.LogResponse = self._stub.Log(batch)
+        return response
+
+
+def _cut(text: str, size_bytes: int) -> str:
+    return text.encode()[:size_bytes].decode(errors="ignore")
