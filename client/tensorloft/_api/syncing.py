@@ -188,6 +188,9 @@ class Sync:
     def _send_files(self, run: Run) -> None:
         name, files = run.name, run.files
         trial = self._trial(name)
+        now = self._stub.GetTrial(pb.GetTrialRequest(trial_id=trial.id)).trial
+        if now.create_time != trial.create_time:
+            raise NotFound(f"the id of trial {name!r} has gone to another, after a restore")
         request = pb.ListEventFilesRequest(experiment_id=trial.experiment_id, trial_id=trial.id)
         stored = list(items(self._stub.ListEventFiles, request, "files"))
         if (
