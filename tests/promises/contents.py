@@ -18,6 +18,7 @@ from tests.server.boards.test_projector import ask, write_embedding
 from tests.server.runs.launches import Run, ref_of
 from tests.server.runs.test_on_boards import drawn
 from tests.support import events
+from tests.support.people import Visitor
 from tests.support.server import wait_for
 
 PASSWORD = "a frozen password"
@@ -87,6 +88,9 @@ def _fill_trees(loft, scratch):
     loft.push(write_gguf(scratch / "model.gguf", tensors, blocks=1), "gguf")
     loft.pull("sharded", scratch / "model.safetensors")
     loft.push(scratch / "model.safetensors", "safetensors")
+    (base := scratch / "base").mkdir()
+    (base / "config.json").write_text("{}")
+    loft.publish("sharded", "published", files=base)
     loft.compute("t['w'] * 2", {"t": "sharded"}, save_as="computed")
     loft.diff("sharded", loft.save("sharded", {"w": np.ones((2, 4))}))
 
@@ -203,6 +207,12 @@ def observe(server, token, scratch):
             seen["moved"] = [loft.version(f"lineage/before@{e}").ref for e in ("2", "good")]
             words = {"run": "synced/resumed", "name": "words:00007"}
             seen["words"] = [ask(server, live, e, **words).body for e in ("tensor", "metadata")]
+        if loft.trees("published"):  # The Hub's clients keep what a commit holds for good.
+            repo = "/hub/team/{}_/published/{}".format
+            seen["refs"] = Visitor(server, token).get(repo("api/models/", "refs")).text
+            reply = Visitor(server, token).get(repo("", "resolve/1/model.safetensors"))
+            seen["served"] = reply.headers["ETag"], reply.text, loft.version("published").inputs
+            seen["published"] = [e.read_bytes() for e in loft.pull("published", scratch / "model")]
         for name in "gguf", "safetensors":
             [path] = loft.pull(name, scratch / f"pulled.{name}")
             seen[name] = path.read_bytes()

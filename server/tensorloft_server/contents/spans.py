@@ -1,5 +1,6 @@
 """Checking a plain content where it lies, so that the kernel can send it with no further copy."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,37 +10,39 @@ from typing import IO
 import numpy as np
 
 from tensorloft._values.blocks import blocks_match
-from tensorloft._values.framing import MESSAGE_BYTES
 from tensorloft_server.contents.pieces import Content
 
 
 @dataclass(frozen=True, slots=True)
 class FileSpan:
-    """Verified bytes, and their place in an open file. Both last only until the next span."""
+    """Bytes of an open file that have just been verified."""
 
-    data: memoryview
     file: IO[bytes]
     offset: int
+    size_bytes: int
 
     def __len__(self) -> int:
-        return len(self.data)
+        return self.size_bytes
+
+    def __bytes__(self) -> bytes:
+        return os.pread(self.file.fileno(), self.size_bytes, self.offset)
 
 
-def sound_spans(path: Path, content: Content, start: int, end: int) -> Iterator[FileSpan]:
-    """Yield a content's bytes between two offsets, from its blob's file, as far as they are right.
+def sound_span(path: Path, content: Content, start: int, end: int) -> Iterator[FileSpan]:
+    """Yield a content's bytes between two offsets, as far as its blob's file has them right.
 
-    `Values.stream` knows what to do about the rest, which has moved or is damaged.
+    The file is open until the iterator ends. `Values.stream` knows what to do about the remaining
+    bytes, which have moved or are damaged.
     """
-    block_bytes = content.block_bytes
-    last = min(end + -end % block_bytes, content.size_bytes)
-    buffer = np.empty(max(block_bytes, MESSAGE_BYTES), np.uint8).data
+    buffer = np.empty(content.block_bytes, np.uint8).data
+    at = start - start % len(buffer)
     with suppress(OSError), path.open("rb", buffering=0) as file:
-        for at in range(start - start % block_bytes, last, len(buffer)):
-            blocks = buffer[: last - at]
-            file.seek(content.blob_offset + at)
-            if file.readinto(blocks) < len(blocks):
-                return
-            if not blocks_match(blocks, block_bytes, content.checksums, at):
-                return
-            skipped = max(start - at, 0)
-            yield FileSpan(blocks[skipped : end - at], file, content.blob_offset + at + skipped)
+        file.seek(content.blob_offset + at)
+        while at < end:
+            block = buffer[: content.size_bytes - at]
+            is_whole = file.readinto(block) == len(block)
+            if not (is_whole and blocks_match(block, len(buffer), content.checksums, at)):
+                break
+            at += len(block)
+        if at > start:
+            yield FileSpan(file, content.blob_offset + start, min(at, end) - start)

@@ -18,7 +18,7 @@ from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.weights.layouts import FileLayout, round_up
 from tensorloft.proto.v1.manifest_pb2 import Piece, Tensor
 from tensorloft_server.contents.pieces import Content, Unreadable
-from tensorloft_server.contents.spans import FileSpan, sound_spans
+from tensorloft_server.contents.spans import FileSpan, sound_span
 from tensorloft_server.contents.values import Values
 from tensorloft_server.trees import slicing
 from tensorloft_server.trees.outlines import REPAIR
@@ -118,7 +118,7 @@ class Ranges:
         def read(skipped: int, start: int, end: int) -> Iterator[Chunk]:
             start, end = skipped + start, skipped + end
             if (folder := self._trees.loads.blob_folder) and not content.encoding:
-                for span in sound_spans(folder / content.blob_key, content, start, end):
+                for span in sound_span(folder / content.blob_key, content, start, end):
                     yield span
                     start += len(span)
             if start < end:

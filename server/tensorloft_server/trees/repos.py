@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
@@ -11,6 +12,7 @@ from blake3 import blake3
 from cachetools import LRUCache
 
 from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.limits import MIB
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.weights.layouts import FileLayout
@@ -23,7 +25,9 @@ from tensorloft_server.trees.versions import ALL_VERSIONS, StoredVersion
 
 MAIN: Final = "main"
 _KEPT_NAMES: Final = 4096
-_KEPT_SNAPSHOTS: Final = 8
+# Of their serialised manifests, as in `outlines`.
+_KEPT_BYTES: Final = 8 * MIB
+_MOST_KEPT: Final = 16
 
 
 class RevisionNotFound(NotFound):
@@ -70,7 +74,7 @@ class Repos:
         self._trees = trees
         self._lock = threading.Lock()
         self._names = LRUCache[str, str](_KEPT_NAMES)
-        self._snapshots = LRUCache[int, Snapshot](_KEPT_SNAPSHOTS)
+        self._snapshots = LRUCache[int, Snapshot](_KEPT_BYTES, getsizeof=_weight)
 
     def snapshot(self, caller: Caller, repo: str, revision: str) -> Snapshot:
         """Raises `RevisionNotFound`, or a plain `NotFound` if there is no such tree."""
@@ -94,7 +98,7 @@ class Repos:
             snapshot = Snapshot(version, outline, repo_files(outline, version.ref))
         except InvalidInput as error:
             raise RevisionNotFound(f"{version.ref} cannot be served as files: {error}") from None
-        with self._lock:
+        with self._lock, suppress(ValueError):  # It is too large to keep.
             self._snapshots[version.id] = snapshot
         return snapshot
 
@@ -126,6 +130,10 @@ class Repos:
                     self._names[repo] = each
                 return str(each)
         raise NotFound(f"no tree has the repo id {repo[:200]!r}; the console shows each tree's")
+
+
+def _weight(snapshot: Snapshot) -> int:
+    return max(snapshot.outline.manifest.ByteSize(), _KEPT_BYTES // _MOST_KEPT)
 
 
 def _at_revision(

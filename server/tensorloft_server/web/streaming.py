@@ -82,15 +82,15 @@ class Senders:
     ) -> None:
         """Send a body whose length the response has, and whose chunks block.
 
-        An error in the first chunks is raised. A later one cuts the connection, so the caller gets
+        An error in the first chunk is raised. A later one cuts the connection, so the caller gets
         too few bytes and never wrong ones.
         """
-        first = await asyncio.to_thread(next_batch, chunks)
-        rest = _until_failure(chunks)
+        first: Chunk = await asyncio.to_thread(next, chunks, b"")
+        every = chain([first], _until_failure(chunks))
 
         def write(link: socket.socket) -> bool:
             sent_bytes = 0
-            for chunk in chain([first], rest):
+            for chunk in every:
                 if not isinstance(chunk, FileSpan):
                     link.sendall(chunk)
                 elif link.sendfile(chunk.file, chunk.offset, len(chunk)) < len(chunk):
@@ -99,14 +99,13 @@ class Senders:
             return sent_bytes == response.content_length
 
         try:
-            if len(first) != response.content_length and self.can_take(request):
+            if self.can_take(request):
                 return await self.send(request, response, write)
             await response.prepare(request)
-            batch, sent_bytes = first, 0
-            while batch:
+            sent_bytes = 0
+            while batch := await asyncio.to_thread(next_batch, every):
                 await response.write(batch)
                 sent_bytes += len(batch)
-                batch = await asyncio.to_thread(next_batch, rest)
             if sent_bytes != response.content_length:
                 response.force_close()
         except ConnectionError:
@@ -117,7 +116,7 @@ def next_batch(chunks: Iterator[Chunk]) -> bytes:
     """Return about a megabyte, which is worth a trip to a thread, or nothing at the end."""
     batch = bytearray()
     while len(batch) < MIB and (chunk := next(chunks, None)) is not None:
-        batch += memoryview(chunk.data if isinstance(chunk, FileSpan) else chunk)
+        batch += memoryview(bytes(chunk) if isinstance(chunk, FileSpan) else chunk)
     return bytes(batch)
 
 

@@ -68,6 +68,7 @@ ROUTES = {
     "GET /w/{workspace}/stats": VIEWER,
     "GET /w/{workspace}/diff": VIEWER,
     "GET /w/{workspace}/files": VIEWER,
+    "GET /w/{workspace}/hub": VIEWER,
     "GET /w/{workspace}/metadata": VIEWER,
     "GET /w/{workspace}/download": VIEWER,
     "POST /w/{workspace}/projector": EDITOR,

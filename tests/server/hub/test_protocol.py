@@ -5,6 +5,7 @@ import itertools
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -222,6 +223,18 @@ def test_equal_files_are_cached_once(loft, api, tmp_path):
         for e in "12"
     )
     assert [path for path in one if one[path] != two[path]] == ["model.safetensors"]
+
+
+def test_downloads_beyond_the_sending_threads_are_served(server, loft, workspace):
+    loft.save("a/b", {"w": (weights := noise(24 << 20))})
+    url = f"/hub/{workspace}/a/b/resolve/main/model.safetensors"
+    with ExitStack() as stack:
+        for _ in range(16):  # They read nothing, and so each keeps a thread.
+            link = http.client.HTTPConnection(urlsplit(server.http).netloc)
+            stack.callback(link.close)
+            link.request("GET", url, headers={"Authorization": f"Bearer {server.token}"})
+            stack.enter_context(link.getresponse())
+        assert_same(load(fetch(server, url)[1]), {"w": weights})
 
 
 def test_llama_cpp_can_send_a_token(server, loft, endpoint):

@@ -1,7 +1,9 @@
 """`publish`, and pulling some files of a folder."""
 
+import html
 import json
 from pathlib import Path
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from safetensors.numpy import load_file
 
 from tensorloft import InvalidInput, NotFound
 from tests.client.formats.files import assert_same, contents, floats, write_folder, write_gguf
+from tests.support.people import Visitor
 
 WEIGHTS = {"lm_head.weight": floats(4, 2), "model.module.weight": floats(2, 2, seed=1)}
 SIDE = {"config.json": b"{}", "tokenizer.json": b"[]", "1_Pooling/config.json": b"1"}
@@ -129,3 +132,18 @@ def test_pull_includes_and_excludes_files(loft, cli, base, tmp_path):
         pulled("base", include="*.jsno")
     with pytest.raises(InvalidInput, match="give their path"):
         loft.pull("base", tmp_path / "m.safetensors", exclude="old")
+
+
+def test_the_console_shows_the_lines_to_paste_and_every_file(server, loft, workspace, base):
+    def page(name, ref, **query):
+        address = f"/w/{workspace}/{name}?{urlencode({'ref': ref, **query})}"
+        return html.unescape(Visitor(server, server.token).get(address).text)
+
+    loft.publish("base", "e/lr=0.1")
+    shown = page("hub", "e/lr=0.1")
+    assert f"HF_ENDPOINT={server.http}/hub/" in shown
+    assert 'from_pretrained("_/e-lr-0-1-23a1414e49bc", revision="1")' in shown
+    assert "model.safetensors" in page("files", "e/lr=0.1")
+    assert '"old"' in page("download", "e/lr=0.1", file="model.safetensors")
+    assert "tensorloft publish saved@1" in page("hub", loft.save("saved", WEIGHTS).ref)
+    assert "cannot hold" in page("hub", loft.save("complex", np.ones(1, complex)).ref)

@@ -14,6 +14,7 @@ from tensorloft_server.web.console import (
     boards,
     downloads,
     experiments,
+    hub,
     login,
     trash,
     trees,
@@ -27,7 +28,7 @@ from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, Page
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 _PARTS: Final = (
-    *(login, account, boards, experiments, trials, trees, downloads),
+    *(login, account, boards, experiments, trials, trees, downloads, hub),
     *(users, workspaces, audit, usage, trash, webhooks),
 )
 

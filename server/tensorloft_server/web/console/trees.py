@@ -13,12 +13,12 @@ from aiohttp import web
 
 from tensorloft._core.errors import InvalidInput, NotFound, wire_error
 from tensorloft._values.statistics import LeafDiff
-from tensorloft._values.structure.folders import file_sizes
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import Path, dotted, format_path
 from tensorloft._values.table import table_leaves, table_of
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.weights.export import origin_metadata
+from tensorloft._values.weights.models import version_files
 from tensorloft_server.programs.differences import CHANGES, change_of
 from tensorloft_server.programs.scans import describe_leaf
 from tensorloft_server.trees.versions import StoredVersion
@@ -88,9 +88,10 @@ def _versions(page: PageRequest) -> web.Response:
 @view
 def _files(page: PageRequest) -> web.Response:
     version = page.domains.trees.resolve(page.caller, page.query("ref"))
-    sizes = file_sizes(page.domains.trees.outline(version).manifest.folder)
+    files = version_files(page.domains.trees.outline(version), version.ref)
+    sizes = {path: file.size_bytes for path, file in files.items()}
     rows = page.sliced([each for each in sizes.items() if page.search_text in each[0].casefold()])
-    return _version_page(page, "files", version, rows=rows)
+    return version_page(page, "files", version, rows=rows)
 
 
 @routes.get("/w/{workspace}/tensors")
@@ -105,7 +106,7 @@ def _tensors(page: PageRequest) -> web.Response:
     rows = page.sliced(numbers)
     tensors = [leaf.tensor for leaf in outline.manifest.leaves if leaf.HasField("tensor")]
     metadata = json.loads(version.metadata_json or "{}")
-    return _version_page(
+    return version_page(
         page,
         "tensors",
         version,
@@ -145,7 +146,7 @@ def _stats(page: PageRequest) -> web.Response:
         shown.sort(key=lambda each: -each.norm)
     else:
         shown.sort(key=lambda each: not (each.nan_count or each.inf_count))
-    return _version_page(
+    return version_page(
         page,
         "stats",
         version,
@@ -172,7 +173,7 @@ def _diff(page: PageRequest) -> web.Response:
     if before is None:
         status = wire_error(errors["against"]).http_status if errors else 200
         suggested = page.browsers.trees.neighbour(caller, after)
-        return _version_page(
+        return version_page(
             page, "diff", after, status, before=None, suggested=suggested, errors=errors
         )
     found = page.domains.programs.diff(caller, before.ref, after.ref, wanted=page.waiting)
@@ -180,7 +181,7 @@ def _diff(page: PageRequest) -> web.Response:
     shown = [each for each in found if any(find in name.casefold() for name in _spellings(each))]
     changes = Counter(change_of(each) for each in found if not each.file)
     files = [each.file for each in found if each.file]
-    return _version_page(
+    return version_page(
         page,
         "diff",
         after,
@@ -200,7 +201,7 @@ def _diff(page: PageRequest) -> web.Response:
     )
 
 
-def _version_page(
+def version_page(
     page: PageRequest, template: str, version: StoredVersion, status: int = 200, **values: object
 ) -> web.Response:
     """Render a tab of `version.html`."""
@@ -214,7 +215,7 @@ def _version_page(
         status,
         version=version,
         trial=trial,
-        file_count=len(manifest.folder.files),
+        has_files=bool(manifest.folder.files) or manifest.folder.adds_weights,
         has_tensors=any(leaf.HasField("tensor") for leaf in manifest.leaves),
         **values,
     )
