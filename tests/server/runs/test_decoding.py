@@ -3,10 +3,12 @@
 import struct
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
 
+from tensorloft_server.runs.event_files import events as event_reading
 from tensorloft_server.runs.event_files import layouts
 from tensorloft_server.runs.event_files.events import read_events
 from tensorloft_server.runs.event_files.records import Records, read_records
@@ -77,6 +79,44 @@ def test_bulk_decoding_agrees_on_mangled_events_too(form, place, byte):
     records = read_records(b"".join(map(events.framed, payloads)))
 
     assert contents(records) == contents(one_at_a_time(payloads))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("spoiled", [b"", b"\xff"], ids=["sound", "not UTF-8"])
+def test_bulk_decoding_agrees_on_a_wide_run(form, spoiled):
+    tags = [f"é{number:03}\0" for number in range(200)]
+    payloads = [
+        Event(wall_time=step + at / 9, step=step, summary={"value": [form(tag, step * at)]})
+        .SerializeToString()
+        .replace(b"150", b"150"[len(spoiled) :] + spoiled)
+        for step in (126, 127, 128, 129)
+        for at, tag in enumerate(tags)
+    ]
+    # It means something else before and after its tag has been a scalar.
+    vector = {"tag": tags[9], "tensor": {"dtype": 1, "tensor_shape": {"dim": [{"size": 1}]}}}
+    for at in 3, 30:
+        payloads.insert(at, Event(wall_time=1, summary={"value": [vector]}).SerializeToString())
+    records = read_records(b"".join(map(events.framed, payloads)))
+    assert contents(records) == contents(one_at_a_time(payloads))
+
+
+@pytest.mark.parametrize("form", FORMS[:3])
+def test_events_of_many_scalars_are_read_alike_with_and_without_protobuf(form, monkeypatch):
+    payloads = []
+    for step in 0, 1, 2, 127, 128, -1, 2**40, 7, 8:
+        tags = [f"{'b' if step == 7 else 'a'}{number}" for number in range(100)]
+        values = [form(tag, step / 3 + at) for at, tag in enumerate(tags)]
+        values = [
+            each | {"metadata": {"plugin_data": {"plugin_name": "scalars"}}} for each in values
+        ]
+        payloads.append(Event(wall_time=9 + step, step=step, summary={"value": values}))
+    records = one_at_a_time([each.SerializeToString() for each in payloads])
+    parsed, parse = [], event_reading._Reader.read
+    monkeypatch.setattr(event_reading._Reader, "read", lambda *e: parsed.append(e) or parse(*e))
+    quickly = contents(records)
+    assert len(parsed) == 4
+    monkeypatch.setattr(layouts, "LEAST_TAGS_OF_CROWD", 1000)
+    assert quickly == contents(records)
 
 
 def test_protobuf_parses_only_a_few_events_of_an_ordinary_file():

@@ -16,7 +16,7 @@ from tensorloft._core.errors import Conflict, InvalidInput, StorageFull, Unavail
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
-from tensorloft_server.runs.event_files.events import read_events
+from tensorloft_server.runs.event_files.events import WideEvents, read_events
 from tensorloft_server.runs.event_files.records import Damage, Records, read_records
 from tensorloft_server.runs.series import appending, hparams, run_hparams, upkeep
 from tensorloft_server.runs.series.batch import Batch, SeriesKey, tag_digest
@@ -104,15 +104,16 @@ class EventFiles:
         # `held` always ends at `offset`, and starts no earlier than what is stored. Its value
         # is no copy, and nothing else outlives `_store`, so a long record is in memory once.
         held, wanted_bytes = io.BytesIO(), 0
+        store = partial(self._store, workspace_id, WideEvents())
         for piece in pieces:
             held.write(piece[max(0, file.stored_bytes - offset) :])
             offset += len(piece)
             if offset - file.stored_bytes >= max(_PART_BYTES, wanted_bytes):
-                file, ending = self._store(workspace_id, file, held.getvalue(), more_follows=True)
+                file, ending = store(file, held.getvalue(), more_follows=True)
                 held, wanted_bytes = _rest(held, offset, file), ending.wanted_bytes
         while True:
             expected = file.stored_bytes
-            file, ending = self._store(workspace_id, file, held.getvalue(), more_follows=False)
+            file, ending = store(file, held.getvalue(), more_follows=False)
             if file.stored_bytes == expected + ending.used_bytes:
                 with suppress(StorageFull, Unavailable):  # The file may have ended for good.
                     upkeep.count(self._catalog, trial_id)
@@ -121,7 +122,7 @@ class EventFiles:
             held = _rest(held, offset, file)
 
     def _store(
-        self, workspace_id: int, file: EventFile, data: bytes, more_follows: bool
+        self, workspace_id: int, wide: WideEvents, file: EventFile, data: bytes, more_follows: bool
     ) -> tuple[EventFile, Records]:
         """Store what follows `file.stored_bytes`, unless another sender has got there first.
 
@@ -132,7 +133,7 @@ class EventFiles:
         ending = replace(records, tables=[], singles=[])
         if not (used := records.used_bytes):
             return file, ending
-        batch, damage = read_events(records, lambda tag: self._series_of(file.trial_id, tag))
+        batch, damage = read_events(records, lambda tag: self._series_of(file.trial_id, tag), wide)
         noted = [
             Damage(file.stored_bytes + at, reason)
             for at, reason in damage[: _DAMAGE_KEPT - len(file.damage)]

@@ -2,12 +2,15 @@
 
 Nearly all events of a file repeat an earlier one byte for byte, but for the time, the step and the
 numbers. The first of such a family is left to protobuf, which decides what it means; the numbers
-of the rest are lifted from the same places.
+of the rest are lifted from the same places. A wide run has thousands of families that differ only
+by their tags, or else thousands of values in each event, and protobuf sees only a few of those.
 """
 
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +20,7 @@ from tensorloft_server.runs.event_files.records import Table
 from tensorloft_server.runs.series.columns import Columns
 
 _LEAST_ROWS: Final = 32
+LEAST_TAGS_OF_CROWD: Final = 64
 _MOST_MISSES: Final = 8
 _MOST_STEP_BYTES: Final = 9  # A tenth holds the sign.
 
@@ -50,6 +54,66 @@ class Repeats:
 
 
 @dataclass(frozen=True)
+class Crowd:
+    """The later events of one layout, with one scalar each, sorted by their many tags."""
+
+    tags: list[str]
+    counts: list[int]
+    offsets: NDArray[np.intp]
+    points: Columns
+    _table: Table
+    _layout: "_Layout"
+
+    def by_family(self) -> Iterator["Found"]:
+        return _families(*self._table, self._layout, may_crowd=False)
+
+
+Found = tuple[int, View, Repeats | Crowd | None]
+"""The offset and payload of an event that protobuf must parse, and the events that are like it."""
+
+
+@dataclass(frozen=True)
+class WideSummary:
+    """A summary of many scalars, which later events may repeat but for the numbers."""
+
+    _model: NDArray[np.uint8]
+    _fixed: NDArray[np.uint8]
+    _number_bytes: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, event: bytes) -> Self | None:
+        """Return the event's summary, if that is plainly scalars of one size."""
+        if (layout := _layout(event)) is None:
+            return None
+        starts, stops = np.array([(each.start, each.stop) for each in layout.numbers]).T
+        if (stops - starts != stops[0] - starts[0]).any():
+            return None
+        summary = _top(event)[_SUMMARY]
+        number_bytes = starts[:, None] - summary.start + np.arange(stops[0] - starts[0])
+        model = np.frombuffer(event, np.uint8)[summary]
+        fixed = np.full(len(model), 0xFF, np.uint8)
+        fixed[number_bytes] = 0
+        return cls(model & fixed, fixed, number_bytes)
+
+    def points_in(self, event: View) -> Columns | None:
+        """Return a point for each value, or None unless the event repeats this summary."""
+        try:
+            top = _top(event)
+            summary, step = np.frombuffer(event, np.uint8)[top[_SUMMARY]], top.get(_STEP)
+            (wall_time,) = struct.unpack("<d", event[top[_WALL_TIME]])
+        except (LookupError, ValueError):
+            return None
+        if len(summary) != len(self._model) or (step and step.stop - step.start > _MOST_STEP_BYTES):
+            return None
+        if not np.array_equal(summary & self._fixed, self._model):
+            return None
+        count, size = self._number_bytes.shape
+        steps = np.full(count, _varint(event, step.start)[0] if step else 0)
+        values = summary[self._number_bytes].view(f"<f{size}")[:, 0]
+        return Columns.of(steps, np.full(count, wall_time), values)
+
+
+@dataclass(frozen=True)
 class _Layout:
     """The bytes that records of one shape share, and where their numbers lie."""
 
@@ -59,8 +123,7 @@ class _Layout:
     numbers: list[slice]
 
 
-def split(table: Table) -> Iterator[tuple[int, bytes, Repeats | None]]:
-    """Yield the offset and payload of each event that protobuf must parse, with its repeats."""
+def split(table: Table) -> Iterator[Found]:
     offsets, rows = table
     misses = 0
     while len(rows) >= _LEAST_ROWS and misses < _MOST_MISSES:
@@ -94,8 +157,8 @@ def _alike(rows: NDArray[np.uint8], model: NDArray[np.uint8], layout: _Layout) -
 
 
 def _families(
-    offsets: NDArray[np.intp], rows: NDArray[np.uint8], layout: _Layout
-) -> Iterator[tuple[int, bytes, Repeats]]:
+    offsets: NDArray[np.intp], rows: NDArray[np.uint8], layout: _Layout, may_crowd: bool = True
+) -> Iterator[Found]:
     """Group rows of one layout by their tags."""
     steps = np.zeros(len(rows), np.int64)
     for place, column in enumerate(range(layout.step.start, layout.step.stop)):
@@ -107,6 +170,17 @@ def _families(
     order = np.lexsort(letters) if len(letters) else np.arange(len(rows))
     letters = letters[:, order]
     firsts = np.flatnonzero((letters[:, 1:] != letters[:, :-1]).any(axis=0)) + 1
+    if may_crowd and len(numbers) == 1 and len(firsts) >= LEAST_TAGS_OF_CROWD:
+        starts = np.append(0, firsts)
+        counts = np.diff(starts, append=len(order)) - (order[starts] == 0)
+        spelled = np.ascontiguousarray(rows[order[starts[counts > 0]], layout.tags[0]])
+        with suppress(UnicodeDecodeError):
+            tags = list(map(bytes.decode, spelled.view(f"V{spelled.shape[1]}")[:, 0].tolist()))
+            rest, table = order[order > 0], Table(offsets[1:], rows[1:])
+            points = Columns.of(steps[rest], wall_times[rest], numbers[0][rest])
+            crowd = Crowd(tags, counts[counts > 0].tolist(), offsets[rest], points, table, layout)
+            yield int(offsets[0]), rows[0].tobytes(), crowd
+            return
     for members in np.split(order, firsts):
         first, rest = members[0], members[1:]
         shared = steps[rest], wall_times[rest]
@@ -117,7 +191,7 @@ def _families(
 def _layout(event: bytes) -> _Layout | None:
     """Return where the event's parts lie, if it is plainly a summary of scalars."""
     try:
-        top = _unique(event, slice(0, len(event)), {_WALL_TIME, _STEP, _SUMMARY})
+        top = _top(event)
         step = top.get(_STEP, slice(0, 0))
         tags, numbers = [], []
         for key, span in fields(event, top[_SUMMARY]):
@@ -134,6 +208,10 @@ def _layout(event: bytes) -> _Layout | None:
         return None
 
 
+def _top(event: View) -> dict[int, slice]:
+    return _unique(event, slice(0, len(event)), {_WALL_TIME, _STEP, _SUMMARY})
+
+
 def _number(event: bytes, tensor: slice) -> slice:
     found = _unique(event, tensor, {_DTYPE, _SHAPE, _CONTENT, _FLOATS, _DOUBLES})
     (holder,) = found.keys() - {_DTYPE, _SHAPE}
@@ -143,7 +221,7 @@ def _number(event: bytes, tensor: slice) -> slice:
     return span
 
 
-def _unique(event: bytes, message: slice, known: set[int]) -> dict[int, slice]:
+def _unique(event: View, message: slice, known: set[int]) -> dict[int, slice]:
     listed = list(fields(event, message))
     found = dict(listed)
     if len(found) < len(listed) or not found.keys() <= known:
