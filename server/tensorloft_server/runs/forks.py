@@ -128,7 +128,7 @@ class _Piece:
         wanted = series.c["id", "trial_id", "number", "tag", "kind", "plugin", "summary_metadata"]
         query = sa.select(*wanted).filter_by(trial_id=self._parent_id).order_by(series.c.number)
         query = query.where(series.c.number >= start.next_number, series.c.plugin != "hparams")
-        rows = self._connection.execute(query.limit(_SERIES_AT_ONCE + 1)).all()
+        rows = list(self._connection.execute(query.limit(_SERIES_AT_ONCE + 1)))
         rest = _Place(rows.pop().number) if len(rows) > _SERIES_AT_ONCE else None
         for alike, curve in self._groups(rows, start):
             low = start.next_step if alike[0].number == start.next_number else LEAST_STEP

@@ -13,7 +13,7 @@ from tensorloft_server.access.caller import Caller
 from tensorloft_server.runs.series import appending, summaries
 from tensorloft_server.runs.series.batch_builder import BatchBuilder
 from tensorloft_server.runs.series.columns import Columns
-from tensorloft_server.runs.series.scores import logged_scores
+from tensorloft_server.runs.series.scores import scores_by_tag
 from tensorloft_server.runs.trials import attempts
 from tensorloft_server.runs.trials.attempts import SCORING_KEY, Kind, Report, ResumePoint, State
 from tensorloft_server.trees import tables, versions
@@ -69,9 +69,7 @@ def rescore(
     tags = list(tags or {tag for each in changed for tag in each.evaluated_metrics})
     at = {each.step or 0 for each in changed}
     rivals = [each for each in every if each.step in at]
-    found = {
-        tag: logged_scores(connection, trial_id, rivals, tag) for tag in tags[:_MOST_EVALUATED_TAGS]
-    }
+    found = scores_by_tag(connection, trial_id, rivals, tags[:_MOST_EVALUATED_TAGS])
     for each in changed:
         kept = {tag: value for tag, value in each.evaluated_metrics.items() if tag not in found}
         new = {tag: scores[each.id] for tag, scores in found.items() if each.id in scores}

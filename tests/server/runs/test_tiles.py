@@ -101,6 +101,7 @@ class Writer:
 def small_bands(monkeypatch):
     monkeypatch.setattr(merging, "_MOST_OPEN_TILES", 3)
     monkeypatch.setattr(merging, "_POINTS_FOR_EACH", 12)
+    monkeypatch.setattr(merging, "_WIDE_FACTOR", 1)
     monkeypatch.setattr(merging, "_SERIES_DECODED_AT_ONCE", 256)
     monkeypatch.setattr(tallies, "_PIECE", 200)
     monkeypatch.setattr(directory, "_MADE_AT_ONCE", 150)

@@ -17,7 +17,7 @@ from tensorloft_server.runs.series import ledgers
 from tensorloft_server.runs.series import tiles as tile_format
 from tensorloft_server.runs.series.columns import Columns, checksum, pack
 from tensorloft_server.runs.series.ledgers import NARROW, Ledger
-from tensorloft_server.runs.series.point_sets import PointSet, concatenated
+from tensorloft_server.runs.series.point_sets import PointSet, merged
 from tensorloft_server.runs.series.tiles import WHOLE, WIDTHS, Tile
 from tensorloft_server.runs.tables import chunks, series, tiles
 from tensorloft_server.storage import bulk
@@ -26,6 +26,8 @@ from tensorloft_server.storage.catalog import Catalog
 _MOST_OPEN_TILES: Final = 16
 _POINTS_FOR_EACH: Final = 4096
 """A band is full when it has so many points for each of the parts that it is cut into."""
+_WIDE_FACTOR: Final = 2
+"""A wide trial's bands hold that much more, since counting its batches writes every series' row."""
 _MOST_POINTS: Final = 1 << 21
 _POINTS_A_TRANSACTION: Final = 1 << 19
 _SERIES_DECODED_AT_ONCE: Final = 4096
@@ -121,7 +123,9 @@ def store(connection: sa.Connection, ledger: Ledger, points: PointSet) -> bool:
         return bool(change.new_tiles)
     row = change.tile(points, WHOLE, 0, False) | {"revision": ledger.revision}
     connection.execute(tiles.insert(), row)
-    return bool(tile_count + 1 >= _MOST_OPEN_TILES or point_count + len(points.points) >= full)
+    return bool(
+        tile_count + 1 >= _most_tiles(ledger, WHOLE) or point_count + len(points.points) >= full
+    )
 
 
 def merge(catalog: Catalog, trial_id: int, is_idle: bool = False) -> None:
@@ -137,7 +141,9 @@ def merge(catalog: Catalog, trial_id: int, is_idle: bool = False) -> None:
                 continue
             full = _full_points(ledger, width)
             drains = is_idle and ledger.series_count <= NARROW
-            most_tiles = 1 if drains else 2 if is_idle and width == WHOLE else _MOST_OPEN_TILES
+            most_tiles = (
+                1 if drains else 2 if is_idle and width == WHOLE else _most_tiles(ledger, width)
+            )
             sizes = connection.execute(_OPEN_SIZES, {"trial_id": trial_id, "width": width}).all()
         due = [band for band, count, points in sizes if count >= most_tiles or points >= full]
         while due:
@@ -169,9 +175,9 @@ def _plan(connection: sa.Connection, change: _Change, width: int, band: int, dra
         end = min((band + 1) * width, ledger.series_count)
         for low in range(band * width, end, _SERIES_DECODED_AT_ONCE):
             high = low + _SERIES_DECODED_AT_ONCE
-            change.place(concatenated([each.point_set(low, high) for each in taken]), narrower)
+            change.place(merged([each.point_set(low, high) for each in taken]), narrower)
     else:  # With the id of its last part, it stays before the tiles that have come meanwhile.
-        points = concatenated([each.point_set() for each in taken]).grouped()
+        points = merged([each.point_set() for each in taken])
         change.joined_tiles.append(
             {"id": taken[-1].id, **change.tile(points, width, band, is_full)}
         )
@@ -202,7 +208,13 @@ def _next_width(ledger: Ledger, width: int) -> int | None:
 
 def _full_points(ledger: Ledger, width: int) -> int:
     part_count = -(-min(width, ledger.series_count) // (_next_width(ledger, width) or 1))
-    return min(_POINTS_FOR_EACH * part_count, _MOST_POINTS)
+    factor = _WIDE_FACTOR if ledger.series_count > NARROW else 1
+    return min(factor * _POINTS_FOR_EACH * part_count, _MOST_POINTS)
+
+
+def _most_tiles(ledger: Ledger, width: int) -> int:
+    is_wide = width == WHOLE and ledger.series_count > NARROW
+    return _MOST_OPEN_TILES * (_WIDE_FACTOR if is_wide else 1)
 
 
 def _insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:

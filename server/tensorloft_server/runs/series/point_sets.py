@@ -43,7 +43,7 @@ class PointSet:
 
     @cached_property
     def starts(self) -> Integers:
-        return np.cumsum(self.counts) - self.counts
+        return self.counts.cumsum() - self.counts
 
     def take(self, which: NDArray[Any]) -> "PointSet":
         """Return the stretches that an array of indices, or a mask, selects."""
@@ -92,10 +92,40 @@ def concatenated(parts: Sequence[PointSet]) -> PointSet:
     )
 
 
+def merged(parts: Sequence[PointSet]) -> PointSet:
+    """Return the points of consecutive sets, `grouped`."""
+    parts = [each for each in parts if len(each)]
+    if len(parts) < 2 or not all(_is_table_like(each, parts[0]) for each in parts):
+        return concatenated(parts).grouped()
+    first, size = parts[0], len(parts[0])
+    columns = zip(
+        *((e.points.steps, e.points.wall_times, e.points.values) for e in parts), strict=True
+    )
+    steps, wall_times, values = (
+        np.hstack([e.reshape(size, -1) for e in own]).ravel() for own in columns
+    )
+    counts = np.full(size, len(steps) // size)
+    points = Columns(steps, wall_times, values)
+    return PointSet(first.numbers, first.writer_ids, counts, points).grouped()
+
+
+def _is_table_like(one: PointSet, other: PointSet) -> bool:
+    """Say whether a set has the other's series, each once and with as many points."""
+    return bool(
+        len(one) == len(other)
+        and (one.counts == one.counts[0]).all()
+        and (one.numbers == other.numbers).all()
+        and (one.numbers[:-1] < one.numbers[1:]).all()
+        and (one.writer_ids == other.writer_ids).all()
+    )
+
+
 def spans(starts: Integers, counts: Integers) -> Integers:
     """Return the ranges with these starts and lengths, joined."""
-    total = int(counts.sum())
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(total)
+    ends = counts.cumsum()
+    found: Integers = (starts - ends + counts).repeat(counts)
+    found += np.arange(len(found))
+    return found
 
 
 def heads_of(*columns: NDArray[Any]) -> Integers:

@@ -46,7 +46,7 @@ def added_to(batch: Batch, messages: Sequence[ScalarRows], now: float) -> Batch:
     def read() -> tuple[list[Key], list[bytes]]:
         keys = [*own.keys, *zip(_tags(slots), *map(repeat, _SCALAR.key[1:]), strict=False)]
         described = [*own.summary_metadata, *[_SCALAR.summary_metadata] * (len(keys) - len(own))]
-        return keys, described  # type: ignore[return-value]
+        return keys, described
 
     digest = hashlib.sha256()
     for compressed, count in slots:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from tensorloft_server.runs.series.batch import SCALARS_PLUGIN
 from tensorloft_server.runs.series.source import Selection, SeriesKind
 from tensorloft_server.runs.series.stored import selected
-from tensorloft_server.runs.series.stored_points import Series, point_count, written_at
+from tensorloft_server.runs.series.stored_points import AtSteps, Series, point_count
 from tensorloft_server.runs.tables import trial_saves, writers
 from tensorloft_server.runs.trials import attempts
 from tensorloft_server.runs.trials.ancestry import Checkpoint
@@ -32,34 +32,48 @@ def logged_scores(
     connection: sa.Connection, trial_id: int, checkpoints: Sequence[Checkpoint], tag: str
 ) -> dict[int, float]:
     """Return, by id, the value of `tag` for each checkpoint that has one. It may be NaN."""
+    return scores_by_tag(connection, trial_id, checkpoints, [tag])[tag]
+
+
+def scores_by_tag(
+    connection: sa.Connection, trial_id: int, checkpoints: Sequence[Checkpoint], tags: Sequence[str]
+) -> dict[str, dict[int, float]]:
+    """Return what `logged_scores` does for each tag."""
+    found: dict[str, dict[int, float]] = {tag: {} for tag in tags}
     stepped = [each for each in checkpoints if each.step is not None]
-    rows = selected(connection, SeriesKind.SCALAR, Selection([trial_id], SCALARS_PLUGIN, [tag]))
-    if not (stepped and rows):
-        return {}
-    scorer = _Scorer(connection, trial_id, rows[0], stepped)
+    if not stepped:
+        return found
+    scorer = _Scorer(connection, trial_id, stepped)
     # A point scores one checkpoint: of several that a launch saved at its step, the last.
     in_order = sorted(stepped, key=lambda each: (each.saved_at, each.id))
-    scored = {id(p): (each.id, p.value) for each in in_order if (p := scorer.point_of(each))}
-    return dict(scored.values())
+    for row in selected(connection, SeriesKind.SCALAR, Selection([trial_id], SCALARS_PLUGIN, tags)):
+        scorer.read(row)
+        scored = {id(p): (each.id, p.value) for each in in_order if (p := scorer.point_of(each))}
+        found[row.tag.decode()] = dict(scored.values())
+    return found
 
 
 class _Scorer:
-    """Tells, for one tag, whose point belongs to which checkpoint. It reads only those steps."""
+    """Tells, a series at a time, whose point is which checkpoint's. It reads only those steps."""
 
     def __init__(
-        self,
-        connection: sa.Connection,
-        trial_id: int,
-        series: Series,
-        checkpoints: Sequence[Checkpoint],
+        self, connection: sa.Connection, trial_id: int, checkpoints: Sequence[Checkpoint]
     ) -> None:
         self._connection = connection
         self._trial_id = trial_id
-        self._series = series
-        found = written_at(connection, series, [each.step or 0 for each in checkpoints])
+        self._at_steps = AtSteps(connection, [each.step or 0 for each in checkpoints])
+        self._saver_ids = [each.attempt_id or 0 for each in checkpoints]
         self._attempts: dict[int, Attempt] = {}
+        self._in_order: dict[frozenset[int], list[Writer]] = {}
+
+    def read(self, series: Series) -> None:
+        """Make this the series that `point_of` answers for."""
+        self._series, found = series, self._at_steps.of(series)
+        self._after_saves: dict[int, int] | None = None
         self._points: dict[int | None, list[_Point]] = defaultdict(list)
-        for writer in self._writers(list(found), [each.attempt_id or 0 for each in checkpoints]):
+        if (ids := frozenset(found)) not in self._in_order:
+            self._in_order[ids] = self._writers(list(ids), self._saver_ids)
+        for writer in self._in_order[ids]:
             own, attempt = found[writer.id], self._attempts.get(writer.attempt_id)
             columns = own.steps.tolist(), own.wall_times.tolist(), own.values.tolist()
             for step, wall_time, value in zip(*columns, strict=True):
@@ -105,7 +119,9 @@ class _Scorer:
 
         A launch logs a step before or as it saves it, and an evaluator after.
         """
-        return self._counts_after_saves[writer.id] == point_count(
+        if self._after_saves is None:
+            self._after_saves = self._counts_after_saves()
+        return self._after_saves[writer.id] == point_count(
             self._connection, self._series, writer.id
         )
 
@@ -139,10 +155,9 @@ class _Scorer:
             if not each.attempt_id or self._attempts[each.attempt_id].trains
         ]
 
-    @cached_property
     def _counts_after_saves(self) -> dict[int, int]:
         counts: dict[int, int] = defaultdict(int)
-        for writer_id, own in written_at(self._connection, self._series, self._saves).items():
+        for writer_id, own in AtSteps(self._connection, self._saves).of(self._series).items():
             for step, wall_time in zip(own.steps.tolist(), own.wall_times.tolist(), strict=True):
                 counts[writer_id] += self._saves[step][0][0] <= wall_time
         return counts

@@ -25,6 +25,11 @@ from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _BLOB_KEY: Final = re.compile(r"logged-([0-9]{1,18})-([0-9]{1,18})-([0-9]{1,9})")
 _MOST_TAGS_LOOKED_UP: Final = 100
+ANY_BEHIND: Final = sa.select(
+    sa.exists().where(trials.c.summaries_stale == sa.true()),
+    sa.select(trials.c.id).where(IS_UNCOUNTED).exists(),
+)
+"""Whether any trial has stale summaries, and whether any has batches that are not counted."""
 _BEHIND: Final = ledgers.LEDGERS.where(
     trials.c.id.in_(sa.bindparam("trial_ids", expanding=True)),
     IS_UNCOUNTED | trials.c.summaries_stale,
@@ -147,6 +152,8 @@ def up_to_date(connection: sa.Connection, rows: Sequence[AnyRow]) -> list[AnyRow
     """
     rows, fields = list(rows), rows[0]._fields if rows else ()
     if not (wanted := [name for name in fields if name in tallies.COLUMNS]):
+        return rows
+    if not any(connection.execute(ANY_BEHIND).one()):
         return rows
     trial_ids = list(map(operator.itemgetter(fields.index("trial_id")), rows))
     behind = {

@@ -192,25 +192,27 @@ class Finder:
             raise damaged(self._connection, first.id) from None
 
 
-def written_at(
-    connection: sa.Connection, one: Series, steps: Collection[int]
-) -> dict[int, Columns]:
-    """Return, by writer, the points at these steps, shown or not, in the order written."""
-    query, wanted = _CHUNKS, np.array(sorted(set(steps)), np.int64)
-    if not len(wanted):
-        return {}
-    if len(wanted) <= _STEPS_LOOKED_UP:
-        holds = ((chunks.c.min_step <= e) & (chunks.c.max_step >= e) for e in wanted.tolist())
-        query = query.where(sa.or_(*holds))
-    stored = Finder(connection, int(wanted[0]), int(wanted[-1])).of(one, query)
-    every = [chunk for own in stored.written.values() for chunk in own]
-    bounds = np.array([(each.min_step, each.max_step) for each in every], np.int64).reshape(-1, 2)
-    has_any = wanted.searchsorted(bounds[:, 0]) < wanted.searchsorted(bounds[:, 1], "right")
-    parts = defaultdict(list)
-    for some in batches([every[at] for at in np.flatnonzero(has_any)]):
-        for chunk, points in zip(some, stored.load(some), strict=True):
-            parts[chunk.writer_id].append(points[np.isin(points.steps, wanted)])
-    return {writer_id: joined(own) for writer_id, own in parts.items()}
+class AtSteps:
+    """Reads the points that series have at some steps, shown or not, and nothing else."""
+
+    def __init__(self, connection: sa.Connection, steps: Collection[int]) -> None:
+        self._query, self._steps = _CHUNKS, np.array(ordered := sorted(set(steps)), np.int64)
+        if len(ordered) <= _STEPS_LOOKED_UP:
+            holds = ((chunks.c.min_step <= e) & (chunks.c.max_step >= e) for e in ordered)
+            self._query = _CHUNKS.where(sa.or_(sa.false(), *holds))
+        self._finder = Finder(connection, min(ordered, default=1), max(ordered, default=0))
+
+    def of(self, one: Series) -> dict[int, Columns]:
+        """Return them by writer, in the order written."""
+        stored, wanted = self._finder.of(one, self._query), self._steps
+        every = [chunk for own in stored.written.values() for chunk in own]
+        lows, highs = np.array([each[-2:] for each in every], np.int64).reshape(-1, 2).T
+        has_any = wanted.searchsorted(lows) < wanted.searchsorted(highs, "right")
+        parts = defaultdict(list)
+        for some in batches([every[at] for at in np.flatnonzero(has_any)]):
+            for chunk, points in zip(some, stored.load(some), strict=True):
+                parts[chunk.writer_id].append(points[np.isin(points.steps, wanted)])
+        return {writer_id: joined(own) for writer_id, own in parts.items()}
 
 
 def point_count(connection: sa.Connection, one: Series, writer_id: int) -> int:

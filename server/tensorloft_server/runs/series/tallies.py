@@ -12,12 +12,13 @@ from tensorloft_server.runs.series import tiles as tile_format
 from tensorloft_server.runs.series.batch import finite
 from tensorloft_server.runs.series.curves import Curves
 from tensorloft_server.runs.series.ledgers import NARROW, Ledger
-from tensorloft_server.runs.series.point_sets import Integers, PointSet, concatenated
+from tensorloft_server.runs.series.point_sets import Integers, PointSet, merged
 from tensorloft_server.runs.series.source import SeriesKind
 from tensorloft_server.runs.series.stored_points import SeriesRef
 from tensorloft_server.runs.series.tiles import WHOLE, Tile
 from tensorloft_server.runs.tables import series, tiles, writers
 from tensorloft_server.storage import bulk
+from tensorloft_server.storage.catalog import AnyRow
 
 _STALE: Final = -1
 _PIECE: Final = 4096
@@ -67,12 +68,8 @@ class Tally:
         found = connection.execute(
             _BETWEEN if is_range else _AMONG, {"trial_id": ledger.id, **which}
         )
-        rows = np.concatenate(
-            [
-                np.empty(0, _ROW),
-                *(np.array(list(map(tuple, part)), _ROW) for part in found.partitions(_PIECE)),
-            ]
-        )
+        with found:  # Only numbers, so the driver's own tuples will do, at a third of the time.
+            rows = np.array(found.cursor.fetchall(), _ROW)
         if len(rows) > len(numbers):
             rows = rows[np.isin(rows["number"], numbers)]
         self.rows: dict[str, NDArray[Any]] = {name: rows[name].copy() for name in _LOADED}
@@ -82,8 +79,7 @@ class Tally:
 
     @property
     def is_stale(self) -> NDArray[np.bool_]:
-        is_stale: NDArray[np.bool_] = self.rows["shown_count"] < 0
-        return is_stale & (self.rows["kind"] == SeriesKind.SCALAR)
+        return np.asarray((self.rows["shown_count"] < 0) & (self.rows["kind"] == SeriesKind.SCALAR))
 
     def index_of(self, numbers: Integers) -> NDArray[np.intp]:
         return self.rows["number"].searchsorted(numbers)
@@ -124,9 +120,9 @@ class Tally:
             return new.take((numbers[at] == new.numbers) & (revisions[at] < tile.revision))
 
         for writer_id, own in groupby(sound, lambda tile: int(tile.sheets[0, 2])):
-            if len(new := concatenated(list(map(news_in, own)))):
+            if len(new := merged(list(map(news_in, own)))):
                 begin_time = self._connection.scalar(_BEGIN_TIME, {"writer": writer_id})
-                self.count(new.grouped(), begin_time or 0.0)
+                self.count(new, begin_time or 0.0)
 
     def recompute(self, curves: Curves) -> None:
         """Read the curves whose summaries are stale. Raises `CorruptData`."""
@@ -215,7 +211,8 @@ def uncounted_tiles(connection: sa.Connection, ledger: Ledger) -> list[Tile]:
     if not ledger.uncounted_points:
         return []
     since = {"trial_id": ledger.id, "counted": ledger.counted_revision}
-    return [Tile(*row) for row in connection.execute(_UNCOUNTED, since)]
+    rows: Sequence[AnyRow] = connection.execute(_UNCOUNTED, since).all()
+    return [Tile(*row) for row in rows]
 
 
 def pieces(numbers: Integers) -> list[Integers]:

@@ -127,6 +127,8 @@ class Tile:
 
     def point_set(self, low: int = 0, high: int = WHOLE) -> PointSet:
         """Return the points of the series from the number `low` to before `high`."""
+        if len(self.sheets) == 1 and (found := self.overlapping(low, high)):
+            return self._whole_sheet(found[0], max(low, found[0].low), min(high, found[0].high))
         least_step, steps, least_time, times, values = self._arrays
         numbers, which = self.stretches(low, high)
         sheet = Sheet(*self.sheets.T)
@@ -136,7 +138,7 @@ class Tile:
         within = spans(np.zeros(len(counts), np.int64), counts)
 
         def gathered(column: NDArray[Any], at: Any, more: Any = 0) -> NDArray[Any]:
-            return column[np.repeat(np.take(at, which) + more, counts) + within]
+            return np.asarray(column[np.repeat(np.take(at, which) + more, counts) + within])
 
         points = Columns.of(
             _widened(gathered(steps, sheet.steps_at), least_step),
@@ -144,6 +146,14 @@ class Tile:
             gathered(values, sheet.values_at, skipped),
         )
         return PointSet(numbers, np.take(sheet.writer_id, which), counts, points)
+
+    def _whole_sheet(self, sheet: Sheet, low: int, high: int) -> PointSet:
+        steps, times, values = self.table(sheet, low, high)
+        size = high - low
+        times = times.repeat(size // len(times), axis=0)
+        points = Columns.of(steps[None].repeat(size, axis=0).ravel(), times.ravel(), values.ravel())
+        writer_ids, counts = np.full(size, sheet.writer_id), np.full(size, sheet.count)
+        return PointSet(np.arange(low, high), writer_ids, counts, points)
 
     @cached_property
     def _arrays(self) -> tuple[int, NDArray[Any], int, NDArray[Any], NDArray[Any]]:

@@ -24,7 +24,7 @@ from tensorloft_server.runs.series.curves import Curves
 from tensorloft_server.runs.series.ledgers import Ledger
 from tensorloft_server.runs.series.point_sets import Integers
 from tensorloft_server.runs.series.source import Selection, SeriesKind
-from tensorloft_server.runs.series.stored import selected
+from tensorloft_server.runs.series.stored import ANY_BEHIND, selected
 from tensorloft_server.runs.series.tallies import Tally
 from tensorloft_server.runs.series.tiles import WHOLE
 from tensorloft_server.runs.tables import IS_UNCOUNTED, experiments, series, tiles, trials
@@ -32,7 +32,6 @@ from tensorloft_server.storage.catalog import Catalog
 
 _STALE: Final = sa.select(trials.c.id).where(trials.c.summaries_stale == sa.true())
 _UNCOUNTED: Final = sa.select(trials.c.id).where(IS_UNCOUNTED)
-_ANY_BEHIND: Final = sa.select(_STALE.exists(), _UNCOUNTED.exists())
 _HAS_STALE_ROWS: Final = sa.select(
     sa.exists().where(
         series.c.trial_id == sa.bindparam("trial_id"),
@@ -82,7 +81,7 @@ def refresh(catalog: Catalog, scope: sa.ColumnElement[bool], tags: Collection[st
         stale, uncounted = (
             connection.scalars(query.join(experiments).where(scope)).all() if has_any else []
             for query, has_any in zip(
-                (_STALE, _UNCOUNTED), connection.execute(_ANY_BEHIND).one(), strict=True
+                (_STALE, _UNCOUNTED), connection.execute(ANY_BEHIND).one(), strict=True
             )
         )
         wanted: dict[int, list[int]] = {}
