@@ -230,7 +230,7 @@ def await_spooled(spool, step):
         for segment in spool.glob("*.journal/points-*"):
             with suppress(FileNotFoundError):
                 for batch in decode_records(segment.read_bytes()):
-                    yield from (each for column in batch.scalars for each in column.steps)
+                    yield from (each for rows in batch.rows for each in rows.steps)
 
     wait_for(lambda: step in steps())
 

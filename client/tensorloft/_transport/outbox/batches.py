@@ -1,26 +1,25 @@
 """Packing what a trial logs into batches, and joining or splitting those.
 
-A batch takes one sequence number for each of its parts (a column of scalars, a media point or a
-hyperparameter) and carries the last. So its parts can also be sent one by one, each exactly once.
+A batch takes one sequence number for each of its parts (some rows or a column of scalars, a media
+point or a hyperparameter) and carries the last. So its parts can be sent one by one, each once.
 No other module knows what is in a batch. A new kind of points is a row of `KINDS`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar
 
 from google.protobuf.message import Message
 
 from tensorloft._core.limits import MIB
+from tensorloft._transport.outbox.scalar_rows import Scalars as Scalars
+from tensorloft._transport.outbox.scalar_rows import pack_rows
 from tensorloft.proto.v1 import runs_pb2 as pb
 
-Scalars = tuple[int, float, Sequence[tuple[str, float]]]
-"""A step, a wall time, and values by tag."""
 Entry = Scalars | pb.MediaPoint | dict[str, pb.HparamValue]
 M = TypeVar("M", bound=Message)
 
 BATCH_BYTES: Final = 2 * MIB
-_COLUMN_POINTS: Final = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -36,16 +35,9 @@ class Kind:
 
 
 def _pack_scalars(items: list[Any]) -> Iterator[pb.LogRequest]:
-    columns: dict[str, list[Any]] = {}
-    for item in items:
-        if isinstance(item, dict):
-            yield pb.LogRequest(hparams=item)
-            continue
-        step, wall_time, values = item
-        for tag, value in values:
-            columns.setdefault(tag, []).extend((step, wall_time, value))
-    for parts in grouped(_scalar_parts(columns)):
-        yield pb.LogRequest(scalars=parts)
+    yield from (pb.LogRequest(hparams=item) for item in items if isinstance(item, dict))
+    for rows in pack_rows(item for item in items if not isinstance(item, dict)):
+        yield pb.LogRequest(rows=[rows])
 
 
 def _pack_media(items: list[pb.MediaPoint]) -> Iterator[pb.LogRequest]:
@@ -77,11 +69,13 @@ def grouped(messages: Iterable[M]) -> Iterator[list[M]]:
 
 
 def part_count(batch: pb.LogRequest) -> int:
-    return len(batch.scalars) + len(batch.media) + len(batch.hparams)
+    return len(batch.scalars) + len(batch.rows) + len(batch.media) + len(batch.hparams)
 
 
 def point_count(batch: pb.LogRequest) -> int:
-    return sum(len(each.steps) for each in batch.scalars) + len(batch.media) + len(batch.hparams)
+    in_rows = sum(len(each.values) // 8 for each in batch.rows)
+    in_columns = sum(len(each.steps) for each in batch.scalars)
+    return in_rows + in_columns + len(batch.media) + len(batch.hparams)
 
 
 def merge(batches: Sequence[pb.LogRequest]) -> pb.LogRequest:
@@ -96,6 +90,7 @@ def split(batch: pb.LogRequest) -> list[pb.LogRequest]:
     """Return a batch for each part."""
     parts = [
         *(pb.LogRequest(scalars=[each]) for each in batch.scalars),
+        *(pb.LogRequest(rows=[each]) for each in batch.rows),
         *(pb.LogRequest(media=[each]) for each in batch.media),
         *(pb.LogRequest(hparams={name: batch.hparams[name]}) for name in sorted(batch.hparams)),
     ]
@@ -103,12 +98,3 @@ def split(batch: pb.LogRequest) -> list[pb.LogRequest]:
         part.writer_id, part.attempt_key = batch.writer_id, batch.attempt_key
         part.begin_time, part.sequence = batch.begin_time, sequence
     return parts
-
-
-def _scalar_parts(columns: Mapping[str, list[Any]]) -> Iterator[pb.ScalarPoints]:
-    for tag, column in columns.items():
-        for start in range(0, len(column), 3 * _COLUMN_POINTS):
-            part = column[start : start + 3 * _COLUMN_POINTS]
-            yield pb.ScalarPoints(
-                tag=tag, steps=part[::3], wall_times=part[1::3], values=part[2::3]
-            )
