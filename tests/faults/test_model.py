@@ -1,9 +1,11 @@
-"""Any order of saves, deletions, restorations, collections and damage, against a model."""
+"""Any order of saves, logging, deletions, restorations, collections and damage, against a model."""
 
 import contextlib
+import uuid
 
+import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -118,6 +120,89 @@ class Store(RuleBasedStateMachine):
             self.loft.delete(version.name, all_versions=True)
         self.loft.gc(empty_trash=True)
         assert blob_files(self.server.data) == []
+
+
+class Series(RuleBasedStateMachine):
+    """Trials that grow from narrow to wide, so that their points are in every kind of row."""
+
+    def __init__(self, loft):
+        super().__init__()
+        self.loft, self.experiment = loft, uuid.uuid4().hex
+        self.random = np.random.default_rng(0)
+        self.curves = {}
+        """By trial, the value of each tag's number at each step, which is NaN where it has none."""
+
+    def resumed(self, name, **options):
+        trial = self.loft.trial(self.experiment, name, capture=False)
+        trial.resume(**options)
+        return trial
+
+    @rule(
+        name=st.sampled_from("ab"),
+        width=st.sampled_from([3, 40, 300]),
+        batch_steps=st.sampled_from([1, 9]),
+        batch_count=st.sampled_from([1, 18]),
+    )
+    def train(self, name, width, batch_steps, batch_count):
+        before = self.curves.get(name, np.empty((0, 300)))
+        new = np.full((batch_steps * batch_count, 300), np.nan)
+        new[:, :width] = self.random.random((len(new), width))
+        with self.resumed(name) as trial:
+            for step, row in enumerate(new[:, :width].tolist(), len(before)):
+                trial.log({f"t{number}": value for number, value in enumerate(row)}, step)
+                if step % batch_steps == 0:
+                    trial.flush()
+            trial.save(0, step)
+        self.curves[name] = np.concatenate([before, new])
+
+    @precondition(lambda self: self.curves)
+    @rule(data=st.data(), name=st.sampled_from("ab"))
+    def roll_back_or_fork(self, data, name):
+        parent = data.draw(st.sampled_from(sorted(self.curves)))
+        versions = self.loft.get_trial(self.experiment, parent).versions()
+        version = data.draw(st.sampled_from([each for each in versions if not each.abandoned]))
+        with self.resumed(name, version=version) as trial:
+            trial.log({"t0": -1}, version.step + 1)
+            trial.save(0, version.step + 1)
+        row = np.append(-1, np.full(299, np.nan))
+        self.curves[name] = np.vstack([self.curves[parent][: version.step + 1], row])
+
+    @precondition(lambda self: self.curves)
+    @rule(data=st.data(), for_good=st.booleans())
+    def delete_and_restore(self, data, for_good):
+        name = data.draw(st.sampled_from(sorted(self.curves)))
+        self.loft.delete_trial(self.experiment, name, checkpoints=True)
+        self.loft.gc(empty_trash=for_good)
+        if for_good:
+            del self.curves[name]
+        else:
+            self.loft.undelete(f"{self.experiment}/{name}")
+
+    @invariant()
+    def every_curve_and_summary_is_exact(self):
+        for summary in self.loft.summary(self.experiment) if self.curves else ():
+            table, expected = self.curves[summary.name], {}
+            for number, column in enumerate(table.T):
+                if len(steps := np.flatnonzero(~np.isnan(column))):
+                    own = column[steps]
+                    expected[f"t{number}"] = len(own), own[-1], own.min(), own.max()
+                    if number % 37 == 0:
+                        curve = self.loft.scalars(self.experiment, summary.name, f"t{number}")
+                        assert same([curve.steps, curve.values], [steps, own])
+            found = {t: (e.count, e.last, e.least, e.greatest) for t, e in summary.scalars.items()}
+            assert found == expected
+
+    def teardown(self):
+        assert self.loft.fsck(deep=True, trash=True) == []
+
+
+@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.soak)])
+def test_series_behave_as_their_model(start_server, examples):
+    server = start_server()
+    with server.connect() as loft:
+        chosen = settings(max_examples=examples, stateful_step_count=10, phases=[Phase.generate])
+        run_state_machine_as_test(lambda: Series(loft), settings=chosen)
+    assert "Traceback" not in server.log()
 
 
 @pytest.mark.parametrize("examples", [6, pytest.param(120, marks=pytest.mark.soak)])

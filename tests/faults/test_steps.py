@@ -5,10 +5,12 @@ import os
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 
 from tensorloft._transport.lanes.choice import LANES
-from tensorloft.proto.v1.runs_pb2 import LogRequest
+from tensorloft._transport.outbox.scalar_rows import pack_rows
+from tensorloft.proto.v1.runs_pb2 import ATTEMPT_STATE_RUNNING, LogRequest, ReportAttemptRequest
 from tests.faults.sweeping import PLANS, leaves_no_garbage
 from tests.support import events
 from tests.support.nudging import nudged
@@ -131,6 +133,71 @@ def test_a_batch_of_images_is_whole_or_absent_and_is_stored_once(sweep):
         loft.gc(empty_trash=True)
         for each in batches:
             assert same(images_of(loft, "e", f"t{each}"), pictures(each))
+
+
+def wide_rows(tag_count, steps):
+    tags = [f"t{number}" for number in range(tag_count)]
+    return list(
+        pack_rows(
+            (e, 1.0, list(zip(tags, np.arange(tag_count) + e / 3, strict=True))) for e in steps
+        )
+    )
+
+
+def has_wide_curves(loft, trial, tag_count, step_count):
+    """Say whether every series counts those steps, and a few read back exactly."""
+    [summary] = loft.summary("e", where=f"name == {trial!r}")
+    lasts = {f"t{number}": number + (step_count - 1) / 3 for number in range(tag_count)}
+    found = {tag: (each.count, each.last) for tag, each in summary.scalars.items()}
+    return found == {tag: (step_count, last) for tag, last in lasts.items() if step_count} and all(
+        loft.scalars("e", trial, f"t{number}", raw=True).values.tolist()
+        == [number + step / 3 for step in range(step_count)]
+        for number in ((0, tag_count - 1) if step_count else ())
+    )
+
+
+def test_a_wide_batch_is_whole_or_absent_while_it_is_counted_and_merged(sweep):
+    """It makes new series, and has so many points that they go down through every band."""
+    batches = {}
+
+    def prepare(loft, number):
+        with loft.trial("e", f"t{number}", capture=False) as trial:
+            rows = wide_rows(300, range(520))
+            batches[number] = LogRequest(trial_id=trial.id, writer_id="w", sequence=1, rows=rows)
+
+    def log(loft, number):
+        loft._session.runs.Log(batches[number])
+
+    for loft, number, acknowledged in sweep.tries(log, prepare):
+        is_whole = has_wide_curves(loft, f"t{number}", 300, 520)
+        assert is_whole or (not acknowledged and has_wide_curves(loft, f"t{number}", 300, 0))
+        log(loft, number)
+        assert has_wide_curves(loft, f"t{number}", 300, 520)
+
+
+def test_a_wide_fork_is_finished_by_its_next_report(sweep):
+    reports = {}
+
+    def prepare(loft, number):
+        if number == 1:
+            with loft.trial("e", "parent", capture=False) as parent:
+                rows = wide_rows(1100, range(20))
+                loft._session.runs.Log(
+                    LogRequest(trial_id=parent.id, writer_id="w", sequence=1, rows=rows)
+                )
+                parent.save(1, 17)
+        with loft.trial("e", f"fork{number}", capture=False) as fork:
+            ids = {"trial_id": fork.id, "attempt_key": "forked", "state": ATTEMPT_STATE_RUNNING}
+        reports[number] = ReportAttemptRequest(**ids, resumed={"ref": "e/parent@1"})
+
+    def report(loft, number):
+        loft._session.runs.ReportAttempt(reports[number])
+
+    for loft, number, acknowledged in sweep.tries(report, prepare):
+        if not acknowledged:
+            report(loft, number)
+        assert has_wide_curves(loft, f"fork{number}", 1100, 18)
+        loft.delete_trial("e", f"fork{number}")
 
 
 def test_a_collection_loses_nothing_and_the_next_finishes_it(sweep):
