@@ -21,6 +21,7 @@ SUITES: Final = (
     "headers",
     "runs",
     "trackers",
+    "wide",
     "launches",
     "search",
     "stalls",

@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
 import sqlalchemy as sa
 
+from benchmarks.databases import databases
 from benchmarks.harness import Bench, Bound, Row
 from benchmarks.servers import Server
 from tensorloft import Loft
@@ -31,9 +33,12 @@ PIECES: Final = 1000
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    with bench.server() as server, server.connect() as loft:
-        yield from _of_trials(server, loft)
-        yield from _of_versions(server, loft)
+    for database in databases(bench):
+        with database.server(bench) as (server, url), server.connect() as loft:
+            for row in itertools.chain(
+                _of_trials(server, url, loft), _of_versions(server, url, loft)
+            ):
+                yield replace(row, work=row.work + database.suffix)
 
 
 def beside(server: Server, work: str, job: Callable[[], object]) -> Bound:
@@ -62,16 +67,16 @@ def beside(server: Server, work: str, job: Callable[[], object]) -> Bound:
             over.set()
         took = f"{time.perf_counter() - started:.1f} s"
         return Bound(
-            f"The slowest small write beside {work} ({took})", watching.result(), MOST_S, "s"
+            f"The slowest small write beside {work} ({took})", watching.result(), MOST_S, "s", 0.2
         )
 
 
-def fill_experiment(server: Server, loft: Loft, name: str, trial_count: int) -> None:
+def fill_experiment(url: str, loft: Loft, name: str, trial_count: int) -> None:
     """Make an experiment whose trials have one checkpoint each. Only the first has a curve."""
     with loft.trial(name, "0") as first:
         first.log({"loss": 1}, step=1)
         first.save({"w": np.ones(4)}, step=1)
-    with _writing(server) as connection:
+    with _writing(url) as connection:
         trial = _row(connection, trials, trials.c.id == first.id)
         version = _row(connection, versions, versions.c.trial_id == first.id)
         tree = _row(connection, trees, trees.c.id == version["tree_id"])
@@ -88,11 +93,11 @@ def fill_experiment(server: Server, loft: Loft, name: str, trial_count: int) -> 
         connection.execute(version_contents.insert(), [link | {"version_id": e} for e in ids])
 
 
-def fill_tree(server: Server, loft: Loft, name: str, version_count: int, piece_count: int) -> None:
+def fill_tree(url: str, loft: Loft, name: str, version_count: int, piece_count: int) -> None:
     """Make versions that share no piece and cannot be loaded, and after them a small real one."""
     leaves = list(np.random.default_rng().random((piece_count, 4)))
     loft.save(name, leaves)
-    with _writing(server) as connection:
+    with _writing(url) as connection:
         tree = _row(connection, trees, trees.c.name == name)
         version = _row(connection, versions, versions.c.tree_id == tree["id"])
         connection.execute(
@@ -109,11 +114,14 @@ def fill_tree(server: Server, loft: Loft, name: str, version_count: int, piece_c
             insert_many(connection, contents.insert(), pieces)
             links = [{"version_id": version_id, "content_id": each} for each in own]
             insert_many(connection, version_contents.insert(), links)
+        if connection.dialect.name == "postgresql":
+            counter = sa.func.pg_get_serial_sequence(contents.name, "id")
+            connection.execute(sa.select(sa.func.setval(counter, next(free_ids))))
     loft.save(name, [np.ones(4)])
 
 
-def _of_trials(server: Server, loft: Loft) -> Iterator[Row]:
-    fill_experiment(server, loft, "sweep", TRIALS)
+def _of_trials(server: Server, url: str, loft: Loft) -> Iterator[Row]:
+    fill_experiment(url, loft, "sweep", TRIALS)
     many = f"{TRIALS:,} trials"
     yield beside(server, f"renaming {many}", lambda: loft.rename_experiment("sweep", "big"))
 
@@ -124,7 +132,7 @@ def _of_trials(server: Server, loft: Loft) -> Iterator[Row]:
     yield beside(server, "restoring them", lambda: loft.undelete("big"))
     delete("big")
     # Renaming makes the new trials take the old ones' trees, as opening each would.
-    fill_experiment(server, loft, "again", TRIALS)
+    fill_experiment(url, loft, "again", TRIALS)
     loft.rename_experiment("again", "big")
     yield beside(
         server,
@@ -137,8 +145,8 @@ def _of_trials(server: Server, loft: Loft) -> Iterator[Row]:
     yield beside(server, f"emptying the trash of {many}", lambda: loft.gc(empty_trash=True))
 
 
-def _of_versions(server: Server, loft: Loft) -> Iterator[Row]:
-    fill_tree(server, loft, "model", VERSIONS, PIECES)
+def _of_versions(server: Server, url: str, loft: Loft) -> Iterator[Row]:
+    fill_tree(url, loft, "model", VERSIONS, PIECES)
     many = f"{VERSIONS} versions of {PIECES:,} pieces"
     yield beside(server, f"pruning {many} to the trash", lambda: loft.prune("model", 1))
     assert loft.undelete("model") == VERSIONS
@@ -148,8 +156,7 @@ def _of_versions(server: Server, loft: Loft) -> Iterator[Row]:
 
 
 @contextmanager
-def _writing(server: Server) -> Iterator[sa.Connection]:
-    url = f"sqlite:///{server.data / 'catalog.sqlite'}"
+def _writing(url: str) -> Iterator[sa.Connection]:
     with closing(Catalog(url)) as catalog, catalog.write() as connection:
         yield connection
 
