@@ -1,6 +1,7 @@
 """A tracker for Accelerate. Importing this module also makes `log_with="tensorloft"` work."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -53,7 +54,7 @@ class TensorloftTracker(GeneralTracker):  # type: ignore[misc]
         if self._trial is None and PartialState().is_main_process:
             loft = self._loft or self._closing.enter_context(tensorloft.connect())
             self._trial = loft.trial(*self._names, **self._options)
-            self._closing.callback(self._trial.close)
+            self._closing.enter_context(self._trial)
         return self._trial
 
     @property
@@ -98,7 +99,7 @@ class TensorloftTracker(GeneralTracker):  # type: ignore[misc]
 
     def finish(self) -> None:
         """End the attempt, once everything has been sent or spooled."""
-        self._closing.close()
+        self._closing.__exit__(*sys.exc_info())  # It may be called from a `finally` block.
 
     def state_dict(self) -> dict[str, int | None]:
         """Return the step that has been reached, for `save_state`."""
