@@ -43,6 +43,7 @@ class Team:
             with editor.trial(name, name) as trial:
                 trial.log({name: 1.0}, step=1)
                 trial.log_text(name, name, step=1)
+                trial.log_image("picture", b"GIF89a" + name.encode(), step=1, caption=name)
                 trial.save({name: np.frombuffer(name.encode(), np.uint8)}, step=1)
                 trial.save({name: np.array(np.nan)}, step=2)
             self.editor_id = editor.access.whoami().id

@@ -62,6 +62,8 @@ ROUTES = {
     "GET /w/{workspace}/experiments": VIEWER,
     "GET /w/{workspace}/experiments/{experiment_id}": VIEWER,
     "GET /w/{workspace}/trials/{trial_id}": VIEWER,
+    "GET /w/{workspace}/trials/{trial_id}/media": VIEWER,
+    "GET /w/{workspace}/trials/{trial_id}/image": VIEWER,
     "GET /w/{workspace}/trees": VIEWER,
     "GET /w/{workspace}/versions": VIEWER,
     "GET /w/{workspace}/tensors": VIEWER,
@@ -163,6 +165,8 @@ def request_for(route, team, **changed):
     url = pattern.format(**{name: quote(str(value)) for name, value in parts.items()})
     if method == "GET":
         query = {"name": team.tree, "ref": team.tree, "against": team.ref}
+        if url.endswith("/image"):
+            query = {"tag": "picture", "step": 1}
         if url.endswith(("/trees", "/members", "/audit", "/usage", "/trash")):
             # They repeat what they were asked.
             query = {}

@@ -16,6 +16,7 @@ from tensorloft_server.web.console import (
     experiments,
     hub,
     login,
+    media,
     trash,
     trees,
     trials,
@@ -28,7 +29,7 @@ from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, Page
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 _PARTS: Final = (
-    *(login, account, boards, experiments, trials, trees, downloads, hub),
+    *(login, account, boards, experiments, trials, media, trees, downloads, hub),
     *(users, workspaces, audit, usage, trash, webhooks),
 )
 
