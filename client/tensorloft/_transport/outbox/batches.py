@@ -16,7 +16,7 @@ from tensorloft._transport.outbox.scalar_rows import Scalars as Scalars
 from tensorloft._transport.outbox.scalar_rows import pack_rows
 from tensorloft.proto.v1 import runs_pb2 as pb
 
-Entry = Scalars | pb.MediaPoint | dict[str, pb.HparamValue]
+Entry = Scalars | pb.MediaPoint | pb.Annotation | dict[str, pb.HparamValue]
 M = TypeVar("M", bound=Message)
 
 BATCH_BYTES: Final = 2 * MIB
@@ -44,9 +44,17 @@ def _pack_media(items: list[pb.MediaPoint]) -> Iterator[pb.LogRequest]:
     return (pb.LogRequest(media=parts) for parts in grouped(items))
 
 
+def _pack_annotations(items: list[pb.Annotation]) -> Iterator[pb.LogRequest]:
+    return (pb.LogRequest(annotations=parts) for parts in grouped(items))
+
+
 SCALARS: Final = Kind("points", (dict, tuple), _pack_scalars)
 """Saves wait for these, since retention ranks by them, and the spool's limit spares them."""
-KINDS: Final = (SCALARS, Kind("media", (pb.MediaPoint,), _pack_media))
+KINDS: Final = (
+    SCALARS,
+    Kind("media", (pb.MediaPoint,), _pack_media),
+    Kind("annotations", (pb.Annotation,), _pack_annotations),
+)
 
 
 def last_value(items: Iterable[Scalars], tag: str, step: int) -> float | None:
@@ -69,13 +77,19 @@ def grouped(messages: Iterable[M]) -> Iterator[list[M]]:
 
 
 def part_count(batch: pb.LogRequest) -> int:
-    return len(batch.scalars) + len(batch.rows) + len(batch.media) + len(batch.hparams)
+    return (
+        len(batch.scalars)
+        + len(batch.rows)
+        + len(batch.media)
+        + len(batch.annotations)
+        + len(batch.hparams)
+    )
 
 
 def point_count(batch: pb.LogRequest) -> int:
     in_rows = sum(len(each.values) // 8 for each in batch.rows)
     in_columns = sum(len(each.steps) for each in batch.scalars)
-    return in_rows + in_columns + len(batch.media) + len(batch.hparams)
+    return in_rows + in_columns + len(batch.media) + len(batch.annotations) + len(batch.hparams)
 
 
 def merge(batches: Sequence[pb.LogRequest]) -> pb.LogRequest:
@@ -92,6 +106,7 @@ def split(batch: pb.LogRequest) -> list[pb.LogRequest]:
         *(pb.LogRequest(scalars=[each]) for each in batch.scalars),
         *(pb.LogRequest(rows=[each]) for each in batch.rows),
         *(pb.LogRequest(media=[each]) for each in batch.media),
+        *(pb.LogRequest(annotations=[each]) for each in batch.annotations),
         *(pb.LogRequest(hparams={name: batch.hparams[name]}) for name in sorted(batch.hparams)),
     ]
     for sequence, part in enumerate(parts, batch.sequence - len(parts) + 1):
