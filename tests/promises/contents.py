@@ -122,6 +122,8 @@ def _fill_runs(loft, logs):
             trial.log_text("note", f"step **{step}**", step)
             trial.save({"w": np.full(4, step, np.float32)}, step)
             trial.flush()
+    with loft.trial("daily", "a", labels=["best", "é"], note="Two\nlines") as trial:
+        trial.log({"table": [{"a": 1.5, "b": "é"}], "i": tensorloft.Image(np.eye(2), "A caption")})
     _fill_lineage(loft)
     sound = io.BytesIO()
     with wave.open(sound, "wb") as file:
@@ -213,6 +215,11 @@ def observe(server, token, scratch):
             reply = Visitor(server, token).get(repo("", "resolve/1/model.safetensors"))
             seen["served"] = reply.headers["ETag"], reply.text, loft.version("published").inputs
             seen["published"] = [e.read_bytes() for e in loft.pull("published", scratch / "model")]
+        for each in loft.trials(where="'best' in labels"):  # Only since format 3.
+            place = each.experiment, each.name
+            seen["annotated"] = each.labels, each.note
+            seen["caption"] = [image.caption for image in loft.images(*place, "i")]
+            seen["table"] = [(table.columns, table.rows) for table in loft.tables(*place, "table")]
         for name in "gguf", "safetensors":
             [path] = loft.pull(name, scratch / f"pulled.{name}")
             seen[name] = path.read_bytes()
