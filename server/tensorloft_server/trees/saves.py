@@ -1,8 +1,9 @@
 """Saving: name the missing pieces, take those, and publish the version in one transaction."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -44,6 +45,9 @@ class Saves:
         self.rank_watches = RankWatches(runtime.catalog, leases)
         self._trust = Trust(runtime, leases)
         self._ranked = RankedSaves(runtime.catalog, checkpoints, byte_store, self._trust, outlines)
+        self._outlines = outlines
+        self.on_checkpoint: Callable[[StoredVersion, Callable[[], bytes]], None] = lambda *_: None
+        """Set by `Findings`. It is given each new checkpoint, and a reader of its manifest."""
 
     def lease_of(self, caller: Caller, upload_id: str) -> Lease:
         return Lease(upload_id, caller.require(Role.EDITOR))
@@ -156,7 +160,7 @@ class Saves:
         # Under a lease of their own, since a commit needs no upload.
         with self._values.holding(new.workspace_id, checked.values):
             committed = self._trust.publish(transact, lease)
-        self._packs.room.written(new.workspace_id)
+        self._after_commit(committed.version, lambda: checked.data)
         return committed
 
     def made_by(self, workspace_id: int, request_id: str) -> StoredVersion | None:
@@ -169,7 +173,7 @@ class Saves:
         lease = Lease(upload_id, new.workspace_id)
         committed, receipt = self._ranked.commit(lease, new, rank, manifest)
         if committed:
-            self._packs.room.written(new.workspace_id)
+            self._after_commit(committed.version, partial(self._outlines.stored, committed.version))
         return committed, receipt
 
     def poll_ranks(
@@ -184,6 +188,12 @@ class Saves:
         lease = self.lease_of(caller, upload_id)
         with self._leases.transaction() as connection:
             self._leases.end(connection, lease)
+
+    def _after_commit(self, version: StoredVersion, manifest_row: Callable[[], bytes]) -> None:
+        self._packs.room.written(version.workspace_id)
+        # A retry may find a version that retention has deleted, which has no digest any more.
+        if version.trial_id and version.step is not None and version.manifest_digest:
+            self.on_checkpoint(version, manifest_row)
 
 
 def _request_key(workspace_id: int, request_id: str) -> bytes:

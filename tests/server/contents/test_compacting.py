@@ -57,7 +57,7 @@ def test_slices_statistics_programs_and_pulls_see_no_difference(loft, tmp_path):
     weights = trees[0]["w"]
     assert same(loft.tensor("t@1", "w")[1300:2700:7, 3:50], weights[1300:2700:7, 3:50])
     assert loft.stats("t@1")[("w",)].max == weights.astype(float).max()
-    assert list(loft.diff("t@1", "t@2")) == [("step",), ("w",)]
+    assert list(loft.diff("t@1", "t@2")) == [("w",), ("step",)]
     assert same(loft.compute("t['w'] + t['w']", {"t": "t@1"}).value, weights + weights)
     [pulled] = loft.pull("t@1", tmp_path / "compacted.safetensors")
     assert pulled.read_bytes() == plain.read_bytes()

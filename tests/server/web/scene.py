@@ -48,6 +48,8 @@ def fill(loft, folder):
         "experiment": f"experiments/{experiment.id}",
         "columns": f"experiments/{experiment.id}?pick=1",
         "trial": f"trials/{trial.id}",
+        "updates": f"trials/{trial.id}/updates",
+        "difference": f"difference?{urlencode({'a': ref, 'b': 'sweep/lr-0.1'})}",
         "trees": "trees",
         "versions": f"versions?{urlencode({'name': ref})}",
         "tensors": f"tensors?{urlencode({'ref': 'Models/Tiny'})}",

@@ -14,6 +14,7 @@ from tensorloft_server.web.console import (
     boards,
     downloads,
     experiments,
+    findings,
     hub,
     login,
     media,
@@ -29,7 +30,7 @@ from tensorloft_server.web.console.page_requests import BROWSERS, Browsers, Page
 
 _STATIC: Final = Path(__file__).parent.with_name("static")
 _PARTS: Final = (
-    *(login, account, boards, experiments, trials, media, trees, downloads, hub),
+    *(login, account, boards, experiments, findings, trials, media, trees, downloads, hub),
     *(users, workspaces, audit, usage, trash, webhooks),
 )
 
