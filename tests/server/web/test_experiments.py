@@ -1,5 +1,8 @@
 """The list of experiments, an experiment's order and ticks, and a board's way back."""
 
+import html
+import re
+
 import pytest
 
 from tensorloft_server.runs.browsing import Names
@@ -52,6 +55,13 @@ def test_the_default_order_is_by_what_retention_ranks_by(pages, loft):  # noqa: 
             trial.save([1], 1, keep_last=1, keep_best=1, metric="elo", mode="max")
     shown = rows(pages(f"experiments/{loft.experiment('sweep').id}"))
     assert [row[1:3] for row in shown] == [["b", "101"], ["a", "100"]]
+
+
+def test_a_label_is_shown_and_leads_to_the_trials_that_have_it(pages, loft):  # noqa: F811
+    path = fill(loft)
+    loft.get_trial("sweep", "b").annotate(labels=["ada's <best>"])
+    link = re.search(r'class="badge" href="(\?where=.*?)"', pages(path))[1]
+    assert [row[1] for row in rows(pages(path + html.unescape(link)))] == ["b ada's <best>"]
 
 
 def test_after_back_the_controls_say_what_is_drawn(page, loft, workspace):  # noqa: F811
