@@ -38,6 +38,7 @@ class Copy:
         self._stub = stub
         self._remarks = remarks
         self._sequence = 0
+        self._is_checked = False
         self._cursor: dict[str, int] = {}
         self._reported: tuple[int, float] | None = None
 
@@ -55,10 +56,10 @@ class Copy:
 
     def send(self, is_cut_short: Callable[[], bool]) -> None:
         """Raises `Conflict` if another process is sending the same run."""
+        self._is_checked = not self._sequence
         if not self._sequence:
             self._report()
-            # The first batch is empty. Once it is stored, repeating it only fetches the cursor.
-            response = self._log(pb.LogRequest())
+            response = self._fetch_cursor()
             self._sequence, self._cursor = response.sequence, json.loads(response.cursor)
         self._send_settings()
         for batch in self._batches(self.run.new_parts(dict(self._cursor))):
@@ -84,6 +85,7 @@ class Copy:
             if facts.state == pb.ATTEMPT_STATE_RUNNING:
                 request.state = pb.ATTEMPT_STATE_CRASHED
         if self._reported != (request.state, facts.last_time):
+            self._check_store()
             self._stub.ReportAttempt(request)
             self._reported = request.state, facts.last_time
 
@@ -143,17 +145,31 @@ class Copy:
             yield batch()
 
     def _store(self, batch: pb.LogRequest) -> None:
-        response = self._log(batch)
+        self._check_store()
+        response = self._log(batch, self._sequence + 1, self._cursor)
         if (response.sequence, response.cursor) != (batch.sequence, batch.cursor):
             raise Conflict(f"another process is sending {self.run.path} too")
         self._sequence = response.sequence
         self.has_added |= bool(batch.scalars)
 
-    def _log(self, batch: pb.LogRequest) -> pb.LogResponse:
+    def _check_store(self) -> None:
+        """Since the last pass, the store may have been restored from an older backup."""
+        if not self._is_checked:
+            found = self._stub.GetTrial(pb.GetTrialRequest(trial_id=self.trial.id)).trial
+            is_same = found.create_time == self.trial.create_time
+            if not (is_same and self._fetch_cursor().sequence == self._sequence):
+                raise Conflict(f"the trial of {self.run.path} has changed meanwhile")
+            self._is_checked = True
+
+    def _fetch_cursor(self) -> pb.LogResponse:
+        """The first batch is empty. Once it is stored, repeating it only returns the cursor."""
+        return self._log(pb.LogRequest(), 1, {})
+
+    def _log(self, batch: pb.LogRequest, sequence: int, cursor: dict[str, int]) -> pb.LogResponse:
         facts = self.run.facts
         batch.trial_id, batch.begin_time = self.trial.id, facts.begin_time
         batch.writer_id = batch.attempt_key = facts.launch
-        batch.sequence, batch.cursor = self._sequence + 1, json.dumps(self._cursor).encode()
+        batch.sequence, batch.cursor = sequence, json.dumps(cursor).encode()
         response: pb.LogResponse = self._stub.Log(batch)
         return response
 
