@@ -62,6 +62,8 @@ ROUTES = {
     "GET /w/{workspace}/experiments": VIEWER,
     "GET /w/{workspace}/experiments/{experiment_id}": VIEWER,
     "GET /w/{workspace}/trials/{trial_id}": VIEWER,
+    "POST /w/{workspace}/trials/{trial_id}": EDITOR,
+    "POST /w/{workspace}/trials/{trial_id}/aliases": EDITOR,
     "GET /w/{workspace}/trials/{trial_id}/media": VIEWER,
     "GET /w/{workspace}/trials/{trial_id}/image": VIEWER,
     "GET /w/{workspace}/trials/{trial_id}/updates": VIEWER,
@@ -185,6 +187,7 @@ def request_for(route, team, **changed):
         "role": "admin",
     }
     form |= {"quota": "1 TB", "entry": "dropped@1", "last_deletion_us": 10**17}
+    form |= {"version": team.tree, "alias": team.name}
     form |= {"url": team.webhook_url, "scope": team.workspace_id, "event": "trial.failed"}
     if url.endswith("/versions/delete"):
         form["ref"] = team.ref

@@ -167,6 +167,7 @@ def test_a_trial_shows_its_marks_its_origin_and_its_relatives(pages, loft, tmp_p
     first_chart = page.split('<svg class="chart"')[1]
     assert re.findall('class="mark.*?<title>(.*?)<', first_chart) == [
         "val/loss: First NaN at step 111",
+        "Abandoned attempt 1: First NaN at step 111",
         "Attempt 2 resumed at step 60",
         "Checkpoint @1, step 30",
         "Checkpoint @2, step 60",
@@ -174,7 +175,7 @@ def test_a_trial_shows_its_marks_its_origin_and_its_relatives(pages, loft, tmp_p
         "Checkpoint @6, step 120, not finite",
         "Checkpoint @7, step 150, not finite",
     ]
-    assert {"@3 Abandoned", "@2 production"} <= {row[0] for row in rows(page) if row}
+    assert {"@3 Abandoned", "@2 production"} <= {r[0].replace(" Best", "") for r in rows(page) if r}
     assert "1234867" in page
     assert socket.gethostname() in page
     fork = pages(re.search(r'Fork: <a href="/w/\d+/(.*?)">lr-0.3-cooled</a> at step 30', page)[1])

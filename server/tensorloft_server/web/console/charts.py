@@ -25,6 +25,18 @@ class Curve(NamedTuple):
     name: str
     points: Columns
     href: str = ""
+    is_faint: bool = False
+    """It is there for comparison, and may leave the chart so that the others keep their shape."""
+
+
+class Unit(NamedTuple):
+    """What the horizontal axis counts: how many steps make one, and what follows each number."""
+
+    steps: int = 1
+    suffix: str = ""
+
+
+_STEPS: Final = Unit()
 
 
 class Mark(NamedTuple):
@@ -46,6 +58,7 @@ class Line:
     dots: str
     """The path of the points that have no neighbour to be joined to."""
     first_nonfinite: tuple[float, Mark] | None
+    is_faint: bool
 
 
 @dataclass(frozen=True)
@@ -78,13 +91,31 @@ class _Axis(NamedTuple):
         return [number * gap for number in range(first, last + 1)], gap
 
 
-def lay_out(curves: Sequence[Curve], marks: Sequence[Mark] = (), scale: str = "") -> Chart:
-    """`scale` is "log", "full", or else linear without the values that are far out."""
+def lay_out(
+    curves: Sequence[Curve],
+    marks: Sequence[Mark] = (),
+    scale: str = "",
+    unit: Unit = _STEPS,
+    reach: Sequence[float] = (),
+) -> Chart:
+    """Place curves and marks on axes that fit them.
+
+    Args:
+        scale: "log", "full", or else linear without the values that are far out.
+        reach: Values that a linear axis includes even if no curve does.
+    """
     is_log = scale == "log"
     with np.errstate(all="ignore"):
         heights = [_heights(each.points.values, is_log) for each in curves]
     finite = [each[np.isfinite(each)] for each in heights]
-    low, high = _value_range([each for each in finite if len(each)], scale in ("log", "full"))
+    is_whole = scale in ("log", "full")
+    low, high = _value_range([each for each in finite if len(each)], is_whole)
+    main = [own for each, own in zip(curves, finite, strict=True) if len(own) and not each.is_faint]
+    if not is_whole and main and any(each.is_faint for each in curves):
+        least, greatest = _value_range(main, is_whole)
+        span = greatest - least or math.inf
+        low, high = min(least, max(low, least - span)), max(greatest, min(high, greatest + span))
+    low, high = min([low, *reach]), max([high, *reach])
     is_cut = any(
         np.count_nonzero((low <= own) & (own <= high)) < np.isfinite(curve.points.values).sum()
         for curve, own in zip(curves, finite, strict=True)
@@ -98,11 +129,11 @@ def lay_out(curves: Sequence[Curve], marks: Sequence[Mark] = (), scale: str = ""
     room = 0 if last > first else max(1, abs(last) * 1e-9)
     x = _Axis(first - room, last + room)
 
-    x_ticks, x_gap = x.ticks(least_gap=1)
+    x_ticks, x_gap = _Axis(x.low / unit.steps, x.high / unit.steps).ticks(least_gap=1)
     return Chart(
         [_line(curve, own, x, y) for curve, own in zip(curves, heights, strict=True)],
         [(x.place(mark.step), mark) for mark in marks],
-        [(x.place(each), _label(each, x_gap)) for each in x_ticks],
+        [(x.place(each * unit.steps), _label(each, x_gap) + unit.suffix) for each in x_ticks],
         [(round(100 - y.place(height), 2), text) for height, text in _y_ticks(y, is_log)],
         is_cut,
     )
@@ -155,7 +186,8 @@ def _line(curve: Curve, heights: Floats, x: _Axis, y: _Axis) -> Line:
         if what != "NaN" and len(nan_steps):
             label += f", first NaN at step {int(nan_steps[0]):,}"
         first_nonfinite = x.place(step), Mark("nonfinite", step, label)
-    return Line(curve.name, curve.href, "".join(paths[0]), "".join(paths[1]), first_nonfinite)
+    path, dots = map("".join, paths)
+    return Line(curve.name, curve.href, path, dots, first_nonfinite, curve.is_faint)
 
 
 def _label(value: float, gap: float) -> str:

@@ -91,13 +91,14 @@ def by_interest(tags: Iterable[str]) -> list[str]:
     """
 
     def rank(tag: str) -> tuple[bool, ...]:
-        mode, is_test = _mode(tag), bool(_TEST.search(tag))
+        mode, is_test = better_side(tag), bool(_TEST.search(tag))
         return not mode, is_test, not _VALIDATION.search(tag), mode != "min"
 
     return sorted(tags, key=rank)
 
 
-def _mode(tag: str) -> str | None:
+def better_side(tag: str) -> str | None:
+    """Return "min" or "max" for a tag that measures how good a model is, and otherwise None."""
     return None if _SETTING.search(tag) else mode_of(tag)
 
 
@@ -114,6 +115,6 @@ def default_sort(names: Names, kept_by: Metric | None) -> str:
     if kept_by and kept_by.tag in names.tags:
         return Column("max" if kept_by.maximize else "min", kept_by.tag).best_first
     for tag in by_interest(names.tags)[:1]:
-        if _mode(tag):
+        if better_side(tag):
             return Column("last", tag).best_first
     return "name"

@@ -1,100 +1,136 @@
-"""A trial's page: its curves, checkpoints, attempts and forks."""
+"""A trial's page, which follows the trial as it runs, and the forms on it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Final, TypeVar
-from urllib.parse import urlencode
+from typing import Any, Final
 
 from aiohttp import web
 
-from tensorloft_server.runs.series.sampling import evenly
-from tensorloft_server.runs.service import ListedAttempt
-from tensorloft_server.trees.versions import StoredVersion
-from tensorloft_server.web.console import charts, columns, findings
+from tensorloft._core.errors import Conflict, InvalidInput
+from tensorloft._core.refs import alias_name
+from tensorloft._values.labels import checked_labels, checked_note
+from tensorloft_server.access.caller import Role
+from tensorloft_server.runs import histories, media_browsing
+from tensorloft_server.runs.trials.annotations import Annotation
+from tensorloft_server.runs.trials.registry import Trial
+from tensorloft_server.storage.schema import now_us
+from tensorloft_server.trees.standings import Standings
+from tensorloft_server.web.console import findings
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
-
-T = TypeVar("T")
+from tensorloft_server.web.console.trial_page import attempts, checkpoints, curves, hparams
 
 routes: Final = web.RouteTableDef()
 
-_CHARTS: Final = 6
-_LISTED_CHECKPOINTS: Final = 10
-_MARKED_CHECKPOINTS: Final = 60
+_COMPARED_TRIALS: Final = 50
+# A job's last output and its findings may come a little after its end.
+_SETTLING_US: Final = 20_000_000
+_MINUTE_US: Final = 60_000_000
 
 
 @routes.get("/w/{workspace}/trials/{trial_id}")
 @view
 def _show(page: PageRequest) -> web.Response:
-    browser, caller = page.browsers.trials, page.caller
-    summary = browser.summary(caller, whole_number(page.request.match_info["trial_id"]))
-    trial = summary.trial
-    if trial.workspace_id != caller.workspace_id:
+    trial = _trial(page)
+    if trial.workspace_id != page.caller.workspace_id:
         return page.in_workspace(trial.workspace_id)
+    stamp = _stamp(page, trial)
+    if stamp and page.request.headers.get("If-None-Match") == stamp:
+        return web.Response(status=304)
+    return page.render("trial", stamp=stamp, **_contents(page, trial))
+
+
+@routes.post("/w/{workspace}/trials/{trial_id}")
+@view
+def _annotate(page: PageRequest) -> web.Response:
+    """Apply what the reader changed, and keep what others changed since the form was shown."""
+    page.caller.require(Role.EDITOR)
+    trial, form = _trial(page), page.form
+    removed = set(form.getall("had", [])) - set(form.getall("label", []))
+    added = [each for each in form.get("labels", "").split(",") if each.strip()]
+    note, old_note = ("\n".join(form.get(e, "").splitlines()).strip() for e in ("note", "old_note"))
+    labels, errors = [each for each in trial.labels if each not in removed] + added, {}
+    try:
+        labels = checked_labels(labels)
+    except InvalidInput as error:
+        errors["labels"] = error
+    try:
+        note = checked_note(note)
+    except InvalidInput as error:
+        errors["note"] = error
+    if errors:
+        return page.render("trial", 400, stamp="", errors=errors, **_contents(page, trial))
+    change = Annotation(labels if removed or added else None, note if note != old_note else None)
+    page.domains.runs.annotate_trial(page.caller, trial.id, change)
+    return page.redirect(page.address)
+
+
+@routes.post("/w/{workspace}/trials/{trial_id}/aliases")
+@view
+def _set_alias(page: PageRequest) -> web.Response:
+    """Set an alias. If it names another version now, ask before moving it."""
+    page.caller.require(Role.EDITOR)
+    trial, trees = _trial(page), page.domains.trees
+    version = trees.resolve(page.caller, page.form.get("version", ""))
+    alias = alias_name(page.form.get("alias", "").strip())
+    if alias not in version.aliases:
+        was = whole_number(page.form.get("was") or "0")
+        try:
+            trees.aliases.set(page.caller, version.ref, alias, was, page.request_id)
+        except Conflict:
+            holder = trees.resolve(page.caller, f"{version.name}@{alias}")
+            values = {"trial": trial, "alias": alias, "version": version, "holder": holder}
+            return page.render("trial/move_alias", **values)
+    return page.redirect(f"trials/{trial.id}#checkpoints")
+
+
+def _trial(page: PageRequest) -> Trial:
+    return page.domains.runs.trial(page.caller, whole_number(page.request.match_info["trial_id"]))
+
+
+def _stamp(page: PageRequest, trial: Trial) -> str:
+    """Return what stays the same while the page need not be made again, or "" if it is changing.
+
+    It includes the minute, for relative times and for what changes without the trial, as an alias.
+    """
+    with page.domains.runtime.catalog.read() as connection:
+        active_us = max(trial.updated_us, histories.last_alive_us(connection, trial.id))
+    now = now_us()
+    return f'"{active_us}-{now // _MINUTE_US}"' if active_us + _SETTLING_US < now else ""
+
+
+def _contents(page: PageRequest, trial: Trial) -> dict[str, Any]:
+    browser, caller = page.browsers.trials, page.caller
+    summary = browser.summary(caller, trial.id)
+    scalars = {each.tag: each for each in summary.scalars}
+    with page.domains.runtime.catalog.read() as connection:
+        history = histories.History(connection, trial.id)
+        chosen = attempts.chosen(page, history)
+        values = history.hparams(chosen) if chosen else summary.hparams
+        attempt_rows = attempts.newest_first(page, history)
+        samples = curves.sample(page, history, scalars, chosen)
+        resumes = curves.resume_marks(page, history)
+        saved = checkpoints.describe(page, Standings(connection, history.line), scalars)
+        media = media_browsing.series_of(connection, caller, trial.id)
     weights = findings.on_trial_page(page, trial)
-    attempts = _every(partial(page.domains.runs.list_attempts, caller, trial.id))
-    checkpoints = _every(partial(page.domains.trees.list_of_trial, caller, trial.id))
-    listed = checkpoints[::-1][:_LISTED_CHECKPOINTS]
-    on_line = [each for each, abandoned in checkpoints if not abandoned and each.step is not None]
-    marked = [on_line[at] for at in evenly(len(on_line), _MARKED_CHECKPOINTS)]
-    nonfinite = page.browsers.nonfinite.among(caller, [*(each for each, _ in listed), *marked])
-    marks = [*_attempt_marks(attempts), *_checkpoint_marks(page, marked, nonfinite)]
-
-    scalars, find = {each.tag: each for each in summary.scalars}, page.search_text
-    tags = columns.by_interest(sorted(tag for tag in scalars if find in tag.casefold()))
-    rows = page.sliced(tags, _CHARTS)
-    curves = browser.curves(caller, [trial.id], rows.shown, charts.MOST_POINTS)
+    nonfinite = page.browsers.nonfinite.among(caller, [*saved.listed, *saved.marked])
+    marks = [*resumes, *curves.checkpoint_marks(page, saved.marked, nonfinite)]
+    varied = []
+    if len(values) > hparams.MOST_LEADING:
+        varied = list(browser.names(caller, trial.experiment_id, _COMPARED_TRIALS).varied)
     forks = browser.forks(caller, trial.id)
-    return page.render(
-        "trial",
-        trial=trial,
-        weights=weights,
-        hparams=summary.hparams,
-        scalars=scalars,
-        rows=rows,
-        charts={
-            tag: charts.lay_out([charts.Curve(tag, points)], marks, page.query("scale"))
-            for tag in rows.shown
-            if (points := curves.get((trial.id, tag))) is not None
-        },
-        attempts=attempts,
-        checkpoints=listed,
-        checkpoint_count=len(checkpoints),
-        unmarked_count=len(on_line) - len(marked),
-        nonfinite=nonfinite,
-        parents=[each for each in forks if each.child.id == trial.id],
-        forks=[each for each in forks if each.child.id != trial.id],
-    )
-
-
-def _every(listing: Callable[[int, str], tuple[list[T], str]]) -> list[T]:
-    found, token = listing(1000, "")
-    while token:
-        more, token = listing(1000, token)
-        found += more
-    return found
-
-
-def _attempt_marks(attempts: Sequence[ListedAttempt]) -> Iterator[charts.Mark]:
-    """One for each step that the line resumed at, however many ranks did."""
-    seen = set()
-    for number, (attempt, abandoned, _) in enumerate(attempts, 1):
-        if (
-            (step := attempt.resumed_step) is not None
-            and attempt.is_declared
-            and not abandoned
-            and step not in seen
-        ):
-            seen.add(step)
-            how = "forked" if attempt.is_fork else "resumed"
-            label = f"Attempt {number} {how} at step {step:,}"
-            yield charts.Mark("attempt", step, label, f"#attempt-{number}")
-
-
-def _checkpoint_marks(
-    page: PageRequest, versions: Sequence[StoredVersion], nonfinite: dict[int, bool]
-) -> Iterator[charts.Mark]:
-    for version in versions:
-        step, is_bad = version.step or 0, nonfinite.get(version.id)
-        label = f"Checkpoint @{version.number}, step {step:,}{', not finite' if is_bad else ''}"
-        href = page.url(f"tensors?{urlencode({'ref': version.ref})}")
-        yield charts.Mark("checkpoint bad" if is_bad else "checkpoint", step, label, href)
+    return {
+        "trial": summary.trial,
+        "chosen": chosen,
+        "numbers": history.numbers,
+        "attempts": attempt_rows,
+        "weights": weights,
+        "hparams": values,
+        "leading_hparams": hparams.leading(values, varied),
+        "scalars": scalars,
+        "rows": samples.rows,
+        "charts": curves.draw(page, history, samples, chosen, marks),
+        "has_resumed": bool(resumes),
+        "checkpoints": saved,
+        "nonfinite": nonfinite,
+        "media": media,
+        "parents": [each for each in forks if each.child.id == trial.id],
+        "forks": [each for each in forks if each.child.id != trial.id],
+    }
