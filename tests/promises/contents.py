@@ -13,6 +13,8 @@ import numpy as np
 from tensorboard.compat.proto import graph_pb2
 
 import tensorloft
+from tensorloft._transport.outbox.scalar_rows import pack_rows
+from tensorloft.proto.v1.runs_pb2 import LogRequest
 from tests.client.formats.files import Q, noise, write_gguf
 from tests.server.boards.test_projector import ask, write_embedding
 from tests.server.runs.launches import Run, ref_of
@@ -70,6 +72,7 @@ def fill(server, scratch):
         loft.boards.kill(loft.boards.launch(chosen, pool="process", tensorboard_args=arguments).id)
     with server.connect(token=token, workspace="team", lane="local") as loft:
         loft.save("unverified", np.arange(500))
+        _fill_wide(loft)  # On no board, whose points are recorded one by one.
     return token
 
 
@@ -138,6 +141,18 @@ def _fill_runs(loft, logs):
     events.append(logs / "resumed", events.curve([(50, -1), (51, -2)], events.T0 + 9), number=1)
     write_embedding(logs / "resumed", metadata=["é", *"bcdef"])
     loft.sync(logs, "synced", notice=lambda text: None)
+
+
+def _fill_wide(loft):
+    """Tiles of every width, and last batches that no series' row has counted."""
+    launch = Run(loft, "wide", "a").launch(reports=False)
+    for steps in range(600), range(600, 660), [660]:
+        rows = pack_rows(
+            (step, 1.7e9 + step / 4, [(f"t{at}", at + step % 5 / 4) for at in range(257)])
+            for step in steps
+        )
+        ids = {"trial_id": launch.run.id, "writer_id": "w", "sequence": next(launch.sequence)}
+        launch.run.runs.Log(LogRequest(**ids, rows=rows))
 
 
 def _fill_bulk_and_trash(loft):
