@@ -139,7 +139,7 @@ def wide_rows(tag_count, steps):
     tags = [f"t{number}" for number in range(tag_count)]
     return list(
         pack_rows(
-            (e, 1.0, list(zip(tags, np.arange(tag_count) + e / 3, strict=True))) for e in steps
+            (e, 1.0, dict(zip(tags, np.arange(tag_count) + e / 3, strict=True))) for e in steps
         )
     )
 

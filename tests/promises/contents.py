@@ -148,7 +148,7 @@ def _fill_wide(loft):
     launch = Run(loft, "wide", "a").launch(reports=False)
     for steps in range(600), range(600, 660), [660]:
         rows = pack_rows(
-            (step, 1.7e9 + step / 4, [(f"t{at}", at + step % 5 / 4) for at in range(257)])
+            (step, 1.7e9 + step / 4, {f"t{at}": at + step % 5 / 4 for at in range(257)})
             for step in steps
         )
         ids = {"trial_id": launch.run.id, "writer_id": "w", "sequence": next(launch.sequence)}

@@ -11,14 +11,14 @@ from tensorloft._core.limits import LOGGED_VALUE_BYTES
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 
 
-def as_row(values: Mapping[str, Any]) -> tuple[list[tuple[str, float]], list[MediaPoint]]:
+def as_row(values: Mapping[str, Any]) -> tuple[dict[str, float], list[MediaPoint]]:
     """Return the scalars by tag, and the other values as points that have no step or time yet."""
-    scalars, media = [], []
+    scalars, media = {}, []
     for tag, value in flattened(values):
         if value is None:
             continue
         if (number := number_in(value)) is not None:
-            scalars.append((tag, number))
+            scalars[tag] = number
         elif isinstance(value, str):
             media.append(as_point(tag, text=as_text(value)))
         elif is_table(value):

@@ -148,21 +148,22 @@ class Trial:
         Raises:
             InvalidInput: A value is none of those. Nothing of this call is logged.
         """
-        pairs: list[tuple[str, float]] = []
         media: Sequence[pb.MediaPoint] = ()
         # The usual call, with tags seen before, is checked by one lookup a value.
         if type(values) is dict and self._checked_tags.issuperset(values):
-            for tag, value in values.items():
-                if type(value) is not float and (value := number_in(value)) is None:
-                    pairs, media = self._checked(values)
-                    break
-                pairs.append((tag, value))
+            scalars = values.copy()
+            for tag, value in scalars.items():
+                if type(value) is not float:
+                    if (number := number_in(value)) is None:
+                        scalars, media = self._checked(values)
+                        break
+                    scalars[tag] = number
         else:
-            pairs, media = self._checked(values)
+            scalars, media = self._checked(values)
         if type(step) is not int or not -(2**63) <= step < 2**63:
             step = self._next_step() if step is None else logged_values.as_step(step)
         wall_time = time.time() if wall_time is None else _seconds(wall_time)
-        self._add((step, wall_time, pairs))
+        self._add((step, wall_time, scalars))
         progress = self._launch.progress
         if progress.last_step is None or progress.last_step < step:
             progress.last_step = step
@@ -504,12 +505,10 @@ class Trial:
         if annotation is not None:
             annotations.send(self._launch, annotation, self._add)
 
-    def _checked(
-        self, values: Mapping[str, Any]
-    ) -> tuple[list[tuple[str, float]], list[pb.MediaPoint]]:
-        pairs, media = as_row(values)
-        self._checked_tags.update(tag for tag, _ in pairs)
-        return pairs, media
+    def _checked(self, values: Mapping[str, Any]) -> tuple[dict[str, float], list[pb.MediaPoint]]:
+        scalars, media = as_row(values)
+        self._checked_tags.update(scalars)
+        return scalars, media
 
     def _log_media(
         self, points: Sequence[pb.MediaPoint], step: int | None, wall_time: float | None

@@ -58,7 +58,7 @@ KINDS: Final = (
 
 
 def last_value(items: Iterable[Scalars], tag: str, step: int) -> float | None:
-    found = [value for at, _, values in items if at == step for of, value in values if of == tag]
+    found = [values[tag] for at, _, values in items if at == step and tag in values]
     return found[-1] if found else None
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 import zstandard
@@ -10,7 +10,7 @@ import zstandard
 from tensorloft._core.limits import MIB
 from tensorloft.proto.v1.runs_pb2 import ScalarRows
 
-Scalars = tuple[int, float, Sequence[tuple[str, float]]]
+Scalars = tuple[int, float, dict[str, float]]
 """A step, a wall time, and values by tag."""
 
 _VALUES_AT_ONCE: Final = 1 << 17
@@ -53,8 +53,7 @@ class _Rows:
 def pack_rows(items: Iterable[Scalars]) -> Iterator[ScalarRows]:
     """Yield messages that are each far below the limit on a request, however wide a row is."""
     rows = _Rows()
-    for step, wall_time, pairs in items:
-        scalars = dict(pairs)
+    for step, wall_time, scalars in items:
         values, start = list(scalars.values()), 0
         for tags in _tag_lists(tuple(scalars)):
             if len(rows.values) >= _VALUES_AT_ONCE or rows.tag_bytes > 2 * _TAG_BYTES_AT_ONCE:

@@ -61,7 +61,7 @@ class Appended(NamedTuple):
     """Those of the series in its slots."""
     went_back: Integers = _NONE
     """The numbers of series in which it went back to a step that had been reached. Of a wide batch
-    only a sample is looked at, and only if the writer has not declared what it is."""
+    only a sample is looked at, and only if the writer may hide others' points."""
     needs_tidying: bool = False
 
 
@@ -109,14 +109,16 @@ def append(
     **progress: Any,
 ) -> Appended:
     """Store `batch`, and set the columns in `progress` on the writer from `take_writer`."""
-    appended = add_points(connection, writer, batch, bool(attempt and not attempt.is_declared))
+    has_others, may_change = _effect_on_others(connection, writer, batch, attempt)
+    may_hide = bool(has_others and attempt and not attempt.is_declared)
+    appended = add_points(connection, writer, batch, may_hide)
     if len(batch.points):
         progress["last_point_time"] = max(writer.last_point_time or 0.0, batch.last_point_time)
     if len(batch.scalars):
         least = int(batch.scalars.points.steps.min())
         if writer.least_step is None or least < writer.least_step:
             progress["least_step"] = least
-    if _may_change_what_is_shown(connection, writer, batch, attempt):
+    if may_change:
         scalar_summaries.invalidate(connection, writer.trial_id)
     if writer.begin_time is None:
         progress["begin_time"] = batch.begin_time
@@ -128,7 +130,7 @@ def append(
 
 
 def add_points(
-    connection: sa.Connection, writer: AnyRow, batch: Batch, is_undeclared: bool = False
+    connection: sa.Connection, writer: AnyRow, batch: Batch, may_hide: bool = False
 ) -> Appended:
     """Store the points of `batch` alone, as one row however many series they are in."""
     if not len(batch.points):
@@ -147,9 +149,9 @@ def add_points(
     if len(points) <= NARROW and not ledger.uncounted_points:
         counted, changes["counted_revision"] = points, revision
     else:  # The next item's number is its series' count of points, so that never waits.
-        counted = points.take(np.isin(points.numbers, numbers[list(batch.items)]))
+        counted = points.take(points.numbers.searchsorted(np.sort(numbers[list(batch.items)])))
         changes["uncounted_points"] = ledger.uncounted_points + len(points.points)
-        if is_undeclared:
+        if may_hide:
             some = points.take(sample_of(np.arange(len(points))))
             went_back = _going_back(Tally(connection, ledger, some.numbers), some)
     if len(counted):
@@ -175,10 +177,10 @@ def _going_back(tally: Tally, new: PointSet) -> Integers:
     return np.asarray(new.numbers[has_points & (new.points.steps[new.starts] <= max_steps)])
 
 
-def _may_change_what_is_shown(
+def _effect_on_others(
     connection: sa.Connection, writer: AnyRow, batch: Batch, attempt: Attempt | None
-) -> bool:
-    """Say whether the batch may be hidden itself, or may hide or reveal others' points."""
+) -> tuple[bool, bool]:
+    """Say whether there are other writers, and whether the batch may change whose points show."""
     if attempt:
         last_write_time = attempt.last_write_time
         is_unsure = attempt.resumed_step is not None and not attempt.trains
@@ -187,7 +189,7 @@ def _may_change_what_is_shown(
         is_unsure = batch.start_step is not None or writer.begin_time is None
     key = {"trial": writer.trial_id, "writer": writer.id, "attempt": writer.attempt_id or 0}
     is_overtaken, has_others = connection.execute(_OTHERS, {**key, "time": last_write_time}).one()
-    return bool(is_overtaken or (has_others and is_unsure))
+    return bool(has_others), bool(is_overtaken or (has_others and is_unsure))
 
 
 def _add_items(
