@@ -22,6 +22,7 @@ from tests.server.runs.test_on_boards import drawn
 from tests.support import events
 from tests.support.people import Visitor
 from tests.support.server import wait_for
+from tests.support.walks import Walk
 
 PASSWORD = "a frozen password"
 Point = collections.namedtuple("Point", "x y")
@@ -65,6 +66,7 @@ def fill(server, scratch):
         _fill_trees(loft, scratch)
         _fill_history(loft)
         _fill_runs(loft, scratch / "logs")
+        _fill_findings(loft)
         _fill_bulk_and_trash(loft)
         chosen = [each.id for each in loft.experiments()]
         loft.boards.share(loft.boards.launch(chosen, description="live").id)
@@ -185,6 +187,27 @@ def check_trash(server, token):
         assert loft.usage()[0].quota_bytes == 5 << 40
 
 
+def _fill_findings(loft):
+    """Figures, sketches and a finding, of checkpoints that retention has deleted."""
+    with loft.trial("measured", "a") as trial:
+        Walk().save(trial, range(10, 70, 10), spike_at=50, keep_last=1)
+        trial.findings()
+
+
+def check_findings(server, token):
+    """A new checkpoint must be comparable with the stored sketches. Call it after `observe`."""
+    with server.connect(token=token, workspace="team") as loft:
+        if not any(each.name == "measured" for each in loft.experiments()):
+            return
+        with loft.trial("measured", "a") as trial:
+            state, _ = trial.resume()
+            walk = Walk(seed=1, state=state)
+            walk.state["layers"][0]["w"] = walk.state["layers"][0]["w"] * 2
+            walk.save(trial, [70])
+            found = [(each.kind, each.step, each.paths) for each in trial.findings()]
+        assert found == [("spike", 50, [("layers", 2, "w")]), ("spike", 70, [("layers", 0, "w")])]
+
+
 def _fill_lineage(loft):
     run = Run(loft, "lineage", "before")
     good, _ = run.launch().train({10: 2, 20: np.nan})
@@ -203,6 +226,8 @@ def observe(server, token, scratch):
         versions = [each for newest in loft.trees() for each in loft.versions(newest.name)]
         [live] = loft.boards.list(states="live")
         board = events.Board(server.http + live.service_address, token)
+        for trial in loft.trials():  # So that the board has every checkpoint's point.
+            loft.get_trial(trial.experiment, trial.name).findings()
         wait_for(lambda: "checkpoint_norm" in board.json("plugin/scalars/tags")["logged/a"])
         seen = {
             "users": [(u.id, u.name, u.display_name, u.active) for u in admin.access.users()],

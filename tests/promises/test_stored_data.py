@@ -71,6 +71,7 @@ def test_a_released_store_opens_whole_and_takes_more(
     server = start_server(*arguments, data=data)
     assert contents.observe(server, frozen["token"], tmp_path) == frozen["seen"]
     contents.check_trash(server, frozen["token"])
+    contents.check_findings(server, frozen["token"])
 
     with server.connect() as admin:
         token = admin.access.login("ada", contents.PASSWORD)
