@@ -23,6 +23,7 @@ SUITES: Final = (
     "trackers",
     "wide",
     "launches",
+    "capture",
     "search",
     "stalls",
     "console",

@@ -65,5 +65,6 @@ def _check_description(description: Description) -> None:
 def _check_points(journal: Path) -> None:
     for segment in journal.glob("points-*"):
         assert all(
-            each is None or each in _BATCHES for each in decode_records(segment.read_bytes())
+            each is None or each in _BATCHES
+            for each in decode_records(segment.read_bytes(), LogRequest)
         )

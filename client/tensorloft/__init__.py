@@ -64,6 +64,7 @@ _HOMES = {
     "SeriesInfo": "_api.run_records",
     "Shard": "_values.tensors.shards",
     "Shards": "_values.tensors.shards",
+    "SystemCurve": "_api.records",
     "TensorInfo": "_values.manifests.decode",
     "TensorRow": "_values.table",
     "TensorStats": "_values.statistics",
@@ -100,6 +101,7 @@ if TYPE_CHECKING:
     from tensorloft._api.loft import Loft, connect
     from tensorloft._api.logged_images import Image
     from tensorloft._api.program_calls import Batch
+    from tensorloft._api.records import SystemCurve
     from tensorloft._api.run_records import (
         Attempt,
         Experiment,
@@ -189,6 +191,7 @@ __all__ = [
     "Shard",
     "Shards",
     "StorageFull",
+    "SystemCurve",
     "TensorInfo",
     "TensorRow",
     "TensorStats",

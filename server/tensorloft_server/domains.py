@@ -5,6 +5,7 @@ from tensorloft_server.admin.service import Admin
 from tensorloft_server.boards.service import Boards
 from tensorloft_server.contents.service import Contents
 from tensorloft_server.programs.service import Programs
+from tensorloft_server.runs.records.service import Records
 from tensorloft_server.runs.service import Runs
 from tensorloft_server.runs.trials.monitor import Monitor
 from tensorloft_server.runtime.context import Runtime
@@ -26,6 +27,7 @@ class Domains:
         self.webhooks = Webhooks(runtime)
         self.monitor = Monitor(runtime.catalog)
         self.runs = Runs(runtime, self.contents)
+        self.records = Records(runtime.catalog, self.contents)
         self.trees = Trees(runtime, self.contents, self.runs)
         self.ranges = Ranges(self.trees, self.contents.values)
         self.repos = Repos(runtime.catalog, self.trees)

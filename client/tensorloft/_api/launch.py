@@ -25,6 +25,7 @@ from tensorloft._transport.connection import Connection, new_request_id
 from tensorloft._transport.outbox import exits
 from tensorloft._transport.outbox.outbox import Outbox
 from tensorloft._transport.outbox.writer import Patience, Writer
+from tensorloft._transport.recording.taps import Tap
 from tensorloft._transport.spool import lease
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.journal import Description, Journal, journals_of
@@ -79,9 +80,13 @@ class Launch:
     progress: Progress = field(default_factory=Progress)
     hparams: dict[str, pb.HparamValue] = field(default_factory=dict, repr=False)
     """All that it has logged, which an attempt that is declared later has as well."""
+    captures: bool = False
+    """Its attempts record their output and system metrics."""
+    tap: Tap | None = field(default=None, repr=False)
+    """What has been printed since the trial was opened, until an attempt begins and takes it."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "writer": None}
+        return {**vars(self), "writer": None, "tap": None}
 
     @property
     def name(self) -> str:
@@ -128,6 +133,7 @@ class Launch:
         self.found_spooled_saves = any(map(save_files, journals))
         _take_over(outbox, journals, self.patience)
         exits.guard_against_sigterm(self)
+        self.tap = Tap() if self.captures else None
         if self.is_new or (found is None and to.stem):
             self.open_writer()
         if found is None:
@@ -157,7 +163,10 @@ class Launch:
             self.has_attempted, self.progress = True, Progress()
             exits.guard_against_sigterm(self)
         description = Description(self.destination, self.attempt, owns_attempt)
-        self.writer = outbox.add_writer(description, self.patience)
+        tap, self.tap = self.tap, None
+        if self.captures and owns_attempt and not (tap and tap.is_open):
+            tap = Tap()
+        self.writer = outbox.add_writer(description, self.patience, tap)
         return self.writer
 
     def declare(self, kind: pb.AttemptKind.ValueType, point: pb.ResumePoint | None = None) -> None:
@@ -220,14 +229,14 @@ class Launch:
                 outbox.end(own, failed=failed or exits.is_failure(system_exit()))
                 outbox.raise_failures(to)
         finally:
-            exits.stop_guarding(self)
+            self._let_go()
 
     def abandon(self) -> None:
         """End the attempt without waiting, as its `Trial` has been dropped."""
         if self.writer and self.writer.is_open:
             exits.guard_against_sigterm(self.writer)  # Until the outbox has done with it.
             self.writer.end(failed=exits.is_failure(system_exit() or sys.exception()))
-        exits.stop_guarding(self)
+        self._let_go()
 
     def refresh(self) -> pb.Trial:
         """Ask the server about the trial again if it is there, and return what is known."""
@@ -238,6 +247,12 @@ class Launch:
                 self.destination.check_bound(found := stub.GetTrial(request).trial)
                 self.known = found
         return self.known
+
+    def _let_go(self) -> None:
+        exits.stop_guarding(self)
+        if tap := self.tap:
+            self.tap = None
+            tap.close()
 
     def _bind(self, trial: pb.Trial) -> None:
         self.destination.workspace_identity = self.session.connection.identity

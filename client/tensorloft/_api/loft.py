@@ -135,8 +135,8 @@ class Loft:
             hparams: As for `Trial.log_hparams`.
             labels, note: As for `Trial.annotate`. If the previous launch gave the same, the trial
                 keeps any edit that has been made since.
-            capture: Record the command line and the git commit. `TENSORLOFT_CAPTURE=0` also
-                turns that off.
+            capture: Record stdout and stderr, system metrics, the command line and the git commit.
+                `TENSORLOFT_CAPTURE=0` also turns that off.
             patience_s: How long this trial waits for a server that is away, in `flush` and
                 at its end. None leaves that to the connection's `retry_s`.
 

@@ -51,6 +51,15 @@ class Attempt:
     """Those that it logged, over those of the launches that it went on from."""
     began: datetime
     ended: datetime | None
+    """For one that has crashed, when it was last heard from."""
+    error: str | None = field(default=None, repr=False)
+    """Why it failed or crashed, in its first line: an exception, a signal, an exit status or the
+    lost heartbeat. Any traceback follows."""
+    exit_code: int | None = None
+    """0 if it finished, 1 after an exception, 128 plus the number of a signal, or what it gave to
+    `sys.exit`. It is None while it runs, after a crash, and if it did not say."""
+    last_step: int | None = None
+    """The greatest that it logged or saved."""
 
 
 @dataclass(frozen=True)
@@ -226,7 +235,8 @@ def decode_summary(message: pb.TrialSummary) -> TrialSummary:
 
 
 def decode_attempt(message: pb.Attempt) -> Attempt:
-    origin = message.origin
+    origin, cause = message.origin, message.cause
+    exit_code = 0 if message.state == pb.ATTEMPT_STATE_FINISHED else None
     return Attempt(
         id=message.id,
         state=STATES[message.state],
@@ -242,6 +252,9 @@ def decode_attempt(message: pb.Attempt) -> Attempt:
         hparams=decode_hparams(message.hparams),
         began=message.begin_time.ToDatetime(UTC),
         ended=message.end_time.ToDatetime(UTC) if message.HasField("end_time") else None,
+        error=f"{cause.summary}\n\n{cause.traceback}".strip() or None,
+        exit_code=cause.exit_code if cause.HasField("exit_code") else exit_code,
+        last_step=message.last_step if message.HasField("last_step") else None,
     )
 
 

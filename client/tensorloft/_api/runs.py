@@ -64,7 +64,7 @@ def open_trial(
     to = replace(session.outbox.destination(), **_trial_names(experiment, name), folder=folder)
     to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
     capture = capture and environment_flag("TENSORLOFT_CAPTURE", True)
-    launch = Launch(session, to, patience, describe_origin(capture))
+    launch = Launch(session, to, patience, describe_origin(capture), captures=capture)
     launch.open()
     return launch
 

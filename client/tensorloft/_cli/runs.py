@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from tensorloft._cli.connect import with_loft
+from tensorloft._cli.logs import logs_command
 from tensorloft._cli.output import json_option, print_json, print_table, print_undo
 from tensorloft._core.errors import NotFound, QuotaExceeded, StorageFull, Unavailable
 from tensorloft._core.metric_names import mode_of
@@ -214,6 +215,9 @@ def trial_command() -> None:
     """Find, inspect, label, rename and delete trials."""
 
 
+trial_command.add_command(logs_command)
+
+
 @trial_command.command("list")
 @click.argument("experiment", required=False)
 @click.option("--where", help="A condition, such as \"lr < 0.01 and state == 'finished'\".")
@@ -282,13 +286,14 @@ def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
     if as_json:
         return print_json([asdict(each) for each in found])
     return print_table(
-        ["ID", "STATE", "USER", "HOST", "BEGAN", "RESUMED FROM", "COMMIT", "COMMAND"],
+        ["ID", "STATE", "USER", "HOST", "BEGAN", "RESUMED FROM", "COMMIT", "COMMAND", "ERROR"],
         [
             (
                 *(each.id, each.state + ", abandoned" * each.abandoned, each.user, each.host),
                 *(each.began, each.resumed_from),
                 (each.git_commit or "")[:10] + " (dirty)" * bool(each.git_dirty),
                 each.command,
+                (each.error or "").partition("\n")[0],
             )
             for each in found
         ],

@@ -13,7 +13,8 @@ from tensorloft_server.contents.tables import (
     encodings,
 )
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.tables import items, series, tiles, trials
+from tensorloft_server.runs.record_tables import attempt_output, attempt_samples
+from tensorloft_server.runs.tables import attempts, items, series, tiles, trials
 from tensorloft_server.runs.trash import ANY_TRIALS
 from tensorloft_server.storage.catalog import AnySelect
 from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
@@ -58,12 +59,19 @@ class Holdings:
             for rows, table in ((its_items, items), (its_parts, embedding_parts))
         ]
         """A query for each table in which trials refer to contents."""
+        its_attempts = self.trials.join(attempts, attempts.c.trial_id == trials.c.id)
         self.series = [
             its_series.with_only_columns(series.c.stored_bytes),
             its_tiles.with_only_columns(
                 sa.func.length(tiles.c.outline) + sa.func.length(tiles.c.data)
             ),
             its_parts.with_only_columns(sa.func.length(embedding_parts.c.data)),
+            *(
+                its_attempts.join(table, table.c.attempt_id == attempts.c.id).with_only_columns(
+                    sa.func.length(table.c.data)
+                )
+                for table in (attempt_output, attempt_samples)
+            ),
         ]
         """A query for each table in which trials take room, with the bytes of each row."""
 

@@ -23,6 +23,7 @@ from tensorloft_server.rpc.admission import SLOTS, WATCHES, Admission
 from tensorloft_server.rpc.guard import Guard
 from tensorloft_server.rpc.watchers import Watchers
 from tensorloft_server.runs import handlers as runs
+from tensorloft_server.runs.records import handlers as records
 from tensorloft_server.runtime.endpoints import join_address
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.trees import handlers as trees
@@ -54,6 +55,7 @@ def all_services(domains: Domains) -> list[RpcService]:
         *access.services(domains.access),
         *webhooks.services(domains.webhooks),
         *runs.services(domains.runs),
+        *records.services(domains.records),
         *trees.services(domains.trees),
         *upload_handlers.services(domains.trees),
         *watch_handlers.services(domains.watches, domains.patches),

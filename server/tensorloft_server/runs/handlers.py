@@ -56,9 +56,9 @@ class RunHandlers:
         page, token = self._runs.list_attempts(
             current_caller(), request.trial_id, request.page_size, request.page_token
         )
-        return pb.ListAttemptsResponse(
-            attempts=[wire.encode_attempt(each) for each in page], next_page_token=token
-        )
+        causes = self._runs.causes_of(page)
+        encoded = [wire.encode_attempt(each, causes.get(each.attempt.id)) for each in page]
+        return pb.ListAttemptsResponse(attempts=encoded, next_page_token=token)
 
     def GetExperiment(
         self, request: pb.GetExperimentRequest, context: Context

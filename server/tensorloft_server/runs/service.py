@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 import sqlalchemy as sa
 
 from tensorloft._core.errors import NotFound, QuotaExceeded, StorageFull
+from tensorloft._core.kept_output import TRACEBACK_CHARACTERS
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft._values.hparams import Hparam
@@ -36,8 +37,8 @@ from tensorloft_server.runs.series.queries import PointQuery
 from tensorloft_server.runs.series.source import Selection, SeriesKind, SeriesSource
 from tensorloft_server.runs.series.stored import StoredSeries, selected, up_to_date
 from tensorloft_server.runs.tables import IS_UNCOUNTED, experiments, series, trials
-from tensorloft_server.runs.trials import attempts, registry, states
-from tensorloft_server.runs.trials.attempts import Attempt, Report, State
+from tensorloft_server.runs.trials import attempts, causes, registry, states
+from tensorloft_server.runs.trials.attempts import Attempt, Cause, Report, State
 from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runs.trials.registry import Experiment as Experiment
 from tensorloft_server.runs.trials.registry import Trial as Trial
@@ -155,7 +156,13 @@ class Runs(registry.TrialRegistry):
                 return page, paging.page_token(page[-1].attempt.id)
             page.append(ListedAttempt(each, line.is_abandoned(each), values.of(each)))
             size_bytes += len(str(page[-1]).encode())
+            size_bytes += TRACEBACK_CHARACTERS * (each.state == State.FAILED)
         return page, ""
+
+    def causes_of(self, listed: Collection[ListedAttempt]) -> dict[int, Cause]:
+        """Return, by id, why each of these attempts failed or crashed, if it did."""
+        with self._catalog.read() as connection:
+            return causes.of(connection, (each.attempt for each in listed))
 
     def log(self, caller: Caller, logged: LoggedBatch) -> tuple[int, list[str]]:
         """Store the batch unless it is a retry, and return the last sequence and any warnings.

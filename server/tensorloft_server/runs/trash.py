@@ -9,12 +9,22 @@ import sqlalchemy as sa
 from tensorloft._core.errors import AlreadyExists, Conflict, NotFound
 from tensorloft._core.names import check_name
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
-from tensorloft_server.runs.tables import chunks, experiments, items, series, tiles, trials
+from tensorloft_server.runs.record_tables import attempt_output, attempt_samples
+from tensorloft_server.runs.tables import (
+    attempts,
+    chunks,
+    experiments,
+    items,
+    series,
+    tiles,
+    trials,
+)
 from tensorloft_server.runs.trials.registry import TrialRegistry
 from tensorloft_server.storage.catalog import AnyRow, Catalog, batches
 
 _ROWS_AT_ONCE: Final = 200
 _TILES_AT_ONCE: Final = 50
+_SAMPLES_AT_ONCE: Final = 2000
 _TRIALS_AT_ONCE: Final = 20
 
 EXPERIMENTS: Final = sa.select(
@@ -146,6 +156,9 @@ def remove_given_up(catalog: Catalog, stopping: threading.Event) -> None:
         ids = trial_ids[start : start + _TRIALS_AT_ONCE]
         their_series = sa.select(series.c.id).where(series.c.trial_id.in_(ids))
         their_embeddings = sa.select(embeddings.c.id).where(embeddings.c.trial_id.in_(ids))
+        their_attempts = sa.select(attempts.c.id).where(attempts.c.trial_id.in_(ids))
+        delete(attempt_output, attempt_output.c.attempt_id.in_(their_attempts))
+        delete(attempt_samples, attempt_samples.c.attempt_id.in_(their_attempts), _SAMPLES_AT_ONCE)
         delete(tiles, tiles.c.trial_id.in_(ids), _TILES_AT_ONCE)
         delete(chunks, chunks.c.series_id.in_(their_series))
         delete(items, items.c.series_id.in_(their_series))

@@ -22,6 +22,7 @@ from tensorloft_server.runs.series.queries import PointQuery, TrialSummary
 from tensorloft_server.runs.service import Experiment, ListedAttempt, Trial
 from tensorloft_server.runs.trials.annotations import Annotation
 from tensorloft_server.runs.trials.attempts import (
+    Cause,
     Kind,
     Origin,
     Report,
@@ -29,6 +30,7 @@ from tensorloft_server.runs.trials.attempts import (
     State,
     check_time,
 )
+from tensorloft_server.runs.trials.causes import NOT_GIVEN
 from tensorloft_server.runs.trials.lineage import GREATEST_STEP, LEAST_STEP
 from tensorloft_server.runs.trials.registry import ResumePolicy
 
@@ -60,7 +62,7 @@ def encode_trial(trial: Trial) -> pb.Trial:
     )
 
 
-def encode_attempt(listed: ListedAttempt) -> pb.Attempt:
+def encode_attempt(listed: ListedAttempt, cause: Cause | None) -> pb.Attempt:
     attempt, abandoned, hparams = listed
     state = attempt.current_state
     end_us = int(attempt.end_time * 1e6) if attempt.end_time else attempt.heard_us
@@ -76,6 +78,8 @@ def encode_attempt(listed: ListedAttempt) -> pb.Attempt:
         abandoned=abandoned,
         kind=pb.AttemptKind.ValueType(attempt.kind),
         hparams=encode_hparams(hparams),
+        cause=pb.Cause(**asdict(cause)) if cause else None,
+        last_step=attempt.last_step,
     )
 
 
@@ -104,7 +108,14 @@ def decode_report(request: pb.ReportAttemptRequest) -> Report:
         ),
         request.send_time,
         Kind(request.kind),
+        _decode_cause(request.cause) if request.HasField("cause") else None,
     )
+
+
+def _decode_cause(cause: pb.Cause) -> Cause:
+    exit_code = cause.exit_code if cause.HasField("exit_code") else None
+    told = NOT_GIVEN.summary if exit_code is None else f"It exited with status {exit_code}."
+    return Cause(cause.summary or told, cause.traceback, exit_code)
 
 
 def decode_annotation(message: pb.Annotation) -> Annotation:

@@ -11,6 +11,7 @@ import pytest
 
 from tensorloft._transport.spool.points import decode_records
 from tensorloft._transport.spool.saves import read_save
+from tensorloft.proto.v1.runs_pb2 import LogRequest
 from tests.client.outbox.jobs import hear, job, logged, run, saved, spooled_saves, without_links
 from tests.support import needs
 from tests.support.server import wait_for
@@ -229,7 +230,7 @@ def await_spooled(spool, step):
     def steps():
         for segment in spool.glob("*.journal/points-*"):
             with suppress(FileNotFoundError):
-                for batch in decode_records(segment.read_bytes()):
+                for batch in decode_records(segment.read_bytes(), LogRequest):
                     yield from (each for rows in batch.rows for each in rows.steps)
 
     wait_for(lambda: step in steps())

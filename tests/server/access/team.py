@@ -41,11 +41,13 @@ class Team:
 
         with server.connect(token=self.tokens[Needs.EDITOR], workspace=name) as editor:
             with editor.trial(name, name) as trial:
+                print(name)
                 trial.log({name: 1.0}, step=1)
                 trial.log_text(name, name, step=1)
                 trial.log_image("picture", b"GIF89a" + name.encode(), step=1, caption=name)
                 trial.save({name: np.frombuffer(name.encode(), np.uint8)}, step=1)
                 trial.save({name: np.array(np.nan)}, step=2)
+            self.attempt_key = trial._launch.attempt_key
             self.editor_id = editor.access.whoami().id
             self.trial_id, self.tree, self.ref = trial.id, f"{name}/{name}", f"{name}/{name}@1"
             trees = editor._session.connection.stub(trees_pb2_grpc.TreeServiceStub)

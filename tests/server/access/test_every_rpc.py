@@ -66,6 +66,10 @@ def finish(t):
     return {"ticket": t.staged, "sizes_bytes": [1], "receipts": [""], **piece}
 
 
+def record(t):
+    return {**of_trial(t), "attempt_key": t.attempt_key, "output": [{"text": "a line\n"}]}
+
+
 def embedding(t):
     shape = {"name": "new", "row_count": 1, "column_count": 1}
     return {**of_trial(t), "embedding": shape, "tensor": bytes(4)}
@@ -191,6 +195,11 @@ CALLS = {
     "tensorloft.v1.WatchService": {
         "WatchVersions": (VIEWER, lambda t: {"ref": t.tree}),
         "ReadPatches": (VIEWER, of_ref),
+    },
+    "tensorloft.v1.RecordService": {
+        "AppendRecord": (EDITOR, record),
+        "ReadOutput": (VIEWER, of_trial),
+        "ReadSystemMetrics": (VIEWER, of_trial),
     },
     "tensorloft.v1.EmbeddingService": {
         "ListEmbeddings": (VIEWER, of_trial),

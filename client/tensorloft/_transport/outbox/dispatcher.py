@@ -234,7 +234,7 @@ class Dispatcher:
             self.keeper.fail_and_keep(entry, error)
         elif isinstance(entry, SaveEntry) and transition is Transition.DROP:
             self.keeper.fail(entry, error)
-        elif isinstance(error, NotFound) and self._has_only_reports_left(writer):
+        elif isinstance(error, NotFound) and self._has_no_data_left(writer):
             queue.finish(entry, State.FAILED)  # Its trial is deleted, and nothing is lost.
         else:
             refusal = queue.refuse(entry, cause)
@@ -250,10 +250,10 @@ class Dispatcher:
             saves = [link.saves] if all(each.blocked_by for each in self.keeper.queued) else []
             link.note_answer(worker, *calls, *saves)
 
-    def _has_only_reports_left(self, writer: Writer) -> bool:
-        are_reports = all(isinstance(each, Report) for each in self.entries_of(writer))
+    def _has_no_data_left(self, writer: Writer) -> bool:
+        are_incidental = all(each.is_incidental for each in self.entries_of(writer))
         has_saves = writer.journal.path and save_files(writer.journal.path)
-        return writer.is_complete and are_reports and not has_saves
+        return writer.is_complete and are_incidental and not has_saves
 
     def _retire_writers(self) -> None:
         """Those that were closed together go together, so that no save passes an earlier one."""
@@ -286,7 +286,7 @@ class Dispatcher:
             )
             self.failures.add(Failure(writer.destination, error))
         for entry in entries:
-            self.has_left_data |= not (entry.blocked_by or isinstance(entry, Report))
+            self.has_left_data |= not (entry.blocked_by or entry.is_incidental)
             if entry.refusal:
                 entry.refusal.is_final = True
             self._leave(writer, entry, "run `tensorloft upload`")
@@ -295,6 +295,7 @@ class Dispatcher:
             journal.release()
         else:
             journal.remove()
+        writer.recorder.close()
         self._queues.pop(writer, None)
         self.writers.remove(writer)
         exits.stop_guarding(writer)

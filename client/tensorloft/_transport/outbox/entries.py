@@ -61,6 +61,8 @@ class Entry(ABC):
     """Before an earlier entry's refusal blocks it, that entry is tried once more."""
     comes_last: ClassVar[bool] = False
     """It waits for every other entry of its journal that is not blocked."""
+    is_incidental: ClassVar[bool] = False
+    """It only tells of the run, so nobody is told if it is left unsent."""
 
     def __init__(self, journal: Journal, connection: Connection, path: Path | None = None) -> None:
         self.journal = journal

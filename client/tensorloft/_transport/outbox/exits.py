@@ -89,6 +89,12 @@ def ending() -> BaseException | None:
     return Terminated() if _was_terminated else system_exit() or uncaught or sys.exception()
 
 
+def is_sigterm(error: BaseException) -> bool:
+    """Say whether it is `Terminated`, or the exit that this has led to."""
+    is_its_exit = isinstance(error, SystemExit) and error.code == Terminated().code
+    return isinstance(error, Terminated) or (_was_terminated and is_its_exit)
+
+
 def is_failing() -> bool:
     return is_failure(ending())
 

@@ -21,6 +21,7 @@ from tensorloft._transport.outbox.failures import Failure
 from tensorloft._transport.outbox.reports import Report
 from tensorloft._transport.outbox.saves import SaveEntry
 from tensorloft._transport.outbox.writer import Ending, Patience, Writer
+from tensorloft._transport.recording.taps import Tap
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.folder import Spool
 from tensorloft._transport.spool.journal import Description, Journal
@@ -84,8 +85,10 @@ class Outbox:
 
     # Adding
 
-    def add_writer(self, description: Description, patience: Patience) -> Writer:
-        writer = self._writer(Journal(self.spool, description), patience)
+    def add_writer(
+        self, description: Description, patience: Patience, tap: Tap | None = None
+    ) -> Writer:
+        writer = self._writer(Journal(self.spool, description), patience, tap)
         self._dispatcher.writers.append(writer)
         self._dispatcher.post(partial(self._dispatcher.collect, writer))
         self.start()
@@ -106,6 +109,7 @@ class Outbox:
             if writer.journal.description.attempt:
                 entries.append((writer, Report(writer.journal, writer.connection)))
             entries += [(writer, each) for stream in writer.streams for each in stream.leftovers()]
+            entries += [(writer, each) for each in writer.recorder.leftovers()]
             saves += [(writer, save) for save in self._leftover_saves(writer)]
         entries += sorted(saves, key=lambda each: each[1].name)
         endings = [Ending(ATTEMPT_STATE_CRASHED, each.last_write_time()) for each in journals]
@@ -250,11 +254,11 @@ class Outbox:
         if exits.has_run():
             self._finish_at_exit()
 
-    def _writer(self, journal: Journal, patience: Patience) -> Writer:
+    def _writer(self, journal: Journal, patience: Patience, tap: Tap | None = None) -> Writer:
         to = journal.description.destination
         identity = to.workspace_identity if journal.is_taken_over else None
         connection = self.connection.with_options(to.workspace, self.connection.retry_s, identity)
-        return Writer(connection, journal, patience)
+        return Writer(connection, journal, patience, tap)
 
     def _leftover_saves(self, writer: Writer) -> list[SaveEntry]:
         journal, saves = writer.journal, []

@@ -53,7 +53,7 @@ class Points(Entry):
     def send(self) -> list[TensorloftError]:
         """Return why any points are lost."""
         try:
-            records = list(decode_records(self._read()))
+            records = list(decode_records(self._read(), LogRequest))
         except FileNotFoundError:
             return [CorruptData(f"points were lost: {self.path} has been removed")]
         requests = [each for each in records if each is not None]

@@ -16,6 +16,8 @@ _MISSED_HEARTBEATS: Final = 4
 class Report(Entry):
     """Sends the attempt's newest declaration. Every later entry of its journal waits for it."""
 
+    is_incidental = True
+
     @property
     def line(self) -> Hashable:
         return self.journal, REPORTS
@@ -44,6 +46,7 @@ class Report(Entry):
             is_dead = self.journal.is_taken_over and description.owns_attempt
             request.state = pb.ATTEMPT_STATE_CRASHED if is_dead else pb.ATTEMPT_STATE_RUNNING
             request.end_time = request.end_time if is_dead else 0
+            request.ClearField("cause")
         stub.ReportAttempt(request, timeout=CALL_TIMEOUT_S)
 
 

@@ -9,11 +9,14 @@ from typing import Any, Final
 
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox import batches, reports
+from tensorloft._transport.outbox.causes import present_cause
 from tensorloft._transport.outbox.entries import Entry
 from tensorloft._transport.outbox.failures import Failures
 from tensorloft._transport.outbox.points import Stream
+from tensorloft._transport.outbox.records import Recorder
 from tensorloft._transport.outbox.reports import LastReport, Report
 from tensorloft._transport.outbox.saves import SaveEntry
+from tensorloft._transport.recording.taps import Tap
 from tensorloft._transport.spool.journal import Journal
 from tensorloft.proto.v1 import runs_pb2 as pb
 
@@ -36,6 +39,7 @@ class Ending:
 
     state: pb.AttemptState.ValueType
     time: float
+    cause: pb.Cause | None = None
 
 
 class Writer:
@@ -45,7 +49,9 @@ class Writer:
     dispatcher calls `take_entries`, and alone sets the attributes from `is_complete` on.
     """
 
-    def __init__(self, connection: Connection, journal: Journal, patience: Patience) -> None:
+    def __init__(
+        self, connection: Connection, journal: Journal, patience: Patience, tap: Tap | None = None
+    ) -> None:
         self.journal = journal
         self.destination = journal.description.destination
         self.connection = connection
@@ -60,6 +66,7 @@ class Writer:
         """What the server refuses after this is left in the spool for another process."""
         self.declaration: Report | None = None
         """The entry of its newest declaration."""
+        self.recorder = Recorder(journal, connection, tap)
         self.begin_streams()
         self._reported_at = time.monotonic()
         self._last_save_ns = 0
@@ -75,11 +82,17 @@ class Writer:
     def end(self, failed: bool) -> None:
         if not self.is_ending:
             self.is_open, self.is_ending = False, True
+            self.recorder.stop_listening()
             state = pb.ATTEMPT_STATE_FAILED if failed else pb.ATTEMPT_STATE_FINISHED
-            self.inbox.append(Ending(state, time.time()))
+            ended_at, cause = time.time(), None
+            try:
+                cause = present_cause() if failed else None
+            finally:  # A second signal may come while the traceback's sources are read.
+                self.inbox.append(Ending(state, ended_at, cause))
 
     def begin_streams(self) -> None:
         self.streams = [Stream(kind, self.journal, self.connection) for kind in batches.KINDS]
+        self.recorder.begin_streams()
 
     def take_entries(self, failures: Failures, *, is_reporting: bool) -> list[Entry]:
         """Empty the inbox into the journal. Unless `is_reporting`, add a heartbeat that is due."""
@@ -103,6 +116,7 @@ class Writer:
                 entries += stream.write(points, failures)
         self._take_saves(items[SaveEntry], items[tuple])
         entries += items[SaveEntry]
+        entries += self.recorder.take_entries(is_last=bool(items[Ending]))
         for ending in items[Ending]:
             entries += self.complete(ending)
         if description.attempt or self.journal.path:
@@ -119,6 +133,8 @@ class Writer:
             ended = pb.ReportAttemptRequest()  # A copy, since other threads may be reading it.
             ended.CopyFrom(description.attempt)
             ended.state, ended.end_time = ending.state, ending.time
+            if ending.cause:
+                ended.cause.CopyFrom(ending.cause)
             description.attempt = ended
         return [LastReport(self.journal, self.connection)]
 
@@ -126,6 +142,7 @@ class Writer:
         """Make the points that are pending survive a power cut too."""
         for stream in self.streams:
             stream.segments.sync()
+        self.recorder.sync()
 
     def _take_saves(self, saves: Sequence[SaveEntry], logs: Sequence[batches.Scalars]) -> None:
         """Name new saves, and note the scores that are logged shortly before or after them."""

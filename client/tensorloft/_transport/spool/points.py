@@ -1,6 +1,6 @@
 """A journal's points: batches, appended as records to numbered segment files.
 
-A record is a length, an XXH3 checksum and a `LogRequest`. A segment goes once all of it is stored.
+A record is a length, an XXH3 checksum and a request. A segment goes once all of it is stored.
 """
 
 import os
@@ -9,31 +9,33 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeVar
 
+from google.protobuf.message import Message
 from xxhash import xxh3_64_intdigest
 
 from tensorloft._core.limits import MIB
 from tensorloft._transport.spool.journal import Journal
-from tensorloft.proto.v1.runs_pb2 import LogRequest
+
+M = TypeVar("M", bound=Message)
 
 _HEADER: Final = struct.Struct("<IQ")
 SEGMENT_BYTES: Final = MIB
 
 
-def encode_record(request: LogRequest) -> bytes:
+def encode_record(request: Message) -> bytes:
     data = request.SerializeToString()
     return _HEADER.pack(len(data), xxh3_64_intdigest(data)) + data
 
 
-def decode_records(data: bytes) -> Iterator[LogRequest | None]:
+def decode_records(data: bytes, kind: type[M]) -> Iterator[M | None]:
     """Yield None for a damaged record. The last is left out if its writer was killed inside it."""
     at = 0
     while at + _HEADER.size <= len(data):
         length, checksum = _HEADER.unpack_from(data, at)
         body = data[at + _HEADER.size : (at := at + _HEADER.size + length)]
         if len(body) == length:
-            yield LogRequest.FromString(body) if xxh3_64_intdigest(body) == checksum else None
+            yield kind.FromString(body) if xxh3_64_intdigest(body) == checksum else None
 
 
 class Segments:
@@ -62,9 +64,13 @@ class Segments:
 
     def discard_before(self, path: Path) -> None:
         while self.paths[0] != path:
-            self._unsynced.discard(sent := self.paths.pop(0))
-            with suppress(OSError):
-                sent.unlink()
+            self.discard(self.paths[0])
+
+    def discard(self, path: Path) -> None:
+        self.paths.remove(path)
+        self._unsynced.discard(path)
+        with suppress(OSError):
+            path.unlink()
 
     def sync(self) -> None:
         """Make what has been appended survive a power cut too."""

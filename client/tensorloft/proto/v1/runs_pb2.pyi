@@ -322,6 +322,8 @@ class Attempt(google.protobuf.message.Message):
     ABANDONED_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     HPARAMS_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    LAST_STEP_FIELD_NUMBER: builtins.int
     id: builtins.int
     state: global___AttemptState.ValueType
     user: builtins.str
@@ -331,6 +333,8 @@ class Attempt(google.protobuf.message.Message):
     abandoned: builtins.bool
     """A later attempt went back to before it, so none of its points are on the trial's curves."""
     kind: global___AttemptKind.ValueType
+    last_step: builtins.int
+    """The greatest that it has logged or saved."""
     @property
     def origin(self) -> global___AttemptOrigin: ...
     @property
@@ -342,6 +346,10 @@ class Attempt(google.protobuf.message.Message):
     @property
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
         """Those that it logged, over those of the launches that it went on from."""
+
+    @property
+    def cause(self) -> global___Cause:
+        """Set if it has failed or crashed."""
 
     def __init__(
         self,
@@ -357,12 +365,45 @@ class Attempt(google.protobuf.message.Message):
         abandoned: builtins.bool = ...,
         kind: global___AttemptKind.ValueType = ...,
         hparams: collections.abc.Mapping[builtins.str, global___HparamValue] | None = ...,
+        cause: global___Cause | None = ...,
+        last_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "begin_time", b"begin_time", "end_time", b"end_time", "origin", b"origin", "resumed_step", b"resumed_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_resumed_step", b"_resumed_step", "abandoned", b"abandoned", "begin_time", b"begin_time", "end_time", b"end_time", "hparams", b"hparams", "id", b"id", "kind", b"kind", "origin", b"origin", "resumed_from", b"resumed_from", "resumed_step", b"resumed_step", "state", b"state", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_last_step", b"_last_step", "_resumed_step", b"_resumed_step", "begin_time", b"begin_time", "cause", b"cause", "end_time", b"end_time", "last_step", b"last_step", "origin", b"origin", "resumed_step", b"resumed_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_last_step", b"_last_step", "_resumed_step", b"_resumed_step", "abandoned", b"abandoned", "begin_time", b"begin_time", "cause", b"cause", "end_time", b"end_time", "hparams", b"hparams", "id", b"id", "kind", b"kind", "last_step", b"last_step", "origin", b"origin", "resumed_from", b"resumed_from", "resumed_step", b"resumed_step", "state", b"state", "user", b"user"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_step", b"_last_step"]) -> typing.Literal["last_step"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_resumed_step", b"_resumed_step"]) -> typing.Literal["resumed_step"] | None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class Cause(google.protobuf.message.Message):
+    """Why an attempt failed or crashed. Whoever reports it masks secrets."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: builtins.int
+    TRACEBACK_FIELD_NUMBER: builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    summary: builtins.str
+    """One line, such as an exception's type and message. The server keeps 1,000 characters."""
+    traceback: builtins.str
+    """The server keeps 16,000 characters, from its two ends."""
+    exit_code: builtins.int
+    """As a shell shows it, so 128 plus the number for a signal."""
+    def __init__(
+        self,
+        *,
+        summary: builtins.str = ...,
+        traceback: builtins.str = ...,
+        exit_code: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "summary", b"summary", "traceback", b"traceback"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+
+global___Cause = Cause
 
 @typing.final
 class AttemptOrigin(google.protobuf.message.Message):
@@ -445,6 +486,7 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     END_TIME_FIELD_NUMBER: builtins.int
     SEND_TIME_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     attempt_key: builtins.str
     """Chosen at random by the attempt. Its points and versions carry the same."""
@@ -465,6 +507,10 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     def origin(self) -> global___AttemptOrigin: ...
     @property
     def resumed(self) -> global___ResumePoint: ...
+    @property
+    def cause(self) -> global___Cause:
+        """Kept from the first report whose state is FAILED."""
+
     def __init__(
         self,
         *,
@@ -478,9 +524,10 @@ class ReportAttemptRequest(google.protobuf.message.Message):
         end_time: builtins.float = ...,
         send_time: builtins.float = ...,
         kind: global___AttemptKind.ValueType = ...,
+        cause: global___Cause | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["origin", b"origin", "resumed", b"resumed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "end_time", b"end_time", "kind", b"kind", "origin", b"origin", "resumed", b"resumed", "send_time", b"send_time", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cause", b"cause", "origin", b"origin", "resumed", b"resumed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_key", b"attempt_key", "begin_time", b"begin_time", "cause", b"cause", "end_time", b"end_time", "kind", b"kind", "origin", b"origin", "resumed", b"resumed", "send_time", b"send_time", "state", b"state", "timeout_s", b"timeout_s", "trial_id", b"trial_id"]) -> None: ...
 
 global___ReportAttemptRequest = ReportAttemptRequest
 

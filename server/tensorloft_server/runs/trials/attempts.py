@@ -11,8 +11,10 @@ from typing import Any, Final
 import sqlalchemy as sa
 
 from tensorloft._core.errors import InvalidInput, NotFound, PermissionDenied
+from tensorloft._core.kept_output import SUMMARY_CHARACTERS, TRACEBACK_CHARACTERS, shortened
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller
+from tensorloft_server.runs.record_tables import attempt_causes
 from tensorloft_server.runs.tables import attempts, experiments, trials
 from tensorloft_server.storage.catalog import AnySelect
 from tensorloft_server.storage.schema import now_us
@@ -81,6 +83,19 @@ class ResumePoint:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """Why an attempt failed or crashed."""
+
+    summary: str
+    traceback: str = ""
+    exit_code: int | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.summary}\n\n{self.traceback}".strip()
+
+
+@dataclass(frozen=True)
 class Report:
     """What a process says of its attempt. A time of 0 means now."""
 
@@ -95,6 +110,7 @@ class Report:
     send_time: float = 0
     """0 if it is not known."""
     kind: Kind = Kind.SILENT
+    cause: Cause | None = None
 
     def __post_init__(self) -> None:
         check_name(self.key, "attempt")
@@ -412,9 +428,22 @@ def record_report(connection: sa.Connection, attempt: Attempt, report: Report) -
         end_time = max(attempt.begin_time, reported_end or now / 1e6)
     change = {"state": report.state, "heard_us": now, "alive_until_us": alive_until_us}
     update(connection, attempt, end_time=end_time, **change)
+    if report.state == State.FAILED and report.cause:
+        _store_cause(connection, attempt, report.cause)
     watch = {"due_us": alive_until_us or now}
     if not connection.execute(_WATCH, {"row": attempt.id, **watch}).rowcount:
         connection.execute(watches.insert(), {"attempt_id": attempt.id, **watch})
+
+
+def _store_cause(connection: sa.Connection, attempt: Attempt, cause: Cause) -> None:
+    summary, traceback = (each.replace("\0", "") for each in (cause.summary, cause.traceback))
+    row = {
+        "attempt_id": attempt.id,
+        "summary": shortened(summary, SUMMARY_CHARACTERS),
+        "traceback": shortened(traceback, TRACEBACK_CHARACTERS),
+        "exit_code": cause.exit_code,
+    }
+    connection.execute(attempt_causes.insert(), row)
 
 
 def is_news(connection: sa.Connection, attempt: Attempt, notice: Notice) -> bool:

@@ -1,0 +1,1 @@
+"""Watching this process for its attempts: what it prints, and how its machine is doing."""

@@ -1,0 +1,1 @@
+"""Attempts' output and system metrics, which are kept apart from the series."""
