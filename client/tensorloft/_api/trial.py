@@ -3,18 +3,19 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
-from tensorloft._api import analysis, annotations, checkpoints, logged_values, run_records
+from tensorloft._api import analysis, annotations, checkpoints, logged_values, records, run_records
 from tensorloft._api.files import Push
 from tensorloft._api.launch import Launch
 from tensorloft._api.logged_images import Caption, as_images
 from tensorloft._api.logged_rows import as_point, as_row
 from tensorloft._api.logged_tables import as_table
 from tensorloft._api.logged_values import number_in
+from tensorloft._api.records import SystemCurve
 from tensorloft._api.run_records import Attempt, State
 from tensorloft._api.save_options import CheckpointOptions, describe_checkpoint
 from tensorloft._api.saving import Save
@@ -127,6 +128,32 @@ class Trial:
         request = pb.ListAttemptsRequest(trial_id=self._launch.trial_id())
         found = items(self._launch.session.runs.ListAttempts, request, "attempts")
         return list(map(run_records.decode_attempt, found))
+
+    def attempt(self, id: int | None = None) -> Attempt | None:
+        """Return the attempt with this id, or else the newest that is no evaluator, if any.
+
+        Of several ranks, that is the one that failed first, or else the one that saves or logs.
+        """
+        return records.find_attempt(self._launch, id)
+
+    def output(self, attempt: Attempt | int | None = None, *, tail: int | None = None) -> str:
+        """Return an attempt's stdout and stderr: its first 256 KiB and its last 1 MiB.
+
+        Args:
+            attempt: One of `attempts()`, or its id. The default is that of `attempt()`.
+            tail: Return only so many lines, from the end.
+        """
+        return records.output(self._launch, attempt, tail)
+
+    def follow_output(
+        self, attempt: Attempt | int | None = None, *, tail: int | None = None
+    ) -> Iterator[str]:
+        """Yield `output`, and then the lines that are added to it, until the attempt ends."""
+        return records.follow_output(self._launch, attempt, tail)
+
+    def system_metrics(self, attempt: Attempt | int | None = None) -> dict[str, SystemCurve]:
+        """Return the use of an attempt's CPUs, memory, disk and GPUs, as curves by name."""
+        return records.system_metrics(self._launch, attempt)
 
     # Logging
 
@@ -303,7 +330,8 @@ class Trial:
             version: Go back to this one instead of the `latest`. Another trial's makes a fork.
 
         Raises:
-            Unavailable: The server is away, and the spool has no checkpoint of this trial.
+            Unavailable: The server is unreachable, and the spool lacks the newest checkpoint.
+            Conflict: One rank's spool has made the ranks go on from different steps.
         """
         return checkpoints.resume(self._launch, like, framework, version)
 
@@ -390,7 +418,7 @@ class Trial:
 
         Raises:
             InvalidInput: The checkpoint was not pushed as a folder.
-            Unavailable: The server is away, and the spool has no checkpoint of this trial.
+            Unavailable, Conflict: As for `resume`.
         """
         return checkpoints.restore(self._launch, folder, version, progress)
 
@@ -450,7 +478,8 @@ class Trial:
             failed: Record that the run failed. A `with` block does so when it ends by an exception.
 
         Raises:
-            TensorloftError: As for `flush`, but not `Unavailable`.
+            Unavailable: The server stayed unreachable, and a checkpoint is only in the spool.
+            TensorloftError: The other errors of `flush`.
         """
         self._launch.close(failed)
 
