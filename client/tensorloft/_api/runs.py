@@ -30,6 +30,7 @@ from tensorloft._api.run_records import (
 )
 from tensorloft._api.session import Session
 from tensorloft._api.syncing import Sync
+from tensorloft._api.trackers.finding import is_tracker_file
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.names import check_name, utf8, whole_number
 from tensorloft._transport.connection import new_request_id
@@ -89,9 +90,12 @@ def sync(
 ) -> Experiment:
     path = Path(os.path.abspath(os.path.expanduser(logdir)))
     if not path.exists():
-        raise NotFound(f"there is no folder {path}; give the one that holds the event files")
-    if not (path.is_dir() or is_event_file(path.name)):
-        raise InvalidInput(f"{path} is neither a folder nor an event file; give a log folder")
+        raise NotFound(f"there is no folder {path}; give the one that holds the logs")
+    if not (path.is_dir() or is_event_file(path.name) or is_tracker_file(path)):
+        raise InvalidInput(
+            f"{path} is neither a folder nor an event file, a .wandb file or an mlflow.db; give "
+            "a log folder"
+        )
     name, folder = _named_after(path if path.is_dir() else path.parent)
     sync = Sync(
         session.connection,
