@@ -77,6 +77,7 @@ def fill(loft, folder):
         "whole usage": "admin/usage",
         "whole usage by experiment": "admin/usage?by=experiment",
         "gc": "admin/gc",
+        "webhooks": "admin/webhooks",
         "whole audit": "admin/audit",
     }
 
