@@ -17,6 +17,12 @@ class _Recorder:
         self.last = pb.LogResponse()
         self.point_count = 0
 
+    def stub(self, kind: object) -> "_Recorder":
+        return self
+
+    def AppendRecord(self, request: object) -> None:
+        pass
+
     def OpenTrial(self, request: pb.OpenTrialRequest) -> pb.OpenTrialResponse:
         return pb.OpenTrialResponse()
 

@@ -63,7 +63,7 @@ class Sync:
         self._hiding: set[int] = set()
         self._has_found_runs = False
         self._trackers = TrackerSync(
-            self._stub,
+            connection,
             None if wanted.folder else wanted.name,
             self._notice,
             self._report_hidden,

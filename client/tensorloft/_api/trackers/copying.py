@@ -15,8 +15,10 @@ from tensorloft._api.logged_values import as_hparams, as_text
 from tensorloft._api.trackers.tracked_runs import Part, Remarks, TrackedRun
 from tensorloft._core.errors import Conflict, InvalidInput
 from tensorloft._core.limits import HPARAMS_BYTES, LABELS, MIB, NAME_BYTES, NOTE_BYTES
+from tensorloft._transport.connection import Connection
 from tensorloft._values.hparams import encode_hparams
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.records_pb2_grpc import RecordServiceStub
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
 _BATCH_BYTES: Final = 2 * MIB
@@ -31,11 +33,12 @@ def as_name(text: str, otherwise: str = "unnamed") -> str:
 class Copy:
     """Sends what a run has that its trial lacks. After any error, make a new one."""
 
-    def __init__(self, stub: RunServiceStub, run: TrackedRun, remarks: Remarks) -> None:
+    def __init__(self, connection: Connection, run: TrackedRun, remarks: Remarks) -> None:
         self.run = run
         self.trial = pb.Trial()
         self.has_added = False
-        self._stub = stub
+        self._stub = connection.stub(RunServiceStub)
+        self._records = connection.stub(RecordServiceStub)
         self._remarks = remarks
         self._sequence = 0
         self._is_checked = False
@@ -66,6 +69,10 @@ class Copy:
             self._store(batch)
             if is_cut_short():
                 return
+        for request in self.run.new_output():
+            self._check_store()
+            request.trial_id, request.attempt_key = self.trial.id, self.run.facts.launch
+            self._records.AppendRecord(request)
         self._report()
 
     def _report(self) -> None:
@@ -77,6 +84,9 @@ class Copy:
             begin_time=facts.begin_time,
             origin=facts.origin,
         )
+        if facts.exit_code:
+            request.cause.summary = f"The program exited with code {facts.exit_code}"
+            request.cause.exit_code = facts.exit_code
         last_time = min(facts.last_time, now := time.time())
         if run.is_running:
             request.timeout_s = max(last_time + run.silence_s - now, 1)

@@ -9,8 +9,8 @@ from tensorloft._api.trackers.copying import Copy, as_name
 from tensorloft._api.trackers.finding import Found, TrackerFiles
 from tensorloft._api.trackers.tracked_runs import Remarks
 from tensorloft._core.errors import Conflict, InvalidInput, NotFound, PermissionDenied
+from tensorloft._transport.connection import Connection
 from tensorloft.proto.v1 import runs_pb2 as pb
-from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
 _TRIES: Final = 20
 
@@ -25,7 +25,7 @@ class TrackerSync:
 
     def __init__(
         self,
-        stub: RunServiceStub,
+        connection: Connection,
         experiment: str | None,
         notice: Callable[[str], object],
         sent: Callable[[pb.Trial], object],
@@ -33,7 +33,7 @@ class TrackerSync:
     ) -> None:
         self.trials: dict[int, pb.Trial] = {}
         """Those that have been opened, by id, in that order."""
-        self._stub = stub
+        self._connection = connection
         self._experiment = experiment
         self._remarks = Remarks(notice)
         self._sent = sent
@@ -71,7 +71,7 @@ class TrackerSync:
                 self._remarks.left_out["runs that were deleted"] += 1
                 self._versions[found.key] = found.version
                 return None
-            copy = Copy(self._stub, run, self._remarks)
+            copy = Copy(self._connection, run, self._remarks)
         try:
             copy.run.read_facts()
             if not copy.run.facts.identity:

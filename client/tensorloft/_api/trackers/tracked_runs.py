@@ -15,6 +15,7 @@ from tensorloft._api.logged_tables import as_table
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.limits import LOGGED_VALUE_BYTES
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.records_pb2 import AppendRecordRequest
 
 Scalar: TypeAlias = tuple[str, int, float, float]
 """A tag, a step, a wall time and a value."""
@@ -33,6 +34,7 @@ class Facts:
     last_time: float = 0.0
     """When it ended, or else when it last wrote."""
     state: pb.AttemptState.ValueType = pb.ATTEMPT_STATE_RUNNING
+    exit_code: int = 0
     origin: pb.AttemptOrigin = field(default_factory=pb.AttemptOrigin)
     config: dict[str, Any] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
@@ -83,6 +85,10 @@ class TrackedRun(ABC):
     @abstractmethod
     def new_parts(self, sent: Mapping[str, int]) -> Iterator[Part]:
         """Yield what has been added since the last call, past each stream's number in `sent`."""
+
+    def new_output(self) -> Iterator[AppendRecordRequest]:
+        """Yield the output and system metrics since the last call. The server drops repeats."""
+        return iter(())
 
 
 def image_point(tag: str, folder: Path, name: str, caption: Any = None) -> pb.MediaPoint:

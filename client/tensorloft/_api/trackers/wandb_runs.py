@@ -9,13 +9,22 @@ from typing import Any, Final
 from google.protobuf.message import DecodeError
 
 from tensorloft._api.logged_values import as_tag, number_in
-from tensorloft._api.trackers import wandb_log
+from tensorloft._api.trackers import wandb_log, wandb_output
 from tensorloft._api.trackers.tracked_runs import Part, Remarks, Scalar, TrackedRun
 from tensorloft._api.trackers.wandb_axes import Axes
-from tensorloft._api.trackers.wandb_values import Keys, keys_of, media_points, put, row_of, value_of
+from tensorloft._api.trackers.wandb_values import (
+    Keys,
+    keys_of,
+    media_points,
+    put,
+    row_of,
+    seconds_of,
+    value_of,
+)
 from tensorloft._core.errors import InvalidInput
 from tensorloft._core.masking import mask_secrets
 from tensorloft.proto.v1 import runs_pb2 as pb
+from tensorloft.proto.v1.records_pb2 import AppendRecordRequest
 
 _PRIVATE: Final = frozenset({"_step", "_timestamp", "_runtime", "_wandb"})
 _OWN_FILES: Final = re.compile(
@@ -49,7 +58,8 @@ class WandbRun(TrackedRun):
         super().__init__(path, remarks)
         self._record_type = record_type()
         self._axes = Axes()
-        self._size_bytes = self._facts_end = self._parts_end = 0
+        self._size_bytes = self._facts_end = self._parts_end = self._output_end = 0
+        self._output = wandb_output.WandbOutput()
         self._last_values: dict[Keys, Any] = {}
         self._row_time = 0.0
 
@@ -89,6 +99,11 @@ class WandbRun(TrackedRun):
             self._parts_end = end
         yield Part(_STREAM, self._last_number(self._parts_end), [])
 
+    def new_output(self) -> Iterator[AppendRecordRequest]:
+        start, self._output_end = self._output_end, self._facts_end
+        records = self._records(start, self._output_end, wandb_output.KINDS)
+        return self._output.requests(records, is_last=self.facts.state != pb.ATTEMPT_STATE_RUNNING)
+
     @staticmethod
     def _last_number(end: int) -> int:
         return (end + 1) * _PARTS_OF_A_RECORD - 1
@@ -123,6 +138,7 @@ class WandbRun(TrackedRun):
             case "environment" if record.program:
                 facts.origin.command = shlex.join(mask_secrets([record.program, *record.args]))
             case "exit":
+                facts.exit_code = record.exit_code
                 facts.state = (
                     pb.ATTEMPT_STATE_FAILED if record.exit_code else pb.ATTEMPT_STATE_FINISHED
                 )
@@ -130,7 +146,7 @@ class WandbRun(TrackedRun):
                 stamps = (e for e in record.item if "_timestamp" in (e.key, *e.nested_key[:1]))
                 self._note_time(number_in(value_of(stamp)) if (stamp := next(stamps, 0)) else 0)
             case "stats" | "output" | "output_raw":
-                self._note_time(_seconds(record.timestamp))
+                self._note_time(seconds_of(record.timestamp))
 
     def _note_run(self, run: Any) -> None:
         facts = self.facts
@@ -138,7 +154,7 @@ class WandbRun(TrackedRun):
             facts.identity = f"wandb/{run.project}/{run.run_id}"
             facts.launch = f"wandb-{run.start_time.seconds}.{run.start_time.nanos}"
             facts.project = run.project or "uncategorized"
-            facts.begin_time = self._row_time = _seconds(run.start_time)
+            facts.begin_time = self._row_time = seconds_of(run.start_time)
             facts.origin.host, facts.origin.git_commit = run.host, run.git.commit
             self._note_time(facts.begin_time)
         facts.name, facts.note = run.display_name or facts.name or run.run_id, run.notes
@@ -211,9 +227,5 @@ class WandbRun(TrackedRun):
                 )
             case "alert":
                 left_out["alerts"] += 1
-            case "stats":
+            case "stats" if not record.item:
                 left_out["samples of system metrics"] += 1
-
-
-def _seconds(timestamp: Any) -> float:
-    return float(timestamp.seconds + timestamp.nanos / 1e9)

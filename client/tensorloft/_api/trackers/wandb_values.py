@@ -35,6 +35,10 @@ def value_of(item: Any) -> Any:
         return None
 
 
+def seconds_of(timestamp: Any) -> float:
+    return float(timestamp.seconds + timestamp.nanos / 1e9)
+
+
 def put(tree: dict[str, Any], keys: Keys, value: Any) -> None:
     for key in keys[:-1]:
         if not isinstance(tree.get(key), dict):
