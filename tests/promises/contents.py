@@ -6,6 +6,7 @@ import io
 import operator
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from hashlib import sha256, shake_128
 
 import ml_dtypes
@@ -67,6 +68,7 @@ def fill(server, scratch):
         _fill_history(loft)
         _fill_runs(loft, scratch / "logs")
         _fill_findings(loft)
+        _fill_record(loft)
         _fill_bulk_and_trash(loft)
         chosen = [each.id for each in loft.experiments()]
         loft.boards.share(loft.boards.launch(chosen, description="live").id)
@@ -208,6 +210,14 @@ def check_findings(server, token):
         assert found == [("spike", 50, [("layers", 2, "w")]), ("spike", 70, [("layers", 0, "w")])]
 
 
+def _fill_record(loft):
+    """Why an attempt died, what it printed, and its system metrics."""
+    with suppress(MemoryError), loft.trial("died", "a") as trial:
+        print("the last line, é")
+        wait_for(trial.system_metrics)
+        raise MemoryError("no more")
+
+
 def _fill_lineage(loft):
     run = Run(loft, "lineage", "before")
     good, _ = run.launch().train({10: 2, 20: np.nan})
@@ -255,6 +265,10 @@ def observe(server, token, scratch):
             reply = Visitor(server, token).get(repo("", "resolve/1/model.safetensors"))
             seen["served"] = reply.headers["ETag"], reply.text, loft.version("published").inputs
             seen["published"] = [e.read_bytes() for e in loft.pull("published", scratch / "model")]
+        if any(each.name == "died" for each in loft.experiments()):  # Only since format 3.
+            died = loft.get_trial("died", "a")
+            metrics = {name: each.values.tolist() for name, each in died.system_metrics().items()}
+            seen["record"] = died.attempt().error, died.attempt().exit_code, died.output(), metrics
         for each in loft.trials(where="'best' in labels"):  # Only since format 3.
             place = each.experiment, each.name
             seen["annotated"] = each.labels, each.note
