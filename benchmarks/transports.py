@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,10 @@ class Transports:
 
         return self._gather(fill, streams)
 
+    def close(self) -> None:
+        for each in *self._flights, *self._channels, *self._sockets:
+            each.close()
+
     def _gather(self, fill: Callable[[int, int, np.ndarray], None], streams: int) -> np.ndarray:
         data = np.empty(self._size_bytes, np.uint8)
         edges = [self._size_bytes * number // streams for number in range(streams + 1)]
@@ -81,7 +85,9 @@ def serving(path: Path) -> Iterator[Transports]:
     command = sys.executable, __file__, path
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout
-        yield Transports(path.stat().st_size, *map(int, process.stdout.readline().split()))
+        ports = map(int, process.stdout.readline().split())
+        with closing(Transports(path.stat().st_size, *ports)) as transports:
+            yield transports
 
 
 def _serve(path: Path) -> None:

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
-from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, fastest, peak_mb
+from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, peak_mb
 from benchmarks.servers import Server, metered
 from benchmarks.snapshots import snapshots
 from benchmarks.workloads import Tree, assert_equal, loading, saving
@@ -24,7 +24,7 @@ from tensorloft import Loft, Version
 LANES = "local", "http", "grpc"
 STREAMS = 1, 2, 4
 MODEL_GIB = 0.5
-CLOSE_RACE_S = 10
+CLOSE_RACE_S = 8
 """How long to go on with a race whose result is near its target."""
 LAYER = "model.layers.7."
 
@@ -57,8 +57,9 @@ def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
         def moving(name: str, move: Callable[[int], np.ndarray]) -> Contestant:
             """With the number of streams that is fastest here."""
             each = [_moving(name, move, streams, model) for streams in STREAMS]
-            trials = bench.race(*each, rounds=1, warm_gib=MODEL_GIB)
-            return each[trials.index(fastest(trials))]
+            brief = (replace(one, check=lambda _: None, most_rounds=2) for one in each)
+            trials = bench.race(*brief, rounds=2, warm_gib=MODEL_GIB)
+            return min(zip(each, trials, strict=True), key=lambda pair: min(pair[1].seconds))[0]
 
         grpc, bare, checked, http, flight, tcp = bench.race(
             ours("grpc"),

@@ -46,6 +46,8 @@ def _install_parts(app: web.Application, domains: Domains, stall_s: float) -> No
         blob = staging.blob_of(request.match_info["ticket"])
         number = int(request.match_info["number"])
         async with idle:
+            if transport := request.transport:  # asyncio would go round its loop for each 256 KiB.
+                transport.max_size = MIB  # type: ignore[attr-defined]
             chunks = _body(request, asyncio.get_running_loop(), stall_s)
             await asyncio.wrap_future(threads.submit(staging.write_part, blob, number, chunks))
         return web.Response(status=204)
