@@ -130,6 +130,8 @@ def _of_trials(server: Server, url: str, loft: Loft) -> Iterator[Row]:
 
     yield beside(server, f"deleting {many} with their checkpoints", lambda: delete("big"))
     yield beside(server, "restoring them", lambda: loft.undelete("big"))
+    if not _has_one_writer(url):
+        return
     delete("big")
     # Renaming makes the new trials take the old ones' trees, as opening each would.
     fill_experiment(url, loft, "again", TRIALS)
@@ -151,8 +153,14 @@ def _of_versions(server: Server, url: str, loft: Loft) -> Iterator[Row]:
     yield beside(server, f"pruning {many} to the trash", lambda: loft.prune("model", 1))
     assert loft.undelete("model") == VERSIONS
     yield beside(server, "pruning them for good", lambda: loft.prune("model", 1, permanent=True))
-    yield beside(server, "collecting their pieces", loft.gc)
-    assert loft.usage()[0].garbage_bytes < 1000
+    if _has_one_writer(url):
+        yield beside(server, "collecting their pieces", loft.gc)
+        assert loft.usage()[0].garbage_bytes < 1000
+
+
+def _has_one_writer(url: str) -> bool:
+    """The longest jobs run only on SQLite, where every other write waits for their transactions."""
+    return url.startswith("sqlite")
 
 
 @contextmanager
