@@ -62,6 +62,7 @@ ROUTES = {
     "GET /w/{workspace}/experiments": VIEWER,
     "GET /w/{workspace}/experiments/{experiment_id}": VIEWER,
     "GET /w/{workspace}/trials/{trial_id}": VIEWER,
+    "GET /w/{workspace}/trials/{trial_id}/output": VIEWER,
     "POST /w/{workspace}/trials/{trial_id}": EDITOR,
     "POST /w/{workspace}/trials/{trial_id}/aliases": EDITOR,
     "GET /w/{workspace}/trials/{trial_id}/media": VIEWER,

@@ -34,7 +34,7 @@ LAYOUT = """() => {
     hidden: [...figures, ...hidden("td.name, td:first-child")],
   };
 }"""
-NO_PAGE = re.compile("/download|/metadata|#")
+NO_PAGE = re.compile("/download|/metadata|/output|#")
 
 
 @pytest.fixture(scope="module")

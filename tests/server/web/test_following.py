@@ -1,6 +1,14 @@
 """A trial's page, open in Chromium while the trial runs."""
 
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
 from tests.server.web.test_browser import chromium, enter, page  # noqa: F401
+from tests.server.webhooks.conftest import receiver  # noqa: F401
+
+JOB = Path(__file__).with_name("jobs") / "training.py"
 
 
 def wait_for_loss(page, value):  # noqa: F811
@@ -58,3 +66,45 @@ def test_the_page_follows_and_keeps_the_readers_place(page, loft, workspace):  #
     loft.delete_experiment("sweep")
     page.get_by_text("This trial was deleted").wait_for()
     assert complaints == []
+
+
+def test_an_open_page_shows_why_each_launch_died_and_a_webhook_is_told_once(
+    page,  # noqa: F811
+    receiver,  # noqa: F811
+    server,
+    loft,
+    workspace,
+):
+    loft.webhooks.add(receiver.url)
+    trial = loft.trial("sweep", "a", capture=False)
+    trial.close()
+    enter(page, loft, workspace, f"trials/{trial.id}")
+    page.evaluate("window.neverReloaded = true")
+    state, cause, output = (page.locator(each) for each in ("h1", "#cause", "#output"))
+    endings = [
+        (None, "Failed", "MemoryError: tried to allocate 20 GiB"),
+        (signal.SIGTERM, "Failed", "It was ended by SIGTERM."),
+        (signal.SIGKILL, "Crashed", "Its heartbeat stopped"),
+    ]
+    command = sys.executable, JOB, server.address, server.token, workspace
+    for step, (number, verb, why) in enumerate(endings, 1):
+        with subprocess.Popen(command, stdin=subprocess.PIPE, text=True) as job:
+            print(file=job.stdin, flush=True)
+            wait_for_loss(page, 100 - step)
+            output.get_by_text(last_line := f"step {step} is done").wait_for()
+            state.get_by_text("Running").wait_for()
+            assert cause.inner_text().strip() == ""
+            page.locator("#system").get_by_role("heading", name="Memory of the job").wait_for()
+            if number:
+                job.send_signal(number)
+            else:
+                print("too large", file=job.stdin, flush=True)
+                last_line = "doubling the batch"
+            job.wait()
+        state.get_by_text(verb).wait_for()
+        cause.locator(".why").get_by_text(why).wait_for()
+        cause.locator(".terminal").get_by_text(last_line).wait_for()
+        assert cause.locator("h2").inner_text() == f"{verb} at step {step}"
+        assert why in receiver.wait(step)[step - 1]["text"]
+    assert receiver.events_until_marker(loft) == ["trial.failed", "trial.failed", "trial.crashed"]
+    assert page.evaluate("window.neverReloaded")

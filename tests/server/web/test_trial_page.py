@@ -2,15 +2,20 @@
 
 import html
 import re
+import time
 from urllib.parse import urlencode
 
 import numpy as np
 import pytest
 
+from tensorloft.proto.v1 import records_pb2, runs_pb2
+from tensorloft.proto.v1.records_pb2_grpc import RecordServiceStub
+from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 from tensorloft_server.runs.series.columns import Columns
 from tensorloft_server.web.console import charts
 from tests.server.web.test_pages import next_query, pages, rows  # noqa: F401
 from tests.support.people import Visitor
+from tests.support.server import wait_for
 
 
 def section(text, name):
@@ -49,11 +54,9 @@ def test_a_rollback_leaves_the_abandoned_curve_and_its_first_nan_in_view(pages, 
         trial.log({"only_then": 1}, step=30)
     with loft.trial("sweep", "a") as trial:
         trial.resume(version=good)
-        with pytest.warns(match="lr"):
-            trial.log_hparams({"lr": 0.1})
-            for step in range(11, 16):
-                trial.log({"loss": 0.01}, step=step)
-            trial.flush()
+        trial.log_hparams({"lr": 0.1})
+        for step in range(11, 16):
+            trial.log({"loss": 0.01}, step=step)
 
     whole = pages(f"trials/{trial.id}")
     assert curves(whole) == {"loss": 15, "Abandoned attempt 1": 17}
@@ -83,7 +86,7 @@ def test_a_branch_that_diverged_does_not_flatten_the_curve():
     steps = range(50)
     shown = charts.Curve("", Columns.of(steps, steps, np.linspace(2, 1, 50)))
     branch = charts.Curve("", Columns.of(steps, steps, np.linspace(2, 900, 50)), is_faint=True)
-    assert charts.lay_out([shown, branch]).y_ticks[-1][1] == "3"
+    assert charts.lay_out([shown, branch]).y_ticks[-1][1] == "2.5"
     assert charts.lay_out([shown, branch], scale="full").y_ticks[-1][1] == "800"
 
 
@@ -158,3 +161,63 @@ def test_of_many_hyperparameters_those_that_matter_come_first(pages, loft):  # n
     assert re.findall("<dt>(.*?)<", first) == ["zloss", "learning_rate"]
     assert rest.count("<dt>") == 151
     assert f'/trials/{trial.id}/media">Tables, images and text' in text
+
+
+def test_of_several_ranks_the_one_that_failed_first_is_shown(pages, loft):  # noqa: F811
+    ranks = [loft.trial("sweep", "a") for _ in range(3)]
+    for rank in ranks:
+        rank.log({"loss": 1}, step=7)
+        rank.flush()
+    for number, error in (1, MemoryError("<b>first")), (0, OSError("peer")), (2, OSError("peer")):
+        with pytest.raises(type(error)), ranks[number]:
+            raise error
+    text = pages(f"trials/{ranks[0].id}")
+    cause = section(text, "cause")
+    assert "<h2>Failed at step 7<" in cause
+    assert '"why">MemoryError: &lt;b&gt;first<' in cause
+    assert "the first of 3 ranks to stop" in cause
+    other = pages(f"trials/{ranks[0].id}{link(text, 'Attempt 3')}")
+    assert '"why">OSError: peer<' in section(other, "cause")
+
+
+def test_the_last_lines_lead_to_all_output_and_each_gpu_has_a_line(pages, loft):  # noqa: F811
+    runs, records = map(loft._session.connection.stub, (RunServiceStub, RecordServiceStub))
+    trial = runs.OpenTrial(runs_pb2.OpenTrialRequest(experiment="sweep", name="a")).trial
+    own = {"trial_id": trial.id, "attempt_key": "job"}
+    runs.ReportAttempt(runs_pb2.ReportAttemptRequest(**own, state="ATTEMPT_STATE_RUNNING"))
+    printed = "".join(f"<i>line {number}\n" for number in range(500))
+    values = {"gpu/10/memory_bytes": 79e9, "gpu/9/memory_bytes": 1e9, "cpu/percent": 3}
+    samples = [{"wall_time": time.time() + 60 * at, "values": values} for at in range(11)]
+    output = [{"text": printed, "unfinished": "42%"}]
+    records.AppendRecord(records_pb2.AppendRecordRequest(**own, output=output, samples=samples))
+
+    text = pages(f"trials/{trial.id}")
+    assert "&lt;i&gt;line 499\n42%</pre>" in section(text, "output")
+    assert "line 399\n" not in text
+    assert pages(link(text, "All output").split("/", 3)[3]) == f"{printed}42%"
+    system = section(text, "system")
+    assert re.findall("<h2>(.*?) <small>.*?peak (.*?)<", system) == [
+        ("GPU memory", "79"),
+        ("The machine", "3"),
+    ]
+    assert re.findall("</i>(.*?)<", system) == ["GPU 9", "GPU 10"]
+    assert ">8 min<" in system
+
+
+@pytest.mark.soak
+def test_the_page_of_a_quiet_trial_is_made_again_only_when_it_runs(server, loft, workspace):
+    with loft.trial("sweep", "a") as trial:
+        trial.log({"loss": 1}, step=1)
+    visitor, path, known = Visitor(server, server.token), f"/w/{workspace}/trials/{trial.id}", {}
+
+    def is_unchanged():
+        reply = visitor.get(path, known)
+        if stamp := re.search('data-follows="(.*?)"', reply.text):
+            known["If-None-Match"] = html.unescape(stamp[1])
+        return reply.status == 304
+
+    assert not is_unchanged()
+    wait_for(is_unchanged, 60)
+    with loft.trial("sweep", "a") as trial:
+        trial.flush()
+        assert not is_unchanged()

@@ -85,6 +85,7 @@ class AttemptHparams:
     def __init__(self, connection: sa.Connection, trial_id: int, every: list[Attempt]) -> None:
         self._by_key = {each.key: each for each in every}
         self._own: dict[int | None, list[str]] = {}
+        self._parsed: dict[int | None, Values] = {}
         for row in connection.execute(_STORED.order_by(writers.c.id), {"trial_id": trial_id}):
             self._own.setdefault(row.attempt_id, []).append(row.hparams_json)
         self._common = self._merged(None) if self._own else hparams.read(connection, trial_id)
@@ -106,7 +107,10 @@ class AttemptHparams:
         return self.of(parent) if parent else self._common
 
     def _merged(self, attempt_id: int | None) -> Values:
-        return {k: v for text in self._own.get(attempt_id, ()) for k, v in json.loads(text).items()}
+        if attempt_id not in self._parsed:  # Every later attempt of its chain asks again.
+            texts = self._own.get(attempt_id, ())
+            self._parsed[attempt_id] = {k: v for e in texts for k, v in json.loads(e).items()}
+        return self._parsed[attempt_id]
 
 
 def _store(connection: sa.Connection, writer_id: int, values: Values) -> None:

@@ -113,7 +113,7 @@ def lay_out(
     main = [own for each, own in zip(curves, finite, strict=True) if len(own) and not each.is_faint]
     if not is_whole and main and any(each.is_faint for each in curves):
         least, greatest = _value_range(main, is_whole)
-        span = greatest - least or math.inf
+        span = (greatest - least) / 2 or math.inf
         low, high = min(least, max(low, least - span)), max(greatest, min(high, greatest + span))
     low, high = min([low, *reach]), max([high, *reach])
     is_cut = any(

@@ -15,7 +15,7 @@ from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.standings import Standings
 from tensorloft_server.web.console import findings
 from tensorloft_server.web.console.page_requests import PageRequest, view, whole_number
-from tensorloft_server.web.console.trial_page import attempts, checkpoints, curves, hparams
+from tensorloft_server.web.console.trial_page import attempts, checkpoints, curves, hparams, records
 
 routes: Final = web.RouteTableDef()
 
@@ -35,6 +35,20 @@ def _show(page: PageRequest) -> web.Response:
     if stamp and page.request.headers.get("If-None-Match") == stamp:
         return web.Response(status=304)
     return page.render("trial", stamp=stamp, **_contents(page, trial))
+
+
+@routes.get("/w/{workspace}/trials/{trial_id}/output")
+@view
+def _output(page: PageRequest) -> web.Response:
+    """Answer with plain text, which a browser can search and save whatever its length."""
+    attempt_id = whole_number(page.query("attempt") or "0")
+    output = page.domains.records.output(page.caller, _trial(page).id, attempt_id)
+    headers = {
+        "Content-Security-Policy": "default-src 'none'",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-store",
+    }
+    return web.Response(text=output.text + output.unfinished, headers=headers)
 
 
 @routes.post("/w/{workspace}/trials/{trial_id}")
@@ -116,11 +130,14 @@ def _contents(page: PageRequest, trial: Trial) -> dict[str, Any]:
     if len(values) > hparams.MOST_LEADING:
         varied = list(browser.names(caller, trial.experiment_id, _COMPARED_TRIALS).varied)
     forks = browser.forks(caller, trial.id)
+    causes = page.domains.records.causes(caller, trial.id)
     return {
         "trial": summary.trial,
         "chosen": chosen,
         "numbers": history.numbers,
         "attempts": attempt_rows,
+        "causes": causes,
+        "record": records.read(page, trial.id, chosen, causes),
         "weights": weights,
         "hparams": values,
         "leading_hparams": hparams.leading(values, varied),
