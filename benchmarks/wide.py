@@ -4,13 +4,12 @@ The values are random float64, which no narrower type holds. Each event has its 
 """
 
 import itertools
-import sqlite3
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import google_crc32c
 import numpy as np
@@ -43,10 +42,10 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 def _rows(bench: Bench, database: Database, logs: Path) -> Iterator[Row]:
-    with database.server(bench) as (server, _), server.connect() as loft:
+    with database.server(bench) as (server, url), server.connect() as loft:
         yield from _growth(bench, server, loft)
         yield from _beside_tensorboard(bench, loft, logs)
-        yield from _later_steps(bench, loft)
+        yield from _later_steps(bench, loft, url)
         yield _reading(bench, loft)
         yield from _forks(bench, server, loft)
     with database.server(bench) as (server, url), server.connect() as loft:
@@ -123,22 +122,23 @@ def _beside_tensorboard(bench: Bench, loft: Loft, logs: Path) -> Iterator[Row]:
     yield Ratio("Sync the same from an event file", synced, stock, 1, 3)
 
 
-def _later_steps(bench: Bench, loft: Loft) -> Iterator[Row]:
+def _later_steps(bench: Bench, loft: Loft, url: str) -> Iterator[Row]:
     steps, numbers = _Steps(TAGS), itertools.count()
     row = np.array(list(steps.at(0).values())).tobytes()
-    path = bench.scratch / f"{next(_names)}.sqlite"
-    with closing(sqlite3.connect(path)) as database, loft.trial("wide", next(_names)) as trial:
-        database.executescript(
-            "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE steps (data BLOB)"
-        )
+    with closing(Catalog(url)) as catalog, loft.trial("wide", next(_names)) as trial:
+        # The driver alone writes the row, to the same database with the same settings.
+        with catalog.write() as connection:
+            connection.exec_driver_sql("CREATE TABLE bare_rows (data BYTEA)")
+            driver: Any = connection.connection.driver_connection
+        statement = f"INSERT INTO bare_rows VALUES ({'?' if catalog.is_sqlite else '%b'})"
 
         def insert() -> None:
-            with database:
-                database.execute("INSERT INTO steps VALUES (?)", [row])
+            driver.execute(statement, [row])
+            driver.commit()
 
         ours, peer = bench.race(
             Contestant("tensorloft", lambda: steps.log(trial, [next(numbers)]), lambda _: None),
-            Contestant("One synced SQLite row", insert, lambda _: None),
+            Contestant("One synced row", insert, lambda _: None),
             rounds=32,
             warm_gib=0,
         )

@@ -146,7 +146,7 @@ def wide_rows(tag_count, steps):
 
 def has_wide_curves(loft, trial, tag_count, step_count):
     """Say whether every series counts those steps, and a few read back exactly."""
-    [summary] = loft.summary("e", where=f"name == {trial!r}")
+    [summary] = (each for each in loft.summary("e") if each.name == trial)
     lasts = {f"t{number}": number + (step_count - 1) / 3 for number in range(tag_count)}
     found = {tag: (each.count, each.last) for tag, each in summary.scalars.items()}
     return found == {tag: (step_count, last) for tag, last in lasts.items() if step_count} and all(
@@ -173,6 +173,7 @@ def test_a_wide_batch_is_whole_or_absent_while_it_is_counted_and_merged(sweep):
         assert is_whole or (not acknowledged and has_wide_curves(loft, f"t{number}", 300, 0))
         log(loft, number)
         assert has_wide_curves(loft, f"t{number}", 300, 520)
+        loft.delete_trial("e", f"t{number}")
 
 
 def test_a_wide_fork_is_finished_by_its_next_report(sweep):
