@@ -18,7 +18,7 @@ from tensorloft._transport.outbox.scalar_rows import pack_rows
 from tensorloft.proto.v1.runs_pb2 import LogRequest
 from tests.client.formats.files import Q, noise, write_gguf
 from tests.server.boards.test_projector import ask, write_embedding
-from tests.server.runs.launches import Run, ref_of
+from tests.server.runs.launches import Run, keeping, ref_of
 from tests.server.runs.test_on_boards import drawn
 from tests.support import events
 from tests.support.people import Visitor
@@ -222,7 +222,7 @@ def _fill_lineage(loft):
     run = Run(loft, "lineage", "before")
     good, _ = run.launch().train({10: 2, 20: np.nan})
     second = run.launch(good)
-    second.train({15: 1}, metrics={"val": 0.5})
+    second.train({15: 1}, metrics={"val": 0.5}, retention=keeping(9, 1, "val"))
     second.end()
     run.alias(ref_of(good), "good")
     run.rename("after")

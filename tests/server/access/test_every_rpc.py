@@ -149,6 +149,7 @@ CALLS = {
         "GetVersion": (VIEWER, of_ref),
         "GetBestVersion": (VIEWER, lambda t: {**of_trial(t), "metric": {"tag": t.name}}),
         "GetLatestVersion": (VIEWER, of_trial),
+        "ScoreVersion": (EDITOR, lambda t: {"ref": t.ref, "scores": {"test": 1}}),
         "SetAlias": (EDITOR, lambda t: {"ref": t.ref, "alias": t.name}),
         "DeleteAlias": (EDITOR, lambda t: {"ref": f"{t.tree}@{t.name}"}),
         "ListAliasChanges": (VIEWER, lambda t: {"ref": t.tree}),
