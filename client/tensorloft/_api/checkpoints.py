@@ -45,7 +45,14 @@ def best(launch: Launch, metric: str, mode: str | None) -> Version:
     request = pb.GetBestVersionRequest(
         metric=describe_metric(metric, mode), trial_id=_settled_id(launch)
     )
-    return decode_version(launch.session.trees.GetBestVersion(request).version)
+    response = launch.session.trees.GetBestVersion(request)
+    if response.direction_unknown:
+        log.warning(
+            "the name %r does not say whether less or more is better, so `best` returns the "
+            'checkpoint with the least; pass mode="min" or "max"',
+            metric,
+        )
+    return decode_version(response.version)
 
 
 # These two have no deadline, since the server may have many checkpoints to read.

@@ -62,4 +62,4 @@ def describe_metric(tag: str, mode: str | None) -> pb.Metric:
     if mode not in ("min", "max", None):
         raise InvalidInput(f'the mode is {mode!r}; use "min" or "max"')
     utf8(tag, "the metric")
-    return pb.Metric(tag=tag, maximize=(mode or mode_of(tag)) == "max")
+    return pb.Metric(tag=tag, maximize=(mode or mode_of(tag)) == "max", by_name=mode is None)

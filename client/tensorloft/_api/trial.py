@@ -294,7 +294,7 @@ class Trial:
                 commits it, except for that many of the newest and of the best, and for those with
                 an alias. Its ancestors are this launch's checkpoints and those that it resumed.
             metric, mode: The tag that `keep_best` ranks by, and whether "min" or "max" is best.
-                With no mode, the tag's name decides, as for `best`.
+                With no mode, the tag's name decides. If it tells nothing, both ends are kept.
             rank, world_size, save_id, timeout_s, first_rank_wins, delta: As for `Loft.save`.
 
         Raises:
@@ -434,8 +434,8 @@ class Trial:
         """Return the run's checkpoint with the best score by `metric`, the first of equals.
 
         Args:
-            mode: "min" or "max". By default it is "max" for a name such as "accuracy", "reward"
-                or "f1", and otherwise "min".
+            mode: "min" or "max". The default is the mode that `keep_best` had for this metric, or
+                else "max" for a name such as "accuracy", "reward" or "f1", and otherwise "min".
 
         Raises:
             NotFound: No checkpoint has that score.

@@ -109,7 +109,8 @@ def restore_from_trash(loft: "Loft", targets: tuple[str, ...], name: str | None)
     """Restore NAME@N, EXPERIMENT/TRIAL, EXPERIMENT, or what was last deleted from a tree."""
     for target in targets:
         count = loft.undelete(target, name=name)
-        click.echo(f"Restored {printable(target)}" + f" ({count} entries)" * (count > 1))
+        restored = printable(f"{target} as {name}" if name else target)
+        click.echo(f"Restored {restored}" + f" ({count} entries)" * (count > 1))
 
 
 @click.command("gc")

@@ -36,8 +36,12 @@ _VOCABULARY_NAME: Final = re.compile(
 )
 _SETTING: Final = re.compile(r"(?i)|true|false|none|null|-?\d{1,5}(\.\d+)?|<.*>|\[[A-Z_]*\]")
 _GENERATED: Final = re.compile(r"(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z\d]{16}")
+_WANDB_KEY: Final = re.compile(r"(local-)?[a-f\d]{40}")
 
-_ENDINGS: Final = "token", "key", "pass", "pwd", "secret", "credential", "authorization", "sig"
+_ENDINGS: Final = (
+    *("token", "key", "pass", "pwd", "secret", "credential", "authorization", "sig"),
+    *("auth", "wandb"),
+)
 _ASSIGNMENTS: Final = [
     re.compile(
         ending + r"""(?:s|word|wd|phrase|nature)?(?:_?\d+)?(?=\\?["']?"""
@@ -161,8 +165,10 @@ def _is_secret(name: str, value: str) -> bool:
         return not _SETTING.fullmatch(value)
     if words.endswith("token") and not _VOCABULARY_NAME.search(words):
         return len(value) > 5 and not _SETTING.fullmatch(value)
-    # Most keys are those of a dict, as `metric_key` is.
-    return words.endswith(("key", "sig", "signature")) and bool(_GENERATED.search(value))
+    if words.endswith("wandb"):  # Some trainers take the key as `--use_wandb KEY`.
+        return bool(_WANDB_KEY.fullmatch(value))
+    # Most keys are those of a dict, as `metric_key` is, and `auth` may name a method.
+    return words.endswith(("key", "sig", "signature", "auth")) and bool(_GENERATED.search(value))
 
 
 @functools.lru_cache(4096)

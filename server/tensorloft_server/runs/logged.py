@@ -131,8 +131,11 @@ def _begins_to_train(
     counted = batch.points if attempt.kind == Kind.CONTINUES else scalars
     step = int(counted.points.steps.max()) if len(counted) else None
     had_points = attempt.last_point_time is not None
+    was_where_it_resumed = attempt.is_where_it_resumed
     attempts.record_points(connection, attempt, batch.last_point_time, step)
     if attempt.trains:
+        if was_where_it_resumed != attempt.is_where_it_resumed:
+            scalar_summaries.follow_the_line(connection, attempt)
         return False
     if attempt.kind == Kind.SILENT:
         trains = _seems_to_train(

@@ -180,10 +180,12 @@ def _record_save(
         return None
     _check_same_start(ranks.values())
     is_first = not all(each.has_saved for each in ranks.values())
+    was_where_it_resumed = saver.is_where_it_resumed
     for each in ranks.values():
         attempts.record_save(connection, each, saver.id, version.saved_at, version.step)
-    if is_first:
+    if is_first or was_where_it_resumed != saver.is_where_it_resumed:
         scalar_summaries.follow_the_line(connection, saver)
+    if is_first:
         scoring.rescore(connection, version.trial_id, (), ())
         states.refresh(connection, saver)
     # A launch may have resumed from it while it was still in a spool.

@@ -56,10 +56,12 @@ class TreeHandlers:
     def GetBestVersion(
         self, request: pb.GetBestVersionRequest, context: Context
     ) -> pb.GetBestVersionResponse:
-        version, value = self._trees.best(
+        version, value, metric = self._trees.best(
             current_caller(), request.trial_id, _metric(request.metric)
         )
-        return pb.GetBestVersionResponse(version=encode_version(version), value=value)
+        return pb.GetBestVersionResponse(
+            version=encode_version(version), value=value, direction_unknown=not metric.has_direction
+        )
 
     def GetLatestVersion(
         self, request: pb.GetLatestVersionRequest, context: Context
@@ -281,7 +283,7 @@ def _retention(message: pb.Retention | pb.PruneVersionsRequest) -> Retention:
 
 
 def _metric(message: pb.Metric) -> Metric:
-    return Metric(message.tag, message.maximize)
+    return Metric(message.tag, message.maximize, message.by_name)
 
 
 def _rank(message: pb.Rank) -> Rank:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import sqlalchemy as sa
@@ -76,6 +76,15 @@ def best_first(
     return sorted(ranked, key=lambda each: scores[each.id] * (-1 if metric.maximize else 1))
 
 
+def _kept_as_best(
+    oldest_first: Sequence[StoredVersion], scores: dict[int, float], rule: Retention
+) -> list[StoredVersion]:
+    """A guess deletes nothing, so where either end may be the best, both are kept."""
+    ends = [rule.metric.maximize] if rule.metric.has_direction else [False, True]
+    rankings = (best_first(oldest_first, scores, Metric(rule.metric.tag, end)) for end in ends)
+    return [each for ranked in rankings for each in ranked[: rule.keep_best]]
+
+
 def unranked(candidates: Sequence[StoredVersion], metric: Metric) -> NotFound:
     return NotFound(
         f"none of the {len(candidates)} versions was saved at a step that has a value of "
@@ -98,7 +107,7 @@ def expired(
     if not (older and rule.keep_best):
         return Expired(older, [])
     scores = scores_of(connection, oldest_first, rule.metric.tag)
-    if not (best := best_first(oldest_first, scores, rule.metric)[: rule.keep_best]):
+    if not (best := _kept_as_best(oldest_first, scores, rule)):
         raise unranked(oldest_first, rule.metric)
     return Expired(
         [each for each in older if each.id in scores and each not in best],
@@ -112,6 +121,12 @@ def last_metric(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Met
     query = sa.select(own.tag, own.maximize).join(trials).where(which)
     row = connection.execute(query.order_by(own.changed_us.desc()).limit(1)).first()
     return Metric(row.tag.decode(), row.maximize) if row else None
+
+
+def as_kept(connection: sa.Connection, trial_id: int, metric: Metric) -> Metric:
+    """Return the metric with the direction of the trial's retention, unless one was chosen."""
+    kept_by = last_metric(connection, trials.c.id == trial_id) if metric.by_name else None
+    return kept_by if kept_by and kept_by.tag == metric.tag else metric
 
 
 def _remember(connection: sa.Connection, trial_id: int, metric: Metric) -> None:
@@ -132,8 +147,14 @@ def apply(
     own = sorted((e for e in every if e.attempt_id == saver.id), key=lambda e: (e.saved_at, e.id))
     if own[-1] != saved:
         return []  # It came late, and newer versions may have been saved with another rule.
-    if rule.keep_best:
-        _remember(connection, saved.trial_id, rule.metric)
+    warnings = []
+    if rule.keep_best and rule.metric.has_direction:
+        _remember(connection, saved.trial_id, replace(rule.metric, by_name=False))
+    elif rule.keep_best and attempts.is_news(connection, saver, Notice.NO_DIRECTION):
+        warnings.append(
+            f"the name {rule.metric.tag!r} does not say whether less or more is better, so "
+            'keep_best keeps both the least and the greatest; pass mode="min" or "max"'
+        )
     line, rolled_back, others = own, [], []
     newer = attempts.successors(connection, saver)
     if newer or len(own) < len(every):
@@ -151,7 +172,7 @@ def apply(
     exempt = {row.id for row in marked if row.retention_exempt}
     warned = {row.id for row in marked if row.warned_unscored}
     _trash(connection, saved, saver, rule, line, [e for e in rolled_back if e.id not in exempt])
-    warnings = _expire(connection, saved, saver, rule, line, exempt, warned)
+    warnings += _expire(connection, saved, saver, rule, line, exempt, warned)
     left = [each for each in others if each not in rolled_back and each.id not in exempt]
     if left and attempts.is_news(connection, saver, Notice.CHECKPOINTS_LEFT):
         warnings += _left_alone(saved, left)
@@ -201,8 +222,8 @@ def _trash(
     kept = _in_use(connection, rolled_back, saver)
     if rule.keep_best:
         run = sorted([*line, *rolled_back], key=lambda each: each.id)
-        ranked = best_first(run, scores_of(connection, run, rule.metric.tag), rule.metric)
-        kept |= {each.id for each in ranked[: rule.keep_best] or rolled_back}
+        best = _kept_as_best(run, scores_of(connection, run, rule.metric.tag), rule)
+        kept |= {each.id for each in best or rolled_back}
     going = [each for each in rolled_back if each.id not in kept]
     _mark(connection, going, retention_exempt=True)  # Whoever restores one wants it to stay.
     trash.discard(connection, saved.created_by, going, permanent=False)

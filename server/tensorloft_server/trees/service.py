@@ -176,16 +176,19 @@ class Trees:
             ]
         return sorted(found, key=lambda version: version.id)
 
-    def best(self, caller: Caller, trial_id: int, metric: Metric) -> tuple[StoredVersion, float]:
-        """Return the best checkpoint of the trial's run, abandoned or not, and its score."""
+    def best(
+        self, caller: Caller, trial_id: int, metric: Metric
+    ) -> tuple[StoredVersion, float, Metric]:
+        """Return the best checkpoint of the run, abandoned or not, with its score and metric."""
         with self._catalog.read() as connection:
             line = Line(connection, registry.trial_by_id(connection, caller, trial_id).id)
             every = versions.of_trial(connection, trial_id)
+            metric = retention.as_kept(connection, trial_id, metric)
             scores = retention.scores_of(connection, every, metric.tag)
             run = line.in_order(line.of_run(every))
         if not (ranked := retention.best_first(run, scores, metric)):
             raise retention.unranked(run, metric)
-        return ranked[0], scores[ranked[0].id]
+        return ranked[0], scores[ranked[0].id], metric
 
     def score(self, caller: Caller, ref: str, scores: Mapping[str, float]) -> StoredVersion:
         """Add scores to a version, and return it."""

@@ -12,6 +12,7 @@ from blake3 import blake3
 
 from tensorloft._core.errors import AlreadyExists, Conflict, InvalidInput, NotFound
 from tensorloft._core.limits import METADATA_BYTES
+from tensorloft._core.metric_names import mode_of
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.blocks import View
 from tensorloft_server.contents.pieces import among_digests, select_by_digest
@@ -101,6 +102,12 @@ class Metric:
 
     tag: str
     maximize: bool
+    by_name: bool = False
+    """Nobody chose the direction, and `maximize` only follows the tag's name."""
+
+    @property
+    def has_direction(self) -> bool:
+        return not self.by_name or mode_of(self.tag) is not None
 
 
 @dataclass(frozen=True)

@@ -116,13 +116,38 @@ def test_what_a_driver_noted_outlasts_its_workers_restarts(loft):
 
 
 @pytest.mark.parametrize(
-    ("tag", "best"), [("accuracy", 2), ("val/acc", 2), ("acc_loss", 1), ("wer", 1), ("mAP", 2)]
+    ("tag", "best"),
+    [
+        *((tag, 1) for tag in ("acc_loss", "wer", "fid_score", "top1Err")),
+        *((tag, 2) for tag in ("val/acc", "mAP", "pass@1", "terrain_reward", "gloss_accuracy")),
+    ],
 )
 def test_the_name_says_which_way_is_better_and_the_first_of_equals_wins(loft, tag, best):
     with loft.trial("sweep", "a") as trial:
         for step, score in enumerate([0.1, 0.9, 0.9, 0.1, 0.5], 1):
             trial.save(step, step, metrics={tag: score}, keep_best=1, metric=tag)
     assert (trial.best(tag).step, steps(trial)) == (best, [best, 5])
+
+
+@pytest.mark.parametrize("tag", ["elo", "losses/accuracy"])
+def test_a_name_that_gives_no_direction_costs_neither_end(loft, caplog, tag):
+    with loft.trial("sweep", "a") as trial:
+        for step, score in enumerate([0.5, 0.1, 0.9, 0.4, 0.6], 1):
+            trial.save(step, step, metrics={tag: score}, keep_best=1, metric=tag)
+    assert (steps(trial), trial.best(tag, "max").step) == ([2, 3, 5], 3)
+    assert caplog.text.count("keeps both the least and the greatest") == 1
+    assert "returns the checkpoint with the least" not in caplog.text
+    assert trial.best(tag).step == 2
+    assert "returns the checkpoint with the least" in caplog.text
+
+
+@pytest.mark.parametrize("tag", ["elo", "loss"])
+def test_best_ranks_in_the_direction_that_retention_was_given(loft, caplog, tag):
+    with loft.trial("sweep", "a") as trial:
+        for step, score in enumerate([0.1, 0.9, 0.5], 1):
+            trial.save(step, step, metrics={tag: score}, keep_best=1, metric=tag, mode="max")
+    assert (steps(trial), trial.best(tag).step, trial.best(tag, "min").step) == ([2, 3], 2, 3)
+    assert "does not say" not in caplog.text
 
 
 def test_scoring_and_annotating_change_no_state_and_no_point(loft):

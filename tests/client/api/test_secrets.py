@@ -41,6 +41,8 @@ def test_a_secret_is_masked_in_arguments_and_in_text(line):
             "Command '['get', '--token', 'x y']' failed",
             "Command '['get', '--token', '***']' failed",
         ),
+        (f"--use_wandb {'0a' * 20} --commit {'0a' * 20}", f"--use_wandb *** --commit {'0a' * 20}"),
+        (f"hub_auth={RANDOM} auth=basic --wandb on", "hub_auth=*** auth=basic --wandb on"),
         ("Namespace(hf_token='x', lr=1)", "Namespace(hf_token='***', lr=1)"),
         ("mysql://ada:p@ss@db/x amqp://ada:p/w@mq", "mysql://ada:***@db/x amqp://ada:***@mq"),
         (f"git+https://{RANDOM}@git.example/a@main", "git+https://***@git.example/a@main"),

@@ -269,17 +269,24 @@ class Metric(google.protobuf.message.Message):
 
     TAG_FIELD_NUMBER: builtins.int
     MAXIMIZE_FIELD_NUMBER: builtins.int
+    BY_NAME_FIELD_NUMBER: builtins.int
     tag: builtins.str
     """A scalar series of the version's trial, read at the version's step."""
     maximize: builtins.bool
     """Whether the greatest value is best, and not the least."""
+    by_name: builtins.bool
+    """The user chose no direction, and `maximize` only follows the tag's name. If
+    the name tells nothing, retention keeps `keep_best` at both ends. A search
+    for the best takes the direction that the trial's retention has for the tag.
+    """
     def __init__(
         self,
         *,
         tag: builtins.str = ...,
         maximize: builtins.bool = ...,
+        by_name: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["maximize", b"maximize", "tag", b"tag"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_name", b"by_name", "maximize", b"maximize", "tag", b"tag"]) -> None: ...
 
 global___Metric = Metric
 
@@ -427,7 +434,10 @@ class GetBestVersionResponse(google.protobuf.message.Message):
 
     VERSION_FIELD_NUMBER: builtins.int
     VALUE_FIELD_NUMBER: builtins.int
+    DIRECTION_UNKNOWN_FIELD_NUMBER: builtins.int
     value: builtins.float
+    direction_unknown: builtins.bool
+    """Neither the request, the trial's retention nor the name gave a direction."""
     @property
     def version(self) -> global___Version: ...
     def __init__(
@@ -435,9 +445,10 @@ class GetBestVersionResponse(google.protobuf.message.Message):
         *,
         version: global___Version | None = ...,
         value: builtins.float = ...,
+        direction_unknown: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["value", b"value", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["direction_unknown", b"direction_unknown", "value", b"value", "version", b"version"]) -> None: ...
 
 global___GetBestVersionResponse = GetBestVersionResponse
 

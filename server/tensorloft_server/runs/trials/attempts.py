@@ -57,6 +57,7 @@ class Notice(enum.IntFlag):
     TAKEN_OVER = 2
     CHECKPOINTS_LEFT = 4
     OTHER_HPARAMS = 8
+    NO_DIRECTION = 16
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,12 @@ class Attempt:
     def is_declared(self) -> bool:
         """Whether it has said that it starts or that it continues."""
         return self.kind in (Kind.STARTS, Kind.CONTINUES)
+
+    @property
+    def is_where_it_resumed(self) -> bool:
+        """Whether it has got no further than its checkpoint, though it may have saved it again."""
+        is_own = self.kind == Kind.CONTINUES and not self.is_fork
+        return is_own and self.last_step == self.resumed_step
 
     @property
     def is_listed(self) -> bool:
