@@ -83,6 +83,24 @@ def test_hyperparameters_belong_to_the_launch_that_trained_with_them(loft, caplo
     assert (list(curve(loft)), curve(loft, "parameters")) == ([1, 2, 3, 4], {0: 7})
 
 
+@pytest.mark.parametrize("goes_on_by", ["log", "save"])
+def test_saving_a_checkpoint_again_changes_no_hyperparameter(loft, caplog, goes_on_by):
+    def rates():
+        return trial.hparams["lr"], loft.trials("sweep", order_by="lr")[0].hparams["lr"]
+
+    with loft.trial("sweep", "a", hparams={"lr": 0.1}) as trial:
+        train(trial, [10])
+    with loft.trial("sweep", "a", hparams={"lr": 0.2}) as trial:
+        trial.save(*trial.resume())
+    assert (rates(), trial.attempts()[-1].hparams) == ((0.1, 0.1), {"lr": 0.2})
+    with loft.trial("sweep", "a", hparams={"lr": 0.3}) as trial:
+        trial.save(*trial.resume())
+        assert rates() == (0.1, 0.1)
+        getattr(trial, goes_on_by)({"loss": 1.0}, 11)
+        assert rates() == (0.3, 0.3)
+    assert "changes lr from 0.1 to 0.3" in caplog.text
+
+
 @pytest.mark.parametrize("declares", [False, True])
 def test_a_run_that_starts_anew_has_nothing_of_the_earlier_one(loft, declares):
     with loft.trial("sweep", "a") as trial:

@@ -69,10 +69,11 @@ def shown(connection: sa.Connection, trial_id: int, line: Line | None = None) ->
                 merged |= values
         elif (writer.last_shown == NOTHING_SHOWN and not is_inherited) or writer.yields:
             continue
-        elif attempt is None or attempt.trains:
+        elif attempt is None or (attempt.trains and not attempt.is_where_it_resumed):
             values = json.loads(stored[writer.id])
             merged = (noted if attempt and attempt.restarted else merged) | values
-        elif attempt.kind == Kind.SILENT:  # An evaluator adds names, and changes no value.
+        elif attempt.kind == Kind.SILENT or attempt.trains:
+            # An evaluator, or a launch that only saves its checkpoint again, changes no value.
             merged = json.loads(stored[writer.id]) | merged
         elif attempt.is_declared and not has_trained:
             merged |= json.loads(stored[writer.id])
@@ -90,21 +91,23 @@ class AttemptHparams:
             self._own.setdefault(row.attempt_id, []).append(row.hparams_json)
         self._common = self._merged(None) if self._own else hparams.read(connection, trial_id)
 
-    def of(self, attempt: Attempt) -> Values:
-        chain = {attempt.id: attempt}
+    def of(self, attempt: Attempt, *, as_trained: bool = False) -> Values:
+        """With `as_trained`, return those that its checkpoints were trained with."""
+        chain, own_id = {attempt.id: attempt}, None if as_trained else attempt.id
         while not attempt.is_fork and (parent := self._by_key.get(attempt.resumed_attempt_key)):
             if parent.id in chain:
                 break
             attempt = chain[parent.id] = parent
         is_anew = attempt.kind == Kind.STARTS or attempt.is_fork or attempt.restarted
         values = {} if is_anew else dict(self._common)
-        for each in reversed(chain):
-            values |= self._merged(each)
+        for each in reversed(chain.values()):
+            is_idle = each.is_where_it_resumed and each.id != own_id
+            values = self._merged(each.id) | values if is_idle else values | self._merged(each.id)
         return dict(sorted(values.items()))
 
     def of_parent(self, attempt: Attempt) -> Values:
         parent = self._by_key.get(attempt.resumed_attempt_key)
-        return self.of(parent) if parent else self._common
+        return self.of(parent, as_trained=True) if parent else self._common
 
     def _merged(self, attempt_id: int | None) -> Values:
         if attempt_id not in self._parsed:  # Every later attempt of its chain asks again.
