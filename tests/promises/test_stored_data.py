@@ -15,7 +15,7 @@ from tests.support.backends import arguments_for
 from tests.support.server import SERVER_FORKS
 
 # Work that is under way, and what lasts minutes.
-PASSING = {"leases", "pins", "rank_parts", "expired_saves"}
+PASSING = {"leases", "pins", "rank_parts", "expired_saves", "fork_copies"}
 PASSING |= {"login_codes", "login_failures", "pending_logins"}
 PASSING |= {"webhook_deliveries", "webhook_stalls", "webhook_watches"}
 

@@ -35,7 +35,7 @@ class _Rows:
         self.indices: list[int] = []
         self.steps: list[int] = []
         self.wall_times: list[float] = []
-        self.values: list[float] = []
+        self.values = bytearray()
 
     def message(self) -> ScalarRows:
         return ScalarRows(
@@ -46,7 +46,7 @@ class _Rows:
             tag_list_indices=self.indices,
             steps=self.steps,
             wall_times=self.wall_times,
-            values=struct.pack(f"<{len(self.values)}d", *self.values),
+            values=bytes(self.values),
         )
 
 
@@ -54,9 +54,9 @@ def pack_rows(items: Iterable[Scalars]) -> Iterator[ScalarRows]:
     """Yield messages that are each far below the limit on a request, however wide a row is."""
     rows = _Rows()
     for step, wall_time, scalars in items:
-        values, start = list(scalars.values()), 0
+        values, start = struct.pack(f"<{len(scalars)}d", *scalars.values()), 0
         for tags in _tag_lists(tuple(scalars)):
-            if len(rows.values) >= _VALUES_AT_ONCE or rows.tag_bytes > 2 * _TAG_BYTES_AT_ONCE:
+            if len(rows.values) >= 8 * _VALUES_AT_ONCE or rows.tag_bytes > 2 * _TAG_BYTES_AT_ONCE:
                 yield rows.message()
                 rows = _Rows()
             if (index := rows.lists.get(tags)) is None:
@@ -65,7 +65,7 @@ def pack_rows(items: Iterable[Scalars]) -> Iterator[ScalarRows]:
             rows.indices.append(index)
             rows.steps.append(step)
             rows.wall_times.append(wall_time)
-            rows.values += values[start : (start := start + tags.tag_count)]
+            rows.values += values[start : (start := start + 8 * tags.tag_count)]
     if rows.steps:
         yield rows.message()
 

@@ -145,7 +145,14 @@ def merge(catalog: Catalog, trial_id: int, is_idle: bool = False) -> None:
                 1 if drains else 2 if is_idle and width == WHOLE else _most_tiles(ledger, width)
             )
             sizes = connection.execute(_OPEN_SIZES, {"trial_id": trial_id, "width": width}).all()
-        due = [band for band, count, points in sizes if count >= most_tiles or points >= full]
+        # A wide run's bands fill together. Taking a few each time keeps this call short, and lets
+        # PostgreSQL reuse the space of the first before the last have moved.
+        due, spare_points = [], _full_points(ledger, WHOLE)
+        for band, count, points in sorted(sizes, key=lambda each: -each[2]):
+            fullness = max(count / most_tiles, points / full)
+            if fullness >= (1 if drains or spare_points > 0 else 2):
+                due.append(band)
+                spare_points -= points
         while due:
             with catalog.read() as connection:
                 change = _Change(ledgers.of(connection, trial_id))
