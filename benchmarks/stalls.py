@@ -16,6 +16,7 @@ from typing import Final
 import numpy as np
 import sqlalchemy as sa
 
+import tensorloft_server.domains  # noqa: F401  (Declares the tables that foreign keys name.)
 from benchmarks.databases import databases
 from benchmarks.harness import Bench, Bound, Row
 from benchmarks.servers import Server
