@@ -693,9 +693,11 @@ class Loft:
         """
         from tensorloft._api.importing import import_run
 
-        return import_run(
-            self._session, folder, lambda: self.trial(experiment, trial), exclude, notice, progress
-        )
+        def open_trial() -> Trial:
+            opening = self._session, experiment, trial, "allow", True, None
+            return Trial(self, runs.open_trial(*opening, is_the_run=False))
+
+        return import_run(self._session, folder, open_trial, exclude, notice, progress)
 
     def pull(
         self,

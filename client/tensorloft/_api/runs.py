@@ -46,7 +46,10 @@ def open_trial(
     resume: str,
     capture: bool,
     patience_s: float | None,
+    *,
+    is_the_run: bool = True,
 ) -> Launch:
+    """Unless `is_the_run`, this process copies a run, and its own output is not the run's."""
     if patience_s is None:
         patience = session.options.patience
     elif (patience_s := as_number(patience_s, "patience_s")) > 0:
@@ -65,7 +68,9 @@ def open_trial(
     to = replace(session.outbox.destination(), **_trial_names(experiment, name), folder=folder)
     to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
     capture = capture and environment_flag("TENSORLOFT_CAPTURE", True)
-    launch = Launch(session, to, patience, describe_origin(capture), captures=capture)
+    launch = Launch(
+        session, to, patience, describe_origin(capture), captures=capture and is_the_run
+    )
     launch.open()
     return launch
 

@@ -37,7 +37,7 @@ _MOMENTUM: Final = 0.9
 def run(loft: tensorloft.Loft) -> int:
     """Train what an earlier start has not, and return the experiment's id."""
     for name, rate in (_BUGGY, _BUGGY_RATE), *((_trial_name(rate), rate) for rate in _RATES):
-        with loft.trial(EXPERIMENT, name) as trial:
+        with loft.trial(EXPERIMENT, name, capture=False) as trial:
             latest = trial.latest()
             if latest is None or latest.step != _STEPS:
                 log.info("training %s", trial.tree_name)

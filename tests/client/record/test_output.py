@@ -7,6 +7,7 @@ import pty
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -36,6 +37,31 @@ def test_output_is_copied_in_order_and_the_streams_are_left_as_they_were(loft, c
     assert trial.output() == "one\ntwo\nthree é\nred\nno end\n"
     assert (trial.output(tail=2), trial.output(tail=0)) == ("red\nno end\n", "")
     assert cli("trial", "logs", "e", "a", "-n", "1").stdout == "no end\n"
+
+
+def test_capture_goes_on_in_a_notebooks_later_cells(loft, monkeypatch):
+    """IPython 9 wraps `write` for a cell, calls `pre_run_cell`, and puts the old `write` back."""
+    callbacks = []
+    events = SimpleNamespace(callbacks={"pre_run_cell": callbacks})
+    events.register = lambda name, callback: callbacks.append(callback)
+    shell = SimpleNamespace(events=events)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setattr(sys, "stdout", stream := io.StringIO())
+
+    def cell(code):
+        original = stream.write
+        stream.write = lambda text: original(text)
+        for callback in callbacks:
+            callback(None)
+        result = code()
+        stream.write = original
+        return result
+
+    trial = cell(lambda: loft.trial("e", "a"))
+    cell(lambda: print("second"))
+    cell(lambda: (print("third"), trial.close()))
+    assert trial.output().endswith("second\nthird\n")
+    assert stream.getvalue() == "second\nthird\n"
 
 
 def test_capture_can_be_turned_off(loft):

@@ -30,6 +30,8 @@ class Tap:
         self.writes: deque[Write] = deque()
         self.add: Callable[[Write], None] = self._add_within_limit
         self._hooks: list[_Hook] = []
+        _renew_hooks()
+        _renew_in_each_cell()
         for stream in {id(each): each for each in (sys.stdout, sys.stderr)}.values():
             with suppress(AttributeError, TypeError):  # It is None, or takes no attributes.
                 self._hooks.append(hook := _hooks.get(id(stream)) or _Hook(stream))
@@ -68,18 +70,20 @@ class _Hook:
     def __init__(self, stream: Any) -> None:
         self.taps: list[Tap] = []
         self._stream = stream
-        self._replaced = vars(stream).get("write")
         self._adds: list[Callable[[Write], None]] = []
-        original, adds, number = stream.write, self._adds, id(stream)
+        self._install()
+        _hooks[id(stream)] = self
 
-        def write(text: str) -> Any:
-            count = original(text)
-            for add in adds:
-                add((number, text))
-            return count
-
-        stream.write = self._write = write
-        _hooks[number] = self
+    def renew(self) -> None:
+        """Install it again if whoever wrapped `write` before it has put the original back."""
+        if vars(self._stream).get("write") is not self._write:
+            heard: list[Write] = []
+            self._adds.append(heard.append)
+            with suppress(OSError, ValueError):
+                self._stream.write("")
+            self.refresh()
+            if not heard:
+                self._install()
 
     def refresh(self) -> None:
         self._adds[:] = [tap.add for tap in self.taps[-_MOST_TAPS:]]
@@ -90,6 +94,31 @@ class _Hook:
             del self._stream.write
             if self._replaced:
                 self._stream.write = self._replaced
+
+    def _install(self) -> None:
+        self._replaced = vars(self._stream).get("write")
+        original, adds, number = self._stream.write, self._adds, id(self._stream)
+
+        def write(text: str) -> Any:
+            count = original(text)
+            for add in adds:
+                add((number, text))
+            return count
+
+        self._stream.write = self._write = write
+
+
+def _renew_hooks(*_: object) -> None:
+    for hook in list(_hooks.values()):
+        hook.renew()
+
+
+def _renew_in_each_cell() -> None:
+    """IPython wraps `write` for each cell, and then puts back the one that it found."""
+    with suppress(KeyError, AttributeError):
+        events = sys.modules["IPython"].get_ipython().events
+        if _renew_hooks not in events.callbacks["pre_run_cell"]:
+            events.register("pre_run_cell", _renew_hooks)
 
 
 def _after_fork_in_child() -> None:
