@@ -165,22 +165,42 @@ def public_names() -> list[tuple[Module, str]]:
     return [(each, name) for each in public_modules() for name in each.public_names()]
 
 
+def parameter_text(source: Module, node: ast.arg, default: ast.expr | None = None) -> str:
+    annotation = f": {source.annotation(node.annotation)}" if node.annotation else ""
+    return node.arg + annotation + (f" = {source.text(default)}" if default else "")
+
+
+def unpacked_keywords(source: Module, node: ast.arg | None) -> list[str]:
+    """Return the keywords that `**options: Unpack[...]` stands for, and none for anything else.
+
+    A TypedDict has no defaults, so they come from the function beside it that takes its keys.
+    """
+    annotation = source.annotation(node.annotation) if node and node.annotation else ""
+    if not (unpacked := re.fullmatch(r"Unpack\[(\w+)\]", annotation)):
+        return []
+    options = source.find(unpacked[1])
+    for each, _ in options.module.definitions.values():
+        given = each.args if isinstance(each, Function) else None
+        if given and {keyword.arg for keyword in given.kwonlyargs} == members(options).keys():
+            parameter = functools.partial(parameter_text, options.module)
+            return list(map(parameter, given.kwonlyargs, given.kw_defaults))
+    sys.exit(f"No function beside {unpacked[1]} takes just its keys as keywords")
+
+
 def signature(name: str, function: Definition, is_method: bool) -> str:
     source, given = function.module, function.node.args
-
-    def parameter(node: ast.arg, default: ast.expr | None = None) -> str:
-        annotation = f": {source.annotation(node.annotation)}" if node.annotation else ""
-        return node.arg + annotation + (f" = {source.text(default)}" if default else "")
-
+    parameter = functools.partial(parameter_text, source)
+    unpacked = unpacked_keywords(source, given.kwarg)
     positional = [*given.posonlyargs, *given.args]
     defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults
     parts = list(map(parameter, positional, defaults))
     if len(given.posonlyargs) > is_method:
         parts.insert(len(given.posonlyargs), "/")
-    if given.vararg or given.kwonlyargs:
+    if given.vararg or given.kwonlyargs or unpacked:
         parts.append(f"*{parameter(given.vararg) if given.vararg else ''}")
     parts += map(parameter, given.kwonlyargs, given.kw_defaults)
-    if given.kwarg:
+    parts += unpacked
+    if given.kwarg and not unpacked:
         parts.append(f"**{parameter(given.kwarg)}")
     parts = parts[is_method:]
     returns = function.node.name != "__init__" and function.node.returns

@@ -13,6 +13,7 @@ import pkgutil
 import re
 import sys
 import tempfile
+import typing
 from contextlib import closing
 from pathlib import Path
 
@@ -58,8 +59,27 @@ def integration_modules():
     return found
 
 
+def keywords_of(options):
+    """Return a TypedDict's keys and defaults, from the function beside it that takes them."""
+    for _, function in inspect.getmembers(inspect.getmodule(options), inspect.isfunction):
+        parameters = inspect.signature(function).parameters.values()
+        keywords = [each for each in parameters if each.kind is each.KEYWORD_ONLY]
+        if {each.name for each in keywords} == options.__annotations__.keys():
+            return keywords
+    raise LookupError(f"no function beside {options.__name__} takes just its keys as keywords")
+
+
+def parameters_of(function):
+    """Yield a function's parameters, with `**options: Unpack[...]` as its keywords."""
+    for each in inspect.signature(function).parameters.values():
+        if typing.get_origin(each.annotation) is typing.Unpack:
+            yield from keywords_of(*typing.get_args(each.annotation))
+        elif each.name != "self":
+            yield each
+
+
 def of_callable(name, function):
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    parameters = list(parameters_of(function))
     required = [
         each.name
         for each in parameters
