@@ -84,12 +84,14 @@ class FolderBlobs:
             except FileNotFoundError:
                 raise MissingBlob(key) from None
             try:
-                end = min(offset + size_bytes, os.fstat(descriptor).st_size)
+                end = offset + size_bytes
                 for start in range(offset, end, chunk_bytes):
                     wanted = min(chunk_bytes, end - start)
                     prefix = prefix_for(wanted)
                     chunk = _read_after(prefix, descriptor, wanted, start)
-                    if len(chunk) < len(prefix) + wanted:
+                    if (count := len(chunk) - len(prefix)) < wanted:  # The file has ended.
+                        if count > 0:
+                            yield prefix_for(count) + chunk[len(prefix) :]
                         return
                     yield chunk
             except OSError as error:
