@@ -24,10 +24,12 @@ def test_an_async_save_stores_the_values_at_the_call_and_saves_keep_their_order(
 
 
 def test_an_async_save_refuses_at_the_call_what_it_can_and_reports_the_rest(server, caplog):
-    with server.connect(token="wrong") as loft:
-        with pytest.raises(tensorloft.InvalidInput, match="at w"):
-            loft.save_async("t", {"w": object()})
-        assert isinstance(loft.save_async("t", 1).exception(), tensorloft.Unauthenticated)
+    loft = server.connect(token="wrong")
+    with pytest.raises(tensorloft.InvalidInput, match="at w"):
+        loft.save_async("t", {"w": object()})
+    assert isinstance(loft.save_async("t", 1).exception(), tensorloft.Unauthenticated)
+    with pytest.raises(tensorloft.Unauthenticated, match="kept in the spool"):
+        loft.close()
     assert "saving 't' in the background failed" in caplog.text
 
 

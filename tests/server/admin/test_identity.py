@@ -51,6 +51,22 @@ def test_after_a_restore_a_job_and_a_version_reach_nothing_of_others(start_serve
             assert other.load("sweep/early") == "second"
 
 
+def test_a_launch_that_began_after_the_backup_carries_on_in_its_trial(start_server, tmp_path):
+    server = start_server()
+    with server.connect(retry_s=30) as loft:
+        with loft.trial("sweep", "a") as trial:
+            trial.save("first", 1)
+        loft.backup(tmp_path / "backup")
+        with loft.trial("sweep", "a") as trial:
+            trial.resume()
+            trial.save("lost", 2)
+            restore(server, tmp_path / "backup", tmp_path / "restored")
+            trial.log({"loss": 1}, 3)
+            trial.save_async("kept", 3).result()
+        assert [loft.load(each) for each in trial.versions()] == ["first", "kept"]
+        assert loft.scalars("sweep", "a", "loss").steps.tolist() == [3]
+
+
 def test_a_job_carries_on_when_its_workspace_is_renamed(server, workspace, tmp_path):
     with server.connect(workspace=workspace, pickle_token=True) as loft, server.connect() as admin:
         trial = loft.trial("sweep", "a")

@@ -8,9 +8,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Final
 
-from tensorloft._core.errors import Conflict, TensorloftError
+from tensorloft._core.errors import Conflict, NotFound, TensorloftError
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.outbox.entries import CALL_TIMEOUT_S, Entry
+from tensorloft._transport.outbox.reports import Report
 from tensorloft._transport.spool.folder import Spool
 from tensorloft.proto.v1.access_pb2 import GetServerVersionRequest
 from tensorloft.proto.v1.access_pb2_grpc import AccessServiceStub
@@ -111,7 +112,16 @@ class Link:
             to.store_id = self._first_store_id
         if not to.is_for_store(store_id, self.address):
             raise Conflict(f"the server at {self.address} now has another store")
-        return entry.send()
+        try:
+            return entry.send()
+        except NotFound as error:
+            if isinstance(entry, Report) or not entry.journal.description.attempt:
+                raise
+            try:  # A store that was restored from a backup lacks the attempts that began later.
+                Report(entry.journal, self.connection).send()
+            except NotFound:
+                raise error from None
+            return entry.send()
 
     def note_outage(self, worker: Worker, error: TensorloftError) -> None:
         if not self.outage:
