@@ -190,7 +190,8 @@ def _expire(
 ) -> list[str]:
     """A version with no score is named in a warning by one save, and deleted by a later one."""
     try:
-        found = expired(connection, line, rule, {saved.id, *exempt}, saver)
+        protected = {saved.id, *exempt, *_newest_distinct(line, rule.keep_last)}
+        found = expired(connection, line, rule, protected, saver)
     except NotFound as error:
         refs = _listed(line[:-1])
         return [f"{saved.ref} is saved, but no older version was deleted: {error}. Kept: {refs}"]
@@ -206,6 +207,19 @@ def _expire(
         "rank that, and the next save deletes it. Log the metric at the steps that you save, give "
         "it to `save` in `metrics`, or keep a version with an alias"
     ]
+
+
+def _newest_distinct(line: Sequence[StoredVersion], count: int) -> list[int]:
+    """Return the ids of the newest checkpoints, counting a step's values once however often saved.
+
+    Of such copies it gives the one that has the scores: the last by the launch that trained it.
+    """
+    originals: dict[tuple[int | None, bytes], StoredVersion] = {}
+    for each in line:
+        key = each.step, each.manifest_digest
+        earlier = originals.pop(key, each)
+        originals[key] = each if earlier.attempt_id == each.attempt_id else earlier
+    return [each.id for each in originals.values()][-count:]
 
 
 def _trash(

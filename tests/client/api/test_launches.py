@@ -83,6 +83,21 @@ def test_hyperparameters_belong_to_the_launch_that_trained_with_them(loft, caplo
     assert (list(curve(loft)), curve(loft, "parameters")) == ([1, 2, 3, 4], {0: 7})
 
 
+def test_saving_a_checkpoint_again_pushes_out_no_other_and_loses_no_score(loft):
+    with loft.trial("sweep", "a") as trial:
+        train(trial, [10, 20], 2.0, keep_last=2)
+        train(trial, [30], keep_last=2)
+        trial.save(30, 30, keep_last=2)
+    for _ in range(3):
+        with loft.trial("sweep", "a") as trial:
+            trial.save(*trial.resume(), keep_last=2)
+    assert (steps(trial, abandoned=False), trial.best("loss").step) == ([20, 30], 30)
+    with loft.trial("sweep", "a") as trial:
+        trial.resume()
+        train(trial, [40, 50], keep_last=2)
+    assert steps(trial) == [40, 50]
+
+
 @pytest.mark.parametrize("goes_on_by", ["log", "save"])
 def test_saving_a_checkpoint_again_changes_no_hyperparameter(loft, caplog, goes_on_by):
     def rates():
