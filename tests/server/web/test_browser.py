@@ -163,7 +163,7 @@ def test_markup_in_any_name_shows_as_text_on_every_page(page, server, loft, work
         assert page.locator("b, body script, img:not(.brand img)").count() == 0, url
         links = page.eval_on_selector_all("a[href]", "links => links.map(each => each.href)")
         waiting += [each for each in links if f"/w/{space}/" in each and not NO_PAGE.search(each)]
-    assert len(seen) == 26
+    assert len(seen) == 27
     assert complaints == []
 
 
