@@ -9,9 +9,9 @@ _FALLS: Final = re.compile(
     r"|(?<![a-z])(errs?|ppl|r?mse|mae|nll|wer|cer|fid|brier|lpips)(?![a-z])"
 )
 _RISES: Final = re.compile(
-    r"accura|reward|return|score|f1|auc|bleu|rouge|precision|recall|exact_match|dice|psnr|ssim|ndcg"
-    r"|success|win_?rate|pass@|spearman|pearson"
-    r"|(?<![a-z])([bm]?accs?|m?iou|map|mrr|mcc|r2|top_?[15])(?![a-z])"
+    r"acc(?!um)|reward|return|score|f1|auc|bleu|rouge|precision|recall|exact_match|dice|psnr|ssim"
+    r"|ndcg|success|win_?rate|pass@|spearman|pearson"
+    r"|(?<![a-z])(m?iou|map|mrr|mcc|r2|top_?[15])(?![a-z])"
 )
 
 

@@ -76,15 +76,6 @@ def best_first(
     return sorted(ranked, key=lambda each: scores[each.id] * (-1 if metric.maximize else 1))
 
 
-def _kept_as_best(
-    oldest_first: Sequence[StoredVersion], scores: dict[int, float], rule: Retention
-) -> list[StoredVersion]:
-    """A guess deletes nothing, so where either end may be the best, both are kept."""
-    ends = [rule.metric.maximize] if rule.metric.has_direction else [False, True]
-    rankings = (best_first(oldest_first, scores, Metric(rule.metric.tag, end)) for end in ends)
-    return [each for ranked in rankings for each in ranked[: rule.keep_best]]
-
-
 def unranked(candidates: Sequence[StoredVersion], metric: Metric) -> NotFound:
     return NotFound(
         f"none of the {len(candidates)} versions was saved at a step that has a value of "
@@ -107,7 +98,7 @@ def expired(
     if not (older and rule.keep_best):
         return Expired(older, [])
     scores = scores_of(connection, oldest_first, rule.metric.tag)
-    if not (best := _kept_as_best(oldest_first, scores, rule)):
+    if not (best := best_first(oldest_first, scores, rule.metric)[: rule.keep_best]):
         raise unranked(oldest_first, rule.metric)
     return Expired(
         [each for each in older if each.id in scores and each not in best],
@@ -153,7 +144,7 @@ def apply(
     elif rule.keep_best and attempts.is_news(connection, saver, Notice.NO_DIRECTION):
         warnings.append(
             f"the name {rule.metric.tag!r} does not say whether less or more is better, so "
-            'keep_best keeps both the least and the greatest; pass mode="min" or "max"'
+            'keep_best keeps the least; pass mode="min" or "max"'
         )
     line, rolled_back, others = own, [], []
     newer = attempts.successors(connection, saver)
@@ -236,8 +227,8 @@ def _trash(
     kept = _in_use(connection, rolled_back, saver)
     if rule.keep_best:
         run = sorted([*line, *rolled_back], key=lambda each: each.id)
-        best = _kept_as_best(run, scores_of(connection, run, rule.metric.tag), rule)
-        kept |= {each.id for each in best or rolled_back}
+        ranked = best_first(run, scores_of(connection, run, rule.metric.tag), rule.metric)
+        kept |= {each.id for each in ranked[: rule.keep_best] or rolled_back}
     going = [each for each in rolled_back if each.id not in kept]
     _mark(connection, going, retention_exempt=True)  # Whoever restores one wants it to stay.
     trash.discard(connection, saved.created_by, going, permanent=False)

@@ -163,12 +163,12 @@ def test_the_name_says_which_way_is_better_and_the_first_of_equals_wins(loft, ta
 
 
 @pytest.mark.parametrize("tag", ["elo", "losses/accuracy"])
-def test_a_name_that_gives_no_direction_costs_neither_end(loft, caplog, tag):
+def test_a_name_that_gives_no_direction_keeps_the_least_and_says_so(loft, caplog, tag):
     with loft.trial("sweep", "a") as trial:
         for step, score in enumerate([0.5, 0.1, 0.9, 0.4, 0.6], 1):
             trial.save(step, step, metrics={tag: score}, keep_best=1, metric=tag)
-    assert (steps(trial), trial.best(tag, "max").step) == ([2, 3, 5], 3)
-    assert caplog.text.count("keeps both the least and the greatest") == 1
+    assert (steps(trial), trial.best(tag, "max").step) == ([2, 5], 5)
+    assert caplog.text.count("keep_best keeps the least") == 1
     assert "returns the checkpoint with the least" not in caplog.text
     assert trial.best(tag).step == 2
     assert "returns the checkpoint with the least" in caplog.text

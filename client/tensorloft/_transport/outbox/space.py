@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensorloft._core.metric_names import mode_of
 from tensorloft._core.units import human_bytes
 from tensorloft._transport.outbox.saves import SaveEntry
 from tensorloft._transport.spool import saves as files
@@ -35,8 +34,6 @@ def rank(every_series: Sequence[Sequence[SaveEntry]]) -> Ranking:
             and not math.isnan(save.score)
         }
         best = sorted(scores, key=scores.__getitem__)[: rule.keep_best]
-        if rule.metric.by_name and not mode_of(rule.metric.tag):
-            best += sorted(scores, key=scores.__getitem__, reverse=True)[: rule.keep_best]
         for save in older:
             (ranking.best if save in best else ranking.spare).append(save)
     ranking.spare.sort(key=lambda save: (_is_unranked(save), save.name))

@@ -276,7 +276,7 @@ class Metric(google.protobuf.message.Message):
     """Whether the greatest value is best, and not the least."""
     by_name: builtins.bool
     """The user chose no direction, and `maximize` only follows the tag's name. If
-    the name tells nothing, retention keeps `keep_best` at both ends. A search
+    the name tells nothing, retention warns that it keeps the least. A search
     for the best takes the direction that the trial's retention has for the tag.
     """
     def __init__(

@@ -43,7 +43,8 @@ class PointSet:
 
     @cached_property
     def starts(self) -> Integers:
-        return self.counts.cumsum() - self.counts
+        starts: Integers = self.counts.cumsum() - self.counts
+        return starts
 
     def take(self, which: NDArray[Any]) -> "PointSet":
         """Return the stretches that an array of indices, or a mask, selects."""

@@ -75,7 +75,7 @@ def shown(connection: sa.Connection, trial_id: int, line: Line | None = None) ->
         elif attempt.kind == Kind.SILENT or attempt.trains:
             # An evaluator, or a launch that only saves its checkpoint again, changes no value.
             merged = json.loads(stored[writer.id]) | merged
-        elif attempt.is_declared and not has_trained:
+        elif not has_trained:
             merged |= json.loads(stored[writer.id])
     return merged
 
