@@ -9,12 +9,12 @@ from tensorloft._api import runs
 from tensorloft._api.run_records import TrialSummary
 from tensorloft._api.session import Session
 from tensorloft._core.errors import InvalidInput, NotFound
+from tensorloft._core.names import names_near
 
 _OWN_COLUMNS: Final = (
     *("id", "experiment", "name", "state", "user"),
     *("created", "updated", "labels", "note"),
 )
-_NAMES_SHOWN: Final = 8
 
 
 def of_trials(found: Sequence[TrialSummary]) -> Any:
@@ -54,7 +54,7 @@ def of_scalars(
     ]
     require_tags(wanted, [each.tag for each in found], experiment)
     places = sorted((each.trial, each.tag) for each in found if not wanted or each.tag in wanted)
-    curves = [runs.read_scalars(session, experiment, *each, samples=samples) for each in places]
+    curves = list(runs.read_curves(session, experiment, places, samples=samples))
     names = np.array(places, object).reshape(-1, 2).repeat(list(map(len, curves)), axis=0)
     return pandas.DataFrame(
         {
@@ -71,10 +71,9 @@ def require_tags(wanted: Iterable[str], present: Iterable[str], experiment: str)
     """Raise `NotFound` for a tag that is not present, and name some that are."""
     others = sorted(set(present))
     if unknown := sorted(set(wanted).difference(others)):
-        shown = ", ".join(map(repr, others[:_NAMES_SHOWN])) or "none yet"
         raise NotFound(
             f"no trial chosen from {experiment!r} has the scalar {unknown[0]!r}; they have "
-            f"{shown}{' and more' if others[_NAMES_SHOWN:] else ''}"
+            f"{names_near(unknown[0], others)}"
         )
 
 

@@ -54,6 +54,8 @@ class Progress:
     has_saved: bool = False
     last_step: int | None = None
     """That of its last point."""
+    counts_steps: bool = False
+    """It has logged with no step."""
 
 
 @dataclass(eq=False)
@@ -74,6 +76,8 @@ class Launch:
     """What the server last said of the trial, if it has been reached."""
     policy: int = pb.RESUME_POLICY_UNSPECIFIED
     """What the caller asked for. The destination may have an earlier launch's, from the spool."""
+    first_step: int = 0
+    """Where `log` with no step begins, unless the launch declares what it is."""
     has_attempted: bool = False
     has_waited_to_resume: bool = False
     found_spooled_saves: bool = False

@@ -149,6 +149,8 @@ class Loft:
         hparams = None if hparams is None else as_hparams(hparams)
         launch = runs.open_trial(self._session, experiment, name, resume, capture, patience_s)
         trial = Trial(self, launch)
+        if resume == "must" and launch.known.id:
+            trial._go_on_from_last_step()
         trial._annotate(annotation)
         if hparams:
             trial.log_hparams(hparams)

@@ -1,10 +1,12 @@
 """Images, as `Trial` is given them: arrays, PIL images, figures, files, and batches of those."""
 
 import io
+import os
 import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -19,6 +21,8 @@ Caption: TypeAlias = str | int | Sequence[Any] | None
 _PNG: Final = b"\x89PNG\r\n\x1a\n"
 _IMAGE_MAGIC: Final = (_PNG, b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
 _PNG_COLOUR_FOR_CHANNELS: Final = {1: 0, 2: 4, 3: 2, 4: 6}
+_CLIPPED_SHARE: Final = 0.25
+"""Values this far outside an image's range are an overshoot. Further out, it has another range."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +82,10 @@ def as_images(images: Any, caption: Caption = None) -> list[MediaPoint.Image]:
 
 def _is_batch(images: Any) -> bool:
     if isinstance(images, list | tuple):  # Otherwise it is the rows of one image.
-        return all(is_image(each) or getattr(each, "ndim", 0) >= 2 for each in images)
+        return all(
+            is_image(each) or isinstance(each, str | os.PathLike) or getattr(each, "ndim", 0) >= 2
+            for each in images
+        )
     return getattr(images, "ndim", 0) == 4
 
 
@@ -88,13 +95,15 @@ def _as_image(image: Any) -> MediaPoint.Image:
     if hasattr(image, "savefig"):
         image.savefig(file := io.BytesIO(), format="png")
         image = file.getvalue()
+    if isinstance(image, str | os.PathLike):
+        image = _file_bytes(Path(image))
     if isinstance(image, bytes):
         if not image.startswith(_IMAGE_MAGIC):
             raise InvalidInput("these bytes are not a PNG, JPEG or GIF file; pass one, or an array")
         has_size = image.startswith(_PNG) and image[12:16] == b"IHDR" and len(image) >= 24
         width, height = struct.unpack_from(">ii", image, 16) if has_size else (0, 0)
         return MediaPoint.Image(width=width, height=height, encoded=image)
-    if hasattr(image, "getbands") and image.mode not in ("L", "RGB", "F"):
+    if hasattr(image, "getbands") and image.mode.partition(";")[0] not in ("L", "RGB", "F", "I"):
         image = image.convert("RGBA")  # From PIL, where an array of it may be a palette's indices.
     pixels = as_array(image, "an image")
     if pixels.ndim == 2:
@@ -106,10 +115,25 @@ def _as_image(image: Any) -> MediaPoint.Image:
             f"an image cannot have shape {tuple(np.shape(image))}; give (height, width), or add an "
             "axis of 1 to 4 channels first or last. A batch has four axes, or is a list"
         )
-    if pixels.dtype.kind not in "iu":
-        pixels = (np.nan_to_num(pixels.astype(np.float64)).clip(0, 1) * 255).round()
-    pixels = pixels.clip(0, 255).astype(np.uint8)
+    pixels = pixels if pixels.dtype == np.uint8 else _eight_bits(pixels)
     return MediaPoint.Image(height=pixels.shape[0], width=pixels.shape[1], encoded=_png(pixels))
+
+
+def _file_bytes(path: Path) -> bytes:
+    try:
+        return path.expanduser().read_bytes()
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"an image cannot be read: {error!s:.300}; check its path") from None
+
+
+def _eight_bits(pixels: NDArray[Any]) -> NDArray[np.uint8]:
+    top = 255 if pixels.dtype.kind in "iu" else 1
+    values = pixels.astype(np.float64) / top
+    finite = values[np.isfinite(values)]
+    low, high = finite.min(initial=0), finite.max(initial=1)
+    if max(-low, high - 1) > _CLIPPED_SHARE:
+        values = (values - low) / (high - low)
+    return np.asarray((np.nan_to_num(values).clip(0, 1) * 255).round(), np.uint8)
 
 
 def _png(pixels: NDArray[np.uint8]) -> bytes:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorloft._api.logged_images import is_image
 from tensorloft._api.logged_values import as_text
 from tensorloft._core.errors import InvalidInput
@@ -22,8 +24,7 @@ def as_table(table: Any, columns: Sequence[str] | None = None) -> MediaPoint.Tab
     if isinstance(columns, str):
         raise InvalidInput(f"columns is the text {columns!r:.80}; give a list of names")
     if _is_frame(table):
-        columns = list(table.columns) if columns is None else columns
-        table = table.to_dict("split", index=False)["data"]
+        columns, table = _frame_rows(table, columns)
     elif isinstance(table, Mapping):
         columns, table = list(table) if columns is None else columns, _transposed(table)
     names = [as_text(str(each)) for each in (() if columns is None else columns)]
@@ -41,6 +42,32 @@ def as_table(table: Any, columns: Sequence[str] | None = None) -> MediaPoint.Tab
 
 def _is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "itertuples")
+
+
+def _frame_rows(frame: Any, columns: Sequence[str] | None) -> tuple[list[str], list[list[Any]]]:
+    """The index becomes the first columns, unless it only numbers the rows."""
+    names = list(map(_column_name, frame.columns if columns is None else columns))
+    index = frame.index
+    labels: list[str] = []
+    if index.name is not None or index.dtype.kind not in "iu":
+        for level, name in enumerate(index.names):
+            label = ("index" if index.nlevels == 1 else f"level_{level}") if name is None else name
+            is_taken = (label := _column_name(label)) in (*names, *labels)
+            labels.append(f"{label} (index)" if is_taken else label)
+    frame = frame.set_axis(range(frame.shape[1]), axis=1)
+    if labels and len(frame):
+        frame = frame.reset_index(names=labels)
+    is_float = [dtype.kind == "f" and isinstance(dtype, np.dtype) for dtype in frame.dtypes]
+    is_missing = frame.isna().to_numpy(bool) & ~np.array(
+        is_float, bool
+    )  # A float's NaN is a value.
+    rows = np.where(is_missing, np.array(None), frame.astype(object).to_numpy()).tolist()
+    return [*labels, *names], rows
+
+
+def _column_name(name: Any) -> str:
+    parts = name if isinstance(name, tuple) else [name]
+    return "/".join(filter(None, map(str, parts)))
 
 
 def _listed(values: Any, subject: str) -> list[Any]:

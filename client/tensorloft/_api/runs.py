@@ -5,10 +5,10 @@ import os
 import secrets
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from tensorloft._api.syncing import Sync
 from tensorloft._api.trackers.finding import is_tracker_file
 from tensorloft._core.errors import InvalidInput, NotFound
 from tensorloft._core.names import check_name, utf8, whole_number
+from tensorloft._core.protocol import MOST_MORE_TAGS
 from tensorloft._transport.connection import new_request_id
 from tensorloft._transport.outbox.writer import Patience
 from tensorloft._transport.paging import PAGE_SIZE, items, pages
@@ -153,16 +154,44 @@ def read_scalars(
     samples: int | None = None,
     attempt: Attempt | int | None = None,
 ) -> Scalars:
+    bounds: dict[str, Any] = {"min_step": min_step, "max_step": max_step, "attempt": attempt}
+    return next(read_curves(session, experiment, [(trial, tag)], raw, samples=samples, **bounds))
+
+
+def read_curves(
+    session: Session,
+    experiment: str,
+    places: Sequence[tuple[str, str]],
+    raw: bool = False,
+    *,
+    min_step: int | None = None,
+    max_step: int | None = None,
+    samples: int | None = None,
+    attempt: Attempt | int | None = None,
+) -> Iterator[Scalars]:
+    """Yield the curve of each trial and tag. Short curves of one trial come many to a call."""
     if samples is not None and not 0 < as_step(samples, "samples") < 2**31:
         raise InvalidInput(f"samples is {samples}; give a number of points, such as 1000")
-    request = pb.ReadScalarsRequest(
-        **_names(experiment, trial),
-        tag=tag if tag == "" else as_tag(tag),  # An event file may have an empty one.
-        raw=bool(raw),
-        **_selection(min_step, max_step, attempt),
-        samples=int(samples or 0),
-    )
-    parts = [page.points for page in pages(session.runs.ReadScalars, request)]
+    for trial, own in groupby(places, lambda place: place[0]):
+        # An event file may have an empty tag.
+        tags = deque(tag if tag == "" else as_tag(tag) for _, tag in own)
+        while tags:
+            request = pb.ReadScalarsRequest(
+                **_names(experiment, trial),
+                tag=tags.popleft(),
+                more_tags=islice(tags, MOST_MORE_TAGS),
+                raw=bool(raw),
+                **_selection(min_step, max_step, attempt),
+                samples=int(samples or 0),
+            )
+            read = list(pages(session.runs.ReadScalars, request))
+            yield _joined([page.points for page in read])
+            for points in read[-1].more_points:
+                tags.popleft()
+                yield _joined([points])
+
+
+def _joined(parts: Sequence[pb.ScalarPoints]) -> Scalars:
     return Scalars(
         np.concatenate([np.array(part.steps, np.int64) for part in parts]),
         np.concatenate([np.array(part.values, np.float64) for part in parts]),

@@ -1,6 +1,8 @@
 """One run, as its training script sees it."""
 
+import logging
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,6 +33,8 @@ from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.versions import Version
 from tensorloft.proto.v1 import runs_pb2 as pb
 
+log = logging.getLogger("tensorloft")
+
 
 class Trial:
     """One run of an experiment, from `Loft.trial`, or for reading from `Loft.get_trial`.
@@ -50,6 +54,8 @@ class Trial:
         self.loft = loft
         self._launch = launch
         self._checked_tags: set[str] = set()
+        self._has_warned = False
+        self._handled_when_opened = id(sys.exception())  # The exception would keep its frames.
         weakref.finalize(self, launch.abandon).atexit = False
 
     @property
@@ -170,7 +176,8 @@ class Trial:
             values: Each is a number, or a NumPy, torch or JAX array of one element; or text, an
                 image or a batch as for `log_image`, an `Image`, a list of dicts or a DataFrame.
             step: The default is one after the greatest that this launch has logged or resumed
-                from, and 0 at first. A launch that measures a checkpoint logs at its step.
+                from. At first it is 0, or with `resume="must"` one after the trial's last. A launch
+                that measures a checkpoint logs at its step.
 
         Raises:
             InvalidInput: A value is none of those. Nothing of this call is logged.
@@ -238,10 +245,10 @@ class Trial:
         """Log an image or a batch of images.
 
         Args:
-            image: An array, a PIL image, a matplotlib figure, or the bytes of a PNG, JPEG or GIF
-                file. An array is (height, width), with 1 to 4 channels last or first if it has
-                any. Integers run from 0 to 255, and floats from 0 to 1. A batch is a list of
-                images, or an array with four axes.
+            image: An array, a PIL image, a matplotlib figure, or the bytes or path of a PNG, JPEG
+                or GIF file. An array is (height, width), with 1 to 4 channels last or first if it
+                has any. Integers run from 0 to 255, and floats from 0 to 1; another range is
+                scaled to fit. A batch is a list of images, or an array with four axes.
             caption: Text for every image, or a list with one for each.
         """
         points = [as_point(tag, image=each) for each in as_images(image, caption)]
@@ -471,16 +478,20 @@ class Trial:
         """
         self._launch.flush()
 
-    def close(self, *, failed: bool = False) -> None:
+    def close(self, *, failed: bool | None = None) -> None:
         """End the attempt, and `flush`. What the server has not taken is left in the spool.
 
         Args:
-            failed: Record that the run failed. A `with` block does so when it ends by an exception.
+            failed: Whether the run failed. By default it has if an exception is on its way or is
+                being handled, as in a `finally` or an `except` block.
 
         Raises:
             Unavailable: The server stayed unreachable, and a checkpoint is only in the spool.
             TensorloftError: The other errors of `flush`.
         """
+        if failed is None:
+            handled = sys.exception()
+            failed = id(handled) != self._handled_when_opened and exits.is_failure(handled)
         self._launch.close(failed)
 
     def __enter__(self) -> Self:
@@ -512,7 +523,17 @@ class Trial:
             raise TypeError(f"a checkpoint has no option {min(unknown)!r}; see `Trial.save`")
         new, ranks = describe_checkpoint(step, metadata, **options)
         save = Save(self._launch.session, new, ranks, self._launch, delta=delta)
-        self._launch.progress.has_saved = True
+        progress = self._launch.progress
+        if progress.counts_steps and new.step < (self.step or 0) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "this checkpoint is saved at step %d, but `log` with no step has counted to %d, so "
+                "its scores would be those of earlier weights. Save at `trial.step`, or give `log` "
+                "the step",
+                new.step,
+                self.step,
+            )
+        progress.has_saved = True
         return save
 
     def _add(self, entry: Entry) -> None:
@@ -543,7 +564,8 @@ class Trial:
         self, points: Sequence[pb.MediaPoint], step: int | None, wall_time: float | None
     ) -> None:
         wall_time = _seconds(wall_time)
-        at = (self.step or 0) if step is None else logged_values.as_step(step)
+        step_reached = self._first_step() if self.step is None else self.step
+        at = step_reached if step is None else logged_values.as_step(step)
         for point in points:
             point.step, point.wall_time = at, wall_time
             self._add(point)
@@ -555,14 +577,23 @@ class Trial:
         attempt = self._launch.attempt
         return attempt.resumed.step if attempt and attempt.resumed.HasField("step") else None
 
+    def _first_step(self) -> int:
+        return 0 if self._launch.progress.is_declared else self._launch.first_step
+
+    def _go_on_from_last_step(self) -> None:
+        shown = (e for e in self.attempts() if not e.abandoned and e.kind != "measures")
+        steps = [each.last_step for each in shown if each.last_step is not None]
+        self._launch.first_step = steps[-1] + 1 if steps else 0
+
     def _next_step(self) -> int:
         attempt, progress, step = self._launch.attempt, self._launch.progress, self._resumed_step()
         if attempt and step is not None and attempt.kind == pb.ATTEMPT_KIND_MEASURES:
             return step
+        first, progress.counts_steps = self._first_step(), True
         # Nothing is called between reading and writing, so no other thread gets the same step.
         if (last := progress.last_step) is not None and (step is None or step < last):
             step = last
-        progress.last_step = step = 0 if step is None else step + 1
+        progress.last_step = step = first if step is None else step + 1
         return logged_values.as_step(step)
 
 

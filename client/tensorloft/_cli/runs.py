@@ -92,16 +92,15 @@ def scalars_command(
 ) -> None:
     """Print the scalars of EXPERIMENT: trial, tag, step, wall_time and value for each point."""
     from tensorloft._api.dataframes import require_tags
+    from tensorloft._api.runs import read_curves
 
     chosen: Iterable[str | None] = dict.fromkeys(trials) or [None]
     listed = [each for trial in chosen for each in loft.series(experiment, trial)]
     found = sorted((each.trial, each.tag) for each in listed if each.plugin == "scalars")
     require_tags(tags, [tag for _, tag in found], experiment)
-    curves = (
-        (trial, tag, loft.scalars(experiment, trial, tag, raw, **bounds))
-        for trial, tag in found
-        if not tags or tag in tags
-    )
+    places = [(trial, tag) for trial, tag in found if not tags or tag in tags]
+    read = read_curves(loft._session, experiment, places, raw, **bounds)
+    curves = ((*place, curve) for place, curve in zip(places, read, strict=True))
     first = list(itertools.islice(curves, 1))  # A refused query then prints nothing.
     lines = _json_lines if as_json or form == "json" else _csv_lines
     for text in lines(itertools.chain(first, curves)):

@@ -12,3 +12,6 @@ place of the name, which may since have gone to another workspace.
 KEEPALIVE_MS: Final = 20_000
 CLIENT_PING_MS: Final = 2500
 """How often a client pings during a call, to tell a frozen server from a busy one."""
+
+MOST_MORE_TAGS: Final = 100
+"""In one `ReadScalarsRequest`."""

@@ -170,12 +170,15 @@ class RunHandlers:
         self, request: pb.ReadScalarsRequest, context: Context
     ) -> pb.ReadScalarsResponse:
         query = wire.decode_query(request, request.raw, request.samples)
-        points, token = self._runs.read_scalars(
-            current_caller(), request.experiment, request.trial, request.tag, query
-        )
-        return pb.ReadScalarsResponse(
+        place, tags = (current_caller(), request.experiment, request.trial), request.more_tags
+        points, token = self._runs.read_scalars(*place, request.tag, query)
+        response = pb.ReadScalarsResponse(
             points=wire.encode_points(request.tag, points), next_page_token=token
         )
+        if tags and not token:
+            more = self._runs.read_more_scalars(*place, tags, query, len(points))
+            response.more_points.extend(map(wire.encode_points, tags, more))
+        return response
 
     def ReadMedia(self, request: pb.ReadMediaRequest, context: Context) -> pb.ReadMediaResponse:
         place = request.experiment, request.trial, request.tag, request.plugin

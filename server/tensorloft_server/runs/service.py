@@ -1,7 +1,8 @@
 """The rules of runs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Final, NamedTuple
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from tensorloft._core.errors import NotFound, QuotaExceeded, StorageFull
 from tensorloft._core.kept_output import TRACEBACK_CHARACTERS
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
+from tensorloft._core.protocol import MOST_MORE_TAGS
 from tensorloft._values.hparams import Hparam
 from tensorloft.proto.v1.runs_pb2 import MediaPoint
 from tensorloft_server.access.caller import Caller, Role
@@ -249,6 +251,24 @@ class Runs(registry.TrialRegistry):
         with self._catalog.read() as connection:
             place = experiment, trial, tag, SeriesKind.SCALAR, SCALARS_PLUGIN
             return queries.read_page(_curve(connection, caller, *place, query), query)
+
+    def read_more_scalars(
+        self,
+        caller: Caller,
+        experiment: str,
+        trial: str,
+        tags: Sequence[str],
+        query: PointQuery,
+        taken: int,
+    ) -> list[Columns]:
+        """Return whole curves of the first tags, until one is unknown or the page has no room."""
+        with self._catalog.read() as connection:
+            trial_id = registry.trial_id_of(connection, caller, experiment, trial)
+            selection = Selection([trial_id], SCALARS_PLUGIN, tags[:MOST_MORE_TAGS])
+            rows = {e.tag.decode(): e for e in selected(connection, SeriesKind.SCALAR, selection)}
+            curves, known = Curves(connection), takewhile(rows.__contains__, tags[:MOST_MORE_TAGS])
+            wanted = (curves.of(rows[tag], query.attempt_id) for tag in known)
+            return queries.read_whole(wanted, query, taken)
 
     def read_media(
         self, caller: Caller, experiment: str, trial: str, tag: str, plugin: str, query: PointQuery

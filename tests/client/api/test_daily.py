@@ -159,3 +159,104 @@ def test_trials_and_curves_come_as_dataframes(loft):
     assert len(loft.scalars_dataframe("sweep", "a")) == 3
     with pytest.raises(tensorloft.NotFound, match="they have 'acc', 'loss'"):
         loft.scalars_dataframe("sweep", tags="los")
+
+
+def test_a_dataframe_keeps_the_labels_of_its_rows(loft):
+    pandas = needs.module("pandas")
+    frame = pandas.DataFrame({"task": ["a", "a", "b"], "n": [1, 3, 2**60 + 1]})
+    gaps = {"text": ["x", None], "time": pandas.to_datetime(["2020-01-01", None])}
+    cases = [
+        (frame[:2].describe()[:2], ["index", "n"], [["count", 2.0], ["mean", 2.0]]),
+        (frame.groupby("task").agg({"n": ["min"]})[:1], ["task", "n/min"], [["a", 1]]),
+        (frame.groupby("task")[["task"]].count()[:1], ["task (index)", "task"], [["a", 2]]),
+        (frame.set_index(["task", "n"])[:1], ["task", "n"], [["a", 1]]),
+        (frame.set_index("task")[:0], ["task", "n"], []),
+        (frame[frame.n > 3].assign(f=math.nan), ["task", "n", "f"], [["b", 2**60 + 1, math.nan]]),
+        (pandas.DataFrame(gaps)[1:], ["text", "time"], [[None, None]]),
+    ]
+    with loft.trial("sweep", "a") as trial:
+        for given, *_ in cases:
+            trial.log({"t": given})
+    for table, (_, columns, rows) in zip(loft.tables("sweep", "a", "t"), cases, strict=True):
+        assert table.columns == columns
+        assert repr([list(row.values()) for row in table.rows]) == repr(rows)
+
+
+def test_an_image_of_another_range_is_scaled_and_a_file_is_read(loft, tmp_path):
+    pillow, shades = needs.module("PIL.Image"), np.array([[0, 51, 204, 255]], np.uint8)
+    pillow.fromarray(shades).save(path := tmp_path / "a.png")
+    deep = shades.astype(np.uint16) * 257
+    overshot = np.array([[-0.1, 0.2, 0.8, 1.1]])
+    given = [shades * 1.0, shades / 127.5 - 1, deep, pillow.fromarray(deep), overshot, path]
+    with loft.trial("sweep", "a") as trial:
+        trial.log_image("i", given)
+        trial.log({"i": tensorloft.Image(str(path))})
+        with pytest.raises(tensorloft.InvalidInput, match=r"b\.png.*check its path"):
+            trial.log_image("i", tmp_path / "b.png")
+    found = [pixels_of(each).tolist() for each in loft.images("sweep", "a", "i")]
+    assert found == [shades.tolist()] * 7
+
+
+def test_many_curves_are_read_in_few_calls_and_a_typo_shows_the_nearest(loft, monkeypatch):
+    needs.module("pandas")
+    with loft.trial("sweep", "a") as trial:
+        for step in range(3):
+            trial.log({f"layer{n:03}/norm": n + step / 4 for n in range(250)})
+        for step in range(100_001):
+            trial.log({"layer100/long": 1.0}, step)
+    calls, read = [], loft._session.runs.ReadScalars
+    monkeypatch.setattr(loft._session.runs, "ReadScalars", lambda e: calls.append(e) or read(e))
+    points = loft.scalars_dataframe("sweep")
+    assert len(calls) == 4
+    assert (points.tag == "layer100/long").sum() == 100_001
+    short = points[points.tag != "layer100/long"]
+    expected = [[f"layer{n:03}/norm", s, n + s / 4] for n in range(250) for s in range(3)]
+    assert short[["tag", "step", "value"]].values.tolist() == expected
+    assert len(loft.scalars_dataframe("sweep", samples=2)) == 2 * 251
+    with pytest.raises(tensorloft.NotFound, match="it has 'layer217/norm'"):
+        loft.scalars("sweep", "a", "layer217/nrom")
+    with pytest.raises(tensorloft.NotFound, match="they have 'layer217/norm'"):
+        loft.scalars_dataframe("sweep", tags="Layer217/norm")
+
+
+def test_a_trial_that_must_exist_goes_on_after_its_last_step(loft):
+    for resume in "allow", "must", "must":
+        with loft.trial("sweep", "a", resume=resume) as trial:
+            trial.log({"loss": 1})
+            trial.log({"loss": 1})
+    assert loft.scalars("sweep", "a", "loss").steps.tolist() == list(range(6))
+    with loft.trial("sweep", "a", resume="must") as trial:
+        trial.mark_started()
+        trial.log({"loss": 1})
+        assert trial.step == 0
+
+
+def test_a_checkpoint_behind_the_counted_step_is_warned_of_once(loft, caplog):
+    with loft.trial("sweep", "a") as trial:
+        for epoch in range(3):
+            trial.log({"loss": 1})
+            trial.save({"w": epoch}, epoch)
+            trial.log({"accuracy": 1})
+    assert caplog.text.count("has counted to") == 1
+    assert "at step 1, but `log` with no step has counted to 2" in caplog.text
+
+
+def test_closing_on_the_way_of_an_exception_is_a_failure(loft):
+    def train(name, **options):
+        trial = loft.trial("sweep", name)
+        try:
+            trial.log({"loss": 1})
+            if name != "retried":
+                raise MemoryError("no more")
+        finally:
+            trial.close(**options)
+
+    with pytest.raises(MemoryError):
+        train("meant", failed=False)
+    try:
+        train("died")
+    except MemoryError:
+        train("retried")
+    states = {each.name: each.state for each in loft.trials("sweep")}
+    assert states == {"meant": "finished", "died": "failed", "retried": "finished"}
+    assert loft.get_trial("sweep", "died").attempt().error.startswith("MemoryError: no more")

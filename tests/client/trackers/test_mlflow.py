@@ -55,7 +55,8 @@ def test_a_run_equals_what_mlflow_recorded(loft, written, copy, sync, store):
 
     recorded, (good, bad) = written[1][store], loft.trials("old")
     assert [(e.name, e.state) for e in (good, bad)] == [("same", "finished"), ("same-2", "failed")]
-    assert (good.hparams, good.labels, good.note) == (recorded["params"], ["team=a"], "A note")
+    assert good.hparams == {**recorded["params"], "amp": True}
+    assert (good.labels, good.note) == (["team=a"], "A note")
     assert good.created.timestamp() == 1_700_000_000
     assert [each.name for each in loft.trials("old", "lr < 0.001")] == ["same"]
     for tag, expected in recorded["metrics"].items():

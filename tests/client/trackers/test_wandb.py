@@ -141,6 +141,12 @@ def test_the_folders_of_one_run_are_attempts_of_one_trial(loft, written, sync):
     assert len(loft.get_trial("old", "twice").attempts()) == 2
 
 
+def test_a_run_that_resumed_offline_goes_on_unless_it_gives_its_steps(loft, written, sync):
+    for _ in range(2):
+        sync(written.with_name("resumed"))
+        assert curve(loft, "loss", "on") == list(enumerate([0, 0, 1, 1, 3, 3]))
+
+
 def test_syncs_side_by_side_store_each_point_once(log, sync, stored, monkeypatch):
     sync(log, "alone")
     monkeypatch.setattr(copying, "_BATCH_BYTES", 200)

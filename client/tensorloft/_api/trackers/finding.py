@@ -44,7 +44,9 @@ class TrackerFiles:
 
     def runs(self, remarks: Remarks, unreadable: Callable[[str], object]) -> Iterator[Found]:
         """Yield the runs, or raise `InvalidInput` if a package that they need is missing."""
-        for path in dict.fromkeys(Path(os.path.realpath(each)) for each in self.paths):
+        paths = dict.fromkeys(Path(os.path.realpath(each)) for each in self.paths)
+        # Of two namesakes, the older keeps the name. MLflow's folders alone have random names.
+        for path in sorted(paths, key=lambda e: mlflow_folders.start_ms(e) if e.is_dir() else 0):
             is_folder = path.is_dir()
             if is_folder:
                 mlflow_folders.yaml_module()

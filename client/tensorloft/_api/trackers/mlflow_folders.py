@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, Final
 
@@ -31,6 +32,14 @@ def is_deleted(folder: Path) -> bool:
         )
     except (InvalidInput, OSError):  # Reading the run reports it.
         return False
+
+
+@cache
+def start_ms(folder: Path) -> int:
+    try:
+        return int(_meta(folder).get("start_time", ""))
+    except (InvalidInput, OSError, ValueError):  # Reading the run reports it.
+        return 0
 
 
 def yaml_module() -> Any:

@@ -28,6 +28,8 @@ from tensorloft._api.trackers.tracked_runs import (
 from tensorloft._core.errors import InvalidInput
 from tensorloft.proto.v1 import runs_pb2 as pb
 
+_CONSTANTS: Final = {"True": True, "False": False, "None": None}
+"""MLflow keeps every param as text. A search reads numbers out of text, but not these."""
 _STATES: Final = {
     "FINISHED": pb.ATTEMPT_STATE_FINISHED,
     "FAILED": pb.ATTEMPT_STATE_FAILED,
@@ -99,7 +101,8 @@ class MlflowRun(TrackedRun):
         facts.last_time = last_ms / 1000
         facts.origin.command = tags.get("mlflow.source.name", "")
         facts.origin.git_commit = tags.get("mlflow.source.git.commit", "")
-        facts.config, facts.note = dict(entry.params), tags.get("mlflow.note.content", "")
+        facts.config = {key: _CONSTANTS.get(text, text) for key, text in dict(entry.params).items()}
+        facts.note = tags.get("mlflow.note.content", "")
         facts.labels = [
             f"{key}={value}" if value else key
             for key, value in sorted(tags.items())

@@ -1,8 +1,12 @@
 """A run in W&B's folder. Offline there is no other source than its log, so that alone is read."""
 
+import glob
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Final
 
@@ -10,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from tensorloft._api.logged_values import as_tag, number_in
 from tensorloft._api.trackers import wandb_log, wandb_output
-from tensorloft._api.trackers.tracked_runs import Part, Remarks, Scalar, TrackedRun
+from tensorloft._api.trackers.tracked_runs import Facts, Part, Remarks, Scalar, TrackedRun
 from tensorloft._api.trackers.wandb_axes import Axes
 from tensorloft._api.trackers.wandb_values import (
     Keys,
@@ -49,6 +53,23 @@ def record_type() -> Any:
     return Record
 
 
+@dataclass
+class _OwnSteps:
+    """W&B's own steps in one log. Offline, a resumed run counts them from 0 again."""
+
+    resumes: bool = False
+    counted: int = 0
+    """How many rows it began with that count from 0 without a gap, as `log` with no step does."""
+    end: int = 0
+
+    def note(self, step: int) -> None:
+        self.counted += step == self.counted == self.end
+        self.end = max(self.end, step + 1)
+
+    def end_after(self, first: int) -> int:
+        return max(self.end, first + self.counted if self.resumes else 0)
+
+
 class WandbRun(TrackedRun):
     """One `run-ID.wandb` file. Its facts are read ahead of its series, which depend on them."""
 
@@ -62,6 +83,7 @@ class WandbRun(TrackedRun):
         self._output = wandb_output.WandbOutput()
         self._last_values: dict[Keys, Any] = {}
         self._row_time = 0.0
+        self.own_steps = _OwnSteps()
 
     def read_facts(self) -> None:
         start, axis_count = self._facts_end, len(self._axes.names)
@@ -143,6 +165,7 @@ class WandbRun(TrackedRun):
                     pb.ATTEMPT_STATE_FAILED if record.exit_code else pb.ATTEMPT_STATE_FINISHED
                 )
             case "history":
+                self.own_steps.note(record.step.num)
                 stamps = (e for e in record.item if "_timestamp" in (e.key, *e.nested_key[:1]))
                 self._note_time(number_in(value_of(stamp)) if (stamp := next(stamps, 0)) else 0)
             case "stats" | "output" | "output_raw":
@@ -157,6 +180,7 @@ class WandbRun(TrackedRun):
             facts.begin_time = self._row_time = seconds_of(run.start_time)
             facts.origin.host, facts.origin.git_commit = run.host, run.git.commit
             self._note_time(facts.begin_time)
+            self.own_steps.resumes = getattr(run, "resume", False)  # Older packages lack it.
         facts.name, facts.note = run.display_name or facts.name or run.run_id, run.notes
         groupings = {"group": run.run_group, "job_type": run.job_type, "sweep": run.sweep_id}
         facts.labels = [*run.tags, *(f"{key}={each}" for key, each in groupings.items() if each)]
@@ -186,10 +210,23 @@ class WandbRun(TrackedRun):
         row = row_of(record.item)
         own_step = row.get(("_step",))
         is_step = isinstance(own_step, int) and -(2**63) <= own_step < 2**63
-        self._axes.advance(row, int(own_step or 0) if is_step else record.step.num)
+        step = int(own_step or 0) if is_step else record.step.num
+        goes_on = self.own_steps.resumes and step < self.own_steps.counted
+        self._axes.advance(row, step + self._first_step if goes_on else step)
         self._row_time = number_in(row.get(("_timestamp",))) or self._row_time
         self._last_values |= row
         return row
+
+    @cached_property
+    def _first_step(self) -> int:
+        """The step after those of the run's earlier folders, which lie beside this one."""
+        paths = self.path.parent.parent.glob(f"*/{glob.escape(self.path.name)}")
+        outlines = [_outline(each, each.stat().st_size) for each in {e.resolve() for e in paths}]
+        step = 0
+        for facts, own_steps in sorted(outlines, key=lambda each: each[0].begin_time):
+            if facts.identity == self.facts.identity and facts.begin_time < self.facts.begin_time:
+                step = own_steps.end_after(step)
+        return step
 
     def _values(
         self, row: Mapping[Keys, Any], prefix: str
@@ -229,3 +266,12 @@ class WandbRun(TrackedRun):
                 left_out["alerts"] += 1
             case "stats" if not record.item:
                 left_out["samples of system metrics"] += 1
+
+
+@lru_cache(maxsize=256)
+def _outline(path: Path, size_bytes: int) -> tuple[Facts, _OwnSteps]:
+    """A log's damage is reported when it is itself sent."""
+    run = WandbRun(path, Remarks(lambda _: None))
+    with suppress(InvalidInput, OSError):
+        run.read_facts()
+    return run.facts, run.own_steps

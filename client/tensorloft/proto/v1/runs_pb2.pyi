@@ -1615,6 +1615,7 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    MORE_TAGS_FIELD_NUMBER: builtins.int
     experiment: builtins.str
     trial: builtins.str
     tag: builtins.str
@@ -1632,6 +1633,10 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     page_token: builtins.str
     attempt_id: builtins.int
     """If not 0, only the points that this attempt logged, whether or not it was abandoned."""
+    @property
+    def more_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 100 other scalars of the trial, to read on the same terms in the same call."""
+
     def __init__(
         self,
         *,
@@ -1645,9 +1650,10 @@ class ReadScalarsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         attempt_id: builtins.int = ...,
+        more_tags: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "max_step", b"max_step", "min_step", b"min_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "attempt_id", b"attempt_id", "experiment", b"experiment", "max_step", b"max_step", "min_step", b"min_step", "page_size", b"page_size", "page_token", b"page_token", "raw", b"raw", "samples", b"samples", "tag", b"tag", "trial", b"trial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_step", b"_max_step", "_min_step", b"_min_step", "attempt_id", b"attempt_id", "experiment", b"experiment", "max_step", b"max_step", "min_step", b"min_step", "more_tags", b"more_tags", "page_size", b"page_size", "page_token", b"page_token", "raw", b"raw", "samples", b"samples", "tag", b"tag", "trial", b"trial"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_step", b"_max_step"]) -> typing.Literal["max_step"] | None: ...
     @typing.overload
@@ -1729,17 +1735,25 @@ class ReadScalarsResponse(google.protobuf.message.Message):
 
     POINTS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MORE_POINTS_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     @property
     def points(self) -> global___ScalarPoints: ...
+    @property
+    def more_points(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarPoints]:
+        """In the last page, the whole series of as many of `more_tags` as it has room for, from the
+        first on. Ask again for the rest.
+        """
+
     def __init__(
         self,
         *,
         points: global___ScalarPoints | None = ...,
         next_page_token: builtins.str = ...,
+        more_points: collections.abc.Iterable[global___ScalarPoints] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["points", b"points"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "points", b"points"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more_points", b"more_points", "next_page_token", b"next_page_token", "points", b"points"]) -> None: ...
 
 global___ReadScalarsResponse = ReadScalarsResponse
 

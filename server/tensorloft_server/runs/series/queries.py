@@ -1,8 +1,8 @@
 """What callers ask of scalars: pages of them, samples, and a summary of each trial."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Final
 
 import sqlalchemy as sa
@@ -57,6 +57,16 @@ class TrialSummary:
     trial: Trial
     hparams: Mapping[str, Hparam]
     scalars: Sequence[ScalarSummary]
+
+
+def read_whole(curves: Iterable[Curve], query: PointQuery, taken: int) -> list[Columns]:
+    """Return the first curves, as many as fit whole in a page that has `taken` points already."""
+    room, found = min(query.page_size or _PAGE_POINTS, _PAGE_POINTS) - taken, []
+    for curve in curves:
+        if (room := room - curve.stored_count) < 0:
+            break
+        found.append(read_page(curve, replace(query, page_token=""))[0])
+    return found
 
 
 def read_page(curve: Curve, query: PointQuery) -> tuple[Columns, str]:

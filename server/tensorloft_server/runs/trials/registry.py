@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from tensorloft._core.errors import AlreadyExists, InvalidInput, NotFound
 from tensorloft._core.limits import MIB, NAME_BYTES
-from tensorloft._core.names import check_name
+from tensorloft._core.names import check_name, names_near
 from tensorloft._core.text import trimmed
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.caller import Caller, Role
@@ -23,7 +23,7 @@ from tensorloft_server.storage.paging import page_by_id
 from tensorloft_server.storage.paging import page_token as token_after
 from tensorloft_server.storage.schema import now_us
 
-_NAMES_SHOWN: Final = 8
+_NAMES_COMPARED: Final = 10_000
 _PAGE_TEXT_BYTES: Final = MIB
 TREES_AT_ONCE: Final = 10
 
@@ -548,9 +548,7 @@ def trials_named(
 
 def not_among(noun: str, name: str, place: str, others: Iterable[str]) -> NotFound:
     """Return the error for an unknown name, which shows some names that do exist."""
-    shown = [repr(each[:80]) for each in others]
-    listing = ", ".join(shown[:_NAMES_SHOWN]) + (" and more" if len(shown) > _NAMES_SHOWN else "")
-    return NotFound(f"{place} has no {noun} {name[:200]!r}; it has {listing or 'none yet'}")
+    return NotFound(f"{place} has no {noun} {name[:200]!r}; it has {names_near(name, others)}")
 
 
 def _is_id(number: int) -> bool:
@@ -578,7 +576,7 @@ def _id_named(
     named = table.c.name == check_name(name, noun)
     found = connection.scalar(sa.select(table.c.id).where(ours, named))
     if found is None:
-        others = sa.select(table.c.name).where(ours).order_by(table.c.name).limit(_NAMES_SHOWN + 1)
+        others = sa.select(table.c.name).where(ours).order_by(table.c.name).limit(_NAMES_COMPARED)
         raise not_among(noun, name, place, connection.scalars(others))
     return int(found)
 

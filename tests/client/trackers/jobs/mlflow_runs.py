@@ -24,6 +24,7 @@ for store, uri in ("folder/mlruns", "folder/mlruns"), ("db/mlflow.db", "sqlite:/
     )
     client.log_param(good, "lr", 1e-4)
     client.log_param(good, "opt/name", "adam")
+    client.log_param(good, "amp", True)
     values = [0.1, 1 / 3, math.nan, math.inf, -math.inf, 5e-324]
     client.log_batch(
         good, [Metric("val/loss", v, 1_700_000_001_000 + n, 10 * n) for n, v in enumerate(values)]

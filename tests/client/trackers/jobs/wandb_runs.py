@@ -38,3 +38,8 @@ for steps in (1, 2, 3, 4), (3,):  # A run that goes back to a checkpoint, in a f
         run.define_metric("loss", step_metric="global_step")
         for step in steps:
             run.log({"loss": len(steps), "global_step": step})
+
+for launch, steps in enumerate([(None, None), (None, None), (None,), (4, 5)]):
+    with wandb.init(project="lm", id="on", resume="allow", dir="resumed") as run:
+        for step in steps:
+            run.log({"loss": launch}, step=step)
