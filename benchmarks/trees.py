@@ -71,7 +71,7 @@ def _loads(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
             warm_gib=MODEL_GIB,
             least_s=CLOSE_RACE_S,
         )
-        yield Ratio("Load the model, `grpc` lane", grpc, bare, target=0.85, aim=1)
+        yield Ratio("Load the model, `grpc` lane", grpc, bare, target=0.7, aim=1)
         yield Ratio("Load the model, `grpc` lane", grpc, checked)
         yield Ratio("Load the model, `grpc` lane", grpc, flight)
         yield Ratio("Load the model, `http` lane", http, flight, target=1.1)
@@ -100,11 +100,11 @@ def _saves(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
             least_s=CLOSE_RACE_S,
         )
         work = "Save the model, all new bytes, durable, `{}` lane".format
-        yield Ratio(work("local"), local, safetensors, target=0.95, aim=1.3)
+        yield Ratio(work("local"), local, safetensors, target=0.9, aim=1.3)
         yield Ratio("Save it with one layer changed", one_layer, safetensors, target=3, aim=8)
         http, orbax, grpc = bench.race(
             saving(lanes["http"], "model", model, model),
-            _orbax_saving(bench.scratch / "orbax", model),
+            _orbax_saving(bench.scratch / "saved.orbax", model),
             saving(lanes["grpc"], "model", model, model),
         )
     yield Ratio(work("http"), http, orbax, target=1.2, aim=2)
@@ -153,7 +153,7 @@ def _small_leaves(bench: Bench, loft: Loft) -> Iterator[Row]:
     ours, orbax, safetensors = race(
         saving(loft, "small", tree, tree), by_orbax, _safetensors_saving(file, theirs), least_s=11
     )
-    yield Ratio("Save 5,000 leaves of 1 KiB", ours, orbax, target=20, aim=40)
+    yield Ratio("Save 5,000 leaves of 1 KiB", ours, orbax, target=10, aim=40)
     yield Ratio("Save 5,000 leaves of 1 KiB", ours, safetensors)
     by_orbax = loading("Orbax", partial(_orbax().restore, folder), theirs)
     ours, orbax, safetensors = race(

@@ -1,17 +1,13 @@
 """Writing a file so that the disk works meanwhile, and the fsync at its end is short."""
 
 import ctypes
-import errno
 import os
 import sys
 from functools import cache
 from typing import Final
 
 _WRITEBACK_BYTES: Final = 4 << 20
-_QUEUED_BYTES: Final = 16 << 20
-_UNSUPPORTED: Final = errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EPERM, errno.EOPNOTSUPP
 _WHOLE: Final = ctypes.c_int64(0)
-_SYNC_FILE_RANGE_WAIT_BEFORE: Final = 1
 _SYNC_FILE_RANGE_WRITE: Final = 2
 _FALLOC_FL_KEEP_SIZE: Final = 1
 
@@ -38,20 +34,8 @@ class FileWriter:
             # The disk starts now and not at the fsync, which still reports any failure.
             _libc().sync_file_range(self._descriptor, _WHOLE, _WHOLE, _SYNC_FILE_RANGE_WRITE)
             self._unsent_bytes = 0
-            self._wait_for_disk()
-
-    def _wait_for_disk(self) -> None:
-        """Keep the disk's queue short, because every commit of the catalog waits behind it."""
-        behind = os.lseek(self._descriptor, 0, os.SEEK_CUR) - _QUEUED_BYTES
-        if behind <= 0:
-            return
-        span = ctypes.c_int64(0), ctypes.c_int64(behind)
-        failed = _libc().sync_file_range(self._descriptor, *span, _SYNC_FILE_RANGE_WAIT_BEFORE)
-        # The kernel reports a failed write only once, so the fsync would not.
-        if failed and (number := ctypes.get_errno()) not in _UNSUPPORTED:
-            raise OSError(number, os.strerror(number))
 
 
 @cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+    return ctypes.CDLL(None)
