@@ -224,9 +224,11 @@ class Launch:
         self.settle()
         self.session.outbox.raise_failures(self.destination)
 
-    def close(self, failed: bool) -> None:
+    def close(self, failed: bool, error: str = "") -> None:
         try:
             if not self.session.is_closed:
+                if error and self.writer and self.writer.is_open:
+                    self.writer.end(failed=True, error=error)
                 outbox, to = self.session.outbox, self.destination
                 writers = outbox.writers_of(to)  # Another `Trial` may be writing to it as well.
                 own = [e for e in writers if e.destination is to or e.journal.is_taken_over]

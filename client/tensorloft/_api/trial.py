@@ -478,12 +478,13 @@ class Trial:
         """
         self._launch.flush()
 
-    def close(self, *, failed: bool | None = None) -> None:
+    def close(self, *, failed: bool | None = None, error: str | None = None) -> None:
         """End the attempt, and `flush`. What the server has not taken is left in the spool.
 
         Args:
             failed: Whether the run failed. By default it has if an exception is on its way or is
                 being handled, as in a `finally` or an `except` block.
+            error: Record that it failed, and give the reason, as in "the loss is NaN".
 
         Raises:
             Unavailable: The server stayed unreachable, and a checkpoint is only in the spool.
@@ -492,7 +493,7 @@ class Trial:
         if failed is None:
             handled = sys.exception()
             failed = id(handled) != self._handled_when_opened and exits.is_failure(handled)
-        self._launch.close(failed)
+        self._launch.close(failed, "" if error is None else str(error))
 
     def __enter__(self) -> Self:
         if self._launch.origin is not None:

@@ -224,7 +224,9 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
             files.load_renamed_weights(model, Path(state.best_model_checkpoint), args)
             self._best_step = files.step_of(state.best_model_checkpoint)
         self._restored = None
-        self._end(failed=bool(self._training and self._training.is_preempted))
+        is_preempted = bool(self._training and self._training.is_preempted)
+        error = "It was ended by SIGTERM, after it had saved a checkpoint."
+        self._end(failed=is_preempted, error=error if is_preempted else None)
 
     @property
     def _key(self) -> tuple[object, ...]:
@@ -317,13 +319,13 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
                 self._trial.flush()
         self._push(args, state, training, step)
 
-    def _end(self, *, failed: bool) -> None:
+    def _end(self, *, failed: bool, error: str | None = None) -> None:
         if _in_training.get(self._key) is self:
             del _in_training[self._key]
         self._training = None
         atexit.unregister(self._end_if_interrupted)
         if self._trial:
-            self._trial.close(failed=failed)
+            self._trial.close(failed=failed, error=error)
 
     def _end_if_interrupted(self) -> None:
         if self._training:

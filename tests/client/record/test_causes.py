@@ -68,10 +68,12 @@ def test_each_attempt_keeps_its_own_end(loft):
     with suppress(KeyboardInterrupt), launch():
         raise KeyboardInterrupt
     launch().close(failed=True)
+    launch().close(error="the loss is NaN")
     launch().close()
-    interrupted, closed, finished = loft.get_trial("e", "a").attempts()
+    interrupted, closed, told, finished = loft.get_trial("e", "a").attempts()
     assert (interrupted.exit_code, "SIGINT" in interrupted.error) == (130, True)
     assert (closed.exit_code, closed.error) == (None, "The program closed the trial as failed.")
+    assert (told.state, told.error) == ("failed", "the loss is NaN")
     assert (finished.exit_code, finished.error) == (0, None)
 
 

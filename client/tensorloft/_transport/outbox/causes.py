@@ -14,8 +14,13 @@ from tensorloft.proto.v1.runs_pb2 import Cause
 _SIGNAL_STATUS: Final = 128
 
 
-def present_cause() -> Cause:
-    """Describe the exception that this thread is handling, or else what is ending the program."""
+def present_cause(told: str = "") -> Cause:
+    """Describe the exception that this thread is handling, or else what is ending the program.
+
+    What the program has `told` comes before both.
+    """
+    if told:
+        return _cause(told, "", None)
     error = sys.exception() or exits.ending()
     if error is None:
         return Cause(summary="The program closed the trial as failed.")
@@ -36,7 +41,7 @@ def present_cause() -> Cause:
     return _cause(f"It exited with status 1: {error.code}", trace, 1)
 
 
-def _cause(summary: str, trace: str, exit_code: int) -> Cause:
+def _cause(summary: str, trace: str, exit_code: int | None) -> Cause:
     summary, trace = (
         mask_secrets(fold(each.encode(errors="backslashreplace").decode()))
         for each in (summary, trace)

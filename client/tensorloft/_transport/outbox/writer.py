@@ -79,14 +79,14 @@ class Writer:
         """Replace what the attempt says of itself. Later entries wait until the server knows."""
         self.inbox.append(attempt)
 
-    def end(self, failed: bool) -> None:
+    def end(self, failed: bool, error: str = "") -> None:
         if not self.is_ending:
             self.is_open, self.is_ending = False, True
             self.recorder.stop_listening()
             state = pb.ATTEMPT_STATE_FAILED if failed else pb.ATTEMPT_STATE_FINISHED
             ended_at, cause = time.time(), None
             try:
-                cause = present_cause() if failed else None
+                cause = present_cause(error) if failed else None
             finally:  # A second signal may come while the traceback's sources are read.
                 self.inbox.append(Ending(state, ended_at, cause))
 
