@@ -301,7 +301,7 @@ class Trial:
                 commits it, except for that many of the newest and of the best, and for those with
                 an alias. Its ancestors are this launch's checkpoints and those that it resumed.
             metric, mode: The tag that `keep_best` ranks by, and whether "min" or "max" is best.
-                With no mode, the tag's name decides. If it tells nothing, both ends are kept.
+                With no mode, the tag's name decides, as for `best`.
             rank, world_size, save_id, timeout_s, first_rank_wins, delta: As for `Loft.save`.
 
         Raises:
