@@ -6,7 +6,6 @@ import io
 import operator
 import wave
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from hashlib import sha256, shake_128
 
 import ml_dtypes
@@ -212,17 +211,17 @@ def check_findings(server, token):
 
 def _fill_record(loft):
     """Why an attempt died, what it printed, and its system metrics."""
-    with suppress(MemoryError), loft.trial("died", "a") as trial:
-        print("the last line, é")
-        wait_for(trial.system_metrics)
-        raise MemoryError("no more")
+    trial = loft.trial("died", "a")
+    print("the last line, é")
+    wait_for(trial.system_metrics)
+    trial.close(error=MemoryError("no more"))  # If raised, its traceback would have our paths.
 
 
 def _fill_lineage(loft):
     run = Run(loft, "lineage", "before")
-    good, _ = run.launch().train({10: 2, 20: np.nan})
+    good, _ = run.launch().train({10: 2, 20: np.nan}, retention=keeping(9, 1))
     second = run.launch(good)
-    second.train({15: 1}, metrics={"val": 0.5}, retention=keeping(9, 1, "val"))
+    second.train({15: 1}, metrics={"val": 0.5})
     second.end()
     run.alias(ref_of(good), "good")
     run.rename("after")
