@@ -66,7 +66,6 @@ def test_capture_goes_on_in_a_notebooks_later_cells(loft, monkeypatch):
 
 def test_capture_can_be_turned_off(loft):
     with loft.trial("e", "a", capture=False) as trial:
-        assert "write" not in vars(sys.stdout)
         print("private")
     assert (trial.output(), trial.system_metrics()) == ("", {})
 
@@ -82,7 +81,18 @@ def test_each_launch_has_its_output_from_its_opening_and_a_reader_leaves_none(lo
     reader.close()
     first, _ = trial.attempts()
     assert (trial.output(first), trial.output()) == ("first\n", "second\n")
-    assert "write" not in vars(sys.stdout)
+
+
+def test_stdout_is_tapped_only_while_a_trial_captures_it(run):
+    """In a process of its own, since other packages that the tests import tap it too."""
+    script = """
+        loft, tapped = tensorloft.connect(), []
+        for capture in False, True:
+            with loft.trial(NAME, "a", capture=capture):
+                tapped.append("write" in vars(sys.stdout))
+        say(tapped, "write" in vars(sys.stdout))
+    """
+    assert run(script)[0] == "[False, True] False\n"
 
 
 def test_following_gives_each_line_once_and_ends_with_the_attempt(loft):
