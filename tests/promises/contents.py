@@ -98,7 +98,7 @@ def _fill_trees(loft, scratch):
     (base / "config.json").write_text("{}")
     loft.publish("sharded", "published", files=base)
     loft.compute("t['w'] * 2", {"t": "sharded"}, save_as="computed")
-    loft.diff("sharded", loft.save("sharded", {"w": np.ones((2, 4))}))
+    loft.diff("sharded@1", loft.save("sharded", {"w": np.ones((2, 4))}))
 
 
 def _fill_history(loft):

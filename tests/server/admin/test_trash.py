@@ -268,6 +268,7 @@ def test_nobody_can_take_anothers_work_past_the_trash(server, loft, workspace):
         hers.save("t", [2])
         assert hers.delete("t", all_versions=True, permanent=True) == 2
         with hers.trial("sweep", "a") as trial:
+            trial.resume()
             for step in 3, 4:
                 trial.save({"w": np.zeros(4)}, step=step, keep_last=1)
     assert {(each.name, each.deleted_by) for each in loft.trash()} == {
