@@ -523,17 +523,20 @@ class Trial:
         if unknown := options.keys() - CheckpointOptions.__optional_keys__:
             raise TypeError(f"a checkpoint has no option {min(unknown)!r}; see `Trial.save`")
         new, ranks = describe_checkpoint(step, metadata, **options)
-        save = Save(self._launch.session, new, ranks, self._launch, delta=delta)
         progress = self._launch.progress
-        if progress.counts_steps and new.step < (self.step or 0) and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "this checkpoint is saved at step %d, but `log` with no step has counted to %d, so "
-                "its scores would be those of earlier weights. Save at `trial.step`, or give `log` "
-                "the step",
-                new.step,
-                self.step,
-            )
+        if progress.counts_steps and new.step < (self.step or 0):
+            if new.retention.keep_best and new.retention.metric.tag not in new.metrics:
+                new.ClearField("retention")
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "this checkpoint is saved at step %d, but `log` with no step has counted to "
+                    "%d, so its logged scores are those of earlier weights, and `keep_best` will "
+                    "delete nothing by them. Save at `trial.step`, or give `log` the step",
+                    new.step,
+                    self.step,
+                )
+        save = Save(self._launch.session, new, ranks, self._launch, delta=delta)
         progress.has_saved = True
         return save
 

@@ -241,6 +241,14 @@ def test_a_checkpoint_behind_the_counted_step_is_warned_of_once(loft, caplog):
     assert "at step 1, but `log` with no step has counted to 2" in caplog.text
 
 
+def test_keep_best_deletes_nothing_by_the_scores_of_earlier_weights(loft):
+    with loft.trial("sweep", "a") as trial:
+        for epoch, loss in enumerate([3, 4, 1, 5]):
+            trial.log({"loss": loss + 1}), trial.log({"loss": loss})
+            trial.save({"w": epoch}, epoch, keep_best=1, metric="loss")
+    assert sorted(each.step for each in trial.versions()) == [0, 1, 2, 3]
+
+
 def test_closing_on_the_way_of_an_exception_is_a_failure(loft):
     def train(name, **options):
         trial = loft.trial("sweep", name)
