@@ -1,5 +1,6 @@
 """Training jobs as real processes, and what they leave behind."""
 
+import glob
 import os
 import re
 import subprocess
@@ -74,4 +75,9 @@ def saved(loft, name, trial="a"):
 
 
 def spooled_saves(spool):
-    return sorted(spool.glob("*.journal/*.save"))
+    return spooled(spool, "*.save")
+
+
+def spooled(spool, pattern):
+    """List the journals' files. `Path.glob` would fail on a journal that goes meanwhile."""
+    return sorted(spool / each for each in glob.glob(f"*.journal/{pattern}", root_dir=spool))

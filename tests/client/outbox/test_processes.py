@@ -12,7 +12,16 @@ import pytest
 from tensorloft._transport.spool.points import decode_records
 from tensorloft._transport.spool.saves import read_save
 from tensorloft.proto.v1.runs_pb2 import LogRequest
-from tests.client.outbox.jobs import hear, job, logged, run, saved, spooled_saves, without_links
+from tests.client.outbox.jobs import (
+    hear,
+    job,
+    logged,
+    run,
+    saved,
+    spooled,
+    spooled_saves,
+    without_links,
+)
 from tests.support import needs
 from tests.support.server import wait_for
 
@@ -228,7 +237,7 @@ LAUNCH = """
 
 def await_spooled(spool, step):
     def steps():
-        for segment in spool.glob("*.journal/points-*"):
+        for segment in spooled(spool, "points-*"):
             with suppress(FileNotFoundError):
                 for batch in decode_records(segment.read_bytes(), LogRequest):
                     yield from (each for rows in batch.rows for each in rows.steps)
