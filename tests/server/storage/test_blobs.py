@@ -112,13 +112,14 @@ def test_parts_keep_within_the_limits_of_s3(size):
 
 def test_a_failed_writer_leaves_no_parts_in_s3(s3):
     def parts():
-        return list((s3.folder / "data/.minio.sys/multipart").rglob("part.1"))
+        return set((s3.folder / "data/.minio.sys/multipart").rglob("part.1"))
 
+    of_killed_servers = parts()
     with pytest.raises(ZeroDivisionError), S3Blobs(s3.new_prefix()).create("a") as writer:
-        while not parts():
+        while parts() <= of_killed_servers:
             writer.write(LARGE)
         raise ZeroDivisionError
-    assert parts() == []
+    assert parts() <= of_killed_servers
 
 
 def test_prefixes_of_one_bucket_are_separate_stores(s3):
