@@ -1,8 +1,7 @@
 """An experiment's page in the console, sorted and with its chart, as the trials grow."""
 
-import http.client
 from collections.abc import Iterator
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row
 from benchmarks.search import PAGE, STEPS, TAGS, fill
@@ -23,14 +22,9 @@ def run(bench: Bench) -> Iterator[Row]:
 
 def _page(server: Server, experiment_id: int, trial_count: int) -> Contestant:
     query = urlencode({"sort": "min('val/loss')"})
-    headers = {"Authorization": f"Bearer {server.token}"}
 
     def fetch() -> str:
-        connection = http.client.HTTPConnection(urlsplit(server.http).netloc, timeout=60)
-        connection.request("GET", f"/w/1/experiments/{experiment_id}?{query}", headers=headers)
-        page = connection.getresponse().read().decode()
-        connection.close()
-        return page
+        return server.page(f"/w/1/experiments/{experiment_id}?{query}")
 
     def check(page: str) -> None:
         assert f"1 to {PAGE} of {trial_count:,}" in page

@@ -2,10 +2,8 @@
 them, and a trial's page as its model grows.
 """
 
-import http.client
 import itertools
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -68,14 +66,9 @@ def _page(server: Server, loft: tensorloft.Loft, tensor_count: int) -> Contestan
             trial.log({"loss": 1 / (step + 1)}, step)
             trial.save(tree, step, keep_last=2)
         assert [each.step for each in trial.findings()] == [CHECKPOINTS // 2]
-    headers = {"Authorization": f"Bearer {server.token}"}
 
     def fetch() -> str:
-        connection = http.client.HTTPConnection(urlsplit(server.http).netloc, timeout=60)
-        connection.request("GET", f"/w/1/trials/{trial.id}", headers=headers)
-        page = connection.getresponse().read().decode()
-        connection.close()
-        return page
+        return server.page(f"/w/1/trials/{trial.id}")
 
     def check(page: str) -> None:
         assert f"{CHECKPOINTS} checkpoints measured" in page

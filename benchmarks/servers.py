@@ -1,6 +1,7 @@
 """The server that is measured, and a relay that counts the bytes to and from it."""
 
 import ctypes
+import http.client
 import json
 import select
 import socket
@@ -10,10 +11,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import tensorloft
 
@@ -64,6 +66,12 @@ class Server:
 
     def connect(self, **options: Any) -> tensorloft.Loft:
         return tensorloft.connect(self.address, self.token, **{"workspace": "", **options})
+
+    def page(self, path: str) -> str:
+        """Fetch a page of the console, on a new connection."""
+        with closing(http.client.HTTPConnection(urlsplit(self.http).netloc, timeout=60)) as link:
+            link.request("GET", path, headers={"Authorization": f"Bearer {self.token}"})
+            return link.getresponse().read().decode()
 
     def cpu_s(self) -> float:
         """Return the processor time that it has used. `/proc` has that only in steps of 10 ms."""
