@@ -16,7 +16,7 @@ from benchmarks.tensorboards import Board, stock_tensorboard, write_scalars
 from tensorloft import Loft
 from tensorloft_server.boards.records import State
 from tensorloft_server.boards.tables import board_experiments, boards
-from tensorloft_server.storage.catalog import insert_many
+from tensorloft_server.storage import bulk
 from tensorloft_server.storage.store import open_catalog
 
 OPEN_BOARDS = 200
@@ -174,8 +174,8 @@ def _copy_record(data: Path, count: int) -> None:
             copies.append(copy)
             link = copy | {"experiment_id": experiment_id}
             links.append({name: link[name] for name in board_experiments.c.keys()})  # noqa: SIM118
-        insert_many(connection, boards.insert(), copies)
-        insert_many(connection, board_experiments.insert(), links)
+        bulk.insert(connection, boards, bulk.columns_of(copies))
+        bulk.insert(connection, board_experiments, bulk.columns_of(links))
 
 
 def _pick(chance: random.Random, last_id: int, is_rare: bool) -> int:

@@ -187,14 +187,21 @@ def _time(contestant: Contestant, warm_gib: float) -> float:
     contestant.prepare()
     os.sync()  # Or its first fsync would pay for what was written and deleted before it.
     gc.collect()
-    # On a virtual machine, memory that has lain free can take many times longer to touch than the
-    # work itself, and chance decides who gets it. So every contestant finds some just freed.
-    np.empty(int((contestant.warm_gib or warm_gib) * 2**30), np.uint8)[::4096] = 1
+    warm_memory(contestant.warm_gib or warm_gib)
     started = contestant.clock()
     result = contestant.work()
     taken = contestant.clock() - started
     contestant.check(result)
     return taken
+
+
+def warm_memory(gib: float) -> None:
+    """Touch and free some memory, which the next work will then be given.
+
+    On a virtual machine, memory that has lain free can take many times longer to touch than the
+    work itself, and chance decides who gets it.
+    """
+    np.empty(int(gib * 2**30), np.uint8)[::4096] = 1
 
 
 def fastest(timings: list[Timing]) -> Timing:

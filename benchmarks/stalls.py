@@ -24,7 +24,8 @@ from tensorloft import Loft
 from tensorloft.proto.v1 import runs_pb2
 from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.tables import trials
-from tensorloft_server.storage.catalog import Catalog, insert_many
+from tensorloft_server.storage import bulk
+from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
 
 MOST_S: Final = 1
@@ -112,9 +113,9 @@ def fill_tree(url: str, loft: Loft, name: str, version_count: int, piece_count: 
         for version_id in ids:
             own = list(itertools.islice(free_ids, piece_count))
             pieces = [piece | {"id": each, "digest": secrets.token_bytes()} for each in own]
-            insert_many(connection, contents.insert(), pieces)
+            bulk.insert(connection, contents, bulk.columns_of(pieces))
             links = [{"version_id": version_id, "content_id": each} for each in own]
-            insert_many(connection, version_contents.insert(), links)
+            bulk.insert(connection, version_contents, bulk.columns_of(links))
         if connection.dialect.name == "postgresql":
             counter = sa.func.pg_get_serial_sequence(contents.name, "id")
             connection.execute(sa.select(sa.func.setval(counter, next(free_ids))))

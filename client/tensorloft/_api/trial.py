@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from operator import countOf
 from typing import Any, Self, Unpack
 
 from tensorloft._api import analysis, annotations, checkpoints, logged_values, records, run_records
@@ -186,9 +187,9 @@ class Trial:
         # The usual call, with tags seen before, is checked by one lookup a value.
         if type(values) is dict and self._checked_tags.issuperset(values):
             scalars = values.copy()
-            for tag, value in scalars.items():
-                if type(value) is not float:
-                    if (number := number_in(value)) is None:
+            if countOf(map(type, scalars.values()), float) != len(scalars):
+                for tag, value in scalars.items():
+                    if (number := value if type(value) is float else number_in(value)) is None:
                         scalars, media = self._checked(values)
                         break
                     scalars[tag] = number

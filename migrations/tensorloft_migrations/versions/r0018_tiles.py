@@ -63,7 +63,10 @@ def upgrade() -> None:
         sa.Index("ix_series_tiles_bands", "trial_id", "width", "band", "sealed", "point_count"),
         sqlite_autoincrement=True,
     )
-    if op.get_bind().dialect.name == "postgresql":  # Measured values do not compress.
+    if op.get_bind().dialect.name == "postgresql":
+        # Counting rewrites all of a page's rows at once. With room for that, no index changes.
+        op.execute("ALTER TABLE series SET (fillfactor = 40)")
+        # Measured values do not compress.
         op.execute("ALTER TABLE series_tiles ALTER COLUMN data SET STORAGE EXTERNAL")
     op.create_table(
         "fork_copies",

@@ -22,15 +22,23 @@ from tensorloft_server.contents.room import Room
 from tensorloft_server.contents.tables import blobs, contents
 from tensorloft_server.contents.trust import unverified_blobs
 from tensorloft_server.runtime.context import Runtime
+from tensorloft_server.storage import bulk
 from tensorloft_server.storage.blobs import BlobWriter
-from tensorloft_server.storage.catalog import insert_many
 
 BLOB_FOLDER: Final = "packs"
 BLOB_KEY: Final = re.compile(f"{BLOB_FOLDER}/[0-9a-f]/[0-9a-f]{{32}}")
 _BUFFER_BYTES: Final = 128 * KIB
-_MANY_ROWS: Final = 200
-_IDENTITY: Final = ("id", "workspace_id", "digest")
-"""What stays of a content's row when it moves to a new copy."""
+_MOVED: Final = ", ".join(
+    f"{name} = excluded.{name}"
+    for name in contents.c.keys()  # noqa: SIM118
+    if name not in ("id", "workspace_id", "digest")
+)
+"""What changes in a content's row when it moves to a new copy."""
+_ADD_BLOB: Final = blobs.insert().returning(blobs.c.id)
+_FINISH_BLOB: Final = blobs.update().where(
+    blobs.c.id == sa.bindparam("blob"), blobs.c.size_bytes == 0
+)
+_COUNT_IN_BLOB: Final = sa.select(sa.func.count()).where(contents.c.blob_id == sa.bindparam("blob"))
 
 
 class Pack:
@@ -87,7 +95,6 @@ class Packs:
 
     def __init__(self, runtime: Runtime, leases: Leases, room: Room) -> None:
         self.room = room
-        self._catalog = runtime.catalog
         self._blobs = runtime.blobs
         self._leases = leases
 
@@ -120,8 +127,8 @@ class Packs:
         key = f"{BLOB_FOLDER}/{name[0]}/{name}"
         with self._leases.transaction() as connection:
             self._leases.renew(connection, lease)
-            row = blobs.insert().values(workspace_id=lease.workspace_id, key=key, size_bytes=0)
-            blob_id = connection.execute(row.returning(blobs.c.id)).scalar_one()
+            row = {"workspace_id": lease.workspace_id, "key": key, "size_bytes": 0}
+            blob_id = connection.execute(_ADD_BLOB, row).scalar_one()
             self._leases.pin(connection, lease, [blob_id])
         if lease.purpose == "upload":
             self.room.expect(lease.workspace_id, blob_id, expected_bytes)
@@ -146,42 +153,35 @@ class Packs:
         self.room.arrived(blob_id)
         digests = sorted(pieces)  # One order of locking, so that two uploads cannot deadlock.
         place = {"workspace_id": lease.workspace_id, "blob_id": blob_id, "damaged": False}
-        rows = [pieces[digest] for digest in digests]
-        upsert = self._upsert(place, replacing, is_verified=vouched_by is None)
+        columns = bulk.columns_of([pieces[digest] for digest in digests])
         if sent_bytes is None:
-            sent_bytes = sum(row["size_bytes"] for row in rows)
+            sent_bytes = sum(columns.get("size_bytes", ()))
+        columns |= {name: [value] * len(digests) for name, value in place.items()}
         with self._leases.transaction() as connection:
-            unfinished = blobs.update().where(blobs.c.id == blob_id, blobs.c.size_bytes == 0)
-            is_first = connection.execute(unfinished.values(size_bytes=size_bytes)).rowcount
+            finished = {"blob": blob_id, "size_bytes": size_bytes}
+            is_first = connection.execute(_FINISH_BLOB, finished).rowcount
             self._leases.renew(connection, lease, sent_bytes if is_first else 0)
-            if not (is_first and rows):
+            if not (is_first and digests):
                 return
             if vouched_by is not None:
                 unverified = {"blob_id": blob_id, "username": vouched_by}
                 connection.execute(unverified_blobs.insert(), unverified)
-            if len(rows) < _MANY_ROWS:  # Its statement is cached.
-                connection.execute(upsert, rows)
-            else:
-                insert_many(connection, upsert, rows)
-            here = sa.select(sa.func.count()).where(contents.c.blob_id == blob_id)
-            if connection.scalar(here) != len(digests):  # Another upload got there first.
+            on_conflict = _moving_here(replacing) if vouched_by is None else "DO NOTHING"
+            bulk.insert(connection, contents, columns, on_conflict)
+            if connection.scalar(_COUNT_IN_BLOB, {"blob": blob_id}) != len(digests):
+                # Another upload got there first.
                 query = sa.select(contents.c.blob_id).distinct()
                 holders = select_by_digest(connection, query, lease.workspace_id, digests)
                 self._leases.pin(connection, lease, {row.blob_id for row in holders})
 
-    def _upsert(self, place: dict[str, Any], replacing: int | None, is_verified: bool) -> Any:
-        insert = self._catalog.insert(contents).values(place)
-        if not is_verified:
-            return insert.on_conflict_do_nothing()
-        return insert.on_conflict_do_update(
-            index_elements=["workspace_id", "digest"],
-            set_={each.name: each for each in insert.excluded if each.name not in _IDENTITY},
-            where=sa.or_(
-                contents.c.damaged,
-                contents.c.blob_id == replacing,
-                contents.c.blob_id.in_(sa.select(unverified_blobs.c.blob_id)),
-            ),
-        )
+
+def _moving_here(replacing: int | None) -> str:
+    """Return the SQL that moves a content whose copy is damaged, unverified or being replaced."""
+    return (
+        f"(workspace_id, digest) DO UPDATE SET {_MOVED} WHERE contents.damaged "
+        f"OR contents.blob_id = {replacing or 0:d} "
+        f"OR contents.blob_id IN (SELECT blob_id FROM {unverified_blobs.name})"
+    )
 
 
 def check_piece_list(digests: Sequence[bytes], sizes: Sequence[int]) -> None:

@@ -99,19 +99,11 @@ def select_by_digest(
     connection: sa.Connection, query: AnySelect, workspace_id: int, digests: Sequence[bytes]
 ) -> Iterator[AnyRow]:
     """Run a query of `contents` for those of `digests` that the workspace has."""
-    for is_among, parameters in among_digests(connection, workspace_id, digests):
-        yield from connection.execute(query.where(is_among), parameters).all()
-
-
-def among_digests(
-    connection: sa.Connection, workspace_id: int, digests: Sequence[bytes]
-) -> Iterator[tuple[sa.TextClause, dict[str, object]]]:
-    """For each batch of `digests`, yield a condition on `contents` and its parameters."""
+    is_sqlite = connection.dialect.name == "sqlite"
+    query = query.where(_AMONG_JOINED if is_sqlite else _AMONG_LISTED)
     for batch in batches([digest for digest in digests if len(digest) == DIGEST_BYTES]):
-        if connection.dialect.name == "sqlite":
-            yield _AMONG_JOINED, {"workspace": workspace_id, "digests": b"".join(batch)}
-        else:
-            yield _AMONG_LISTED, {"workspace": workspace_id, "digests": batch}
+        given = {"workspace": workspace_id, "digests": b"".join(batch) if is_sqlite else batch}
+        yield from connection.execute(query, given).all()
 
 
 def locate(

@@ -32,6 +32,8 @@ _MD5_BYTES: Final = 16
 _MOST_PARTS: Final = 10_000
 _LEAST_PART_BYTES: Final = 5 * MIB
 _MOST_PART_BYTES: Final = GIB
+_BLOB_SIZE: Final = sa.select(blobs.c.size_bytes).where(blobs.c.id == sa.bindparam("blob"))
+_DAMAGED: Final = sa.select(contents.c.id).where(contents.c.damaged)
 
 
 @dataclass(frozen=True)
@@ -154,10 +156,9 @@ class Staging:
             raise InvalidInput(f"give a receipt for each of {len(blob.part_offsets)} parts")
         self._leases.check(lease)
         with self._runtime.catalog.read() as connection:
-            if connection.scalar(sa.select(blobs.c.size_bytes).where(blobs.c.id == blob.id)):
+            if connection.scalar(_BLOB_SIZE, {"blob": blob.id}):
                 return
-            damaged = sa.select(contents.c.id).where(contents.c.damaged)
-            repairs = list(select_by_digest(connection, damaged, blob.workspace_id, digests))
+            repairs = list(select_by_digest(connection, _DAMAGED, blob.workspace_id, digests))
         with _still_open(), self._leases.while_writing(lease):
             self._blobs.finish_parts(blob.key, blob.handle, blob.size_bytes, receipts)
         # A repair changes what other users' versions read, so nobody's word is taken for one.

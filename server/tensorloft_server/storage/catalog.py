@@ -1,15 +1,12 @@
 """The SQL database: connections, transactions, and its failures as typed errors."""
 
 import logging
-import re
 import shutil
 import sqlite3
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import chain, repeat
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Final, TypeAlias, TypeVar
 
@@ -40,7 +37,6 @@ _OLDEST_SQLITE: Final = 3, 35  # For RETURNING.
 _NEARLY_FULL: Final = range(8 * MIB, 256 * MIB)
 _IN_CLAUSE_VALUES: Final = 10_000
 _WRITER_CACHE_KIB: Final = 16_384
-_ROWS_A_STATEMENT: Final = 128
 # Without them, a call waits for hours on a database whose machine has vanished.
 _LIBPQ_DEFAULTS: Final = {
     "connect_timeout": "5",
@@ -196,31 +192,6 @@ def batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
         yield values[start : start + _IN_CLAUSE_VALUES]
 
 
-def insert_many(
-    connection: sa.Connection, insert: sa.Insert, rows: Sequence[dict[str, Any]]
-) -> None:
-    """Run `insert` for rows that the driver takes as they are, with no work for each value.
-
-    SQLite gets many rows in each statement, since its driver gives up the GIL for every one.
-    """
-    compiled = insert.compile(connection, column_keys=list(rows[0]))
-    common = dict(compiled.construct_params(rows[0]) or {})
-    if not compiled.positiontup:
-        connection.exec_driver_sql(compiled.string, [common | row for row in rows])
-        return
-    head, one_row, tail = re.split(r"(?<= VALUES )(\([?, ]+\))", compiled.string, maxsplit=1)
-    names = compiled.positiontup[: one_row.count("?")]
-    after = [common[name] for name in compiled.positiontup[len(names) :]]
-    for start in range(0, len(rows), _ROWS_A_STATEMENT):
-        part = rows[start : start + _ROWS_A_STATEMENT]
-        columns = (
-            map(itemgetter(name), part) if name in part[0] else repeat(common[name], len(part))
-            for name in names
-        )
-        values = (*chain.from_iterable(zip(*columns, strict=True)), *after)
-        connection.exec_driver_sql(head + ",".join([one_row] * len(part)) + tail, values)
-
-
 @contextmanager
 def _acquired(lock: FairLock) -> Iterator[None]:
     if not lock.acquire(_WAIT_S):
@@ -308,10 +279,12 @@ def _sqlite_engine(url: sa.URL, begin: str, **pool: int) -> sa.Engine:
             # Digests fall anywhere in their index, so a large save changes most of its pages.
             connection.execute(f"PRAGMA cache_size=-{_WRITER_CACHE_KIB}")
 
+    statement = sa.text(begin)
+
     @sa.event.listens_for(engine, "begin")
     def start(connection: sa.Connection) -> None:
         if not connection.get_execution_options().get("no_begin"):
-            connection.exec_driver_sql(begin)
+            connection.execute(statement)
 
     return engine
 

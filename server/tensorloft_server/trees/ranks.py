@@ -46,6 +46,13 @@ LACKS_ROOM: Final = sa.or_(*map(rank_parts.c.failure.startswith, _NO_ROOM))
 _STATES: Final = sa.select(*rank_parts.c["rank", "rank_count", "lease_id", "failure"]).where(
     rank_parts.c.request_key == sa.bindparam("key")
 )
+_IS_OWN: Final = sa.and_(
+    rank_parts.c.request_key == sa.bindparam("key"), rank_parts.c.rank == sa.bindparam("index")
+)
+_OWN_PART: Final = (
+    sa.select(*leases.c["id", "workspace_id"], rank_parts.c.failure).join(rank_parts).where(_IS_OWN)
+)
+_FORGET_DELETED: Final = expired_saves.delete().filter_by(request_key=sa.bindparam("key"))
 
 
 @dataclass(frozen=True)
@@ -106,21 +113,20 @@ class RankedSaves:
                 self._leases.end(connection, lease)
                 return Committed(made), fingerprint
             self._leases.renew(connection, lease)
-            self._remove_part(connection, _own(key, rank), but=lease)
+            self._remove_part(connection, key, rank, but=lease)
+            connection.execute(_FORGET_DELETED, {"key": versions.deleted_key(key)})
             connection.execute(
-                expired_saves.delete().filter_by(request_key=versions.deleted_key(key))
-            )
-            connection.execute(
-                rank_parts.insert().values(
-                    request_key=key,
-                    rank=rank.index,
-                    rank_count=rank.count,
-                    lease_id=lease.id,
-                    fingerprint=fingerprint,
-                    metadata_json=new.metadata_json,
-                    manifest=part.data,
-                    details_json=_details(new),
-                )
+                rank_parts.insert(),
+                {
+                    "request_key": key,
+                    "rank": rank.index,
+                    "rank_count": rank.count,
+                    "lease_id": lease.id,
+                    "fingerprint": fingerprint,
+                    "metadata_json": new.metadata_json,
+                    "manifest": part.data,
+                    "details_json": _details(new),
+                },
             )
             if _missing(connection.execute(_STATES, {"key": key}).all(), rank):
                 return None, fingerprint
@@ -173,13 +179,18 @@ class RankedSaves:
         if reason and reason not in _NO_ROOM:
             raise InvalidInput(f"the reason is {reason[:80]!r}; give {' or '.join(_NO_ROOM)}")
         key = rank.request_key(new)
-        replaced = _own(key, rank) if reason else _own(key, rank) & LACKS_ROOM
+
+        def lacks_room(connection: sa.Connection) -> bool:
+            own = connection.execute(_OWN_PART, {"key": key, "index": rank.index}).first()
+            return bool(own and own.failure and own.failure.startswith(_NO_ROOM))
+
         with self._catalog.read() as connection:
-            if not (reason or connection.scalar(sa.select(sa.exists().where(replaced)))):
+            if not (reason or lacks_room(connection)):
                 return
         with self._leases.transaction() as connection:
             self._catalog.lock(connection, key.hex())
-            self._remove_part(connection, replaced)
+            if reason or lacks_room(connection):
+                self._remove_part(connection, key, rank)
             if reason and not versions.made_by(connection, key, None):
                 row = {"request_key": key, "rank": rank.index, "rank_count": rank.count}
                 empty = {"fingerprint": b"", "metadata_json": "", "manifest": b""}
@@ -190,14 +201,14 @@ class RankedSaves:
                 connection.execute(rank_parts.insert(), {**row, **empty, **failed})
 
     def _remove_part(
-        self, connection: sa.Connection, which: sa.ColumnElement[bool], but: Lease | None = None
+        self, connection: sa.Connection, key: bytes, rank: Rank, but: Lease | None = None
     ) -> None:
         """Its upload ends with it, or a quota would go on counting that."""
-        held = sa.select(*leases.c["id", "workspace_id"]).join(rank_parts).where(which)
-        ended = [row for row in connection.execute(held) if not but or row.id != but.id]
-        connection.execute(rank_parts.delete().where(which))
-        for row in ended:
-            self._leases.end(connection, Lease(row.id, row.workspace_id))
+        which = {"key": key, "index": rank.index}
+        if own := connection.execute(_OWN_PART, which).first():
+            connection.execute(rank_parts.delete().where(_IS_OWN), which)
+            if not but or own.id != but.id:
+                self._leases.end(connection, Lease(own.id, own.workspace_id))
 
     def _publish(self, key: bytes, new: NewVersion, rank: Rank, lease: Lease) -> Committed | None:
         in_order = sa.select().where(_usable(key)).order_by(rank_parts.c.rank)
@@ -301,10 +312,6 @@ def _merged(new: NewVersion, parts: Sequence[AnyRow]) -> tuple[NewVersion, list[
 
 def _of(key: bytes) -> sa.ColumnElement[bool]:
     return rank_parts.c.request_key == key
-
-
-def _own(key: bytes, rank: Rank) -> sa.ColumnElement[bool]:
-    return sa.and_(_of(key), rank_parts.c.rank == rank.index)
 
 
 def _usable(key: bytes) -> sa.ColumnElement[bool]:

@@ -15,12 +15,13 @@ from tensorloft._core.limits import METADATA_BYTES
 from tensorloft._core.metric_names import mode_of
 from tensorloft._core.refs import Ref, tree_name
 from tensorloft._values.blocks import View
-from tensorloft_server.contents.pieces import among_digests, select_by_digest
+from tensorloft_server.contents.pieces import select_by_digest
 from tensorloft_server.contents.tables import contents
 from tensorloft_server.runs.tables import attempts
 from tensorloft_server.runs.trials.attempts import check_time
 from tensorloft_server.runs.trials.lineage import Line
 from tensorloft_server.runs.trials.registry import trial_of_tree
+from tensorloft_server.storage import bulk
 from tensorloft_server.storage.catalog import AnySelect, Catalog, batches
 from tensorloft_server.storage.schema import now_us
 from tensorloft_server.trees.tables import (
@@ -38,6 +39,9 @@ LINKS_AT_ONCE: Final = 10_000
 """The most rows of `version_contents` that one transaction deletes."""
 GIVEN_UP_US: Final = 0
 """The `deleted_us` of a version that is gone for good, and whose rows are still to be deleted."""
+_SOUND_CONTENTS: Final = sa.select(*contents.c["id", "digest", "size_bytes"]).where(
+    ~contents.c.damaged
+)
 _EXPIRED: Final = sa.select(expired_saves).where(expired_saves.c.request_key == sa.bindparam("key"))
 
 
@@ -195,6 +199,9 @@ STORED_VERSIONS: Final = sa.select(
 IS_IN_TRASH: Final = versions.c.deleted_us > GIVEN_UP_US
 IS_LIVE: Final = versions.c.deleted_us.is_(None)
 ALL_VERSIONS: Final = STORED_VERSIONS.where(IS_LIVE)
+_MADE_BY: Final = ALL_VERSIONS.add_columns(versions.c.fingerprints).where(
+    versions.c.request_key == sa.bindparam("key")
+)
 
 
 def select(connection: sa.Connection, query: AnySelect) -> list[StoredVersion]:
@@ -303,8 +310,7 @@ def made_by(
     connection: sa.Connection, request_key: bytes, fingerprint: bytes | None, rank: int = 0
 ) -> StoredVersion | None:
     """Return the version that an earlier try of this request made, if one did."""
-    query = ALL_VERSIONS.add_columns(versions.c.fingerprints)
-    row = connection.execute(query.where(versions.c.request_key == request_key)).first()
+    row = connection.execute(_MADE_BY, {"key": request_key}).first()
     if row is not None:
         version = StoredVersion(*row[:-1])
     elif row := connection.execute(_EXPIRED, {"key": request_key}).first():
@@ -334,7 +340,7 @@ def insert(
     **row: Any,
 ) -> StoredVersion:
     """Add a version, with `request_key`, `fingerprints` and `sent_bytes` in `row`."""
-    _check_stored(connection, new.workspace_id, manifest.piece_sizes)
+    content_ids = _stored_ids(connection, new.workspace_id, manifest.piece_sizes)
     tree_id, number = take_numbers(catalog, connection, new.workspace_id, new.name, 1)
     version_id = connection.execute(
         versions.insert().returning(versions.c.id),
@@ -358,12 +364,8 @@ def insert(
         },
     ).scalar_one()
     connection.execute(manifests.insert(), {"version_id": version_id, "data": manifest.data})
-    used = sa.select(sa.literal(version_id), contents.c.id)
-    for is_among, given in among_digests(connection, new.workspace_id, list(manifest.piece_sizes)):
-        links = used.where(is_among)
-        connection.execute(
-            version_contents.insert().from_select(["version_id", "content_id"], links), given
-        )
+    links = {"version_id": [version_id] * len(content_ids), "content_id": content_ids}
+    bulk.insert(connection, version_contents, links)
     return select(connection, ALL_VERSIONS.where(versions.c.id == version_id))[0]
 
 
@@ -455,11 +457,12 @@ def remove(connection: sa.Connection, ids: Sequence[int]) -> None:
             connection.execute(versions.delete().where(versions.c.id.in_(batch)))
 
 
-def _check_stored(connection: sa.Connection, workspace_id: int, sizes: Mapping[bytes, int]) -> None:
-    """Raise unless the workspace has a sound content of each digest, and of that size."""
-    query = sa.select(contents.c.digest, contents.c.size_bytes).where(~contents.c.damaged)
-    stored = list(select_by_digest(connection, query, workspace_id, list(sizes)))
-    for digest, size_bytes in stored:
+def _stored_ids(
+    connection: sa.Connection, workspace_id: int, sizes: Mapping[bytes, int]
+) -> list[int]:
+    """Return the ids of these contents, in order. Raise unless each is sound, and of its size."""
+    stored = list(select_by_digest(connection, _SOUND_CONTENTS, workspace_id, list(sizes)))
+    for _, digest, size_bytes in stored:
         if size_bytes != sizes[digest]:
             raise InvalidInput(
                 f"the piece {digest.hex()} has {size_bytes:,} bytes, but the dtype and shape that "
@@ -470,3 +473,4 @@ def _check_stored(connection: sa.Connection, workspace_id: int, sizes: Mapping[b
             f"{len(sizes) - len(stored):,} of the version's {len(sizes):,} pieces are not stored; "
             "plan the save and upload them"
         )
+    return sorted([row[0] for row in stored])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, Final, TypeAlias
 
@@ -107,6 +108,8 @@ class _Joiner:
             if self._root is not None and not part.leaves:
                 return  # This rank's files hold no weights.
         self._root = self._merge(self._root, self._outline.root)
+        TREE_NODES.check(self._node_count, "the tree of all the ranks")
+        MANIFEST_BYTES.check(self._leaf_bytes, "the tree of all the ranks")
 
     def manifest(self) -> Manifest:
         assert self._root is not None
@@ -146,7 +149,6 @@ class _Joiner:
     def _merge(self, joined: _Joined | None, node: int) -> _Joined:
         if joined is None:
             self._node_count += 1
-            TREE_NODES.check(self._node_count, "the tree of all the ranks")
         if self._outline.types[node] == LEAF:
             return self._merge_leaf(joined, node)
         outline = self._outline
@@ -174,7 +176,6 @@ class _Joiner:
             if len(pieces) != 1 or pieces[0].shape:
                 joined.take_apart()
             self._leaf_bytes += len(data)
-            MANIFEST_BYTES.check(self._leaf_bytes, "the tree of all the ranks")
         if not isinstance(joined, _JoinedLeaf):
             return self._conflict(joined, node, "have different structures")
         if joined.pieces is None and data == joined.first:
@@ -238,7 +239,8 @@ def _copy(message: Any) -> Any:
 
 def _repeated(field_number: int, messages: Iterable[bytes]) -> bytes:
     """Return the bytes of a repeated field that holds these serialised messages."""
-    return b"".join([field_prefix(len(each), field_number) + each for each in messages])
+    prefix = cache(partial(field_prefix, field_number=field_number))  # Most sizes repeat.
+    return b"".join([prefix(len(each)) + each for each in messages])
 
 
 def _comparable(data: bytes) -> bytes:

@@ -73,7 +73,7 @@ class _Flattener:
             if type(leaf) is Leaf and has_typed_value(leaf.literal):
                 self.annotations.typed_leaves.append(len(self.treedef))
             self.leaves.append(leaf)
-            self.treedef.add(LEAF)
+            self.treedef.add_leaf()
             return False
         if not container.children:
             self._add(container)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Final, cast, overload
 
 from tensorloft._core.errors import InvalidInput, NotFound
-from tensorloft._core.limits import MANIFEST_BYTES, TREE_DEPTH, TREE_NODES
+from tensorloft._core.limits import KEY_BYTES, MANIFEST_BYTES, TREE_DEPTH, TREE_NODES
 from tensorloft._values.structure.annotations import (
     NAMED_TUPLE,
     TYPED_VALUES,
@@ -152,7 +152,8 @@ class Outline:
         TREE_NODES.check(len(treedef.nodes), "the treedef")
         strings = treedef.interned_strings[:]
         for string in strings:
-            as_key(string)
+            if 4 * len(string) > KEY_BYTES.maximum:
+                as_key(string)
         roots: list[int] = []
         heights: list[int] = []
         for number, node in enumerate(treedef.nodes):
@@ -280,7 +281,9 @@ class Outline:
     def _treedef_between(self, first: int, last: int) -> TreeDefWriter:
         writer = TreeDefWriter()
         for node in range(first, last + 1):
-            node_type = self.types[node]
+            if (node_type := self.types[node]) == LEAF:
+                writer.add_leaf()
+                continue
             keys = cast("tuple[str, ...]", self._keys[node]) if node_type == DICT else ()
             writer.add(node_type, len(self.children(node)), keys)
         return writer

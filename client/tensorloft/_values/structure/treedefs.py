@@ -10,6 +10,7 @@ LIST: Final = pytree_pb2.PY_TREE_KIND_LIST
 NONE: Final = pytree_pb2.PY_TREE_KIND_NONE
 TUPLE: Final = pytree_pb2.PY_TREE_KIND_TUPLE
 DICT: Final = pytree_pb2.PY_TREE_KIND_DICT
+_ONE_LEAF: Final = pytree_pb2.PyTreeDefProto(nodes=[{"type": LEAF}]).SerializeToString()
 
 NodeType: TypeAlias = pytree_pb2.PyTreeNodeType.ValueType
 
@@ -26,6 +27,9 @@ class TreeDefWriter:
 
     def __len__(self) -> int:
         return len(self._nodes)
+
+    def add_leaf(self) -> None:
+        self._nodes.append(_ONE_LEAF)
 
     def add(self, node_type: NodeType, arity: int = 0, dict_keys: tuple[str, ...] = ()) -> None:
         """Add a node. The keys of a `DICT` must be sorted."""

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 # The point count and the widths of a step and of a value. Wall times, steps and values follow.
 _HEADER: Final = struct.Struct("<IBBxx")
+_FIRST_TRIED: Final = 16
 
 
 @dataclass(frozen=True)
@@ -74,5 +75,8 @@ def checksum(data: bytes) -> int:
 
 def narrowed(wide: NDArray[Any], dtype: str) -> NDArray[Any]:
     """Return the numbers in a smaller type if that loses no bit."""
-    narrow = wide.astype(dtype)
-    return narrow if narrow.astype(wide.dtype).tobytes() == wide.tobytes() else wide
+    for some in wide[:_FIRST_TRIED], wide:
+        narrow = some.astype(dtype)
+        if narrow.astype(wide.dtype).tobytes() != some.tobytes():
+            return wide
+    return narrow

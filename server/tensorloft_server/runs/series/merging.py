@@ -92,13 +92,13 @@ class _Change:
 
     def write(self, connection: sa.Connection) -> None:
         for rows in self.joined_tiles, self.new_tiles:
-            _insert(connection, tiles, rows)
+            bulk.insert(connection, tiles, bulk.columns_of(rows))
         if self.new_chunks:
             numbers = [number for number, _ in self.new_chunks]
             which = {"trial_id": self.ledger.id, "low": min(numbers), "high": max(numbers)}
             ids = dict(connection.execute(_SERIES_IDS, which).all())
             rows = [{"series_id": ids[number], **row} for number, row in self.new_chunks]
-            _insert(connection, chunks, rows)
+            bulk.insert(connection, chunks, bulk.columns_of(rows))
             sizes: Counter[int] = Counter()
             for row in rows:
                 sizes[row["series_id"]] += len(row["data"])
@@ -222,11 +222,6 @@ def _full_points(ledger: Ledger, width: int) -> int:
 def _most_tiles(ledger: Ledger, width: int) -> int:
     is_wide = width == WHOLE and ledger.series_count > NARROW
     return _MOST_OPEN_TILES * (_WIDE_FACTOR if is_wide else 1)
-
-
-def _insert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
-    if rows:
-        bulk.insert(connection, table, {name: [row[name] for row in rows] for name in rows[0]})
 
 
 def _chunk_row(points: Columns) -> dict[str, Any]:

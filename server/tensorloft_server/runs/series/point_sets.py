@@ -32,7 +32,8 @@ class PointSet:
         """Return the points of a table with a row for each step and a column for each series."""
         count, shape = len(numbers), table.values.shape
         wall_times = np.broadcast_to(table.wall_times.reshape(len(table), -1), shape)
-        points = Columns(np.tile(table.steps, count), wall_times.T.ravel(), table.values.T.ravel())
+        steps = np.broadcast_to(table.steps[:, None], shape)
+        points = Columns(steps.T.ravel(), wall_times.T.ravel(), table.values.T.ravel())
         return cls(
             np.array(numbers, np.int64), np.zeros(count, np.int64), np.full(count, shape[0]), points
         )

@@ -25,7 +25,7 @@ def keeping_extremes(values: NDArray[np.float64], most: int) -> Indices:
     kept = [evenly(count, 2)]
     room = most - 2
     finite = np.isfinite(values)
-    if not finite.all():
+    if not (is_all_finite := finite.all()):
         kept.append(_not_finite(values, max(min(room, 3), room // 4)))
         room -= len(kept[-1])
     if corners := room // 10:
@@ -36,12 +36,12 @@ def keeping_extremes(values: NDArray[np.float64], most: int) -> Indices:
         kept.append(sharpest[bend[sharpest] > 0] + 1)
         room -= len(kept[-1])
     if buckets := room // 2:
-        starts = np.arange(buckets) * count // buckets
-        # Shorter buckets repeat their last index, so that all have one width.
-        ends = np.append(starts[1:], count)
-        grid = np.minimum(starts[:, None] + np.arange(-(-count // buckets)), ends[:, None] - 1)
-        kept.append(starts + np.where(finite, values, np.inf)[grid].argmin(axis=1))
-        kept.append(starts + np.where(finite, values, -np.inf)[grid].argmax(axis=1))
+        edges = np.arange(buckets + 1) * count // buckets
+        starts, widths = edges[:-1], np.diff(edges)
+        for best, worst in (np.minimum, np.inf), (np.maximum, -np.inf):
+            usable = values if is_all_finite else np.where(finite, values, worst)
+            hits = np.flatnonzero(usable == best.reduceat(usable, starts).repeat(widths))
+            kept.append(hits[hits.searchsorted(starts)])
     chosen = np.sort(np.concatenate(kept))
     return chosen[np.diff(chosen, prepend=-1) > 0]
 
