@@ -18,9 +18,10 @@ _POLL_S: Final = 1
 
 
 class Access:
-    """Users, tokens and workspaces, as messages of `tensorloft.proto.v1.access_pb2`.
+    """Manages the server's users, tokens and workspaces. Get it as `loft.access`.
 
-    Get it as `loft.access`. Names of users and workspaces match in any letter case.
+    Methods return messages of `tensorloft.proto.v1.access_pb2`. Names of users and workspaces are
+    not case-sensitive.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -36,7 +37,7 @@ class Access:
         Raises:
             Unauthenticated: The name or the password is wrong.
             PermissionDenied: The user is disabled.
-            QuotaExceeded: Too many logins under this name have failed; the text says how long to
+            QuotaExceeded: Too many logins under this name have failed. The message says how long to
                 wait.
         """
         request = pb.LoginRequest(**_texts(username=username, password=password))
@@ -50,8 +51,8 @@ class Access:
         """Log in by single sign-on, and return a token to pass to `connect`. Needs no token.
 
         Args:
-            show: Is given a URL and a code. This waits until the person has opened the one, on any
-                machine, and typed the other there.
+            show: Called with a URL and a code. `sign_on` then waits until the person has opened the
+                URL, on any machine, and typed the code there.
 
         Raises:
             Conflict: The server has no single sign-on.
@@ -64,15 +65,15 @@ class Access:
         return token
 
     def logout(self) -> None:
-        """Revoke this connection's token, if a login gave it."""
+        """Revoke this connection's token, if the token came from a login."""
         with done_if_retried(Unauthenticated):
             self._stub.Logout(pb.LogoutRequest())
 
     def login_link(self, path: str = "/") -> str:
-        """Return a URL that logs a browser in as the caller, once, within half an hour.
+        """Return a single-use URL that logs a browser in as the caller, valid for 30 minutes.
 
         Args:
-            path: The page of the server that it leads to.
+            path: The page of the server that opens after the login.
 
         Raises:
             InvalidInput: The path does not begin with exactly one slash.
@@ -86,11 +87,14 @@ class Access:
     def add_user(
         self, name: str, password: str | None = None, *, admin: bool = False, display_name: str = ""
     ) -> pb.User:
-        """Make a user, who is an editor if there is one workspace, and otherwise has no role.
+        """Create a user and return the record.
+
+        If the server has only one workspace, the user becomes an editor there. Otherwise the user
+        has no role yet.
 
         Args:
-            name: What they log in as, in any letter case.
-            password: At least 8 characters. With None, they can get in only by a token.
+            name: The name to log in with. It is not case-sensitive.
+            password: At least 8 characters. With None, the user can authenticate only with a token.
             admin: Make them a server admin.
             display_name: The name that people see.
 
@@ -118,10 +122,10 @@ class Access:
         admin: bool | None = None,
         active: bool | None = None,
     ) -> pb.User:
-        """Change what is not None, and return the user.
+        """Change the fields whose arguments are not None, and return the user.
 
         Args:
-            username: Whom; by default the caller.
+            username: The user to change. The default is the caller.
             display_name: The name that people see.
             admin: Whether they are a server admin.
             active: False disables them and revokes their tokens.
@@ -136,11 +140,12 @@ class Access:
         return self._stub.UpdateUser(pb.UpdateUserRequest(admin=admin, active=active, **texts)).user
 
     def link_user(self, username: str, subject: str | None) -> pb.User:
-        """Set who signs in as a user by single sign-on, and return the user.
+        """Link a user to a single sign-on identity, and return the user.
 
         Args:
-            subject: The provider's `sub` claim, or None for nobody. A user who loses a subject by
-                this loses their logins, and what its groups gave them.
+            subject: The provider's `sub` claim, or None to unlink the user. If this replaces or
+                removes a subject, the user's logins end, and the user loses the access that came
+                from that subject's groups.
 
         Raises:
             Conflict: The server has no single sign-on.
@@ -151,19 +156,20 @@ class Access:
         return self._stub.LinkUser(request).user
 
     def set_password(self, password: str, *, username: str = "", current: str = "") -> None:
-        """Replace a user's password, and end their logins apart from this connection's.
+        """Replace a user's password, and end all their logins except this connection's.
 
         Args:
-            password: The new one.
-            username: Whose; by default the caller's.
-            current: The old one, if there is one. Server admins need not give it.
+            password: The new password.
+            username: The user whose password changes. The default is the caller.
+            current: The old password, if there is one. Server admins can leave it out.
 
         Raises:
             InvalidInput: The new password is empty or too long.
             NotFound: There is no such user.
             PermissionDenied: The caller is not a server admin, and `current` is wrong or the
                 password is someone else's.
-            QuotaExceeded: Too many wrong passwords have been tried; the text says how long to wait.
+            QuotaExceeded: Too many wrong passwords have been tried. The message says how long to
+                wait.
         """
         texts = _texts(username=username, password=password, current_password=current)
         self._stub.SetPassword(pb.SetPasswordRequest(**texts))
@@ -171,13 +177,16 @@ class Access:
     def create_token(
         self, description: str = "", *, username: str = "", lifetime_s: float | None = None
     ) -> pb.CreateTokenResponse:
-        """Return a new token's record as `.token`, and as `.secret` what cannot be shown again.
+        """Create a token, and return its record as `.token` and its secret as `.secret`.
+
+        The secret cannot be shown again.
 
         Args:
-            description: What it is for, as listings show it.
-            username: Whose; by default the caller's.
-            lifetime_s: How long it works, up to 100 years. None is until it is revoked, or the
-                server's `--oidc-token-days` for someone who uses single sign-on.
+            description: What the token is for. Listings show this text.
+            username: The user who owns the token. The default is the caller.
+            lifetime_s: How long the token is valid, up to 100 years. With None it is valid until it
+                is revoked, or for the server's `--oidc-token-days` if the user logs in by single
+                sign-on.
 
         Raises:
             NotFound: There is no such user.
@@ -189,24 +198,24 @@ class Access:
         return self._stub.CreateToken(request)
 
     def tokens(self, username: str = "", *, everyone: bool = False) -> list[pb.Token]:
-        """Return the records of the tokens that still work, logins among them, oldest first.
+        """Return the records of the valid tokens, including logins, oldest first.
 
         Args:
-            username: Whose; by default the caller's.
-            everyone: Every user's instead.
+            username: The user whose tokens to list. The default is the caller.
+            everyone: List the tokens of every user instead.
 
         Raises:
             NotFound: There is no such user.
-            PermissionDenied: They are someone else's, and the caller is not a server admin.
+            PermissionDenied: The tokens are someone else's, and the caller is not a server admin.
         """
         request = pb.ListTokensRequest(everyone=everyone, **_texts(username=username))
         return list(items(self._stub.ListTokens, request, "tokens"))
 
     def revoke_token(self, token_id: int) -> None:
-        """End a token at once.
+        """Revoke a token. It stops working at once.
 
         Args:
-            token_id: The `.id` of its record.
+            token_id: The `.id` of the token's record.
 
         Raises:
             NotFound: There is no such token, or it is someone else's and the caller is not a server
@@ -233,11 +242,11 @@ class Access:
         return list(items(self._stub.ListWorkspaces, pb.ListWorkspacesRequest(), "workspaces"))
 
     def rename_workspace(self, name: str, *, workspace: str | int = "") -> pb.Workspace:
-        """Give a workspace another name. Its id stays.
+        """Rename a workspace. Its id does not change.
 
         Args:
             name: The new name.
-            workspace: Its name or id; by default the connection's.
+            workspace: The workspace's name or id. The default is the connection's workspace.
 
         Raises:
             InvalidInput: The name is empty, too long or a number.
@@ -249,11 +258,11 @@ class Access:
         return self._stub.RenameWorkspace(request).workspace
 
     def set_quota(self, size_bytes: int | None, *, workspace: str | int = "") -> pb.Workspace:
-        """Limit what a workspace may store, and return it.
+        """Limit how much a workspace may store, and return the workspace.
 
         Args:
-            size_bytes: The limit, or None for none.
-            workspace: Its name or id; by default the connection's.
+            size_bytes: The quota, or None to remove the quota.
+            workspace: The workspace's name or id. The default is the connection's workspace.
 
         Raises:
             InvalidInput: The size is not a whole number of 0 or more.
@@ -266,10 +275,10 @@ class Access:
         return self._stub.SetWorkspaceQuota(request).workspace
 
     def members(self, workspace: str | int = "") -> list[pb.Member]:
-        """Return the users who have a role in a workspace. Server admins need none.
+        """Return the users who have a role in a workspace. Server admins do not need a role.
 
         Args:
-            workspace: Its name or id; by default the connection's.
+            workspace: The workspace's name or id. The default is the connection's workspace.
 
         Raises:
             NotFound: There is no such workspace.
@@ -279,14 +288,14 @@ class Access:
         return list(items(self._stub.ListMembers, request, "members"))
 
     def grant(self, username: str, role: str, *, workspace: str | int = "") -> None:
-        """Give a user a role in a workspace, in place of any that they had.
+        """Give a user a role in a workspace, replacing any role that they had there.
 
         Args:
             role: "viewer", "editor" or "admin".
-            workspace: Its name or id; by default the connection's.
+            workspace: The workspace's name or id. The default is the connection's workspace.
 
         Raises:
-            InvalidInput: The role is none of those.
+            InvalidInput: `role` is not one of these three.
             NotFound: There is no such user or workspace.
             PermissionDenied: The caller is not an admin of the workspace.
         """
@@ -300,7 +309,7 @@ class Access:
         """Take away a user's role in a workspace, if they have one.
 
         Args:
-            workspace: Its name or id; by default the connection's.
+            workspace: The workspace's name or id. The default is the connection's workspace.
 
         Raises:
             NotFound: There is no such user or workspace.
@@ -323,18 +332,18 @@ class Access:
         """Return the entries of the audit record that match every argument, newest first.
 
         Args:
-            workspace: A name or id. By default a server admin gets every entry, and anyone else
-                those of the workspaces of which they are an admin.
-            user: Who did it.
-            action: Such as "role.grant", or "role" for all of that kind.
-            target: How the name of what it was done to begins.
-            since: The earliest time. One with no zone is local.
-            until: The first time that is too late.
-            limit: The most entries to return.
+            workspace: A name or id. By default a server admin gets every entry, and other users get
+                the entries of the workspaces that they administer.
+            user: The user who performed the action.
+            action: An action such as "role.grant", or a group of actions such as "role".
+            target: A prefix of the name of the object that was acted on.
+            since: Return entries from this time on. A time without a zone is local time.
+            until: Return only entries from before this time.
+            limit: The maximum number of entries to return.
 
         Raises:
             NotFound: There is no such workspace.
-            PermissionDenied: The caller is an admin of nothing, or not of that workspace.
+            PermissionDenied: The caller is not an admin of any workspace, or not of `workspace`.
         """
         texts = _texts(workspace=str(workspace), user=user, action=action, target=target)
         request = pb.ListAuditEntriesRequest(**texts)

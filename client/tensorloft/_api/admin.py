@@ -20,103 +20,103 @@ T = TypeVar("T", "Usage", "UsageRow", "DiskUsage", "Collected", "Compacted", "Da
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """The space that one workspace takes."""
+    """The storage that one workspace uses."""
 
     workspace: str
     tree_count: int
     version_count: int
     logical_bytes: int
-    """What the versions would take if none shared anything."""
+    """The size that the versions would have if they shared no data."""
     live_bytes: int
-    """The distinct tensors that they need, as those are stored."""
+    """The stored size of the distinct tensors that the versions need."""
     stored_bytes: int
-    """The blobs, with what has not been collected yet."""
+    """The size of the blobs, including garbage that has not been collected yet."""
     plain_bytes: int = 0
-    """The distinct tensors that they use, if none were compacted."""
+    """The size that the versions' distinct tensors would have without compaction."""
     base_bytes: int = 0
-    """The part of `live_bytes` that no version uses, and that patches rest on."""
+    """The part of `live_bytes` that no version uses directly, but that patches are based on."""
     media_bytes: int = 0
-    """Images and other large logged values, in the blobs."""
+    """Images and other large logged values, which are stored in blobs."""
     catalog_bytes: int = 0
-    """Points, small logged values and manifests, in the database."""
+    """Points, small logged values and manifests, which are stored in the database."""
     used_bytes: int = 0
-    """`live_bytes`, `media_bytes` and `catalog_bytes`. The quota bounds this plus the trash."""
+    """`live_bytes + media_bytes + catalog_bytes`. The quota applies to this sum plus the trash."""
     trash_bytes: int = 0
-    """What only the trash holds."""
+    """The size of the data that only entries in the trash use."""
     garbage_bytes: int = 0
     """The part of `stored_bytes` that nothing needs."""
     quota_bytes: int | None = None
     refusal_time: datetime | None = None
-    """When a write was last refused, to within ten minutes. None after a day with no refusal."""
+    """When a write was last refused, to within ten minutes. None if none was in the last day."""
     refusal_reason: str = ""
-    """Why it was: "quota" or "disk full"."""
+    """Why that write was refused: "quota" or "disk full"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class UsageRow:
-    """The space that one user, experiment or tree takes. What several share counts for each."""
+    """The storage that one user, experiment or tree uses. Shared data counts in every row."""
 
     workspace: str
     name: str
-    """Empty for what belongs to no experiment, or to no known user."""
+    """Empty for data that belongs to no experiment, or to no known user."""
     version_count: int
     version_bytes: int
-    """The distinct tensors of its versions, as those are stored, and their manifests."""
+    """The stored size of the versions' distinct tensors and manifests."""
     series_bytes: int
-    """What its trials have logged."""
+    """The size of the data that the trials have logged."""
 
     @property
     def used_bytes(self) -> int:
-        """The two together."""
+        """The sum of `version_bytes` and `series_bytes`."""
         return self.version_bytes + self.series_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiskUsage:
-    """What the server's database takes, and the room that is left."""
+    """The size of the server's database, and the server's free disk space."""
 
     database_bytes: int | None
-    """With its indexes, and what is free inside it. None for anyone but a server admin."""
+    """Includes indexes and free space inside the database. None except for server admins."""
     free_bytes: int | None
-    """For blobs. None on S3, and for anyone but a server admin."""
+    """The disk space left for blobs. None on S3, and for anyone but a server admin."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collected:
-    """What one collection of garbage did."""
+    """The result of one garbage collection."""
 
     freed_bytes: int
     removed_blob_count: int
     rewritten_pack_count: int
     abandoned_upload_count: int
     paused: bool
-    """A backup was being taken, so blobs were left for later."""
+    """Whether a running backup made the server leave the blobs for a later collection."""
     emptied_count: int = 0
-    """The trash's entries that were removed for good."""
+    """How many entries were permanently removed from the trash."""
     catalog_freed_bytes: int = 0
-    """What the database gave back to its disk. `freed_bytes` is of the blobs."""
+    """The disk space that the database released. `freed_bytes` counts only blobs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compacted:
-    """What one compaction did."""
+    """The result of one compaction."""
 
     compacted_piece_count: int
     before_bytes: int
-    """What those pieces took."""
+    """The size of the compacted pieces before the compaction."""
     after_bytes: int
-    """What they take now."""
+    """The size of the same pieces now."""
     expanded_piece_count: int
-    """Pieces that were made plain again, because a newest or aliased version uses them."""
+    """Pieces that were decompressed again, because a newest or aliased version uses them."""
     damaged_piece_count: int
     """Pieces that were found damaged, and left as they are. `fsck` names their tensors."""
     paused: bool
-    """A backup was being taken, so the old bytes go at a later collection."""
+    """Whether a backup was running. If so, a later garbage collection frees the old data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Damage:
-    """One finding of a check. The fields that do not apply are empty."""
+    """One problem that `Loft.fsck` found. The fields that do not apply are empty."""
 
     workspace: str
     ref: str
@@ -126,13 +126,13 @@ class Damage:
 
 @dataclass(frozen=True, kw_only=True)
 class Repaired:
-    """What one repair did, and what it could not."""
+    """The result of `Loft.repair`: what was repaired, and what is still damaged."""
 
     piece_count: int
-    """Of those taken from the backup. The patches that rest on them are mended too."""
+    """How many pieces were copied from the backup. Patches based on them are repaired too."""
     size_bytes: int
     damage: list[Damage]
-    """What a deep check still finds."""
+    """The damage that a deep check still finds after the repair."""
 
 
 def usage(session: Session) -> list[Usage]:

@@ -21,7 +21,7 @@ class AliasChange:
 
     alias: str
     ref: str | None
-    """The version that it was pointed at. None if it was removed."""
+    """The version that the alias was moved to, or None if the alias was removed."""
     user: str
     time: datetime
 
@@ -61,8 +61,8 @@ def _number(expected: Expected) -> int | None:
     if isinstance(expected, str | Version):
         if (number := Ref.parse(ref_text(expected)).number) is None:
             raise InvalidInput(
-                f"expected is {expected!r}; give the exact version, as NAME@N or N, or 0 if the "
-                "alias must be new"
+                f"expected is {expected!r}; pass an exact version, as NAME@N or N, or pass 0 if "
+                "the alias must not exist yet"
             )
         return number
     return None if expected is None else whole_number(expected, "expected", range(2**63))

@@ -31,17 +31,19 @@ V = TypeVar("V")
 
 @dataclass(frozen=True)
 class Computation:
+    """The result of `Loft.compute`, and how much data the server read to compute it."""
+
     value: Any
-    """What the program returned, or for a batch a list of that. None if it was saved instead."""
+    """The program's result, or a list of results for a batch. None if `save_as` was passed."""
     tensors_read: int
     """How many stored tensors the server read, in whole or in part. Each counts once."""
     bytes_read: int
     version: "Version | None" = None
-    """What `save_as` made."""
+    """The version that was saved because of `save_as`."""
 
 
 class ByPath(dict[Path, V]):
-    """Its keys are paths. In `[]`, a bare key stands for the path of that one key, or of a file."""
+    """A dict keyed by path. `d[key]` also finds the path `(key,)`, or the file called `key`."""
 
     def __missing__(self, key: Any) -> V:
         for path in () if isinstance(key, tuple) else ((key,), (FILES, key)):
@@ -65,7 +67,7 @@ def diff(
     limit: int | None = None,
 ) -> dict[Path, LeafDiff]:
     if limit is not None and not (isinstance(limit, Integral) and limit > 0):
-        raise InvalidInput(f"the limit is {limit!r}; give a whole number from 1, or None for all")
+        raise InvalidInput(f"the limit is {limit!r}; pass a whole number from 1, or None for all")
     request = pb.DiffRequest(
         ref_a=ref_text(ref_a),
         ref_b=ref_text(ref_b),

@@ -28,7 +28,9 @@ _KEYS_PER_MESSAGE: Final = 20_000
 def back_up(connection: Connection, path: Path, progress: Progress | None) -> int:
     is_a_store = (path / "blobs/store.json").exists()
     if is_a_store or (not BackupFolder.at(path).store_id and _has_other_files(path)):
-        raise InvalidInput(f"{path} has other files in it; give a new or an empty folder")
+        raise InvalidInput(
+            f"{path} contains files that are not part of a backup; choose a new or empty folder"
+        )
     with _locked(path):
         return _update(connection, BackupFolder.at(path), progress)
 
@@ -44,7 +46,9 @@ def _locked(path: Path) -> Iterator[None]:
             else:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise Conflict(f"another backup into {path} is under way; wait for it") from None
+            raise Conflict(
+                f"another backup into {path} is running; wait for it to finish"
+            ) from None
         yield
 
 
@@ -81,7 +85,7 @@ def _update(connection: Connection, old: BackupFolder, progress: Progress | None
 
         file = new.write(name, chunks())
         if file.xxh3_128 != end.end.checksum.hex():
-            raise CorruptData(f"{name} was damaged on its way here; run the backup again")
+            raise CorruptData(f"{name} was damaged in transit; run the backup again")
         return replace(file, damaged=end.end.damaged)
 
     try:
@@ -95,7 +99,9 @@ def _update(connection: Connection, old: BackupFolder, progress: Progress | None
             else:
                 new.blobs[key] = receive(f"blobs/{key}")
         else:
-            raise Unavailable("the backup was cut short; run it again, and it will go on from here")
+            raise Unavailable(
+                "the backup was interrupted; run it again to continue where it stopped"
+            )
     except BaseException:
         with suppress(OSError):  # The old backup stands, and the next try need not repeat these.
             old.blobs |= new.blobs
@@ -109,7 +115,8 @@ def _update(connection: Connection, old: BackupFolder, progress: Progress | None
     if damaged:
         raise CorruptData(
             f"the backup is complete, but {damaged:,} pieces were already damaged in the store; "
-            "the last backup from before that is kept with it, for `tensorloft fsck --repair`"
+            "the last backup from before the damage is kept in the same folder, for `tensorloft "
+            "fsck --repair`"
         )
     return done_bytes
 

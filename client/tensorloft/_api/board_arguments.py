@@ -42,7 +42,7 @@ def ids(values: Any, noun: str) -> list[int]:
     try:
         return [operator.index(value) for value in as_list(values)]
     except TypeError:
-        raise InvalidInput(f"{noun} ids are integers; give each {noun}'s `.id`") from None
+        raise InvalidInput(f"{noun} ids are integers; pass each {noun}'s `.id`") from None
 
 
 def state_name(state: int) -> str:

@@ -22,10 +22,10 @@ T = TypeVar("T")
 
 
 class Boards:
-    """TensorBoards, as `determined.tensorboard.v1.Tensorboard` records.
+    """Launches, lists and stops TensorBoards. Get it as `loft.boards`.
 
-    Get it as `loft.boards`. A `board_id` is the whole `.id` of a record, and raises `NotFound`
-    unless the caller has a role in that board's workspace.
+    Methods return `determined.tensorboard.v1.Tensorboard` records. A `board_id` is the full `.id`
+    of a record. A method raises `NotFound` unless the caller has a role in that board's workspace.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -43,17 +43,20 @@ class Boards:
         tensorboard_args: Iterable[str] | str = (),
         wait: bool = True,
     ) -> Tensorboard:
-        """Open a board on every trial of some experiments, and on some more trials.
+        """Launch a board that shows whole experiments, single trials, or both.
 
         Args:
-            experiment_ids: It shows all their trials, those that come later too.
+            experiment_ids: The board shows all trials of these experiments, including trials that
+                are created later.
             trial_ids: Further trials to show.
             pool: "shared", "process" or "kubernetes".
-            idle_timeout_s: The board ends after this long without a request. None is the pool's
-                default, and 0 is never.
-            description: By default, the names of what it shows.
-            priority: Its place in the queue of a full pool, from 1 (first) to 99; 42 by default.
-            tensorboard_args: `--samples_per_plugin` and `--window_title`; not in the shared pool.
+            idle_timeout_s: The board ends after this long without a request. None uses the pool's
+                default, and 0 turns the timeout off.
+            description: The default is the names of the experiments and trials that are shown.
+            priority: The board's place in the queue when the pool is full, from 1 (first) to 99.
+                The default is 42.
+            tensorboard_args: Flags for TensorBoard: `--samples_per_plugin` and `--window_title`.
+                The shared pool does not accept them.
             wait: Return once the board answers, however long it is queued.
 
         Raises:
@@ -61,7 +64,7 @@ class Boards:
             NotFound: An experiment or a trial is not in this workspace.
             PermissionDenied: The caller is not an editor of the workspace.
             QuotaExceeded: The caller has as many live boards as the server allows.
-            Conflict: The board ended while it was waited for. The text gives the cause.
+            Conflict: The board ended before it answered. The message gives the cause.
         """
         with checked("the launch"):
             if isinstance(tensorboard_args, str):
@@ -80,10 +83,10 @@ class Boards:
         return self.wait(board.id) if wait and board.state != STATE_RUNNING else board
 
     def wait(self, board_id: str) -> Tensorboard:
-        """Return the board once it answers, however long that takes.
+        """Wait until the board answers, with no time limit, and return its record.
 
         Raises:
-            Conflict: The board has ended. The text gives the cause.
+            Conflict: The board has ended. The message gives the cause.
         """
         request = pb.GetTensorboardRequest(tensorboard_id=_id(board_id), wait=True)
         while (board := self._stub.GetTensorboard(request).tensorboard).state != STATE_RUNNING:
@@ -92,7 +95,7 @@ class Boards:
         return board
 
     def get(self, board_id: str) -> Tensorboard:
-        """Return a board's present record, whether it is live or has ended."""
+        """Return a board's current record, whether it is live or has ended."""
         return self._details(board_id).tensorboard
 
     def list(
@@ -108,18 +111,21 @@ class Boards:
         descending: bool = False,
         limit: int | None = None,
     ) -> builtins.list[Tensorboard]:
-        """Return the boards, ended ones too, that match any value of every filter given.
+        """Return the boards that match every filter, including boards that have ended.
+
+        A board matches a filter if it matches any of the filter's values.
 
         Args:
             users: Names of owners.
-            states: Names such as "running", the enum's numbers, or "live" for all before an end.
+            states: Names such as "running", the enum's numbers, or "live" for every board that has
+                not ended.
             experiment_ids: The board shows that experiment, or some of its trials.
-            workspace_ids: Instead of this connection's workspace.
+            workspace_ids: Search these workspaces instead of this connection's workspace.
             all_workspaces: Every workspace in which the caller has a role.
             id_prefix: What the board's id begins with.
             sort_by: "start_time", "description" or "id".
             descending: Reverse that order.
-            limit: Return at most this many; None is all.
+            limit: Return at most this many boards. None returns all of them.
 
         Raises:
             InvalidInput: A state or the sort key is unknown, or the limit is negative.
@@ -127,7 +133,7 @@ class Boards:
         """
         with checked("the listing"):
             if limit is not None and limit < 0:
-                raise InvalidInput(f"the limit is {limit}; give 0 or more, or None for no limit")
+                raise InvalidInput(f"the limit is {limit}; pass 0 or more, or None for no limit")
             request = pb.ListTensorboardsRequest(
                 users=board_arguments.as_list(users),
                 states=board_arguments.states(states),
@@ -142,12 +148,13 @@ class Boards:
         return list(islice(items(self._stub.ListTensorboards, request, "tensorboards"), limit))
 
     def kill(self, board_id: str) -> Tensorboard:
-        """End a board, if it has not ended, and return its record. That and its log stay.
+        """End a board, if it has not ended yet, and return its record.
 
-        One that ended from idleness can no longer be woken.
+        The record and the log are kept. A board that had ended because it was idle can no longer be
+        woken.
 
         Raises:
-            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+            PermissionDenied: The caller is neither the board's owner nor an admin of its workspace.
         """
         request = pb.KillTensorboardRequest(tensorboard_id=_id(board_id))
         return self._stub.KillTensorboard(request).tensorboard
@@ -160,7 +167,7 @@ class Boards:
 
         Raises:
             InvalidInput: The priority is outside that range.
-            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+            PermissionDenied: The caller is neither the board's owner nor an admin of its workspace.
             Conflict: The board has ended.
         """
         with checked("the priority"):
@@ -182,7 +189,7 @@ class Boards:
 
         Args:
             follow: Wait for further lines until the board ends.
-            tail: Begin this many lines from the end; 0 is from the start.
+            tail: Begin this many lines from the end. With 0, begin at the first line.
 
         Raises:
             InvalidInput: `tail` is negative.
@@ -201,12 +208,14 @@ class Boards:
         return lines()
 
     def watch(self, board_id: str | None = None) -> Iterator[Tensorboard]:
-        """Yield the workspace's live boards, or one board, and then each as its state changes.
+        """Yield the workspace's live boards, and then yield a board whenever its state changes.
 
-        No change after this call returns is missed, even if the connection breaks and comes back.
+        Every change after this call returns is delivered, even if the connection is lost and
+        restored.
 
         Args:
-            board_id: Watch only this board, and stop when it has ended. With None it never stops.
+            board_id: Watch only this board, and stop when it has ended. With None, the iterator
+                never ends.
         """
         request = pb.WatchTensorboardsRequest(tensorboard_id=_id(board_id) if board_id else "")
         responses = _reconnecting(lambda: self._stub.WatchTensorboards(request))
@@ -225,17 +234,17 @@ class Boards:
     def share(
         self, board_id: str, expires_in_s: float | None = None, *, weights: bool = False
     ) -> pb.ShareLink:
-        """Make a link (`.url`) that shows this board, and nothing else, to whoever holds it.
+        """Create a link (`.url`) that lets anyone who has it see this board, and nothing else.
 
         Args:
-            expires_in_s: How long it works: seven days by default, and at most a year.
+            expires_in_s: How long the link is valid: seven days by default, and at most a year.
             weights: Also show checkpoints' norms and histograms, and the projector, whose matrices
                 the link's holders can then download.
 
         Raises:
-            InvalidInput: That time is not positive, or is over a year.
-            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
-            Conflict: The board has ended, and not just from idleness.
+            InvalidInput: `expires_in_s` is not positive, or is over a year.
+            PermissionDenied: The caller is neither the board's owner nor an admin of its workspace.
+            Conflict: The board has ended for a reason other than being idle.
         """
         with checked("the link"):
             request = pb.CreateShareLinkRequest(
@@ -250,7 +259,7 @@ class Boards:
         """Return the board's unexpired share links, oldest first.
 
         Raises:
-            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+            PermissionDenied: The caller is neither the board's owner nor an admin of its workspace.
         """
         request = pb.ListShareLinksRequest(tensorboard_id=_id(board_id))
         return list(items(self._stub.ListShareLinks, request, "share_links"))
@@ -263,7 +272,7 @@ class Boards:
 
         Raises:
             NotFound: The board has no such link.
-            PermissionDenied: The caller is neither its owner nor an admin of its workspace.
+            PermissionDenied: The caller is neither the board's owner nor an admin of its workspace.
         """
         self._stub.RevokeShareLink(
             pb.RevokeShareLinkRequest(tensorboard_id=_id(board_id), share_link_id=_id(share_id))
@@ -276,7 +285,7 @@ class Boards:
 def _id(value: str) -> str:
     if not isinstance(value, str):
         raise InvalidInput(
-            f"an id is a string, not {type(value).__name__}; give the record's `.id`"
+            f"an id must be a string, not {type(value).__name__}; pass the record's `.id`"
         )
     return value.encode(errors="replace").decode()
 

@@ -48,8 +48,8 @@ def best(launch: Launch, metric: str, mode: str | None) -> Version:
     response = launch.session.trees.GetBestVersion(request)
     if response.direction_unknown:
         log.warning(
-            "the name %r does not say whether less or more is better, so `best` returns the "
-            'checkpoint with the least; pass mode="min" or "max"',
+            "the metric name %r does not say whether lower or higher is better, so `best` returns "
+            'the checkpoint with the lowest value; pass mode="min" or "max"',
             metric,
         )
     return decode_version(response.version)
@@ -94,7 +94,9 @@ def restore(
 ) -> int | None:
     def write(opened: Download | SpooledTree) -> None:
         if (step := opened.version.step) is None:
-            raise InvalidInput(f"{version} has no step to go on from; `pull` it instead")
+            raise InvalidInput(
+                f"{version} has no step to resume from; download it with `pull` instead"
+            )
         target = os.fsdecode(folder).replace("{step}", str(step))
         write_files(launch.session, opened, target, progress)
 
@@ -154,10 +156,10 @@ def _check_other_ranks(launch: Launch, found: pb.Version | SpooledTree | None) -
             differs = other.resumed_step < step and launch.found_spooled_saves and is_later
         if differs:
             raise Conflict(
-                f"this process goes on with {launch.destination.label} from step {step}, and one "
-                f"on {other.origin.host or 'another host'} from step {other.resumed_step}, because "
-                "the newer checkpoint was only in one machine's spool. Start the job again once "
-                "the server has that checkpoint, or give every rank the same `version`"
+                f"this process resumes {launch.destination.label} from step {step}, but a process "
+                f"on {other.origin.host or 'another host'} resumed from step {other.resumed_step}, "
+                "because the newer checkpoint was only in one machine's spool. Start the job again "
+                "once the server has that checkpoint, or pass the same `version` on every rank"
             )
 
 
@@ -206,14 +208,15 @@ def _without_server(launch: Launch, error: Unavailable) -> SpooledTree | None:
     spooled, receipt = _newest_spooled(launch), _receipt(launch)
     if receipt and not (spooled and spooled.header.version.save_time >= receipt.save_time):
         raise Unavailable(
-            f"the newest checkpoint of {label}, at step {receipt.step}, has gone to the server and "
+            f"the newest checkpoint of {label}, at step {receipt.step}, was sent to the server and "
             f"is not in the spool {options.spool.path}. Launch where the server can be reached, or "
-            f'begin another trial with resume="new": {error}'
+            f'start a new trial with resume="new": {error}'
         ) from None
     if spooled and not (options.offline or launch.is_new):
         log.warning(
-            "resuming %s from step %s in the spool, as the server cannot be asked. If it has a "
-            "newer checkpoint, that is kept, and is shown as abandoned once this launch trains",
+            "resuming %s from step %s in the spool, because the server is unreachable. If the "
+            "server has a newer checkpoint, that checkpoint is kept, and is shown as abandoned "
+            "once this launch trains",
             label,
             _step(spooled),
         )
@@ -221,8 +224,8 @@ def _without_server(launch: Launch, error: Unavailable) -> SpooledTree | None:
         return spooled
     if not options.offline or launch.policy == RESUME_POLICY_MUST:
         raise Unavailable(
-            f"cannot tell whether {label} has a checkpoint: the spool has none (a new trial can "
-            f'say so with resume="never"), and {error}'
+            f"cannot tell whether {label} has a checkpoint: the spool has none (if the trial is "
+            f'new, pass resume="never"), and {error}'
         ) from None
     log.warning(
         "the spool %s has never had a checkpoint of %s, so this offline launch starts from the "
@@ -235,7 +238,10 @@ def _without_server(launch: Launch, error: Unavailable) -> SpooledTree | None:
 
 def mark_resumed(launch: Launch, version: str | Version | None, step: int | None) -> None:
     if (version is None) == (step is None):
-        raise InvalidInput("say where the launch goes on from: give either a version or a step")
+        raise InvalidInput(
+            "`mark_resumed` needs to know where the launch resumes from; pass either a version or "
+            "a step, but not both"
+        )
     if step is None:
         assert version is not None
         note_resumed(launch, _find(launch, version), is_chosen=True)

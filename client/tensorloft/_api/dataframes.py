@@ -72,8 +72,8 @@ def require_tags(wanted: Iterable[str], present: Iterable[str], experiment: str)
     others = sorted(set(present))
     if unknown := sorted(set(wanted).difference(others)):
         raise NotFound(
-            f"no trial chosen from {experiment!r} has the scalar {unknown[0]!r}; they have "
-            f"{names_near(unknown[0], others)}"
+            f"none of the selected trials of {experiment!r} has the scalar {unknown[0]!r}; they "
+            f"have {names_near(unknown[0], others)}"
         )
 
 

@@ -63,7 +63,7 @@ class EmbeddingSender:
             )
         except ValueError as error:
             raise InvalidInput(
-                f"{paths['tensor']} is not UTF-8 rows of numbers with tabs between them: {error}"
+                f"{paths['tensor']} is not a UTF-8 file of tab-separated numbers: {error}"
             ) from None
         data["tensor"] = matrix.tobytes()
         if "metadata" in data:
@@ -103,8 +103,8 @@ def read_labels(data: bytes, row_count: int) -> bytes:
         lines.pop()
     if len(lines) != row_count + has_header:
         raise ValueError(
-            f"there are {len(lines) - has_header:,} for {row_count:,} rows. Give each row one "
-            "line, with a header only if there are several columns"
+            f"there are {len(lines) - has_header:,} labels for {row_count:,} rows. Write one line "
+            "for each row, with a header only if there are several columns"
         )
     return "".join(f"{line if line.strip() else _BLANK_LABEL}\n" for line in lines).encode()
 

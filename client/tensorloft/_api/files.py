@@ -97,9 +97,8 @@ def pull(
             return write_files(session, opened, file, progress, is_wanted)
         if included or excluded:
             raise InvalidInput(
-                "include and exclude choose among the files of a folder, when it is pulled to a "
-                f"folder as it is; to write only some tensors of {opened.version.ref}, give their "
-                "path"
+                "`include` and `exclude` apply only when a pushed folder is pulled unchanged to a "
+                f"folder; to write only some tensors of {opened.version.ref}, pass their path"
             )
         manifest, numbers = opened.outline.subtree(path)
         export = Export(
@@ -128,8 +127,8 @@ def write_files(
     manifest = version.outline.manifest
     if not manifest.HasField("folder"):
         raise InvalidInput(
-            "the checkpoint is a tree, and was not pushed as a folder; read it with `resume`, or "
-            "name another version"
+            "the checkpoint was saved as a tree, not pushed as a folder; read it with `resume`, or "
+            "choose another version"
         )
     stored = manifest.folder
     numbers = [number for number, file in enumerate(stored.files) if is_wanted(file.path)]
@@ -145,7 +144,10 @@ def write_files(
         if stored.adds_weights:
             weights, progress = _published_weights(version, is_wanted, progress), None
     if not (numbers or weights) and (stored.files or stored.adds_weights):
-        raise InvalidInput("the patterns leave no file to pull; `tensorloft show` lists the files")
+        raise InvalidInput(
+            "the include and exclude patterns leave no file to pull; `tensorloft show` lists the "
+            "files"
+        )
     return write_folder(chosen, fetch, as_local_path(folder), progress, weights)
 
 

@@ -34,15 +34,15 @@ def load_into(session: Session, target: Any, ref: str | Version, path: Any, cast
 
 
 class Follower:
-    """Keeps a model at the newest version of a tree, from `Loft.follow`.
+    """Keeps a model in memory at the newest version of a tree. Get it from `Loft.follow`.
 
     The model changes only inside `update`. Between updates nothing runs, and no call is open.
     """
 
     version: Version | None
-    """What the model holds. None before the first update, and after a write that failed."""
+    """The version that the model holds. None before the first update, and after a failed write."""
     received_bytes: int
-    """Of patches, tensors and structure, in the last update."""
+    """The bytes of patches, tensors and structure that the last update downloaded."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Follower:
     ) -> None:
         if lock is not None and not isinstance(lock, AbstractContextManager):
             raise InvalidInput(
-                f"`lock` is a {type(lock).__name__}; give one that `with` can take, such as a "
+                f"`lock` is a {type(lock).__name__}; pass a context manager, such as a "
                 "threading.Lock"
             )
         flatten_target(into)
@@ -71,21 +71,22 @@ class Follower:
         self._news.hang_up()
 
     def update(self, timeout_s: float | None = None) -> Version | None:
-        """Bring the model to the newest version and return that, or None if none came.
+        """Update the model to the newest version and return it, or None if there is no new one.
 
-        Versions in between are skipped. Values that something else has changed are repaired,
-        also when no version came. A server that is away is waited for, as a version is.
+        Versions in between are skipped. Values that other code has changed in the model are
+        restored, even if there is no new version. If the server is unreachable, `update` waits for
+        it as it waits for a version.
 
         Args:
-            timeout_s: How long to wait for a version that the model does not hold; None is for
-                ever. It does not limit fetching one.
+            timeout_s: How long to wait for a new version. None waits forever. The time to download
+                the version is not limited.
 
         Raises:
             InvalidInput: The version does not match the model, which is left as it was.
             NotFound: The version has nothing at `path`.
         """
         if timeout_s is not None and not (isinstance(timeout_s, int | float) and timeout_s >= 0):
-            raise InvalidInput(f"timeout_s is {timeout_s!r}; give seconds from 0, or None")
+            raise InvalidInput(f"timeout_s is {timeout_s!r}; pass 0 or more seconds, or None")
         if self._news.is_closed:
             raise InvalidInput("this follower or its client is closed; call `follow` again")
         deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)

@@ -40,7 +40,7 @@ def import_run(
     done = -1 if latest is None or latest.step is None else latest.step
     for step, path in folders.items():
         if step < done and step not in stored:  # It would pass for a rollback.
-            tell(f"skipped {path.name}/: the trial has gone on to step {done}")
+            tell(f"skipped {path.name}/: the trial is already at step {done}")
     if not (new := [step for step in folders if step > done]):
         return []
     if (
@@ -50,8 +50,8 @@ def import_run(
         and not state.follows(before)
     ):
         raise AlreadyExists(
-            f"the log of {newest} differs from that of {latest.ref}, so that is another run; "
-            "import it under another name"
+            f"the training log in {newest} differs from the log in {latest.ref}, so the folder is "
+            "from another run; import it under another name"
         )
     with trial:
         if latest:
@@ -79,6 +79,6 @@ def _check_same(session: Session, version: Version, folder: Path) -> None:
     present = [file for file in manifest.folder.files if os.path.exists(folder / file.path)]
     if not present or not all(has_bytes_of(folder / file.path, file) for file in present):
         raise AlreadyExists(
-            f"{version.ref} is of the same step as {folder} but has other files, so that is "
-            "another run; import it under another name"
+            f"{version.ref} has the same step as {folder} but different files, so the folder is "
+            "from another run; import it under another name"
         )

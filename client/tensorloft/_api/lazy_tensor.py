@@ -29,10 +29,11 @@ class InvalidIndex(InvalidInput, IndexError):
 
 
 class LazyTensor:
-    """One tensor of one version, from `Loft.tensor`.
+    """A stored tensor that is downloaded only when it is indexed. Get it from `Loft.tensor`.
 
-    NumPy's basic indexing (integers, slices, `...` and `None`) returns a NumPy array, and only
-    those values travel. A quantised tensor is its raw blocks, or float32 with `dequantize`.
+    NumPy's basic indexing (integers, slices, `...` and `None`) returns a NumPy array, and downloads
+    only the selected values. A quantised tensor gives its raw blocks, or float32 values if you
+    passed `dequantize=True`.
     """
 
     version: Version

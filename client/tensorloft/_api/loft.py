@@ -66,34 +66,40 @@ if TYPE_CHECKING:
 
 
 class Loft:
-    """One workspace of one server, from `connect`. Threads may share it.
+    """A client for one workspace of one server. Get it from `connect`.
 
-    It works in a forked child, and can be pickled, without its token unless `connect` was told to.
+    Threads may share a client, and it works in a forked child. It can be pickled, but the pickle
+    has no token unless you passed `pickle_token=True` to `connect`.
     """
 
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def close(self) -> None:
-        """Close its trials, finish the saves that are under way, and disconnect.
+        """Close the client's trials, finish the saves that are in progress, and disconnect.
 
-        If the server stays away for `retry_s`, what it lacks is left in the spool.
+        If the server stays unreachable for `retry_s`, the unsent data is left in the spool.
 
         Raises:
-            Unavailable: A checkpoint is among what is left there.
-            TensorloftError: Points or a background save failed, and nobody has been told yet.
+            Unavailable: A checkpoint could not be sent, and is left in the spool.
+            TensorloftError: Sending points or a background save failed, and no earlier call has
+                raised that error.
         """
         self._session.close()
 
     def upload(
         self, spool: str | os.PathLike[str] | None = None, *, force: bool = False
     ) -> list[Leftover]:
-        """Send what processes that have ended left in a spool, and say what became of each.
+        """Send the data that ended processes left in a spool, and return the outcome for each.
 
         Args:
-            spool: Its folder. The default is this client's.
-            force: Also send, by name, what was meant for another store or for a deleted trial.
-                What was meant for a workspace that is not found goes to this client's.
+            spool: The spool's folder. The default is this client's spool.
+            force: Also send data that was meant for another store or for a deleted trial, to the
+                trial of the same name. Data for a workspace that is not found goes to this client's
+                workspace.
+
+        Raises:
+            NotFound: The folder `spool` does not exist.
         """
         return uploading.upload(self._session, spool, force)
 
@@ -122,28 +128,30 @@ class Loft:
         capture: bool = True,
         patience_s: float | None = None,
     ) -> Trial:
-        """Open a trial to log and save to. It and its experiment are made on first use.
+        """Open a trial to log and save to. The trial and its experiment are created if needed.
 
-        What its earlier launches left in the spool is sent first. Until it is closed, SIGTERM ends
-        the program as Ctrl-C does, unless the program has a handler of its own.
+        Data that the trial's earlier launches left in the spool is sent first. While the trial is
+        open, SIGTERM ends the program as Ctrl-C does, unless the program has its own handler.
 
         Args:
-            name: With None, the trial is new and gets a fresh name. A `Path` names it after that
-                folder, and another folder with the same last name gets another trial.
-            resume: "allow" opens it or makes it, "never" only makes it, and "must" only opens it.
-                "new" makes the first of `name`, `name-2`, `name-3` and so on that is free.
+            name: The trial's name. With None, a new trial is created under a generated name. With a
+                `Path`, the trial is named after that folder, and a different folder with the same
+                base name gets a different trial.
+            resume: "allow" opens the trial or creates it, "never" only creates it, and "must" only
+                opens it. "new" creates a trial under the first free name of `name`, `name-2`,
+                `name-3` and so on.
             hparams: As for `Trial.log_hparams`.
-            labels, note: As for `Trial.annotate`. If the previous launch gave the same, the trial
-                keeps any edit that has been made since.
+            labels, note: As for `Trial.annotate`. If the previous launch passed the same values,
+                the trial keeps any edit that has been made since.
             capture: Record stdout and stderr, system metrics, the command line and the git commit.
-                `TENSORLOFT_CAPTURE=0` also turns that off.
-            patience_s: How long this trial waits for a server that is away, in `flush` and
-                at its end. None leaves that to the connection's `retry_s`.
+                `TENSORLOFT_CAPTURE=0` also turns this recording off.
+            patience_s: How long this trial waits for an unreachable server, in `flush` and when the
+                trial ends. None uses the connection's `retry_s`.
 
         Raises:
-            AlreadyExists: It is there, and `resume` is "never".
-            NotFound: It is not there, and `resume` is "must".
-            Unavailable: The server is away, and has never been reached from this spool.
+            AlreadyExists: The trial exists, and `resume` is "never".
+            NotFound: The trial does not exist, and `resume` is "must".
+            Unavailable: The server is unreachable, and has never been reached from this spool.
         """
         annotation = annotations.describe(labels, note, from_launch=True)
         hparams = None if hparams is None else as_hparams(hparams)
@@ -157,7 +165,11 @@ class Loft:
         return trial
 
     def get_trial(self, experiment: str, name: str) -> Trial:
-        """Return a trial for reading, or raise `NotFound`. It makes nothing, so a viewer may."""
+        """Open an existing trial for reading. Nothing is created, so a viewer may call this.
+
+        Raises:
+            NotFound: The trial does not exist.
+        """
         return Trial(self, runs.get_trial(self._session, experiment, name))
 
     def trials(
@@ -169,18 +181,18 @@ class Loft:
         *,
         tags: str | Iterable[str] = (),
     ) -> list[TrialSummary]:
-        """Find trials, with their hyperparameters and the last, least and greatest of each scalar.
+        """Find trials, with their hyperparameters and each scalar's last, min and max values.
 
         Args:
-            experiment: None is every experiment of the workspace.
+            experiment: The experiment to search. None searches every experiment of the workspace.
             where: A condition, such as `"lr < 0.01 and state == 'finished'"`.
             order_by: What to sort by, such as `"min('val/loss')"`. The default is oldest first.
             limit: Return at most this many.
             tags: The scalars to summarise. The default is all.
 
         Raises:
-            InvalidInput: An expression has a mistake, or a name that none of the trials has and
-                that is not compared with None. The text gives its position.
+            InvalidInput: An expression is invalid, or uses a name that none of the trials has
+                (other than to compare it with None). The message gives the position.
         """
         return runs.search_trials(self._session, experiment, where, order_by, limit, tags)
 
@@ -211,11 +223,11 @@ class Loft:
         """Return curves as a pandas DataFrame of `trial`, `tag`, `step`, `wall_time` and `value`.
 
         Args:
-            trials, tags: The default is all of them.
-            samples: As for `scalars`, for each curve.
+            trials, tags: The trials and tags to include. The default is all of them.
+            samples: The maximum number of points in each curve, as for `scalars`.
 
         Raises:
-            NotFound: None of the trials has one of the tags.
+            NotFound: One of `tags` is in none of the trials.
         """
         return dataframes.of_scalars(self._session, experiment, trials, tags, samples)
 
@@ -229,20 +241,21 @@ class Loft:
         notice: Callable[[str], object] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> Experiment:
-        """Send what the server lacks of some logs. Each run becomes a trial.
+        """Upload the parts of a log folder that the server lacks. Each run becomes a trial.
 
         Args:
             logdir: A folder of event files, a `wandb` or `mlruns` folder, or an `mlflow.db`.
-            experiment: Its name. For event files, the default is the folder's, or the next free
-                one if another folder has that. For W&B and MLflow it is each run's project, and
-                the last run's is returned.
-            follow: Keep sending what is added, through outages, until `stop` is set.
-            notice: Told of damage, with file and offset, and of files that are not sent. The
-                default is a warning on the logger "tensorloft".
-            progress: Called with the bytes done and the bytes in all, for event files.
+            experiment: The experiment's name. For event files, the default is the folder's name, or
+                the next free name if another folder has taken it. For W&B and MLflow the default is
+                each run's project, and the last run's experiment is returned.
+            follow: Keep sending new data, even across outages, until `stop` is set.
+            notice: Called with a message for each damaged file, with the offset, and for each file
+                that is not sent. The default logs a warning to the logger "tensorloft".
+            progress: Called with the bytes done and the total bytes, for event files.
 
         Raises:
-            NotFound: There is nothing there to read. With `follow`, an empty folder is awaited.
+            NotFound: `logdir` has no logs. With `follow`, an empty folder is not an error, and
+                `sync` waits for logs to appear.
         """
         return runs.sync(
             self._session,
@@ -259,10 +272,11 @@ class Loft:
         return runs.list_experiments(self._session)
 
     def experiment(self, name: str) -> Experiment:
+        """Return the experiment called `name` with its trials, or raise `NotFound`."""
         return runs.get_experiment(self._session, name)
 
     def series(self, experiment: str, trial: str | None = None) -> list[SeriesInfo]:
-        """Return what an experiment, or one of its trials, has logged."""
+        """List the tags that an experiment, or one of its trials, has logged."""
         return runs.list_series(self._session, experiment, trial)
 
     def scalars(
@@ -277,13 +291,13 @@ class Loft:
         samples: int | None = None,
         attempt: Attempt | int | None = None,
     ) -> Scalars:
-        """Return one curve, sorted by step, without what a resumed run replaced.
+        """Return one curve, sorted by step, without the points that a resumed run replaced.
 
         Args:
             raw: Return every point instead, in the order written.
-            min_step, max_step: Both ends are included.
-            samples: Return at most this many points. They have the first and the last, each
-                stretch's least and greatest, NaN and infinities.
+            min_step, max_step: The range of steps to return. Both ends are included.
+            samples: Return at most this many points. The sample keeps the first and the last point,
+                the minimum and maximum of each interval, and NaN and infinities.
             attempt: Return only what this attempt logged, even if it has been abandoned.
         """
         return runs.read_scalars(
@@ -363,7 +377,7 @@ class Loft:
         return list(map(run_records.decode_histogram, found))
 
     def summary(self, experiment: str, tags: str | Iterable[str] = ()) -> list[TrialSummary]:
-        """Return each trial's hyperparameters, and the last, least and greatest of its scalars.
+        """Return each trial's hyperparameters, and each scalar's last, min and max values.
 
         Args:
             tags: The scalars to summarise. The default is all.
@@ -381,8 +395,8 @@ class Loft:
     def delete_experiment(self, name: str, *, checkpoints: bool = False) -> None:
         """Move an experiment and all that its trials logged to the trash.
 
-        Its checkpoints stay, as plain versions. With `checkpoints`, those that have no alias go
-        too, and `undelete` brings them back with the experiment.
+        Its checkpoints are kept as ordinary versions. With `checkpoints=True`, the checkpoints that
+        have no alias go to the trash too, and `undelete` restores them with the experiment.
         """
         runs.delete_experiment(self._session, name, checkpoints)
 
@@ -408,24 +422,27 @@ class Loft:
     ) -> Version:
         """Store `tree` as the newest version of `name`, and return once that is durable.
 
-        The version appears whole or not at all. Tensors that the workspace has are not sent.
+        Readers see the whole version or none of it. Tensors that the workspace already has are not
+        sent again.
 
         Args:
             metadata: Anything that JSON can hold.
-            rank, world_size: For a version that several processes save, each its own shards. All
-                of them return when the last has saved.
-            save_id: Needed then: text that they share, and that no other attempt at this name and
-                step has, so that the shards of a run that crashed are never mixed in.
+            rank, world_size: Pass these when several processes save one version, each with its own
+                shards. Every rank returns once the last rank has saved.
+            save_id: Required with several ranks. All ranks pass the same string, which must differ
+                from that of any other attempt to save this name and step. This keeps the shards of
+                a crashed run out of the version.
             timeout_s: How long a rank waits for the others.
-            first_rank_wins: Where ranks hold different values, as DDP's BatchNorm buffers do,
-                take the lowest rank's instead of failing.
-            delta: Send only what has changed since this client's last such save of `name`. The
-                client then keeps a copy of the tensors. The version is an ordinary one.
+            first_rank_wins: Where ranks hold different values, as DDP's BatchNorm buffers do, keep
+                the lowest rank's value instead of failing.
+            delta: Send only what has changed since this client last saved `name` with `delta=True`.
+                The client keeps a copy of the tensors to compare with. The result is an ordinary
+                version.
 
         Raises:
-            InvalidInput: A leaf or key cannot be stored. The text gives its path.
-            StorageFull: The server has no room.
-            QuotaExceeded: The workspace would be past its quota.
+            InvalidInput: A leaf or key cannot be stored. The message gives its path.
+            StorageFull: The server is out of disk space.
+            QuotaExceeded: The workspace would exceed its quota.
         """
         new = describe_version(name, step, metadata)
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
@@ -447,10 +464,12 @@ class Loft:
     ) -> Future[Version]:
         """Copy the tree's values, and `save` them in the background, after any earlier saves.
 
-        With two copies in memory it first waits for one to be sent or, while the server is away,
-        to be written to the spool. The future ends once the server has the version. A failure is
-        raised by its `result()`, or else by the next save, `flush` or `close`. A save that the
-        server has no room for is kept in the spool, and sent once it has.
+        If two earlier copies are still in memory, the call first waits until one of them has been
+        sent, or has been written to the spool during an outage.
+
+        The future completes once the server has the version. Its `result()` raises any failure. If
+        you have not checked the future, the next save, `flush` or `close` raises the error. A save
+        that the server has no space for is kept in the spool, and is sent once there is space.
         """
         new = describe_version(name, step, metadata)
         ranks = describe_ranks(rank, world_size, save_id, timeout_s, first_rank_wins)
@@ -469,22 +488,26 @@ class Loft:
         """Return a version's tree, as writable arrays that share memory with nothing else.
 
         Args:
-            path: Keys and indices of a subtree or leaf, which alone is read.
-            like: A tree of the same structure, whose classes and shardings the result takes.
+            path: The keys and indices that lead to a subtree or leaf. Only that part is read.
+            like: A tree of the same structure. The result gets its classes and shardings.
             framework: "numpy", "torch" or "jax".
             trust_callbacks: Unpickle `HostCallback` leaves, which runs their author's code.
             dequantize: Return quantised tensors as float32 and not as their raw blocks.
 
         Raises:
-            NotFound: The ref or the path names nothing.
-            CorruptData: A tensor is damaged. The text names it.
+            NotFound: The version does not exist, or has nothing at `path`.
+            CorruptData: A tensor is damaged. The message names it.
         """
         return loading.load(
             self._session, ref, path, like, framework, trust_callbacks, dequantize=dequantize
         )
 
     def tensor(self, ref: str | Version, path: Any = (), *, dequantize: bool = False) -> LazyTensor:
-        """Return one tensor without reading it. It stays with the version that `ref` names now."""
+        """Return a `LazyTensor` for the tensor at `path`, without downloading its values.
+
+        It keeps reading the version that `ref` names now, even after newer versions are saved.
+        `dequantize` is as for `load`.
+        """
         return loading.tensor(self._session, ref, path, dequantize=dequantize)
 
     def stream(
@@ -497,7 +520,7 @@ class Loft:
     ) -> Iterator[tuple[str, Any]]:
         """Yield each tensor's flat name and array, in read order, as soon as it has arrived.
 
-        With `path`, only that subtree is read, and the names begin inside it.
+        With `path`, only that subtree is read, and the names are relative to it.
         """
         return loading.stream(self._session, ref, framework, path=path, dequantize=dequantize)
 
@@ -510,7 +533,8 @@ class Loft:
 
         Args:
             path: The subtree of the version that matches `target`.
-            cast: Convert to the target's dtypes, where a difference would be an error.
+            cast: Convert the values to the target's dtypes. Otherwise a different dtype is an
+                error.
 
         Raises:
             InvalidInput: A key, shape or dtype does not match, or an array cannot be written.
@@ -520,13 +544,13 @@ class Loft:
         return load_into(self._session, target, ref, path, cast)
 
     def watch(self, ref: str, *, after: int | Version | None = None) -> "Watch":
-        """Yield each new version of a tree, or for `NAME@alias` each that the alias moves to.
+        """Yield each new version of a tree, or each version that `NAME@alias` is moved to.
 
-        None that comes after this call returns is missed, even if the server restarts. The tree
-        need not exist yet.
+        Every version that arrives after this call returns is delivered, even if the server
+        restarts. The tree does not have to exist yet.
 
         Args:
-            after: Begin with those after this version or number, instead of from now.
+            after: Begin with the versions after this version or number, instead of from now.
         """
         from tensorloft._api.watching import watch
 
@@ -541,22 +565,26 @@ class Loft:
         cast: bool = False,
         lock: AbstractContextManager[Any] | None = None,
     ) -> "Follower":
-        """Return what keeps `into` at the newest version of a tree, or at `NAME@alias`.
+        """Return a `Follower` that updates `into` to a tree's newest version, or `NAME@alias`.
 
         Args:
             into, path, cast: As for `load_into`.
-            lock: Held only while values change, so that a reader who takes it sees one version.
+            lock: A lock that is held only while values change, so that a reader who takes the lock
+                never sees a mix of two versions.
         """
         from tensorloft._api.following import Follower
 
         return Follower(self._session, ref, into, path, cast, lock)
 
     def outline(self, ref: str | Version, path: Any = ()) -> Any:
-        """Return the tree as `load` would, but with a `TensorInfo` for each tensor, unread."""
+        """Return the tree as `load` would, but with a `TensorInfo` in place of each tensor.
+
+        No tensor data is downloaded.
+        """
         return describe_tree(loading.open_version(self._session, ref, path).outline)
 
     def treedef(self, ref: str | Version) -> PyTreeDefProto:
-        """Return the version's structure: JAX's own bytes, for any tree that JAX can write."""
+        """Return the version's structure. For any tree that JAX can serialise, it equals JAX's."""
         return loading.treedef(self._session, ref)
 
     def trees(self, prefix: str = "") -> list[Version]:
@@ -568,32 +596,34 @@ class Loft:
         return trees.list_versions(self._session, name)
 
     def version(self, ref: str | Version) -> Version:
-        """Return the version that `ref` names now."""
+        """Return the version that `ref` names now, or raise `NotFound`."""
         return trees.get_version(self._session, ref)
 
     def score(self, ref: str | Version, scores: Mapping[str, Any]) -> Version:
         """Add scores that were measured on a version's weights, and return the version.
 
-        They go in its `metrics`, replacing those of the same name. A checkpoint's also go on its
-        trial's curves at its step. Nothing else of the trial changes.
+        The scores are added to the version's `metrics`, replacing any of the same name. If the
+        version is a checkpoint, they are also added to its trial's curves at its step. Nothing else
+        in the trial changes.
         """
         return trees.score(self._session, ref, scores)
 
     def alias(self, ref: str | Version, alias: str, *, expected: Expected = None) -> Version:
-        """Make `NAME@alias` name this version, wherever it pointed before, and return the version.
+        """Point `NAME@alias` at the version `ref`, and return the version.
 
-        Retention never deletes a version that has an alias.
+        An existing alias is moved. Retention never deletes a version that has an alias.
 
         Args:
-            expected: Move it only if it now names this version or number; 0, if it is new.
+            expected: Move the alias only if it now points at this version or number. Pass 0 to
+                require that the alias does not exist yet.
 
         Raises:
-            Conflict: The alias is not where `expected` says.
+            Conflict: The alias does not point at `expected`.
         """
         return aliases.set_alias(self._session, ref, alias, expected)
 
     def unalias(self, ref: str, *, expected: Expected = None) -> None:
-        """Remove the alias in `NAME@alias`, on the terms of `alias`. Its version stays."""
+        """Remove the alias `NAME@alias`, and keep its version. `expected` is as for `alias`."""
         aliases.delete_alias(self._session, ref, expected)
 
     def alias_history(self, ref: str) -> list[AliasChange]:
@@ -603,14 +633,19 @@ class Loft:
     def delete(
         self, ref: str | Version, all_versions: bool = False, *, permanent: bool = False
     ) -> int:
-        """Move `name@N`, or with `all_versions` a bare name, to the trash. Returns how many went.
+        """Move the version `NAME@N` to the trash, and return how many versions were deleted.
 
-        With `permanent`, the versions that you saved yourself skip the trash.
+        Args:
+            all_versions: Delete every version of the tree. `ref` is then the tree's name.
+            permanent: Versions that you saved yourself are deleted without going to the trash.
         """
         return trees.delete(self._session, ref, all_versions, permanent)
 
     def prune(self, name: str, keep_last: int, *, permanent: bool = False) -> int:
-        """Delete all but a tree's newest versions, as `delete` does, and return how many went."""
+        """Delete all but the `keep_last` newest versions of a tree, and return the count deleted.
+
+        The versions are deleted as by `delete`, and `permanent` has the same meaning.
+        """
         return trees.prune(self._session, name, keep_last, permanent)
 
     # The trash
@@ -618,7 +653,8 @@ class Loft:
     def trash(self, search: str = "") -> list[TrashEntry]:
         """Return the versions, trials and experiments that can be restored, the newest first.
 
-        Each word of `search` must be part of an entry's name, its kind or who deleted it.
+        Each word of `search` must be part of an entry's name, its kind or the name of the user who
+        deleted it.
         """
         return trash.entries(self._session, search)
 
@@ -626,16 +662,16 @@ class Loft:
         """Restore from the trash, and return how many entries came back.
 
         Args:
-            target: `NAME@N`, `EXPERIMENT/TRIAL`, `EXPERIMENT`, or an entry or its id. A name means
-                what was last deleted under it, with the versions that were last deleted from the
-                tree of that name.
+            target: `NAME@N`, `EXPERIMENT/TRIAL`, `EXPERIMENT`, or an entry or its id. A name
+                restores whatever was most recently deleted under that name, along with the versions
+                that were most recently deleted from the tree of that name.
             name: A new name for the trial or the experiment.
 
         Raises:
             NotFound: The trash has nothing of that name.
-            AlreadyExists: The name has been taken since; give another.
+            AlreadyExists: The name has been taken since the deletion. Pass another as `name`.
             Conflict: The trial's experiment is in the trash too.
-            QuotaExceeded: The workspace would be past its quota.
+            QuotaExceeded: The workspace would exceed its quota.
         """
         return trash.undelete(self._session, target, name)
 
@@ -655,16 +691,19 @@ class Loft:
     ) -> Version:
         """Store a weights file, or every file of a folder, as a new version of the tree `name`.
 
-        safetensors, GGUF and `.npz` become a flat dict, `.npy` one array, and a PyTorch file the
-        tree that it holds. A folder's tree is the model in it.
+        A safetensors, GGUF or `.npz` file becomes a flat dict, a `.npy` file becomes one array, and
+        a PyTorch file becomes the tree that it holds. For a folder, the version's tree is the model
+        in that folder.
 
         Args:
             path: A file, a shard index, any split of a GGUF model, or a folder.
-            progress: Called with the bytes done and the bytes in all.
-            exclude: Patterns such as "*.pt" or "runs/", for what to skip besides hidden files.
-            notice: Told of each file that is skipped. The default is a warning on the logger
-                "tensorloft".
-            unless_stored: If a version of `name` holds just this already, return that one.
+            progress: Called with the bytes done and the total bytes.
+            exclude: Patterns of files to skip, such as "*.pt" or "runs/". Hidden files are skipped
+                too.
+            notice: Called with a message for each file that is skipped. The default logs a warning
+                to the logger "tensorloft".
+            unless_stored: If a version of `name` already has exactly this content, return that
+                version instead of adding a new one.
 
         Raises:
             NotFound: There is nothing at `path`.
@@ -685,13 +724,14 @@ class Loft:
         notice: Callable[[str], object] | None = None,
         progress: Progress | None = None,
     ) -> list[Version]:
-        """Push each `checkpoint-N` or `N` in a folder as a trial's checkpoint at step N.
+        """Push each `checkpoint-N` or `N` subfolder as a trial's checkpoint at step N.
 
-        A Hugging Face Trainer's curves come along. Only what is newer than the trial's newest
-        checkpoint is added, and those versions are returned. The other arguments are `push`'s.
+        The curves of a Hugging Face Trainer are imported too. Only checkpoints that are newer than
+        the trial's newest are added, and their versions are returned. `exclude`, `notice` and
+        `progress` are as for `push`.
 
         Raises:
-            AlreadyExists: The trial has other files at one of these steps.
+            AlreadyExists: The trial has different files at one of these steps.
         """
         from tensorloft._api.importing import import_run
 
@@ -713,18 +753,19 @@ class Loft:
         include: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
     ) -> list[pathlib.Path]:
-        """Write any version to a weights file, or a pushed folder whole, and return the files.
+        """Download a version as a weights file or a folder, and return the files written.
 
-        Tensors are named by their paths, joined by ".". Nothing appears, and no old file is
+        Tensors are named by their paths, joined by ".". No new file appears, and no old file is
         touched, until every byte has been verified and is on disk.
 
         Args:
-            file: Ends in `.safetensors`, `.gguf`, `.npz` or `.npy`. A folder gets every file of a
-                pushed folder, or else the shards or splits that the model was pushed in.
+            file: A file name that ends in `.safetensors`, `.gguf`, `.npz` or `.npy`, or a folder. A
+                folder receives every file of a pushed folder, or else the shards or splits that the
+                model was pushed as.
             path: Write only this part of the tree.
-            shard_bytes: Cut a safetensors or GGUF model into files of at most this much data.
+            shard_bytes: Split a safetensors or GGUF model into files of at most this much data.
             dequantize: Write quantised tensors as float32.
-            progress: Called with the bytes done and the bytes in all.
+            progress: Called with the bytes done and the total bytes.
             include: Write only the files of a folder that match these patterns, such as "*.json".
             exclude: Patterns of the files to leave out.
 
@@ -758,15 +799,17 @@ class Loft:
         """Make a model folder of a version's tensors, as a new version of the tree `name`.
 
         No tensor is copied. The prefixes that `torch.compile`, DDP and FSDP add to keys are
-        dropped. The new version has the step and the metrics of `ref`, and its origin in `inputs`.
+        dropped. The new version has the step and the metrics of `ref`, and its `inputs` lists the
+        versions that it was made from.
 
         Args:
             path: The part of the tree that is the model: a path, or a prefix of its dotted names.
-            files: A folder or a ref, from which every file is taken but weights and the state of
-                training. The default is `ref` itself.
-            shard_bytes: The most data in one safetensors file. The default is 5 GB.
-            metadata: Added to that of `ref`.
-            notice: Told of what is left out. The default is a warning on the logger "tensorloft".
+            files: A folder or a ref that supplies the other files, such as the config. All its
+                files are taken except weights and training state. The default is `ref` itself.
+            shard_bytes: The maximum size of the data in one safetensors file. The default is 5 GB.
+            metadata: Added to the metadata of `ref`.
+            notice: Called with a message for anything that is left out. The default logs a warning
+                to the logger "tensorloft".
 
         Raises:
             NotFound: There is no tensor at `path`, or `files` names nothing.
@@ -778,11 +821,11 @@ class Loft:
         return publish(self._session, ref, name, path, files, shard_bytes, metadata, notice)
 
     def files(self, ref: str | Version) -> dict[str, int]:
-        """Return the size of each file of a folder by its relative path, or else nothing."""
+        """Return each file's size by relative path. Empty if the version is not a folder."""
         return files.list_files(self._session, ref)
 
     def table(self, ref: str | Version) -> "TensorTable":
-        """Return the names, dims and types of a version's tensors, without moving their data."""
+        """Return the names, dims and types of a version's tensors, without downloading them."""
         return files.table(self._session, ref)
 
     def file_metadata(self, ref: str | Version) -> Mapping[str, Any]:
@@ -805,7 +848,8 @@ class Loft:
         """Return the leaves and files that differ, with the model's largest changes first.
 
         Args:
-            path: Only what is at or under these keys, or this beginning of a dotted name.
+            path: Compare only what is at or under these keys, or under this prefix of a dotted
+                name.
             limit: Return at most this many.
 
         Raises:
@@ -814,7 +858,7 @@ class Loft:
         return analysis.diff(self._session, ref_a, ref_b, path, limit)
 
     def first_difference(self, run_a: str | Trial, run_b: str | Trial) -> RunDifference | None:
-        """Return the first checkpoint at which two runs' tensors differ, or None if there is none.
+        """Return the first checkpoint at which two runs' tensors differ, or None if all match.
 
         A run is a trial, its "experiment/trial", or the name of any tree whose versions have steps.
 
@@ -835,18 +879,21 @@ class Loft:
         save_as: str | None = None,
         map_leaves: bool = False,
     ) -> Computation:
-        """Have the server run a function on stored trees. It reads only the tensors that are used.
+        """Run a function on the server, on stored trees. Only the tensors that it uses are read.
 
         Args:
-            function_or_expression: Plain Python and NumPy, compiled here; see docs/programs.md.
-            inputs: By parameter name: a ref or `Version`, a number or small array, a list of
-                those, or a `Batch` of any of them. Several batches advance together.
+            function_or_expression: Plain Python and NumPy, which the client compiles. See
+                docs/programs.md.
+            inputs: The arguments, by parameter name. Each is a ref or `Version`, a number or small
+                array, a list of these, or a `Batch` of any of them. Several batches must have the
+                same length, and are iterated together.
             save_as: Save the result as the next version of this tree, instead of returning it.
-            map_leaves: Call the function on each tensor of the trees, and give a tree of the
-                results. Other leaves are those of the first tree.
+            map_leaves: Call the function on each tensor of the trees, and return a tree of the
+                results. Leaves that are not tensors are copied from the first tree.
 
         Raises:
-            ProgramError: It cannot be compiled, it failed, or it passed a limit of the server.
+            ProgramError: The function cannot be compiled, failed, or exceeded a limit of the
+                server.
         """
         return analysis.compute(self._session, function_or_expression, inputs, save_as, map_leaves)
 
@@ -868,21 +915,21 @@ class Loft:
 
     @property
     def webhooks(self) -> "Webhooks":
-        """Manages the URLs that are told when a trial dies or an alias moves. For server admins."""
+        """Manages the webhooks that report events, such as a failed trial. For server admins."""
         from tensorloft._api.webhooks import Webhooks
 
         return Webhooks(self._session.connection)
 
     def usage(self) -> list[Usage]:
-        """Return the space used by this workspace, or for a server admin by each."""
+        """Return the storage that this workspace uses. A server admin gets every workspace."""
         return admin.usage(self._session)
 
     def usage_by(self, by: str) -> list[admin.UsageRow]:
-        """Return the space of each "user", "experiment" or "tree", the largest first."""
+        """Return the storage used by each "user", "experiment" or "tree", the largest first."""
         return admin.usage_by(self._session, by)
 
     def disk_usage(self) -> admin.DiskUsage:
-        """Return the size of the server's database, and the room left. For server admins."""
+        """Return the server's database size and free disk space. For server admins."""
         return admin.disk_usage(self._session)
 
     def compact(
@@ -890,14 +937,14 @@ class Loft:
     ) -> admin.Compacted:
         """Compress the history of a tree, or of every tree, now. Every version still loads.
 
-        The newest version, and those with an alias, stay plain.
+        The newest version, and versions with an alias, stay uncompressed.
         """
         return admin.compact(self._session, name, progress)
 
     def gc(self, *, empty_trash: bool = False) -> Collected:
-        """Give unused space back now. For server admins.
+        """Collect garbage now, to free unused storage. For server admins.
 
-        With `empty_trash`, the trash of every workspace is first removed for good.
+        With `empty_trash=True`, the trash of every workspace is permanently deleted first.
         """
         return admin.gc(self._session, empty_trash)
 
@@ -906,8 +953,8 @@ class Loft:
     ) -> list[Damage]:
         """Check the whole store, and return what is damaged. For server admins.
 
-        The quick check finds blobs that are missing or short. A `deep` one reads every byte.
-        What has been deleted is named only with `trash`.
+        The quick check finds blobs that are missing or truncated. With `deep=True`, every byte is
+        read. Damage to deleted data is reported only with `trash=True`.
         """
         return admin.fsck(self._session, deep, trash=trash, progress=progress)
 
@@ -918,20 +965,20 @@ class Loft:
         trash: bool = False,
         progress: Progress | None = None,
     ) -> admin.Repaired:
-        """Check every byte, and replace the damaged pieces that a backup has. For server admins.
+        """Check every byte, and replace damaged pieces from a backup. For server admins.
 
-        The backup is a folder on this machine, of any age, and is only read. The trash is mended
-        too, and what stays damaged there is named only with `trash`.
+        `backup` is a folder on this machine. It can be of any age, and is only read. The trash is
+        repaired too, but damage that remains in the trash is reported only with `trash=True`.
         """
         from tensorloft._api.repair import repair
 
         return repair(self._session, backup, trash, progress)
 
     def backup(self, folder: str | os.PathLike[str], *, progress: Progress | None = None) -> int:
-        """Copy the whole store, as it is at one instant, into a folder here. For server admins.
+        """Copy a consistent snapshot of the whole store into a local folder. For server admins.
 
-        An earlier backup in that folder is brought up to date, and stays whole until the new one
-        is. Returns the bytes that were copied.
+        An earlier backup in that folder is brought up to date, and stays usable until the new
+        backup is complete. Returns the number of bytes that were copied.
 
         Raises:
             CorruptData: The backup is complete, but the store was already damaged.
@@ -956,31 +1003,32 @@ def connect(
     """Return a client. Nothing is sent until its first call.
 
     Args:
-        address: `host:port`, or `grpcs://host:port` for TLS; several, as a list or with commas,
-            are replicas to fail over between. The default is `TENSORLOFT_ADDRESS`, then a saved
-            login, then the server that runs on the default data folder.
+        address: `host:port`, or `grpcs://host:port` for TLS. To fail over between replicas, pass
+            several addresses, as a list or separated by commas. The default is
+            `TENSORLOFT_ADDRESS`, then a saved login, then the server that runs on the default data
+            folder.
         token: The default is `TENSORLOFT_TOKEN`, then the token saved for that address.
         workspace: A name or id. The default is `TENSORLOFT_WORKSPACE`, then workspace 1.
-        lane: How tensors' bytes arrive: "grpc", "http", "local", or "auto" for the fastest of
-            them that works.
+        lane: How tensor data is transferred: "grpc", "http", "local", or "auto" for the fastest of
+            these that works.
         ca_file: PEM certificates to trust instead of the system's; implies TLS. The default is
             `TENSORLOFT_CA_FILE`.
         tls_name: The name to expect on the certificate, where the address is a tunnel or an IP
             address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
-        retry_s: How long to wait for a server that is down or busy: in a call, in `flush`, and at
-            the end of a trial or the program. With None, a call waits 2 seconds and the others 30,
-            or 300 where giving up could cost a checkpoint.
-        spool: The folder that keeps what the server has not acknowledged. The default is
-            `TENSORLOFT_SPOOL`, then one in the user's state folder.
-        spool_size: Its limit, in bytes or as text such as "200GB". The default is
+        retry_s: How long to wait for a server that is unreachable or busy: in a call, in `flush`,
+            and at the end of a trial or the program. With None, an ordinary call waits 2 seconds.
+            The other waits last 30 seconds, or 300 if giving up could lose a checkpoint.
+        spool: The folder that keeps data until the server has acknowledged it. The default is
+            `TENSORLOFT_SPOOL`, then a folder in the user's state folder.
+        spool_size: The spool's size limit, in bytes or as text such as "200GB". The default is
             `TENSORLOFT_SPOOL_SIZE`, then 50 GB.
         offline: Use no server: log and save to the spool, for `tensorloft upload`.
             `TENSORLOFT_OFFLINE=1` does the same.
-        pickle_token: Put the token in a pickle of this client or of its trials. Otherwise the
-            process that unpickles one finds its own, as `connect` does.
+        pickle_token: Include the token when this client or one of its trials is pickled. Otherwise
+            the process that unpickles it looks for a token as `connect` does.
 
     Raises:
-        Unavailable: No server is named, and none runs on this machine.
+        Unavailable: No address is given, and no server runs on this machine.
     """
     options = read_options(
         address,

@@ -66,15 +66,17 @@ def as_images(images: Any, caption: Caption = None) -> list[MediaPoint.Image]:
     captions = list(caption) if isinstance(caption, list | tuple) else None
     if not _is_batch(images):
         if captions is not None and len(captions) != 1:
-            raise InvalidInput(f"there are {len(captions)} captions for one image; give one")
+            raise InvalidInput(
+                f"there are {len(captions)} captions for one image; pass a single caption"
+            )
         image, caption = _as_image(images), captions[0] if captions else caption
         image.caption = "" if caption is None else as_text(str(caption))
         return [image]
     batch = images if isinstance(images, list | tuple) else as_array(images, "a batch of images")
     if captions is not None and len(captions) != len(batch):
         raise InvalidInput(
-            f"there are {len(captions)} captions for {len(batch)} images; give one for each, or "
-            "one for all"
+            f"there are {len(captions)} captions for {len(batch)} images; pass one caption for "
+            "each image, or a single caption for all"
         )
     pairs = zip(batch, [caption] * len(batch) if captions is None else captions, strict=True)
     return [image for pair in pairs for image in as_images(*pair)]
@@ -99,7 +101,10 @@ def _as_image(image: Any) -> MediaPoint.Image:
         image = _file_bytes(Path(image))
     if isinstance(image, bytes):
         if not image.startswith(_IMAGE_MAGIC):
-            raise InvalidInput("these bytes are not a PNG, JPEG or GIF file; pass one, or an array")
+            raise InvalidInput(
+                "these bytes are not a PNG, JPEG or GIF file; pass the bytes of such a file, or an "
+                "array"
+            )
         has_size = image.startswith(_PNG) and image[12:16] == b"IHDR" and len(image) >= 24
         width, height = struct.unpack_from(">ii", image, 16) if has_size else (0, 0)
         return MediaPoint.Image(width=width, height=height, encoded=image)
@@ -112,7 +117,7 @@ def _as_image(image: Any) -> MediaPoint.Image:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in _PNG_COLOUR_FOR_CHANNELS or not pixels.size:
         raise InvalidInput(
-            f"an image cannot have shape {tuple(np.shape(image))}; give (height, width), or add an "
+            f"an image cannot have shape {tuple(np.shape(image))}; pass (height, width), or add an "
             "axis of 1 to 4 channels first or last. A batch has four axes, or is a list"
         )
     pixels = pixels if pixels.dtype == np.uint8 else _eight_bits(pixels)

@@ -22,7 +22,7 @@ def is_table(value: Any) -> bool:
 
 def as_table(table: Any, columns: Sequence[str] | None = None) -> MediaPoint.Table:
     if isinstance(columns, str):
-        raise InvalidInput(f"columns is the text {columns!r:.80}; give a list of names")
+        raise InvalidInput(f"`columns` is the string {columns!r:.80}; pass a list of names")
     if _is_frame(table):
         columns, table = _frame_rows(table, columns)
     elif isinstance(table, Mapping):
@@ -34,7 +34,7 @@ def as_table(table: Any, columns: Sequence[str] | None = None) -> MediaPoint.Tab
     try:
         text = as_text(json.dumps(rows, ensure_ascii=False, separators=(",", ":"), default=_plain))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"a cell cannot be stored: {error}; give text or numbers") from None
+        raise InvalidInput(f"a table cell cannot be stored: {error}; use text or numbers") from None
     decode_rows(text)
     every_name = dict.fromkeys([*names, *(name for row in rows for name in row)])
     return MediaPoint.Table(columns=every_name, rows_json=text)
@@ -91,7 +91,7 @@ def _as_row(row: Any, names: Sequence[str]) -> dict[str, Any]:
     if len(cells) != len(names):
         raise InvalidInput(
             f"a row has {len(cells)} cells and there are {len(names)} column names; pass "
-            "`columns=` with a name for each, or give each row as a dict"
+            "`columns=` with a name for each, or pass each row as a dict"
         )
     return dict(zip(names, cells, strict=True))
 

@@ -46,7 +46,7 @@ def read_options(
         credentials = Credentials((), None, False, None)
     wait_s = _FLUSH_WAIT_S if retry_s is None else as_number(retry_s, "retry_s")
     if wait_s != wait_s:
-        raise InvalidInput("retry_s is NaN; give a number of seconds")
+        raise InvalidInput("retry_s is NaN; pass a number of seconds")
     chosen = os.environ.get("TENSORLOFT_WORKSPACE") if workspace is None else str(workspace)
     return Options(
         credentials,

@@ -18,7 +18,10 @@ from tensorloft.proto.v1 import programs_pb2 as pb
 
 @dataclass(frozen=True, init=False)
 class Batch:
-    """An input of `compute` that has a value for each run, where a plain list is one value."""
+    """Marks an input of `Loft.compute` as a batch: the function runs once for each member.
+
+    A plain list, by contrast, is passed to the function as one value.
+    """
 
     members: tuple[Any, ...]
 

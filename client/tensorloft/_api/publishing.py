@@ -79,14 +79,19 @@ def publish(
 
     paths = {file.path for file in manifest.folder.files}
     if files is not None and not paths:
-        raise InvalidInput(f"{lender} has no config or tokenizer to take; name a model's folder")
+        raise InvalidInput(
+            f"{lender} has no config or tokenizer files; pass a model's folder as `files`"
+        )
     if models.ADAPTER_CONFIG in paths and any(map(_NAMED_ADAPTER.search, names)):
         raise InvalidInput(
-            f"the keys of {source.ref} have the adapter's name in them, so PEFT would not load "
-            "them; save what `peft.get_peft_model_state_dict(model)` returns"
+            f"the keys of {source.ref} contain the adapter's name, so PEFT would not load them; "
+            "save the result of `peft.get_peft_model_state_dict(model)` instead"
         )
     if paths.isdisjoint(models.CONFIGS) and manifest.origin.format != "gguf":
-        notice(f"{name} has no config.json, which from_pretrained needs; name a model in `files`")
+        notice(
+            f"{name} has no config.json, which from_pretrained needs; pass a model's folder or ref "
+            "as `files`"
+        )
     models.published_weights(Outline(manifest), source.ref)  # It raises for what no file can hold.
 
     described = {"published": {"from": source.ref, "path": prefix, "files": lender}}
@@ -101,12 +106,12 @@ def _chosen_tensors(outline: Outline, ref: str, prefix: str, notice: Notice) -> 
     every, start = tensor_names(outline), f"{prefix}." if prefix else ""
     names = {name[len(start) :]: n for name, n in every.items() if name.startswith(start)}
     if not names:
-        has = f"its names begin with {_first_keys(every)}" if every else "it has none at all"
+        has = f"its names begin with {_first_keys(every)}" if every else "it has no tensors at all"
         raise NotFound(f"{ref} has no tensors under {prefix or 'its root'!r}; {has}")
     if state := next(filter(models.is_state_tensor, names), None):
         raise InvalidInput(
-            f"{ref} has the state of training at {start + state!r:.200}; give the path of the "
-            f"model alone, which is under one of {_first_keys(names, start)}"
+            f"{ref} has training state at {start + state!r:.200}; pass the path of the model "
+            f"alone, which is under one of {_first_keys(names, start)}"
         )
     # A prefix may cut through a state dict, as "model" does through a language model's.
     chosen = set(names.values())
@@ -118,12 +123,15 @@ def _chosen_tensors(outline: Outline, ref: str, prefix: str, notice: Notice) -> 
         if outline.paths[number][:-1] in parents
     ]
     if beside:
-        notice(f"left out what is in the same dict but not under {prefix!r}: {format_keys(beside)}")
+        notice(
+            f"left out tensors that are in the same dict but not under {prefix!r}: "
+            f"{format_keys(beside)}"
+        )
     plain = without_wrappers(names)
     if len(set(plain)) < len(plain):
         raise InvalidInput(
-            f"without the prefixes of their wrappers, two tensors of {ref} have the same name; "
-            "give the path of one model"
+            f"two tensors of {ref} have the same name once the prefixes of wrappers such as DDP "
+            "are removed; pass the path of one model"
         )
     return dict(zip(plain, names.values(), strict=True))
 

@@ -22,7 +22,7 @@ _POLL_S: Final = 0.5
 
 @dataclass(frozen=True, eq=False)
 class SystemCurve:
-    """One system metric by time, as columns of equal length."""
+    """One system metric over time, as arrays of equal length."""
 
     wall_times: NDArray[np.float64]
     """Seconds since the epoch."""
@@ -74,7 +74,7 @@ def _output_request(
     launch: Launch, attempt: Attempt | int | None, tail: int | None
 ) -> pb.ReadOutputRequest:
     if tail is not None and as_step(tail, "tail") < 0:
-        raise InvalidInput(f"tail is {tail}; give a number of lines, or None for all")
+        raise InvalidInput(f"tail is {tail}; pass a number of lines, or None for all")
     launch.settle()
     return pb.ReadOutputRequest(
         trial_id=launch.trial_id(),

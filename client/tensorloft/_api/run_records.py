@@ -29,11 +29,13 @@ _KINDS: Final[Mapping[int, Literal["starts", "continues", "measures"]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """One launch that wrote to a trial. What was not captured is None."""
+    """One process that wrote to a trial. Fields that were not captured are None."""
 
     id: int
     state: State
-    """After an exception or a signal it has "failed"; with no heartbeat, it has "crashed"."""
+    """An attempt is "failed" after an exception or a signal, and "crashed" if its heartbeat
+    stopped.
+    """
     user: str
     host: str
     command: str | None
@@ -41,42 +43,44 @@ class Attempt:
     git_dirty: bool | None
     """Whether a tracked file differed from that commit."""
     resumed_from: str | None
-    """The ref of the checkpoint that it began from, or that it measured."""
+    """The ref of the checkpoint that the attempt resumed from, or that it measured."""
     resumed_step: int | None
     abandoned: bool
-    """None of its points are on the trial's curves. Read them with `attempt=`."""
+    """Whether all its points are hidden from the trial's curves. Pass `attempt=` to read them."""
     kind: Literal["starts", "continues", "measures"] | None = None
-    """What it has declared itself to be. It is None for one that has said nothing."""
+    """The kind of launch that the attempt declared, or None if it declared nothing."""
     hparams: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
-    """Those that it logged, over those of the launches that it went on from."""
+    """The hyperparameters that it logged, merged over those of the launches that it resumed."""
     began: datetime
     ended: datetime | None
-    """For one that has crashed, when it was last heard from."""
+    """For a crashed attempt, the time at which the server last heard from it."""
     error: str | None = field(default=None, repr=False)
-    """Why it failed or crashed, in its first line: an exception, a signal, an exit status or the
-    lost heartbeat. Any traceback follows."""
+    """Why the attempt failed or crashed. The first line names an exception, a signal, an exit
+    status or the lost heartbeat. Any traceback follows.
+    """
     exit_code: int | None = None
-    """0 if it finished, 1 after an exception, 128 plus the number of a signal, or what it gave to
-    `sys.exit`. It is None while it runs, after a crash, and if it did not say."""
+    """0 if the attempt finished, 1 after an exception, 128 plus the number of a signal, or the
+    value passed to `sys.exit`. None while it runs, after a crash, or if it reported no code.
+    """
     last_step: int | None = None
-    """The greatest that it logged or saved."""
+    """The highest step that the attempt logged or saved."""
 
 
 @dataclass(frozen=True)
 class TrialInfo:
-    """A trial, as listings give it."""
+    """The description of a trial that listings return."""
 
     id: int
     name: str
     experiment: str
     created: datetime
     updated: datetime
-    """When it last received data."""
+    """When the trial last received data."""
     state: State = "unknown"
     user: str = ""
-    """Who launched it last. Empty if that is not known."""
+    """The user who last launched the trial. Empty if that is not known."""
     forked_from: str | None = None
-    """The ref of the other trial's checkpoint that it began from."""
+    """For a fork, the ref of the other trial's checkpoint that it started from."""
     labels: list[str] = field(default_factory=list, hash=False)
     note: str = ""
 
@@ -94,19 +98,19 @@ class Experiment:
 
 @dataclass(frozen=True)
 class SeriesInfo:
-    """One tag of one trial."""
+    """Describes a series: the values that one trial logged under one tag."""
 
     trial: str
     tag: str
     plugin: str
     """The TensorBoard plugin that draws it, such as "scalars" or "images"."""
     point_count: int
-    """Every point written, hidden ones too."""
+    """The number of points written, including hidden points."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scalars:
-    """A curve, as columns of equal length."""
+    """A scalar curve, as arrays of equal length."""
 
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
@@ -119,7 +123,7 @@ class Scalars:
 
 @dataclass(frozen=True)
 class ScalarSummary:
-    """A curve in brief. `least` and `greatest` skip NaN, unless there is nothing else."""
+    """The summary of a curve. `least` and `greatest` ignore NaN, unless every value is NaN."""
 
     count: int
     last: float
@@ -132,13 +136,13 @@ class ScalarSummary:
 
 @dataclass(frozen=True)
 class TrialSummary:
-    """A trial with its hyperparameters and its curves in brief."""
+    """A trial with its hyperparameters and a summary of each curve."""
 
     id: int
     name: str
     hparams: Mapping[str, Any]
     scalars: Mapping[str, ScalarSummary]
-    """By tag."""
+    """The summary of each curve, by tag."""
     experiment: str = ""
     state: State = "unknown"
     user: str = ""
@@ -146,7 +150,7 @@ class TrialSummary:
     note: str = ""
     created: datetime | None = None
     updated: datetime | None = None
-    """When it last received data."""
+    """When the trial last received data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +163,7 @@ class LoggedImage:
     """A PNG, JPEG or GIF file."""
     width: int
     height: int
-    """Both are 0 where the writer did not tell."""
+    """Width and height are 0 if the writer did not record them."""
     caption: str = ""
 
 
@@ -180,7 +184,7 @@ class LoggedTable:
     wall_time: float
     columns: list[str]
     rows: list[dict[str, Any]] = field(repr=False)
-    """Each has its cells by column, as `pandas.DataFrame` takes them."""
+    """Each row is a dict from column name to cell, as `pandas.DataFrame` accepts."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

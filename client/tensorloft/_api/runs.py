@@ -56,7 +56,7 @@ def open_trial(
     elif (patience_s := as_number(patience_s, "patience_s")) > 0:
         patience = Patience(patience_s, patience_s)
     else:
-        raise InvalidInput(f"patience_s is {patience_s}; give a number of seconds above 0")
+        raise InvalidInput(f"patience_s is {patience_s}; pass a number of seconds above 0")
     if not (isinstance(resume, str) and resume in RESUME_POLICIES):
         raise InvalidInput(f'resume is {resume!r:.80}; use "allow", "new", "never" or "must"')
     folder = ""
@@ -64,7 +64,9 @@ def open_trial(
         name, folder = _named_after(Path(name))
     elif name is None:
         if resume == "must":
-            raise InvalidInput('a trial with no name is always new; give a name with resume="must"')
+            raise InvalidInput(
+                'resume="must" needs a trial name, because a trial with no name is always new'
+            )
         name, resume = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", "new"
     to = replace(session.outbox.destination(), **_trial_names(experiment, name), folder=folder)
     to.resume_policy, to.open_request_id = RESUME_POLICIES[resume], new_request_id()
@@ -96,11 +98,11 @@ def sync(
 ) -> Experiment:
     path = Path(os.path.abspath(os.path.expanduser(logdir)))
     if not path.exists():
-        raise NotFound(f"there is no folder {path}; give the one that holds the logs")
+        raise NotFound(f"there is no folder {path}; pass the folder that holds the logs")
     if not (path.is_dir() or is_event_file(path.name) or is_tracker_file(path)):
         raise InvalidInput(
-            f"{path} is neither a folder nor an event file, a .wandb file or an mlflow.db; give "
-            "a log folder"
+            f"{path} is neither a folder nor an event file, a .wandb file or an mlflow.db; pass a "
+            "log folder"
         )
     name, folder = _named_after(path if path.is_dir() else path.parent)
     sync = Sync(
@@ -171,7 +173,7 @@ def read_curves(
 ) -> Iterator[Scalars]:
     """Yield the curve of each trial and tag. Short curves of one trial come many to a call."""
     if samples is not None and not 0 < as_step(samples, "samples") < 2**31:
-        raise InvalidInput(f"samples is {samples}; give a number of points, such as 1000")
+        raise InvalidInput(f"samples is {samples}; pass a number of points, such as 1000")
     for trial, own in groupby(places, lambda place: place[0]):
         # An event file may have an empty tag.
         tags = deque(tag if tag == "" else as_tag(tag) for _, tag in own)

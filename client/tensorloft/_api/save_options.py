@@ -13,7 +13,7 @@ from tensorloft.proto.v1 import trees_pb2 as pb
 
 
 class CheckpointOptions(TypedDict, total=False):
-    """`Trial.save` says what each means."""
+    """The keyword options of a checkpoint. `Trial.save` describes each of them."""
 
     metrics: Mapping[str, Any] | None
     keep_last: int | None

@@ -109,7 +109,9 @@ class Sync:
             problems = self._trackers.send_changes(trackers)
             names = sorted({each.experiment_name for each in self._trackers.trials.values()})
             if names[1:]:
-                self._notice(f"the runs go to an experiment for each project: {', '.join(names)}")
+                self._notice(
+                    f"the runs are sent to one experiment for each project: {', '.join(names)}"
+                )
             return problems
         for path in trackers.paths[:1]:  # The two are often copies of the same runs.
             self._notice(
@@ -149,10 +151,11 @@ class Sync:
                     self._notice(f"{self._logdir} has no runs yet; waiting for {_LOOKED_FOR}")
                 awaited = ""
             except (Unavailable, *NO_ROOM) as error:
-                before, awaited = awaited, "room" if isinstance(error, NO_ROOM) else "the server"
+                before = awaited
+                awaited = "storage space" if isinstance(error, NO_ROOM) else "the server"
                 if awaited != before and not self._stop.is_set():
                     self._tell(f"waiting for {awaited}: {error}")
-            self._stop.wait(_POLL_FOR_ROOM_S if awaited == "room" else _POLL_S)
+            self._stop.wait(_POLL_FOR_ROOM_S if awaited == "storage space" else _POLL_S)
 
     def _open(self) -> pb.Experiment:
         """Make the experiment, and learn which trials it has."""
@@ -160,8 +163,9 @@ class Sync:
         self._experiment = opened.experiment.name
         if self._experiment != self._wanted.name:
             self._notice(
-                f"{self._logdir} goes to the experiment {self._experiment!r}. A name that is taken "
-                "from a folder belongs to that one folder; to choose another, give --experiment"
+                f"{self._logdir} is sent to the experiment {self._experiment!r}, because an "
+                "experiment that is named after a folder belongs to that folder alone; to choose "
+                "another name, pass --experiment"
             )
         request = pb.ListTrialsRequest(experiment=self._experiment)
         listed = items(self._stub.ListTrials, request, "trials")
@@ -190,7 +194,9 @@ class Sync:
         trial = self._trial(name)
         now = self._stub.GetTrial(pb.GetTrialRequest(trial_id=trial.id)).trial
         if now.create_time != trial.create_time:
-            raise NotFound(f"the id of trial {name!r} has gone to another, after a restore")
+            raise NotFound(
+                f"after the store was restored, the id of trial {name!r} belongs to another trial"
+            )
         request = pb.ListEventFilesRequest(experiment_id=trial.experiment_id, trial_id=trial.id)
         stored = list(items(self._stub.ListEventFiles, request, "files"))
         if (
@@ -199,9 +205,10 @@ class Sync:
             and not {each.name for each in stored} & {escape_name(f.path.name) for f in files}
         ):
             self._notice(
-                f"the trial {name!r} of {self._experiment!r} has event files from elsewhere, and "
-                f"those of {self._logdir} go on from them. Give another project another "
-                "experiment, with `tensorloft sync --experiment`, or another `serve --data`"
+                f"the trial {name!r} of {self._experiment!r} already has event files from another "
+                f"folder, and the files in {self._logdir} are added after them. If this is a "
+                "different project, give it its own experiment with `tensorloft sync "
+                "--experiment`, or its own store with `serve --data`"
             )
         unchanged, whole = self._sent[name].files if name in self._sent else [], True
         for file in files:
@@ -237,7 +244,7 @@ class Sync:
             command = ["tensorloft", "scalars", experiment, "--trial", name, "--tag", most.tag]
             self._notice(
                 f"{hidden:,} {'point' if hidden == 1 else 'points'} of the trial {name!r} "
-                f"{'is' if hidden == 1 else 'are'} hidden, because later ones repeat a step: the "
+                f"{'is' if hidden == 1 else 'are'} hidden, because later points repeat a step: the "
                 "run was restarted, or logs without a step. To see every point, run "
                 f"`{shlex.join(command)} --raw`"
             )

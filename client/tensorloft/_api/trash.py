@@ -16,7 +16,7 @@ class TrashEntry:
     """A version, trial or experiment that was deleted, and can be restored."""
 
     id: str
-    """Such as "trial:12". It tells apart entries of one name."""
+    """An id such as "trial:12", which distinguishes entries that have the same name."""
     kind: str
     """One of "version", "trial" and "experiment"."""
     name: str
@@ -24,11 +24,15 @@ class TrashEntry:
     deleted_by: str
     deleted: datetime
     expires: datetime
-    """It goes sooner if a write to its workspace needs the room, or an admin empties the trash."""
+    """The entry is removed sooner if a write to its workspace needs the space, or if an admin
+    empties the trash.
+    """
     size_bytes: int | None
-    """Of a version's tensors, or of the checkpoints below. Other versions may share some."""
+    """The size of a version's tensors, or of the checkpoints in `checkpoint_count`. Other versions
+    may share some of this data.
+    """
     checkpoint_count: int = 0
-    """The checkpoints that were deleted with the trial or the experiment, and return with it."""
+    """How many checkpoints were deleted with the trial or experiment, and are restored with it."""
 
 
 def entries(session: Session, search: str) -> list[TrashEntry]:

@@ -37,18 +37,20 @@ log = logging.getLogger("tensorloft")
 
 
 class Trial:
-    """One run of an experiment, from `Loft.trial`, or for reading from `Loft.get_trial`.
+    """One run of an experiment. Get it from `Loft.trial`, or read-only from `Loft.get_trial`.
 
     The `log` methods check and copy their values, and return without waiting for the network. A
-    `step` is a whole number in any numeric form. Without one, `log` goes on to the next step, and
-    the others add to the step that has been reached. A `wall_time` is in seconds since the epoch,
-    and is now by default. The methods that read first wait for what this client has written.
+    `step` is a whole number of any numeric type. If you pass no step, `log` advances to the next
+    step, and the other `log_` methods use the current step. A `wall_time` is in seconds since the
+    epoch, and defaults to now. Methods that read from the server first wait until this client's
+    writes have been sent.
 
-    Threads and signal handlers may share it. A forked or unpickled copy writes to the same attempt.
+    Threads and signal handlers may share a trial. A forked or unpickled copy writes to the same
+    attempt.
     """
 
     loft: Any
-    """The `Loft` that opened it."""
+    """The `Loft` that opened the trial."""
 
     def __init__(self, loft: Any, launch: Launch) -> None:
         self.loft = loft
@@ -60,7 +62,7 @@ class Trial:
 
     @property
     def name(self) -> str:
-        """The name that it was opened under. With `resume="new"`, that may end in a number."""
+        """The name that the trial was opened under. With `resume="new"`, it may end in a number."""
         return self._launch.name
 
     @property
@@ -70,17 +72,17 @@ class Trial:
 
     @property
     def id(self) -> int:
-        """Unique on the server. It is 0 until the server has been reached."""
+        """The trial's unique id on the server, or 0 until the server has been reached."""
         return self._launch.destination.trial_id
 
     @property
     def tree_name(self) -> str:
-        """The tree that `save` adds to. It is `experiment/trial` wherever that name is free."""
+        """The name of the tree that `save` adds to: `experiment/trial`, if that name is free."""
         return self._launch.refresh().tree_name or self._launch.destination.tree_name
 
     @property
     def url(self) -> str | None:
-        """Its page in the console. It is None until the server has been reached."""
+        """The URL of the trial's page in the console, or None until the server has been reached."""
         return self._launch.url
 
     @property
@@ -92,7 +94,7 @@ class Trial:
 
     @property
     def state(self) -> State:
-        """As the server has it now: "running", "finished", "failed", "crashed" or "unknown"."""
+        """The state on the server: "running", "finished", "failed", "crashed" or "unknown"."""
         return run_records.STATES[self._stored().state]
 
     @property
@@ -107,24 +109,24 @@ class Trial:
 
     @property
     def declared(self) -> str | None:
-        """What this launch has said that it is: "starts", "continues", "measures", or None."""
+        """The kind that this launch has declared: "starts", "continues", "measures", or None."""
         kind = self._launch.attempt and self._launch.attempt.kind
         return pb.AttemptKind.Name(kind).removeprefix("ATTEMPT_KIND_").lower() if kind else None
 
     @property
     def step(self) -> int | None:
-        """The greatest step that this launch has logged or resumed from, if there is one."""
+        """The highest step that this launch has logged or resumed from, or None."""
         steps = self._launch.progress.last_step, self._resumed_step()
         return max((each for each in steps if each is not None), default=None)
 
     def annotate(self, labels: str | Iterable[str] | None = None, note: str | None = None) -> None:
         """Replace the trial's labels, its note, or both. `[]` and `""` clear them.
 
-        This makes no attempt, and also works on a trial from `Loft.get_trial`. For a trial from
-        `Loft.trial`, the change waits in the spool if the server is unreachable.
+        This does not create an attempt, and also works on a trial from `Loft.get_trial`. For a
+        trial from `Loft.trial`, the change waits in the spool if the server is unreachable.
 
         Raises:
-            InvalidInput: A label is empty or has a control character, or a limit is passed.
+            InvalidInput: A label is empty or has a control character, or a limit is exceeded.
         """
         self._annotate(annotations.describe(labels, note))
 
@@ -136,9 +138,10 @@ class Trial:
         return list(map(run_records.decode_attempt, found))
 
     def attempt(self, id: int | None = None) -> Attempt | None:
-        """Return the attempt with this id, or else the newest that is no evaluator, if any.
+        """Return the attempt with this id, or by default the newest that is not an evaluator.
 
-        Of several ranks, that is the one that failed first, or else the one that saves or logs.
+        If the newest launch has several ranks, the default is the rank that failed first, or else
+        the rank that saves or logs. Returns None if there is no such attempt.
         """
         return records.find_attempt(self._launch, id)
 
@@ -146,8 +149,9 @@ class Trial:
         """Return an attempt's stdout and stderr: its first 256 KiB and its last 1 MiB.
 
         Args:
-            attempt: One of `attempts()`, or its id. The default is that of `attempt()`.
-            tail: Return only so many lines, from the end.
+            attempt: One of `attempts()`, or its id. The default is the attempt that `attempt()`
+                returns.
+            tail: Return only this many lines from the end.
         """
         return records.output(self._launch, attempt, tail)
 
@@ -158,7 +162,7 @@ class Trial:
         return records.follow_output(self._launch, attempt, tail)
 
     def system_metrics(self, attempt: Attempt | int | None = None) -> dict[str, SystemCurve]:
-        """Return the use of an attempt's CPUs, memory, disk and GPUs, as curves by name."""
+        """Return an attempt's CPU, memory, disk and GPU usage, as a dict of curves by name."""
         return records.system_metrics(self._launch, attempt)
 
     # Logging
@@ -173,14 +177,16 @@ class Trial:
         """Log values by tag. The keys of nested dicts are joined by "/", and None is skipped.
 
         Args:
-            values: Each is a number, or a NumPy, torch or JAX array of one element; or text, an
-                image or a batch as for `log_image`, an `Image`, a list of dicts or a DataFrame.
-            step: The default is one after the greatest that this launch has logged or resumed
-                from. At first it is 0, or with `resume="must"` one after the trial's last. A launch
-                that measures a checkpoint logs at its step.
+            values: A dict from tag to value. A value is a number, or a NumPy, torch or JAX array of
+                one element. It can also be text, an image or a batch as for `log_image`, an
+                `Image`, or a table as a list of dicts or a DataFrame.
+            step: The default is one more than the highest step that this launch has logged or
+                resumed from. The first default step is 0, or with `resume="must"` one more than the
+                trial's last step. A launch that measures a checkpoint logs at that checkpoint's
+                step.
 
         Raises:
-            InvalidInput: A value is none of those. Nothing of this call is logged.
+            InvalidInput: A value has an unsupported type. Nothing from this call is logged.
         """
         media: Sequence[pb.MediaPoint] = ()
         # The usual call, with tags seen before, is checked by one lookup a value.
@@ -207,12 +213,12 @@ class Trial:
     def log_hparams(self, hparams: Any) -> None:
         """Add to this run's hyperparameters, replacing those of the same name.
 
-        A launch that resumes has those of the run that it continues, and is warned if it changes
-        one. Its own values count once it trains.
+        A launch that resumes inherits the hyperparameters of the run that it continues, and gets a
+        warning if it changes one. The trial shows the new values once the launch trains.
 
         Args:
             hparams: A dict, a dataclass, an `argparse.Namespace` or another config object. Nested
-                ones are joined by "/". A value that JSON cannot hold becomes text.
+                keys are joined by "/". A value that JSON cannot hold becomes text.
         """
         flat = logged_values.as_hparams(hparams)
         HPARAMS_BYTES.check(len(str(flat).encode()), "this set of hyperparameters")
@@ -229,7 +235,7 @@ class Trial:
         bins: int = 30,
         wall_time: float | None = None,
     ) -> None:
-        """Log how the finite numbers of an array fall into `bins` buckets of one width."""
+        """Log a histogram of an array's finite values, with `bins` buckets of equal width."""
         point = as_point(tag, histogram=logged_values.as_histogram(values, bins))
         self._log_media([point], step, wall_time)
 
@@ -246,10 +252,10 @@ class Trial:
 
         Args:
             image: An array, a PIL image, a matplotlib figure, or the bytes or path of a PNG, JPEG
-                or GIF file. An array is (height, width), with 1 to 4 channels last or first if it
-                has any. Integers run from 0 to 255, and floats from 0 to 1; another range is
-                scaled to fit. A batch is a list of images, or an array with four axes.
-            caption: Text for every image, or a list with one for each.
+                or GIF file. An array has the shape (height, width), with an optional first or last
+                axis of 1 to 4 channels. Integers run from 0 to 255, and floats from 0 to 1; another
+                range is scaled to fit. A batch is a list of images, or an array with four axes.
+            caption: One caption for all the images, or a list with a caption for each.
         """
         points = [as_point(tag, image=each) for each in as_images(image, caption)]
         self._log_media(points, step, wall_time)
@@ -273,7 +279,7 @@ class Trial:
 
         Args:
             rows: A list of dicts, a dict of columns, a pandas DataFrame, or a list of lists with
-                `columns`. A cell that JSON cannot hold becomes text, and an array a list.
+                `columns`. A cell that JSON cannot hold becomes text, and an array becomes a list.
             columns: The names of the columns, in order.
 
         Raises:
@@ -295,19 +301,22 @@ class Trial:
         """Save a checkpoint at a step, and return once it is durable.
 
         Args:
-            metrics: Scores that were measured on these weights. Without one, the checkpoint's
-                score is the point that this launch, or else an evaluator, logs at its step.
-            keep_last, keep_best: With either, the server deletes this checkpoint's ancestors as it
-                commits it, except for that many of the newest and of the best, and for those with
-                an alias. Its ancestors are this launch's checkpoints and those that it resumed.
+            metrics: Scores that were measured on these weights. For a metric that is not passed
+                here, the score is the point that this launch, or else an evaluator, logs at the
+                checkpoint's step.
+            keep_last, keep_best: If you pass either, the server deletes this checkpoint's ancestors
+                when it commits the checkpoint. It keeps the `keep_last` newest, the `keep_best`
+                best, and any that have an alias. The ancestors are this launch's checkpoints, the
+                checkpoint that it resumed from, and the checkpoints that led to that one.
             metric, mode: The tag that `keep_best` ranks by, and whether "min" or "max" is best.
                 With no mode, the tag's name decides, as for `best`.
             rank, world_size, save_id, timeout_s, first_rank_wins, delta: As for `Loft.save`.
 
         Raises:
-            InvalidInput: A leaf or key cannot be stored. The text gives its path.
-            Unavailable: The server stayed away. `save_async` would have kept the checkpoint.
-            QuotaExceeded, StorageFull: There is no room. `save_async` would have kept it too.
+            InvalidInput: A leaf or key cannot be stored. The message gives its path.
+            Unavailable: The server stayed unreachable. `save_async` would have kept the checkpoint.
+            QuotaExceeded, StorageFull: The workspace's quota or the server's disk is full.
+                `save_async` would have kept the checkpoint.
             TensorloftError: This save worked, but an earlier one failed in the background.
         """
         return self._save(step, metadata, options, delta=delta).now(encode_tree(tree))
@@ -327,49 +336,57 @@ class Trial:
     def resume(
         self, like: Any = None, framework: str = "numpy", *, version: str | Version | None = None
     ) -> tuple[Any, int | None]:
-        """Return the tree and step of the checkpoint to go on from, or `(like, None)` if none.
+        """Return the tree and step of the checkpoint to resume from, or else `(like, None)`.
 
-        This declares the launch. With a checkpoint it continues that one: once it logs past the
-        step, it replaces what earlier launches logged after it. With none, it starts a new run.
+        This call also declares what kind of launch this is. If there is a checkpoint, the launch
+        continues it: once the launch logs past the checkpoint's step, its points replace those that
+        earlier launches logged after that step. If there is no checkpoint, the launch starts a new
+        run.
 
         Args:
             like, framework: As for `Loft.load`.
-            version: Go back to this one instead of the `latest`. Another trial's makes a fork.
+            version: Resume from this checkpoint instead of the `latest`. A checkpoint of another
+                trial makes this trial a fork.
 
         Raises:
             Unavailable: The server is unreachable, and the spool lacks the newest checkpoint.
-            Conflict: One rank's spool has made the ranks go on from different steps.
+            Conflict: Ranks resumed from different steps, because the newest checkpoint was only in
+                one rank's spool.
         """
         return checkpoints.resume(self._launch, like, framework, version)
 
     def resume_step(self) -> int | None:
-        """Return the step that `resume` would, from the server or the spool, and load nothing."""
+        """Return the step that `resume` would return, without loading the checkpoint.
+
+        The checkpoint can be on the server or in the spool.
+        """
         return checkpoints.resume_step(self._launch)
 
     def mark_resumed(
         self, version: str | Version | None = None, *, step: int | None = None
     ) -> None:
-        """Declare that the launch continues a checkpoint which it has read in another way.
+        """Declare that the launch continues a checkpoint that you loaded without `resume`.
 
         Args:
             version: The checkpoint, as for `resume`.
-            step: In its place, the step of a checkpoint that the trial may or may not have, such
-                as one on the job's own disk.
+            step: The checkpoint's step, passed instead of `version`. The trial does not have to
+                have that checkpoint, which can be on the job's own disk, for example.
         """
         checkpoints.mark_resumed(self._launch, version, step)
 
     def mark_started(self) -> None:
-        """Declare that the launch trains from the beginning, whatever the trial has.
+        """Declare that the launch trains from the beginning, even if the trial has checkpoints.
 
         An earlier run keeps its checkpoints, and its curves can still be read by attempt.
         """
         self._launch.declare(pb.ATTEMPT_KIND_STARTS)
 
     def mark_measuring(self, version: str | Version | None = None) -> None:
-        """Declare that the launch only evaluates, and which checkpoint if that is known.
+        """Declare that the launch only evaluates. `version` is the checkpoint, if you know it.
 
-        What it logs at a checkpoint's step scores that checkpoint. It replaces no point, and
-        changes neither the trial's state, its hyperparameters nor its `latest` checkpoint.
+        Values that the launch logs at a checkpoint's step become that checkpoint's scores. The
+        launch replaces no points, and does not change the trial's state, hyperparameters or
+        `latest` checkpoint.
         """
         checkpoints.mark_measuring(self._launch, version)
 
@@ -416,12 +433,15 @@ class Trial:
         *,
         progress: Progress | None = None,
     ) -> int | None:
-        """Write the pushed folder to go on from, and return its step, or None if there is none.
+        """Download the folder to resume from, and return its step, or None if there is none.
 
-        This is `resume` for folders. Files that are there already are checked, and not fetched.
+        This is `resume` for checkpoints that were pushed as folders. Files that are already in
+        `folder` are checked instead of being downloaded again.
 
         Args:
-            folder: Where to write. "{step}" in it stands for the checkpoint's step.
+            folder: Where to write the files. "{step}" in the path is replaced by the checkpoint's
+                step.
+            version: As for `resume`.
 
         Raises:
             InvalidInput: The checkpoint was not pushed as a folder.
@@ -430,7 +450,7 @@ class Trial:
         return checkpoints.restore(self._launch, folder, version, progress)
 
     def versions(self) -> list[Version]:
-        """Return the trial's checkpoints, oldest first, with those that are `abandoned`."""
+        """Return the trial's checkpoints, oldest first, including those that are `abandoned`."""
         return checkpoints.versions(self._launch)
 
     def latest(self) -> Version | None:
@@ -438,7 +458,7 @@ class Trial:
         return checkpoints.latest(self._launch)
 
     def best(self, metric: str, mode: str | None = None) -> Version:
-        """Return the run's checkpoint with the best score by `metric`, the first of equals.
+        """Return the run's checkpoint with the best score by `metric`. The first wins a tie.
 
         Args:
             mode: "min" or "max". The default is the mode that `keep_best` had for this metric, or
@@ -450,9 +470,10 @@ class Trial:
         return checkpoints.best(self._launch, metric, mode)
 
     def findings(self) -> list[Finding]:
-        """Return what the server has found wrong in the run's checkpoints: alarms, and then notes.
+        """Return the problems that the server found in the run's checkpoints, alarms before notes.
 
-        It first measures the stored checkpoints that it has not measured in the background.
+        The server first measures any stored checkpoints that it has not yet measured in the
+        background.
         """
         self._launch.settle_for_reading()
         return analysis.findings(self._launch.session, self._launch.trial_id())
@@ -468,23 +489,26 @@ class Trial:
     # Ending
 
     def flush(self) -> None:
-        """Return once the server, or offline the spool, has all that was logged and saved so far.
+        """Wait until the server has everything that was logged and saved so far.
+
+        An offline client waits until the data is in the spool.
 
         Raises:
-            Unavailable: The server stayed away for `retry_s`. Everything is kept.
-            QuotaExceeded, StorageFull: The server has no room for some of it. Everything is kept,
-                and is sent once there is.
-            TensorloftError: Points or a background save failed, and nobody has been told yet.
+            Unavailable: The server stayed unreachable for `retry_s`. Everything is kept.
+            QuotaExceeded, StorageFull: The server has no space for some of the data. Everything is
+                kept, and is sent once there is space.
+            TensorloftError: Sending points or a background save failed, and no earlier call has
+                raised that error.
         """
         self._launch.flush()
 
     def close(self, *, failed: bool | None = None, error: str | None = None) -> None:
-        """End the attempt, and `flush`. What the server has not taken is left in the spool.
+        """End the attempt, and `flush`. Data that the server has not accepted stays in the spool.
 
         Args:
-            failed: Whether the run failed. By default it has if an exception is on its way or is
-                being handled, as in a `finally` or an `except` block.
-            error: Record that it failed, and give the reason, as in "the loss is NaN".
+            failed: Whether the run failed. By default it has failed if an exception is propagating
+                or being handled, as in a `finally` or an `except` block.
+            error: Mark the run as failed, with this reason, such as "the loss is NaN".
 
         Raises:
             Unavailable: The server stayed unreachable, and a checkpoint is only in the spool.
@@ -530,9 +554,10 @@ class Trial:
             if not self._has_warned:
                 self._has_warned = True
                 log.warning(
-                    "this checkpoint is saved at step %d, but `log` with no step has counted to "
-                    "%d, so its logged scores are those of earlier weights, and `keep_best` will "
-                    "delete nothing by them. Save at `trial.step`, or give `log` the step",
+                    "this checkpoint is saved at step %d, but `log` was called with no step and "
+                    "has counted to %d. The scores logged at the checkpoint's step therefore "
+                    "belong to earlier weights, and `keep_best` will not delete checkpoints by "
+                    "them. Save at `trial.step`, or pass `step=` to `log`",
                     new.step,
                     self.step,
                 )

@@ -25,18 +25,18 @@ from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 
 @dataclass(frozen=True, kw_only=True)
 class Leftover:
-    """What one process left in a spool, and what became of it."""
+    """The data that one process left in a spool, and the outcome of uploading it."""
 
     path: Path
-    """Its folder. Removing that discards it."""
+    """The folder that holds the data. Remove the folder to discard the data."""
     experiment: str
     trial: str
-    """Empty, as `experiment` is, for saves that belong to no trial."""
+    """`trial` and `experiment` are empty for saves that belong to no trial."""
     save_count: int
     size_bytes: int
     sent: bool
     problem: str
-    """Why it is still in the spool, if it is and that is a fault."""
+    """The error that kept the data in the spool. Empty if there was no error."""
 
 
 def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool) -> list[Leftover]:
@@ -44,7 +44,7 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
     if folder is not None:
         spool = find_spool(folder, spool.most_bytes)
         if not spool.path.is_dir():
-            raise NotFound(f"there is no folder {spool.path}; give the spool that the job used")
+            raise NotFound(f"there is no folder {spool.path}; pass the spool that the job used")
     if not (paths := spool.journal_paths()):
         return []
     # An outbox of its own keeps these failures apart, and lets go of what it cannot send.
@@ -60,7 +60,7 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
             is_elsewhere = not to.is_for_store(store_id, address)
             if is_elsewhere and not force:
                 problems[path] = (
-                    f"it is meant for another store, at {to.address}; upload it there, or give "
+                    f"it is meant for another store, at {to.address}; upload it there, or pass "
                     "--force to send it here"
                 )
                 continue
@@ -92,7 +92,7 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
         else:
             if path.exists():
                 cause = by_trial.get(trial) or outbox.link.outage
-                problems[path] = str(cause or "the server did not take all of it")
+                problems[path] = str(cause or "the server did not accept all of the data")
     outbox.close()
     return [
         Leftover(
@@ -110,9 +110,12 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
 
 def _remedy(session: Session, to: Destination) -> str:
     if _lacks_workspace(session, to):
-        return ". To send this to another workspace, give --force and --workspace"
+        return ". To send this data to another workspace, pass --force and --workspace"
     if _is_gone(session, to):
-        return ". If it cannot be restored, --force sends this to a trial of the same name"
+        return (
+            ". If the trial cannot be restored, pass --force to send this data to a trial of the "
+            "same name"
+        )
     return ""
 
 

@@ -29,7 +29,8 @@ def watchable(ref: str | Version) -> str:
     parsed = Ref.parse(ref.ref if isinstance(ref, Version) else ref)
     if parsed.number:
         raise InvalidInput(
-            f"{parsed} never changes; give the name {parsed.name}, or {parsed.name}@ALIAS"
+            f"{parsed} is a fixed version and never changes; pass the name {parsed.name}, or "
+            f"{parsed.name}@ALIAS"
         )
     return str(parsed)
 
@@ -78,7 +79,7 @@ class NewsStream:
         """Wait a little for a server that is away, and say so once if it stays away."""
         self._failures += 1
         if self._failures == 5 and not self.is_closed:
-            log.warning("waiting for the server, to go on with %s: %s", self._request.ref, error)
+            log.warning("waiting for the server, to keep watching %s: %s", self._request.ref, error)
         pause_s = min(0.05 * 2 ** min(self._failures, 8), _LONGEST_PAUSE_S) * random.uniform(0.5, 1)
         self._closed.wait(min(pause_s, deadline - time.monotonic()))
 
@@ -118,7 +119,7 @@ class NewsStream:
 
 
 class Watch(Iterator[Version]):
-    """The versions that `Loft.watch` yields. It ends when it or its client is closed."""
+    """The iterator that `Loft.watch` returns. It ends when it or its client is closed."""
 
     def __init__(self, session: Session, ref: str, after: int | Version | None) -> None:
         number = after.number if isinstance(after, Version) else after
@@ -134,7 +135,7 @@ class Watch(Iterator[Version]):
         return decode_version(self._arrived.popleft())
 
     def close(self) -> None:
-        """End the watch. Another thread that waits for its next version then stops."""
+        """End the watch. A thread that is waiting for the next version stops iterating."""
         self._news.close()
 
     def __enter__(self) -> Self:

@@ -20,23 +20,23 @@ class Webhook:
 
     id: int
     url: str
-    """Only its scheme, host and port, since the rest is often a credential."""
+    """Only the URL's scheme, host and port, because the rest is often a credential."""
     description: str
     workspace: str | None
-    """None for every workspace."""
+    """The workspace whose events are sent, or None for every workspace."""
     events: tuple[str, ...]
     stall_s: float
     created: datetime
     tried: datetime | None
-    """When the server last tried to send it a message."""
+    """When the server last tried to send a message to the URL."""
     error: str
-    """Why that try failed. Empty if it worked."""
+    """Why the last delivery failed. Empty if it succeeded."""
     waiting_count: int
-    """The messages that the receiver has not accepted yet."""
+    """How many messages the receiver has not accepted yet."""
     dropped_count: int
-    """The messages that were given up after a day of tries."""
+    """How many messages were dropped after a day of retries."""
     secret: str | None = field(default=None, repr=False)
-    """What its messages are signed with. Only `Webhooks.add` returns it."""
+    """The key that the messages are signed with. Only `Webhooks.add` returns it."""
 
 
 class Webhooks:
@@ -58,11 +58,14 @@ class Webhooks:
         """Have this workspace's events posted to `url`, and return the webhook with its secret.
 
         Args:
-            events: Their names, such as "trial.failed". The default is all but "trial.finished".
+            events: The names of the events to send, such as "trial.failed". The default is all but
+                "trial.finished".
             finished: Send "trial.finished" too.
-            all_workspaces: Send the events of every workspace, those made later too.
-            stall_s: How long a running trial may log and save nothing before it has stalled.
-            description: What to call it in lists, which show only the URL's host.
+            all_workspaces: Send the events of every workspace, including workspaces that are
+                created later.
+            stall_s: A running trial counts as stalled after it has logged and saved nothing for
+                this long.
+            description: A name for the webhook in listings, which show only the URL's host.
 
         Raises:
             AlreadyExists: This workspace has a webhook with that URL.
@@ -71,9 +74,11 @@ class Webhooks:
         names = [events] if isinstance(events, str) else list(events)
         names += ["trial.finished"] if finished else []
         if not names:
-            raise InvalidInput("`events` is empty; name some, or leave it out for the usual ones")
+            raise InvalidInput(
+                "`events` is empty; name at least one event, or omit it for the default events"
+            )
         if not (isinstance(stall_s, Real) and float(stall_s) > 0):
-            raise InvalidInput(f"stall_s is {stall_s!r}; give a number of seconds above 0")
+            raise InvalidInput(f"stall_s is {stall_s!r}; pass a number of seconds above 0")
         for text in url, description, *names:
             utf8(text, "a webhook's URL, description or event")
         request = pb.CreateWebhookRequest(
@@ -96,10 +101,10 @@ class Webhooks:
         """Send a test message now, and raise `Unavailable` if the receiver does not accept it."""
         request = pb.TestWebhookRequest(webhook_id=_id(webhook))
         if error := self._stub.TestWebhook(request).error:
-            raise Unavailable(f"webhook {request.webhook_id} did not take the message: {error}")
+            raise Unavailable(f"webhook {request.webhook_id} did not accept the message: {error}")
 
     def remove(self, webhook: Webhook | int) -> None:
-        """Remove a webhook, and the messages that wait for it. Raises `NotFound` if it is gone."""
+        """Remove a webhook and its undelivered messages, or raise `NotFound` if there is none."""
         with done_if_retried(NotFound):
             self._stub.DeleteWebhook(pb.DeleteWebhookRequest(webhook_id=_id(webhook)))
 

@@ -238,7 +238,7 @@ def test_a_checkpoint_behind_the_counted_step_is_warned_of_once(loft, caplog):
             trial.save({"w": epoch}, epoch)
             trial.log({"accuracy": 1})
     assert caplog.text.count("has counted to") == 1
-    assert "at step 1, but `log` with no step has counted to 2" in caplog.text
+    assert "at step 1, but `log` was called with no step and has counted to 2" in caplog.text
 
 
 def test_keep_best_deletes_nothing_by_the_scores_of_earlier_weights(loft):

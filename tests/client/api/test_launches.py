@@ -169,9 +169,9 @@ def test_a_name_that_gives_no_direction_keeps_the_least_and_says_so(loft, caplog
             trial.save(step, step, metrics={tag: score}, keep_best=1, metric=tag)
     assert (steps(trial), trial.best(tag, "max").step) == ([2, 5], 5)
     assert caplog.text.count("keep_best keeps the least") == 1
-    assert "returns the checkpoint with the least" not in caplog.text
+    assert "returns the checkpoint with the lowest" not in caplog.text
     assert trial.best(tag).step == 2
-    assert "returns the checkpoint with the least" in caplog.text
+    assert "returns the checkpoint with the lowest" in caplog.text
 
 
 @pytest.mark.parametrize("tag", ["elo", "loss"])

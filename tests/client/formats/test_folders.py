@@ -294,7 +294,7 @@ def test_restoring_is_resuming(loft, folder, tmp_path):
         trial.log({"loss": 9.0}, step=3)
         trial.save({"w": np.ones(1)}, 3)
     with loft.trial("sweep", "a") as trial:
-        with pytest.raises(InvalidInput, match="was not pushed as a folder"):
+        with pytest.raises(InvalidInput, match="a tree, not pushed as a folder"):
             trial.restore(tmp_path / "out")
         assert trial.restore(tmp_path / "out", first) == 1
         trial.log({"loss": 1.0}, step=2)

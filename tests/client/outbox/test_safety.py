@@ -92,7 +92,7 @@ def test_an_offline_launch_does_not_start_again_once_its_checkpoints_are_sent(
         trial.save(1, 7)
     loft.upload()
     with offline() as node:
-        with pytest.raises(tensorloft.Unavailable, match="at step 7, has gone to the server"):
+        with pytest.raises(tensorloft.Unavailable, match="at step 7, was sent to the server"):
             node.trial("sweep", "a").resume()
         fresh = node.trial("sweep", "a", resume="new")
         assert (fresh.name, fresh.resume()) == ("a-2", (None, None))

@@ -122,6 +122,6 @@ def test_damaged_files_are_named_and_the_rest_is_sent(loft, copy, sync):
 
 def test_another_database_is_refused(loft, tmp_path):
     (tmp_path / "mlflow.db").write_text("no database" * 100)
-    with pytest.raises(tensorloft.InvalidInput, match="cannot be read as a database of MLflow"):
+    with pytest.raises(tensorloft.InvalidInput, match="cannot be read as an MLflow database"):
         loft.sync(tmp_path)
     assert loft.experiments() == []

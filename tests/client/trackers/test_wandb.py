@@ -110,7 +110,7 @@ def test_a_run_has_what_was_logged_on_the_axes_that_it_defined(loft, log, sync):
     reader = loft.get_trial("old", "baseline")
     assert reader.output() == "a line of output\n100%\na warning\n"
     assert [each.exit_code for each in reader.attempts()] == [1]
-    assert "some things are not carried over (values of the type html-file: 1)" in notices
+    assert "some data is not imported (values of the type html-file: 1)" in notices
     assert any("'epoch' has values that are not whole" in each for each in notices)
 
 

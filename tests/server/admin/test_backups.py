@@ -98,7 +98,7 @@ def test_backup_and_restore_overwrite_nothing_and_pass_no_damage_on(start_server
     server, other, folder = start_server(), start_server(), tmp_path / "backup"
     with server.connect() as loft, other.connect() as stranger:
         loft.save("t", noise(0))
-        with pytest.raises(tensorloft.InvalidInput, match="other files"):
+        with pytest.raises(tensorloft.InvalidInput, match="not part of a backup"):
             loft.backup(tmp_path)
         loft.backup(folder)
         with pytest.raises(tensorloft.Conflict, match="another store"):
@@ -146,7 +146,7 @@ def test_one_backup_at_a_time_goes_into_a_folder(start_server, tmp_path):
     refusals = []
 
     def another(*_):
-        with pytest.raises(tensorloft.Conflict, match="under way") as raised:
+        with pytest.raises(tensorloft.Conflict, match=r"another backup .* is running") as raised:
             loft.backup(tmp_path / "backup")
         refusals.append(raised)
 

@@ -196,7 +196,7 @@ def test_sync_reads_nothing_outside_its_folder_and_says_what_it_leaves(server, l
     (shown,) = ask(server, board, "info", run=".").json()["embeddings"]
     assert shown == {"tensorName": "good.tsv", "tensorShape": [1, 2]}
     assert ["is outside" in each for each in notices] == [True, True, True, False]
-    assert "bad.tsv is not UTF-8 rows of numbers" in notices[-1]
+    assert "bad.tsv is not a UTF-8 file of tab-separated numbers" in notices[-1]
 
 
 def test_files_saved_on_windows_are_read_and_labels_never_shift():
@@ -206,7 +206,7 @@ def test_files_saved_on_windows_are_read_and_labels_never_shift():
     ]
     assert read_matrix(WORDS.tobytes(), (6, 4)).tolist() == WORDS.tolist()
     assert read_labels(b"\xef\xbb\xbfword\tn\r\na\t1\r\n\r\n", 1) == b"word\tn\na\t1\n"
-    with pytest.raises(ValueError, match="3 for 2 rows"):
+    with pytest.raises(ValueError, match="3 labels for 2 rows"):
         read_labels(b"word\na\nb\n", 2)
 
 

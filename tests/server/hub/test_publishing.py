@@ -96,7 +96,7 @@ def test_what_would_not_load_is_refused(loft, base, checkpoint, monkeypatch):
     loft.save("twins", {"w": floats(1), "_orig_mod.w": floats(1)})
     loft.save("complex", {"w": np.ones(1, np.complex128)})
     for ref, name, options, kind, cause in [
-        (checkpoint, "m", {}, InvalidInput, "state of training at 'optimizer.m'"),
+        (checkpoint, "m", {}, InvalidInput, "training state at 'optimizer.m'"),
         (checkpoint, "m", {"path": "modle"}, NotFound, "begin with 'model', 'optimizer'"),
         (checkpoint, "sweep/a", {"path": "model"}, InvalidInput, "trial's checkpoints"),
         (checkpoint, "m", {"path": "model", "files": "bsae"}, NotFound, "no tree named 'bsae'"),
@@ -130,7 +130,7 @@ def test_pull_includes_and_excludes_files(loft, cli, base, tmp_path):
     assert set(contents(tmp_path / "cli")) == {"optimizer.pt", "config.json"}
     with pytest.raises(InvalidInput, match="no file to pull"):
         pulled("base", include="*.jsno")
-    with pytest.raises(InvalidInput, match="give their path"):
+    with pytest.raises(InvalidInput, match="pass their path"):
         loft.pull("base", tmp_path / "m.safetensors", exclude="old")
 
 

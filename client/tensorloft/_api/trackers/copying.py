@@ -168,7 +168,10 @@ class Copy:
             found = self._stub.GetTrial(pb.GetTrialRequest(trial_id=self.trial.id)).trial
             is_same = found.create_time == self.trial.create_time
             if not (is_same and self._fetch_cursor().sequence == self._sequence):
-                raise Conflict(f"the trial of {self.run.path} has changed meanwhile")
+                raise Conflict(
+                    f"the trial of {self.run.path} changed on the server while the run was being "
+                    "sent"
+                )
             self._is_checked = True
 
     def _fetch_cursor(self) -> pb.LogResponse:

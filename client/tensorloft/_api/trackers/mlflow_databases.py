@@ -107,7 +107,7 @@ def _query(path: Path, query: str, *values: object) -> list[Any]:
             database.text_factory = lambda data: data.decode(errors="replace")
             return database.execute(query, values).fetchall()
     except (sqlite3.Error, UnicodeError) as error:
-        raise InvalidInput(f"it cannot be read as a database of MLflow ({error})") from None
+        raise InvalidInput(f"it cannot be read as an MLflow database ({error})") from None
 
 
 def _text(value: object) -> str:

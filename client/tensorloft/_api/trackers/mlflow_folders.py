@@ -100,7 +100,9 @@ class FolderRun(MlflowRun):
                     if line.strip():
                         point = parse_line(key, line)
                         if point.value is None:
-                            text = f"{path} is damaged at offset {offset}; reading goes on"
+                            text = (
+                                f"{path} is damaged at offset {offset}; the damaged part is skipped"
+                            )
                             self._remarks.notice(text)
                         yield point
                     self._offsets[key] = offset = offset + len(line)
@@ -134,5 +136,5 @@ def _meta(folder: Path) -> dict[str, str]:
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
         found = None
     if not isinstance(found, dict):
-        raise InvalidInput(f"{folder / META} is damaged, as it is not a YAML mapping")
+        raise InvalidInput(f"{folder / META} is damaged: it is not a YAML mapping")
     return {key: value for key, value in found.items() if isinstance(value, str)}

@@ -54,7 +54,7 @@ class TrackerSync:
         if left_out.keys() - self._counted:  # Not at every pass, while a run is followed.
             self._counted |= left_out.keys()
             counts = "; ".join(f"{what}: {count:,}" for what, count in sorted(left_out.items()))
-            self._remarks.notice(f"some things are not carried over ({counts})")
+            self._remarks.notice(f"some data is not imported ({counts})")
         return problems
 
     def _send(self, found: Found) -> str | None:

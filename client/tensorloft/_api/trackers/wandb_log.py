@@ -29,7 +29,7 @@ def read_records(
     """
     file.seek(0)
     if not HEADER.startswith(header := file.read(len(HEADER))):
-        raise InvalidInput(f"it begins with {header!r}, and not as version 0 of W&B's log does")
+        raise InvalidInput(f"it is not a W&B log of version 0: it begins with {header!r}")
     parts: list[bytes] = []
     used, is_damaged = max(start, len(HEADER)), False
     for end, kind, data in _fragments(file, used, stop):

@@ -48,7 +48,7 @@ def record_type() -> Any:
         from wandb.proto.wandb_internal_pb2 import Record
     except ImportError:
         raise InvalidInput(
-            "reading W&B's runs needs its package; install `tensorloft[wandb]`"
+            "reading W&B runs needs the wandb package; install `tensorloft[wandb]`"
         ) from None
     return Record
 
@@ -134,7 +134,9 @@ class WandbRun(TrackedRun):
         self, start: int, stop: int, kinds: Collection[str] = ()
     ) -> Iterator[tuple[int, str, Any]]:
         def damaged(offset: int) -> None:
-            self._remarks.notice(f"{self.path} is damaged at offset {offset}; reading goes on")
+            self._remarks.notice(
+                f"{self.path} is damaged at offset {offset}; the damaged part is skipped"
+            )
 
         with self.path.open("rb") as file:
             for end, data in wandb_log.read_records(file, start, stop, damaged):
