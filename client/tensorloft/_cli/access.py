@@ -25,25 +25,34 @@ _ROLES: Final = click.Choice(["viewer", "editor", "admin"], case_sensitive=False
 
 @click.group("user")
 def user_command() -> None:
-    """Manage users. All but changing your own password or display name needs a server admin."""
+    """Manage users.
+
+    You must be a server admin, except to change your own password or display name.
+    """
 
 
 @user_command.command("add")
 @click.argument("name")
-@click.option("--admin", is_flag=True, help="Make a server admin.")
+@click.option("--admin", is_flag=True, help="Make the user a server admin.")
 @password_stdin_option
-@click.option("--no-password", is_flag=True, help="Make a user who gets in by token alone.")
+@click.option(
+    "--no-password", is_flag=True, help="Create a user who can authenticate only with a token."
+)
 @click.option("--display-name", default="", help="The name that people see.")
 @with_loft
 def add_user(
     loft: "Loft", name: str, admin: bool, password_stdin: bool, no_password: bool, display_name: str
 ) -> None:
-    """Add a user, who is an editor if there is one workspace, and otherwise has no role yet.
+    """Add a user.
 
-    On a terminal this asks for a password. Elsewhere there is none without --password-stdin.
+    If the server has only one workspace, the user becomes an editor there. Otherwise the user has
+    no role yet.
+
+    On a terminal this command asks for a password. In a script, the user gets no password unless
+    you pass --password-stdin.
     """
     if password_stdin and no_password:
-        raise click.UsageError("give --password-stdin or --no-password, but not both")
+        raise click.UsageError("pass --password-stdin or --no-password, but not both")
     wanted = password_stdin or (sys.stdin.isatty() and not no_password)
     password = _new_password(loft, password_stdin) if wanted else None
     user = loft.access.add_user(name, password, admin=admin, display_name=display_name)
@@ -71,15 +80,17 @@ def list_users(loft: "Loft", as_json: bool) -> None:
 @user_command.command("edit")
 @click.argument("name")
 @click.option("--display-name", help="The name that people see.")
-@click.option("--admin/--no-admin", default=None, help="Whether they are a server admin.")
-@click.option("--enable/--disable", "active", default=None, help="Disabling revokes their tokens.")
+@click.option("--admin/--no-admin", default=None, help="Whether the user is a server admin.")
+@click.option(
+    "--enable/--disable", "active", default=None, help="Disabling a user revokes their tokens."
+)
 @with_loft
 def edit_user(
     loft: "Loft", name: str, display_name: str | None, admin: bool | None, active: bool | None
 ) -> None:
     """Change a user. Users are disabled and never deleted, so that records keep their owners."""
     if (display_name, admin, active) == (None, None, None):
-        raise click.UsageError("nothing to change; give at least one option")
+        raise click.UsageError("nothing to change; pass at least one option")
     user = loft.access.update_user(name, display_name=display_name, admin=admin, active=active)
     state = "an active" if user.active else "a disabled"
     _echo(f"{user.name} is {state} {'admin' if user.admin else 'user'}.")
@@ -90,9 +101,9 @@ def edit_user(
 @click.argument("subject")
 @with_loft
 def link_user(loft: "Loft", name: str, subject: str) -> None:
-    """Let SUBJECT of the identity provider sign in as NAME.
+    """Let the identity provider's SUBJECT sign in as the user NAME.
 
-    `tensorloft user list` shows the subjects of those who have signed in.
+    `tensorloft user list` shows the subjects of users who have signed in.
     """
     if not trimmed(subject):
         raise click.UsageError("the subject is empty; see `tensorloft user list`")
@@ -104,8 +115,8 @@ def link_user(loft: "Loft", name: str, subject: str) -> None:
 @click.argument("name")
 @with_loft
 def unlink_user(loft: "Loft", name: str) -> None:
-    """Let nobody sign in as NAME through the identity provider, and end their logins."""
-    _echo(f"Single sign-on no longer leads to {loft.access.link_user(name, None).name}.")
+    """Unlink the user NAME from the identity provider, and end their logins."""
+    _echo(f"Nobody can sign in as {loft.access.link_user(name, None).name} by single sign-on now.")
 
 
 @user_command.command("password")
@@ -114,13 +125,15 @@ def unlink_user(loft: "Loft", name: str) -> None:
 @click.option("--current", envvar="TENSORLOFT_CURRENT_PASSWORD", hidden=True)
 @with_loft
 def set_password(loft: "Loft", name: str, password_stdin: bool, current: str | None) -> None:
-    """Set the password of NAME, or your own, and end its other logins.
+    """Set the password of NAME, or your own, and end that user's other logins.
 
-    Unless you are a server admin this asks for the current one, which a script can give as
-    TENSORLOFT_CURRENT_PASSWORD.
+    Unless you are a server admin, this command asks for the current password. A script can pass it
+    in TENSORLOFT_CURRENT_PASSWORD.
     """
     if not (password_stdin or sys.stdin.isatty()):
-        raise click.UsageError("there is no terminal to ask on; give --password-stdin")
+        raise click.UsageError(
+            "there is no terminal to ask for the password on; pass --password-stdin"
+        )
     me = loft.access.whoami()
     if me.has_password and not (me.admin or current or password_stdin):
         current = click.prompt("Current password", hide_input=True, err=True)
@@ -132,23 +145,26 @@ def set_password(loft: "Loft", name: str, password_stdin: bool, current: str | N
 
 @click.group("token")
 def token_command() -> None:
-    """Manage tokens. A token can do all that its user can."""
+    """Manage tokens. A token has all the permissions of its user."""
 
 
 @token_command.command("create")
 @click.argument("description", default="")
-@click.option("--user", "username", default="", help="Whose it is; needs a server admin.")
+@click.option(
+    "--user", "username", default="", help="Create the token for this user; needs a server admin."
+)
 @click.option(
     "--expires-in",
     metavar="DURATION",
-    help="Such as 12h or 90d.  [default: never; with single sign-on, --oidc-token-days]",
+    help="How long the token is valid, such as 12h or 90d.  [default: never; with single sign-on, "
+    "--oidc-token-days]",
 )
 @json_option
 @with_loft
 def create_token(
     loft: "Loft", description: str, username: str, expires_in: str | None, as_json: bool
 ) -> None:
-    """Make a token and print it. It cannot be shown again."""
+    """Create a token and print it. It cannot be shown again."""
     lifetime_s = None if expires_in is None else duration_s(expires_in)
     made = loft.access.create_token(description, username=username, lifetime_s=lifetime_s)
     if as_json:
@@ -162,12 +178,16 @@ def create_token(
 
 
 @token_command.command("list")
-@click.option("--user", "username", default="", help="Another user's; needs a server admin.")
-@click.option("--all", "everyone", is_flag=True, help="Every user's; needs a server admin.")
+@click.option(
+    "--user", "username", default="", help="List this user's tokens; needs a server admin."
+)
+@click.option(
+    "--all", "everyone", is_flag=True, help="List every user's tokens; needs a server admin."
+)
 @json_option
 @with_loft
 def list_tokens(loft: "Loft", username: str, everyone: bool, as_json: bool) -> None:
-    """List the tokens that still work, logins among them."""
+    """List the valid tokens, including logins."""
     columns = "id", "username", "kind", "description", "create_time", "expire_time"
     _print_listing(loft.access.tokens(username, everyone=everyone), columns, as_json, "No tokens.")
 
@@ -176,7 +196,7 @@ def list_tokens(loft: "Loft", username: str, everyone: bool, as_json: bool) -> N
 @click.argument("token_ids", metavar="ID...", type=int, nargs=-1, required=True)
 @with_loft
 def revoke_tokens(loft: "Loft", token_ids: Sequence[int]) -> None:
-    """End tokens at once."""
+    """Revoke tokens. They stop working at once."""
     for token_id in token_ids:
         loft.access.revoke_token(token_id)
         _echo(f"Revoked token {token_id}.")
@@ -210,7 +230,7 @@ def list_workspaces(loft: "Loft", as_json: bool) -> None:
 @click.argument("name")
 @with_loft
 def rename_workspace(loft: "Loft", chosen: str, name: str) -> None:
-    """Give a workspace another name."""
+    """Rename a workspace."""
     renamed = loft.access.rename_workspace(name, workspace=chosen)
     _echo(f"Workspace {renamed.id} is now {renamed.name}.")
 
@@ -232,7 +252,7 @@ def set_quota(loft: "Loft", chosen: str, size: str) -> None:
 @json_option
 @with_loft
 def list_members(loft: "Loft", chosen: str, as_json: bool) -> None:
-    """List who has a role in a workspace. Server admins need none."""
+    """List the users who have a role in a workspace. Server admins do not need a role."""
     columns = "user_id", "username", "display_name", "role"
     _print_listing(loft.access.members(chosen), columns, as_json, "No members.")
 
@@ -243,7 +263,7 @@ def list_members(loft: "Loft", chosen: str, as_json: bool) -> None:
 @click.argument("role", type=_ROLES)
 @with_loft
 def grant(loft: "Loft", chosen: str, user: str, role: str) -> None:
-    """Give a user a role in a workspace, in place of any that they had."""
+    """Give a user a role in a workspace, replacing any role that they had there."""
     loft.access.grant(user, role, workspace=chosen)
     _echo(f"{user} has the {role} role in workspace {chosen}.")
 
@@ -260,11 +280,21 @@ def revoke(loft: "Loft", chosen: str, user: str) -> None:
 
 @click.command("audit")
 @click.option("--user", default="", help="Only what this user did.")
-@click.option("--action", default="", help="Such as role.grant, or role for all of that kind.")
-@click.option("--target", default="", help="Only targets that begin with this.")
-@click.option("--since", metavar="TIME", help="A date or time, or an age such as 12h or 7d.")
-@click.option("--until", metavar="TIME", help="The same, for the end.")
-@click.option("--limit", type=click.IntRange(1), help="Show only this many of the newest.")
+@click.option(
+    "--action",
+    default="",
+    help="Only this action, such as role.grant, or group of actions, such as role.",
+)
+@click.option("--target", default="", help="Only targets whose names begin with this text.")
+@click.option(
+    "--since",
+    metavar="TIME",
+    help="Only entries since this date or time, or an age such as 12h or 7d.",
+)
+@click.option(
+    "--until", metavar="TIME", help="Only entries before this time, written as for --since."
+)
+@click.option("--limit", type=click.IntRange(1), help="Show only this many of the newest entries.")
 @json_option
 @with_loft
 def audit_command(
@@ -272,8 +302,8 @@ def audit_command(
 ) -> None:
     """Show who did what, newest first.
 
-    A server admin sees everything, and a workspace's admin what happened in it. Only --workspace
-    narrows that to one workspace.
+    A server admin sees every entry, and a workspace's admin sees that workspace's entries. To see a
+    single workspace, pass --workspace; TENSORLOFT_WORKSPACE has no effect here.
     """
     workspace = click.get_current_context().params["workspace"] or ""
     entries = loft.access.audit(

@@ -33,28 +33,31 @@ def compact_command(loft: "Loft", name: str | None, as_json: bool) -> None:
     elif done.compacted_piece_count:
         click.echo(
             f"Compacted {human_bytes(done.before_bytes)} to {human_bytes(done.after_bytes)}."
-            + " A backup is being taken, so the old bytes stay until it has ended." * done.paused
+            + " A backup is running, so the old data is kept until it ends." * done.paused
         )
     else:
-        click.echo("Nothing to compact. Newest and aliased versions stay plain.")
+        click.echo("Nothing to compact. Newest and aliased versions stay uncompressed.")
     if done.damaged_piece_count:
-        raise CorruptData("damaged pieces were left as they are; `tensorloft fsck` names them")
+        raise CorruptData(
+            "damaged pieces were not compacted; run `tensorloft fsck` to see which tensors they "
+            "belong to"
+        )
 
 
 @click.command("fsck")
 @click.option("--deep", is_flag=True, help="Read and hash every stored byte.")
-@click.option("--trash", is_flag=True, help="Also name what is damaged in the trash.")
+@click.option("--trash", is_flag=True, help="Also report damage in the trash.")
 @click.option(
     "--repair",
     "backup",
     type=_FOLDER,
     metavar="BACKUP",
-    help="Check deeply, and replace what is damaged with the copies in this backup.",
+    help="Check every byte, and replace damaged data with the copies in this backup.",
 )
 @json_option
 @with_loft
 def fsck_command(loft: "Loft", deep: bool, trash: bool, backup: Path | None, as_json: bool) -> None:
-    """Check stored data, and name what is damaged. Damage gives exit status 1."""
+    """Check stored data, and list what is damaged. The exit status is 1 if there is damage."""
     with byte_progress("Checking") as progress:
         repaired = loft.repair(backup, trash=trash, progress=progress) if backup else None
         found = repaired.damage if repaired else loft.fsck(deep, trash=trash, progress=progress)
@@ -72,11 +75,11 @@ def fsck_command(loft: "Loft", deep: bool, trash: bool, backup: Path | None, as_
         is_deep = deep or repaired
         click.echo("No damage found." + " For a check of every byte, add --deep." * (not is_deep))
     if found:
-        first = "That backup cannot mend this; try another" if backup else "Try --repair BACKUP"
-        last = "delete what is named above" + (" and empty the trash" if trash else "")
+        first = "That backup cannot repair this; try another" if backup else "Try --repair BACKUP"
+        last = "delete what is listed above" + (" and empty the trash" if trash else "")
         raise CorruptData(
-            f"the store is damaged. {first}. Saving, pushing or logging the same values again "
-            f"mends them too, wherever they are used; otherwise {last}"
+            f"the store is damaged. {first}. Saving, pushing or logging the same values again also "
+            f"repairs them, wherever they are used; otherwise {last}"
         )
 
 
@@ -84,7 +87,7 @@ def fsck_command(loft: "Loft", deep: bool, trash: bool, backup: Path | None, as_
 @click.argument("folder", type=_FOLDER, metavar="DIR")
 @with_loft
 def backup_command(loft: "Loft", folder: Path) -> None:
-    """Copy a live server's whole store into DIR, or fetch the backup there up to date."""
+    """Copy a running server's whole store into DIR, or update the backup that is there."""
     with byte_progress("Backing up") as progress:
         copied_bytes = loft.backup(folder, progress=progress)
     click.echo(f"Backed up to {click.format_filename(folder)}: {human_bytes(copied_bytes)} copied.")
@@ -94,7 +97,10 @@ def backup_command(loft: "Loft", folder: Path) -> None:
 @click.argument("folder", type=_FOLDER, metavar="DIR")
 @setting_options("data", "database", "blobs")
 def restore_command(folder: Path, **target: Any) -> None:
-    """Make a new store from the backup in DIR, where `serve` with these options would find it."""
+    """Create a store from the backup in DIR.
+
+    The store is created where `serve` would look for it with the same options.
+    """
     with byte_progress("Restoring") as progress:
         server_module("offline").restore(folder, Settings(**target), progress)
     click.echo("Restored. Start it with `tensorloft serve` and the same options.")
@@ -105,7 +111,7 @@ def restore_command(folder: Path, **target: Any) -> None:
 @click.option("--to-database", required=True, help="A new database, as for `serve --database`.")
 @click.option("--to-blobs", required=True, help="A new blob store, as for `serve --blobs`.")
 def move_command(to_database: str, to_blobs: str, **source: Any) -> None:
-    """Copy a stopped server's store to another database and blob store. The old one is kept."""
+    """Copy a stopped server's store to another database and blob store. The old store is kept."""
     target = Settings(data=source["data"], database=to_database, blobs=to_blobs)
     with byte_progress("Moving") as progress:
         server_module("offline").move(Settings(**source), target, progress)

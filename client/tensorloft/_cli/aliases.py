@@ -16,7 +16,7 @@ _expected_option = click.option(
     "--expected",
     type=click.IntRange(0),
     metavar="N",
-    help="Only if the alias now names version N; 0, if it is new.",
+    help="Only if the alias now points at version N; 0 means that it must not exist yet.",
 )
 
 
@@ -41,7 +41,7 @@ def set_alias(loft: "Loft", ref: str, alias: str, expected: int | None) -> None:
 @_expected_option
 @with_loft
 def remove_alias(loft: "Loft", ref: str, expected: int | None) -> None:
-    """Remove an alias. Its version stays."""
+    """Remove an alias. The version that it points at is kept."""
     loft.unalias(ref, expected=expected)
     click.echo(f"Removed {printable(ref)}.")
 

@@ -28,7 +28,7 @@ _UUID_LENGTH: Final = 36
 def board_command() -> None:
     """Launch, list, open and kill TensorBoards.
 
-    BOARD is a board's id, or enough of its beginning to tell it from the others.
+    BOARD is a board's id, or a prefix of the id that no other board shares.
     """
 
 
@@ -36,22 +36,30 @@ def board_command() -> None:
 @click.argument("experiments", nargs=-1, metavar="[EXPERIMENT]...")
 @click.option("--trial", "-t", "trial_ids", type=int, multiple=True, help="Id of a trial to show.")
 @click.option("--pool", default="shared", show_default=True, help="shared, process or kubernetes.")
-@click.option("--description", default="", help="By default, the names of what it shows.")
+@click.option(
+    "--description",
+    default="",
+    help="What the board is called.  [default: the names of the experiments and trials]",
+)
 @click.option(
     "--idle-timeout",
     type=duration_s,
     metavar="DURATION",
-    help="End after this long unused; 0 is never.  [default: never if shared, else 5m]",
+    help="End the board after this long unused; 0 means never.  [default: never in the shared "
+    "pool, otherwise 5m]",
 )
-@click.option("--priority", type=int, help="1 leaves the queue first, 99 last.  [default: 42]")
+@click.option(
+    "--priority", type=int, help="Place in the queue, from 1 (first) to 99.  [default: 42]"
+)
 @click.option(
     "--arg",
     "arguments",
     multiple=True,
-    help="A TensorBoard flag, such as --arg=--samples_per_plugin=images=50; not if shared.",
+    help="A TensorBoard flag, such as --arg=--samples_per_plugin=images=50; not allowed in the "
+    "shared pool.",
 )
-@click.option("--no-wait", is_flag=True, help="Return before the board answers.")
-@click.option("--open", "browse", is_flag=True, help="Open it in a browser.")
+@click.option("--no-wait", is_flag=True, help="Do not wait until the board answers.")
+@click.option("--open", "browse", is_flag=True, help="Open the board in a browser.")
 @json_option
 @with_loft
 def launch(
@@ -90,19 +98,33 @@ def launch(
 
 
 @board_command.command("list")
-@click.option("--user", "users", multiple=True, help="Only this owner's.")
-@click.option("--state", "states", multiple=True, help="live, queued, running, terminated...")
-@click.option("--experiment", "experiments", multiple=True, help="Only on this name or id.")
-@click.option("--all-workspaces", is_flag=True, help="Every workspace that you can see.")
-@click.option("--sort", default="start-time", show_default=True, help="Or description, or id.")
+@click.option("--user", "users", multiple=True, help="Only this user's boards.")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    help="Only boards in this state, such as live, queued, running or terminated.",
+)
+@click.option(
+    "--experiment",
+    "experiments",
+    multiple=True,
+    help="Only boards that show this experiment, by name or id.",
+)
+@click.option(
+    "--all-workspaces", is_flag=True, help="List the boards of every workspace that you can see."
+)
+@click.option(
+    "--sort", default="start-time", show_default=True, help="Sort by start-time, description or id."
+)
 @click.option("--descending", is_flag=True, help="Reverse the order.")
-@click.option("--limit", type=click.IntRange(0), help="At most this many.")
+@click.option("--limit", type=click.IntRange(0), help="List at most this many boards.")
 @json_option
 @with_loft
 def list_boards(
     loft: "Loft", experiments: Sequence[str], sort: str, as_json: bool, **filters: Any
 ) -> None:
-    """List boards, ended ones too."""
+    """List boards, including those that have ended."""
     found = loft.boards.list(
         experiment_ids=_experiment_ids(loft, experiments), sort_by=sort, **filters
     )
@@ -168,7 +190,7 @@ def show(loft: "Loft", board: str, as_json: bool) -> None:
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @with_loft
 def open_board(loft: "Loft", board: str, no_browser: bool) -> None:
-    """Open a board in a browser, and print a link that logs one in, once."""
+    """Open a board in a browser, and print a single-use login link to it."""
     board_id = _full_id(loft, board)
     click.echo(loft.boards.url(board_id))
     if not no_browser:
@@ -195,7 +217,7 @@ def logs(loft: "Loft", board: str, follow: bool, tail: int | None, as_json: bool
 @click.argument("board", required=False)
 @with_loft
 def watch(loft: "Loft", board: str | None) -> None:
-    """Print the live boards, or one, and then each change of state."""
+    """Print the live boards, or only BOARD, and then print each change of state."""
     for each in loft.boards.watch(board and _full_id(loft, board)):
         words = each.exit_status or each.description
         click.echo(f"{each.id[:_SHORT_ID]}  {_state(each):<11}  {printable(words)}")
@@ -205,7 +227,7 @@ def watch(loft: "Loft", board: str | None) -> None:
 @click.argument("boards", nargs=-1, required=True, metavar="BOARD...")
 @with_loft
 def kill(loft: "Loft", boards: Sequence[str]) -> None:
-    """End boards. Their records and logs stay."""
+    """End boards. Their records and logs are kept."""
     for board_id in [_full_id(loft, board) for board in boards]:
         board = loft.boards.kill(board_id)
         click.echo(f"{board.id}  {printable(board.exit_status) or _state(board)}")
@@ -223,12 +245,15 @@ def priority(loft: "Loft", board: str, priority: int) -> None:
 @board_command.command()
 @click.argument("board")
 @click.option(
-    "--expires-in", type=duration_s, metavar="DURATION", help="At most 365d.  [default: 7d]"
+    "--expires-in",
+    type=duration_s,
+    metavar="DURATION",
+    help="How long the link is valid, at most 365d.  [default: 7d]",
 )
 @click.option(
     "--weights",
     is_flag=True,
-    help="Also give out checkpoints' statistics and the projector's matrices.",
+    help="Also share checkpoints' statistics and the projector's matrices.",
 )
 @json_option
 @with_loft
@@ -266,7 +291,7 @@ def shares(loft: "Loft", board: str, as_json: bool) -> None:
 @click.argument("link_ids", nargs=-1, metavar="[LINK]...")
 @with_loft
 def unshare(loft: "Loft", board: str, link_ids: Sequence[str]) -> None:
-    """Revoke some of a board's share links, or with no LINK all of them."""
+    """Revoke the given share links of a board, or all of them if you give no LINK."""
     board_id = _full_id(loft, board)
     for link_id in link_ids or [link.id for link in loft.boards.shares(board_id)]:
         loft.boards.unshare(board_id, link_id)
@@ -282,7 +307,7 @@ def _full_id(loft: "Loft", text: str) -> str:
     if not found:
         raise NotFound(f"tensorboard {text!r} not found; see `tensorloft board list`")
     if len(found) > 1:
-        raise InvalidInput(f"the ids of several boards begin with {text!r}; give more of it")
+        raise InvalidInput(f"the ids of several boards begin with {text!r}; type more of the id")
     return found[0].id
 
 

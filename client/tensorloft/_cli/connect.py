@@ -15,7 +15,7 @@ def with_loft(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--workspace", "-w", help="Workspace name or id.  [default: workspace 1]")
     @click.option("--address", help="Server, as HOST:PORT.  [default: TENSORLOFT_ADDRESS]")
     @click.option("--token", help="Access token.  [default: TENSORLOFT_TOKEN]")
-    @click.option("--ca-file", help="PEM authority to trust; implies TLS.")
+    @click.option("--ca-file", help="PEM file of the certificate authority to trust; implies TLS.")
     @functools.wraps(command)
     def connected(
         *,

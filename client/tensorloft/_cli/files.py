@@ -24,7 +24,7 @@ _exclude_option = click.option(
     "--exclude",
     metavar="PATTERN",
     multiple=True,
-    help="Skip what matches, such as '*.pt' or runs/. May be repeated.",
+    help="Skip files that match, such as '*.pt' or runs/. May be repeated.",
 )
 
 
@@ -68,10 +68,11 @@ def push_command(
 def import_command(
     loft: "Loft", folder: str, experiment: str, trial: str | None, exclude: tuple[str, ...]
 ) -> None:
-    """Bring in a folder of checkpoints as a trial, each at its step.
+    """Import a folder of checkpoints as a trial, each at its step.
 
-    FOLDER has subfolders such as checkpoint-500 or 500. A Hugging Face Trainer's curves come along.
-    TRIAL defaults to the folder's name. Running it again adds only what is new.
+    FOLDER has subfolders such as checkpoint-500 or 500. A Hugging Face Trainer's curves are
+    imported too. TRIAL defaults to the folder's name. Running the command again adds only what is
+    new.
     """
     from tensorloft._formats.detect import default_name
 
@@ -83,7 +84,7 @@ def import_command(
     for version in versions:
         click.echo(f"Step {version.step}. {_stored(version)}")
     if not versions:
-        click.echo("Nothing is new.")
+        click.echo("There are no new checkpoints to import.")
 
 
 def _stored(version: "Version") -> str:
@@ -101,10 +102,18 @@ def _tell(text: str) -> None:
 @click.argument("ref")
 @click.argument("file", type=click.Path(readable=False))
 @click.option("--path", metavar="NAME", help="Write only this part, such as model or layers.0.")
-@click.option("--shard-size", metavar="SIZE", callback=_size, help="Cut into files, such as 5GB.")
+@click.option(
+    "--shard-size",
+    metavar="SIZE",
+    callback=_size,
+    help="Split into files of at most this size, such as 5GB.",
+)
 @click.option("--dequantize", is_flag=True, help="Write quantised tensors as float32.")
 @click.option(
-    "--include", metavar="PATTERN", multiple=True, help="Write only a folder's files that match."
+    "--include",
+    metavar="PATTERN",
+    multiple=True,
+    help="Write only the files of a folder that match.",
 )
 @_exclude_option
 @with_loft
@@ -120,8 +129,9 @@ def pull_command(
 ) -> None:
     """Write a version to a weights file or a folder.
 
-    FILE ends in .safetensors, .gguf, .npz or .npy. A folder (end it in /) gets every file of a
-    pushed folder, or else the shards or splits that the model was pushed in.
+    FILE ends in .safetensors, .gguf, .npz or .npy, or is a folder, written with a final /. A folder
+    receives every file of a pushed folder, or else the shards or splits that the model was pushed
+    as.
     """
     keys: tuple[object, ...] = ()
     if path is not None:
@@ -147,9 +157,18 @@ def pull_command(
 @click.command("publish")
 @click.argument("ref")
 @click.argument("name")
-@click.option("--path", metavar="NAME", help="The part that is the model, such as model.")
-@click.option("--files", metavar="REF_OR_FOLDER", help="Where to take the config and tokenizer.")
-@click.option("--shard-size", metavar="SIZE", callback=_size, help="Of each file; 5GB by default.")
+@click.option(
+    "--path", metavar="NAME", help="The part of the tree that holds the model, such as model."
+)
+@click.option(
+    "--files", metavar="REF_OR_FOLDER", help="Where to take the config and tokenizer from."
+)
+@click.option(
+    "--shard-size",
+    metavar="SIZE",
+    callback=_size,
+    help="Maximum size of each weights file.  [default: 5GB]",
+)
 @with_loft
 def publish_command(
     loft: "Loft", ref: str, name: str, path: str | None, files: str | None, shard_size: int | None
@@ -184,7 +203,7 @@ def _path_named(outline: "Outline", name: str) -> tuple[object, ...]:
 @json_option
 @with_loft
 def show_command(loft: "Loft", ref: str, as_json: bool) -> None:
-    """Show a version, its tensors in the order that a step reads them, and its files."""
+    """Show a version, its tensors in the order that a model reads them, and its files."""
     from tensorloft._api.loading import open_version
     from tensorloft._values.table import table_of
     from tensorloft._values.weights.models import version_files

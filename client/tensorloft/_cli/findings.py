@@ -54,14 +54,18 @@ def findings_command(
 @click.argument("run_a")
 @click.argument("run_b")
 @click.option(
-    "--limit", type=click.IntRange(1), default=20, show_default=True, help="How many tensors."
+    "--limit",
+    type=click.IntRange(1),
+    default=20,
+    show_default=True,
+    help="How many tensors to list.",
 )
 @json_option
 @with_loft
 def first_difference_command(loft: Loft, run_a: str, run_b: str, limit: int, as_json: bool) -> None:
     """Find the first checkpoint at which two runs differ, each written as EXPERIMENT/TRIAL.
 
-    The JSON has every tensor, and is null if the runs are equal.
+    With --json, every tensor that differs is listed, and the output is null if the runs are equal.
     """
     found = loft.first_difference(run_a, run_b)
     if as_json:

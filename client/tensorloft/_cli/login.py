@@ -25,12 +25,12 @@ def piped_secret(noun: str) -> str:
 
 @click.command("login")
 @click.argument("name", required=False)
-@click.option("--address", help="Server, as HOST:PORT.  [default: the one in use]")
+@click.option("--address", help="Server, as HOST:PORT.  [default: the server in use]")
 @password_stdin_option
-@click.option("--token", help="Log in with this token, and no name or password.")
-@click.option("--token-stdin", is_flag=True, help="Read that token from standard input.")
-@click.option("--link", is_flag=True, help="Print a link that logs a browser in as you, once.")
-@click.option("--ca-file", help="PEM authority to trust; implies TLS.")
+@click.option("--token", help="Log in with this token instead of a name and password.")
+@click.option("--token-stdin", is_flag=True, help="Read the token from standard input.")
+@click.option("--link", is_flag=True, help="Print a single-use link that logs a browser in as you.")
+@click.option("--ca-file", help="PEM file of the certificate authority to trust; implies TLS.")
 @click.option("--workspace", "-w", help="Check that you may use this workspace.")
 def login_command(
     name: str | None,
@@ -44,8 +44,9 @@ def login_command(
 ) -> None:
     """Log in as NAME, and remember the server and the token for later commands.
 
-    With no NAME, a server that has single sign-on gives a code to confirm in any browser. A
-    password goes to another machine only by TLS (grpcs://), or if the address says grpc://.
+    If you give no NAME and the server has single sign-on, you get a code to confirm in any browser.
+    A password is sent to another machine only over TLS (grpcs://), unless the address explicitly
+    begins with grpc://.
     """
     if token_stdin:
         token = piped_secret("token")
@@ -73,13 +74,13 @@ def login_command(
     write_private(login_file(), json.dumps(saved, indent=2) + "\n")
     click.echo(f"Logged in to {saved['address']} as {printable(me.name)}.")
     if trimmed(os.environ.get("TENSORLOFT_TOKEN")):
-        click.echo("TENSORLOFT_TOKEN is set, and comes before this login; unset it.", err=True)
+        click.echo("TENSORLOFT_TOKEN is set and overrides this login; unset it.", err=True)
 
 
 @click.command("logout")
 @click.option("--workspace", "-w", expose_value=False, hidden=True)
 def logout_command() -> None:
-    """Revoke and forget the saved login. An API token is only forgotten."""
+    """Revoke and forget the saved login. An API token is forgotten but not revoked."""
     try:
         saved = json.loads(login_file().read_bytes())
         address, token = saved["address"], saved["token"]
@@ -92,7 +93,10 @@ def logout_command() -> None:
     except (Unauthenticated, ValueError, LookupError, TypeError):
         pass  # There is nothing left to revoke.
     except TensorloftError as error:
-        click.echo(f"The token works until it expires: {printable(str(error))}", err=True)
+        click.echo(
+            f"The token could not be revoked, and works until it expires: {printable(str(error))}",
+            err=True,
+        )
     login_file().unlink()
     click.echo("Logged out.")
 

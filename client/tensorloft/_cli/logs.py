@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 @click.command("logs")
 @click.argument("experiment")
 @click.argument("name")
-@click.option("--follow", "-f", is_flag=True, help="Go on printing until the attempt ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the attempt ends.")
 @click.option("--tail", "-n", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--attempt", type=int, help="An attempt's id.  [default: the newest]")
 @with_loft
 def logs_command(
     loft: "Loft", experiment: str, name: str, follow: bool, tail: int | None, attempt: int | None
 ) -> None:
-    """Print a trial's stdout and stderr, and then why it died, if it did.
+    """Print a trial's stdout and stderr, followed by the cause if it failed or crashed.
 
-    Of several ranks, this shows the one that failed first.
+    If there are several ranks, this shows the rank that failed first.
     """
     trial, last = loft.get_trial(experiment, name), ""
     with suppress(*([KeyboardInterrupt] if follow else [])):

@@ -28,7 +28,7 @@ from tensorloft._values.structure.paths import dotted
 @json_option
 @with_loft
 def stats_command(loft: Loft, ref: str, nonfinite: bool, as_json: bool) -> None:
-    """Summarise each tensor of a version. NaN and infinities are counted apart from the rest."""
+    """Summarise each tensor of a version. NaN and infinities are counted separately."""
     rows = [
         each
         for each in loft.stats(ref).values()
@@ -53,9 +53,11 @@ def stats_command(loft: Loft, ref: str, nonfinite: bool, as_json: bool) -> None:
 @click.argument("ref_a")
 @click.argument("ref_b")
 @click.option(
-    "--path", default="", help="Only what is at or under this, such as model.layers.3 or a file."
+    "--path",
+    default="",
+    help="Compare only what is under this path, such as model.layers.3 or a file.",
 )
-@click.option("--limit", type=click.IntRange(1), help="Only this many of the first rows.")
+@click.option("--limit", type=click.IntRange(1), help="Show only this many rows.")
 @json_option
 @with_loft
 def diff_command(
@@ -90,7 +92,9 @@ def diff_command(
 @click.argument("bindings", nargs=-1, metavar="NAME=REF...")
 @click.option("--batch", multiple=True, metavar="NAME", help="Run once for each ref of NAME.")
 @click.option("--map-leaves", is_flag=True, help="Evaluate for each tensor of the trees.")
-@click.option("--save-as", metavar="TREE", help="Save the result as a version; do not print it.")
+@click.option(
+    "--save-as", metavar="TREE", help="Save the result as a version instead of printing it."
+)
 @json_option
 @with_loft
 def compute_command(

@@ -34,8 +34,10 @@ _Curves = Iterable[tuple[str, str, "Scalars"]]
 
 @click.command()
 @click.argument("logdir", type=click.Path())
-@click.option("--experiment", "-e", help="Experiment name.  [default: the folder or the project]")
-@click.option("--follow", "-f", is_flag=True, help="Keep sending what is added, until Ctrl-C.")
+@click.option(
+    "--experiment", "-e", help="Experiment name.  [default: the name of the folder or project]"
+)
+@click.option("--follow", "-f", is_flag=True, help="Keep sending new data until Ctrl-C.")
 @with_loft
 def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool) -> None:
     """Send the runs in LOGDIR to the server. Nothing is ever stored twice.
@@ -66,11 +68,13 @@ def sync_command(loft: "Loft", logdir: str, experiment: str | None, follow: bool
 @click.argument("experiment")
 @click.option("--trial", "trials", multiple=True, help="Only this trial; may be repeated.")
 @click.option("--tag", "tags", multiple=True, help="Only this tag; may be repeated.")
-@click.option("--raw", is_flag=True, help="Every point, in the order written.")
+@click.option("--raw", is_flag=True, help="Print every point, in the order written.")
 @click.option("--min-step", type=int, help="The first step to include.")
 @click.option("--max-step", type=int, help="The last step to include.")
 @click.option("--attempt", type=int, help="Only what this attempt logged, even if abandoned.")
-@click.option("--samples", type=int, help="At most this many points a curve, with its extremes.")
+@click.option(
+    "--samples", type=int, help="At most this many points for each curve, keeping its extremes."
+)
 @click.option(
     "--format",
     "form",
@@ -135,7 +139,8 @@ def list_experiments(loft: "Loft", as_json: bool) -> None:
 @click.option(
     "--mode",
     type=click.Choice(["min", "max"], case_sensitive=False),
-    help="Whether less or more is better. By default the name of TAG decides, and else less is.",
+    help="Whether the lowest or the highest value is best.  [default: guessed from TAG, otherwise "
+    "min]",
 )
 @click.option("--last", is_flag=True, help="Rank by the last value, not the best one.")
 @json_option
@@ -145,7 +150,8 @@ def rank(
 ) -> None:
     """List the trials of EXPERIMENT by the scalar TAG, best first.
 
-    The table has the hyperparameters in which the trials differ, and --json has them all.
+    The table shows the hyperparameters that differ between the trials. With --json, all
+    hyperparameters are included.
     """
     from tensorloft._api.dataframes import require_tags
 
@@ -182,14 +188,14 @@ def rank(
 @click.argument("new_name")
 @with_loft
 def rename_experiment(loft: "Loft", name: str, new_name: str) -> None:
-    """Rename an experiment. Its id, boards and checkpoints stay."""
+    """Rename an experiment. Its id, boards and checkpoints are kept."""
     click.echo(f"Renamed to {printable(loft.rename_experiment(name, new_name).name)}.")
 
 
 _checkpoints_option = click.option(
     "--checkpoints",
     is_flag=True,
-    help="Delete its checkpoints too, but for those with an alias. They are restored with it.",
+    help="Also delete the checkpoints that have no alias. Restoring brings them back too.",
 )
 
 
@@ -297,7 +303,8 @@ def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
             for each in found
         ],
         right=["ID"],
-        empty="No attempt is known: the trial came from event files or a bare stub.",
+        empty="No attempts are recorded: the trial came from event files, or from a client that "
+        "reports no attempts.",
     )
 
 
@@ -305,8 +312,10 @@ def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
 @click.argument("experiment")
 @click.argument("name")
 @click.option("--label", "added", multiple=True, help="Add this label; may be repeated.")
-@click.option("--remove-label", "removed", multiple=True, help="Remove it; may be repeated.")
-@click.option("--note", help="Replace the note. An empty one clears it.")
+@click.option(
+    "--remove-label", "removed", multiple=True, help="Remove this label; may be repeated."
+)
+@click.option("--note", help="Replace the note. An empty string clears it.")
 @with_loft
 def annotate(
     loft: "Loft",
@@ -332,7 +341,7 @@ def annotate(
 @click.argument("new_name")
 @with_loft
 def rename_trial(loft: "Loft", experiment: str, name: str, new_name: str) -> None:
-    """Rename a trial. Its id, boards and checkpoints stay."""
+    """Rename a trial. Its id, boards and checkpoints are kept."""
     click.echo(f"Renamed to {printable(loft.rename_trial(experiment, name, new_name).name)}.")
 
 

@@ -82,8 +82,8 @@ def setting_options(*names: str) -> Callable[[Callable[..., None]], Callable[...
 def serve_command(paths: tuple[Path, ...], demo: bool, **settings: Any) -> None:
     """Run the server.
 
-    Each PATH that is a log folder is followed and gets a board; each that is a checkpoint is
-    imported. Every option can also be set as TENSORLOFT_<OPTION>.
+    A PATH that is a log folder is synced continuously and gets a board. A PATH that is a checkpoint
+    is imported. Every option can also be set in an environment variable, TENSORLOFT_<OPTION>.
     """
     server = server_module("main")
     import_module("tensorloft_server.storage.catalog").check_database(settings["database"])

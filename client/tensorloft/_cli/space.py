@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 @click.option(
     "--by",
     type=click.Choice(["user", "experiment", "tree"], case_sensitive=False),
-    help="A row for each of these, the largest first. What several share counts for each.",
+    help="Show a row for each user, experiment or tree, the largest first. Shared data counts in "
+    "every row.",
 )
 @json_option
 @with_loft
@@ -81,7 +82,10 @@ def trash_command() -> None:
 @json_option
 @with_loft
 def list_trash(loft: "Loft", words: tuple[str, ...], as_json: bool) -> None:
-    """List what can be restored, the last deleted first. WORDS search names, kinds and users."""
+    """List what can be restored, the most recently deleted first.
+
+    WORDS are searched for in names, kinds and users.
+    """
     found = loft.trash(" ".join(words))
     if as_json:
         print_json([asdict(each) for each in found])
@@ -115,17 +119,17 @@ def restore_from_trash(loft: "Loft", targets: tuple[str, ...], name: str | None)
 
 @click.command("gc")
 @click.option(
-    "--empty-trash", is_flag=True, help="First remove for good the trash of every workspace."
+    "--empty-trash", is_flag=True, help="First permanently delete the trash of every workspace."
 )
 @json_option
 @with_loft
 def gc_command(loft: "Loft", empty_trash: bool, as_json: bool) -> None:
-    """Reclaim now the space that nothing uses. What can be restored from the trash stays."""
+    """Free unused storage now. Whatever can be restored from the trash is kept."""
     done = loft.gc(empty_trash=empty_trash)
     if as_json:
         print_json(asdict(done))
     elif done.paused:
-        click.echo("A backup is being taken, so blobs stay until it has ended.")
+        click.echo("A backup is running, so blobs are kept until it ends.")
     else:
         click.echo(
             f"Freed {human_bytes(done.freed_bytes + done.catalog_freed_bytes)}. Removed from the "

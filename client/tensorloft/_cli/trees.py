@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def ls_command(loft: "Loft", name: str, as_json: bool) -> None:
     """List each tree's newest version.
 
-    With NAME, list the versions of that tree, or else the trees whose names begin so.
+    With NAME, list the versions of that tree. If there is no such tree, list the trees whose names
+    begin with NAME.
     """
     found = _listing(loft, name)
     if as_json:
@@ -62,7 +63,7 @@ def _listing(loft: "Loft", name: str) -> list["Version"]:
 
 @click.command("rm")
 @click.argument("refs", nargs=-1, required=True, metavar="REF...")
-@click.option("--all", "all_versions", is_flag=True, help="Delete every version of a bare name.")
+@click.option("--all", "all_versions", is_flag=True, help="Delete every version of the tree NAME.")
 @click.option("--permanent", is_flag=True, help="Skip the trash, for versions that you saved.")
 @with_loft
 def rm_command(loft: "Loft", refs: tuple[str, ...], all_versions: bool, permanent: bool) -> None:

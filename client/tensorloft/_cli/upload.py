@@ -27,16 +27,17 @@ class _Online(click.Command):
 @click.option(
     "--force",
     is_flag=True,
-    help="Also send what was meant for another store, a deleted trial, a name that is taken, or "
-    "a workspace that has been renamed to --workspace.",
+    help="Also send data that was meant for another store, a deleted trial or a name that is "
+    "taken. Data for a workspace that is not found goes to --workspace.",
 )
 @json_option
 @with_loft
 def upload_command(loft: "tensorloft.Loft", spool: str | None, force: bool, as_json: bool) -> None:
-    """Send what jobs have left in SPOOL: after an outage, a crash, or a run offline.
+    """Send the data that jobs left in SPOOL after an outage, a crash or an offline run.
 
-    SPOOL defaults to TENSORLOFT_SPOOL, and then to the user's own. Nothing is ever stored twice.
-    What a running job holds is left to it. The status is 1 if anything else could not be sent.
+    SPOOL defaults to TENSORLOFT_SPOOL, and then to the user's default spool. Nothing is ever stored
+    twice. Data that a running job holds is left for that job to send. The exit status is 1 if any
+    other data could not be sent.
     """
     logging.getLogger("tensorloft").addFilter(lambda record: record.levelno < logging.ERROR)
     leftovers = loft.upload(spool, force=force)

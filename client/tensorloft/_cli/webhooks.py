@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @click.group("webhook")
 def webhook_command() -> None:
-    """Be told when a trial dies or an alias moves. For server admins."""
+    """Get notified when a trial fails or an alias moves. For server admins."""
 
 
 @webhook_command.command()
@@ -37,9 +37,9 @@ def webhook_command() -> None:
     default="30m",
     show_default=True,
     metavar="DURATION",
-    help="How long a running trial may log and save nothing.",
+    help="A running trial counts as stalled after it has logged and saved nothing for this long.",
 )
-@click.option("--description", default="", help="What to call it in lists.")
+@click.option("--description", default="", help="A name for the webhook in listings.")
 @json_option
 @with_loft
 def add(
@@ -54,7 +54,7 @@ def add(
 ) -> None:
     """Post the workspace's events to URL as JSON, and print the secret that signs them.
 
-    With - as URL, read it from standard input, which keeps it out of the shell's history.
+    If URL is -, it is read from standard input, which keeps it out of the shell's history.
     """
     if url == "-":
         url = read_secret(sys.stdin.buffer.read(), "the URL")
@@ -82,7 +82,7 @@ def add(
 @json_option
 @with_loft
 def list_webhooks(loft: "Loft", as_json: bool) -> None:
-    """List the webhooks of every workspace, and how their last messages fared."""
+    """List the webhooks of every workspace, with the outcome of their last delivery."""
     found = loft.webhooks.list()
     if as_json:
         return print_json([{k: v for k, v in asdict(e).items() if k != "secret"} for e in found])
@@ -109,7 +109,7 @@ def send_test(loft: "Loft", webhook_id: int) -> None:
 @click.argument("webhook_id", metavar="ID", type=int)
 @with_loft
 def remove(loft: "Loft", webhook_id: int) -> None:
-    """Remove a webhook, and the messages that wait for it."""
+    """Remove a webhook and its undelivered messages."""
     loft.webhooks.remove(webhook_id)
     click.echo(f"Removed webhook {webhook_id}.")
 
