@@ -58,9 +58,9 @@ class BackupFolder:
         except FileNotFoundError:
             return cls(path)
         except NotADirectoryError:
-            raise InvalidInput(f"{path} is not a folder; a backup needs one") from None
+            raise InvalidInput(f"{path} is not a folder; a backup must be a folder") from None
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise CorruptData(f"{path / LIST_FILE} is damaged; take the backup anew") from None
+            raise CorruptData(f"{path / LIST_FILE} is damaged; make a new backup") from None
 
     @classmethod
     def _listed(cls, path: Path, listed: dict[str, Any]) -> Self:

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 
 
 class TensorloftError(Exception):
-    """Base of every error that Tensorloft raises. The text names the cause and the remedy."""
+    """The base class of all Tensorloft errors. The message names the cause and the remedy."""
 
 
 class InvalidInput(TensorloftError):
@@ -13,7 +13,7 @@ class InvalidInput(TensorloftError):
 
 
 class LimitExceeded(InvalidInput):
-    """An input is past one of the documented limits."""
+    """An input exceeds one of the documented limits."""
 
 
 class ProgramError(InvalidInput):
@@ -21,7 +21,7 @@ class ProgramError(InvalidInput):
 
 
 class NotFound(TensorloftError):
-    """Nothing that the caller may see has that name or id."""
+    """The name or id does not exist, or the caller is not allowed to see it."""
 
 
 class AlreadyExists(TensorloftError):
@@ -29,7 +29,7 @@ class AlreadyExists(TensorloftError):
 
 
 class Conflict(TensorloftError):
-    """The request is well formed, but the present state does not allow it."""
+    """The request is well formed, but the current state does not allow it."""
 
 
 class Unauthenticated(TensorloftError):
@@ -41,19 +41,19 @@ class PermissionDenied(TensorloftError):
 
 
 class QuotaExceeded(TensorloftError):
-    """The workspace, or the caller, already has as much as the server allows."""
+    """The workspace or the caller has reached a quota of the server."""
 
 
 class StorageFull(TensorloftError):
-    """The server has no room for the write. Reads and deletes still work."""
+    """The server has no disk space for the write. Reads and deletes still work."""
 
 
 class CorruptData(TensorloftError):
-    """Bytes are missing or fail their checksum. None of them were returned."""
+    """Stored bytes are missing or fail their checksum. The damaged data was not returned."""
 
 
 class Unavailable(TensorloftError):
-    """The server, its database or its bucket cannot answer now. Trying again is safe."""
+    """The server, its database or its bucket is unreachable or busy. Retrying is safe."""
 
 
 class DeadlineExceeded(Unavailable):
@@ -61,7 +61,7 @@ class DeadlineExceeded(Unavailable):
 
 
 class InternalError(TensorloftError):
-    """A fault in the server. Its log has the details, under the request id in the text."""
+    """A fault in the server. The message has a request id to look up in the server's log."""
 
 
 class WireError(NamedTuple):

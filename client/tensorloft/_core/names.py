@@ -29,7 +29,7 @@ def check_name(name: str, noun: str) -> str:
     """Return `name` if it can name a `noun` ("tree", "trial"), or raise `InvalidInput`."""
     NAME_BYTES.check(len(utf8(name, f"the {noun} name")), f"the {noun} name {name[:40]!r}...")
     if not name.strip():
-        raise InvalidInput(f"the {noun} name is empty; give one")
+        raise InvalidInput(f"the {noun} name is empty; pass a name")
     if any(unicodedata.category(character) == "Cc" for character in name):
         raise InvalidInput(f"the {noun} name {name!r} has a control character; remove it")
     return name

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tensorloft._core.text import printable
 
 Progress: TypeAlias = Callable[[int, int], None]
-"""Is told the bytes done and the bytes in all, from any thread."""
+"""A callback that receives the bytes done and the total bytes. Any thread may call it."""
 
 
 @contextmanager

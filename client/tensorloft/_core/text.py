@@ -14,9 +14,11 @@ def read_secret(data: bytes, subject: str) -> str:
     except UnicodeDecodeError:
         raise InvalidInput(f"{subject} is not UTF-8 text; save it as UTF-8") from None
     if not secret:
-        raise InvalidInput(f"{subject} is empty; give one")
+        raise InvalidInput(f"{subject} is empty")
     if "\n" in secret or "\r" in secret:
-        raise InvalidInput(f"{subject} has more than one line; give it alone")
+        raise InvalidInput(
+            f"{subject} has more than one line; put only the value there, on one line"
+        )
     return secret
 
 

@@ -12,15 +12,19 @@ from tensorloft._core.settings.option import option
 class KubernetesSettings:
     """The options of `serve` that describe board pods."""
 
-    kubernetes_image: str | None = option(None, "Image for board pods; turns that pool on.")
+    kubernetes_image: str | None = option(
+        None, "Image for board pods; setting it enables the kubernetes pool."
+    )
     kubernetes_namespace: str = option("tensorloft-boards", "Namespace of board pods.")
     kubernetes_pool_size: int = option(
-        100, "Most board pods of all replicas together; further boards queue.", click.IntRange(0)
+        100,
+        "Maximum number of board pods across all replicas; further boards are queued.",
+        click.IntRange(0),
     )
     kubernetes_cpu: str = option("1", "CPU limit of a board pod.")
     kubernetes_memory: str = option("1Gi", "Memory limit of a board pod.")
     kubernetes_legacy_ca: bool = option(
-        False, "Accept a cluster's CA that lacks extensions which strict X.509 checks ask for."
+        False, "Accept a cluster CA that lacks the extensions that strict X.509 checks require."
     )
     kubernetes_pod_spec: Path | None = option(
         None,

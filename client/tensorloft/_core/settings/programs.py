@@ -15,9 +15,9 @@ class ProgramSettings:
         60.0, "Seconds that one run of a program may take.", click.FloatRange(0.01, 1e6)
     )
     program_memory_mib: int = option(
-        2048, "Memory that one run of a program may use.", click.IntRange(16, 1 << 30)
+        2048, "Memory, in MiB, that one run of a program may use.", click.IntRange(16, 1 << 30)
     )
     program_workers: int = option(4, "How many programs may run at once.", click.IntRange(1))
     no_measuring: bool = option(
-        False, "Measure a trial's checkpoints only when someone asks, and not after each save."
+        False, "Measure a trial's checkpoints only on request, instead of after each save."
     )

@@ -18,7 +18,9 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 def hostname(text: str) -> str:
     host = text.lower().removeprefix("[").removesuffix("]")
     if not re.fullmatch(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", host):
-        raise ValueError(f"{text!r} is not a host name or an IP address; give no scheme or port")
+        raise ValueError(
+            f"{text!r} is not a host name or an IP address; leave out the scheme and the port"
+        )
     return host
 
 
@@ -55,10 +57,12 @@ class CoreSettings:
     host: str = option("127.0.0.1", "Address to listen on.", hostname)
     port: int = option(DEFAULT_PORT, "gRPC port; 0 picks a free one.", _PORT)
     http_port: int = option(7071, "HTTP port; 0 picks a free one.", _PORT)
-    database: str | None = option(None, "postgresql://... or sqlite:///FILE.")
-    blobs: str | None = option(None, "s3://BUCKET/PREFIX or a folder.")
+    database: str | None = option(None, "The database, as postgresql://... or sqlite:///FILE.")
+    blobs: str | None = option(None, "The blob store, as s3://BUCKET/PREFIX or a folder.")
     s3_public_url: str | None = option(
-        None, "The S3 endpoint as clients reach it, if not as the server does.", origin
+        None,
+        "The S3 endpoint for clients, if it differs from the endpoint that the server uses.",
+        origin,
     )
     public_url: str | None = option(
         None, "Base URL of the HTTP port as browsers reach it.", base_url
@@ -69,18 +73,28 @@ class CoreSettings:
     tls_cert: Path | None = option(None, "PEM certificate chain for both ports.", _FILE)
     tls_key: Path | None = option(None, "PEM private key of that certificate.", _FILE)
     tls_ca: Path | None = option(
-        None, "PEM authority that signed it, for workers and replicas to trust.", _FILE
+        None,
+        "PEM file of the authority that signed the certificate, for workers and replicas to trust.",
+        _FILE,
     )
     log_level: str = option(
-        "info", "Least level logged.", click.Choice(["debug", "info", "warning", "error"], False)
+        "info",
+        "Lowest level that is logged.",
+        click.Choice(["debug", "info", "warning", "error"], False),
     )
     log_format: str = option(
-        "text", "Form of the log's lines.", click.Choice(["text", "json"], False)
+        "text", "Format of the log's lines.", click.Choice(["text", "json"], False)
     )
     drain_s: float = option(
-        0.0, "How long to go on serving, but not ready, after SIGTERM.", seconds
+        0.0,
+        "Seconds to keep serving after SIGTERM, while reporting that the server is not ready.",
+        seconds,
     )
-    grace_s: float = option(10.0, "How long calls under way then have to finish.", seconds)
+    grace_s: float = option(
+        10.0, "Seconds that running calls get to finish after --drain-s.", seconds
+    )
     stall_timeout_s: float = option(
-        300.0, "How long a caller may neither send nor take a message; 0 is for ever.", seconds
+        300.0,
+        "Seconds that a caller may go without sending or receiving a message; 0 means no limit.",
+        seconds,
     )
