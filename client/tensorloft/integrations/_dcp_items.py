@@ -70,7 +70,8 @@ def _checked(key: str, value: Any) -> Any:
             )
         if isinstance(leaf, Enum) and leaf != leaf.value:
             raise InvalidInput(
-                f"at {key}: {leaf!r} would come back as its value; save its `.value`"
+                f"at {key}: {leaf!r} would be loaded as its value, not as an enum member; save its "
+                "`.value`"
             )
     return value
 
@@ -94,7 +95,9 @@ class StoredItems:
         self.version = version
         outline = loft.outline(version)
         if not isinstance(outline, Mapping):
-            raise InvalidInput(f"{version} is not a dict, so it is no state dict; use `loft.load`")
+            raise InvalidInput(
+                f"{version} is not a dict, so it cannot be loaded as a state dict; use `loft.load`"
+            )
         # Beside PyTorch's tensors, a NumPy array is a plain value to DCP.
         self._is_numpy_plain = NO_TENSORS in version.metadata or any(
             getattr(each, "from_torch", False) for each in _leaves(outline)
@@ -112,7 +115,10 @@ class StoredItems:
             for index, child in enumerate(value):
                 self._add(child, (*path, index), (*flat_path, index))
         elif (key := ".".join(map(str, flat_path))) in self._items:
-            raise InvalidInput(f"{self.version} has two paths that DCP calls {key!r}; use `load`")
+            raise InvalidInput(
+                f"{self.version} has two paths that DCP flattens to the same key {key!r}; use "
+                "`load`"
+            )
         else:
             self._items[key] = path, value
             self.metadata.planner_data[key] = flat_path

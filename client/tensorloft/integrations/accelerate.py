@@ -15,16 +15,18 @@ __all__ = ["TensorloftTracker"]
 
 
 class TensorloftTracker(GeneralTracker):  # type: ignore[misc]
-    """Logs what `Accelerator.log` is given to a trial, from the main process.
+    """An Accelerate tracker that sends `Accelerator.log` calls to a trial, from the main process.
 
-    The launch continues if `load_state` restores this tracker, for which you pass it to
-    `register_for_checkpointing`. It starts a new run if it first logs at step 0 or 1, or with no
-    step. Anything that you declare on `trial` yourself comes first.
+    Pass the tracker to `register_for_checkpointing`, so that the launch continues the run when
+    `load_state` restores it. A launch that first logs at step 0 or 1, or with no step, starts a new
+    run. A declaration that you make on `trial` yourself takes precedence.
 
     Args:
-        experiment: With `log_with="tensorloft"`, this is the project name of `init_trackers`.
+        experiment: The experiment's name. With `log_with="tensorloft"`, it is the project name that
+            you pass to `init_trackers`.
         trial, resume, labels, note: As for `Loft.trial`. With no name, each launch is a new trial.
-        loft: The default is a connection of its own, which `finish` closes.
+        loft: The client to use. By default the tracker opens its own connection, which `finish`
+            closes.
     """
 
     name = "tensorloft"
@@ -102,7 +104,7 @@ class TensorloftTracker(GeneralTracker):  # type: ignore[misc]
         self._closing.__exit__(*sys.exc_info())  # It may be called from a `finally` block.
 
     def state_dict(self) -> dict[str, int | None]:
-        """Return the step that has been reached, for `save_state`."""
+        """Return the current step, for `save_state`."""
         return {"step": self._trial.step if self._trial else None}
 
     def load_state_dict(self, state: Mapping[str, int | None]) -> None:

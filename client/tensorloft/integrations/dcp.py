@@ -42,17 +42,20 @@ _DROPS_METADATA_ERRORS: Final = torch.__version__ < "2.13"
 
 
 class TensorloftWriter(dcp.StorageWriter):  # type: ignore[misc]
-    """Makes `dcp.save` or `dcp.async_save` store one version, which appears whole or not at all.
+    """A writer that makes `dcp.save` or `dcp.async_save` store one version, atomically.
 
     Args:
         target: The name of a tree, or a `Trial`, which then needs a `step`.
-        loft: The client for a name. The default connects as `connect()` does, for each save.
-        world_size: With `use_collectives=False`, how many ranks save, if not all of the job's.
-        options: For `Loft.save` or `Trial.save`, such as `metadata`, `metrics` and `keep_last`.
+        loft: The client to use if `target` is a name. By default each save connects as `connect()`
+            does.
+        world_size: With `use_collectives=False`, the number of ranks that save, if that is not
+            every rank of the job.
+        options: Keyword arguments for `Loft.save` or `Trial.save`, such as `metadata`, `metrics`
+            and `keep_last`.
     """
 
     version: Version | None = None
-    """What the last save made, unless another process made it."""
+    """The version that the last save created. It is not set if the save ran in another process."""
 
     def __init__(
         self,
@@ -65,11 +68,12 @@ class TensorloftWriter(dcp.StorageWriter):  # type: ignore[misc]
     ) -> None:
         if isinstance(target, Trial):
             if step is None:
-                raise InvalidInput("a trial's checkpoint needs a step; give the writer `step=`")
+                raise InvalidInput("a trial's checkpoint needs a step; pass `step=` to the writer")
             target.__enter__()  # Begins its attempt, for a saving process to write to as well.
         elif unknown := options.keys() & {"metrics", "keep_last", "keep_best", "metric", "mode"}:
             raise InvalidInput(
-                f"{min(unknown)} needs a trial; give the writer `loft.trial(...)` for the name"
+                f"{min(unknown)} needs a trial; pass `loft.trial(...)` to the writer instead of a "
+                "name"
             )
         self._target = target
         self._step = None if step is None else step.__index__()
@@ -161,17 +165,19 @@ def _size_bytes(item: Any) -> int:
 
 
 class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
-    """Makes `dcp.load` read one version on all ranks, each only the parts that it needs.
+    """A reader that makes `dcp.load` read one version. Each rank reads only the parts it needs.
 
     Args:
-        source: A ref or a `Version`, which is only read. Or a `Trial`: its latest checkpoint is
-            read, and the launch has then resumed from it, as after `Trial.resume`.
-        version: With a trial, go back to this one, or fork from another trial's.
-        loft: The client for a ref. The default connects as `connect()` does, for each load.
+        source: A ref, a `Version` or a `Trial`. A ref or a version is only read. For a trial, its
+            latest checkpoint is read, and the launch resumes from it, as with `Trial.resume`.
+        version: With a trial, resume from this checkpoint instead of the latest. A checkpoint of
+            another trial makes a fork.
+        loft: The client to use if `source` is not a trial. By default each load connects as
+            `connect()` does.
     """
 
     version: Version | None = None
-    """What the last load read. Its `step` is the one to go on from."""
+    """The version that the last load read. Resume training from its `step`."""
 
     def __init__(
         self,
@@ -181,7 +187,10 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
         loft: Loft | None = None,
     ) -> None:
         if version is not None and not isinstance(source, Trial):
-            raise InvalidInput("`version` goes with a trial; otherwise name it as in 'name@3'")
+            raise InvalidInput(
+                "`version=` can only be used with a trial; otherwise put the version in the ref, "
+                "as in 'name@3'"
+            )
         self._source = source
         self._wanted = version if isinstance(source, Trial) else source
         self._loft = loft
@@ -216,7 +225,9 @@ class TensorloftReader(dcp.StorageReader):  # type: ignore[misc]
             if wanted is None:
                 self._source.mark_started()
         if wanted is None:
-            raise NotFound(f"{self._source} has no checkpoint; load only if `trial.latest()`")
+            raise NotFound(
+                f"{self._source} has no checkpoint; check `trial.latest()` before you load"
+            )
         with _client(self._source, self._loft) as loft:
             self._stored = StoredItems(loft, loft.version(wanted))
         return self._stored
@@ -265,8 +276,8 @@ def _client(target: object, given: Loft | None) -> Iterator[Loft]:
 def _refuse_checkpoint_id(checkpoint_id: object) -> None:
     if checkpoint_id:
         raise InvalidInput(
-            f"checkpoint_id={checkpoint_id!r} would name a folder; leave it out, and give the "
-            "name and step to the writer or reader"
+            f"checkpoint_id={checkpoint_id!r} would name a folder; leave it out, and pass the name "
+            "and step to the writer or reader"
         )
 
 

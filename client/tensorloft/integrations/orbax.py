@@ -67,22 +67,24 @@ class _Checkpoint:
 
 
 class TensorloftCheckpointManager:
-    """Saves and restores a trial's checkpoints through the methods of `ocp.CheckpointManager`.
+    """A replacement for `ocp.CheckpointManager` that saves and restores a trial's checkpoints.
 
-    In a job of several JAX processes, all of them make it and call it alike.
+    In a job with several JAX processes, every process must create the manager and make the same
+    calls.
 
     Args:
         experiment, name, resume: The trial, as for `Loft.trial`.
         options: An `ocp.CheckpointManagerOptions`.
-        loft: The default connects as `connect()` does, until `close`.
+        loft: The client to use. By default the manager connects as `connect()` does, and
+            disconnects in `close`.
 
     Raises:
-        InvalidInput: An option is set that it cannot follow. The text names it.
-        Conflict: The processes cannot all find the step that the first one would resume from.
+        InvalidInput: An option is set that this manager does not support. The message names it.
+        Conflict: Some process cannot find the step that the first process would resume from.
     """
 
     trial: Trial
-    """For logging."""
+    """The trial, which you can log to."""
 
     def __init__(
         self,
@@ -142,8 +144,8 @@ class TensorloftCheckpointManager:
             self._forget_after(step := _gather(self.latest_step())[0])
             if any(each != step for each in _gather(self.latest_step())):
                 raise Conflict(
-                    f"the first process would resume from step {step}, which another cannot find; "
-                    "run `tensorloft upload` on each machine, and start the job again"
+                    f"the first process would resume from step {step}, which another process "
+                    "cannot find; run `tensorloft upload` on each machine, and start the job again"
                 )
 
     def _forget_after(self, last: int | None) -> None:
@@ -167,7 +169,7 @@ class TensorloftCheckpointManager:
         }
 
     def all_steps(self, read: bool = False) -> list[int]:
-        """Return the steps that are saved or being saved; with `read`, after a `reload`."""
+        """Return the steps that are saved or being saved. With `read=True`, `reload` first."""
         if read:
             self.reload()
         return sorted(self._checkpoints)
@@ -176,7 +178,10 @@ class TensorloftCheckpointManager:
         return max(self._checkpoints, default=None)
 
     def best_step(self) -> int | None:
-        """Return the step with the best `best_fn`, which is never NaN; without one, the latest."""
+        """Return the step with the best `best_fn` value, ignoring NaN.
+
+        If there is no `best_fn`, return the latest step.
+        """
         if (best_fn := self._options.best_fn) is None:
             return self.latest_step()
         scored = [
@@ -213,8 +218,9 @@ class TensorloftCheckpointManager:
                 self._has_warned = True
                 self._found.clear()  # It is going over their steps again, as another run.
                 log.warning(
-                    "step %d is not saved, as step %d is; to go on from an earlier checkpoint, "
-                    'restore it with resume=True, and for a new run pass resume="new"',
+                    "step %d is not saved, because the later step %d already exists; to continue "
+                    "from an earlier checkpoint, restore it with resume=True, and for a new run "
+                    'pass resume="new"',
                     step,
                     latest,
                 )
@@ -235,11 +241,12 @@ class TensorloftCheckpointManager:
         force: bool = False,
         custom_metadata: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Save a step if it is due, or with `force`, and return whether it was.
+        """Save a step if it is due or `force` is set, and return whether it was saved.
 
         Args:
             args: `StandardSave`, `PyTreeSave`, `JsonSave`, or a `Composite` of them.
-            metrics: What `best_fn` is given. Its numbers are also the checkpoint's scores.
+            metrics: The value that is passed to `best_fn`. Its numbers also become the checkpoint's
+                scores.
             custom_metadata: Becomes the version's `metadata`.
 
         Raises:
@@ -279,7 +286,7 @@ class TensorloftCheckpointManager:
         return self._filler
 
     def check_for_errors(self) -> None:
-        """Raise the failure of a background save, if one has failed or still finds no room."""
+        """Raise the error of a background save that failed, or that the server has no space for."""
         self._collect()
         if any(each.refusal for each in self._checkpoints.values()):
             self.wait_until_finished()
@@ -301,17 +308,17 @@ class TensorloftCheckpointManager:
     def restore(
         self, step: int | None = None, *, args: Any = None, resume: bool | None = None
     ) -> Any:
-        """Return a step's tree, or the latest's; for several items, a `Composite`.
+        """Return the tree of `step`, or of the latest step. Several items come as a `Composite`.
 
         Args:
             args: `StandardRestore`, `PyTreeRestore`, `JsonRestore`, or a `Composite` of them.
-            resume: Whether the run goes on from this step, and so replaces what was logged and
-                saved after it. By default it does if that is the latest, and this manager has
-                saved nothing yet. Any other step is only read, as for evaluation.
+            resume: Whether the run continues from this step, replacing what was logged and saved
+                after it. By default the run continues if the step is the latest and this manager
+                has saved nothing yet. Otherwise the step is only read, as for evaluation.
 
         Raises:
             NotFound: There is no such step. It is also a `FileNotFoundError`.
-            InvalidInput: The target does not match. The text gives the path.
+            InvalidInput: The target does not match. The message gives the path.
         """
         checkpoint = self._find(step)
         if checkpoint.version is None and not self._has_saved:
@@ -352,7 +359,11 @@ class TensorloftCheckpointManager:
         if wanted not in self._checkpoints:
             raise _NoSuchStep(
                 f"{self.trial.experiment}/{self.trial.name} has no checkpoint"
-                + ("" if step is None else f" at step {step}; its last are {self.all_steps()[-9:]}")
+                + (
+                    ""
+                    if step is None
+                    else f" at step {step}; its last steps are {self.all_steps()[-9:]}"
+                )
             )
         return self._checkpoints[wanted]
 
@@ -456,7 +467,7 @@ def _policy(options: Any, merit: Callable[[Any], float]) -> Any:
 
 def _result(version: Version | Future[Version] | None) -> Version:
     if version is None:
-        raise Unavailable("this step was found in the spool; `reload` once the server has it")
+        raise Unavailable("this step is only in the spool; call `reload` once the server has it")
     return version.result() if isinstance(version, Future) else version
 
 

@@ -51,13 +51,15 @@ class _Training:
 
 
 class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
-    """Logs to a trial, and pushes each checkpoint folder in the background. Every rank has one.
+    """A `Trainer` callback that logs to a trial, and pushes checkpoints in the background.
+
+    Add it on every rank.
 
     Args:
         experiment: The default is `TENSORLOFT_EXPERIMENT`, then the Trainer's `project`.
-        trial: The default is `TENSORLOFT_TRIAL`, then the Trainer's `run_name`, then the trial of
-            its `output_dir`, which no other folder shares.
-        loft: The default connects as `tensorloft.connect()` does.
+        trial: The default is `TENSORLOFT_TRIAL`, then the Trainer's `run_name`, then a trial that
+            is named after the Trainer's `output_dir` and belongs to that folder alone.
+        loft: The client to use. By default the callback connects as `tensorloft.connect()` does.
         checkpoints: False sends only metrics and hyperparameters.
         resume: As for `Loft.trial`.
         exclude: Patterns of files to leave out of each checkpoint, as for `Loft.push`.
@@ -98,16 +100,17 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def trial(self) -> tensorloft.Trial:
-        """The trial, to log more to or to ask for its `best` checkpoint."""
+        """The trial. Use it to log other values, or to find the `best` checkpoint."""
         if self._trial is None:
             if not (self._experiment and self._name):
                 raise tensorloft.InvalidInput(
-                    "the trial has no name until training begins; give one, as in "
-                    'TensorloftCallback("sweep", "a")'
+                    "the trial has no name until training begins; to use it earlier, pass the "
+                    'names, as in TensorloftCallback("sweep", "a")'
                 )
             if ranks.rank() and self._resume == "new":
                 raise tensorloft.InvalidInput(
-                    'with resume="new", only rank 0 knows the trial until `restore` or `train`'
+                    'with resume="new", only rank 0 can use `trial` before `restore` or `train` is '
+                    "called"
                 )
             resume = "allow" if ranks.rank() else self._resume
             self._trial = self.loft.trial(self._experiment, self._name, resume=resume)
@@ -116,16 +119,17 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
     def restore(
         self, folder: str | os.PathLike[str], version: str | tensorloft.Version | None = None
     ) -> str | None:
-        """Write the checkpoint to go on from to `folder/checkpoint-N`, and return that path.
+        """Download the checkpoint to resume from to `folder/checkpoint-N`, and return that path.
 
-        Give the result to `train(resume_from_checkpoint=...)`. It is None if the trial has no
-        checkpoint. Every rank must call this, and gets the step that rank 0 finds.
+        Pass the result to `train(resume_from_checkpoint=...)`. The result is None if the trial has
+        no checkpoint. Every rank must call this method, and gets the step that rank 0 finds.
 
         Args:
-            version: Go back to this one instead of the newest. Another trial's makes a fork.
+            version: Resume from this checkpoint instead of the newest. A checkpoint of another
+                trial makes a fork.
 
         Raises:
-            Unavailable: The server is away, and the spool has no checkpoint of this trial.
+            Unavailable: The server is unreachable, and the spool has no checkpoint of this trial.
             Conflict: Another rank cannot get that checkpoint.
         """
         self._prepare_launch()
@@ -139,7 +143,9 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         def restore_the_same() -> None:
             is_known = version is not None or self.trial.resume_step() == step
             if self.trial.restore(target, version if is_known else self._ref(step)) != step:
-                raise tensorloft.Conflict(f"rank 0 found step {step}, and this rank another")
+                raise tensorloft.Conflict(
+                    f"rank 0 found step {step}, but this rank found a different step"
+                )
 
         ranks.after_rank_zero(restore_the_same)
         self._restored = _Restored(files.folder_of(parent, step), step, version)
@@ -388,7 +394,9 @@ def _check_start(state: Any, restored: _Restored | None) -> None:
             "`hyperparameter_search` would mix its runs in one trial; make a Trainer and a "
             "TensorloftCallback for each run instead"
         )
-    ranks.check_same_step(state.global_step, "have each pass the result of `restore` to `train`")
+    ranks.check_same_step(
+        state.global_step, "pass the result of `restore` to `train` on every rank"
+    )
     if restored and restored.step != state.global_step:
         raise tensorloft.InvalidInput(
             f"{restored.folder} was restored, but the Trainer begins at step {state.global_step}; "

@@ -343,9 +343,9 @@ def test_hyperparameters_are_stored_as_data_or_named_as_left_out(loft):
     assert isinstance(loaded.extra["weights"], np.ndarray)
     assert loft.trials("sweep")[0].hparams["extra/config/depth"] == 2
 
-    with pytest.warns(UserWarning, match=r"\['extra'\] are not data"):
+    with pytest.warns(UserWarning, match=r"\['extra'\] are not plain data"):
         fit(loft, "b", model=lambda: Model(5, extra=[torch.nn.ReLU]), max_epochs=1)
-    with pytest.warns(UserWarning, match=r"\['extra'\] are not data"):
+    with pytest.warns(UserWarning, match=r"\['extra'\] are not plain data"):
         assert Model.load_from_checkpoint("tensorloft://sweep/b", extra=1).hparams.width == 5
 
 

@@ -187,7 +187,7 @@ def test_the_checkpoint_of_slurms_warning_is_stored_before_the_job_is_requeued(l
 
 def test_ranks_that_disagree_on_whether_to_resume_are_stopped(loft, monkeypatch):
     monkeypatch.setattr("tensorloft.integrations._ranks.gather", lambda own: [own, True])
-    with pytest.raises(tensorloft.Conflict, match="only some ranks find a checkpoint"):
+    with pytest.raises(tensorloft.Conflict, match="only some ranks found a checkpoint"):
         fit(loft)
 
 

@@ -33,19 +33,21 @@ _AT_TIME_LIMIT: Final = re.compile(r"hpc_ckpt_\d+\.ckpt")
 
 
 class TensorloftCheckpoint(*bases("callbacks.ModelCheckpoint")):  # type: ignore[misc]
-    """Saves in the background to the trial of the Trainer's `TensorloftLogger`.
+    """A `ModelCheckpoint` that saves in the background to the `TensorloftLogger`'s trial.
 
     The newest checkpoint and those with an alias are always kept. With several of these callbacks,
     a checkpoint stays while any of them keeps it.
 
     Args:
         monitor, mode: The metric that ranks checkpoints, and whether "min" or "max" is best.
-        save_top_k: How many of the trial's best to keep as well. -1 keeps every checkpoint.
-        options: Those of `ModelCheckpoint` that say when to save, such as `every_n_train_steps`.
+        save_top_k: How many of the trial's best checkpoints to keep besides the newest. -1 keeps
+            every checkpoint.
+        options: The arguments of `ModelCheckpoint` that say when to save, such as
+            `every_n_train_steps`.
 
     Raises:
-        InvalidInput: `dirpath` or `filename` is given. Or, when the Trainer starts: it has no
-            `TensorloftLogger`, or a strategy that writes its own files.
+        InvalidInput: `dirpath` or `filename` is passed. Also raised when the Trainer starts, if it
+            has no `TensorloftLogger`, or has a strategy that writes its own files.
     """
 
     best_k_models: dict[str, Any]
@@ -57,8 +59,8 @@ class TensorloftCheckpoint(*bases("callbacks.ModelCheckpoint")):  # type: ignore
     ) -> None:
         if options.get("dirpath") or options.get("filename"):
             raise InvalidInput(
-                "TensorloftCheckpoint writes no files, so it takes no dirpath or filename; for "
-                "files as well, add a ModelCheckpoint"
+                "TensorloftCheckpoint writes no files, so it takes no dirpath or filename; to "
+                "write files as well, add a ModelCheckpoint"
             )
         super().__init__(monitor=monitor, save_top_k=save_top_k, mode=mode, **options)
         self._random_state: dict[str, Any] | None = None
@@ -84,8 +86,9 @@ class TensorloftCheckpoint(*bases("callbacks.ModelCheckpoint")):  # type: ignore
         has_found, logger._has_found_last = logger._has_found_last, None
         if {True, False} <= set(ranks.gather(has_found)):
             raise Conflict(
-                "only some ranks find a checkpoint to resume from, as one machine's spool has it "
-                "and the server does not; run `tensorloft upload` there, and start the job again"
+                "only some ranks found a checkpoint to resume from, because it is in one machine's "
+                "spool and not on the server; run `tensorloft upload` on that machine, and start "
+                "the job again"
             )
         files = strategy.checkpoint_io
         strategy.checkpoint_io = _IO(trainer, files.files if isinstance(files, _IO) else files)
@@ -360,8 +363,8 @@ def _logger_of(trainer: Any) -> TensorloftLogger:
         if isinstance(logger, TensorloftLogger):
             return logger
     raise InvalidInput(
-        "TensorloftCheckpoint saves to a logger's trial; give the Trainer "
-        'logger=TensorloftLogger("EXPERIMENT", "TRIAL")'
+        "TensorloftCheckpoint saves to a logger's trial; pass "
+        'logger=TensorloftLogger("EXPERIMENT", "TRIAL") to the Trainer'
     )
 
 

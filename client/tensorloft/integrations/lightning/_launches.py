@@ -58,7 +58,7 @@ class Launches(*bases("Callback")):  # type: ignore[misc]
         self.note_loaded(checkpoint, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        ranks.check_same_step(steps_done(trainer), "give each the same `ckpt_path`")
+        ranks.check_same_step(steps_done(trainer), "pass the same `ckpt_path` on every rank")
         self._declare_training(trainer, pl_module)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:

@@ -40,11 +40,11 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
     Each `fit`, `validate` or `test` is a launch of the trial.
 
     Args:
-        experiment, name: The trial, which is made on first use.
-        loft: The default connects as `connect()` does.
+        experiment, name: The names of the experiment and the trial, which are created on first use.
+        loft: The client to use. By default the logger connects as `connect()` does.
         resume: As for `Loft.trial`.
-        save_dir: Where Lightning puts files of its own. `LightningCLI` needs a folder for its
-            config, so there the default is a new one in `lightning_logs`.
+        save_dir: Where Lightning puts its own files. `LightningCLI` needs a folder for its config,
+            so with `LightningCLI` the default is a new folder in `lightning_logs`.
     """
 
     def __init__(
@@ -90,14 +90,14 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
 
     @property
     def experiment(self) -> Any:
-        """The `Trial`, for images, text and histograms. On other ranks than 0, it does nothing."""
+        """The `Trial`, to log images, text and histograms. On ranks other than 0, it is a dummy."""
         return self._open() if rank_zero_only.rank == 0 else DummyExperiment()
 
     def last_checkpoint(self) -> str | None:
-        """Return the `ckpt_path` to go on from, or None if the trial has no checkpoint.
+        """Return the `ckpt_path` to resume from, or None if the trial has no checkpoint.
 
         Raises:
-            Unavailable: The server is away, and the spool has no checkpoint of this trial.
+            Unavailable: The server is unreachable, and the spool has no checkpoint of this trial.
         """
         was_open = self._trial is not None
         try:
@@ -114,7 +114,7 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
         return path
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Log at `step`, or where Lightning chose it, at the number of updates so far."""
+        """Log metrics at `step`. If Lightning chose the step, use the number of updates so far."""
         if rank_zero_only.rank != 0:
             return
         trainer = self._trainer() if self._trainer else None
@@ -134,7 +134,7 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Add to the trial's hyperparameters. A value that JSON cannot hold becomes text.
 
-        One that is too large or too deep is skipped, with a warning.
+        A value that is too large or too deep is skipped, with a warning.
         """
         trial, params = self.experiment, as_plain(params)
         for name, value in (params if isinstance(params, Mapping) else vars(params)).items():
@@ -156,7 +156,7 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
                     self.log_hyperparams({k: v for k, v in now.items() if k != "_class_path"})
 
     def finalize(self, status: str) -> None:
-        """Wait for the saves, and end the attempt. A later write begins another."""
+        """Wait for the saves, and end the attempt. A later write begins a new attempt."""
         trainer = self._trainer() if self._trainer else None
         if status == "finished" and trainer is not None and trainer.state.status == "running":
             return  # Slurm has warned of the time limit, and a checkpoint is about to follow.

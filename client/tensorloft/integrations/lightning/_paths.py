@@ -32,21 +32,25 @@ def ref_of(path: str) -> str:
     """Return the ref that a path stands for."""
     ref = path.removeprefix(SCHEME)
     if ref.endswith(IN_SPOOL):
-        raise Unavailable(f"{path} is in the spool, where only a Trainer reads it; upload it first")
+        raise Unavailable(
+            f"{path} is in the spool, where only a Trainer can read it; run `tensorloft upload` "
+            "first"
+        )
     return ref
 
 
 def open_checkpoint(ref: str | Version, loft: Loft | None = None) -> IO[bytes]:
     """Return a stored checkpoint as a temporary `.ckpt` file, for `load_from_checkpoint`.
 
-    The file is made here, from stored data. No stored bytes are unpickled.
+    The file is built locally from the stored data. No stored bytes are unpickled.
 
     Args:
         ref: A version, a ref such as "sweep/a@production", or a `tensorloft://` path.
-        loft: The default is that of this process's logger for the tree, or else `connect()`.
+        loft: The client to use. The default is the client of this process's logger for that tree,
+            or else `connect()`.
 
     Raises:
-        NotFound: The ref names nothing.
+        NotFound: The version does not exist.
         InvalidInput: The version is not a Lightning checkpoint.
     """
     path = str(ref)
@@ -83,7 +87,7 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
         if mode != "rb":
             raise InvalidInput(
-                f"to save to {SCHEME}{path}, give the Trainer a TensorloftCheckpoint"
+                f"to save to {SCHEME}{path}, add a TensorloftCheckpoint to the Trainer's callbacks"
             )
         return open_checkpoint(path)
 

@@ -127,8 +127,9 @@ def set_random_state(state: dict[str, Any], device: Any) -> None:
 def _warn_of(left_out: list[str] | None) -> None:
     if left_out:
         rank_zero_warn(
-            f"the hyperparameters {left_out} are not data, so Tensorloft's checkpoints lack them; "
-            "pass them to `load_from_checkpoint`, and name them in `save_hyperparameters(ignore=)`"
+            f"the hyperparameters {left_out} are not plain data, so they are left out of "
+            "Tensorloft's checkpoints; pass them to `load_from_checkpoint`, and list them in "
+            "`save_hyperparameters(ignore=)`"
         )
 
 
