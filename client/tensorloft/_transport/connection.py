@@ -38,7 +38,8 @@ _AFTER_FORK_S: Final = 0.1
 _GAVE_UP: Final = "_retries_are_spent"
 OFFLINE: Final = (
     "this client is offline (offline=True, or TENSORLOFT_OFFLINE), so it can log and save but "
-    "cannot ask the server anything; run `tensorloft upload`, and read, where it can be reached"
+    "cannot ask the server anything; on a machine that can reach the server, run `tensorloft "
+    "upload` and then read the data"
 )
 _FOR_REASON: Final = {wire.reason: kind for kind, wire in _errors.WIRE_ERRORS.items()}
 
@@ -272,7 +273,8 @@ class _Call:
         failure, credentials = _typed_error(error, self._address), self._connection.credentials
         if credentials.is_from_login and str(failure).startswith(_UNREACHABLE):
             failure = Unavailable(
-                f"{failure}. That is the saved login's, which `tensorloft logout` forgets"
+                f"{failure}. That address comes from the saved login; run `tensorloft logout` to "
+                "forget it"
             )
         if isinstance(failure, Unauthenticated) and credentials.is_token_left_behind:
             failure = Unauthenticated(
@@ -318,21 +320,25 @@ def _typed_error(error: grpc.RpcError, address: str) -> TensorloftError:
         return Unavailable(f"the server at {address} is overloaded; try again ({details})")
     if status == "CANCELLED":
         return Unavailable(
-            f"the call to {address} was cut off: it stood still too long, or one side is stopping"
+            f"the call to {address} was cut off: it made no progress for too long, or the client "
+            "or the server is shutting down"
         )
     if status == "UNIMPLEMENTED":
-        return InvalidInput(f"the server at {address} lacks this call; upgrade it ({details})")
+        return InvalidInput(
+            f"the server at {address} does not support this call; upgrade the server ({details})"
+        )
     if status == "INTERNAL" and "serializing" in details:
         return InvalidInput(f"a message to or from {address} is malformed ({details})")
     if re.search("(?i)ping timeout|keepalive|timed out|timeout occurred", details):
         return Unavailable(
-            f"{_UNREACHABLE} {address}: it does not answer; check that it is not frozen, and the "
-            f"network ({details})"
+            f"{_UNREACHABLE} {address}: it does not answer; check the network, and that the server "
+            f"is not frozen ({details})"
         )
     if "handshake" in details.lower() or "verification" in details.lower():
         return Unavailable(
-            f"cannot agree on TLS with {address}; check that it uses TLS, that its certificate "
-            f"has that name, and that the CA file vouches for it ({details})"
+            f"cannot agree on TLS with {address}; check that the server uses TLS, that its "
+            "certificate has that name, and that the CA file holds the authority that signed it "
+            f"({details})"
         )
     return Unavailable(
         f"{_UNREACHABLE} {address}; check that it is running, that this is "

@@ -45,7 +45,7 @@ class Credentials:
         remote = [each for each in self.addresses if not _is_loopback(each)]
         if remote and not (self.tls or self.is_plaintext_chosen):
             raise InvalidInput(
-                f"the password would go to {remote[0]} unencrypted; give the address as "
+                f"the password would be sent to {remote[0]} unencrypted; write the address as "
                 f"{_TLS_PREFIX}{remote[0]} for TLS, or as {_PLAIN_PREFIX}{remote[0]} if you trust "
                 "the network"
             )
@@ -91,7 +91,9 @@ def find_credentials(
             "or name one with `tensorloft login` or TENSORLOFT_ADDRESS and TENSORLOFT_TOKEN"
         )
     if not (token.isascii() and token.isprintable()):
-        raise InvalidInput("the token has characters that no token has; copy it again")
+        raise InvalidInput(
+            "the token contains characters that are not valid in a token; copy it again"
+        )
     addresses, tls = parse_addresses(where)
     ca_path = Path(authority).expanduser() if authority else None
     tls = tls or bool(ca_path or tls_name)

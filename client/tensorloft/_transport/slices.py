@@ -50,8 +50,8 @@ def stream_slice(
             data = response.data
             if data and xxh3_64_intdigest(data) != response.checksum:
                 raise CorruptData(
-                    f"the tensor {format_path(path)} of {ref} was damaged on its way here; try "
-                    "again, and check the network and this machine's memory"
+                    f"the tensor {format_path(path)} of {ref} was damaged in transit; try again, "
+                    "and check the network and this machine's memory"
                 )
             seen += len(data)
             if seen > done:

@@ -30,7 +30,7 @@ def test_training_goes_on_through_an_outage_with_one_message_each_way(own, name,
         assert [future.result().step for future in futures] == list(range(32))
         assert saved(loft, name) == logged(loft, name) == list(range(32))
         assert same(loft.load(futures[7].result()), noise(7))
-    assert ["is away" in each for each in caplog.messages] == [True, False]
+    assert ["unreachable, so" in each for each in caplog.messages] == [True, False]
     assert "is back" in caplog.messages[1]
     assert not list(spool.glob("*.journal"))
 
@@ -97,7 +97,7 @@ def test_retry_s_alone_makes_the_end_of_a_job_wait(own, name):
         hear(process, "open")
         with away(own):
             print(file=process.stdin, flush=True)
-            assert any("is away" in line for line in process.stderr)
+            assert any("unreachable, so" in line for line in process.stderr)
         assert process.wait(60) == 0
     with own.connect() as loft:
         assert logged(loft, name) == list(range(377))
@@ -241,7 +241,7 @@ def test_a_checkpoint_too_large_for_the_spool_waits_in_memory(own, name):
             futures = [trial.save_async(noise(step), step) for step in range(5)]
             wait_for(futures[3].done)
         assert futures[4].result().step == 4
-        with pytest.raises(tensorloft.StorageFull, match="no room"):
+        with pytest.raises(tensorloft.StorageFull, match="no space for"):
             trial.close()
 
 
@@ -250,7 +250,7 @@ def test_a_spool_that_cannot_be_written_harms_no_job(own, name, spool, caplog, m
     with own.connect() as loft, loft.trial(name, "a") as trial:
         trial.log({"loss": 1}, 0)
         trial.save_async(noise(0), 0).result()
-        assert "points wait in memory" in caplog.text
+        assert "points are held in memory" in caplog.text
         monkeypatch.setattr(points, "MOST_BYTES_IN_MEMORY", 1000)
         trial.log_text("notes", "x" * 2000, 0)
         with pytest.raises(tensorloft.StorageFull, match="gave up on 1 point of trial 'a'"):

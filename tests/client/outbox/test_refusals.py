@@ -53,7 +53,7 @@ def test_refused_saves_are_told_of_and_then_sent_in_order_unasked(
     versions = loft.versions("sweep/a")
     assert [each.step for each in versions] == [0, 1, 2, 3]
     assert all(same(loft.load(each), noise(each.step, MIB)) for each in versions)
-    assert "is away" not in caplog.text and not list(spool.glob("*.journal"))
+    assert "unreachable, so" not in caplog.text and not list(spool.glob("*.journal"))
 
 
 @pytest.mark.parametrize("call", ["flush", "close", "save", "save_async"])
@@ -100,7 +100,9 @@ def test_a_save_that_fits_passes_a_refused_one_and_stays_the_latest(server, work
         loft.save("t", 2)
         loft.access.set_quota(None)
         assert (trial.latest().step, saved(loft, "sweep"), loft.load("t")) == (2, [1, 2], 2)
-        with pytest.raises(tensorloft.AlreadyExists, match="a later one was stored first"):
+        with pytest.raises(
+            tensorloft.AlreadyExists, match="a later save of the same tree was stored first"
+        ):
             loft.close()
 
 
@@ -155,7 +157,7 @@ def test_a_disk_at_its_reserve_is_told_as_such_and_costs_nothing(start_server, m
             with pytest.raises(tensorloft.StorageFull, match="the server's disk has"):
                 call()
         time.sleep(1)
-        assert loft.trials("sweep")[0].state == "running" and "is away" not in caplog.text
+        assert loft.trials("sweep")[0].state == "running" and "unreachable, so" not in caplog.text
         server.arguments = []
         server.restart()
         trial.flush()
@@ -181,7 +183,7 @@ def test_a_followed_folder_waits_for_room(loft, tmp_path, monkeypatch):
         finally:
             stop.set()
         following.result()
-    assert len(told) == 1 and told[0].startswith("waiting for room: workspace")
+    assert len(told) == 1 and told[0].startswith("waiting for storage space: workspace")
     assert [each.step for each in loft.images("logs", "a", "sample")] == [1]
 
 

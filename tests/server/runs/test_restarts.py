@@ -49,7 +49,7 @@ def test_logging_rides_out_a_restart_without_waiting_for_it(own, caplog):
             with killed(own):
                 for step in range(1, 1000):
                     trial.log({"loss": step}, step)
-                wait_for(lambda: "will try again" in caplog.text)
+                wait_for(lambda: "until it is back" in caplog.text)
                 trial.log({"loss": 0}, 0)  # From the same writer, so it hides nothing.
 
         assert stored(loft, "outage", "a") == [*range(1000), 0]

@@ -17,7 +17,7 @@ _SIGNAL_STATUS: Final = 128
 def present_cause(told: str = "") -> Cause:
     """Describe the exception that this thread is handling, or else what is ending the program.
 
-    What the program has `told` comes before both.
+    A reason that the program passed as `told` takes precedence over both.
     """
     if told:
         return _cause(told, "", None)

@@ -1,4 +1,4 @@
-"""The one thread that owns the entries' states. Callers and workers only send it messages."""
+"""The thread that owns the state of every entry. Callers and workers only send it messages."""
 
 import logging
 import threading
@@ -30,15 +30,16 @@ from tensorloft._transport.upload import NO_ROOM
 log = logging.getLogger("tensorloft")
 
 _TICK_S: Final = 0.4
-"""A point is in the spool within this, and so within a second even on a busy machine."""
+"""How often inboxes are written to the spool. Points get there within a second even under load."""
 _SYNC_S: Final = 5.0
 _POLL_S: Final = 0.1
 
 
 class Dispatcher:
-    """Other threads call `start`, `post`, `wait` and `stop`, and append to `writers`.
+    """Runs the loop that collects entries, hands them to workers, and handles the outcomes.
 
-    None of that takes a lock, so a signal handler may flush or save at any point of another call.
+    Other threads only call `start`, `post`, `wait` and `stop`, and append to `writers`. None of
+    these takes a lock, so a signal handler may flush or save in the middle of another call.
     """
 
     def __init__(self, connection: Connection, spool: Spool) -> None:
@@ -52,7 +53,7 @@ class Dispatcher:
         self.is_stopped = False
         self.stops_when_idle = False
         self.has_left_data = False
-        """A journal has been left in the spool with no error that says so."""
+        """Whether a journal was left in the spool without an error that tells the caller so."""
         self._thread = threading.Thread(target=self._run, name="tensorloft-outbox", daemon=True)
         self._queues: dict[Writer, TrialQueue] = {}
         self._waiting: dict[SimpleQueue[None], Callable[[], object]] = {}
@@ -65,7 +66,7 @@ class Dispatcher:
                 self._unstarted.pop().start()
 
     def wait(self, is_done: Callable[[], object]) -> None:
-        """Return once `is_done`, which the dispatcher asks after each change, says so."""
+        """Block until `is_done` returns true. The dispatcher calls it after each change."""
         own = self._thread, self.link.calls.thread, self.link.saves.thread
         if threading.current_thread() not in own:  # A log handler may call in from those.
             done: SimpleQueue[None] = SimpleQueue()
@@ -73,7 +74,7 @@ class Dispatcher:
             _wait_for(done, self._thread)
 
     def wait_for_futures(self) -> None:
-        """Return once the futures have heard what is known so far, and their callbacks have run."""
+        """Block until the futures have the outcomes known so far, and their callbacks have run."""
         if self.keeper.unanswered and threading.current_thread() is not self._futures.thread:
             done: SimpleQueue[None] = SimpleQueue()
             self._futures.post(partial(done.put, None))
@@ -107,7 +108,7 @@ class Dispatcher:
                 self.keeper.queued[entry] = queue
 
     def collect(self, writer: Writer) -> None:
-        """Turn what the writer's caller has added into entries."""
+        """Move the items in the writer's inbox to its trial's queue, as entries."""
         if writer not in self.writers:
             return
         if writer.journal.lease and not writer.journal.lease.renew():
@@ -123,7 +124,7 @@ class Dispatcher:
         while not self.is_stopped:
             try:
                 self._turn()
-            except Exception as error:  # A fault of our own must not leave callers waiting.
+            except Exception as error:  # A bug here must not leave callers waiting.
                 log.exception("the outbox failed")
                 self.failures.add(Failure(Destination("", ""), explained("sending failed", error)))
                 while self._waiting:
@@ -132,6 +133,7 @@ class Dispatcher:
         self._wind_up()
 
     def _turn(self) -> None:
+        """Run one pass of the loop: handle messages, wake waiting callers, and start sends."""
         wait_s = self._tick_at - time.monotonic()
         if any(save.upload for save in self.keeper.queued):
             wait_s = min(wait_s, RANKS_POLL_S)
@@ -181,7 +183,7 @@ class Dispatcher:
         }
 
     def _dispatch(self) -> None:
-        """Give each idle worker the entry that is next. Points take turns with other points."""
+        """Give each idle worker its next entry. Among points, the longest-waiting goes first."""
         now, calls, saves = time.monotonic(), self.link.calls, self.link.saves
         if not calls.entry and now >= calls.retry_at:
             due = {
@@ -190,7 +192,8 @@ class Dispatcher:
             if due:
                 entry = min(due, key=lambda each: each.due_at or 0)
                 self._send(calls, due[entry], entry)
-        # In an outage the other worker finds out when it is over, and this one is free to spool.
+        # During an outage, the points worker probes the server, so that the saves worker stays free
+        # to write saves to the spool.
         is_held = self.link.only_spools or (calls.outage and (calls.entry or now < calls.retry_at))
         if not (saves.entry or is_held or now < saves.retry_at) and (
             save := self.keeper.next_to_send()
@@ -204,6 +207,7 @@ class Dispatcher:
         worker.begin(entry, partial(self.link.send, entry), then)
 
     def _take_outcome(self, worker: Worker, writer: Writer, entry: Entry, outcome: Any) -> None:
+        """Handle the result or the exception of an `Entry.send` that a worker has finished."""
         if entry.is_over:
             return None
         if isinstance(outcome, Exception):
@@ -240,10 +244,10 @@ class Dispatcher:
             refusal = queue.refuse(entry, cause)
             refusal.future = entry.future if isinstance(entry, SaveEntry) else None
             if writer.journal.is_taken_over and not isinstance(error, NO_ROOM):
-                writer.closed_at = entry.tried_at  # This launch's own data must not wait for it.
+                writer.closed_at = entry.tried_at  # This launch's data must not wait for it.
 
     def _note_answer(self, worker: Worker) -> None:
-        """The other worker's outage is over too, if it has nothing with which to find that out."""
+        """End this worker's outage, and also that of a worker with no entry to probe with."""
         link = self.link
         if link.outage:
             calls = [] if self._ready_calls() else [link.calls]
@@ -256,7 +260,11 @@ class Dispatcher:
         return writer.is_complete and are_incidental and not has_saves
 
     def _retire_writers(self) -> None:
-        """Those that were closed together go together, so that no save passes an earlier one."""
+        """Retire finished writers.
+
+        Writers that were closed together retire together, so that no save overtakes an earlier
+        save.
+        """
         ending = [each for each in self._queues if each.is_complete]
         unready = {
             (self._queues[each], each.closed_at) for each in ending if not self._is_done(each)
@@ -277,12 +285,12 @@ class Dispatcher:
         return all(each.is_settled(writer.closed_at) for each in entries)
 
     def _retire(self, writer: Writer) -> None:
-        """Remove the journal if the server has all of it, and else leave it to another process."""
+        """Remove the journal if the server has all of it, or else leave it to another process."""
         journal, entries = writer.journal, list(self.entries_of(writer))
         if any(isinstance(each, Points) and not each.path for each in entries):
             error = StorageFull(
-                f"gave up on points of {writer.destination.label}: the server has not taken them, "
-                f"and the spool {journal.spool.path} is full"
+                f"gave up on points of {writer.destination.label}: the server has not accepted "
+                f"them, and the spool {journal.spool.path} is full"
             )
             self.failures.add(Failure(writer.destination, error))
         for entry in entries:
@@ -308,11 +316,11 @@ class Dispatcher:
             self._queues[writer].finish(entry, State.FAILED)
 
     def _begin_journal_anew(self, writer: Writer) -> None:
-        """This process has lost its lease, as when it was suspended for longer than that lasts."""
+        """Start a new journal after losing the lease, as happens when the process is suspended."""
         journal = writer.journal
         log.warning(
-            "another process has taken over or removed %s, so this one no longer sends what that "
-            "held, and goes on in a new folder",
+            "another process has taken over or removed %s, so this process no longer sends the "
+            "data in that folder, and continues in a new folder",
             journal.path,
         )
         for entry in list(self.entries_of(writer)):

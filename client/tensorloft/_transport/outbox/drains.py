@@ -1,4 +1,4 @@
-"""A caller's wait for its entries, and when that gives up on a server that is unreachable."""
+"""Waiting for entries to be sent, and deciding when to give up on an unreachable server."""
 
 import logging
 import time
@@ -12,7 +12,10 @@ log = logging.getLogger("tensorloft")
 
 
 class Drain:
-    """It waits for as long as the server works. What is blocked gets one more try."""
+    """One caller's wait for a set of entries, as in `flush` or `close`.
+
+    The wait has no limit while the server is reachable. Blocked entries get one more try.
+    """
 
     def __init__(
         self,
@@ -21,7 +24,7 @@ class Drain:
         wait_s: float,
         checkpoint_wait_s: float | None = None,
     ) -> None:
-        """`checkpoint_wait_s` is given at the end of a job, and holds while a save is unsent."""
+        """`checkpoint_wait_s` is passed at the end of a job, and applies while a save is unsent."""
         self.since = self._working_at = time.monotonic()
         self.unsettled = list(entries)
         self.has_given_up = False
@@ -33,7 +36,7 @@ class Drain:
 
     @property
     def own_saves(self) -> list[SaveEntry]:
-        """Those that are unsent, and are not left over from an earlier launch."""
+        """The unsent saves of this launch, without those left over from an earlier launch."""
         saves = (each for each in self.unsettled if isinstance(each, SaveEntry))
         return [each for each in saves if not each.journal.is_taken_over]
 
@@ -55,7 +58,8 @@ class Drain:
             return link.only_spools
         if self._checkpoint_wait_s is None:
             return now - self._working_at >= self._wait_s
-        # Closing a trial, its connection and the program waits for one outage only once.
+        # A trial, its connection and the program may all close during one outage. Only the first of
+        # them waits.
         wait_s = self._checkpoint_wait_s if self.own_saves else self._wait_s
         if now - self._working_at >= wait_s or link.waited_s >= wait_s:
             link.waited_s = max(link.waited_s, wait_s)

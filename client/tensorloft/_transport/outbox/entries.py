@@ -1,4 +1,4 @@
-"""What an outbox holds: entries, their states, and what each error does to them."""
+"""The entries that an outbox holds, their states, and how each kind of error affects them."""
 
 import time
 from abc import ABC, abstractmethod
@@ -17,24 +17,29 @@ CALL_TIMEOUT_S: Final = 30.0
 
 
 class State(Enum):
+    """Where an entry is on its way to the server."""
+
     IN_MEMORY = auto()
     SPOOLED = auto()
     BLOCKED = auto()
-    """The server has refused it, or an entry that must go before it."""
+    """The server has refused this entry, or an entry that must be sent before it."""
     SENT = auto()
     FAILED = auto()
-    """This process has given it up. If the spool still has it, another process can send it."""
+    """This process has given up on the entry. If it is in the spool, another process can send it.
+    """
 
 
 class Transition(Enum):
+    """What happens to an entry after sending it has raised an error."""
+
     WAIT = auto()
     """The server is unreachable. The entry keeps its state, and is tried again shortly."""
     BLOCK = auto()
-    """It keeps its place, and is tried again after a rest or when a caller asks."""
+    """The entry keeps its place, and is tried again after a delay or when a caller asks."""
     FAIL = auto()
-    """Later entries go on without it. It stays in the spool, as it may yet succeed."""
+    """Later entries continue without this entry. It stays in the spool, as it may yet succeed."""
     DROP = auto()
-    """It fails, and sending it again would change nothing."""
+    """The entry fails and is discarded, because sending it again would change nothing."""
 
 
 _TRANSITIONS: Final[Mapping[type, Transition]] = {
@@ -56,13 +61,13 @@ class Entry(ABC):
     """Something to send. A worker calls `send`, and only the dispatcher changes the attributes."""
 
     may_fail: ClassVar[bool] = False
-    """If not, later entries depend on it, so it is blocked where another would fail."""
+    """If False, later entries depend on this entry, so an error blocks it instead of failing it."""
     asks_for_retry: ClassVar[bool] = False
-    """Before an earlier entry's refusal blocks it, that entry is tried once more."""
+    """If True, an earlier refused entry is tried once more before its refusal blocks this entry."""
     comes_last: ClassVar[bool] = False
-    """It waits for every other entry of its journal that is not blocked."""
+    """If True, the entry waits for every other entry of its journal that is not blocked."""
     is_incidental: ClassVar[bool] = False
-    """It only tells of the run, so nobody is told if it is left unsent."""
+    """If True, the entry only describes the run, so leaving it unsent is not reported."""
 
     def __init__(self, journal: Journal, connection: Connection, path: Path | None = None) -> None:
         self.journal = journal
@@ -72,27 +77,27 @@ class Entry(ABC):
         """Its file in the spool, if it has one."""
         self.state = self.unblocked_state
         self.refusal: Refusal | None = None
-        """That of its own last try."""
+        """The server's refusal of this entry's last try, if it was refused."""
         self.blocked_by: Refusal | None = None
-        """While it is blocked, that refusal or an earlier entry's."""
+        """The refusal that blocks this entry: its own, or an earlier entry's."""
         self.added_at = time.monotonic()
         self.tried_at = 0.0
         self.due_at: float | None = None
-        """Since when, or from when, it may be tried. None while an entry is ahead of it."""
+        """The time from which the entry may be tried. None while another entry is ahead of it."""
 
     @property
     @abstractmethod
     def line(self) -> Hashable:
-        """The entries of one line are sent in their order, one at a time."""
+        """The key of this entry's line. Entries in one line are sent in order, one at a time."""
 
     @property
     @abstractmethod
     def waits_for(self) -> Sequence[Hashable]:
-        """The lines whose earlier entries the server must have first."""
+        """The lines whose earlier entries must reach the server before this entry is sent."""
 
     @abstractmethod
     def send(self) -> Any:
-        """Make the calls. After an error, or in another process, that stores nothing twice."""
+        """Send the entry. Repeating this, even from another process, stores nothing twice."""
 
     @property
     def action(self) -> str:
@@ -115,11 +120,11 @@ class Entry(ABC):
         return self.due_at is not None and max(self.due_at, rests_until) <= now
 
     def is_settled(self, since: float) -> bool:
-        """Say whether it is over, or is blocked by a try that began at `since` or later."""
+        """Say whether the entry is finished, or blocked by a try that began at `since` or later."""
         return self.is_over or bool(self.blocked_by and self.blocked_by.tried_at >= since)
 
     def kept(self, cause: errors.TensorloftError) -> errors.TensorloftError:
-        """Return the error that says that it is refused, and not lost."""
+        """Return an error which says that the entry was refused, but is kept in the spool."""
         return explained(
             f"{self.action} failed for now, and the data is kept in the spool "
             f"{self.journal.spool.path}, for this process or `tensorloft upload` to send later",

@@ -1,4 +1,4 @@
-"""Ending in order: at the end of the program, and on SIGTERM."""
+"""Shutting down cleanly, at the end of the program and on SIGTERM."""
 
 import atexit
 import ctypes
@@ -16,7 +16,7 @@ from tensorloft._core.exit_status import system_exit, watch_system_exit
 log = logging.getLogger("tensorloft")
 
 _FAILED_STATUS: Final = 120
-"""Python's own, for a program whose output could not be written as it ended."""
+"""The status that Python itself uses when it cannot flush a program's output at exit."""
 
 _callbacks: Final[set[Callable[[], None]]] = set()
 _guarded: Final[set[object]] = set()
@@ -57,7 +57,7 @@ class _FailingStream:
 
 
 def fail_program(reason: str) -> None:
-    """From an exit handler, make a program that would have ended well end with a status."""
+    """From an exit handler, make a program that would have succeeded exit with status 120."""
     if is_failing() or isinstance(sys.stderr, _FailingStream):
         return
     log.error("the program ends with status %d: %s", _FAILED_STATUS, reason)
@@ -79,7 +79,7 @@ def cancel_at_exit(callback: Callable[[], None]) -> None:
 
 
 def has_run() -> bool:
-    """Say whether the callbacks are over, so that a write must now finish by itself."""
+    """Say whether the exit callbacks have run, so that later writes must be sent at once."""
     return _has_run
 
 
@@ -90,7 +90,7 @@ def ending() -> BaseException | None:
 
 
 def is_sigterm(error: BaseException) -> bool:
-    """Say whether it is `Terminated`, or the exit that this has led to."""
+    """Say whether `error` is `Terminated`, or the `SystemExit` that SIGTERM has led to."""
     is_its_exit = isinstance(error, SystemExit) and error.code == Terminated().code
     return isinstance(error, Terminated) or (_was_terminated and is_its_exit)
 
@@ -106,7 +106,10 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def guard_against_sigterm(owner: object) -> None:
-    """Until every owner has let go, raise `Terminated`, unless the program has its own handler."""
+    """Make SIGTERM raise `Terminated` until every owner has called `stop_guarding`.
+
+    A handler that the program has installed is left in place.
+    """
     global _handler_pid, _own_handler
     _guarded.add(owner)
     if _is_main_thread() and _installed_handler() is None:
@@ -165,7 +168,11 @@ def _is_main_thread() -> bool:
 
 
 def _run_callbacks() -> None:
-    """Finish even if a signal comes meanwhile, and then end by it. A second one ends at once."""
+    """Run the exit callbacks.
+
+    If a signal arrives meanwhile, finish them and then exit by that signal. A second signal exits
+    at once.
+    """
     global _has_run
     if not _callbacks:
         _has_run = True

@@ -1,4 +1,4 @@
-"""What has gone wrong behind the caller, and which of the caller's calls raise it."""
+"""Errors from the background, and which of the caller's later calls raise them."""
 
 import logging
 from collections import deque
@@ -33,13 +33,13 @@ class SaveFuture(Future[Version]):
 
 @dataclass(eq=False)
 class Failure:
-    """An error that is raised once, unless the caller has had it from `future`."""
+    """An error that is raised once, unless the caller has already seen it through `future`."""
 
     destination: Destination
     error: TensorloftError
     future: SaveFuture | None = None
     stops_saves: bool = True
-    """False where the job is better off going on, so that only `flush` and `close` raise it."""
+    """Whether the next save raises the error. If False, only `flush` and `close` raise it."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,11 +52,12 @@ class Refusal(Failure):
     rest_s: float = 0.0
     retry_at: float = 0.0
     is_final: bool = False
-    """This process tries no more, so it is raised once, as any failure is."""
+    """Whether this process has stopped retrying. The error is then raised once, like any failure.
+    """
 
 
 def explained(what: str, error: BaseException) -> TensorloftError:
-    """Return an error of the same public class that says what it happened to."""
+    """Return an error of the same public class, with `what` in front of its message."""
     if not isinstance(error, TensorloftError):
         return TensorloftError(f"{what}: {error!r}")
     kinds = (kind for kind in type(error).__mro__ if kind.__module__ == "tensorloft")
@@ -65,7 +66,10 @@ def explained(what: str, error: BaseException) -> TensorloftError:
 
 
 class Failures:
-    """Any thread may call these methods. None takes a lock, for the sake of signal handlers."""
+    """The errors that have not been raised yet.
+
+    Any thread may call these methods. They take no locks, so signal handlers may call them too.
+    """
 
     def __init__(self) -> None:
         self._unraised: deque[Failure] = deque()
@@ -80,7 +84,7 @@ class Failures:
             self._unraised.remove(failure)
 
     def take(self, of: Destination | None, *, at_save: bool = False) -> TensorloftError | None:
-        """Return, as one error, what is to be raised for a trial, or with None for anything."""
+        """Return the pending errors of the trial `of`, or of every trial, combined into one."""
         errors: dict[object, TensorloftError] = {}
         for failure in self._unraised.copy():
             to, refusal = failure.destination, failure if isinstance(failure, Refusal) else None

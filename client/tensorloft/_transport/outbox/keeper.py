@@ -1,4 +1,4 @@
-"""The dispatcher's care of saves: which is next, when one is spooled, and what its future hears."""
+"""Chooses the next save to send, spools saves that must wait, and completes their futures."""
 
 import logging
 import time
@@ -28,29 +28,42 @@ RANKS_POLL_S: Final = 0.05
 
 
 class SaveKeeper:
-    """Saves go from memory to the server while that works, and otherwise by way of the spool."""
+    """Tracks background saves, on the dispatcher's thread.
+
+    A save goes straight from memory to the server when it can, and otherwise through the spool.
+    """
 
     def __init__(self, link: Link, failures: Failures, futures: Worker) -> None:
         self.queued: dict[SaveEntry, TrialQueue] = {}
-        """Those of every trial, in their order."""
+        """The unsent saves of every trial, in order."""
         self.in_memory: set[SaveEntry] = set()
-        """Callers add to this."""
+        """The saves whose copy is still in memory. Callers' threads add to this set."""
         self.unanswered: set[SaveFuture] = set()
-        """The futures whose outcome is on its way. Their callbacks have a thread of their own."""
+        """The futures whose outcome is queued for the futures thread, which also runs their
+        callbacks.
+        """
         self._link = link
         self._failures = failures
         self._futures = futures
         self._kept: dict[SaveEntry, TrialQueue] = {}
-        """Failed, and left in the spool for `tensorloft upload`."""
+        """Saves that failed, and are left in the spool for `tensorloft upload`."""
         self._frees_memory_next = False
 
     def has_room_in_memory(self) -> bool:
-        """Saves that neither the spool nor the server takes make way for a newer one."""
+        """Say whether another save may be copied into memory.
+
+        One more is allowed if the spool has refused every save in memory, so that a newer save can
+        replace them.
+        """
         held = list(self.in_memory)
         return len(held) < MOST_IN_MEMORY + all(each.spool_error for each in held)
 
     def next_to_send(self) -> SaveEntry | None:
-        """Saves keep their order across trials too, but for those that are blocked or ranked."""
+        """Return the next save to upload, if one is due.
+
+        Saves are sent in order, even across trials. There are two exceptions: a blocked save can be
+        overtaken, and a rank's part of a multi-rank save can go out of turn.
+        """
         now, is_first = time.monotonic(), True
         for save in self.queued:
             if save.is_due(now) and (is_first or save.header.HasField("rank")):
@@ -61,11 +74,16 @@ class SaveKeeper:
         return None
 
     def tend(self) -> None:
-        """With the worker idle, deal with the saves that cannot be sent now."""
+        """Spool, fail or report the saves that cannot be sent now. The worker must be idle."""
         is_stuck = self._link.only_spools or self._link.outage
         for save in [each for each in self.queued if each.blocked_by]:
-            if save.is_overtaken and not save.destination.trial:  # It would pass for the newest.
-                self.fail(save, AlreadyExists("a later one was stored first"), stops_saves=False)
+            # It would become the newest version.
+            if save.is_overtaken and not save.destination.trial:
+                self.fail(
+                    save,
+                    AlreadyExists("a later save of the same tree was stored first"),
+                    stops_saves=False,
+                )
             elif not (save.is_answered or save.can_be_spooled):
                 self._tell_of_refusal(save)
         held = [each for each in self.queued if each.encoded]
@@ -80,12 +98,13 @@ class SaveKeeper:
         return None
 
     def note_sent(self, save: SaveEntry, outcome: Version | Upload) -> None:
+        """Finish a committed save, or schedule a poll if it still waits for other ranks."""
         queue = self.queued[save]
         if isinstance(outcome, Upload):
             save.upload, save.due_at = outcome, time.monotonic() + RANKS_POLL_S
             return queue.note_change()
-        # While a backlog is sent, every other turn frees memory, so that the caller is not held
-        # up for all of it and it still shrinks.
+        # While a backlog is sent from the spool, every other turn spools a save from memory. The
+        # caller then does not wait for the whole backlog, and the backlog still shrinks.
         self._frees_memory_next = save.path is not None and not self._frees_memory_next
         self.note_stored(queue, save.destination, save.header, save.name)
         save.discard()
@@ -95,7 +114,7 @@ class SaveKeeper:
     def note_stored(
         self, queue: TrialQueue, to: Destination, header: CommitHeader, name: str
     ) -> None:
-        """The server has a save, so the earlier ones of its series need not be kept at any cost."""
+        """Record that the server has a save, and mark earlier saves of its series as overtaken."""
         if to.trial:
             Receipt(to, header.version.step, header.version.save_time).write(self._link.spool)
         for save, its_queue in (self._kept | self.queued).items():
@@ -106,6 +125,7 @@ class SaveKeeper:
                     save.discard()
 
     def fail_and_keep(self, save: SaveEntry, cause: Exception) -> None:
+        """Fail a save, first writing it to the spool if `tensorloft upload` could still send it."""
         if save.can_be_spooled and not save.is_overtaken:
             return self._spool(save, failure=cause)
         return self.fail(save, cause, is_kept=bool(save.path) and not save.is_overtaken)
@@ -120,13 +140,13 @@ class SaveKeeper:
         else:
             save.discard()
         error, future = explained(what, cause), None if save.is_answered else save.future
-        stops_saves &= not save.journal.is_taken_over  # That was another launch's trouble.
+        stops_saves &= not save.journal.is_taken_over  # An earlier launch made this save.
         self._failures.add(Failure(save.destination, error, future, stops_saves))
         self._finish(save, State.FAILED)
         self._answer(save, error)
 
     def leave(self, save: SaveEntry, reason: TensorloftError) -> None:
-        """Give a save up to whoever sends its journal next. Without a file, it is lost."""
+        """Leave a save for the next process that sends its journal. If not spooled, it is lost."""
         if not save.path:
             return self.fail(save, save.spool_error or reason, stops_saves=False)
         self._finish(save, State.FAILED)
@@ -137,6 +157,8 @@ class SaveKeeper:
         self.queued.pop(save).finish(save, state)
 
     def _answer(self, save: SaveEntry, outcome: Version | TensorloftError) -> None:
+        """Complete the save's future on the futures thread, unless it has an outcome already."""
+
         def tell(future: SaveFuture) -> None:
             try:
                 if isinstance(outcome, Version):
@@ -163,7 +185,7 @@ class SaveKeeper:
         self.queued[save].note_change()
 
     def _has_part_to_send(self, save: SaveEntry) -> bool:
-        """A spool may have several ranks' parts, which this one process sends in turn."""
+        """Say whether another rank's part of this save is queued, as in a shared spool."""
         others = (each for each in self.queued if not (each.upload or each.blocked_by))
         return any(map(save.joins, others))
 
@@ -176,7 +198,7 @@ class SaveKeeper:
     def _spool(
         self, save: SaveEntry, *, may_evict: bool = True, failure: Exception | None = None
     ) -> None:
-        """Have the worker write the save to its journal. With a `failure`, it then fails."""
+        """Have the worker write the save to its journal, and then fail it if `failure` is set."""
         series = self._series([*(each for each in self._kept | self.queued if each.path), save])
         ranking = space.rank([*series.values()] if may_evict else [])
         *earlier, _ = series[self.queued[save], save.series]
@@ -189,8 +211,8 @@ class SaveKeeper:
                 self._note_spooled(save, outcome)
             elif may_evict:
                 save.spool_error = StorageFull(
-                    f"the spool {self._link.spool.path} cannot take it ({outcome}); raise "
-                    "TENSORLOFT_SPOOL_SIZE, or name another folder in TENSORLOFT_SPOOL"
+                    f"the spool {self._link.spool.path} cannot hold the save ({outcome}); raise "
+                    "TENSORLOFT_SPOOL_SIZE, or set TENSORLOFT_SPOOL to another folder"
                 )
             if failure:
                 self.fail_and_keep(save, failure)
@@ -216,13 +238,13 @@ class SaveKeeper:
     def _note_evicted(self, save: SaveEntry) -> None:
         if not self._kept.pop(save, None) and save in self.queued:
             cause = StorageFull(
-                f"it was dropped for a newer one, as the spool {self._link.spool.path} is full; "
-                "raise TENSORLOFT_SPOOL_SIZE, or upload sooner"
+                f"it was dropped for a newer save, because the spool {self._link.spool.path} is "
+                "full; raise TENSORLOFT_SPOOL_SIZE, or upload sooner"
             )
             self.fail(save, cause, stops_saves=False)
 
     def _drop_unspooled(self, stuck: list[SaveEntry]) -> None:
-        """Of the saves that the spool has no space for, memory keeps the newest and the best."""
+        """Drop saves that the spool has no space for, keeping the newest and the best in memory."""
         if not (unspooled := [each for each in stuck if each.spool_error]):
             return
         ranking = space.rank([*self._series([*self.queued]).values()])

@@ -1,4 +1,4 @@
-"""What an outbox knows of its server, and the threads that talk to it."""
+"""The state of an outbox's connection to its server, and the threads that send to it."""
 
 import logging
 import threading
@@ -29,9 +29,11 @@ class Worker:
     def __init__(self, name: str, to_dispatcher: Callable[[Job], None]) -> None:
         self.thread = threading.Thread(target=self._run, name=f"tensorloft-{name}", daemon=True)
         self.entry: Entry | None = None
-        """The one that it is busy with."""
+        """The entry that the worker is busy with."""
         self.outage: TensorloftError | None = None
-        """Each worker has its own, since saves can fail while points arrive."""
+        """The error of the current outage. Each worker has its own, as saves can fail while points
+        get through.
+        """
         self.retry_at = 0.0
         self._to_dispatcher = to_dispatcher
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
@@ -41,7 +43,7 @@ class Worker:
         self._jobs.put(job)
 
     def begin(self, entry: Entry, job: Job, then: Callable[[Any], None]) -> None:
-        """Run the job, and then have the dispatcher call `then` with its result or its error."""
+        """Run the job, and then have the dispatcher call `then` with its result or exception."""
 
         def finish(outcome: object) -> None:
             self.entry = None
@@ -67,7 +69,7 @@ class Worker:
 
 
 class Link:
-    """Which store the server has, and whether it can be reached."""
+    """Holds the two sending workers, and tracks the server's store id and reachability."""
 
     def __init__(
         self, connection: Connection, spool: Spool, to_dispatcher: Callable[[Job], None]
@@ -76,12 +78,12 @@ class Link:
         self.spool = spool
         self.address = ",".join(connection.credentials.addresses)
         self.store_id = ""
-        """Of the server that last answered."""
+        """The id of the store of the server that last answered."""
         self.calls = Worker("points", to_dispatcher)
         self.saves = Worker("saves", to_dispatcher)
         self.failed_at = 0.0
         self.waited_s = 0.0
-        """The longest that a caller has waited in vain in this outage."""
+        """The longest that a caller has already waited during this outage."""
         self.lacks_threads = False
         """gRPC needs a thread for an upload, and Python 3.12.0 to 3.12.2 start none at exit."""
         self._first_store_id = ""
@@ -96,7 +98,7 @@ class Link:
         return self.connection.offline or self.lacks_threads
 
     def identify(self, connection: Connection) -> str:
-        """Return the store's id. After an outage it is asked for again, as it may have changed."""
+        """Return the store's id. It is fetched again after an outage, as it may have changed."""
         if not self._is_identified:
             stub, request = connection.stub(AccessServiceStub), GetServerVersionRequest()
             self.store_id = stub.GetServerVersion(request, timeout=CALL_TIMEOUT_S).store_id
@@ -106,12 +108,12 @@ class Link:
         return self.store_id
 
     def send(self, entry: Entry) -> object:
-        """On a worker's thread, send an entry if the server has the store that it is meant for."""
+        """On a worker's thread, check that the server has the right store, and send an entry."""
         store_id, to = self.identify(self.connection), entry.destination
-        if not (entry.journal.is_taken_over or to.trial_id):  # It had only a guess.
+        if not (entry.journal.is_taken_over or to.trial_id):  # Its store id was only a guess.
             to.store_id = self._first_store_id
         if not to.is_for_store(store_id, self.address):
-            raise Conflict(f"the server at {self.address} now has another store")
+            raise Conflict(f"the server at {self.address} now serves a different store")
         try:
             return entry.send()
         except NotFound as error:
@@ -126,8 +128,8 @@ class Link:
     def note_outage(self, worker: Worker, error: TensorloftError) -> None:
         if not self.outage:
             log.warning(
-                "the server is away, so points and checkpoints are kept in %s and it will try "
-                "again: %s",
+                "the server is unreachable, so points and checkpoints are kept in %s until it is "
+                "back: %s",
                 self.spool.path,
                 error,
             )
@@ -140,4 +142,4 @@ class Link:
             worker.outage = None
         if had_outage and not self.outage:
             self.waited_s = 0
-            log.warning("the server is back, and what was kept is being sent")
+            log.warning("the server is back, and the spooled data is being sent")

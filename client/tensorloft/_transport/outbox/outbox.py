@@ -33,14 +33,14 @@ from tensorloft.proto.v1.trees_pb2 import CommitHeader
 log = logging.getLogger("tensorloft")
 
 _QUICK_RETRY_S: Final = 0.5
-"""What is sent behind the caller soon turns to the spool, however long the caller would wait."""
+"""Background calls retry only this long before using the spool, whatever `retry_s` is."""
 _LEFTOVER_RANKS_S: Final = 30.0
 
 _outboxes: Final["weakref.WeakSet[Outbox]"] = weakref.WeakSet()
 
 
 class Outbox:
-    """All that one client has accepted and the server has not acknowledged."""
+    """Holds everything that one client has accepted and the server has not yet acknowledged."""
 
     def __init__(self, connection: Connection, spool: Spool, patience: Patience) -> None:
         self.spool = spool
@@ -51,7 +51,7 @@ class Outbox:
         own.identities = connection.identities
         self.connection = own.with_options(own.workspace, min(own.retry_s, _QUICK_RETRY_S))
         self.is_inherited = False
-        """This is a forked child's copy, which has no threads and must be left alone."""
+        """Whether this is a forked child's copy, which has no threads and must not be used."""
         self._dispatcher = Dispatcher(self.connection, spool)
         self.failures, self.link = self._dispatcher.failures, self._dispatcher.link
         self._patience = patience
@@ -65,7 +65,7 @@ class Outbox:
         return self._dispatcher.is_stopped
 
     def start(self) -> None:
-        """Have the threads ready, since some Pythons start none once the program is ending."""
+        """Start the threads now, because some Python versions cannot start threads at exit."""
         self._dispatcher.start()
         exits.call_at_exit(self._finish_at_exit)
 
@@ -126,18 +126,19 @@ class Outbox:
         return writers
 
     def buffers(self) -> BufferPool:
-        """Return the memory to copy a save into, once that has room for another."""
+        """Return the pool to copy a save into, first waiting if too many copies are in memory."""
         if not self._dispatcher.keeper.has_room_in_memory():
             self._dispatcher.wait(self._dispatcher.keeper.has_room_in_memory)
         return self._pool
 
     def submit(self, writer: Writer, save: SaveEntry) -> None:
+        """Hand a background save to the dispatcher, and return without waiting."""
         self._dispatcher.keeper.in_memory.add(save)
         writer.inbox.append(save)
         self._dispatcher.post(partial(self._dispatcher.collect, writer))
 
     def note_saved(self, writer: Writer | None, header: CommitHeader) -> None:
-        """Take note of a save that the caller has sent itself, for a trial's writer or for none."""
+        """Record a save that the caller sent synchronously. `writer` is None if it has no trial."""
         dispatcher, name = self._dispatcher, f"{time.time_ns():020}"
 
         def note(writer: Writer) -> None:
@@ -162,14 +163,15 @@ class Outbox:
         saves: Callable[[SaveEntry], bool] | None = None,
         checkpoint_wait_s: float | None = None,
     ) -> Drain | None:
-        """Wait until the server has, or has refused, all that the writers have accepted so far.
+        """Wait until the server has stored or refused everything in the writers so far.
 
-        If it is unreachable for `wait_s`, or the client is offline, wait only for the spool.
+        If the server is unreachable for `wait_s`, or the client is offline, wait only for the
+        spool.
 
         Args:
             saves: Chooses saves of other writers to wait for as well.
-            checkpoint_wait_s: Given when the writers have ended. What is refused is then left to
-                another process, and an unsent save is waited for this long.
+            checkpoint_wait_s: Passed when the writers have ended. Refused entries are then left to
+                another process, and the wait for an unsent save lasts this long.
 
         Returns:
             The drain if it gave up, and otherwise None.
@@ -201,11 +203,11 @@ class Outbox:
         return begun[0] if begun and begun[0].has_given_up else None
 
     def settle(self, of: Destination | None, wait_s: float, *, every_save: bool = False) -> None:
-        """Drain what belongs to a trial, and raise `Unavailable` if the server did not come."""
+        """Wait for a trial's entries, and raise `Unavailable` if the server stays unreachable."""
         saves = (lambda save: True) if every_save else None
         if self.drain(self.writers_of(of), wait_s, saves=saves) and not self.offline:
             raise Unavailable(
-                "the server is still unreachable, and what it lacks is kept to be sent later: "
+                "the server is still unreachable, and the unsent data is kept to be sent later: "
                 f"{self.link.outage or 'the program is ending'}"
             )
 
@@ -239,12 +241,12 @@ class Outbox:
         self.raise_failures(None)
 
     def raise_failures(self, of: Destination | None) -> None:
-        """Raise what has gone wrong for a trial, or with None for anything, and is not yet seen."""
+        """Raise the errors that the caller has not seen, of the trial `of` or of every trial."""
         if error := self.failures.take(of):
             raise error
 
     def abandon(self) -> None:
-        """Let the threads end once they are done, as nobody can add any more."""
+        """Let the threads end once they are idle, because the client has been garbage collected."""
         if not self.is_inherited:
             self._dispatcher.stops_when_idle = True
             for writer in list(self._dispatcher.writers):
@@ -274,7 +276,10 @@ class Outbox:
         return saves
 
     def _tell_of_unsent(self, saves: Sequence[SaveEntry]) -> None:
-        """The job must not look like a success, since its disk may vanish with it."""
+        """Record an error for saves that are unsent at the end of a job.
+
+        The job must not look like a success, because its disk may be deleted with it.
+        """
         newest = {id(each.destination): each for each in saves if each not in self._told_unsent}
         self._told_unsent.update(saves)
         for save in newest.values():
@@ -293,13 +298,13 @@ class Outbox:
         self._pool.clear()
         if self._dispatcher.has_left_data and not self.link.lacks_threads:
             log.warning(
-                "what the server lacks is kept in %s; `tensorloft upload`, or the trial's next "
-                "launch, sends it",
+                "the unsent data is kept in %s; run `tensorloft upload`, or launch the trial "
+                "again, to send it",
                 self.spool.path,
             )
 
     def _finish_at_exit(self) -> None:
-        """If all is sent, the threads stay, for an exit handler that comes after this one."""
+        """Finish sending at exit. If all is sent, keep the threads for later exit handlers."""
         if not self.is_stopped:
             self.end(list(self._dispatcher.writers), failed=exits.is_failing())
             paths = [each.journal.path for each in list(self._dispatcher.writers)]
@@ -308,7 +313,7 @@ class Outbox:
             if paths and self.link.lacks_threads:
                 self._upload_in_another_process()
                 if any(path.exists() for path in paths if path):
-                    exits.fail_program(f"what the server lacks is kept in {self.spool.path}")
+                    exits.fail_program(f"the unsent data is kept in {self.spool.path}")
         if error := self.failures.take(None):
             exits.fail_program(str(error))
 

@@ -27,13 +27,14 @@ from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
 log = logging.getLogger("tensorloft")
 
 MOST_BYTES_IN_MEMORY = 256 * MIB
-"""Of each kind of a writer's points that the spool has no space for."""
+"""The memory limit for each kind of a writer's points that the spool has no space for."""
 
 
 class Points(Entry):
-    """Consecutive records of one segment, or records in memory. It grows until it is first tried.
+    """A run of consecutive batches of points, in one segment file or in memory.
 
-    From then on every try sends the very same batches, since an earlier try may have been stored.
+    The entry grows until it is first tried. From then on every try sends the same batches, because
+    an earlier try may have been stored.
     """
 
     def __init__(self, stream: "Stream", path: Path | None, start: int = 0, end: int = 0) -> None:
@@ -51,7 +52,7 @@ class Points(Entry):
         return self.line, (self.journal, REPORTS)
 
     def send(self) -> list[TensorloftError]:
-        """Return why any points are lost."""
+        """Send the batches, and return an error for each loss of points."""
         try:
             records = list(decode_records(self._read(), LogRequest))
         except FileNotFoundError:
@@ -73,7 +74,7 @@ class Points(Entry):
             return file.read(self.end - self.start)
 
     def _send_group(self, group: Sequence[LogRequest], losses: list[TensorloftError]) -> None:
-        """Send them as one or, if that is rejected, in halves, down to the part at fault."""
+        """Send batches in one request. If it is rejected, bisect to find the part at fault."""
         stream, parts = self.stream, []
         for batch in group:
             is_begun = batch.sequence - batches.part_count(batch) < stream.stored_sequence
@@ -100,7 +101,7 @@ class Points(Entry):
 
 
 class Stream:
-    """One kind of one journal's points, which the server stores in their order, each once."""
+    """One kind of points in one journal. The server stores them in order, exactly once."""
 
     def __init__(self, kind: batches.Kind, journal: Journal, connection: Connection) -> None:
         self.kind = kind
@@ -124,7 +125,7 @@ class Stream:
         self._growing = None
 
     def write(self, items: list[Any], failures: Failures) -> Iterator[Points]:
-        """Pack items into the journal, and yield the entries that this begins."""
+        """Pack items into the journal, and yield each new entry that this creates."""
         attempt = self.journal.description.attempt
         for batch in self.kind.pack(items):
             batch.writer_id, batch.begin_time = self._id, self._begin_time
@@ -157,20 +158,21 @@ class Stream:
         return entry
 
     def _hold(self, record: bytes, entry: Points, cause: str) -> Points:
-        """Keep in memory a record that the spool does not take, or raise `StorageFull`."""
+        """Keep a record in memory because the spool cannot hold it, or raise `StorageFull`."""
         spool, held = self.journal.spool.path, self._in_memory
         while held and held[0].is_over:
             held.popleft()
         if sum(len(each.data) for each in held) + len(record) > MOST_BYTES_IN_MEMORY:
             raise StorageFull(
-                f"the spool {spool} takes no more ({cause}), and {MOST_BYTES_IN_MEMORY // MIB} MiB "
-                "are already waiting for the server in memory"
+                f"the spool {spool} cannot hold more points ({cause}), and "
+                f"{MOST_BYTES_IN_MEMORY // MIB} MiB are already waiting for the server in memory"
             )
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                "points wait in memory, where a crash would lose them, as the spool %s cannot be "
-                "written (%s); free some space, or name another folder in TENSORLOFT_SPOOL",
+                "points are held in memory, where a crash would lose them, because the spool %s "
+                "cannot be written (%s); free some disk space, or set TENSORLOFT_SPOOL to another "
+                "folder",
                 spool,
                 cause,
             )

@@ -19,12 +19,12 @@ _LONGEST_REST_S: Final = 15.0
 
 
 class TrialQueue:
-    """What is unsent of a trial, from all its journals. Saves of no trial have a queue too."""
+    """The unsent entries of one trial, from all its journals. Saves with no trial share a queue."""
 
     def __init__(self, failures: Failures) -> None:
         self.entries: list[Entry] = []
         self.ready: list[Entry] = []
-        """As of the last `review`, those that have no entry ahead of them."""
+        """The entries that had no entry ahead of them at the last `review`."""
         self._failures = failures
         self._by_journal: dict[Journal, list[Entry]] = {}
         self._has_changed = False
@@ -41,9 +41,10 @@ class TrialQueue:
         self._has_changed = True
 
     def refuse(self, entry: Entry, cause: TensorloftError) -> Refusal:
-        """Block an entry, which rests for longer after each try. Only the first is logged."""
+        """Block an entry, with a longer retry delay each time. Only the first refusal is logged."""
         if not (refusal := entry.refusal):
-            # A job can outlast a lack of space, and an earlier launch's trouble is not its own.
+            # Training should continue through a lack of space, and through errors in an earlier
+            # launch's data.
             stops_saves = not (isinstance(cause, NO_ROOM) or entry.journal.is_taken_over)
             refusal = Refusal(entry.destination, entry.kept(cause), None, stops_saves, cause=cause)
             self._failures.add(refusal)
@@ -55,11 +56,11 @@ class TrialQueue:
         return refusal
 
     def finish(self, entry: Entry, state: State) -> None:
-        """Take out an entry that is sent or has failed."""
+        """Remove an entry that has been sent or has failed."""
         if entry.refusal and not entry.refusal.is_final:
             self._failures.withdraw(entry.refusal)
             if state is State.SENT:
-                log.warning("%s works again, and what was kept is being sent", entry.action)
+                log.warning("%s works again, and the spooled data is being sent", entry.action)
         entry.state, entry.refusal, entry.blocked_by = state, None, None
         self.entries.remove(entry)
         self.note_change()
@@ -85,7 +86,10 @@ class TrialQueue:
 
 
 def _refusal_ahead(entry: Entry, ahead: Sequence[Entry]) -> Refusal | None:
-    """Only a try since the entry was added can block it, since there may be space again."""
+    """Return the refusal of an earlier entry that blocks `entry`, if there is one.
+
+    Only a try made after `entry` was added counts, because there may be space again.
+    """
     for refusal in filter(None, (each.blocked_by for each in ahead)):
         if refusal.tried_at >= entry.added_at:
             return refusal

@@ -1,6 +1,7 @@
 """The entries that carry an attempt's output and system metrics.
 
-They only accompany a run, so they never fail it: what the server refuses is dropped with a warning.
+This data only describes a run, so it never fails the run. Records that the server refuses are
+dropped with a warning.
 """
 
 import logging
@@ -32,7 +33,10 @@ _SYSTEM: Final = "system"
 
 
 class Records(Entry):
-    """Stretches of segments, and then records that the spool did not take. It grows until tried."""
+    """Byte ranges of segment files, followed by the records that the spool could not hold.
+
+    The entry grows until it is first tried.
+    """
 
     is_incidental = True
 
@@ -79,7 +83,7 @@ class Records(Entry):
 
 
 class RecordStream:
-    """One journal's output, or its samples. The server ignores what it has had before."""
+    """One journal's output, or its system metrics. The server ignores repeated records."""
 
     def __init__(self, name: str, journal: Journal, connection: Connection) -> None:
         self.name = name
@@ -123,7 +127,7 @@ class RecordStream:
         return True
 
     def _discard_needless(self, output_end: int) -> None:
-        """Remove the segments that are sent, and those of which the server would keep nothing."""
+        """Remove the segments that are sent, or that hold only output the server would drop."""
         for path in self.segments.paths[:-1]:
             start, end = self._offsets.get(path, (0, 0))
             is_middle = start == end or (start >= HEAD_BYTES and end <= output_end - TAIL_BYTES)

@@ -1,4 +1,4 @@
-"""The entries that tell the server of an attempt: that it began or lives, and how it ended."""
+"""The entries that report on an attempt: its start, its heartbeats, and how it ended."""
 
 import time
 from collections.abc import Hashable, Sequence
@@ -42,7 +42,7 @@ class Report(Entry):
         request.trial_id = self.destination.trial_id
         request.timeout_s = _MISSED_HEARTBEATS * HEARTBEAT_S
         request.send_time = 0 if self.journal.is_taken_over else time.time()
-        if not self.comes_last:  # How it ended is told only after all its data.
+        if not self.comes_last:  # The final state is reported only after all the attempt's data.
             is_dead = self.journal.is_taken_over and description.owns_attempt
             request.state = pb.ATTEMPT_STATE_CRASHED if is_dead else pb.ATTEMPT_STATE_RUNNING
             request.end_time = request.end_time if is_dead else 0
@@ -51,6 +51,9 @@ class Report(Entry):
 
 
 class LastReport(Report):
-    """Says how the attempt ended. It passes what is blocked, or the attempt would seem to crash."""
+    """Reports how the attempt ended.
+
+    It overtakes blocked entries, because otherwise the attempt would appear to have crashed.
+    """
 
     comes_last = asks_for_retry = True

@@ -35,29 +35,30 @@ class SaveEntry(Entry):
         self.header = header
         self.encoded = None if isinstance(source, Path) else source
         self.name = self.path.stem if self.path else ""
-        """That of its file. Across journals too, names sort by when the saves were made."""
+        """The name of the save's spool file. Names sort by save time, even across journals."""
         self.future = SaveFuture()
         self.future.set_running_or_notify_cancel()
         self.is_answered = False
-        """Its future has been given a result, which may be a refusal."""
+        """Whether the future has been given an outcome, which may be a refusal."""
         self.upload: Upload | None = None
         """Set while the server has this rank's part, and waits for the others."""
         self.spool_error: TensorloftError | None = None
         self.logged_score = files.read_score(self.path) if self.path else None
         self.is_overtaken = False
-        """The server has a later save of its tree."""
+        """Whether the server already has a later save of the same tree."""
         self._ranks_timeout_s = ranks_timeout_s
         self._route = route or Route()
         self._hashed: Outgoing | None = None
 
     @property
     def series(self) -> Hashable:
-        """Within a queue, this is the same for the saves of one tree by one rank."""
+        """A key that is the same, within a queue, for all saves of one tree by one rank."""
         return self.header.version.name, self.header.rank.index
 
     @property
     def line(self) -> Hashable:
-        # Another rank may lack this save and have the next, so the next must not wait for it.
+        # While this part waits for other ranks, it leaves its series' line. Another rank may have
+        # skipped this save and sent the next, so the next save must not wait for this one.
         return self if self.upload and not self.refusal else self.series
 
     @property
@@ -75,7 +76,7 @@ class SaveEntry(Entry):
 
     @property
     def score(self) -> float | None:
-        """What `keep_best` will rank it by, if that is known here."""
+        """The score that `keep_best` will rank the save by, if this process knows it."""
         new = self.header.version
         return new.metrics.get(new.retention.metric.tag, self.logged_score)
 
@@ -87,7 +88,7 @@ class SaveEntry(Entry):
         return super().is_settled(since) and (self.state is not State.BLOCKED or self.is_answered)
 
     def joins(self, other: "SaveEntry") -> bool:
-        """Say whether both are ranks' parts of one version."""
+        """Say whether this save and `other` are different ranks' parts of the same version."""
         ours, theirs = (
             (each.header.rank.save_id, each.header.version.name, each.header.version.step)
             for each in (self, other)
@@ -95,7 +96,10 @@ class SaveEntry(Entry):
         return ours == theirs and self.destination.name_key == other.destination.name_key
 
     def send(self) -> Version | Upload:
-        """Return the version, or the upload if other ranks have yet to send their parts."""
+        """Upload and commit the save, on the saves worker's thread.
+
+        Returns the version, or the unfinished upload if other ranks have not sent their parts yet.
+        """
         if not (upload := self.upload):
             outgoing = self.outgoing()
             self.with_trial_id(outgoing.header)

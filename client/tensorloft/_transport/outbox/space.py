@@ -1,4 +1,4 @@
-"""Writing a save to the spool, and which earlier saves give way when that is full."""
+"""Writing a save to the spool, and choosing which earlier saves to evict when it is full."""
 
 import math
 import os
@@ -13,12 +13,14 @@ from tensorloft._transport.spool import saves as files
 
 @dataclass
 class Ranking:
-    """The saves that have a newer one of their series, by how much they would be missed."""
+    """The saves that have a newer save in their series, in the order in which to evict them."""
 
     spare: list[SaveEntry] = field(default_factory=list)
-    """Oldest first, except that those which may yet turn out to be the best come last."""
+    """The saves that may be evicted, oldest first. Unscored saves that could still be the best come
+    last.
+    """
     best: list[SaveEntry] = field(default_factory=list)
-    """Those that `keep_best` keeps."""
+    """The saves that `keep_best` keeps."""
 
 
 def rank(every_series: Sequence[Sequence[SaveEntry]]) -> Ranking:
@@ -47,12 +49,13 @@ def write(
     previous: SaveEntry | None,
     on_evicted: Callable[[SaveEntry], None],
 ) -> Path:
-    """Write the save, in place of spare ones if need be. The best may take it past the limit.
+    """Write the save to `folder`, evicting spare saves if it would not fit.
 
-    `previous` stays until the save is whole, so that there is always a checkpoint to resume from.
+    The best saves may take the spool past its limit. `previous` is evicted only after the new save
+    is complete, so that there is always a checkpoint to resume from.
 
     Raises:
-        OSError: It does not fit, or the disk has failed.
+        OSError: The save does not fit, or the disk has failed.
     """
     spool, prepared = save.journal.spool, save.outgoing().prepare()
     size_bytes = missing_bytes = files.file_bytes(prepared)
@@ -70,7 +73,7 @@ def write(
                 missing_bytes -= _size_bytes(each)
         if missing_bytes > min(allowed_bytes + sum(map(_size_bytes, ranking.best)), disk_bytes):
             raise OSError(
-                f"it has no room for {human_bytes(size_bytes)}; its limit is "
+                f"it has no space for {human_bytes(size_bytes)}; its limit is "
                 f"{human_bytes(spool.most_bytes)}, and its disk can spare "
                 f"{human_bytes(max(disk_bytes, 0))}"
             )

@@ -1,4 +1,4 @@
-"""One process's share of an attempt: what its caller adds, and the entries that this becomes."""
+"""One process's part of an attempt: the items that the caller adds, and their entries."""
 
 import time
 from collections import defaultdict, deque
@@ -30,7 +30,7 @@ class Patience:
 
     wait_s: float
     checkpoint_wait_s: float
-    """Where giving up could cost a checkpoint."""
+    """The wait that applies when giving up could lose a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,12 @@ class Ending:
 
 
 class Writer:
-    """Callers append to `inbox` and take no lock, so a signal handler may interrupt them anywhere.
+    """Takes items from the caller's threads, and turns them into entries for the dispatcher.
 
-    An item is a declaration, points of one of `batches.KINDS`, a `SaveEntry` or an `Ending`. The
-    dispatcher calls `take_entries`, and alone sets the attributes from `is_complete` on.
+    Callers append to `inbox` without a lock, so a signal handler may interrupt them anywhere. An
+    item is a declaration, points of one of `batches.KINDS`, a `SaveEntry` or an `Ending`. The
+    dispatcher calls `take_entries`, and is the only thread that sets `is_complete` and the
+    attributes after it.
     """
 
     def __init__(
@@ -58,12 +60,14 @@ class Writer:
         self.patience = patience
         self.inbox: deque[Any] = deque()
         self.is_open = not journal.is_taken_over
-        """False once the caller should begin another: after its end, or in a forked child."""
+        """False once the caller must open a new writer: after `end`, or in a forked child."""
         self.is_ending = journal.is_taken_over
         self.is_complete = False
-        """Its queue has had all its entries."""
+        """Whether all the writer's entries have been added to its queue."""
         self.closed_at: float | None = None
-        """What the server refuses after this is left in the spool for another process."""
+        """Entries that the server refuses after this time are left in the spool for another
+        process.
+        """
         self.declaration: Report | None = None
         """The entry of its newest declaration."""
         self.recorder = Recorder(journal, connection, tap)
@@ -76,7 +80,7 @@ class Writer:
             self.declare(journal.description.attempt)
 
     def declare(self, attempt: pb.ReportAttemptRequest) -> None:
-        """Replace what the attempt says of itself. Later entries wait until the server knows."""
+        """Replace the attempt's declaration. Later entries wait until the server has it."""
         self.inbox.append(attempt)
 
     def end(self, failed: bool, error: str = "") -> None:
@@ -120,7 +124,7 @@ class Writer:
         for ending in items[Ending]:
             entries += self.complete(ending)
         if description.attempt or self.journal.path:
-            with suppress(OSError):  # The first points then say that the spool does not work.
+            with suppress(OSError):  # The first points will report that the spool does not work.
                 self.journal.folder()
         return entries
 

@@ -1,4 +1,4 @@
-"""Whom a writer's points and saves are meant for."""
+"""The store, workspace and trial that a writer's points and saves are meant for."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from tensorloft.proto.v1 import runs_pb2
 
 @dataclass
 class Destination:
-    """A workspace of a store, and in it a trial or, with no names, any tree.
+    """Identifies a trial in a workspace of a store. With no trial name, only the workspace.
 
-    What the server has not told yet is empty, and is filled in when it does.
+    Fields that come from the server are empty until the server has been reached.
     """
 
     address: str
@@ -27,14 +27,14 @@ class Destination:
     open_request_id: str = ""
     trial_id: int = 0
     trial_created_us: int = 0
-    """Tells the trial from one that got the same id after a restore."""
+    """Distinguishes the trial from another that was given the same id after a restore."""
     folder: str = ""
-    """The full path that the trial's name was taken from, if nobody chose it."""
+    """The full path of the folder that the trial is named after, if it is named after one."""
     stem: str = ""
-    """The name to ask for, where the server may answer with another. `trial` is then a guess."""
+    """The name to request when the server may choose a different one. `trial` is then a guess."""
     tree: str = ""
     workspace_identity: str = ""
-    """Leads to the workspace after a rename, and never to another that has taken its name."""
+    """Identifies the workspace even after a rename, or after another workspace takes its name."""
 
     @property
     def label(self) -> str:
@@ -46,7 +46,7 @@ class Destination:
 
     @property
     def file_keys(self) -> tuple[str, str]:
-        """What the trial's files in a spool have in their names, so that either name finds them."""
+        """The keys in the names of the trial's spool files: one for `trial`, and one for `stem`."""
         return self.name_key, self._key_of(self.stem or self.trial)
 
     @property
@@ -77,18 +77,18 @@ class Destination:
     def bind(self, trial: runs_pb2.Trial) -> None:
         self.trial, self.tree = trial.name if self.stem else self.trial, trial.tree_name
         self.trial_created_us = trial.create_time.ToMicroseconds()
-        self.trial_id = trial.id  # Last, since other threads take it as the sign of the rest.
+        self.trial_id = trial.id  # Set last: other threads read it as "the rest is set".
 
     def check_bound(self, trial: runs_pb2.Trial) -> None:
         """Raise `NotFound` unless the server's trial of this id is the one that was opened."""
         if trial.create_time.ToMicroseconds() != self.trial_created_us:
             raise NotFound(
                 f"{self.label} is not in the store, which has been restored from an earlier "
-                "backup; open it again to start it anew"
+                "backup; open the trial again to create it afresh"
             )
 
     def is_for_store(self, store_id: str, address: str) -> bool:
-        """Go by the ids if both are known, and else by the addresses if both are."""
+        """Compare store ids if both are known, or else addresses if both are known."""
         if self.store_id and store_id:
             return self.store_id == store_id
         return not (self.address and address) or same_server(self.address, address)

@@ -22,7 +22,10 @@ _DISK_RESERVE_BYTES: Final = 256 * MIB
 
 @dataclass(frozen=True)
 class Spool:
-    """Many processes, on many machines, may share one. Each writes only its own journals."""
+    """A spool folder and its size limit.
+
+    Many processes, on many machines, may share a spool. Each writes only its own journals.
+    """
 
     path: Path
     most_bytes: int
@@ -42,16 +45,16 @@ class Spool:
         return _own_files(self.receipts, ".json", of)
 
     def bytes_under_limit(self) -> int:
-        """Return how much more the limit allows. It may be negative."""
+        """Return how many more bytes the size limit allows. The result may be negative."""
         return self.most_bytes - sum(map(size_of_journal, self.journal_paths()))
 
     def bytes_on_disk(self) -> int:
-        """Return how much more the disk can spare. It may be negative."""
+        """Return how many more bytes the disk can spare. The result may be negative."""
         return shutil.disk_usage(self.path).free - _DISK_RESERVE_BYTES
 
     @contextmanager
     def reserving(self) -> Iterator[None]:
-        """Keep this user's other processes from claiming the same space, as far as locks do."""
+        """Stop this user's other processes from claiming the same space, where file locks work."""
         self.create()
         while not (lock := FileLock.take(self.path / f"reserve-{_user_id()}.lock")):
             time.sleep(0.01)
@@ -101,7 +104,7 @@ def _user_id() -> int:
 
 
 def _is_ours(path: Path) -> bool:
-    """In a folder that users share, nobody may have their data sent under another's token."""
+    """Say whether this user owns `path`, so that no user's data is sent with another's token."""
     try:
         return path.lstat().st_uid == _user_id()
     except OSError:

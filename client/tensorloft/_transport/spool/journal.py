@@ -29,7 +29,7 @@ MALFORMED: Final = InvalidInput, ValueError, TypeError, KeyError, RecursionError
 
 @dataclass
 class Description:
-    """What a journal says of itself."""
+    """The contents of `journal.json`: the journal's destination and attempt."""
 
     destination: Destination
     attempt: ReportAttemptRequest | None = None
@@ -52,7 +52,9 @@ class Description:
         try:
             fields = json.loads((journal / _DESCRIPTION).read_bytes())
             if fields["format"] > _FORMAT:
-                raise CorruptData(f"{journal} is from a later release of Tensorloft; upgrade")
+                raise CorruptData(
+                    f"{journal} is from a later release of Tensorloft; upgrade Tensorloft"
+                )
             attempt = None
             if fields["attempt"] is not None:
                 attempt = json_format.ParseDict(fields["attempt"], ReportAttemptRequest())
@@ -64,7 +66,7 @@ class Description:
 
 
 class Journal:
-    """The folder is made when it is first needed. Methods that write raise `OSError`."""
+    """One writer's folder, created on first use. Methods that write raise `OSError`."""
 
     def __init__(self, spool: Spool, description: Description) -> None:
         self.spool = spool
@@ -116,7 +118,8 @@ class Journal:
 
     def remove(self) -> None:
         if path := self.path:
-            with suppress(OSError):  # Under another name, nobody takes it over half removed.
+            # Rename first, so that no process takes over a half-removed journal.
+            with suppress(OSError):
                 path = path.rename(path.with_suffix(".sent"))
             self.release()
             shutil.rmtree(path, ignore_errors=True)
@@ -145,7 +148,7 @@ class Journal:
 
 
 def destinations(spool: Spool, like: Destination | None) -> dict[Path, Destination]:
-    """Return whom each journal is for, oldest first; with `like`, of those with its name or id."""
+    """Return each journal's destination, oldest first. `like` filters by trial name or id."""
     found = {}
     for path in spool.journal_paths(like):
         with suppress(OSError, CorruptData):  # `tensorloft upload` reports those.

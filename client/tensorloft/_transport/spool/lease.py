@@ -1,9 +1,10 @@
-"""Which process has a journal, on disks whose locks may hold on one node only, or not at all.
+"""Deciding which process holds a journal, even on disks where file locks are unreliable.
 
-A process takes a journal by creating its next lock file, which only one can do on any disk. The
-file names the process, which touches it every few seconds. The lease has ended if the process has
-released it, if it ran on this machine and is gone, or if it has been silent for `LEASE_S`. An
-`flock` on the file, where that works, also keeps the lease of a process that is only suspended.
+A process takes a journal by creating its next lock file, which only one process can do on any disk.
+The file names the process, which touches it every few seconds. The lease has ended if the process
+has released it, if the process ran on this machine and is gone, or if it has been silent for
+`LEASE_S`. Where `flock` works, a lock on the file also keeps the lease of a process that is only
+suspended.
 """
 
 import functools
@@ -24,22 +25,22 @@ log = logging.getLogger("tensorloft")
 LEASE_S = 60.0
 _RENEWALS_PER_LEASE: Final = 20
 _LOCK_OF_FORMAT_2: Final = "lock"
-"""It is empty, and only its `flock` counts."""
+"""The lock file of journal format 2. It is empty, and only its `flock` counts."""
 
 
 class Role(StrEnum):
-    """What a journal's process is doing. Each overwrites the others in place."""
+    """What a journal's process is doing. The values have equal length, to overwrite in place."""
 
     HOLDING = "holding"
     SENDING = "sending"
-    """It has taken the journal over and is getting on, so it is worth waiting for."""
+    """The process has taken the journal over and is making progress, so it is worth waiting for."""
     NOBODY = "nobody "
 
 
 class Holder(NamedTuple):
     role: Role
     is_certain: bool = True
-    """False if the process may have died, and only time can tell."""
+    """False if the process may have died, which only waiting for the lease can show."""
     renewed_at: float = 0.0
 
 
@@ -101,7 +102,7 @@ def holder_of(folder: Path) -> Holder:
 
 
 def wait_until_certain(folders: Iterable[Path]) -> None:
-    """Return once each journal's process has shown that it lives, or its lease has ended."""
+    """Wait until each journal's process has renewed its lease, or the lease has ended."""
     doubts = {each: holder for each in folders if not (holder := holder_of(each)).is_certain}
     if doubts:
         log.warning("waiting up to %g s to see whether jobs still use the spool", LEASE_S)
@@ -138,7 +139,7 @@ def _holder(path: Path | None) -> Holder:
 
 
 def _machine() -> str:
-    """Name the place in which a process id means one process."""
+    """Return a name for this host and PID namespace, in which a process id is unique."""
     return f"{socket.gethostname()} {_process_table()}"
 
 

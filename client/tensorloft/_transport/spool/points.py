@@ -1,6 +1,7 @@
 """A journal's points: batches, appended as records to numbered segment files.
 
-A record is a length, an XXH3 checksum and a request. A segment goes once all of it is stored.
+A record is a length, an XXH3 checksum and a request. A segment is deleted once the server has
+stored all of it.
 """
 
 import os
@@ -29,7 +30,7 @@ def encode_record(request: Message) -> bytes:
 
 
 def decode_records(data: bytes, kind: type[M]) -> Iterator[M | None]:
-    """Yield None for a damaged record. The last is left out if its writer was killed inside it."""
+    """Yield each record, or None for a damaged one. A truncated last record is skipped."""
     at = 0
     while at + _HEADER.size <= len(data):
         length, checksum = _HEADER.unpack_from(data, at)

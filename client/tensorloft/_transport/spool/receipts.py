@@ -1,6 +1,6 @@
 """What a spool remembers of a trial whose checkpoints have gone to the server.
 
-Without that, a launch that cannot reach the server would take the trial for a new one.
+Without a receipt, a launch that cannot reach the server would mistake the trial for a new one.
 """
 
 import json
@@ -18,7 +18,7 @@ from tensorloft._transport.spool.journal import MALFORMED
 
 @dataclass(frozen=True)
 class Receipt:
-    """The newest checkpoint of a trial that the server has taken from a user of this spool."""
+    """Records the newest checkpoint of a trial that the server has accepted from this spool."""
 
     destination: Destination
     step: int
@@ -35,7 +35,7 @@ class Receipt:
 
 
 def receipts_like(spool: Spool, trial: Destination) -> list[Receipt]:
-    """Return those that have either of the trial's names, oldest first."""
+    """Return the receipts that match either of the trial's names, oldest first."""
     found = filter(None, map(_read, spool.receipt_paths(trial)))
     return sorted(found, key=lambda each: each.save_time)
 

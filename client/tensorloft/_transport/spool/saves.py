@@ -1,7 +1,8 @@
 """A save as one file of a journal: writing it, and reading it to send or to resume from.
 
-The file has the lengths and the checksum of its head; the head, which is the `CommitHeader`, the
-manifest, and each piece's digest and size; and then the pieces, which their digests vouch for.
+The file has three parts. First come the lengths and the checksum of the head. The head follows,
+with the `CommitHeader`, the manifest, and each piece's digest and size. Last come the pieces, which
+are verified by their digests.
 """
 
 import copy
@@ -49,7 +50,7 @@ def file_bytes(save: PreparedSave) -> int:
 
 
 def reserve_file(journal: Path, name: str, size_bytes: int) -> Path:
-    """Make an unfinished file of the save's size, which other processes count as taken."""
+    """Create a `.part` file of the save's size, so that other processes count its space as used."""
     path = journal / f"{name}.part"
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
         file.truncate(size_bytes)
@@ -98,7 +99,7 @@ def read_save(path: Path) -> PreparedSave:
 
 
 def write_score(save: Path, score: float) -> None:
-    """Keep the point that was logged at a save's step, for whoever next has to make space."""
+    """Store the score that was logged at a save's step, for choosing which saves to evict."""
     with suppress(OSError):
         write_private(save.with_suffix(".score"), repr(score))
 
@@ -175,7 +176,7 @@ class SpooledTree:
         if blake3(data.data).digest() != digest:
             raise CorruptData(
                 f"the spooled checkpoint at step {self.header.version.step} is damaged; resume "
-                "once the server is back, from the newest that it has"
+                "once the server is back, from the server's newest checkpoint"
             )
         return data
 
@@ -183,7 +184,7 @@ class SpooledTree:
 def newest_checkpoint(
     journals: Iterable[Path], tree_name: str, step: int | None = None
 ) -> SpooledTree | None:
-    """Return the newest save, at `step` if that is given, that all its ranks have in `journals`."""
+    """Return the newest save whose ranks' parts are all in `journals`, optionally at `step`."""
     parts: dict[object, dict[int, PreparedSave]] = defaultdict(dict)
     paths = [path for journal in journals for path in save_files(journal)]
     for path in sorted(paths, key=lambda path: path.name, reverse=True):
