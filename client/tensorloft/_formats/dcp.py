@@ -64,7 +64,7 @@ def read_dcp(folder: Path, notice: Notice) -> EncodedTree:
         except NotWeights as error:
             if entry.description or isinstance(entry.path[-1], int):  # A list can have no gap.
                 raise
-            notice(f"kept in its file, and not in the tree: {error}")
+            notice(f"kept as a file, and not loaded into the tree: {error}")
     return encode_nested(nest(leaves), "dcp")
 
 
@@ -105,7 +105,7 @@ class _MetadataUnpickler(pickle.Unpickler):
             return tuple
         if not _RECORDS.fullmatch(f"{module}.{name}"):
             raise NotWeights(
-                f"{self._path} names {module:.80}.{name:.80}, which is no part of the format and "
+                f"{self._path} names {module:.80}.{name:.80}, which is not part of the format and "
                 "could run code; if you trust it, load it with dcp.load and save it with "
                 "TensorloftWriter"
             )
@@ -201,7 +201,7 @@ class _ChunkSource:
         if found != [(self.dtype_name, self.shape)]:
             raise InvalidInput(
                 f"{self.item.key!r} in {self.item.file.path} is not the dense tensor that the "
-                "metadata lists; see that the folder holds the files of one save"
+                "metadata lists; check that the folder holds the files of one save"
             )
         yield from encoded.sources[0].chunks()
 
@@ -219,7 +219,7 @@ class _Entry:
         if first is not item and first.read() != item.read():
             raise InvalidInput(
                 f"the ranks saved different values of {item.key!r}; load the checkpoint with "
-                "dcp.load, and save each rank's under a key of its own"
+                "dcp.load, and save each rank's value under a key of its own"
             )
 
     def leaf(self) -> Any:
@@ -249,7 +249,9 @@ def _add_entries(
         place = places[key, start]
         if (name := place.relative_path) not in files:
             if Path(name).name != name:
-                raise InvalidInput(f"the metadata of {folder} names {name!r:.200}, outside it")
+                raise InvalidInput(
+                    f"the metadata of {folder} names {name!r:.200}, which is outside that folder"
+                )
             files[name] = SourceFile.at(folder / name)
         transforms = list(getattr(place, "transform_descriptors", None) or ())
         if transforms not in ([], [_ZSTD]):

@@ -30,7 +30,7 @@ _PICKLE_SUFFIXES: Final = (".pkl", ".pickle", ".joblib", ".dill")
 _FORMATS_TEXT: Final = "safetensors, GGUF, .npy, .npz or PyTorch"
 
 PICKLE_ADVICE: Final = (
-    "a pickle can run any code when it is read. If you trust it, load it yourself and give its "
+    "a pickle can run any code when it is read. If you trust it, load it yourself and pass its "
     "arrays to `loft.save`, or convert it to safetensors"
 )
 _TORCH_LEGACY_MAGIC: Final = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

@@ -23,7 +23,7 @@ _NUMBERED: Final = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)", re.DOTALL
 def as_local_path(path: PathName) -> Path:
     """Expand `~`, but follow no link: in a Hugging Face cache only the link has the name."""
     if not isinstance(path, str | os.PathLike):
-        raise InvalidInput(f"a file is named by a string or a Path, not by {type(path).__name__}")
+        raise InvalidInput(f"a file name must be a string or a Path, not {type(path).__name__}")
     if not (text := os.fsdecode(path)) or "\0" in text:
         raise InvalidInput(f"{text!r} cannot be the name of a file")
     return Path(os.path.expanduser(text))

@@ -87,7 +87,7 @@ def _read_main_model(
                 return read_orbax(folder, notice)
         return read_model(found[0], stack, paths) if len(found) == 1 else None
     except NotWeights as error:
-        notice(f"kept as a file, and not as tensors: {error}")
+        notice(f"stored as a plain file instead of as tensors: {error}")
         return None
 
 

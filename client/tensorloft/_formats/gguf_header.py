@@ -30,17 +30,17 @@ class GgufTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class GgufHeader:
-    """All of one GGUF file but its tensors' data, which need not be there."""
+    """The metadata and tensor list of a GGUF file, which can be read without the tensors' data."""
 
     version: int
     metadata: GgufMetadata
-    """A read-only mapping that decodes a value when it is asked for."""
+    """A read-only mapping that decodes a value when you look it up."""
     tensors: tuple[GgufTensor, ...]
     data_offset: int
 
     @classmethod
     def read(cls, path: PathName) -> Self:
-        """Parse the start of the file at `path`. Raises `InvalidInput` if it is no sound header."""
+        """Read the header of the file at `path`. Raises `InvalidInput` if it is not valid."""
         return cls._of_file(SourceFile.at(as_local_path(path)))
 
     @classmethod
@@ -73,7 +73,7 @@ def gguf_dtype(type_id: int, subject: str) -> DType:
     if type_id not in BY_GGUF_ID:
         raise InvalidInput(
             f"{subject} has the unknown GGUF type id {type_id}; the file is damaged, or the type "
-            "is retired or too new, so quantise the model to another"
+            "is retired or too new, so quantise the model to another type"
         )
     return BY_GGUF_ID[type_id]
 

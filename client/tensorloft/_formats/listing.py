@@ -91,14 +91,21 @@ def _reason_to_skip(
         if not matching[-1].startswith("!"):
             return f"it matches {matching[-1]!r}"
     elif path.name == _TRAINER_ARGUMENTS:
-        return f"it may hold secrets; to store it, exclude '!{_TRAINER_ARGUMENTS}'"
+        return (
+            "it may hold secrets; to store it anyway, add the exclude pattern "
+            f"'!{_TRAINER_ARGUMENTS}'"
+        )
     elif path.name.startswith(".") and not _belongs_to_checkpoint(path.name, siblings):
         return "it is hidden"
     if is_folder:
-        return "it links to a folder around it" if os.path.realpath(path) in ancestors else None
+        return (
+            "it is a link to a folder that contains it"
+            if os.path.realpath(path) in ancestors
+            else None
+        )
     if os.path.isfile(path) or has_weights_suffix(path):  # Missing weights are an error.
         return None
-    return "it is no regular file" if os.path.exists(path) else "it links to nothing"
+    return "it is not a regular file" if os.path.exists(path) else "it is a broken link"
 
 
 def _matches(relative: str, is_folder: bool, pattern: str) -> bool:

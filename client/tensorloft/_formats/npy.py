@@ -127,9 +127,11 @@ def read_npz(file: SourceFile, archive: zipfile.ZipFile) -> EncodedTree:
             )
         # The other methods decompress without bound in one step.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise InvalidInput(f"{subject} is not compressed as NumPy does it; save it again")
+            raise InvalidInput(
+                f"{subject} uses a compression method that NumPy does not use; save it again"
+            )
         if (name := name[: -len(_SUFFIX)]) in entries:
-            raise InvalidInput(f"{subject} is there twice; save it again without the duplicate")
+            raise InvalidInput(f"{subject} appears twice; save it again without the duplicate")
         opener = partial(_open_member, archive, member, subject)
         entry = entries[name] = _read_array(opener, member.file_size, subject)
         text_bytes += 0 if isinstance(entry, FileTensor) else len(entry)
@@ -180,7 +182,7 @@ def _dtype_of(stored: np.dtype[Any], subject: str) -> DType:
     if stored.hasobject:
         raise InvalidInput(
             f"{subject} is an array of Python objects, which NumPy pickles, and a pickle can run "
-            "any code; load it where you trust it, and give what it holds to `loft.save`"
+            "any code; if you trust it, load it yourself and pass its contents to `loft.save`"
         )
     if stored.name not in DTYPES:
         nameless = stored.kind == "V" and not stored.names
@@ -212,7 +214,7 @@ def write_npy(
     if (count := len(export.rows) + len(export.values)) != 1:
         raise InvalidInput(
             f"an .npy file holds one array, but {export.ref} has {count:,} leaves; use .npz, or "
-            "give the path of one"
+            "pass the path of a single leaf"
         )
     with staging.create(name) as file:
         for key, value in export.values.items():
@@ -247,7 +249,7 @@ def _scalar(name: str, value: object) -> np.ndarray[Any, Any]:
     # NumPy pickles a set or a huge integer, and drops a string's final NULs.
     if array.ndim or array.dtype.hasobject or (array.dtype.kind in "SU" and array.item() != value):
         raise InvalidInput(
-            f"NumPy's files cannot hold the {type(value).__name__} at {name!r} as it is; give the "
+            f"NumPy's files cannot hold the {type(value).__name__} at {name!r} as it is; pass the "
             "path of the part to export"
         )
     return array

@@ -92,7 +92,7 @@ def _read_item(folder: Path, notice: Notice) -> Any:
         try:
             found[each.name] = _read_item(each, notice)
         except NotWeights as error:  # A data loader's position, for one, has a format of its own.
-            notice(f"kept in its files, and not in the tree: {error}")
+            notice(f"kept as files, and not loaded into the tree: {error}")
     return found
 
 

@@ -91,7 +91,8 @@ def checkpoint_folders(folder: Path, notice: Notice) -> dict[int, Path]:
         match = _STEP_NAME.fullmatch(path.name)
         if match and found.setdefault(int(match[1]), path) != path:
             raise InvalidInput(
-                f"{found[int(match[1])]} and {path} are both of step {int(match[1])}; move one away"
+                f"{found[int(match[1])]} and {path} both have step {int(match[1])}; move one of "
+                "them out of the folder"
             )
     if not found:
         raise InvalidInput(
@@ -124,7 +125,7 @@ def _check_numbers(numbered: Mapping[int, Path], notice: Notice) -> None:
         unsure.append(f"{path.name}/")
     if unsure:
         notice(
-            f"the names of {', '.join(unsure[:3])}{' and more' * bool(unsure[3:])} are taken for "
+            f"the names of {', '.join(unsure[:3])}{' and more' * bool(unsure[3:])} are treated as "
             "steps, though nothing in those folders confirms it; if they are separate runs, delete "
             "this trial and `push` each one"
         )

@@ -125,7 +125,9 @@ def _check_spans(file: SourceFile, data_offset: int, spans: list[tuple[int, int,
         if end > file.size_bytes:
             raise _truncated(file, f"the tensor {name[:200]!r}", end)
         if start > covered:
-            gap = gap or f"a gap of {start - covered:,} bytes lies before the tensor {name[:200]!r}"
+            gap = (
+                gap or f"a gap of {start - covered:,} bytes comes before the tensor {name[:200]!r}"
+            )
         covered, previous = end, name
     if gap:  # Reported last, as a tensor that overlaps another also leaves a gap where it was.
         raise _damaged(file, gap)

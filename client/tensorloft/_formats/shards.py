@@ -33,7 +33,7 @@ class ShardIndex:
         weight_map, metadata = index.get("weight_map"), index.get("metadata")
         if not weight_map or not isinstance(weight_map, dict):
             raise InvalidInput(
-                f'{file.path} is no shard index: it has no "weight_map" from tensors to files; '
+                f'{file.path} is not a shard index: it has no "weight_map" from tensors to files; '
                 "name the weights file or its folder"
             )
         found: dict[str, Path] = {}
@@ -52,7 +52,7 @@ class ShardIndex:
         """Raise `NotWeights` unless every shard is one of `paths`, which are to be pushed."""
         for shard in self.shards:
             if shard not in paths:
-                raise NotWeights(f"the shard {shard} is left out")
+                raise NotWeights(f"the shard {shard} is not among the files being pushed")
         return self
 
     def select(self, contents: Sequence[Mapping[str, _Value]]) -> list[dict[str, _Value]]:
@@ -87,12 +87,12 @@ def _find_shard(index: Path, entry: str) -> Path:
     relative = PureWindowsPath(entry.strip())
     if relative.anchor or ".." in relative.parts or not relative.parts:
         raise InvalidInput(
-            f"the index {index} names {entry[:200]!r}, which is outside its folder; shards must "
-            "lie beside their index"
+            f"the index {index} names {entry[:200]!r}, which is outside its folder; shards must be "
+            "in the same folder as their index"
         )
     if not entry.strip().isprintable() or not (shard := sibling(index, relative.as_posix())):
         raise InvalidInput(
-            f"the index {index} names the shard {entry[:200]!r}, which is missing; put all of "
-            "them in its folder"
+            f"the index {index} names the shard {entry[:200]!r}, which is missing; put all the "
+            "shards in the index's folder"
         )
     return shard

@@ -27,7 +27,7 @@ class Staging:
     def create(self, name: str) -> Iterator[IO[bytes]]:
         path = self._folder / name
         if path.exists() and not path.is_file():
-            raise InvalidInput(f"{path} is there and is not a regular file; choose another name")
+            raise InvalidInput(f"{path} exists and is not a regular file; choose another name")
         temporary = self._folder / f".tensorloft-{secrets.token_hex(8)}.partial"
         with temporary.open("xb") as file:
             self._temporaries[path] = temporary
@@ -76,6 +76,6 @@ def writing_in(folder: Path) -> Iterator[None]:
             raise
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageFull(
-                f"the disk of {folder} is full; make room or write elsewhere"
+                f"the disk of {folder} is full; free some disk space or write elsewhere"
             ) from None
         raise InvalidInput(f"cannot write in {folder}: {error.strerror or error}") from None

@@ -28,7 +28,7 @@ _TYPE_IDS: Final = {
 
 @dataclass(frozen=True, repr=False)
 class TensorTable(Table):
-    """A model's tensors without their data. Tables with the same blocks and rows are equal."""
+    """Lists a model's tensors, without their data. Tables are equal if blocks and rows are."""
 
     BLOCK_READS: ClassVar[tuple[str, ...]] = read_order.BLOCK_READS
 
@@ -36,8 +36,9 @@ class TensorTable(Table):
     def from_rows(cls, blocks: int, rows: Iterable[Iterable[Any]]) -> Self:
         """Build a table from `(name, dims, type_id)` rows, with dims innermost first.
 
-        `blocks` is how many blocks one step runs. Raises `InvalidInput` for an unknown type id,
-        empty dims, a zero dim, a row that is not whole blocks of its type, or a repeated name.
+        `blocks` is the number of blocks (layers) that one inference step runs. Raises
+        `InvalidInput` for an unknown type id, empty dims, a zero dim, a row that is not a whole
+        number of its type's quantisation blocks, or a repeated name.
         """
         tensors: dict[str, TensorRow] = {}
         for row in map(_checked_row, rows):
@@ -47,7 +48,7 @@ class TensorTable(Table):
 
     @classmethod
     def of_gguf(cls, path: PathName) -> Self:
-        """Read the table of a GGUF file, or of all the splits that it is one of.
+        """Read the table of a GGUF file. If the file is a split, all the splits are read.
 
         Only headers are read. Raises `InvalidInput` if the file at `path` is missing, damaged, too
         short for its tensors, or has no block count.
@@ -126,13 +127,13 @@ def step_blocks(metadata: Mapping[str, Any], subject: str) -> int:
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InvalidInput(
-            f"{subject} has no general.architecture, and so no block_count; give the number of "
+            f"{subject} has no general.architecture, and so no block_count; pass the number of "
             "blocks to TensorTable.from_rows"
         )
     total, drafting = f"{architecture}.block_count", f"{architecture}.nextn_predict_layers"
     if total not in metadata:
         raise InvalidInput(
-            f"{subject} has no block count, {total!r:.200}; give the number of blocks to "
+            f"{subject} has no block count, {total!r:.200}; pass the number of blocks to "
             "TensorTable.from_rows"
         )
     return max(0, _count(metadata[total], total) - _count(metadata.get(drafting, 0), drafting))

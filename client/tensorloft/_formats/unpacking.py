@@ -93,7 +93,7 @@ def _digest(source: FileRange) -> bytes:
 
 def _check_target(folder: Folder, made: Iterable[str], target: Path) -> None:
     if os.path.lexists(target) and not target.is_dir():
-        raise InvalidInput(f"{target} is there and is not a folder; choose another name")
+        raise InvalidInput(f"{target} exists and is not a folder; choose another name")
     names = {*file_sizes(folder), *made}
     for name in *names, *folder.empty_folders:
         if os.name == "nt" and ("\\" in name or ":" in name):
@@ -108,11 +108,14 @@ def _check_target(folder: Folder, made: Iterable[str], target: Path) -> None:
                 )
     for name in names:
         if (path := target / name).exists() and not (path.is_file() or path.is_symlink()):
-            raise InvalidInput(f"{path} is there and is not a regular file; remove it")
+            raise InvalidInput(f"{path} exists and is not a regular file; remove it")
         other = name.removesuffix(_INDEX) if name.endswith(_INDEX) else name + _INDEX
         if other not in names and os.path.exists(target / other):
             rival = "the shards" if name.endswith(_INDEX) else name
-            raise InvalidInput(f"readers would take {target / other} instead of {rival}; remove it")
+            raise InvalidInput(
+                f"model loaders would read the existing {target / other} instead of {rival}; "
+                "remove it"
+            )
 
 
 def _write_files(
@@ -129,8 +132,9 @@ def _write_files(
             descriptor = os.open(path, flags, 0o777 if file.executable else 0o666)
         except FileExistsError:
             raise InvalidInput(
-                f"this disk takes {file.path!r} for another of the version's names, as it ignores "
-                "letter case or accents; pull to one that tells them apart"
+                f"{file.path!r} collides with another file of the version, because this file "
+                "system ignores letter case or accents; pull to a file system that tells them "
+                "apart"
             ) from None
         with open(descriptor, "wb") as stream:
             while stream.tell() < sizes[number]:

@@ -80,10 +80,15 @@ def write_weights(export: Export, file: PathName, shard_bytes: int | None = None
     name = target.name
     if suffix == ".safetensors" and len(parts) > 1 and not has_index:
         if target.exists():
-            raise InvalidInput(f"readers would take {target} instead of the shards; remove it")
+            raise InvalidInput(
+                f"model loaders would read the existing {target} instead of the shards; remove it"
+            )
         name += INDEX
     elif suffix == ".safetensors" and (index := target.with_name(name + INDEX)).exists():
-        raise InvalidInput(f"readers would take the shards of {index} instead; remove them")
+        raise InvalidInput(
+            f"model loaders would read the existing shards of {index} instead of the new file; "
+            "remove them"
+        )
     with staged(target.parent) as staging:
         _WRITERS[suffix].write(export, parts, staging, name)
     return staging.paths

@@ -28,7 +28,7 @@ def test_each_checkpoint_is_at_its_step_with_the_curves_however_often_it_is_run(
     write_folder(run, {"checkpoint-15/model.safetensors": b"cut short", "runs/log": b""})
 
     assert "Skipped checkpoint-15/" in cli("import", run, "sweep").stderr
-    assert cli("import", run, "sweep").stdout == "Nothing is new.\n"
+    assert cli("import", run, "sweep").stdout == "There are no new checkpoints to import.\n"
     write_checkpoint(run, 15)
     write_checkpoint(run, 2)
     said = []
@@ -36,7 +36,7 @@ def test_each_checkpoint_is_at_its_step_with_the_curves_however_often_it_is_run(
 
     trial = loft.get_trial("sweep", "lr-0.1")
     assert [each.step for each in added] == [15]
-    assert said == ["skipped checkpoint-2/: the trial has gone on to step 10"]
+    assert said == ["skipped checkpoint-2/: the trial is already at step 10"]
     assert [each.step for each in trial.versions() if not each.abandoned] == [5, 10, 15]
     assert list(loft.scalars("sweep", "lr-0.1", "train/loss", raw=True).steps) == [*range(1, 16)]
     assert trial.state == "finished"
@@ -59,7 +59,7 @@ def test_another_run_is_not_mixed_in(loft, tmp_path):
     ("files", "cause"),
     [
         ({"model/w": b""}, "no subfolder named after a step"),
-        ({"5/w": b"", "checkpoint-05/w": b""}, "both of step 5"),
+        ({"5/w": b"", "checkpoint-05/w": b""}, "both have step 5"),
         ({"5/trainer_state.json": b'{"log_history": [1]}'}, "not a list of objects"),
         ({"0/meta.yaml": b"", "481516234200000001/meta.yaml": b""}, "an MLflow experiment"),
         ({f"1/{'c0ffee42' * 4}/artifacts/model.pkl": b""}, "an MLflow experiment"),
@@ -136,5 +136,5 @@ def test_a_step_that_is_guessed_and_a_checkpoint_without_one_are_named(loft, tmp
     said = []
     added = loft.import_run(tmp_path, "sweep", "a", notice=said.append)
     assert [each.step for each in added] == [1, 3]
-    assert said[0].startswith("the names of 1/ are taken for steps")
+    assert said[0].startswith("the names of 1/ are treated as steps")
     assert said[1].startswith("skipped final/")

@@ -62,7 +62,7 @@ def test_metadata_crosses_between_formats(loft, tmp_path):
         ({"f": HostCallback(abs)}, "t.safetensors", "'f' of t@1 is a host callback"),
         ({"raw": b"\xff"}, "t.safetensors", "the bytes at 'raw'"),
         ({"seed": 2**100}, "t.npz", "the int at 'seed'"),
-        ({"__metadata__": floats(1)}, "t.safetensors", "keeps the name"),
+        ({"__metadata__": floats(1)}, "t.safetensors", "reserves the name"),
         ({"a\0b": floats(1)}, "t.npz", "cannot be a name"),
         (floats(1), "t.pt", r"end it in \.safetensors"),
     ],
@@ -144,6 +144,6 @@ def test_the_commands_take_a_part_and_a_shard_size_and_show_plain_values(loft, c
 def test_one_file_is_not_written_beside_older_shards(loft, tmp_path):
     loft.save("t", {"a": np.ones(6), "b": np.ones(6)})
     written = loft.pull("t", tmp_path, shard_bytes=48)
-    with pytest.raises(InvalidInput, match="would take the shards"):
+    with pytest.raises(InvalidInput, match="would read the existing shards"):
         loft.pull("t", tmp_path)
     assert set(tmp_path.iterdir()) == set(written)

@@ -125,7 +125,7 @@ def test_an_index_cannot_name_a_file_outside_its_folder(folder, entry):
         (index_text(b=FIRST), "'b' is in .* but it is missing there"),
         (index_text(a=2), "no file name"),
         (index_text()[:-9], "not valid JSON"),
-        ('{"weight_map": []}', "no shard index"),
+        ('{"weight_map": []}', "not a shard index"),
     ],
     ids=lambda value: value[:20],
 )

@@ -145,7 +145,7 @@ def test_mistakes_are_refused_with_the_remedy(loft):
         dcp.save({"a": {"b": torch.nn.Tanh()}}, storage_writer=writer)
     with pytest.raises(dcp.CheckpointException, match="put the rank in the key"):
         dcp.save({"a": tensorloft.PerRank(1)}, storage_writer=writer)
-    with pytest.raises(dcp.CheckpointException, match="would come back as its value"):
+    with pytest.raises(dcp.CheckpointException, match="would be loaded as its value"):
         dcp.save({"a": [Phase.WARM]}, storage_writer=writer)
     with pytest.raises(tensorloft.InvalidInput, match="leave it out"):
         dcp.save({"a": 1}, storage_writer=writer, checkpoint_id="folder")
@@ -187,7 +187,7 @@ def test_a_folder_is_read_without_running_its_pickles(loft, tmp_path):
     told = []
     dcp.save({"trap": Trap(tmp_path / "ran"), "w": torch.ones(1)}, checkpoint_id=tmp_path / "bad")
     assert list(loft.load(loft.push(tmp_path / "bad", "bad", notice=told.append))) == ["w"]
-    assert re.search(r"not in the tree: 'trap' in .* names (_?io\.)open", told.pop())
+    assert re.search(r"not loaded into the tree: 'trap' in .* names (_?io\.)open", told.pop())
     (tmp_path / "bad/.metadata").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
     assert loft.load(loft.push(tmp_path / "bad", "bad", notice=told.append)) == {}
     assert "could run code" in told.pop()
