@@ -41,6 +41,6 @@ class ChunkReader:
 def other_digest(digest: bytes) -> InvalidInput:
     """Return the error for a piece whose bytes are not those that were hashed."""
     return InvalidInput(
-        f"the bytes sent for piece {digest.hex()} have another digest. If a tensor changed during "
-        "the save, use `save_async`, which copies it first"
+        f"the bytes sent for piece {digest.hex()} do not match that digest. If a tensor changed "
+        "during the save, use `save_async`, which copies it first"
     )

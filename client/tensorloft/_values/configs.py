@@ -35,7 +35,7 @@ def plain_config(config: Any) -> dict[str, Any]:
         plain = _plain(attributes, 0)
     if not isinstance(plain, dict):
         raise InvalidInput(
-            f"give the hyperparameters as a dict, a dataclass or a namespace, not a "
+            "pass the hyperparameters as a dict, a dataclass or a namespace, not a "
             f"{type(config).__name__}"
         )
     return plain

@@ -14,19 +14,22 @@ _PATHS_AT_ONCE: Final = 500
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something that the server has noticed in a trial's checkpoints."""
+    """A problem, or a possible problem, that the server found in a trial's checkpoints."""
 
     kind: str
     """One of "nonfinite", "spike", "frozen", "zero_adapter", "identical", "rounding" and
     "backbone"."""
     step: int
-    """Of the first checkpoint that shows it."""
+    """The step of the first checkpoint that shows the problem."""
     paths: list[Path]
-    """The tensors, up to 1,000 of them: the largest spike first, and else in the model's order."""
+    """The paths of up to 1,000 affected tensors. Spikes are ordered largest first, and other
+    findings in the model's order.
+    """
     message: str
     """What was seen, and what usually causes it."""
     is_alarm: bool
-    """True if it is surely wrong, and False for a note about what may be intended."""
+    """True if something is certainly wrong. False for a note about something that may be intended.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +40,13 @@ class RunDifference:
     paths: list[Path]
     """The tensors that differ, with the model's largest difference first."""
     relative_norms: list[float | None]
-    """For each path, the difference's norm over the first run's norm, if that is known."""
+    """For each path, the norm of the difference divided by the first run's norm, if known."""
     hparams: dict[str, tuple[Hparam, Hparam]]
-    """The hyperparameters that differ, with both values. A run that lacks one has None."""
+    """The hyperparameters that differ, with both values. A value is None if that run lacks it."""
     last_equal_step: int | None
     """The step of the last checkpoints that were equal, if any were."""
     refs: tuple[str, str] | None
-    """The two checkpoints, for `diff`. None if one of them has been deleted."""
+    """The refs of the two checkpoints, to pass to `diff`. None if either has been deleted."""
 
 
 def encode_finding(finding: Finding) -> pb.Finding:

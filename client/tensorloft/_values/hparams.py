@@ -59,11 +59,11 @@ def _decode(name: str, message: pb.HparamValue) -> Hparam:
         except (ValueError, RecursionError):
             pass
         raise InvalidInput(
-            f"hyperparameter {name[:80]!r} is not valid JSON of at most {_DEEPEST} levels; give a "
+            f"hyperparameter {name[:80]!r} is not valid JSON of at most {_DEEPEST} levels; use a "
             "simpler value"
         )
     if not (form := message.WhichOneof("value")):
-        raise InvalidInput(f"hyperparameter {name[:80]!r} has no value; give one")
+        raise InvalidInput(f"hyperparameter {name[:80]!r} has no value; set a value")
     return from_nearest_form(getattr(message, form))
 
 

@@ -23,7 +23,8 @@ _DISTANCES: Final = tuple(pb.Distance.DESCRIPTOR.fields_by_name)
 class TensorStats:
     """The statistics of one stored tensor.
 
-    `min` to `norm` are of the finite values. With none, `norm` is 0 and the others are NaN.
+    `min`, `max`, `mean`, `std` and `norm` are computed over the finite values. If there are no
+    finite values, `norm` is 0 and the others are NaN.
     """
 
     path: Path
@@ -42,20 +43,22 @@ class TensorStats:
 class LeafDiff:
     """How one leaf differs between two versions.
 
-    The figures are None unless both leaves are numbers, or tensors of one shape. `max_abs` to
-    `relative_norm` are over the positions where both values are finite.
+    The numeric fields are None unless both leaves are numbers, or tensors of the same shape.
+    `max_abs`, `mean_abs`, `norm` and `relative_norm` are computed over the positions where both
+    values are finite.
     """
 
     path: Path
     status: Status
     before: str
-    """The leaf for people, such as "float32[3, 4]" or "0.001". Empty where there is none."""
+    """A description of the first leaf, such as "float32[3, 4]" or "0.001". Empty if it is absent.
+    """
     after: str
     max_abs: float | None = None
     mean_abs: float | None = None
     norm: float | None = None
     relative_norm: float | None = None
-    """`norm` over the norm of the first leaf."""
+    """`norm` divided by the norm of the first leaf."""
     changed_count: int | None = None
     nonfinite_count: int | None = None
     """How many of the changed positions have NaN or an infinity on either side."""

@@ -15,17 +15,17 @@ class TensorRow:
 
     name: str
     dims: tuple[int, ...]
-    """Innermost first, as GGUF lists them."""
+    """The dimensions, innermost first, as GGUF lists them."""
     dtype: str
 
     @property
     def type_id(self) -> int | None:
-        """GGUF's number for `dtype`, if it has one."""
+        """GGUF's type number for `dtype`, or None if GGUF has no such type."""
         return dtype_named(self.dtype).gguf_id
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Outermost first, as NumPy lists them."""
+        """The dimensions, outermost first, as NumPy lists them."""
         return self.dims[::-1]
 
     @property
@@ -42,15 +42,17 @@ class Table:
     """The rows of a model's tensors, and the order in which it reads them."""
 
     blocks: int
-    """How many blocks one step runs. Drafting blocks come after these and are not counted."""
+    """How many blocks one inference step runs. Drafting blocks come after these and are not
+    counted.
+    """
     tensors: tuple[TensorRow, ...]
-    """In table order: as the file listed them, or as the tree's leaves lie."""
+    """The rows, in table order: the order of the pushed file, or else of the tree's leaves."""
 
     def read_order(self) -> list[int]:
-        """Return each index of `tensors` once, in the order that a step first needs them.
+        """Return the indices of `tensors`, in the order that an inference step first needs them.
 
-        That is the embeddings, each of the step's blocks as `BLOCK_READS` lists it, the output
-        norm and the head. What the step does not read follows, in table order.
+        The order is the embeddings, then each block's tensors as `BLOCK_READS` lists them, then the
+        output norm and the head. Tensors that the step does not read come last, in table order.
         """
         return read_order.read_order([row.name for row in self.tensors], self.blocks)
 

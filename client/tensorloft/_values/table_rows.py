@@ -18,6 +18,6 @@ def decode_rows(rows_json: str) -> list[dict[str, Any]]:
         if is_table and not is_deeper(rows, _DEEPEST):
             return list(rows)
     raise InvalidInput(
-        f"a table's rows are not a JSON array of objects with at most {_DEEPEST} levels; give "
+        f"a table's rows are not a JSON array of objects with at most {_DEEPEST} levels; use "
         "simpler cells"
     )

@@ -20,35 +20,38 @@ _EPOCH: Final = datetime.fromtimestamp(0, UTC)
 
 @dataclass(frozen=True, kw_only=True)
 class Version:
-    """One immutable version of a tree. It is accepted wherever a ref is.
+    """One immutable version of a tree. You can pass it wherever a ref is accepted.
 
-    Unlike its `ref`, it never comes to mean another version, even after a restore from a backup.
+    A `Version` always means the same version. Its `ref` can come to name a different version after
+    the store is restored from a backup.
     """
 
     name: str
     number: int
-    """From 1. It is 0 for one that was saved offline, and is not on the server yet."""
+    """Versions are numbered from 1. The number is 0 if it was saved offline and is not on the
+    server yet.
+    """
     step: int | None
     size_bytes: int
-    """Of all its tensors, however many of them are shared with other versions."""
+    """The size of all its tensors, including those that it shares with other versions."""
     sent_bytes: int
-    """Of the tensors that the server lacked when it was saved."""
+    """The size of the tensors that had to be sent, because the server did not have them yet."""
     leaf_count: int = field(repr=False)
     metadata: dict[str, Any] = field(hash=False)
     created: datetime = field(repr=False)
     trial_id: int | None = field(repr=False)
     metrics: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
-    """Its scores: those that it was saved with, those from `Loft.score`, and evaluators'."""
+    """Its scores: those passed to the save, those from `Loft.score`, and those from evaluators."""
     aliases: list[str] = field(default_factory=list, repr=False, compare=False)
-    """Those that named it when it was asked for."""
+    """The aliases that pointed at the version when this record was fetched."""
     created_by: str = field(default="", repr=False, compare=False)
     """The user who saved it. Empty if that is not known."""
     attempt_id: int | None = field(default=None, repr=False, compare=False)
-    """The `Attempt` of its trial that saved it."""
+    """The id of the `Attempt` that saved it."""
     inputs: list[str] = field(default_factory=list, repr=False, compare=False)
     """The refs that `compute` or `publish` made it from."""
     abandoned: bool = field(default=False, repr=False, compare=False)
-    """In `Trial.versions`: the trial has gone back to before it, or has started anew."""
+    """Set by `Trial.versions` if the trial went back to an earlier checkpoint, or started over."""
 
     @property
     def ref(self) -> str:

@@ -83,7 +83,7 @@ def test_a_class_its_instance_or_a_module_is_a_config():
     assert as_hparams(instance) == {"lr": 0.2, "depth": 3}
     assert as_hparams(module) == {"lr": 0.3}
     for other in "lr=1", 3, [1], None, object(), Schedule.COSINE, PurePosixPath("config.yaml"):
-        with pytest.raises(InvalidInput, match="give the hyperparameters as a dict"):
+        with pytest.raises(InvalidInput, match="pass the hyperparameters as a dict"):
             as_hparams(other)
 
 

@@ -114,7 +114,7 @@ def test_giving_up_ownership_passes_the_deleter_on(consumed):
     if consumed:
         holder = np.from_dlpack(Capsule(holder))
 
-    with pytest.raises(InvalidInput, match="gave its tensor away"):
+    with pytest.raises(InvalidInput, match="no longer holds a tensor"):
         tensor.__dlpack__()
     assert producer.deleted == 0
     del holder

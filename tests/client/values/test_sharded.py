@@ -44,6 +44,6 @@ def test_a_model_saved_on_four_ranks_with_fsdp_and_tensor_parallelism_resumes_on
         assert found[size]["seeds"] == [100, 101, 102, 103]
     for refusal in found["4"]["refusals"] + found["2"]["refusals"]:
         assert "get_optimizer_state_dict(model, optimizer) first" in refusal
-    assert "not made of boxes" in saved["scattered"]
+    assert "cannot be stored as rectangular slices" in saved["scattered"]
     whole = [array.tolist() for array in loft.load("spread")]
     assert whole == [np.arange(15).reshape(5, 3).tolist(), [[1]]] * 3

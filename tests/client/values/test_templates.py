@@ -153,7 +153,7 @@ def test_a_class_that_cannot_be_made_from_its_items_gives_its_path():
         def __new__(cls, low, high):
             return super().__new__(cls, (low, high))
 
-    with pytest.raises(InvalidInput, match="at span: its class refuses the stored items"):
+    with pytest.raises(InvalidInput, match="at span: its class does not accept the stored items"):
         round_trip({"span": Span(1, 2)}, like={"span": Span(0, 0)})
 
 

@@ -111,7 +111,7 @@ MALFORMED_TREEDEFS = {
     "unsorted keys": ([A_LEAF, A_LEAF, (DICT, 2, 0, 1)], "ba", "not sorted"),
     "keys in UTF-16 order": ([A_LEAF, A_LEAF, (DICT, 2, 0, 1)], "\U0001f600\uff5e", "not sorted"),
     "key out of range": ([A_LEAF, (DICT, 1, 1)], "a", "string 1 of only 1"),
-    "keys on a list": ([A_LEAF, (LIST, 1, 0)], "a", "no dict"),
+    "keys on a list": ([A_LEAF, (LIST, 1, 0)], "a", "not a dict"),
     "None with a child": ([A_LEAF, (NONE, 1)], (), "has arity 1"),
     "leaf with a child": ([A_LEAF, (LEAF, 1)], (), "has arity 1"),
     "no nodes": ([], (), "0 roots"),

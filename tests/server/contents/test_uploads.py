@@ -180,7 +180,7 @@ def test_false_bytes_cannot_pass_for_a_repair(folder_server):
         flip(*find_stored(folder_server.data, tensor))
         loft.fsck(deep=True)
         upload = ByHand(folder_server, loft, pb.WRITE_LANE_LOCAL).write(noise(10))
-        with pytest.raises(tensorloft.InvalidInput, match="another digest"):
+        with pytest.raises(tensorloft.InvalidInput, match="do not match that digest"):
             upload.finish(noise(10), claimed=tensor)
     with folder_server.connect(lane="local") as loft:
         loft.save("other", tensor)
@@ -209,7 +209,7 @@ def test_what_is_missing_short_or_misdescribed_is_refused(folder_server):
             request = pb.FinishBlobRequest(ticket=upload.blob.ticket)
             with pytest.raises(tensorloft.NotFound):
                 other._session.connection.stub(UploadServiceStub).FinishBlob(request)
-        with pytest.raises(tensorloft.InvalidInput, match="another digest"):
+        with pytest.raises(tensorloft.InvalidInput, match="do not match that digest"):
             upload.write(noise(12)).finish(tensor)
 
 

@@ -91,7 +91,11 @@ def test_one_call_saves_a_tensor_and_one_reads_a_slice(stub):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(DATA[:100], "cut short"), (DATA + b"x", "more bytes"), (DATA[::-1], "another digest")],
+    [
+        (DATA[:100], "cut short"),
+        (DATA + b"x", "more bytes"),
+        (DATA[::-1], "do not match that digest"),
+    ],
     ids=["short", "long", "changed"],
 )
 def test_an_upload_that_is_not_what_it_declared_stores_nothing(stub, data, cause):

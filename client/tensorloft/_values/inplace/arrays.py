@@ -141,12 +141,12 @@ def target_array(value: Any, shard: Shard | None = None) -> TargetArray | None:
     match framework_of(value):
         case "jax":
             raise InvalidInput(
-                "a JAX array cannot be changed in place; take new ones with "
-                "`loft.load(version, like=tree)`, for each version of `loft.watch(name)`"
+                "a JAX array cannot be changed in place; load new arrays with `loft.load(version, "
+                "like=tree)`, for each version of `loft.watch(name)`"
             )
         case "numpy" if isinstance(value, np.ndarray):
             if not value.flags.writeable:
-                raise InvalidInput("the array is read-only; give a copy of it")
+                raise InvalidInput("the array is read-only; pass a copy of it")
             _check_distinct(value.shape, value.strides)
             return _NumpyArray(np.asarray(value), shard)
         case "torch":
@@ -158,7 +158,7 @@ def _checked_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise InvalidInput(
-            "the tensor has no memory yet; give it some, as `module.to_empty(device=...)` does"
+            "the tensor has no memory yet; allocate it first, as `module.to_empty(device=...)` does"
         )
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     if not is_dense or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -173,4 +173,4 @@ def _checked_tensor(tensor: Any) -> Any:
 
 def _check_distinct(shape: Sequence[int], strides: Sequence[int]) -> None:
     if all(shape) and any(n > 1 and not step for n, step in zip(shape, strides, strict=True)):
-        raise InvalidInput("the array is broadcast, so its values share memory; give a copy of it")
+        raise InvalidInput("the array is broadcast, so its values share memory; pass a copy of it")

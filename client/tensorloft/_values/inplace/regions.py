@@ -111,7 +111,9 @@ def _check_match(target: TargetArray, dtype: DType, extent: tuple[int, ...], cas
         return False
     difference = f"the version has {dtype.name} where the target has {name}"
     if dtype.kind == "quantised" or ("complex" in stored.dtype_name and "complex" not in name):
-        raise InvalidInput(f"{difference}, and no cast keeps those values; correct the target")
+        raise InvalidInput(
+            f"{difference}, and a cast cannot preserve those values; correct the target"
+        )
     if not cast:
         raise InvalidInput(f"{difference}; correct the target, or pass cast=True")
     return True

@@ -59,7 +59,7 @@ def flatten_target(target: object) -> Leaves:
                 pending += [((*path, key), child, value) for key, child in reversed(children)]
             elif not path:
                 raise InvalidInput(
-                    f"a {type(value).__name__} cannot be filled; give a PyTorch module, a state "
+                    f"a {type(value).__name__} cannot be filled; pass a PyTorch module, a state "
                     "dict or a tree of arrays"
                 )
             elif _is_module(parent) and str(path[-1]).rpartition(".")[2] == "_extra_state":
@@ -139,8 +139,8 @@ def pair_leaves(leaves: Leaves, outline: Outline) -> Pairing:
                 pairing.arrays[number] = own
             elif _differ(outline.leaf(first).tensor, stored.tensor):
                 raise InvalidInput(
-                    f"the target ties this to {format_path(outline.paths[first])}, and the version "
-                    "has different values for the two; untie them"
+                    f"the target ties this tensor to {format_path(outline.paths[first])}, but the "
+                    "version has different values for the two; untie them"
                 )
         except InvalidInput as error:
             raise with_path(error, path) from None
@@ -171,8 +171,8 @@ def _new_value(own: TargetValue, stored: Leaf) -> list[TargetValue]:
         return []
     if own.parent is None:
         raise InvalidInput(
-            f"the target's {type(own.value).__name__} differs, and is not in a dict or list where "
-            "it could be replaced; put `...` there to leave it out"
+            f"the target's {type(own.value).__name__} differs from the stored value, and cannot be "
+            "replaced because it is not in a dict or list; put `...` there to leave it out"
         )
     return [own._replace(value=value)]
 

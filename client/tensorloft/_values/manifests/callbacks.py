@@ -9,12 +9,12 @@ from tensorloft.proto.jax.py_host_callback_pb2 import PyHostCallbackProto
 
 
 class HostCallback:
-    """A function to be saved in a tree, such as a schedule. Calling it calls the function.
+    """Wraps a function, such as a schedule, to save it in a tree. Call it like the function.
 
-    One that was loaded without `trust_callbacks=True` is inert: it keeps the stored bytes, so it
-    can be saved again, and refuses to be called.
+    A callback that was loaded without `trust_callbacks=True` is inert: it cannot be called, but it
+    keeps the stored bytes, so it can be saved again.
 
-    Raises `InvalidInput` if `function` is not callable, and when an inert one is called.
+    Raises `InvalidInput` if `function` is not callable, and when an inert callback is called.
     """
 
     __slots__ = ("__weakref__", "_function", "_pickled")

@@ -82,7 +82,7 @@ class TensorInfo:
     shape: tuple[int, ...]
     from_torch: bool
     is_scalar: bool
-    """It was a NumPy scalar, and not an array of no axes."""
+    """Whether it was saved as a NumPy scalar, as opposed to an array with no axes."""
 
 
 def describe_tree(outline: Outline) -> Any:

@@ -25,8 +25,8 @@ from tensorloft.proto.v1.manifest_pb2 import Folder, FolderFile, Leaf, Manifest,
 _PLAIN_DICT: Final = Annotation(kinds.DICT)
 _MAPPING_KINDS: Final = kinds.SORTED_KINDS | {kinds.ORDERED_DICT}
 _REMEDY: Final = (
-    "wrap what each rank has for itself in `tensorloft.PerRank`, save parts of one tensor as a "
-    "`Shard`, or pass first_rank_wins=True to keep the lowest rank's value"
+    "wrap each rank's own values in `tensorloft.PerRank`, save parts of one tensor as a `Shard`, "
+    "or pass first_rank_wins=True to keep the lowest rank's value"
 )
 
 
@@ -129,9 +129,9 @@ class _Joiner:
                 self._files[file.path] = _copy(file)
             elif self._files[file.path].data != file.data and not self._first_rank_wins:
                 raise InvalidInput(
-                    f"rank {self._rank} and an earlier one have different files at "
+                    f"rank {self._rank} and an earlier rank have different files at "
                     f"{file.path[:200]!r}; exclude it on all ranks but one, or pass "
-                    "first_rank_wins=True to keep the lowest rank's"
+                    "first_rank_wins=True to keep the lowest rank's file"
                 )
 
     def _folder(self) -> Folder:
@@ -195,8 +195,8 @@ class _Joiner:
         if self._first_rank_wins:
             return joined
         raise InvalidInput(
-            f"rank {self._rank} and an earlier one {verb} at "
-            f"{format_path(self._outline.path_of(node))}, which rank {joined.first_rank} gave "
+            f"rank {self._rank} and an earlier rank {verb} at "
+            f"{format_path(self._outline.path_of(node))}, which rank {joined.first_rank} saved "
             f"first; {_REMEDY}"
         )
 

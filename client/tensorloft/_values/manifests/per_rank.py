@@ -9,11 +9,12 @@ from tensorloft._values.structure.treedefs import LIST
 
 @dataclass(frozen=True, eq=False)
 class PerRank(CustomContainer):
-    """Marks `value`, which may be any tree, as this rank's own, such as a generator's state.
+    """Marks `value` as belonging to this rank alone, such as a random generator's state.
 
-    It loads as a list with each rank's value, by rank: of one item if one process saved it, and
-    with None for a rank that had nothing under that key. In `like=` it also gives the whole list,
-    with each item restored like `value` as far as the two match.
+    `value` may be any tree. It loads as a list of every rank's value, in rank order. The list has
+    one item if one process saved it, and has None for a rank that saved nothing under that key. In
+    `like=`, a `PerRank` also loads the whole list, and each item is restored like `value` as far as
+    their structures match.
     """
 
     value: Any

@@ -78,7 +78,7 @@ def checked_pieces(outline: Outline, *, complete: bool = True) -> tuple[dict[byt
             total_bytes += size_bytes
             for digest, piece_bytes in pieces:
                 if sizes.setdefault(digest, piece_bytes) != piece_bytes:
-                    raise InvalidInput("a piece has the digest of one with another size")
+                    raise InvalidInput("two pieces have the same digest but different sizes")
         except InvalidInput as error:
             raise with_path(error, outline.paths[number]) from None
     if files := outline.manifest.folder.files:  # A tensor that lies in a file is counted there.

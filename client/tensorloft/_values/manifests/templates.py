@@ -147,7 +147,9 @@ def _rebuild(
     try:
         return container.rebuild([children[i] for i in positions])
     except (TypeError, ValueError) as error:
-        raise _mismatch(outline, node, f"its class refuses the stored items ({error})") from error
+        raise _mismatch(
+            outline, node, f"its class does not accept the stored items ({error})"
+        ) from error
 
 
 def _is_new_optimizer(container: Container) -> bool:

@@ -31,7 +31,7 @@ def flatten_tree(
     if flattener.path:
         raise LimitExceeded(
             f"the tree is past the limit on {TREE_DEPTH.what}, {TREE_DEPTH.maximum}, below "
-            f"{format_path(flattener.path[:10])}; flatten it, or see whether it contains itself"
+            f"{format_path(flattener.path[:10])}; flatten it, or check whether it contains itself"
         )
     manifest = Manifest(per_rank_nodes=flattener.per_rank_nodes)
     flattener.treedef.write(manifest.treedef)

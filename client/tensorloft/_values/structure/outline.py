@@ -103,7 +103,7 @@ class Outline:
         if self.types[node] != LEAF:
             raise InvalidInput(
                 f"{format_path(as_path(path))} is not a leaf: it holds "
-                f"{format_keys(self.keys(node))}; give the path of a leaf"
+                f"{format_keys(self.keys(node))}; pass the path of a leaf"
             )
         return self.leaves_in(node)[0]
 
@@ -166,7 +166,7 @@ class Outline:
             if node_type == DICT:
                 self._keys[number] = _dict_keys(number, node, strings)
             elif node.HasField("dict_keys"):
-                raise _malformed(f"node {number} has keys but is no dict")
+                raise _malformed(f"node {number} has keys but is not a dict")
             if arity:
                 if node_type in (LEAF, NONE):
                     raise _malformed(f"node {number} is a leaf or None but has arity {arity}")
@@ -218,7 +218,9 @@ class Outline:
             field = leaf.WhichOneof("value")
             try:
                 if field is None:
-                    raise InvalidInput("the leaf has no value of a kind that this release knows")
+                    raise InvalidInput(
+                        "the leaf has no value, or a kind of value that this release does not know"
+                    )
                 if field == "literal":
                     decode_literal(leaf.literal)
             except InvalidInput as error:

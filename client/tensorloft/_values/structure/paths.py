@@ -21,7 +21,7 @@ Path: TypeAlias = tuple[Key, ...]
 
 _SHOWN_CHARACTERS: Final = 200
 _SHOWN_KEYS: Final = 8
-_NAN_KEY: Final = "NaN cannot be a key, as it equals nothing; use a string"
+_NAN_KEY: Final = "NaN cannot be a key, because it is not equal to itself; use a string"
 
 
 def as_key(value: object) -> Key:

@@ -48,8 +48,8 @@ def prefix_advice(stored: Collection[Path], own: Collection[Path], owner: str) -
     for side, longer, shorter in sides:
         if prefix := _prefix(longer, set(shorter)):
             return (
-                f"the keys of {side} have the prefix {prefix[:200]!r}, as those of a wrapped model "
-                "do; give a state dict whose keys have the same prefix as the stored ones"
+                f"the keys of {side} have the prefix {prefix[:200]!r}, as the keys of a wrapped "
+                "model do; pass a state dict whose keys have the same prefix as the stored ones"
             )
     return None
 

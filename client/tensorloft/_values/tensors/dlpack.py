@@ -76,9 +76,9 @@ class _Memory:
 
 
 class DLPackTensor:
-    """Owns the tensor of a DLPack producer, or of a raw capsule, and is a producer itself.
+    """Wraps a tensor from any DLPack producer or raw capsule, and exports it through DLPack.
 
-    The producer's deleter runs once, when this object and all that was made from it are gone.
+    The producer's deleter runs once, when this object and everything exported from it are gone.
     NumPy arrays of ml_dtypes' types are accepted, though NumPy itself will not export them.
     Raises `InvalidInput` if `source` cannot be exported, is malformed, or is a used capsule.
     """
@@ -101,22 +101,24 @@ class DLPackTensor:
     @property
     def _tensor(self) -> _OwnedTensor:
         if self._held is None:
-            raise InvalidInput("this DLPackTensor gave its tensor away in `into_capsule()`")
+            raise InvalidInput(
+                "this DLPackTensor no longer holds a tensor, because `into_capsule()` gave it away"
+            )
         return self._held
 
     @property
     def version(self) -> abi.Version | None:
-        """The producer's (major, minor), or None for a legacy one."""
+        """The producer's DLPack version as (major, minor), or None for a legacy producer."""
         return self._tensor.version
 
     @property
     def device(self) -> abi.Device:
-        """(device_type, device_id), which is (1, 0) on the CPU."""
+        """The device as (device_type, device_id), which is (1, 0) on the CPU."""
         return self._tensor.device
 
     @property
     def dtype(self) -> abi.DataType:
-        """(code, bits, lanes), with a `name`."""
+        """The element type as (code, bits, lanes). It also has a `name`."""
         return self._tensor.dtype
 
     @property
@@ -131,22 +133,22 @@ class DLPackTensor:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In elements. They are those of C order if the producer gave none."""
+        """The strides, in elements. If the producer gave none, they are those of C order."""
         return self._tensor.strides
 
     @property
     def byte_offset(self) -> int:
-        """The distance from `data_ptr` to the first element."""
+        """The number of bytes from `data_ptr` to the first element."""
         return self._tensor.byte_offset
 
     @property
     def data_ptr(self) -> int:
-        """The first element is `byte_offset` past this address."""
+        """The base address. The first element is `byte_offset` bytes past it."""
         return self._tensor.data_ptr
 
     @property
     def flags(self) -> int:
-        """DLPack's bit mask, as the producer set it. It is 0 for a legacy one."""
+        """DLPack's bit mask, as the producer set it. It is 0 for a legacy producer."""
         return self._tensor.flags
 
     @property
@@ -177,8 +179,8 @@ class DLPackTensor:
     ) -> Any:
         """Return a capsule that shares the memory.
 
-        It holds a copy only where sharing is unsafe: negative strides abort PyTorch, and a legacy
-        capsule cannot say read-only. As the protocol demands, refusals are `BufferError`s.
+        The capsule holds a copy only if sharing is unsafe: negative strides abort PyTorch, and a
+        legacy capsule has no read-only flag. A request that cannot be met raises `BufferError`.
 
         On an accelerator, `stream` is made to wait for the producer's pending work. None is the
         legacy default stream, and -1 asks for no wait.
@@ -202,9 +204,9 @@ class DLPackTensor:
         return _capsule(replace(held, flags=held.flags & ~abi.IS_COPIED), versioned)
 
     def into_capsule(self, *, versioned: bool | None = None) -> Any:
-        """Give the tensor up as a capsule. Any later use of this object raises `InvalidInput`.
+        """Move the tensor into a capsule. Any later use of this object raises `InvalidInput`.
 
-        `versioned` chooses the kind of capsule, which by default is the kind that it came in.
+        `versioned` chooses the kind of capsule, by default the kind that the tensor came in.
         Raises `BufferError` if that kind cannot describe the tensor.
         """
         if versioned is None:
@@ -308,7 +310,9 @@ def _describe(
     if isinstance(managed, abi.DLManagedTensorVersioned):
         version = abi.Version(managed.major, managed.minor)
         if version.major != abi.MAX_VERSION[0]:
-            raise InvalidInput(f"DLPack {version.major}.{version.minor} is unknown; 1.x is read")
+            raise InvalidInput(
+                f"DLPack {version.major}.{version.minor} is not supported; only 1.x can be read"
+            )
         flags = managed.flags
     tensor = managed.tensor
     TENSOR_RANK.check(tensor.ndim, "the DLPack tensor")

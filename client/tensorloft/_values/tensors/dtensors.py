@@ -46,8 +46,8 @@ def _check_contiguous(tensor: Any, axis: int) -> None:
 
 def _not_boxes(placement: object) -> InvalidInput:
     return InvalidInput(
-        f"a DTensor placed as {placement!r} is not made of boxes; `redistribute` it to Shard or "
-        "Replicate first"
+        f"a DTensor placed as {placement!r} cannot be stored as rectangular slices; `redistribute` "
+        "it to Shard or Replicate first"
     )
 
 

@@ -92,8 +92,8 @@ def _from_torch(torch: Any, tensor: Any) -> HostTensor:
         return local if is_first_replica(tensor) else local._replace(parts=())
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidInput(
-            "an MKL-DNN tensor, or a shard of a sparse, nested or quantised one, cannot be stored; "
-            "save a dense one"
+            "an MKL-DNN tensor, or a shard of a sparse, nested or quantised tensor, cannot be "
+            "stored; save a dense tensor"
         )
     if tensor.is_meta:
         raise InvalidInput("a tensor on the meta device has no values to save")
@@ -138,7 +138,7 @@ def _from_jax(jax: Any, array: Any) -> HostTensor:
     if isinstance(array, jax.core.Tracer):
         raise InvalidInput("a traced JAX value has no data; save outside jit, grad and vmap")
     if array.is_deleted():
-        raise InvalidInput("the JAX array was deleted or donated; save the one that replaced it")
+        raise InvalidInput("the JAX array was deleted or donated; save the array that replaced it")
     if is_prng_key(array):
         impl = jax.random.key_impl(array)
         if not isinstance(impl, str):
@@ -156,7 +156,9 @@ def _from_jax(jax: Any, array: Any) -> HostTensor:
 def _from_shards(shards: Shards) -> HostTensor:
     tensors = [_from_shard(part) for part in shards.parts]
     if len({(each.dtype.name, each.shape) for each in tensors}) != 1:
-        raise InvalidInput("`Shards` needs one or more shards of one dtype and one whole shape")
+        raise InvalidInput(
+            "`Shards` needs one or more shards, all with the same dtype and the same full shape"
+        )
     return tensors[0]._replace(parts=tuple(part for each in tensors for part in each.parts))
 
 

@@ -11,10 +11,13 @@ from tensorloft._values.tensors.dtypes import DType
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A leaf that says: `array` is the box at `start` of a tensor whose whole shape is `shape`.
+    """A leaf that holds one slice of a larger tensor.
 
-    In a saved tree it is that process's contribution. In `like=` it asks for that box alone.
-    Raises `InvalidInput` unless `start` and `shape` are sequences of integers.
+    `array` is the slice, `start` is its offset along each axis, and `shape` is the shape of the
+    whole tensor.
+
+    In a tree that you save, a `Shard` is this process's part of the tensor. In `like=`, it loads
+    only that slice. Raises `InvalidInput` unless `start` and `shape` are sequences of integers.
     """
 
     array: Any
@@ -34,7 +37,7 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class Shards:
-    """A leaf to save: several `Shard`s of one tensor, which this process holds."""
+    """A leaf that saves several `Shard`s of the same tensor from one process."""
 
     parts: Sequence[Shard]
 

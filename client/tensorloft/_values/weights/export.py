@@ -80,7 +80,7 @@ class Export:
                 self.values[name] = _without_type(decode_literal(leaf.literal))
             elif not leaf.HasField("tensor"):
                 raise InvalidInput(
-                    f"{name!r} of {ref} is a host callback, which no weights file can hold; give "
+                    f"{name!r} of {ref} is a host callback, which no weights file can hold; pass "
                     "the path of the part to export"
                 )
         self.values |= self._torch_object_descriptions(outline)
@@ -117,8 +117,8 @@ class Export:
                 json.dumps(value)
             except (TypeError, ValueError):
                 raise InvalidInput(
-                    f"the {type(value).__name__} at {name!r} of {self.ref} cannot be written in "
-                    "a file's metadata; give the path of the part to export"
+                    f"the {type(value).__name__} at {name!r} of {self.ref} cannot be written in a "
+                    "file's metadata; pass the path of the part to export"
                 ) from None
         return pairs | self.values
 

@@ -33,7 +33,7 @@ def alignment_of(metadata: Mapping[str, Any], subject: str) -> int:
     alignment = metadata.get(ALIGNMENT_KEY, DEFAULT_ALIGNMENT)
     if type(alignment) is not int or not 0 < alignment < 1 << 32 or alignment & (alignment - 1):
         raise InvalidInput(
-            f"{subject} is damaged: {ALIGNMENT_KEY} is {alignment!r:.40}, which is no 32-bit "
+            f"{subject} is damaged: {ALIGNMENT_KEY} is {alignment!r:.40}, which is not a 32-bit "
             "power of two"
         )
     return alignment
@@ -68,7 +68,7 @@ def _check_ggml_reads(row: TensorRow, ref: str) -> None:
     if (size_bytes := len(row.name.encode())) > _MAX_NAME_BYTES or "\0" in row.name:
         raise InvalidInput(
             f"{subject} has a name of {size_bytes} bytes, and ggml reads at most "
-            f"{_MAX_NAME_BYTES}, with no NUL; shorten it, give the path of a part, or use "
+            f"{_MAX_NAME_BYTES}, with no NUL; shorten it, pass the path of a part, or use "
             ".safetensors"
         )
     if len(row.dims) > _MAX_AXES:

@@ -39,8 +39,8 @@ class Cursor:
 
     def damaged(self, cause: str) -> InvalidInput:
         return InvalidInput(
-            f"{self.subject} is damaged: {cause}; convert it again, or download it again and not "
-            "as text"
+            f"{self.subject} is damaged: {cause}; convert it again, or download it again in binary "
+            "mode"
         )
 
     @property

@@ -74,7 +74,7 @@ def encode_safetensors(
 def _lay_out_file(export: Export, rows: Sequence[TensorRow]) -> FileLayout:
     for row in rows:
         if row.name == METADATA:
-            raise InvalidInput(f"safetensors keeps the name {METADATA} for itself; use .npz")
+            raise InvalidInput(f"safetensors reserves the name {METADATA}; use .npz")
         if math.prod(row.dims) % DTYPES[row.dtype].block_values:
             raise InvalidInput(
                 f"the tensor {row.name!r} does not end on a byte, as safetensors requires; pad it"
