@@ -1,7 +1,7 @@
-"""Small functions over trees, run by the server: their format, and the compiler to it.
+"""The format of programs, the small functions that the server runs on trees, and their compiler.
 
-`Loft.compute` does the compiling itself. These names are for looking at a program, or for building
-one by hand.
+`Loft.compute` compiles a function for you. Use these names to inspect a program, or to build one by
+hand.
 """
 
 from tensorloft.programs._compiler import compile_program

@@ -21,7 +21,7 @@ def compile_program(function: Callable[..., Any] | str, inputs: Sequence[str] = 
     """Compile a Python function, or an expression over the names in `inputs`.
 
     Names from outside the function are taken as constants, with the values that they have now.
-    What a program cannot do raises `ProgramError`, which points at the line.
+    Code that a program cannot contain raises `ProgramError`, which points at the line.
     """
     module = _Module()
     try:
@@ -33,7 +33,7 @@ def compile_program(function: Callable[..., Any] | str, inputs: Sequence[str] = 
             main = module.function(function)
         else:
             raise ProgramError(
-                f"a {type(function).__name__} cannot be compiled; give a plain function, a lambda "
+                f"a {type(function).__name__} cannot be compiled; pass a plain function, a lambda "
                 "or an expression string"
             )
     except RecursionError:
@@ -165,6 +165,7 @@ class _Statements:
                     found = MODULES[name]
             except (KeyError, AttributeError):
                 raise self._source.error(
-                    node, f"a program imports only from {', '.join(MODULES)}, and what they have"
+                    node,
+                    f"a program can import only {', '.join(MODULES)}, and names from those modules",
                 ) from None
             self._expressions.imported[alias.asname or name] = found

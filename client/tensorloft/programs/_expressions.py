@@ -135,7 +135,7 @@ class Expressions:
             case _:
                 raise self._source.error(
                     target,
-                    "a program assigns only to names; build a new value, as with np.where or a "
+                    "a program can assign only to names; build a new value, as with np.where or a "
                     "comprehension",
                 )
 
@@ -223,7 +223,7 @@ class Expressions:
                 builder.apply(node, "contains", right, left, into=result)
             elif isinstance(op, ast.Is | ast.IsNot):
                 if self._known(operand) is not None:
-                    raise self._source.error(node, "a program uses `is` only with None; use ==")
+                    raise self._source.error(node, "a program can use `is` only with None; use ==")
                 builder.apply(node, "is_none", left, into=result)
             else:
                 builder.apply(node, OPERATOR_NAMES[type(op)], left, right, into=result)
@@ -246,7 +246,9 @@ class Expressions:
 
     def _call(self, node: ast.Call) -> str:
         if any(each.arg is None for each in node.keywords):
-            raise self._source.error(node, "a program cannot pass **arguments; write each out")
+            raise self._source.error(
+                node, "a program cannot pass **arguments; write out each argument"
+            )
         function = self._known(node.func)
         if function is _UNKNOWN and isinstance(node.func, ast.Attribute):
             name = f".{node.func.attr}"

@@ -13,19 +13,25 @@ Pattern: TypeAlias = "str | Sequence[Pattern]"
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """What a `PrimOp` applies. It stands where TFP has a Python function, which cannot be sent."""
+    """The operation that a `PrimOp` applies.
+
+    It takes the place of TFP's Python function, which cannot be sent to the server.
+    """
 
     name: str
     keywords: tuple[str, ...] = ()
-    """The last of the op's inputs are passed under these names."""
+    """The names under which the op's last inputs are passed as keyword arguments."""
     value: Any = None
-    """What the primitive "constant" gives."""
+    """The value that the primitive "constant" returns."""
     line: int = 0
-    """Of the source, for errors."""
+    """The line of the source, for error messages."""
 
 
 class PrimOp(NamedTuple):
-    """Sets the one name in `vars_out` to what `function`, or the primitive of that name, gives."""
+    """Applies `function`, a `Primitive` or its name, and assigns the result to `vars_out`.
+
+    `vars_out` must hold exactly one name.
+    """
 
     vars_in: Pattern
     vars_out: Pattern
@@ -43,13 +49,13 @@ class FunctionCallOp(NamedTuple):
 
 
 class PopOp(NamedTuple):
-    """Unsets variables, which frees what only they held."""
+    """Unsets variables, which frees the values that nothing else refers to."""
 
     vars: Pattern
 
 
 class BranchOp(NamedTuple):
-    """Goes one way or the other by the truth of `cond_var`. A target of None halts."""
+    """Goes to `true_block` or `false_block`, depending on `cond_var`. A target of None halts."""
 
     cond_var: str
     true_block: "Block | None"
@@ -80,7 +86,7 @@ class Block:
 
 
 class ControlFlowGraph:
-    """The blocks of a function. It starts at the first, and its exit comes after the last."""
+    """The blocks of a function. The first block is the entry, and the exit follows the last."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self.blocks = blocks
@@ -105,7 +111,7 @@ class ControlFlowGraph:
 
 @dataclass(eq=False, repr=False)
 class Function:
-    """A graph, with the names of its parameters and of its results. `str` gives a listing."""
+    """A graph, with the names of its parameters and results. `str()` returns a listing."""
 
     graph: ControlFlowGraph
     vars_in: Pattern
@@ -125,7 +131,7 @@ class Function:
 
 @dataclass(eq=False, repr=False)
 class Program:
-    """A main graph, and the functions that it calls. `str` gives a listing."""
+    """A main graph, and the functions that it calls. `str()` returns a listing."""
 
     graph: ControlFlowGraph
     functions: Sequence[Function]
@@ -149,8 +155,8 @@ class Program:
 def extract_referenced_variables(node: object) -> set[str]:
     """Return the names that an op, a list or tuple of nodes, a block or a graph reads or writes.
 
-    Neither a call nor a terminator is followed to where it leads. Anything else, a `Function` or
-    an unfinished `Block` among them, raises `ValueError`.
+    Calls and terminators are not followed to their targets. Any other argument, including a
+    `Function` or an unfinished `Block`, raises `ValueError`.
     """
     match node:
         case PrimOp() | FunctionCallOp():

@@ -38,14 +38,14 @@ def decode_call(request: RunProgramRequest) -> Call:
     parameters, given = list(names(main.vars_in)), [each.name for each in request.inputs]
     if sorted(parameters) != sorted(given):
         raise InvalidInput(
-            f"{main.name} takes {format_keys(parameters)}, but the inputs are {format_keys(given)};"
-            " give one input for each parameter"
+            f"{main.name} takes {format_keys(parameters)}, but the inputs are "
+            f"{format_keys(given)}; pass one input for each parameter"
         )
     arguments = {each.name: _decode_input(each) for each in request.inputs}
     sizes = {len(each.value) for each in arguments.values() if each.is_batch}
     if len(sizes) > 1:
         raise InvalidInput(
-            f"the batches have {min(sizes)} and {max(sizes)} members; give them all the same number"
+            f"the batches have {min(sizes)} and {max(sizes)} members; make them the same length"
         )
     call = Call(main, [arguments[name] for name in parameters], min(sizes, default=None))
     if request.map_leaves:

@@ -31,7 +31,7 @@ _MOST_OPERANDS: Final = 10 * PROGRAM_OPS.maximum
 
 
 def encode_program(program: Program | Function) -> pb.Program:
-    """Return the message of `program`'s main function and of every function that it can reach.
+    """Encode `program` as a protobuf message, with every function that it can call.
 
     Raises `ProgramError` for an unfinished block, and `InvalidInput` for a constant that a program
     cannot hold.
@@ -86,7 +86,7 @@ def _encode_instruction(op: Instruction, positions: dict[Function, int]) -> pb.I
     primitive = primitive_of(op)
     if not isinstance(primitive, Primitive):
         raise ProgramError(
-            f"a PrimOp's function cannot be {primitive!r}; give a Primitive, or the name of one"
+            f"a PrimOp's function cannot be {primitive!r}; pass a Primitive, or the name of one"
         )
     prim = pb.PrimOp(
         vars_in=vars_in,
@@ -105,7 +105,7 @@ def decode_program(message: pb.Program) -> Program:
     Raises `ProgramError` if it is malformed, and `LimitExceeded` if it is too large.
     """
     if not message.functions:
-        raise ProgramError("the program has no functions; its first is the main one")
+        raise ProgramError("the program has no functions; it needs at least a main function")
     _check_size(message)
     functions = [_declare(each) for each in message.functions]
     for function, encoded in zip(functions, message.functions, strict=True):
@@ -219,7 +219,7 @@ def _decode_prim(message: pb.PrimOp) -> PrimOp:
     if unknown := set(keywords) - _primitives.KEYWORDS:
         raise InvalidInput(f"no primitive takes the keyword {min(unknown)[:80]!r}")
     if len(set(keywords)) != len(keywords) or len(keywords) > len(message.vars_in):
-        raise InvalidInput(f"each keyword of {name} needs one of vars_in to itself")
+        raise InvalidInput(f"each keyword of {name} needs its own entry in vars_in")
     if message.HasField("value") != (name == "constant"):
         raise InvalidInput('the primitive "constant" has a value, and no other does')
     value = decode_value(message.value) if name == "constant" else None
