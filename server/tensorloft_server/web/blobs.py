@@ -70,7 +70,7 @@ def _body(request: web.Request, loop: asyncio.AbstractEventLoop, stall_s: float)
         while chunks := asyncio.run_coroutine_threadsafe(read_some(), loop).result():
             yield from chunks
     except (OSError, CancelledError):
-        raise Unavailable("the part stopped arriving; send it again") from None
+        raise Unavailable("the upload of this part was interrupted; send the part again") from None
     except (HttpProcessingError, web.RequestPayloadError):
         raise InvalidInput("the request's body is malformed; send it again") from None
 

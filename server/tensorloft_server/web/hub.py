@@ -102,7 +102,9 @@ def _refusal(error: TensorloftError, status: int | None = None) -> web.Response:
 
 async def _anything_else(request: web.Request) -> web.Response:
     if request.method in ("GET", "HEAD"):
-        return _refusal(NotFound("Tensorloft serves the files of its own models, and nothing else"))
+        return _refusal(
+            NotFound("this endpoint serves only the files of models that are stored in Tensorloft")
+        )
     return _refusal(InvalidInput("this endpoint is read-only; use `tensorloft push`"), 405)
 
 
@@ -177,7 +179,9 @@ async def _paths(request: web.Request, caller: Caller) -> web.Response:
         )
         paths = dict.fromkeys([asked] if isinstance(asked, str) else map(str, asked))
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise InvalidInput("send `paths`, in a form or in a JSON object") from None
+        raise InvalidInput(
+            "the request needs a `paths` field, in a form or in a JSON object"
+        ) from None
     return await _json(
         lambda: [_entry(snapshot, e) for e in paths if e in snapshot.files or e in snapshot.folders]
     )

@@ -79,7 +79,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except Exception:
         log.exception("%s %s failed", request.method, request.rel_url.raw_path)
         error = InternalError(
-            f"the server failed; see request {request_ids.request_id.get()} in its log"
+            f"the server failed; see request {request_ids.request_id.get()} in the server's log"
         )
     wire = wire_error(error)
     return web.json_response(
@@ -115,8 +115,8 @@ class WebListener:
         except OSError as error:
             raise Conflict(
                 f"cannot listen for HTTP on {join_address(settings.host, settings.http_port)}: "
-                f"{(error.strerror or str(error)).partition(' (')[0]}. Stop what uses the port, "
-                "or choose another with --http-port"
+                f"{(error.strerror or str(error)).partition(' (')[0]}. Stop the program that uses "
+                "the port, or choose another port with --http-port"
             ) from None
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux drops a peer that takes no more bytes.
             stall_ms = int(settings.stall_timeout_s * 1000)

@@ -93,7 +93,10 @@ async def missing_pages(request: web.Request, handler: Handler) -> web.StreamRes
         status = HTTPStatus(refusal.status)
         problem = "there is no page at this address; check it for a typing mistake"
         if allowed := refusal.headers.get("Allow"):
-            problem = f"this address takes only {allowed}; use the button on the page that led here"
+            problem = (
+                f"this address accepts only {allowed} requests; use the button on the page that "
+                "led here"
+            )
         heading = status.phrase.capitalize()
         response = render(request, "error.html", status, heading=heading, problem=problem)
         response.headers.extend({"Allow": allowed} if allowed else {})

@@ -67,7 +67,7 @@ def _body(
         return _json(list(boards.projector.runs(view)))
     run, name = query.get("run", ""), query.get("name", "")
     if not (matrices := boards.projector.runs(view, run).get(run)):
-        raise NotFound(f"this board has no embeddings of a run {run[:200]!r}; reload it")
+        raise NotFound(f"this board has no embeddings for the run {run[:200]!r}; reload the board")
     if route == "info":
         ref = max(each.ref for each in matrices.values())
         return _json(
@@ -77,7 +77,7 @@ def _body(
         raise NotFound(f"the run {run!r} has no embedding {name[:200]!r}; reload the board")
     if route == "tensor":
         if not re.fullmatch("([1-9][0-9]{0,17})?", rows := query.get("num_rows", "")):
-            raise InvalidInput(f"num_rows is {rows[:80]!r}; give a positive whole number")
+            raise InvalidInput(f"num_rows is {rows[:80]!r}; pass a positive whole number")
         return matrix.first_rows(int(rows) if rows else None)
     if route not in matrix.files:
         raise NotFound(f"the embedding {name!r} has no {route}")

@@ -131,7 +131,8 @@ def _attempt_of(request: web.Request) -> tuple[str, Attempt]:
     except Unauthenticated:
         pass
     raise InvalidInput(
-        "this sign-in is over, or began in another browser; start again, with cookies allowed"
+        "this sign-in has expired or finished, or was started in another browser; allow cookies "
+        "and sign in again"
     )
 
 

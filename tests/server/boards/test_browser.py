@@ -117,7 +117,7 @@ def test_each_tab_draws_its_data_with_no_failed_request(server, loft, page, tmp_
     loft.boards.kill(board.id)
     page.reload()
     expect(page.get_by_text("killed by admin")).to_be_visible()
-    page.get_by_role("button", name="Launch a new one like it").click()
+    page.get_by_role("button", name="Launch a new board like it").click()
 
     page.wait_for_url(lambda url: "/proxy/" in url and board.id not in url)
     assert page.url.startswith(server.http + loft.boards.list()[-1].service_address)

@@ -206,8 +206,8 @@ def test_an_ended_boards_page_says_why_and_launches_one_like_it(server, loft, me
 
     assert page.status == 410
     assert "killed by admin" in page.text and "&lt;i&gt;mine" in page.text
-    assert "Launch a new one" in page.text
-    assert "Launch a new one" not in visit(server, old, token=viewer.token).text
+    assert "Launch a new board like" in page.text
+    assert "Launch a new board like" not in visit(server, old, token=viewer.token).text
     assert request(relaunch, viewer.token, body="").status == 403
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     twice = {

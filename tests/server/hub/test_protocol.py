@@ -131,7 +131,7 @@ def test_what_is_missing_is_named(loft, api, endpoint, tmp_path):
     ]:
         with pytest.raises(kind, match=cause):
             api.hf_hub_download(repo, file, revision=revision, cache_dir=tmp_path)
-    with pytest.raises(errors.RepositoryNotFoundError, match="its own models"):
+    with pytest.raises(errors.RepositoryNotFoundError, match="only the files of models"):
         api.dataset_info("a/b")
     with pytest.raises(errors.RepositoryNotFoundError):
         api.list_repo_commits("a/b")

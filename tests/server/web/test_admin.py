@@ -40,7 +40,7 @@ def test_a_form_that_is_sent_twice_adds_one_user_workspace_or_token(server, admi
     assert first.headers["Location"] == second.headers["Location"]
     Visitor(server).log_in(Person(name.upper(), "long one", ""))
     first, second = twice(first.headers["Location"].replace("?done=add", "/tokens"))
-    assert "made its token already" in admin.get(second.headers["Location"]).text
+    assert "already submitted, and created a token" in admin.get(second.headers["Location"]).text
     with server.connect(token=re.search(r'value="(tl_.*?)"', first.text)[1]) as client:
         assert client.access.whoami().name == name
 

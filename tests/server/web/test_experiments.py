@@ -95,7 +95,7 @@ def test_the_chart_follows_the_ticks_and_none_is_hidden(page, loft, workspace): 
     wait_for_legend("a")
     page.goto(f"{page.url}&where=lr>0")
     wait_for_legend("a")
-    page.get_by_role("group", name="Also ticked").get_by_label("a").uncheck()
+    page.get_by_role("group", name="Also selected").get_by_label("a").uncheck()
     page.get_by_text("of the leading 2 trials").wait_for()
     wait_for_legend("b", "c")
     assert "trial=" not in page.url

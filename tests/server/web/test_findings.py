@@ -60,7 +60,7 @@ def test_the_page_of_a_first_difference_has_the_step_tensors_and_hyperparameters
             trial.log_hparams({"clip": name})
             Walk().save(trial, [10, 20, 30, 40], spike_at=spike_at)
     page = pages("difference?a=sweep/a&b=sweep/b")
-    assert "They first differ at step 30" in page
+    assert "The runs first differ at step 30" in page
     assert (rows(page)[0], rows(page)[-1][0]) == (["clip", "a", "b"], "layers.2.w")
     assert "The runs are equal" in pages("difference?a=sweep/a&b=sweep/a")
     assert 'id="b-problem"' in pages("difference?a=sweep/a&b=sweep/c", 404)

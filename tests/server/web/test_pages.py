@@ -279,7 +279,7 @@ def test_a_refused_launch_keeps_its_ticks_and_an_ended_board_is_launched_anew(
     refused = launch(trial=trial.id, description="\0").text
     assert 'id="description-problem"' in refused
     assert f'name="trial" value="{trial.id}"' in refused
-    assert "Nothing is ticked" in launch().text
+    assert "Nothing is selected" in launch().text
     for _ in range(3):
         [address] = {launch(trial=trial.id).headers["Location"] for _ in range(2)}
         [board] = loft.boards.list(states="live")

@@ -44,7 +44,7 @@ def _audit_page(page: PageRequest, area: str, workspace: str) -> web.Response:
         field = "until"
         until_us = _midnight_us(page.query(field), days_later=1)
         if since_us is not None and until_us is not None and until_us <= since_us:
-            raise InvalidInput("the last day is before the first; swap them")
+            raise InvalidInput("the last day is before the first day; swap the two dates")
     except InvalidInput as error:
         return render(400, rows=None, errors={field: error})
     action, target = page.query("action"), trimmed(page.query("target"))
@@ -60,4 +60,4 @@ def _midnight_us(day: str, days_later: int = 0) -> int | None:
     try:
         return ((date.fromisoformat(trimmed(day)) - date(1970, 1, 1)).days + days_later) * _DAY_US
     except ValueError:
-        raise InvalidInput(f"{day[:40]!r} is not a date; write one like 2025-03-01") from None
+        raise InvalidInput(f"{day[:40]!r} is not a date; write the date like 2025-03-01") from None

@@ -53,7 +53,9 @@ def _launch(page: PageRequest) -> web.Response:
             board = page.domains.boards.launch(page.caller, replace(wanted, request_id=board.id))
     except (InvalidInput, QuotaExceeded) as error:
         if not (wanted.experiment_ids or wanted.trial_ids):
-            raise InvalidInput("nothing is ticked; go back and tick what to show") from None
+            raise InvalidInput(
+                "nothing is selected; go back and select the experiments or trials to show"
+            ) from None
         errors = {"pool" if isinstance(error, QuotaExceeded) else "description": error}
         return page.render("launch", wire_error(error).http_status, wanted=wanted, errors=errors)
     return page.redirect(board.service_address)

@@ -44,7 +44,8 @@ def _download(page: PageRequest) -> web.Response:
         size_bytes, parts = encode_safetensors(export, export.rows)
     except InvalidInput as error:
         raise InvalidInput(
-            f"{version.ref} cannot be one safetensors file, so use `tensorloft pull`: {error}"
+            f"{version.ref} cannot be downloaded as a single safetensors file, so use "
+            f"`tensorloft pull`: {error}"
         ) from None
     name = f"{_file_stem(version)}.safetensors"
     return _attachment(name, size_bytes, parts)

@@ -32,7 +32,7 @@ def _hub(page: PageRequest) -> web.Response:
         "hub",
         version,
         snapshot=snapshot,
-        problem="It has no tensors and no files, apart from the state of training.",
+        problem="This version has no tensors and no files, apart from training state.",
         repo=repo,
         revisions=[version.number, *version.aliases],
         lines=_lines(snapshot, repo, endpoint),
@@ -51,13 +51,13 @@ def _lines(snapshot: Snapshot, repo: str, endpoint: str) -> dict[str, str]:
     elif ADAPTER_CONFIG in files:
         lines["Load it"] = f"peft.PeftModel.from_pretrained(base_model, {arguments})"
     elif any(each in files for each in CONFIGS):
-        lines["Load it, with the class for its task"] = (
+        lines["Load it, using the model class for its task"] = (
             f"transformers.AutoModelForCausalLM.from_pretrained({arguments})"
         )
     if any(path.endswith(".gguf") for path in files):
-        label = "Run the newest version, or the alias main, with the token's tl_ written as hf_"
+        label = "Run the newest version, or the alias main (change the token's tl_ prefix to hf_)"
         lines[label] = f"MODEL_ENDPOINT={endpoint} llama-server -hf {repo}"
     elif not any(each in files for each in (*CONFIGS, "model_index.json")):
         command = f"tensorloft publish {shlex.quote(version.ref)} NAME --path PATH --files BASE"
-        lines["Give it a config and a tokenizer, for from_pretrained"] = command
+        lines["Add a config and a tokenizer, so that from_pretrained can load it"] = command
     return lines

@@ -85,7 +85,7 @@ def _trial(page: PageRequest) -> Trial:
 def _step(page: PageRequest) -> int:
     text = page.query("step").strip().replace(",", "") or "0"
     if not (re.fullmatch("-?[0-9]{1,19}", text) and -(2**63) <= int(text) < 2**63):
-        raise InvalidInput(f"{text[:40]!r} is not a step; give a whole number")
+        raise InvalidInput(f"{text[:40]!r} is not a step; enter a whole number")
     return int(text)
 
 

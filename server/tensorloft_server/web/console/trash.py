@@ -37,12 +37,12 @@ def _restore(page: PageRequest) -> web.Response:
     try:
         page.domains.admin.trash.restore(page.caller, entry, name, page.request_id)
     except AlreadyExists:
-        taken = "that name is in use; give another"
+        taken = "that name is in use; enter another name"
         return page.render("workspace/restore_as", 409, errors={"new_name": taken} if name else {})
     except InvalidInput as error:
         return page.render("workspace/restore_as", 400, errors={"new_name": error})
     except NotFound:
-        return _trash_page(page, 404, "it has been restored already, or removed for good")
+        return _trash_page(page, 404, "the entry has been restored already, or deleted permanently")
     except (Conflict, QuotaExceeded) as error:
         return _trash_page(page, wire_error(error).http_status, error)
     return page.redirect(page.came_from("trash"), done="restore")
@@ -110,7 +110,7 @@ def _delete_version(page: PageRequest) -> web.Response:
 def _id_of(page: PageRequest, noun: str) -> int:
     number = whole_number(page.request.match_info[f"{noun}_id"])
     if number >= 2**31:  # PostgreSQL would refuse to compare it with the column.
-        raise NotFound(f"{noun} {number} not found; choose one from the list")
+        raise NotFound(f"{noun} {number} not found; choose from the list")
     return number
 
 

@@ -62,7 +62,7 @@ def _versions(page: PageRequest) -> web.Response:
     name, found, start, errors = newest.name, None, None, {}
     if wanted := page.query("at").strip().lstrip("@").replace(",", ""):
         if not re.fullmatch("-?[0-9]{1,19}", wanted):
-            errors["at"] = "give a whole number"
+            errors["at"] = "enter a whole number"
         elif found := browser.nearest(caller, name, int(wanted), page.query("by") == "step"):
             start = browser.count(caller, name, after_number=found.number)
         else:
@@ -129,7 +129,9 @@ def _open_projector(page: PageRequest) -> web.Response:
         whole_number(page.form.get("leaf", "")),
     )
     if number >= len(paths):
-        raise NotFound(f"{version.ref} has no leaf {number}; choose one from its table")
+        raise NotFound(
+            f"{version.ref} has no leaf {number}; choose a tensor from the version's table"
+        )
     return page.redirect(
         page.domains.boards.open_projector(page.caller, version.ref, paths[number])
     )
@@ -258,7 +260,7 @@ def _file_metadata(outline: Outline, ref: str) -> dict[str, str]:
     except InvalidInput as error:
         return {"Unreadable": str(error)}
     return {
-        key: f"a list of {len(value):,}, in the JSON"
+        key: f"a list of {len(value):,} items; see the JSON download"
         if isinstance(value, list) and len(value) > _LONGEST_LIST
         else _shown(value)
         for key, value in pairs.items()

@@ -127,9 +127,15 @@ def _why_fixed(page: PageRequest, user: User) -> str:
     Whoever makes a change stays one, so that somebody who can log in is left to undo it.
     """
     if user.id == FIRST_ADMIN_ID:
-        return "this user stays an active admin, since the server's own token is theirs"
+        return (
+            "this user must stay an active admin, because the server's own token belongs to this "
+            "user"
+        )
     if user.id == page.caller.user_id:
-        return "only another admin can disable or demote you, so that somebody is left to undo it"
+        return (
+            "only another admin can disable or demote you, so that an admin always remains who can "
+            "undo the change"
+        )
     return ""
 
 

@@ -38,7 +38,7 @@ def _add(page: PageRequest) -> web.Response:
         description = clean_label(form.get(field, ""), "webhook")
         field = "event"
         if not (events := form.getall(field, [])) or not set(events) <= EVENTS.keys():
-            raise InvalidInput("tick at least one event")
+            raise InvalidInput("select at least one event")
         field = "stall"
         _, secret = page.domains.webhooks.add(
             caller,

@@ -63,7 +63,10 @@ def _grant(page: PageRequest) -> web.Response:
     except (InvalidInput, Conflict) as error:
         return _members_page(page, wire_error(error).http_status, {"username": error})
     except NotFound:
-        problem = "no user has this name; a server admin, or their first single sign-on, adds them"
+        problem = (
+            "no user has this name; a user is created by a server admin, or at their first single "
+            "sign-on"
+        )
         return _members_page(page, 404, {"username": problem})
     return page.redirect(page.came_from("members"), done="grant")
 
@@ -73,7 +76,9 @@ def _grant(page: PageRequest) -> web.Response:
 def _confirm_removing(page: PageRequest) -> web.Response:
     user = _named_user(page)
     if not (grant := page.browsers.users.grants_in(page.caller).get(user.id)):
-        raise NotFound("that user has no role here; they may have been removed already")
+        raise NotFound(
+            "that user has no role in this workspace; they may have been removed already"
+        )
     return page.render("workspace/remove_member", user=user, grant=grant)
 
 
@@ -119,9 +124,9 @@ def _quota_bytes(text: str) -> int | None:
         return None
     limit = size_bytes(text)
     if limit and text[-1].isdigit():  # Few who type 500 mean bytes.
-        raise InvalidInput(f"give a unit, as in {text} GB")
+        raise InvalidInput(f"add a unit, as in {text} GB")
     if limit >= 2**63:
-        raise InvalidInput("that is more than any store holds; for no quota, write none")
+        raise InvalidInput("that quota is too large; to remove the quota, enter none")
     return limit
 
 
@@ -140,7 +145,10 @@ def _check_not_own(page: PageRequest, username: str, role: Role | None) -> None:
     caller = page.caller
     is_own = folded(username, "user") == folded(caller.username, "user")
     if is_own and role is not Role.ADMIN and not caller.is_admin:
-        raise Conflict("only another admin can lower your role, so that somebody can undo it")
+        raise Conflict(
+            "only another admin can lower your role, so that an admin always remains who can undo "
+            "the change"
+        )
 
 
 def _list_page(

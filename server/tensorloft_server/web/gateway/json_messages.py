@@ -31,7 +31,7 @@ async def decode(request: web.Request, kind: type[M]) -> M:
         message = json_format.ParseDict(fields, kind(), ignore_unknown_fields=True)
         return json_format.ParseDict(dict(request.match_info), message)
     except (json_format.ParseError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"the request is not a {kind.__name__}: {error!s:.300}") from None
+        raise InvalidInput(f"the request is not a valid {kind.__name__}: {error!s:.300}") from None
 
 
 def encode(message: Message) -> dict[str, Any]:

@@ -99,7 +99,9 @@ class _Gateway:
         caller = await self._caller(request)
         message = await json_messages.decode(request, pb.TaskLogsRequest)
         if self._log_streams.locked():
-            raise Unavailable(f"the server is sending {_MOST_LOG_STREAMS} logs already; try again")
+            raise Unavailable(
+                f"the server is already streaming {_MOST_LOG_STREAMS} logs; try again"
+            )
         gone = threading.Event()
         async with self._log_streams:
             lines = await asyncio.to_thread(
@@ -135,8 +137,8 @@ def _with_errors(handler: Handler) -> Handler:
 
 async def _unsupported(request: web.Request) -> web.Response:
     raise NotFound(
-        f"Tensorloft has no {request.method} {request.rel_url.raw_path}; of Determined's commands "
-        "it serves `det tensorboard` and `det user login`, `logout` and `whoami`"
+        f"Tensorloft does not support {request.method} {request.rel_url.raw_path}; the supported "
+        "Determined commands are `det tensorboard` and `det user login`, `logout` and `whoami`"
     )
 
 

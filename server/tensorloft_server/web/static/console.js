@@ -64,7 +64,7 @@ for (const form of all("form[data-chooses]")) {
         other.append(Object.assign(document.createElement("input"), { type: "hidden", name: noun, value }));
       }
     }
-    output.value = ids.length ? `${ids.length} ${noun}${ids.length > 1 ? "s" : ""} chosen` : `Tick ${noun}s to see them together`;
+    output.value = ids.length ? `${ids.length} ${noun}${ids.length > 1 ? "s" : ""} chosen` : `Select ${noun}s to see them together`;
     form.querySelector("[data-clears]").hidden = !ids.length;
     output.closest(".launcher").classList.toggle("idle", !ids.length);
     for (const button of all(".launcher button", form)) button.disabled = !ids.length;

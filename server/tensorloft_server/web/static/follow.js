@@ -79,7 +79,7 @@ for (let pause = PAUSE_MS; ; ) {
   await sleep(pause);
   if (document.hidden) await shown();
   const began = performance.now();
-  const problem = await update().catch(() => "The server does not answer, so this page may be out of date.");
+  const problem = await update().catch(() => "The server is unreachable, so this page may be out of date.");
   warning.hidden = !problem;
   if (warning.textContent !== problem) warning.textContent = problem;
   // A page that is slow to make is asked for less often.

@@ -27,7 +27,7 @@ def chosen(page: PageRequest, history: History) -> Attempt | None:
     if not page.query("attempt"):
         return None
     if (attempt_id := whole_number(page.query("attempt"))) not in history.numbers:
-        raise NotFound("this trial has no such attempt; choose one from the trial's page")
+        raise NotFound("this trial has no such attempt; choose an attempt on the trial's page")
     return history.line.attempts[attempt_id]
 
 
