@@ -93,7 +93,7 @@ def test_a_tensor_of_a_tebibyte_is_answered_before_it_is_sent(loft):
     with pytest.raises(tensorloft.LimitExceeded, match="bytes of a tensor"):
         loft.save("t", np.broadcast_to(np.uint8(0), most + 1))
     upload_id = loft._session.trees.PlanSave(pb.PlanSaveRequest()).upload_id
-    for size_bytes, refusal in (most + 1, "bytes of a tensor"), (most, "too little|cut short"):
+    for size_bytes, refusal in (most + 1, "bytes of a tensor"), (most, "not enough|cut short"):
         header = {"upload_id": upload_id, "digests": bytes(32), "sizes_bytes": [size_bytes]}
         with pytest.raises(tensorloft.TensorloftError, match=refusal):
             loft._session.trees.UploadPieces([pb.UploadPiecesRequest(header=header)])
@@ -130,7 +130,7 @@ def test_a_server_that_runs_out_of_memory_says_so_and_goes_on(server, loft, tmp_
     loft.sync(events.append(tmp_path / "warm", events.scalar(0, 1)).parent)  # Starts the threads.
     process = psutil.Process(server.process.pid)
     process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (90 << 20), 2 * GIB))
-    with pytest.raises(tensorloft.Unavailable, match="short of memory"):
+    with pytest.raises(tensorloft.Unavailable, match="ran out of memory"):
         loft.sync(tmp_path)
     assert round_trip(loft, np.ones(3))
 
@@ -153,7 +153,7 @@ def test_a_server_that_cannot_start_a_thread_says_so_and_goes_on(start_server, t
     server = start_server(command=(sys.executable, "-c", NO_ROOM_FOR_A_LEASES_THREAD))
     logs = events.append(tmp_path / "logs", events.record(graph_def=bytes(1 << 20))).parent
     with server.connect(retry_s=0) as loft:
-        with pytest.raises(tensorloft.Unavailable, match="short of memory or threads"):
+        with pytest.raises(tensorloft.Unavailable, match="ran out of memory or threads"):
             loft.sync(logs)
         assert round_trip(loft, np.ones(3))
     assert "Traceback" not in server.log()

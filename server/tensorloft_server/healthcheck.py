@@ -23,7 +23,7 @@ def main() -> None:
         if response.status != 200:
             sys.exit(response.read().decode())
     except OSError as error:
-        sys.exit(f"The server does not answer: {error}")
+        sys.exit(f"The server is unreachable: {error}")
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def test_a_board_fails_at_once_with_the_reason_that_the_cluster_is_not_trusted(
     cluster, serve, arguments, trust, words
 ):
     with serve(*arguments, **trust) as server, server.connect() as loft:
-        assert "certificate is refused" in server.log()
+        assert "certificate was rejected" in server.log()
         with pytest.raises(tensorloft.TensorloftError, match=words):
             loft.boards.launch(trial_ids=[log_losses(loft).id], pool="kubernetes")
     assert cluster.methods == []

@@ -218,7 +218,7 @@ def test_a_role_writes_and_reads_through_a_busy_bucket(proxy, role, connect):
 def test_a_server_without_keys_or_a_role_says_so(s3, role, monkeypatch, tmp_path):
     role.misbehave(repeat(answering(404)))
     monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
-    with pytest.raises(Unavailable, match="has no keys, and cannot get a role's"):
+    with pytest.raises(Unavailable, match="no AWS keys, and cannot get credentials from a role"):
         S3Blobs(s3.new_prefix())
 
     monkeypatch.delenv("AWS_CONTAINER_CREDENTIALS_FULL_URI")
@@ -229,7 +229,9 @@ def test_a_server_without_keys_or_a_role_says_so(s3, role, monkeypatch, tmp_path
     monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
     blobs = S3Blobs(s3.new_prefix())
     for use in partial(whole, blobs, "a"), partial(blobs.signed_url, "a", 60):
-        with pytest.raises(Unavailable, match="has no keys, and cannot get a role's"):
+        with pytest.raises(
+            Unavailable, match="no AWS keys, and cannot get credentials from a role"
+        ):
             use()
     monkeypatch.setenv("AWS_PROFILE", "default")
     put(blobs := S3Blobs(s3.new_prefix()), "a", b"1")
@@ -270,7 +272,7 @@ REFUSALS = {
         "SignatureDoesNotMatch",
         more=f"<CanonicalRequest>x-amz-security-token:{TOKEN}</CanonicalRequest>",
     ),
-    "answer in the server's log": answering(400, "InvalidRequest", "Something else"),
+    "response in the server's log": answering(400, "InvalidRequest", "Something else"),
 }
 
 
@@ -300,7 +302,7 @@ def test_a_full_bucket_is_named_when_it_refuses_before_the_end_of_a_write(proxy,
 
 def test_an_endpoint_that_is_closed_or_not_trusted_is_named(s3, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(Unavailable, match=r"does not answer.*AWS_ENDPOINT_URL"):
+    with pytest.raises(Unavailable, match=r"is unreachable.*AWS_ENDPOINT_URL"):
         whole(S3Blobs(s3.new_prefix()), "a")
 
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

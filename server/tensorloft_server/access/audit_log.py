@@ -116,8 +116,8 @@ def _administered(caller: Caller) -> list[int]:
     workspace_ids = [each for each, role in caller.roles.items() if role is Role.ADMIN]
     if not workspace_ids:
         raise PermissionDenied(
-            f"{caller.username} is no admin of the server or of a workspace; ask one to read the "
-            "audit record"
+            f"{caller.username} is not an admin of the server or of any workspace; ask an admin to "
+            "read the audit record"
         )
     return workspace_ids
 

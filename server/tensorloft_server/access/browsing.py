@@ -58,7 +58,7 @@ class UserBrowser:
         with self._catalog.read() as connection:
             row = connection.execute(query).first()
         if row is None:
-            raise NotFound(f"user {user_id} not found; choose one from the list")
+            raise NotFound(f"user {user_id} not found; choose a user from the list")
         return as_user(row)
 
     def matching(self, caller: Caller, text: str) -> list[User]:

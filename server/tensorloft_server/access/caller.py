@@ -45,11 +45,13 @@ class Caller:
         chosen = self.workspace_id if workspace_id is None else workspace_id
         if not self.has(role, chosen):
             raise PermissionDenied(
-                f"{self.username} needs the {role.name.lower()} role in workspace {chosen}; ask "
-                "one of its admins, or choose another workspace"
+                f"{self.username} needs the {role.name.lower()} role in workspace {chosen}; ask an "
+                "admin of that workspace for the role, or choose another workspace"
             )
         return chosen
 
     def require_admin(self) -> None:
         if not self.is_admin:
-            raise PermissionDenied(f"{self.username} is not a server admin; ask one to do this")
+            raise PermissionDenied(
+                f"{self.username} is not a server admin; ask a server admin to do this"
+            )

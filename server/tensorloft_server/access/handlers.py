@@ -227,7 +227,7 @@ def timestamp(time_us: int | None) -> Timestamp | None:
 
 def _decode_time(time: Timestamp) -> int:
     if abs(time.seconds) > 10**12:
-        raise InvalidInput(f"the time {time.seconds} is out of range; give seconds since 1970")
+        raise InvalidInput(f"the time {time.seconds} is out of range; pass seconds since 1970")
     return time.seconds * 10**6 + time.nanos // 1000
 
 

@@ -50,7 +50,7 @@ class Passwords:
     def hash(self, password: str) -> str:
         """Return what to store for a new password, or raise `InvalidInput` if it is too short."""
         if len(trimmed(password)) < _SHORTEST:
-            raise InvalidInput(f"the password is too short; give at least {_SHORTEST} characters")
+            raise InvalidInput(f"the password is too short; use at least {_SHORTEST} characters")
         with self._hashing_slot():
             return self._hasher.hash(prehash(password))
 
@@ -87,7 +87,7 @@ class Passwords:
                 wait_s = min(2 ** (failures - _FREE_FAILURES), _LONGEST_WAIT_S)
                 if (left_s := wait_s - (now - last_us) / 1e6) > 0:
                     raise QuotaExceeded(
-                        f"too many failed logins under this name; try again in "
+                        "too many failed logins for this user name; try again in "
                         f"{math.ceil(left_s)} s"
                     )
             counted = {"failures": failures + 1, "last_us": now}

@@ -150,8 +150,9 @@ class Access:
         found = f"{first.chosen_id}~{first.chosen_created_us}"
         if identity and identity != found:
             raise NotFound(
-                f"the workspace {workspace!r} that this client had opened is not in the store, "
-                "which has been restored or replaced since; connect again to use one of that name"
+                f"the workspace {workspace!r} that this client opened no longer exists, because "
+                "the server's data has been restored or replaced; connect again to use the "
+                "workspace that now has that name"
             )
         if first.chosen_id is None:
             raise unknown_workspace(workspace or "")
@@ -185,7 +186,9 @@ class Access:
         if self._passwords.verify(name, stored_hash, presented) and row:
             if not row.active:
                 record_failed_login(self._catalog, row.name, "disabled")
-                raise PermissionDenied(f"user {row.name!r} is not active; ask an admin")
+                raise PermissionDenied(
+                    f"user {row.name!r} is not active; ask an admin to enable the account"
+                )
             # The password may have been replaced while it was being checked.
             unchanged = users.select().filter_by(id=row.id, password_hash=stored_hash, active=True)
             with self._catalog.write() as connection:
@@ -225,7 +228,9 @@ class Access:
     def login_link(self, caller: Caller, path: str = "/") -> str:
         """Return a URL that logs a browser in as the caller, once, and leads to `path`."""
         if not is_local_path(path):
-            raise InvalidInput(f"{path[:80]!r} is not a path on this server; begin it with one /")
+            raise InvalidInput(
+                f"{path[:80]!r} is not a path on this server; the path must begin with a single /"
+            )
         query = urlencode({"code": self.login_code(caller), "next": path}, safe="/")
         return f"{self._runtime.endpoints.public_http}/login/once?{query}"
 
@@ -239,7 +244,7 @@ class Access:
             token_id = connection.scalar(spend.returning(login_codes.c.token_id))
             login = pass_on_login(connection, token_id, "login link", self.login_lifetime_s)
         if login is None:
-            raise Unauthenticated("this link has been used or has expired; ask for a new one")
+            raise Unauthenticated("this link has been used or has expired; ask for a new link")
         return login
 
     def link_user(self, caller: Caller, username: str, subject: str) -> User:
@@ -250,7 +255,10 @@ class Access:
     def require_sign_on(self) -> SignOn:
         """Return `sign_on`, or raise `Conflict` if the server has none."""
         if self.sign_on is None:
-            raise Conflict("this server has no single sign-on; start it with --oidc-issuer")
+            raise Conflict(
+                "this server has no single sign-on; to enable it, start the server with "
+                "--oidc-issuer"
+            )
         return self.sign_on
 
     def _first_password_hash(self) -> str | None:

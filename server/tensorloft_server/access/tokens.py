@@ -70,13 +70,15 @@ class Tokens:
         """
         if lifetime_s is not None and not 0 < lifetime_s <= _LONGEST_LIFETIME_S:
             raise InvalidInput(
-                "a token's lifetime must be positive and at most 100 years; give none for the "
-                "default"
+                "a token's lifetime must be positive and at most 100 years; omit the lifetime to "
+                "use the default"
             )
         with self._catalog.write() as connection:
             user = managed_user(connection, caller, username)
             if not user.active:
-                raise Conflict(f"user {user.name!r} is disabled; enable them first")
+                raise Conflict(
+                    f"user {user.name!r} is disabled; enable the user before creating a token"
+                )
             if stored_request_id(request_id):
                 # The first reply was lost, and with it the only copy of that token.
                 self._catalog.lock(connection, "token requests")

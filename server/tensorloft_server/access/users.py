@@ -65,7 +65,7 @@ class Users:
             if row := user_row(connection, name):
                 if request_id and row.request_id == request_id:
                     return as_user(row)
-                raise AlreadyExists(f"user {row.name!r} exists; choose another name")
+                raise AlreadyExists(f"user {row.name!r} already exists; choose another name")
             row = connection.execute(users.insert().values(values).returning(users)).one()
             record(connection, caller, "user.create", row.name, details={"admin": is_admin})
             if has_one_workspace(connection):
@@ -111,7 +111,8 @@ class Users:
             row = managed_user(connection, caller, name)
             if row.id == FIRST_ADMIN_ID and False in (is_admin, active):
                 raise Conflict(
-                    f"{row.name!r} stays an active admin, since the server's own token is theirs"
+                    f"{row.name!r} must stay an active admin, because the server's own token "
+                    "belongs to this user"
                 )
             changed = {
                 column.removeprefix("is_"): value
@@ -146,7 +147,10 @@ class Users:
             and row.password_hash
             and not self._passwords.verify(row.folded_name, row.password_hash, prehash(current))
         ):
-            raise PermissionDenied("the current password is wrong; an admin can set a new one")
+            raise PermissionDenied(
+                "the current password is wrong; if you have forgotten it, an admin can set a new "
+                "password"
+            )
         hashed = self._passwords.hash(password)
         with self._catalog.write() as connection:
             connection.execute(
@@ -197,7 +201,9 @@ def user_row(connection: sa.Connection, name: str) -> sa.Row[Any] | None:
 def existing_user(connection: sa.Connection, name: str) -> sa.Row[Any]:
     row = user_row(connection, name)
     if row is None:
-        raise NotFound(f"user {name!r} not found; an admin adds one with `tensorloft user add`")
+        raise NotFound(
+            f"user {name!r} not found; an admin can add the user with `tensorloft user add`"
+        )
     return row
 
 

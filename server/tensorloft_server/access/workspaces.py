@@ -104,7 +104,9 @@ class Workspaces:
         """Limit what a workspace may store, or with None lift the limit."""
         caller.require_admin()
         if size_bytes is not None and size_bytes < 0:
-            raise InvalidInput(f"the quota is {size_bytes} bytes; give 0 or more, or none")
+            raise InvalidInput(
+                f"the quota is {size_bytes} bytes; pass 0 or more, or none to remove the quota"
+            )
         self._catalog.make_room()
         with self._catalog.write() as connection:
             row = find_with_role(connection, caller, workspace, Role.ADMIN)
@@ -167,12 +169,14 @@ def _is_number(text: str) -> bool:
 
 def _names(name: str) -> dict[str, str]:
     if _is_number(trimmed(name)):
-        raise InvalidInput(f"the workspace name {name!r} would read as an id; add a letter to it")
+        raise InvalidInput(
+            f"the workspace name {name!r} would be mistaken for an id; add a letter to the name"
+        )
     return {"name": clean_name(name, "workspace"), "folded_name": folded(name, "workspace")}
 
 
 def _name_taken(existing: sa.Row[Any]) -> AlreadyExists:
-    return AlreadyExists(f"workspace {existing.name!r} exists; choose another name")
+    return AlreadyExists(f"workspace {existing.name!r} already exists; choose another name")
 
 
 def _select_visible(caller: Caller) -> sa.Select[Any]:

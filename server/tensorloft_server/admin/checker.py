@@ -83,7 +83,10 @@ class Checker:
             check = connection.exec_driver_sql(f"PRAGMA {'integrity' if deep else 'quick'}_check")
             lines = [line for line in check.scalars() if line != "ok"]
             dangling = connection.exec_driver_sql("PRAGMA foreign_key_check").scalars()
-            lines += [f"rows of {table} refer to nothing" for table in sorted(set(dangling))]
+            lines += [
+                f"rows of {table} refer to rows that do not exist"
+                for table in sorted(set(dangling))
+            ]
         return [Damage(f"the database is damaged, so restore a backup: {line}") for line in lines]
 
     def _check_blobs(self, deep: bool, problems: dict[Content, str]) -> Iterator[Checked]:
@@ -189,7 +192,10 @@ class Checker:
         for large in () if row.leaves else map(LargeLeaf.behind, outline.manifest.leaves):
             if large:
                 needed[large.digest] = large.size_bytes
-        return {digest: "the database has lost its piece" for digest, _ in needed.items() - linked}
+        return {
+            digest: "the database has no record of one of its pieces"
+            for digest, _ in needed.items() - linked
+        }
 
 
 def _digests(leaf: Leaf) -> list[bytes]:

@@ -107,7 +107,9 @@ class Cleaner:
         if times and 0 < lacking_bytes() <= self._trash_bytes(disk, workspace_id, times):
             while times and lacking_bytes() and not self._collector.is_paused():
                 count = self._trash.empty(times[:step][-1], "disk full", workspace_id=workspace_id)
-                log.warning("the disk is full, so %d of the trash's entries have gone", count)
+                log.warning(
+                    "the disk is full, so %d entries in the trash were deleted permanently", count
+                )
                 self._collect(thorough=True)
                 times, step = times[step:], 2 * step
 
@@ -118,7 +120,7 @@ class Cleaner:
         if self._catalog.is_sqlite or requested:  # PostgreSQL vacuums by itself in time.
             done.catalog_freed_bytes = self._catalog.shrink(self._stopping)
         if done.removed_blob_count:
-            log.info("collected %s of garbage", human_bytes(done.freed_bytes))
+            log.info("garbage collection freed %s", human_bytes(done.freed_bytes))
         return done
 
     def _trash_bytes(self, disk: Disk, workspace_id: int, times: list[int]) -> int:

@@ -147,8 +147,8 @@ class Quotas:
         if needed_bytes > quota_bytes:
             self._refusals.note(workspace_id, "quota")
             raise QuotaExceeded(
-                f"workspace {name!r} has a quota of {human_bytes(quota_bytes)}, and this would "
-                f"take it to at least {human_bytes(needed_bytes)}; delete versions or trials "
-                "(`tensorloft usage --by tree` finds the large ones), or ask a server admin to "
-                "raise the quota"
+                f"workspace {name!r} has a quota of {human_bytes(quota_bytes)}, and this request "
+                f"would bring its usage to at least {human_bytes(needed_bytes)}; delete versions "
+                "or trials (`tensorloft usage --by tree` shows the largest), or ask a server admin "
+                "to raise the quota"
             )

@@ -84,5 +84,7 @@ class Admin:
         """Return a snapshot for a caller who has the blobs `held` of the store `store_id`."""
         caller.require_admin()
         if store_id not in ("", self.store_id):
-            raise Conflict("that folder has the backup of another store; give an empty folder")
+            raise Conflict(
+                "the backup folder already holds a backup of another store; use an empty folder"
+            )
         return backups.snapshot(self._runtime, self._leases, set(held))

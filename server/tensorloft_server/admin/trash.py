@@ -117,7 +117,9 @@ class Trash:
                 return int(count)
             found = _find(connection, workspace_id, target, bool(new_name))
             if new_name and {row.kind for row in found} == {"version"}:
-                raise InvalidInput("a version goes back under its own ref; give no new name")
+                raise InvalidInput(
+                    "a version can only be restored under its original ref; do not pass a new name"
+                )
             left: list[int] = []
             count = sum(self._restore(connection, caller, row, new_name, left) for row in found)
             if not count:

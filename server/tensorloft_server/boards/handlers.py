@@ -67,7 +67,7 @@ class BoardHandlers:
         self, request: pb.ListTensorboardsRequest, context: grpc.ServicerContext
     ) -> pb.ListTensorboardsResponse:
         if request.sort_by not in _SORT_KEYS:
-            raise InvalidInput(f"sort_by is {request.sort_by}; give one of SortBy's values")
+            raise InvalidInput(f"sort_by is {request.sort_by}; pass one of the values of SortBy")
         wanted = BoardFilter(
             workspace_ids=request.workspace_ids,
             all_workspaces=request.all_workspaces,

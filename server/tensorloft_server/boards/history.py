@@ -30,7 +30,7 @@ def log_lines(
 ) -> Iterator[list[LogLine] | Wait]:
     """Yield batches of a board's lines; see `ReadTensorboardLogs`."""
     if tail < 0:
-        raise InvalidInput(f"tail is {tail}; give a positive number, or 0 for every line")
+        raise InvalidInput(f"tail is {tail}; pass a positive number, or 0 for every line")
     lines = _LINES.where(board_log.c.board_id == board_id)
     if tail:
         with repository.read() as connection:

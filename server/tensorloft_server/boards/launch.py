@@ -90,13 +90,13 @@ class Launcher:
             )
         if launch.arguments and pool == SHARED_POOL:
             raise InvalidInput(
-                "shared boards have one TensorBoard between them, so they take no arguments; "
-                "launch this one in the process pool"
+                "boards in the shared pool all use the same TensorBoard process, so they take no "
+                "arguments; launch this board in the process pool"
             )
         experiment_ids = tuple(dict.fromkeys(launch.experiment_ids))
         trial_ids = tuple(dict.fromkeys(launch.trial_ids))
         if not (experiment_ids or trial_ids or launch.matrix_version_id):
-            raise InvalidInput("a board needs something to show; give experiment ids or trial ids")
+            raise InvalidInput("a board needs something to show; pass experiment ids or trial ids")
         names, shown_experiment_ids = self._sources(caller, experiment_ids, trial_ids)
         description = launch.description.strip() or shortened(", ".join(names))
         board = Board(
@@ -137,8 +137,9 @@ class Launcher:
         if (live or 0) >= most:
             kind = "shared" if shared else "dedicated"
             raise QuotaExceeded(
-                f"the user {board.username} is at the limit of {most:,} live {kind} boards; kill "
-                f"one, or have the server started with a larger --{kind}-boards-per-user"
+                f"the user {board.username} is at the limit of {most:,} live {kind} boards; kill a "
+                "board, or ask an admin to start the server with a larger "
+                f"--{kind}-boards-per-user"
             )
 
     def _sources(
@@ -150,8 +151,9 @@ class Launcher:
             experiment = self._runs.experiment(caller, experiment_id)
             if experiment.workspace_id != caller.workspace_id:
                 raise NotFound(
-                    f"experiment {experiment_id} is in workspace {experiment.workspace_id}, not "
-                    f"in workspace {caller.workspace_id}; launch the board there"
+                    f"experiment {experiment_id} is in workspace {experiment.workspace_id}, not in "
+                    f"workspace {caller.workspace_id}; launch the board in the experiment's "
+                    "workspace"
                 )
             names.append(experiment.name)
         possible = [each for each in trial_ids if 0 < each < 2**31]
@@ -169,14 +171,15 @@ class Launcher:
             timeout_s = 0 if pool == SHARED_POOL else self._settings.board_idle_timeout_s
         if not 0 <= timeout_s <= YEAR_S:
             raise InvalidInput(
-                f"the idle timeout is {timeout_s} s; give at most a year, or 0 for never"
+                f"the idle timeout is {timeout_s} s; pass a positive time of at most a year, or 0 "
+                "for no timeout"
             )
         return max(round(timeout_s * 1e6), 1) if timeout_s else 0
 
 
 def check_priority(priority: int) -> int:
     if not 1 <= priority <= 99:
-        raise InvalidInput(f"the priority is {priority}; give one from 1 (first) to 99 (last)")
+        raise InvalidInput(f"the priority is {priority}; pass a number from 1 (first) to 99 (last)")
     return priority
 
 
@@ -188,7 +191,10 @@ def find_earlier_launch(
     row = change.connection.execute(_BY_REQUEST, key).first() if request_id else None
     earlier = decode(row) if row else None
     if earlier and Launch.like(earlier) != Launch.like(board):
-        raise InvalidInput(f"request id {request_id!r} has launched another board; use a new one")
+        raise InvalidInput(
+            f"request id {request_id!r} was already used to launch a different board; use a new "
+            "request id"
+        )
     return earlier
 
 
@@ -236,12 +242,12 @@ def _allowed_arguments(arguments: Sequence[str]) -> tuple[str, ...]:
         flag, *joined = re.split(r"[= ]", argument.strip(), maxsplit=1)
         if flag not in _ARGUMENT_VALUES:
             raise InvalidInput(
-                f"the TensorBoard argument {flag!r} is not allowed; those allowed are "
+                f"the TensorBoard argument {flag!r} is not allowed; the allowed arguments are "
                 + " and ".join(_ARGUMENT_VALUES)
             )
         value = joined[0] if joined else next(rest, None)
         pattern, example = _ARGUMENT_VALUES[flag]
         if value is None or not pattern.fullmatch(value):
-            raise InvalidInput(f"{flag} needs a value like {example!r}, and has {value!r}")
+            raise InvalidInput(f"{flag} needs a value like {example!r}, but got {value!r}")
         values[flag] = value.strip() if flag == "--window_title" else value.replace(" ", "").lower()
     return tuple(f"{flag}={value}" for flag, value in values.items())

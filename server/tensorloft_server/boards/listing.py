@@ -82,7 +82,9 @@ class Search:
         self._wanted = wanted
         self._prefix = wanted.id_prefix.strip().lower()
         if not re.fullmatch(r"[0-9a-f-]{0,36}", self._prefix):
-            raise InvalidInput(f"no board's id begins with {wanted.id_prefix[:80]!r}: it is a UUID")
+            raise InvalidInput(
+                f"no board's id begins with {wanted.id_prefix[:80]!r}, because board ids are UUIDs"
+            )
         self._values = self._allowed_values(caller)
 
     def page(self, order: Order, page_size: int, page_token: str) -> tuple[list[Board], str]:

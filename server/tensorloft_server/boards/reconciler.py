@@ -166,11 +166,13 @@ class Reconciler:
             return True
         if board.state is not State.QUEUED:
             lost = {"worker_id": "", "worker_place": "", "worker_address": "", "replica_id": None}
-            text = "its worker ended with the server that ran it; waiting for a new one"
+            text = (
+                "the board's worker stopped with the server that ran it; waiting for a new worker"
+            )
             board = change.advance(board, State.QUEUED, text, "WARNING", **lost)
         if self._is_full(change.connection):
             return False
-        change.advance(board, State.STARTING, "given a place in the pool", **lease)
+        change.advance(board, State.STARTING, "got a slot in the pool", **lease)
         return True
 
     def _reconcile_board(self, board: Board, workers: Mapping[str, WorkerStatus]) -> None:
@@ -182,7 +184,7 @@ class Reconciler:
         elif status is None and board.state is State.STARTING and not board.worker_place:
             self._start_worker(board)
         elif status is None:
-            self._fail(board, f"its worker, {board.worker_place}, has disappeared")
+            self._fail(board, f"the board's worker, {board.worker_place}, has disappeared")
         elif status.phase is Phase.FAILED:
             self._fail(board, status.detail)
         else:
@@ -257,5 +259,5 @@ class Reconciler:
                     change.add_log_line(board, line.removeprefix(f"{known}: "), known, "worker")
                 if 0 < room <= len(lines):
                     change.add_log_line(
-                        board, "the log is full; the worker's output is no longer kept"
+                        board, "the log is full; further output of the worker is discarded"
                     )

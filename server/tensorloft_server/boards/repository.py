@@ -63,14 +63,15 @@ def find_manageable(connection: sa.Connection, caller: Caller, board_id: str) ->
     board = find_visible(connection, caller, board_id)
     if not may_manage(caller, board):
         raise PermissionDenied(
-            f"board {board.id} belongs to {board.username}; ask them, or an admin of its workspace"
+            f"board {board.id} belongs to {board.username}; ask that user, or an admin of the "
+            "board's workspace"
         )
     return board
 
 
 def require_live(board: Board) -> Board:
     if not board.live:
-        raise Conflict(f"board {board.id} has ended ({board.exit_status}); launch a new one")
+        raise Conflict(f"board {board.id} has ended ({board.exit_status}); launch a new board")
     return board
 
 

@@ -102,7 +102,10 @@ class Boards:
         """Launch a board of the caller's own like that one, on those of its sources that remain."""
         old = self.get(caller, board_id)
         if not (left := self.remains(old)):
-            raise NotFound(f"all that board {old.id} showed has been deleted; launch one on others")
+            raise NotFound(
+                f"everything that board {old.id} showed has been deleted; launch a new board on "
+                "other experiments or trials"
+            )
         wanted = Launch.like(old, request_id)
         wanted = replace(wanted, experiment_ids=left.experiment_ids, trial_ids=left.trial_ids)
         return self.launch(replace(caller, workspace_id=old.workspace_id), wanted)
@@ -155,10 +158,10 @@ class Boards:
         if not (board.asleep and board.state is State.TERMINATED):
             return board
         if not self.remains(board):
-            raise NotFound(f"all that board {board.id} showed has been deleted")
+            raise NotFound(f"everything that board {board.id} showed has been deleted")
         if not self._owner_may_launch(board):
             raise PermissionDenied(
-                f"its owner, {board.username}, may no longer launch boards in its workspace"
+                f"the board's owner, {board.username}, may no longer launch boards in its workspace"
             )
         with self._repository.change() as change:
             board = repository.find(change.connection, board.id) or board
@@ -219,7 +222,7 @@ class Boards:
                 board = change.end(board, f"killed by {caller.username}")
             elif board.asleep:
                 reason = f"killed by {caller.username}"
-                change.add_log_line(board, f"{reason}; it will not wake")
+                change.add_log_line(board, f"{reason}; the board will not wake again")
                 ended_us = board.ended_us and now_us()
                 board = change.update(board, asleep=False, exit_status=reason, ended_us=ended_us)
         if board.state is State.TERMINATING:
@@ -270,7 +273,7 @@ class Boards:
         board_id, weights = self._auth.claim(credential)
         board = self._repository.find(board_id)
         if board is None or not board.live:
-            raise NotFound("the board has ended; launch a new one")
+            raise NotFound("the board has ended; launch a new board")
         return self.view_of(board, weights)
 
     def view_of(self, board: Board, weights: bool) -> View:

@@ -67,7 +67,8 @@ class Shares:
         lifetime_s = _DEFAULT_LIFETIME_S if expires_in_s is None else expires_in_s
         if not 0 < lifetime_s <= YEAR_S:
             raise InvalidInput(
-                f"the link would expire in {lifetime_s} s; give more than 0, and at most a year"
+                f"the link would expire in {lifetime_s} s; pass a lifetime of more than 0 seconds "
+                "and at most a year"
             )
         with self._repository.change() as change:
             board = find_manageable(change.connection, caller, board_id)
@@ -84,7 +85,7 @@ class Shares:
                 row = {"id": share_id, "weights": weights, "created_us": now, **key}
                 row["expires_us"] = now + round(lifetime_s * 1e6)
                 change.connection.execute(board_shares.insert(), row)
-                made = f"{caller.username} made share link {share_id}"
+                made = f"{caller.username} created share link {share_id}"
                 change.add_log_line(board, f"{made}, which shows weights" if weights else made)
                 record(
                     change.connection,
@@ -144,7 +145,7 @@ class Shares:
         with self._repository.read() as connection:
             share = connection.execute(query).first()
         if share is None:
-            raise Unauthenticated("the share link has expired or was revoked; ask for a new one")
+            raise Unauthenticated("the share link has expired or was revoked; ask for a new link")
         try:
             maker = self._access.caller_for(share.user_id)
             with self._repository.read() as connection:
@@ -152,7 +153,8 @@ class Shares:
             return Visit(board, share.weights, waker=f"share link {share.id}")
         except (NotFound, Unauthenticated):
             raise Unauthenticated(
-                "whoever made this share link can no longer see the board; ask for a new one"
+                "the user who created this share link can no longer see the board; ask for a new "
+                "link"
             ) from None
 
     def _decode(self, row: sa.Row[Any]) -> Share:

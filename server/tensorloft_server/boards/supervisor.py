@@ -110,4 +110,8 @@ class Supervisor:
             with self._repository.change() as change:
                 change.connection.execute(theirs, {"lease_until_us": 0})
         except TensorloftError as error:
-            log.warning("could not hand over boards: %s", error)
+            log.warning(
+                "could not hand over boards to other replicas, which will take them when their "
+                "leases expire: %s",
+                error,
+            )

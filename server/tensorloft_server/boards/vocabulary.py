@@ -52,7 +52,10 @@ def words_of(trees: Trees, version: StoredVersion) -> Mapping[int, str]:
             metadata = origin_metadata(outline.manifest.origin, version.ref)
             words = _numbered(metadata.get("tokenizer.ggml.tokens", []))
     except (InvalidInput, ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        log.info("the tokenizer of %s is in no form that gives words", version.ref)
+        log.info(
+            "the tokenizer of %s is not in a format from which the projector can read tokens",
+            version.ref,
+        )
         return {}
     is_byte_level = {"\u0120", "\u010a"} <= set(words.values())  # A space and a line feed.
     return {key: _decoded(word) for key, word in words.items()} if is_byte_level else words

@@ -180,7 +180,9 @@ class Collector:
                 done.freed_bytes -= self._rewrite(blob.id, blob.workspace_id)
                 done.rewritten_pack_count += 1
             except StorageFull:
-                log.warning("there is no room to rewrite a pack that is mostly garbage")
+                log.warning(
+                    "there is not enough free space to rewrite a pack that is mostly garbage"
+                )
             except Unreadable as error:
                 pieces.mark(self._catalog, [error.content], damaged=True)
             self._remove_empty_blobs(done)

@@ -47,8 +47,8 @@ class _Patch:
             is_possible = 0 < length <= self.block_bytes + MAX_OVERHEAD_BYTES
             if not is_possible or len(block := bytes(reader.read(length))) < length:
                 raise InvalidInput(
-                    "a patch is cut short, or has a block of an impossible length; nothing of "
-                    "the upload was stored, so send it again"
+                    "a patch is truncated, or has a block with an invalid length; nothing from "
+                    "this upload was stored, so send the upload again"
                 )
             self.received_bytes += _LENGTH_BYTES + length
             if self.kept is not None and self.received_bytes <= LARGEST_SENT_BYTES:
@@ -80,7 +80,7 @@ class Patching:
         assert workspace_id is not None
         check_piece_list(digests, sizes)
         if len(base_digests) != len(digests):
-            raise InvalidInput(f"give a base for each of the {len(digests):,} digests")
+            raise InvalidInput(f"pass one base digest for each of the {len(digests):,} digests")
         with self._catalog.read() as connection:
             bases = pieces.locate(connection, workspace_id, base_digests)
         reader, refused, sent_bytes = ChunkReader(chunks), [], 0
@@ -100,6 +100,6 @@ class Patching:
                     which = PatchId(workspace_id, base_digests[number], digest, patch.block_bytes)
                     self._cache.put(which, patch.kept)
             if not reader.at_end():
-                raise InvalidInput("the upload has more bytes than its pieces' patches")
+                raise InvalidInput("the upload has extra bytes after the last piece's patch")
             pack.sent_bytes = sent_bytes
         return refused

@@ -26,9 +26,10 @@ def receive(
             if arrived_bytes < size_bytes:
                 raise InvalidInput(
                     f"the upload was cut short, {arrived_bytes:,} bytes into a piece of "
-                    f"{size_bytes:,}; nothing of it was stored, so send it again"
+                    f"{size_bytes:,} bytes; nothing from this upload was stored, so send the "
+                    "upload again"
                 )
             if found != digest:
                 raise other_digest(digest)
         if not reader.at_end():
-            raise InvalidInput("the upload has more bytes than the sizes in its header add to")
+            raise InvalidInput("the upload has more bytes than the sum of the sizes in its header")

@@ -145,9 +145,10 @@ class Room:
 
     def _full(self, free_bytes: int | None, size_bytes: int) -> StorageFull:
         return StorageFull(
-            f"the server's disk has {human_bytes(free_bytes or 0)} free, too little for "
-            f"{human_bytes(size_bytes)} more and a reserve of {human_bytes(self._reserve_bytes)}; "
-            "delete versions or trials and run `tensorloft gc --empty-trash`, or add space"
+            f"the server's disk has {human_bytes(free_bytes or 0)} free, which is not enough to "
+            f"write {human_bytes(size_bytes)} and keep a reserve of "
+            f"{human_bytes(self._reserve_bytes)}; delete versions or trials and run "
+            "`tensorloft gc --empty-trash`, or add space"
         )
 
 

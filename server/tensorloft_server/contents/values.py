@@ -62,7 +62,7 @@ class Values:
                 rows = pieces.select_by_digest(connection, query, lease.workspace_id, [*missing])
                 ids |= {row.digest: row.id for row in rows}
             if not missing.keys() <= ids.keys():
-                raise Conflict("the upload has expired; begin it again")
+                raise Conflict("the upload has expired; start the upload again")
         return [ids[digest] for digest in digests]
 
     @contextmanager
@@ -148,7 +148,7 @@ class Values:
         with self._catalog.read() as connection:
             found = pieces.by_id(connection, ids)
         if len(found) < len(ids):
-            raise NotFound("what was being read has been deleted")
+            raise NotFound("the data was deleted while it was being read")
         return found
 
 

@@ -47,4 +47,4 @@ def remember(
     except sa.exc.IntegrityError:  # Their version has just been deleted.
         pass
     except (StorageFull, Unavailable) as error:
-        log.warning("an answer was not kept: %s", error)
+        log.warning("a computed result could not be cached: %s", error)

@@ -43,7 +43,7 @@ class Differences:
             a, b = self._versions
             raise NotFound(
                 f"neither {a.ref} nor {b.ref} has anything at {dotted(path)[:200]!r}; "
-                f"`tensorloft show {b.ref}` lists what is there"
+                f"`tensorloft show {b.ref}` lists the paths that exist"
             )
         leaves = self._scans.differences(*self._versions, lambda each: _is_under(path, each))
         return [*self._ranked(list(leaves), self._parts()), *self._files(path)]

@@ -119,7 +119,7 @@ class Sandboxes:
                 if time.monotonic() > give_up_at:
                     raise Unavailable(
                         f"the server is already running {self._most} programs; try again, or raise "
-                        "--program-workers"
+                        "the server's --program-workers"
                     )
                 self._changed.wait(_POLL_S)
                 check()
@@ -142,9 +142,9 @@ class Sandboxes:
         if status == -signal.SIGALRM:
             return ProgramError(
                 f"the program was stopped at the server's time limit of {self._timeout_s:g} s; "
-                "look for an endless loop, or raise --program-timeout-s"
+                "look for an endless loop, or raise the server's --program-timeout-s"
             )
         return ProgramError(
-            f"the program's process ended abruptly (status {status}), perhaps for want of memory; "
-            "work on less at a time"
+            f"the program's process ended abruptly (status {status}), perhaps because it ran out "
+            "of memory; process less data at a time"
         )

@@ -105,7 +105,7 @@ class CheckpointSeries:
         return []
 
     def read_blob(self, trial_ids: Sequence[int], key: str) -> Iterator[bytes]:
-        raise NotFound("checkpoints give a board no blobs")
+        raise NotFound("the series that are computed from checkpoints have no blobs")
 
     def _series(self, kind: SeriesKind, selection: Selection) -> Iterator[_Series]:
         if _KINDS.get(selection.plugin) != kind:

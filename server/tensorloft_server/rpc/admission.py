@@ -66,7 +66,8 @@ class Admission:
         with self._lock:
             if len(self._taken[kind]) >= _LIMITS[kind]:
                 raise Unavailable(
-                    f"the server is busy: its {_LIMITS[kind]} {kind} slots are taken; try again"
+                    f"the server is busy: all of its {_LIMITS[kind]} {kind} slots are in use; try "
+                    "again"
                 )
             self._taken[kind].add(slot)
         try:
@@ -81,7 +82,8 @@ class Admission:
         with self._lock:
             if self._watches[user_id] >= WATCHES_PER_USER:
                 raise QuotaExceeded(
-                    f"you have {WATCHES_PER_USER} watches open on this server; close some of them"
+                    f"you have {WATCHES_PER_USER} watches open on this server, which is the limit; "
+                    "close some of them"
                 )
             self._watches[user_id] += 1
         try:

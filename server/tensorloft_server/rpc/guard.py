@@ -64,13 +64,17 @@ class Guard:
             try:
                 return data if method.name in service.unparsed else request_class.FromString(data)
             except DecodeError:
-                raise InvalidInput(f"the request is not a {method.input_type.full_name}") from None
+                raise InvalidInput(
+                    f"the request is not a valid {method.input_type.full_name}"
+                ) from None
 
         def invoke(messages: Iterator[bytes], slot: Slot) -> Any:
             requests = map(parse, _received(messages, slot))
             request = requests if method.client_streaming else next(requests, None)
             if request is None:
-                raise InvalidInput(f"the call ended without its {method.input_type.full_name}")
+                raise InvalidInput(
+                    f"the call ended before its {method.input_type.full_name} was sent"
+                )
             return behaviour(request, slot.context)
 
         def answer(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
@@ -160,9 +164,9 @@ def _answer_to(error: Exception, method: str, request_id: str) -> TensorloftErro
         lack = "memory or threads"
     else:
         log.error("%s failed", method, exc_info=error)
-        return InternalError(f"the server failed; see request {request_id} in its log")
+        return InternalError(f"the server failed; see request {request_id} in the server's log")
     log.warning("%s ran out of %s", method, lack)
-    return Unavailable(f"the server is short of {lack}; try again, or give it more")
+    return Unavailable(f"the server ran out of {lack}; try again, or give the server more {lack}")
 
 
 def _received(messages: Iterator[bytes], slot: Slot) -> Iterator[bytes]:

@@ -88,8 +88,9 @@ class RpcListener:
                 self.port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise Conflict(
-                f"cannot listen for gRPC on {address}: the port is in use, or the address is not "
-                "this machine's. Stop what uses it, or choose another with --port"
+                f"cannot listen for gRPC on {address}: the port is in use, or the address does not "
+                "belong to this machine. Stop the program that uses the port, or choose another "
+                "port with --port"
             ) from None
 
     def start(self, domains: Domains) -> None:

@@ -77,7 +77,7 @@ def _damaged_series(catalog: Catalog, deep: bool, skipped: AnySelect) -> Iterato
                     break
                 ledger, name = Ledger(*found[:-1]), found.name
                 if not low and (count := _missing_points(connection, ledger)):
-                    yield f"trial {name!r} (id {trial_id}) lacks {count:,} of its newer points"
+                    yield f"trial {name!r} (id {trial_id}) is missing {count:,} of its newer points"
                 for series_id, fault in _faults(connection, ledger, low, deep, lost_counts):
                     faults[fault] += 1
                     if faults[fault] <= _NAMED_FOR_EACH_FAULT:
@@ -178,5 +178,5 @@ def _bad_bytes(connection: sa.Connection, series_id: int) -> str:
                     return _BAD_CHECKSUM
                 outline = chunk_outline(unpack(row.data)) if table is chunks else {}
                 if any(getattr(row, name) != value for name, value in outline.items()):
-                    return "has points that are not where their index says"
+                    return "has points that do not match their index"
     return ""

@@ -155,7 +155,10 @@ class Embeddings:
             with self._catalog.read() as connection:
                 part = connection.execute(query.filter_by(start=start)).first()
             if part is None:
-                raise NotFound(f"{embedding.name!r} has been replaced or deleted; reload the board")
+                raise NotFound(
+                    f"the embedding {embedding.name!r} has been replaced or deleted; reload the "
+                    "board"
+                )
             if part.content_id is None and checksum(part.data) != part.checksum:
                 raise _damaged(embedding)
             try:
@@ -197,12 +200,12 @@ class Embeddings:
             sizes[file] += len(data)
             if sizes.total() > _MOST_BYTES:
                 raise InvalidInput(
-                    f"the embedding {new.name!r} is larger than 1 GiB; log fewer rows of it"
+                    f"the embedding {new.name!r} is larger than 1 GiB; log fewer rows"
                 )
         if sizes[TENSOR] != (needed := 4 * new.row_count * new.column_count):
             raise InvalidInput(
-                f"{sizes[TENSOR]:,} bytes of the matrix {new.name!r} arrived, and its shape needs "
-                f"{needed:,}; nothing was stored, so send it again"
+                f"{sizes[TENSOR]:,} bytes of the matrix {new.name!r} arrived, but its shape needs "
+                f"{needed:,} bytes; nothing was stored, so send the embedding again"
             )
         store_waiting()
         return sizes
@@ -218,16 +221,18 @@ def _damaged(embedding: Embedding) -> CorruptData:
 def _check(new: Embedding) -> None:
     KEY_BYTES.check(len(new.name.encode()), "the embedding's name")
     if not new.name or "\0" in new.name:
-        raise InvalidInput("an embedding needs a name, without NUL")
+        raise InvalidInput("an embedding needs a name that is not empty and has no NUL character")
     if not (new.row_count and new.column_count):
         raise InvalidInput(f"the embedding {new.name!r} needs at least one row and one column")
     if len(new.fingerprint) > _FINGERPRINT_BYTES:
-        raise InvalidInput(f"a fingerprint has at most {_FINGERPRINT_BYTES} bytes")
+        raise InvalidInput(f"an embedding's fingerprint must be at most {_FINGERPRINT_BYTES} bytes")
 
 
 def _update(connection: sa.Connection, new: Embedding, new_id: int, **values: object) -> None:
     if not connection.execute(embeddings.update().filter_by(id=new_id), values).rowcount:
-        raise NotFound(f"trial {new.trial_id} was deleted; open it again to start it anew")
+        raise NotFound(
+            f"trial {new.trial_id} was deleted; open the trial again to start from scratch"
+        )
 
 
 def _decode(row: AnyRow) -> Embedding:

@@ -98,7 +98,9 @@ class Runs(registry.TrialRegistry):
         with transaction() as connection:
             trial = registry.trial_by_id(connection, caller, report.trial_id, Role.EDITOR)
             if not _lock(connection, trial.id):
-                raise NotFound(f"trial {trial.id} was deleted; open it again to start it anew")
+                raise NotFound(
+                    f"trial {trial.id} was deleted; open the trial again to start from scratch"
+                )
             attempt = attempts.find(connection, caller, trial.id, report.key)
             if attempt is None or attempts.declares_anew(attempt, report):
                 attempt = self._declare(connection, caller, trial, attempt, report)
@@ -368,7 +370,10 @@ def _curve(
     trial_id = registry.trial_id_of(connection, caller, experiment, trial)
     wanted = query.attempt_id
     if wanted and all(each.id != wanted for each in attempts.of_trial(connection, trial_id)):
-        raise NotFound(f"trial {trial!r} has no attempt with id {wanted}; list its attempts")
+        raise NotFound(
+            f"trial {trial!r} has no attempt with id {wanted}; list the trial's attempts to see "
+            "their ids"
+        )
     for row in selected(connection, kind, Selection([trial_id], plugin, [tag])):
         return Curves(connection).of(row, wanted, plugin)
     tags = (row.tag.decode() for row in selected(connection, kind, Selection([trial_id], plugin)))

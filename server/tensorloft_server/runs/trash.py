@@ -98,8 +98,8 @@ def restore_trial(
     parent = connection.execute(query.with_for_update(read=True)).first()
     if parent and parent.deleted_us is not None:
         raise Conflict(
-            f"the trial's experiment {parent.name!r} is in the trash too; restore that first, "
-            f"with `tensorloft trash restore experiment:{parent.id}`"
+            f"the trial's experiment {parent.name!r} is in the trash too; restore the experiment "
+            f"first, with `tensorloft trash restore experiment:{parent.id}`"
         )
     row = _locked(connection, trials, trial_id, trials.c.former_experiment_id)
     home = {"experiment_id": row.former_experiment_id, "former_experiment_id": None}
@@ -118,7 +118,7 @@ def refuse_part_of_experiment(
     )
     if row := connection.execute(query.order_by(experiments.c.deleted_us.desc()).limit(1)).first():
         raise Conflict(
-            f"the trial was deleted with its experiment {row.name!r}; restore that, with "
+            f"the trial was deleted with its experiment {row.name!r}; restore the experiment with "
             f"`tensorloft trash restore experiment:{row.id}`"
         )
 
@@ -175,7 +175,7 @@ def _locked(
     query = sa.select(table).where(table.c.id == row_id, former.is_not(None))
     if row := connection.execute(query.with_for_update()).first():
         return row
-    raise NotFound("it has just left the trash; see `tensorloft trash list`")
+    raise NotFound("the entry is no longer in the trash; see `tensorloft trash list`")
 
 
 def _put_back(
@@ -192,6 +192,6 @@ def _put_back(
         connection.execute(update.values(name=name, deleted_us=None, deleted_by=None, **home))
     except sa.exc.IntegrityError:
         raise AlreadyExists(
-            f"another {noun} is now named {name!r}; rename that, or restore this one under a new "
-            "name (--as)"
+            f"another {noun} is now named {name!r}; rename that {noun}, or restore the deleted "
+            f"{noun} under a new name with --as"
         ) from None

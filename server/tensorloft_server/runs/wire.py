@@ -85,9 +85,11 @@ def encode_attempt(listed: ListedAttempt, cause: Cause | None) -> pb.Attempt:
 
 def decode_report(request: pb.ReportAttemptRequest) -> Report:
     if not State.RUNNING <= request.state <= State.CRASHED:
-        raise InvalidInput("the state is not RUNNING, FINISHED, FAILED or CRASHED; give one")
+        raise InvalidInput("the attempt's state must be RUNNING, FINISHED, FAILED or CRASHED")
     if not min(Kind) <= request.kind <= max(Kind):
-        raise InvalidInput(f"the kind is {request.kind}; give STARTS, CONTINUES or MEASURES")
+        raise InvalidInput(
+            f"the attempt's kind is {request.kind}; pass STARTS, CONTINUES or MEASURES"
+        )
     origin, resumed = request.origin, request.resumed
     is_dirty = origin.git_dirty if origin.HasField("git_dirty") else None
     step = resumed.step if resumed.HasField("step") else None
@@ -130,7 +132,7 @@ def decode_annotation(message: pb.Annotation) -> Annotation:
 
 def decode_resume_policy(number: int) -> ResumePolicy:
     if number not in list(ResumePolicy):
-        raise InvalidInput(f"resume is {number}; give NEVER, MUST or NEW, or leave it unset")
+        raise InvalidInput(f"resume is {number}; pass NEVER, MUST or NEW, or leave it unset")
     return ResumePolicy(number)
 
 
@@ -185,7 +187,7 @@ def decode_batch(request: pb.LogRequest) -> LoggedBatch:
         if len(scalars.values) != count or len(scalars.wall_times) not in (0, count):
             raise InvalidInput(
                 f"scalar {scalars.tag[:80]!r} has {count} steps, {len(scalars.values)} values and "
-                f"{len(scalars.wall_times)} wall times; give as many of each"
+                f"{len(scalars.wall_times)} wall times; pass the same number of each"
             )
         tag = checked_tag(scalars.tag)
         if count:
@@ -222,11 +224,14 @@ def _decode_media(media: pb.MediaPoint) -> summaries.Datum:
         decode_rows(media.table.rows_json)
         return summaries.table(tag, media.table.SerializeToString())
     if form is None:
-        raise InvalidInput(f"the point of {tag[:80]!r} has no value; give one of its kinds")
+        raise InvalidInput(
+            f"the media point of {tag[:80]!r} has no value; set its text, image, table or histogram"
+        )
     edges, counts = np.array(media.histogram.edges), np.array(media.histogram.counts)
     fits = len(edges) == len(counts) + bool(len(counts)) and (edges[:-1] <= edges[1:]).all()
     if not (fits and np.isfinite(edges).all() and np.isfinite(counts).all()):
         raise InvalidInput(
-            f"histogram {tag[:80]!r} needs finite counts, and one more edge than counts, ascending"
+            f"histogram {tag[:80]!r} needs finite counts, and finite edges in ascending order, "
+            "with one more edge than counts"
         )
     return summaries.histogram(tag, edges, counts)

@@ -18,10 +18,10 @@ REQUEST_SECONDS: Final = Histogram(
     ["listener", "method"],
     buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60),
 )
-OPEN_CALLS: Final = Gauge("tensorloft_open_calls", "gRPC calls under way.", ["kind"])
+OPEN_CALLS: Final = Gauge("tensorloft_open_calls", "gRPC calls in progress.", ["kind"])
 GRPC_BYTES: Final = Counter("tensorloft_grpc_bytes", "Bytes of gRPC messages.", ["direction"])
 READY: Final = Gauge("tensorloft_ready", "Whether the last probe succeeded.", ["part"])
-FREE_BYTES: Final = Gauge("tensorloft_free_bytes", "Room left in the blob folder; NaN on S3.")
+FREE_BYTES: Final = Gauge("tensorloft_free_bytes", "Free disk space in the blob folder; NaN on S3.")
 
 # What an operator wants to see without asking for every request.
 _NOTABLE: Final = {"PERMISSION_DENIED", "QUOTA_EXCEEDED", "STORAGE_FULL", "CORRUPT_DATA", "STALLED"}

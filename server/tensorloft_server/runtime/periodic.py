@@ -42,6 +42,12 @@ class Periodic:
             try:
                 self._work()
             except TensorloftError as error:
-                log.warning("%s will try again: %s", self._thread.name, error)
+                log.warning(
+                    "the background task '%s' failed, and will try again: %s",
+                    self._thread.name,
+                    error,
+                )
             except Exception:
-                log.exception("%s failed, and will try again", self._thread.name)
+                log.exception(
+                    "the background task '%s' failed, and will try again", self._thread.name
+                )

@@ -25,10 +25,10 @@ class Signer:
         """Return the claim that was signed for `purpose`, or raise `Unauthenticated`."""
         body, _, signature = text.partition(".")
         if not text.isascii() or not hmac.compare_digest(signature, self._signature(purpose, body)):
-            raise Unauthenticated(f"the {purpose} is not valid; ask for a new one")
+            raise Unauthenticated(f"the {purpose} is not valid; ask for a new {purpose}")
         claim, expires = json.loads(base64.urlsafe_b64decode(body + "=="))
         if expires is not None and expires < time.time():
-            raise Unauthenticated(f"the {purpose} has expired; ask for a new one")
+            raise Unauthenticated(f"the {purpose} has expired; ask for a new {purpose}")
         return claim
 
     def _signature(self, purpose: str, body: str) -> str:

@@ -56,4 +56,4 @@ def certified_name(settings: Settings) -> str | None:
     for kind, name in sorted(certificate.get("subjectAltName", ())):
         if kind in ("DNS", "IP Address"):
             return str(name).replace("*", "tensorloft")
-    raise InvalidInput("--tls-cert names no host; issue it with a subjectAltName")
+    raise InvalidInput("--tls-cert names no host; issue the certificate with a subjectAltName")

@@ -61,8 +61,8 @@ def running(settings: Settings) -> Iterator[Server]:
         listeners.callback(_drain, runtime)
         if not endpoints.tls and not _is_loopback(settings.host):
             log.warning(
-                "listening on %s without TLS, so tokens and data cross the network in the clear; "
-                "give --tls-cert and --tls-key, or put a proxy that has TLS in front",
+                "listening on %s without TLS, so tokens and data cross the network unencrypted; "
+                "pass --tls-cert and --tls-key, or run the server behind a TLS proxy",
                 settings.host,
             )
         yield Server(domains, endpoints, admin_token)

@@ -24,14 +24,15 @@ def locked(data: Path) -> Iterator[None]:
         descriptor = os.open(data / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise InvalidInput(
-            f"cannot use {data} as the data folder ({error.strerror}); choose another with --data"
+            f"cannot use {data} as the data folder ({error.strerror}); choose another folder with "
+            "--data"
         ) from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise Conflict(
-                f"the data folder {data} is in use by another Tensorloft server; stop that one, "
+                f"the data folder {data} is in use by another Tensorloft server; stop that server, "
                 "or choose another folder with --data"
             ) from None
         (data / CONNECTION_FILE).unlink(missing_ok=True)

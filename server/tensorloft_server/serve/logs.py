@@ -41,7 +41,7 @@ class _JsonFormatter(logging.Formatter):
 def _without_clients_tracebacks(record: logging.LogRecord) -> bool:
     """What is not HTTP, such as gRPC sent to the wrong port, is the caller's fault and not ours."""
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
-        record.msg, record.exc_info = f"{record.msg}: it is not well-formed HTTP/1.1", None
+        record.msg, record.exc_info = f"{record.msg}: the request is not well-formed HTTP/1.1", None
         record.levelno, record.levelname = logging.WARNING, "WARNING"
     return True
 

@@ -32,7 +32,9 @@ def restore(folder: Path, target: Settings, progress: Progress) -> None:
     backup = BackupFolder.complete(folder)
     for place in target.data, open_blobs(target.data, target.blobs).local_path(""):
         if place and place.resolve().is_relative_to(folder.resolve()):
-            raise InvalidInput(f"{place} is in the backup itself; restore it to another folder")
+            raise InvalidInput(
+                f"{place} is inside the backup folder; restore to a folder outside the backup"
+            )
     with (
         datafolder.locked(target.data),
         _empty_target(target) as (catalog, blobs),
@@ -53,7 +55,8 @@ def restore(folder: Path, target: Settings, progress: Progress) -> None:
     if damaged := sum(each.damaged for each in backup.blobs.values()):
         raise CorruptData(
             f"the store is restored, but {damaged:,} of its blobs were damaged before they were "
-            "backed up; start it, and `tensorloft fsck --deep` names their tensors"
+            "backed up; start the server and run `tensorloft fsck --deep` to list the affected "
+            "tensors"
         )
 
 
@@ -65,7 +68,9 @@ def move(source: Settings, target: Settings, progress: Progress) -> None:
     ):
         old_blobs = open_blobs(source.data, source.blobs)
         if has_no_store(old, old_blobs):
-            raise NotFound(f"there is no store in {source.data}; give the server's own --data")
+            raise NotFound(
+                f"there is no store in {source.data}; set --data to the server's data folder"
+            )
         open_store(old, old_blobs)
         with _empty_target(target) as (catalog, blobs):
             listing = BlobListing(old, old_blobs)
@@ -76,8 +81,9 @@ def move(source: Settings, target: Settings, progress: Progress) -> None:
                 copied.add(key)
                 if listing.problems:
                     raise CorruptData(
-                        f"the blob {key} is damaged, so nothing was moved; start the server, and "
-                        "repair or delete what `tensorloft fsck --deep` names, then run `gc`"
+                        f"the blob {key} is damaged, so nothing was moved; start the server, "
+                        "repair or delete what `tensorloft fsck --deep` reports, and then run "
+                        "`tensorloft gc`"
                     )
             _copy_catalog_and_pair(old, catalog, blobs, copied)
 
@@ -88,8 +94,8 @@ def _empty_target(target: Settings) -> Iterator[tuple[Catalog, BlobStore]]:
     with closing(open_catalog(target.data, target.database)) as catalog:
         if not has_no_store(catalog, blobs):
             raise Conflict(
-                "the database or the blob store that would be written already holds a store, and "
-                "nothing was changed; give new, empty ones"
+                "the target database or blob store already holds a store, so nothing was changed; "
+                "use an empty database and an empty blob store"
             )
         yield catalog, blobs
 
@@ -115,7 +121,10 @@ def _copy_catalog_and_pair(
 ) -> None:
     with source.read() as reading, catalog.schema_change() as writing:
         if not all(blob.key in copied for blob in reading.execute(USED_BLOBS).all()):
-            raise Conflict("the store changed while it was copied; stop every server that uses it")
+            raise Conflict(
+                "the store changed while it was being copied; stop every server that uses the "
+                "store, and try again"
+            )
         copy_catalog(reading, writing)
         writing.execute(schema.store.update().values(paired=False))
     open_store(catalog, blobs)

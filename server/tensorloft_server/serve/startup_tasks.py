@@ -63,7 +63,7 @@ def run_startup_tasks(
                 lines += [f"  {_command(settings)} {shlex.join(each)}" for each in commands]
             for board in list(boards.values())[-1:]:
                 again = f"tensorloft board open {board[:8]}"
-                lines.append(f"\nA link logs in one browser; `{again}` makes another.")
+                lines.append(f"\nEach link logs in one browser; run `{again}` to get another link.")
             if lines:
                 print(printable("\n".join(["", *lines, ""]), keep_lines=True), flush=True)
 
@@ -105,7 +105,7 @@ def _following(loft: tensorloft.Loft, path: Path, name: str) -> Iterator[int]:
         try:
             loft.sync(path, chosen, follow=True, stop=stop, notice=notice)
         except TensorloftError as error:
-            log.error("%s is no longer followed: %s", path, error)
+            log.error("stopped following %s for new data: %s", path, error)
 
     with byte_progress(f"Reading {name}") as progress:
         try:

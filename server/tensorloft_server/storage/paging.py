@@ -16,7 +16,9 @@ _LARGEST_PAGE: Final = 1000
 
 def page_size(requested: int) -> int:
     if requested < 0:
-        raise InvalidInput(f"page_size is {requested}; give a positive one, or 0 for the default")
+        raise InvalidInput(
+            f"page_size is {requested}; pass a positive number, or 0 for the default"
+        )
     return min(requested or _DEFAULT_PAGE, _LARGEST_PAGE)
 
 
@@ -35,7 +37,9 @@ def after_key(token: str, *kinds: type[int] | type[str]) -> tuple[Any, ...] | No
             return key
     except (ValueError, TypeError, RecursionError):
         pass
-    raise InvalidInput("page_token is not from this listing; start again without one")
+    raise InvalidInput(
+        "page_token does not belong to this listing; start again without a page_token"
+    )
 
 
 def page_by_id(

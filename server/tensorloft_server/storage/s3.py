@@ -75,7 +75,7 @@ class S3Blobs:
             if s3_errors.is_keyless(error):
                 raise self._reported(error, _READING) from None
             raise InvalidInput(
-                "cannot use S3 as --blobs and the AWS_* variables describe it: "
+                "cannot use S3 with the given --blobs and AWS_* variables: "
                 f"{s3_errors.summary(error)}"
             ) from None
 
@@ -241,7 +241,7 @@ def _upload_is_open() -> Iterator[None]:
     try:
         yield
     except MissingBlob:
-        raise Unavailable("the bucket has dropped an upload under way; try again") from None
+        raise Unavailable("the bucket dropped an upload that was in progress; try again") from None
 
 
 def _body(data: bytes) -> dict[str, Any]:

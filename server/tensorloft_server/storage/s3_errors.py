@@ -28,16 +28,19 @@ _KEYLESS: Final = (
     OSError,
 )
 _NO_KEYS: Final = (
-    "it has no keys, and cannot get a role's; an admin must give its pod, task or instance a "
-    f"role, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY {_RESTART}"
+    "the server has no AWS keys, and cannot get credentials from a role; an admin must give the "
+    "server's pod, task or instance a role, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY "
+    f"{_RESTART}"
 )
 _EXPIRED: Final = (
-    "the server's key has expired; an admin must renew AWS_ACCESS_KEY_ID, "
-    f"AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN {_RESTART}, or give it a role instead"
+    "the server's key has expired; an admin must renew AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
+    f"and AWS_SESSION_TOKEN {_RESTART}, or give the server a role instead"
 )
-_BUSY: Final = "it is failing or overloaded; try again later"
+_BUSY: Final = "the storage service is failing or overloaded; try again later"
 _CAUSES: Final = {
-    "NoSuchBucket": "it does not exist; an admin must create it, or correct --blobs",
+    "NoSuchBucket": (
+        "the bucket does not exist; an admin must create the bucket, or correct --blobs"
+    ),
     "ExpiredToken": _EXPIRED,
     "TokenRefreshRequired": _EXPIRED,
     "InvalidToken": (
@@ -52,7 +55,8 @@ _CAUSES: Final = {
         f"the secret key is wrong; an admin must correct AWS_SECRET_ACCESS_KEY {_RESTART}"
     ),
     "RequestTimeTooSkewed": (
-        "the server's clock is far from the bucket's; an admin must set it right, as with NTP"
+        "the server's clock is far from the bucket's; an admin must correct the clock, for example "
+        "with NTP"
     ),
     "RequestTimeout": _BUSY,
     "InternalError": _BUSY,
@@ -106,26 +110,31 @@ def summary(error: Exception) -> str:
 def _cause(error: Exception, action: str) -> str:
     if isinstance(error, exceptions.SSLError):
         return (
-            "its certificate is not trusted; an admin must check the name in AWS_ENDPOINT_URL, and "
-            f"name its authority in AWS_CA_BUNDLE, {_RESTART}"
+            "the endpoint's certificate is not trusted; an admin must check the host name in "
+            f"AWS_ENDPOINT_URL, set AWS_CA_BUNDLE to the certificate's authority, {_RESTART}"
         )
     if is_unanswered(error):
         return (
-            "it does not answer; try again, and if that lasts an admin must check "
+            "the bucket is unreachable; try again, and if the problem persists an admin must check "
             "AWS_ENDPOINT_URL, AWS_REGION and the network"
         )
     if is_keyless(error):
         return _NO_KEYS
     if is_in_other_region(error):
         region = _region(error) or "the bucket's"
-        return f"it is in another region; an admin must set AWS_REGION to {region} {_RESTART}"
+        return (
+            f"the bucket is in another region; an admin must set AWS_REGION to {region} {_RESTART}"
+        )
     if cause := _CAUSES.get(code_of(error)):
         return cause
     if (status := _status(error)) in (401, 403):
         return f"access is denied; an admin must grant {action} to the server's key or role"
     if status in (408, 429) or status >= 500:
         return _BUSY
-    return "it refuses the request; an admin will find its answer in the server's log"
+    return (
+        "the bucket refused the request; an admin can find the bucket's response in the server's "
+        "log"
+    )
 
 
 def _answer(error: Exception, part: str) -> dict[str, Any]:

@@ -85,8 +85,8 @@ def _rebuild(connection: sa.Connection, path: Path) -> None:
     needed_bytes = copy_count * copy_bytes + _REBUILD_SLACK_BYTES
     if (lacking_bytes := needed_bytes - shutil.disk_usage(path.parent).free) > 0:
         log.warning(
-            "the database must be rebuilt once before it can shrink, which needs %s more of "
-            "free disk; delete more or add space, and run `tensorloft gc`",
+            "the database must be rebuilt once before it can shrink, and the rebuild needs %s more "
+            "free disk space; delete more data or add disk space, and then run `tensorloft gc`",
             human_bytes(lacking_bytes),
         )
         return

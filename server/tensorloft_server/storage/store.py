@@ -48,7 +48,7 @@ def open_blobs(data: Path, blobs: str | None, public_endpoint: str | None = None
         return S3Blobs(location, public_endpoint)
     if "://" in location:
         raise InvalidInput(
-            f"cannot keep blobs at {location!r}; give s3://BUCKET/PREFIX or a folder"
+            f"cannot store blobs at {location!r}; pass s3://BUCKET/PREFIX or a folder"
         )
     return FolderBlobs(Path(location).expanduser() if location else data / "blobs")
 
@@ -114,19 +114,22 @@ def migrate(connection: sa.Connection) -> None:
     if current and current not in {script.revision for script in scripts.walk_revisions()}:
         raise Conflict(
             f"the database has schema revision {current}, which this release does not know; "
-            "upgrade Tensorloft, or point --database at Tensorloft's own"
+            "upgrade Tensorloft, or point --database at a database that Tensorloft created"
         )
     tables = set() if current else set(sa.inspect(connection).get_table_names())
     if taken := sorted(tables & schema.metadata.tables.keys()):
         raise Conflict(
-            f"the database has another program's table {taken[0]!r}; point --database at an "
-            "empty one"
+            f"the database has another program's table {taken[0]!r}; point --database at an empty "
+            "database"
         )
     command.upgrade(config, "head")
     if connection.dialect.name == "sqlite":
         broken = connection.exec_driver_sql("PRAGMA foreign_key_check").first()
         if broken:
-            raise CorruptData(f"migrating would leave dangling rows in {broken[0]}; it was undone")
+            raise CorruptData(
+                f"the database migration would leave dangling rows in {broken[0]}, so the "
+                "migration was rolled back"
+            )
 
 
 def _read_marker(blobs: BlobStore) -> tuple[str, int] | None:
@@ -136,16 +139,18 @@ def _read_marker(blobs: BlobStore) -> tuple[str, int] | None:
         _check_format(marker["format_version"], "blob store")
         return str(marker["id"]), marker["format_version"]
     except UnreadableBlob:
-        raise CorruptData(f"{MARKER_KEY} among the blobs cannot be read; restore it") from None
+        raise CorruptData(
+            f"{MARKER_KEY} in the blob store cannot be read; restore that file"
+        ) from None
     except MissingBlob:
         return None
     except (ValueError, KeyError, TypeError):
-        raise CorruptData(f"{MARKER_KEY} among the blobs is damaged; restore it") from None
+        raise CorruptData(f"{MARKER_KEY} in the blob store is damaged; restore that file") from None
 
 
 def _check_format(version: int, part: str) -> None:
     if version > FORMAT_VERSION:
         raise Conflict(
-            f"the {part} has storage format {version}, and this release reads up to "
+            f"the {part} has storage format {version}, but this release reads only formats up to "
             f"{FORMAT_VERSION}; upgrade Tensorloft"
         )

@@ -77,7 +77,9 @@ class Aliases:
         """Remove the alias in `ref`, or raise `NotFound`. Its version and history stay."""
         workspace_id, parsed = caller.require(Role.EDITOR), Ref.parse(ref)
         if parsed.alias is None:
-            raise InvalidInput(f"{ref!r} names no alias; write it as {parsed.name}@production")
+            raise InvalidInput(
+                f"{ref!r} names no alias; write NAME@ALIAS, as in {parsed.name}@production"
+            )
         key = versions.key_of(workspace_id, ref, None, request_id or secrets.token_hex())
         self._catalog.make_room()
         with self._catalog.write() as connection:
@@ -93,7 +95,9 @@ class Aliases:
         """List the changes to `name@alias`, or to every alias of `name`, oldest first."""
         workspace_id, parsed = caller.require(Role.VIEWER), Ref.parse(ref)
         if parsed.number is not None or parsed.step is not None:
-            raise InvalidInput(f"{ref!r} is a version; give NAME@ALIAS, or the tree's name alone")
+            raise InvalidInput(
+                f"{ref!r} is a version, not an alias; pass NAME@ALIAS, or only the tree's name"
+            )
         query = sa.select(*alias_changes.c["id", *AliasChange.__match_args__]).join(trees)
         query = query.where(trees.c.workspace_id == workspace_id)
         if parsed.alias:
@@ -121,8 +125,8 @@ def _check(
     if expected_number not in (None, current.number if current else 0):
         expected = f"version {expected_number}" if expected_number else "none"
         raise Conflict(
-            f"{version.name}@{alias} names {current.ref if current else 'no version'}, where "
-            f"{expected} was expected; look at it again, and then decide"
+            f"{version.name}@{alias} points to {current.ref if current else 'no version'}, but "
+            f"{expected} was expected; check where the alias points before you try again"
         )
 
 
@@ -170,7 +174,7 @@ def _moved(
         text = f"{caller.username} removed the alias {name} from version {version.number}."
     else:
         step = "" if version.step is None else f" (step {version.step:,})"
-        was = f" It was at version {before.number}." if before else ""
+        was = f" The alias was at version {before.number}." if before else ""
         text = f"{caller.username} pointed {name} at version {version.number}{step}.{was}"
     row = connection.execute(ALL_TRIALS.where(trials.c.id == version.trial_id)).first()
     trial = Trial(*row) if row else None

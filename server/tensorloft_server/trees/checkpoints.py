@@ -73,7 +73,7 @@ class Checkpoints:
             return replace(new, name=name, trial_id=trial_id)
         if new.trial_id is None:
             return new
-        raise NotFound(f"trial {trial_id} was deleted; open it again to start it anew")
+        raise NotFound(f"trial {trial_id} was deleted; open the trial again to start from scratch")
 
     def add(
         self,
@@ -136,7 +136,10 @@ class Checkpoints:
             )
         ref = Ref.parse(given.ref)
         if ref.number is None:
-            raise InvalidInput(f"{given.ref!r} may move; resume from an exact ref, as in NAME@3")
+            raise InvalidInput(
+                f"{given.ref!r} may point to a different version later; resume from an exact ref, "
+                "as in NAME@3"
+            )
         try:
             found = versions.resolve(connection, trial.workspace_id, ref)
         except NotFound:
@@ -199,9 +202,9 @@ def _check_same_start(ranks: Iterable[Attempt]) -> None:
     steps = {each.resumed_step or 0 for each in ranks if each.is_declared}
     if len(steps) > 1:
         raise InvalidInput(
-            f"the ranks of this save went on from different steps, {sorted(steps)}, so their "
-            "shards do not belong together. Start the job again, and have every rank resume from "
-            "the version that rank 0's `latest` gives"
+            f"the ranks of this save resumed from different steps, {sorted(steps)}, so their "
+            "shards do not belong together. Restart the job, and have every rank resume from the "
+            "version that `latest` returns on rank 0"
         )
 
 

@@ -119,7 +119,8 @@ class TreeHandlers:
         leaf.CopyFrom(outline.leaf(number))
         if not leaf.HasField("tensor"):
             raise InvalidInput(
-                f"{format_path(path)} of {version.ref} is no tensor; load it instead"
+                f"{format_path(path)} of {version.ref} is not a tensor; load the tree to read this "
+                "value"
             )
         leaf.tensor.ClearField("pieces")
         dtype = dtype_named(leaf.tensor.dtype)
@@ -141,7 +142,7 @@ class TreeHandlers:
         if size_bytes != len(request.data):
             raise InvalidInput(
                 f"`data` has {len(request.data):,} bytes, but {request.dtype} values in the shape "
-                f"{tuple(request.shape)} take {size_bytes:,}"
+                f"{tuple(request.shape)} take {size_bytes:,} bytes"
             )
         manifest = Manifest()
         manifest.treedef.nodes.add(type=pytree_pb2.PY_TREE_KIND_LEAF)
@@ -177,8 +178,8 @@ class TreeHandlers:
             manifest += chunk  # It grows in place, where joining would hold all of it twice.
         if len(manifest) < header.manifest_size_bytes or not reader.at_end():
             raise InvalidInput(
-                f"the manifest is not of the {header.manifest_size_bytes:,} bytes that the header "
-                "gives, so it may have been cut short; send it again"
+                f"the manifest does not have the {header.manifest_size_bytes:,} bytes that the "
+                "header declares, so it may have been cut short; send the manifest again"
             )
         if header.HasField("rank"):
             made, receipt = saves.commit_rank(header.upload_id, new, _rank(header.rank), manifest)

@@ -141,7 +141,9 @@ class History:
 
     def _check_running(self) -> None:
         if self._stopping.is_set():
-            raise Unavailable("the server is stopping; try again, and it goes on from here")
+            raise Unavailable(
+                "the server is stopping; try again, and compaction will continue where it stopped"
+            )
 
     def _state(self, cutoff_us: int) -> object:
         """Return a value that changes whenever there may be new work."""

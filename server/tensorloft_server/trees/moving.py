@@ -113,8 +113,8 @@ class TreeMover:
             connection.execute(move.move_aliases, given)
         except sa.exc.IntegrityError:
             raise AlreadyExists(
-                f"the tree {name!r} has an alias that this trial's tree has too; remove one of "
-                "them, or choose another name"
+                f"the tree {name!r} and this trial's tree have an alias with the same name; remove "
+                "the alias from one of the trees, or choose another name"
             ) from None
         connection.execute(_MOVE_ALIAS_HISTORY, given)
         connection.execute(move.move_versions, given)

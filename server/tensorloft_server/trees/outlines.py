@@ -28,7 +28,8 @@ from tensorloft_server.trees.manifests import Row
 from tensorloft_server.trees.versions import StoredVersion
 
 REPAIR: Final = (
-    "Saving the same values again repairs it, and `tensorloft fsck --deep` finds all damage"
+    "Saving the same values again repairs the damage, and `tensorloft fsck --deep` finds all "
+    "damaged data"
 )
 # Of serialised manifests, which take about ten times as much once parsed.
 _KEPT_BYTES: Final = 4 * MIB

@@ -129,7 +129,9 @@ class Repos:
                 with self._lock:
                     self._names[repo] = each
                 return str(each)
-        raise NotFound(f"no tree has the repo id {repo[:200]!r}; the console shows each tree's")
+        raise NotFound(
+            f"no tree has the repo id {repo[:200]!r}; the console shows the repo id of each tree"
+        )
 
 
 def _weight(snapshot: Snapshot) -> int:
@@ -170,6 +172,6 @@ def _at_commit(
             if repo_ids.commit_of(version) == commit:
                 return version
     raise NotFound(
-        f"the tree {name!r} has no commit {commit}; its version has been deleted, or it is of "
-        "another server"
+        f"the tree {name!r} has no commit {commit}; either that version has been deleted, or the "
+        "commit comes from another server"
     )

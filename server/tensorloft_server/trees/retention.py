@@ -79,8 +79,8 @@ def best_first(
 def unranked(candidates: Sequence[StoredVersion], metric: Metric) -> NotFound:
     return NotFound(
         f"none of the {len(candidates)} versions was saved at a step that has a value of "
-        f"{metric.tag!r}; log that metric at the steps that you save, or give it to `save` in "
-        "`metrics`"
+        f"{metric.tag!r}; log that metric at the steps where you save, or pass it to `save` in "
+        "`metrics=`"
     )
 
 
@@ -143,8 +143,8 @@ def apply(
         _remember(connection, saved.trial_id, replace(rule.metric, by_name=False))
     elif rule.keep_best and attempts.is_news(connection, saver, Notice.NO_DIRECTION):
         warnings.append(
-            f"the name {rule.metric.tag!r} does not say whether less or more is better, so "
-            'keep_best keeps the least; pass mode="min" or "max"'
+            f"the metric name {rule.metric.tag!r} does not say whether lower or higher is better, "
+            'so keep_best keeps the lowest values; pass mode="min" or "max"'
         )
     line, rolled_back, others = own, [], []
     newer = attempts.successors(connection, saver)
@@ -194,9 +194,10 @@ def _expire(
         return []
     _mark(connection, named, warned_unscored=True)
     return [
-        f"no value of {rule.metric.tag!r} was measured on {_listed(named)}, so keep_best cannot "
-        "rank that, and the next save deletes it. Log the metric at the steps that you save, give "
-        "it to `save` in `metrics`, or keep a version with an alias"
+        f"no value of {rule.metric.tag!r} was measured on {_listed(named)}. keep_best cannot rank "
+        "a checkpoint without a score, so the next save deletes each such checkpoint. Log the "
+        "metric at the steps where you save, pass it to `save` in `metrics=`, or set an alias to "
+        "keep a version"
     ]
 
 
@@ -261,10 +262,10 @@ def _left_alone(saved: StoredVersion, others: Sequence[StoredVersion]) -> list[s
     if not others:
         return []
     return [
-        f"retention leaves {_listed(others)} alone, because {saved.ref} does not descend from "
-        "that. A launch's retention reaches only its own checkpoints and those that it resumed "
-        "from. Call `resume` to continue a run, or delete what you no longer need with "
-        "`tensorloft rm`"
+        f"retention leaves {_listed(others)} alone, because retention deletes only this launch's "
+        f"own checkpoints and the checkpoints that it resumed from, and {saved.ref} does not "
+        "descend from those listed. Call `resume` to continue a run, or delete what you no longer "
+        "need with `tensorloft rm`"
     ]
 
 

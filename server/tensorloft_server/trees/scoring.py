@@ -32,7 +32,9 @@ def add(
 ) -> None:
     """Put scores in a version's metrics, and on its trial's curves at its step."""
     if not scores or "" in scores:
-        raise InvalidInput('give at least one score, each under a name, as in {"accuracy": 0.9}')
+        raise InvalidInput(
+            'pass at least one score, and a name for each score, as in {"accuracy": 0.9}'
+        )
     if version.trial_id is not None:
         appending.lock_trial(connection, version.trial_id)
     row = tables.versions.c.id == version.id

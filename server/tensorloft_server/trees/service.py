@@ -213,8 +213,8 @@ class Trees:
         workspace_id, ref = caller.require(Role.EDITOR), Ref.parse(text)
         if ref.alias or all_versions == (ref != Ref(ref.name)):
             raise InvalidInput(
-                f"say what to delete: one version, as in {ref.name}@1, or all of them, with the "
-                "bare name and all_versions=True (--all)"
+                f"say what to delete: name one version, as in {ref.name}@1, or to delete all "
+                "versions pass only the tree's name with all_versions=True (--all)"
             )
         key = versions.key_of(workspace_id, str(ref), request_id or secrets.token_hex())
         done = tables.deletions.c
@@ -227,7 +227,9 @@ class Trees:
             aliases.hold_still(self._catalog, connection, workspace_id)
             found = [versions.resolve(connection, workspace_id, ref)]
             if all_versions and found[0].name != ref.name:
-                raise NotFound(f"the tree {ref.name!r} is now {found[0].name!r}; use that name")
+                raise NotFound(
+                    f"the tree {ref.name!r} has been renamed to {found[0].name!r}; use the new name"
+                )
             if all_versions:
                 found = versions.select(connection, versions.named(workspace_id, ref.name))
             for version in found:

@@ -224,15 +224,17 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
         if ref.created_us in (None, found.created_us):
             return found
         raise NotFound(
-            f"the version that was {ref} is not in the store, which has been restored from an "
-            "earlier backup; another version has that number now"
+            f"the version that was {ref} no longer exists, because the store has been restored "
+            "from an earlier backup; a different version now has that number"
         )
     if _is_in_trash(connection, workspace_id, ref):
         raise NotFound(f"{ref} is in the trash; `tensorloft trash restore {ref}` brings it back")
     if not (newest := _in_tree(connection, workspace_id, Ref(ref.name))):
-        raise NotFound(f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists them")
+        raise NotFound(
+            f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists the trees"
+        )
     lacks = f"alias {ref.alias!r}" if ref.alias else f"version {ref.number}"
-    raise NotFound(f"the tree {ref.name!r} has no {lacks}; its newest is {newest.ref}")
+    raise NotFound(f"the tree {ref.name!r} has no {lacks}; its newest version is {newest.ref}")
 
 
 def _at_step(connection: sa.Connection, newest: StoredVersion, step: int) -> StoredVersion:
@@ -250,7 +252,11 @@ def _at_step(connection: sa.Connection, newest: StoredVersion, step: int) -> Sto
         )
     steps = {each.step for each in shown if each.step is not None}
     nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:4])
-    has = f"the nearest are at {', '.join(map(str, nearest))}" if nearest else "none has a step"
+    has = (
+        f"the nearest steps are {', '.join(map(str, nearest))}"
+        if nearest
+        else "none of its versions has a step"
+    )
     raise NotFound(f"the tree {newest.name!r} has no version at step {step}; {has}")
 
 
@@ -313,8 +319,8 @@ def made_by(
         return None
     if fingerprint and not row.fingerprints.startswith(fingerprint, rank * FINGERPRINT_BYTES):
         raise AlreadyExists(
-            f"this request id or save id has already made {version.ref}, from other values; use a "
-            "new one for each save"
+            f"this request id or save id was already used to save {version.ref} with different "
+            "values; use a new id for each save"
         )
     return version
 
@@ -462,11 +468,11 @@ def _check_stored(connection: sa.Connection, workspace_id: int, sizes: Mapping[b
     for digest, size_bytes in stored:
         if size_bytes != sizes[digest]:
             raise InvalidInput(
-                f"the piece {digest.hex()} has {size_bytes:,} bytes, but the dtype and shape that "
-                f"the manifest gives it need {sizes[digest]:,}"
+                f"the piece {digest.hex()} has {size_bytes:,} bytes, but its dtype and shape in "
+                f"the manifest need {sizes[digest]:,} bytes"
             )
     if len(stored) < len(sizes):
         raise Conflict(
             f"{len(sizes) - len(stored):,} of the version's {len(sizes):,} pieces are not stored; "
-            "plan the save and upload them"
+            "call PlanSave, and upload the missing pieces"
         )

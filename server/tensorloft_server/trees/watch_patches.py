@@ -51,7 +51,8 @@ class Patches:
         dtypes = {piece.digest: tensor.dtype for tensor in tensors for piece in tensor.pieces}
         if len(digests) != len(base_digests) or not all(each in dtypes for each in digests):
             raise InvalidInput(
-                f"give digests of pieces of {version.ref}, and one base digest for each of them"
+                f"each digest must belong to a piece of {version.ref}, and must have exactly one "
+                "base digest"
             )
         with self._catalog.read() as connection:
             found = locate(connection, version.workspace_id, [*digests, *base_digests])

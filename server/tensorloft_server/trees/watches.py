@@ -67,7 +67,10 @@ class Watches:
         """Yield the present state at once, and then each change. It follows a renamed trial."""
         workspace_id, ref = caller.require(Role.VIEWER), Ref.parse(text)
         if ref.number or ref.step is not None:
-            raise InvalidInput(f"{ref} never changes; watch {ref.name}, or {ref.name}@ALIAS")
+            raise InvalidInput(
+                f"{ref} is a fixed version, which never changes; watch {ref.name}, or "
+                f"{ref.name}@ALIAS"
+            )
         permit = Permit(self._access, caller, workspace_id)
         position = None
         if cursor:

@@ -120,7 +120,7 @@ def encode_locations(
 def decode_digests(data: bytes) -> list[bytes]:
     if len(data) % DIGEST_BYTES or len(data) > DIGESTS_PER_CALL * DIGEST_BYTES:
         raise InvalidInput(
-            f"`digests` has {len(data):,} bytes; give up to {DIGESTS_PER_CALL:,} digests of "
+            f"`digests` has {len(data):,} bytes; pass up to {DIGESTS_PER_CALL:,} digests of "
             f"{DIGEST_BYTES} bytes each"
         )
     return [data[at : at + DIGEST_BYTES] for at in range(0, len(data), DIGEST_BYTES)]
@@ -135,11 +135,16 @@ def decode_slices(slices: Sequence[pb.Slice], grid: Sequence[int]) -> tuple[Sele
         each = slices[axis] if axis < len(slices) else pb.Slice()
         if each.HasField("index"):
             if not -extent <= each.index < extent:
-                raise InvalidInput(f"index {each.index} is outside axis {axis}, of size {extent}")
+                raise InvalidInput(
+                    f"index {each.index} is outside axis {axis}, which has size {extent}"
+                )
             selection.append(range(each.index % extent, each.index % extent + 1))
             continue
         if each.step < 0:
-            raise InvalidInput(f"the step of axis {axis} is negative; read forward, then reverse")
+            raise InvalidInput(
+                f"the step of axis {axis} is negative; read with a positive step, and then reverse "
+                "the result"
+            )
         start = each.start if each.HasField("start") else None
         stop = each.stop if each.HasField("stop") else None
         selection.append(range(extent)[start : stop : each.step or 1])
@@ -155,7 +160,7 @@ def header_and_data(kind: type[M], requests: Iterator[bytes]) -> tuple[M, Iterat
         try:
             return kind.FromString(data)
         except DecodeError:
-            raise InvalidInput(f"a request is not a {kind.DESCRIPTOR.full_name}") from None
+            raise InvalidInput(f"a request is not a valid {kind.DESCRIPTOR.full_name}") from None
 
     def chunks() -> Iterator[View]:
         yield getattr(first, field)

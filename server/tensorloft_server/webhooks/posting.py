@@ -46,9 +46,12 @@ def clean_url(text: str) -> str:
         is_plain = text.isprintable() and " " not in text and len(text) <= _LONGEST_URL
         if is_plain and url.scheme in ("http", "https") and url.host and url.port:
             if is_forbidden(url.host):
-                raise InvalidInput(f"the URL's host is {_FORBIDDEN}; give the receiver's own")
+                raise InvalidInput(
+                    f"the URL's host is {_FORBIDDEN}; use the address of the service that receives "
+                    "the webhook"
+                )
             return text
-    raise InvalidInput("that is not a webhook's URL; write https://HOST/PATH, with no spaces")
+    raise InvalidInput("the webhook's URL is not valid; write https://HOST/PATH, with no spaces")
 
 
 def shown_url(text: str) -> str:
@@ -92,17 +95,19 @@ def post(url: str, secret: bytes, message: Mapping[str, Any], console_url: str) 
     try:
         return asyncio.run(_post(URL(url), headers, body))
     except _ForbiddenAddress:
-        return Outcome(f"its host has {_FORBIDDEN}")
+        return Outcome(f"the receiver's host name resolves to {_FORBIDDEN}")
     except TimeoutError:
-        return Outcome(f"it did not answer within {TIMEOUT_S} seconds")
+        return Outcome(f"the receiver did not answer within {TIMEOUT_S} seconds")
     except aiohttp.ClientConnectorDNSError:
-        return Outcome("its host name was not found")
+        return Outcome("the receiver's host name was not found")
     except aiohttp.ClientConnectorCertificateError:
-        return Outcome("the server does not trust its certificate; see SSL_CERT_FILE")
+        return Outcome(
+            "the server does not trust the receiver's certificate; check the server's SSL_CERT_FILE"
+        )
     except aiohttp.ClientSSLError:
-        return Outcome("the TLS handshake failed; check that it serves https")
+        return Outcome("the TLS handshake failed; check that the receiver serves https")
     except aiohttp.ClientConnectorError:
-        return Outcome("no connection could be made to it")
+        return Outcome("the server could not connect to the receiver")
     except (aiohttp.ClientError, OSError, ValueError) as error:
         return Outcome(f"the request failed ({type(error).__name__})")
 
@@ -121,7 +126,7 @@ async def _post(url: URL, headers: Mapping[str, str], body: bytes) -> Outcome:
         note = ", a redirect, which is not followed" if 300 <= response.status < 400 else ""
         wait = response.headers.get("Retry-After", "")[:6]
         wait_s = int(wait) if wait.isdecimal() else 0
-        return Outcome(f"it answered with status {response.status}{note}", wait_s)
+        return Outcome(f"the receiver answered with status {response.status}{note}", wait_s)
 
 
 def _checked_socket(info: aiohttp.AddrInfoType) -> socket.socket:

@@ -71,7 +71,9 @@ class Sender:
                     stopping.wait(min(outcome.retry_after_s, _LONGEST_PAUSE_S))
                     return
         except TensorloftError as error:
-            log.warning("webhook %d will be tried again: %s", webhook_id, error)
+            log.warning(
+                "delivery to webhook %d failed, and will be tried again: %s", webhook_id, error
+            )
             stopping.wait(posting.TIMEOUT_S)
 
     def _claim(self, webhook_id: int) -> "AnyRow | None":
@@ -84,7 +86,12 @@ class Sender:
             if not _lock(connection, webhook_id):
                 return None
             if count := connection.execute(stale).rowcount:
-                log.warning("webhook %d missed %d messages, now a day old", webhook_id, count)
+                log.warning(
+                    "webhook %d missed %d messages, which were dropped because they could not be "
+                    "delivered within a day",
+                    webhook_id,
+                    count,
+                )
                 own = webhooks.update().filter_by(id=webhook_id)
                 connection.execute(own.values(dropped_count=webhooks.c.dropped_count + count))
             oldest = oldest.where(is_due).order_by(deliveries.c.id).limit(1)
@@ -103,7 +110,11 @@ class Sender:
             else:
                 connection.execute(deliveries.delete().filter_by(id=row.id))
         if outcome.error and not row.tries:
-            log.warning("webhook %d will be tried again: %s", row.webhook_id, outcome.error)
+            log.warning(
+                "delivery to webhook %d failed, and will be tried again: %s",
+                row.webhook_id,
+                outcome.error,
+            )
 
 
 def record_try(connection: sa.Connection, webhook_id: int, outcome: posting.Outcome) -> None:

@@ -76,7 +76,9 @@ class Webhooks:
         """Add a webhook to the caller's workspace, or to all, and return it with its secret."""
         caller.require_admin()
         if not 0 <= stall_s <= _LONGEST_STALL_S:
-            raise InvalidInput(f"{stall_s:g} seconds cannot be a stall; give up to 30 days")
+            raise InvalidInput(
+                f"the stall time is {stall_s:g} seconds; pass a time from 0 to 30 days"
+            )
         place = {
             "url": posting.clean_url(url),
             "workspace_id": None if all_workspaces else caller.workspace_id,
@@ -98,7 +100,8 @@ class Webhooks:
                 _audit(connection, caller, "webhook.add", row)
             elif not request_id or row.request_id != request_id:
                 raise AlreadyExists(
-                    f"webhook {row.id} has that URL already; to change it, remove it first"
+                    f"webhook {row.id} has that URL already; to change the webhook, remove it and "
+                    "add it again"
                 )
         return _shown(row), posting.shown_secret(row.secret)
 

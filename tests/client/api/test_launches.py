@@ -168,7 +168,7 @@ def test_a_name_that_gives_no_direction_keeps_the_least_and_says_so(loft, caplog
         for step, score in enumerate([0.5, 0.1, 0.9, 0.4, 0.6], 1):
             trial.save(step, step, metrics={tag: score}, keep_best=1, metric=tag)
     assert (steps(trial), trial.best(tag, "max").step) == ([2, 5], 5)
-    assert caplog.text.count("keep_best keeps the least") == 1
+    assert caplog.text.count("keep_best keeps the lowest") == 1
     assert "returns the checkpoint with the least" not in caplog.text
     assert trial.best(tag).step == 2
     assert "returns the checkpoint with the least" in caplog.text
@@ -270,7 +270,7 @@ def test_a_name_that_nobody_chose_joins_no_other_run(loft, tmp_path, capsys, cap
     assert [loft.trial("sweep", "a", resume="new").name for _ in range(3)] == ["a", "a-2", "a-3"]
     folders = [tmp_path / fold / "out" for fold in "0101"]
     assert [loft.trial("sweep", each).name for each in folders] == ["out", "out-2"] * 2
-    assert "another run has it" in caplog.text
+    assert "another run already has that name" in caplog.text
     assert loft.trial("sweep", tmp_path / "a").name == "a-4"
     assert capsys.readouterr().err.count(f" is at {unnamed[0].url}\n") == 1
 
@@ -300,7 +300,7 @@ def test_a_step_names_the_checkpoint_on_the_line(loft):
     assert loft.load("sweep/a@step=20") == loft.load(" sweep/a @ step = 20") == "again"
     with pytest.raises(tensorloft.NotFound, match=r"abandoned.*sweep/a@3"):
         loft.load("sweep/a@step=30")
-    with pytest.raises(tensorloft.NotFound, match="nearest are at 10, 20"):
+    with pytest.raises(tensorloft.NotFound, match="nearest steps are 10, 20"):
         loft.load("sweep/a@step=15")
     with pytest.raises(tensorloft.InvalidInput, match="NAME@step=N"):
         loft.load("sweep/a@step=ten")

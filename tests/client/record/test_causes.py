@@ -127,4 +127,4 @@ def test_a_repeated_or_bare_report_of_failure_is_taken(loft):
         report = {"attempt_key": key, "state": pb.ATTEMPT_STATE_FAILED, "cause": cause}
         runs.ReportAttempt(pb.ReportAttemptRequest(trial_id=trial_id, **report))
     errors = [each.error for each in loft.get_trial("e", "a").attempts()]
-    assert errors == ["It exited with status 9.", "It failed, and did not say why."]
+    assert errors == ["It exited with status 9.", "It failed without reporting a reason."]

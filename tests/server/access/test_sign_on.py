@@ -277,7 +277,7 @@ def test_only_an_id_token_that_is_right_in_every_way_is_believed(fault):
     if fault is None:
         assert asyncio.run(identify()).groups == {"a"}
     else:
-        with pytest.raises(Unavailable, match=r"not valid|subject|another person"):
+        with pytest.raises(Unavailable, match=r"not valid|subject|different person"):
             asyncio.run(identify())
 
 

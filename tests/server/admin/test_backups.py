@@ -104,7 +104,7 @@ def test_backup_and_restore_overwrite_nothing_and_pass_no_damage_on(start_server
         with pytest.raises(tensorloft.Conflict, match="another store"):
             stranger.backup(folder)
 
-    assert "backup itself" in offline("restore", folder, "--data", folder)
+    assert "inside the backup" in offline("restore", folder, "--data", folder)
     assert "in use" in offline("restore", folder, "--data", other.data)
     other.stop()
     assert "already holds a store" in offline("restore", folder, "--data", other.data)

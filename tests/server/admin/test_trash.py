@@ -134,7 +134,7 @@ def test_an_experiment_comes_back_with_the_trials_that_it_had(loft):
     loft.delete_trial("sweep", "b")
     loft.delete_experiment("sweep")
     assert loft.experiments() == loft.trials(None) == []
-    with pytest.raises(Conflict, match="restore that first"):
+    with pytest.raises(Conflict, match="restore the experiment first"):
         loft.undelete("sweep/b")
     train(loft, offset=100)
 
@@ -299,7 +299,7 @@ def test_bad_targets_get_plain_errors(loft):
     for target in "", "\0", "t@best", "t@0", "version:" + "9" * 18, "x" * 10_000:
         with pytest.raises(NotFound):
             loft.undelete(target)
-    with pytest.raises(InvalidInput, match="its own ref"):
+    with pytest.raises(InvalidInput, match="its original ref"):
         loft.undelete("t@1", name="u")
     with pytest.raises(InvalidInput, match="string"):
         loft.undelete(1)

@@ -123,7 +123,7 @@ def test_a_retried_launch_makes_one_board(loft, experiment):
 
     assert loft.boards.list() == [first.tensorboard] == [again.tensorboard]
     request.description = "another"
-    with pytest.raises(tensorloft.InvalidInput, match="another board"):
+    with pytest.raises(tensorloft.InvalidInput, match="a different board"):
         stub.LaunchTensorboard(request)
 
 

@@ -99,4 +99,4 @@ def test_a_checkpoint_that_cannot_be_read_does_not_hold_up_the_board(
     with without_blobs():
         board = board_of(small_loft, trial)
         assert wait_for_points(small_server, board, "checkpoint_norm", 1) == [(1, 13)]
-    assert "is not measured for now" in small_server.log()
+    assert "could not be measured" in small_server.log()

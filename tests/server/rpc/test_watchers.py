@@ -75,7 +75,7 @@ def test_patches_are_only_for_pieces_of_the_version(loft):
     loft.save("policy", np.ones(3))
     stub = loft._session.connection.stub(watch_pb2_grpc.WatchServiceStub)
     request = watch_pb2.ReadPatchesRequest(ref="policy", digests=bytes(32), base_digests=bytes(32))
-    with pytest.raises(tensorloft.InvalidInput, match="pieces of policy@1"):
+    with pytest.raises(tensorloft.InvalidInput, match="a piece of policy@1"):
         list(stub.ReadPatches(request))
 
 

@@ -176,7 +176,7 @@ def test_an_alias_moves_on_a_condition_keeps_its_version_and_has_a_history(run, 
     launch.train({1: 1, 2: 1})
     for _ in range(2):
         assert run.alias("sweep/a@2", "prod", expected_number=0, request_id="r").aliases == ["prod"]
-    with pytest.raises(tensorloft.Conflict, match="names sweep/a@2"):
+    with pytest.raises(tensorloft.Conflict, match="points to sweep/a@2"):
         run.alias("sweep/a@1", "prod", expected_number=1)
     run.alias("sweep/a@1", "prod", expected_number=2)
     launch.save(3, retention=keeping(1))

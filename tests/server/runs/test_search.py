@@ -130,7 +130,7 @@ def test_only_the_trials_in_scope_make_a_name_known(loft):
         with loft.trial(experiment, "a") as trial:
             trial.log_hparams(hparams)
     assert [each.experiment for each in loft.trials(where="lr < 1")] == ["one"]
-    with pytest.raises(tensorloft.InvalidInput, match="they have none yet"):
+    with pytest.raises(tensorloft.InvalidInput, match="have not logged any yet"):
         loft.trials("two", where="lr < 1")
 
 

@@ -221,7 +221,9 @@ def test_a_quick_check_finds_a_lost_batch_that_no_series_has_counted(store):
     writer.log((1, names(300), np.ones(300)))
     store.run(tiles.delete().where(tiles.c.min_step == 0))
     for _ in range(2):
-        assert store.runs.check(deep=False) == ["trial 'a' (id 1) lacks 300 of its newer points"]
+        assert store.runs.check(deep=False) == [
+            "trial 'a' (id 1) is missing 300 of its newer points"
+        ]
         upkeep.tidy(store.catalog, store.trial.id)
 
 

@@ -73,7 +73,7 @@ def test_a_path_that_cannot_be_served_is_named(tmp_path):
 
 def test_the_demo_trains_once_and_all_that_it_prints_works(start_server):
     server = start_server("--demo")
-    printed = wait_for(lambda: "A link logs in" in server.log() and server.log())
+    printed = wait_for(lambda: "Each link logs in" in server.log() and server.log())
     browser = Visitor(server, browser=True)
     board = browser.get(re.search(r"http://\S+/login/once\S+", printed)[0]).headers["Location"]
     assert len(browser.get(f"{board}data/runs").json()) == 5

@@ -139,7 +139,7 @@ def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, 
     monkeypatch.setattr(
         upload, "time", SimpleNamespace(monotonic=time.monotonic, sleep=while_it_waits)
     )
-    with pytest.raises(tensorloft.AlreadyExists, match="from other values"):
+    with pytest.raises(tensorloft.AlreadyExists, match="with different values"):
         save(0, 111)
 
 

@@ -117,7 +117,7 @@ def test_a_bad_save_names_its_cause_and_stores_nothing(one_lane, arguments, caus
     ("ref", "path", "error", "cause"),
     [
         ("u", (), tensorloft.NotFound, "no tree named 'u'"),
-        ("t@2", (), tensorloft.NotFound, "its newest is t@1"),
+        ("t@2", (), tensorloft.NotFound, "its newest version is t@1"),
         ("t@0", (), tensorloft.InvalidInput, "not a ref"),
         ("t@-1", (), tensorloft.InvalidInput, "not a ref"),
         ("t@latest", (), tensorloft.NotFound, "no alias 'latest'"),

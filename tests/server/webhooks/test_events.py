@@ -132,7 +132,7 @@ def test_an_alias_is_announced_when_it_moves(loft, receiver):
     assert moves == [(None, "sweep/a@1"), ("sweep/a@1", "sweep/a@2"), ("sweep/a@2", None)]
     assert receiver.messages[1]["trial"] == "a"
     assert receiver.messages[1]["text"].startswith(
-        "admin pointed sweep/a@production at version 2 (step 20). It was at version 1.\n"
+        "admin pointed sweep/a@production at version 2 (step 20). The alias was at version 1.\n"
     )
 
 

@@ -19,5 +19,5 @@ def test_an_alarm_is_sent_once_with_nobody_asking_and_a_note_never(loft, receive
         ]
 
     assert (message["kind"], message["step"], message["tensors"]) == ("spike", 50, ["layers.2.w"])
-    assert "sweep/a has a fault in its weights: layers.2.w changed" in message["text"]
+    assert "sweep/a has a problem in its weights: layers.2.w changed" in message["text"]
     assert receiver.events_until_marker(loft) == ["trial.finding"]

@@ -38,8 +38,9 @@ class Accounts:
         self._required_group = trimmed(settings.oidc_required_group)
         if not self._required_group:
             raise InvalidInput(
-                "single sign-on needs to know who may come in; give --oidc-required-group a group, "
-                "or with Google your domain, or '*' for everyone whom the provider knows"
+                "single sign-on needs to know who may sign in; set --oidc-required-group to a "
+                "group, to your domain if the provider is Google, or to '*' to admit everyone who "
+                "has an account with the provider"
             )
 
     def admits(self, identity: Identity) -> bool:
@@ -49,10 +50,15 @@ class Accounts:
         """Tell someone who is not admitted why, with what the provider said of them."""
         rule = f"only members of the group {self._required_group!r} may use this server"
         if identity.groups is None:
-            return f"your groups are not known, and {rule}: {identity.groups_problem}"
+            return (
+                f"the server could not find out your groups, and {rule}: {identity.groups_problem}"
+            )
         sent = sorted(name for name in identity.groups if f"/{name}" not in identity.groups)
         listed = printable(", ".join(sent)[:500]) or "none"
-        return f"{rule}, and the provider gives yours as: {listed}. Ask an admin to add you"
+        return (
+            f"{rule}, and the identity provider lists your groups as: {listed}. Ask an admin to "
+            "add you to the required group"
+        )
 
     def limit_tokens(self, connection: sa.Connection) -> None:
         """Give an expiry to API tokens that were made before their users had single sign-on."""
@@ -88,7 +94,8 @@ class Accounts:
         subject = trimmed(subject)
         if subject and not is_subject(subject):
             raise InvalidInput(
-                "a subject is at most 255 printable characters; see `tensorloft user list`"
+                "a single sign-on subject must be at most 255 printable characters; see "
+                "`tensorloft user list`"
             )
         with self._catalog.write() as connection:
             self._catalog.lock(connection, "users")
@@ -148,7 +155,9 @@ class Accounts:
                 try:
                     workspace_id = workspace_row(connection, rule.workspace).id
                 except (NotFound, InvalidInput) as error:
-                    log.warning("--oidc-roles gives nothing to the group %r: %s", rule.group, error)
+                    log.warning(
+                        "the --oidc-roles rule for the group %r is ignored: %s", rule.group, error
+                    )
                 else:
                     roles[workspace_id] = max(rule.role, roles.get(workspace_id, rule.role))
         return roles

@@ -35,8 +35,8 @@ def parse_rules(text: str) -> list[Rule]:
         match = _RULE.fullmatch(part)
         if not match or not match[2].strip() or _RUN_TOGETHER.search(part):
             raise InvalidInput(
-                f"--oidc-roles has {part!r}; write GROUP=WORKSPACE:ROLE, with viewer, editor or "
-                "admin as the role and semicolons between several"
+                f"--oidc-roles has the invalid rule {part!r}; write GROUP=WORKSPACE:ROLE, where "
+                "ROLE is viewer, editor or admin, and separate rules with semicolons"
             )
         rules.append(Rule(match[1].strip(), match[2].strip(), Role[match[3].upper()]))
     return rules

@@ -64,7 +64,8 @@ class Provider:
         self.issuer = issuer_of(settings)
         if not settings.oidc_client_id:
             raise InvalidInput(
-                "--oidc-issuer needs --oidc-client-id; give the one registered there"
+                "--oidc-issuer needs --oidc-client-id; pass the client id that is registered with "
+                "the identity provider"
             )
         self._client_id = settings.oidc_client_id
         path = settings.oidc_client_secret_file
@@ -102,7 +103,9 @@ class Provider:
         if not complete and "userinfo_endpoint" in metadata:
             profile = await self._fetch(metadata["userinfo_endpoint"], headers=bearer)
             if profile.get("sub") != claims["sub"]:
-                raise self._fault("described another person than the one who signed in")
+                raise self._fault(
+                    "returned the profile of a different person from the one who signed in"
+                )
             claims = profile | claims
         name = claims.get("preferred_username") or claims.get("email") or ""
         groups, problem = self._groups(claims), ""
@@ -130,7 +133,8 @@ class Provider:
         metadata = await self._fetch(self.issuer + _DISCOVERY)
         if str(metadata.get("issuer")).rstrip("/") != self.issuer:
             raise self._fault(
-                f"calls itself {metadata.get('issuer')!r:.200}; set --oidc-issuer to that"
+                f"reports its issuer as {metadata.get('issuer')!r:.200}; set --oidc-issuer to that "
+                "value"
             )
         for name in _ENDPOINTS:
             if not isinstance(metadata.get(name), str):
@@ -250,7 +254,7 @@ class Provider:
         reason = printable(": ".join(str(part) for part in parts if part)[:400])
         if reply.get("error") == "invalid_grant":
             raise PermissionDenied(
-                f"this sign-in has been used or has expired ({reason}); start again"
+                f"this sign-in has been used or has expired ({reason}); sign in again"
             )
         if reply.get("error") == "invalid_client":
             raise self._fault(f"refuses this server's --oidc-client-id or client secret ({reason})")
@@ -277,7 +281,10 @@ def issuer_of(settings: Settings) -> str:
             return issuer
     except ValueError:
         pass
-    raise InvalidInput(f"--oidc-issuer is {issuer!r}; give an https:// URL, or http:// on loopback")
+    raise InvalidInput(
+        f"--oidc-issuer is {issuer!r}; pass an https:// URL, or an http:// URL on a loopback "
+        "address"
+    )
 
 
 def is_subject(value: object) -> bool:

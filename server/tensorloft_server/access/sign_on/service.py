@@ -41,7 +41,9 @@ class SignOn:
             self._catalog, name, "disabled" if admitted else "not in the required group"
         )
         if admitted:
-            raise PermissionDenied(f"user {name!r} is not active; ask an admin")
+            raise PermissionDenied(
+                f"user {name!r} is not active; ask an admin to enable the account"
+            )
         raise PermissionDenied(self.accounts.refusal(identity))
 
     def login_terminal(self, secret: str) -> Login | None:

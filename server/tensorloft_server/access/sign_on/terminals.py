@@ -109,4 +109,7 @@ def _waits_with(code: str) -> sa.ColumnElement[bool]:
 
 
 def _unknown_code() -> NotFound:
-    return NotFound("no terminal waits with that code; check it, or run `tensorloft login` again")
+    return NotFound(
+        "no terminal is waiting to log in with that code; check the code, or run "
+        "`tensorloft login` again"
+    )

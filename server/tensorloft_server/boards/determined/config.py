@@ -90,14 +90,16 @@ def _check_keys(
 ) -> Mapping[str, Any]:
     for key in settings:
         if key not in used and key not in ignored:
-            raise InvalidInput(f"the key {key[:80]!r} is unknown; those used are {', '.join(used)}")
+            raise InvalidInput(
+                f"the config key {key[:80]!r} is unknown; the supported keys are {', '.join(used)}"
+            )
     return settings
 
 
 def _value(settings: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
     value = settings.get(key)
     if value is not None and type(value) is not kind:
-        raise InvalidInput(f"{key} is {value!r:.80}, where a value of type {kind.__name__} belongs")
+        raise InvalidInput(f"{key} is {value!r:.80}, but must be a value of type {kind.__name__}")
     return value
 
 
@@ -106,7 +108,9 @@ def _text(value: object) -> str:
     if isinstance(value, list):
         return ",".join(map(_text, value))
     if isinstance(value, dict):
-        raise InvalidInput(f"{value!r:.80} is a mapping, where text belongs; put it in quotes")
+        raise InvalidInput(
+            f"{value!r:.80} is a mapping, but text is expected; put the value in quotes"
+        )
     return "" if value is None else str(value)
 
 

@@ -199,7 +199,9 @@ class Determined:
     def _filtered(self, caller: Caller, filters: pb.BulkExperimentFilters) -> list[Experiment]:
         for field, _ in filters.ListFields():
             if field.name not in ("name", "archived", "excluded_experiment_ids"):
-                raise InvalidInput(f"experiments here have no {field.name}; filter them by name")
+                raise InvalidInput(
+                    f"Tensorloft cannot filter experiments by {field.name}; filter them by name"
+                )
         page, token = self._runs.list_experiments(caller)
         while token:
             more, token = self._runs.list_experiments(caller, page_token=token)
@@ -233,7 +235,7 @@ def _not_found_as(noun: str, key: str | int) -> Iterator[None]:
 
 def _pagination(offset: int, limit: int, total: int) -> pb.Pagination:
     if limit < 0:
-        raise InvalidInput(f"limit is {limit}; give a positive one, or 0 for no limit")
+        raise InvalidInput(f"limit is {limit}; pass a positive number, or 0 for no limit")
     start = offset if offset >= 0 else total + offset
     if not 0 <= start <= total:
         raise InvalidInput("offset out of bounds")

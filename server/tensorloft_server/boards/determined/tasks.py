@@ -35,11 +35,14 @@ def encode_task(board: Board) -> task_pb2.Task:
 
 def check_log_request(request: pb.TaskLogsRequest) -> None:
     if request.limit < 0:
-        raise InvalidInput(f"limit is {request.limit}; give a positive one, or 0 for every line")
+        raise InvalidInput(f"limit is {request.limit}; pass a positive number, or 0 for every line")
     if request.follow and (request.limit or request.order_by == pb.ORDER_BY_DESC):
-        raise InvalidInput("a followed log cannot be limited or reversed; ask for one or the other")
+        raise InvalidInput(
+            "a followed log cannot be limited or reversed; turn off `follow`, or remove the limit "
+            "and the descending order"
+        )
     if request.enable_regex and request.search_text:
-        raise InvalidInput("logs are not searched by regular expression; search for plain text")
+        raise InvalidInput("logs cannot be searched by regular expression; search for plain text")
 
 
 def selected_lines(

@@ -72,7 +72,7 @@ class KubernetesPool:
         try:  # A missing permission should stop the start.
             self.observe()
         except (Unavailable, _Untrusted) as error:
-            log.warning("boards cannot have pods now: %s", error)
+            log.warning("the server cannot start pods for boards at the moment: %s", error)
 
     def start(self, spec: WorkerSpec) -> None:
         with suppress(AlreadyExists):  # The reply to an earlier try was lost.
@@ -132,7 +132,8 @@ def _configuration() -> Any:
             config.load_kube_config(client_configuration=configuration)
     except config.ConfigException as error:
         raise InvalidInput(
-            f"--kubernetes-image needs a cluster; run in one, or set KUBECONFIG ({error})"
+            "--kubernetes-image needs a cluster; run the server inside a Kubernetes cluster, or "
+            f"set KUBECONFIG ({error})"
         ) from None
     configuration.retries = 0  # The reconciler asks again, and has other boards to see to.
     return configuration
@@ -152,13 +153,16 @@ def _lenient_tls(configuration: Any) -> ssl.SSLContext:
 def _check_trust(failure: str) -> None:
     if not (unverified := _UNVERIFIED.search(failure)):
         return
-    remedy = "an admin must check the CA and the server's name in its kubeconfig, and the clock"
+    remedy = (
+        "an admin must check the CA and the API server's name in the kubeconfig, and the system "
+        "clock"
+    )
     if _STRICT_ONLY.search(reason := unverified[1].strip()):
         remedy = (
             "the cluster's CA is too old for the strict X.509 checks of Python 3.13 and later; an "
-            "admin must renew it, or start the server with --kubernetes-legacy-ca"
+            "admin must renew the CA, or start the server with --kubernetes-legacy-ca"
         )
-    raise _Untrusted(f"the Kubernetes API server's certificate is refused ({reason}): {remedy}")
+    raise _Untrusted(f"the Kubernetes API server's certificate was rejected ({reason}): {remedy}")
 
 
 def _call(method: Callable[..., Any], *arguments: object, **options: object) -> str:
@@ -172,7 +176,7 @@ def _call(method: Callable[..., Any], *arguments: object, **options: object) -> 
         status, body = error.status or 0, error.body or error.reason
     except (urllib3.exceptions.HTTPError, OSError) as error:
         _check_trust(str(error))
-        raise Unavailable(f"the Kubernetes API server does not answer ({error})") from None
+        raise Unavailable(f"the Kubernetes API server is unreachable ({error})") from None
     text = body.decode(errors="replace") if isinstance(body, bytes) else str(body)
     if 200 <= status < 300:
         return text
@@ -181,6 +185,6 @@ def _call(method: Callable[..., Any], *arguments: object, **options: object) -> 
     if status == 0:
         _check_trust(text)
     if status in (0, 429) or status >= 500:
-        raise Unavailable(f"the Kubernetes API server cannot answer now: {text}")
+        raise Unavailable(f"the Kubernetes API server is temporarily unavailable: {text}")
     kind = {404: NotFound, 409: AlreadyExists}.get(status, InvalidInput)
     raise kind(f"Kubernetes refused: {text}")

@@ -25,7 +25,7 @@ _FATAL_REASONS: Final = {
     "ErrImageNeverPull": "its image is not on the node",
     "InvalidImageName": "its image's name is not valid",
     "CreateContainerConfigError": "its container could not be configured",
-    "CreateContainerError": "its container could not be made",
+    "CreateContainerError": "its container could not be created",
     "RunContainerError": "its container could not be started",
 }
 
@@ -137,7 +137,8 @@ def _failure(pod: Mapping[str, Any], state: Mapping[str, Any]) -> str:
         return "the pod was deleted"
     if ended and ended.get("reason") == "OOMKilled":
         return (
-            "the pod ran out of memory (OOMKilled); its limit is the server's --kubernetes-memory"
+            "the pod ran out of memory (OOMKilled); the server's --kubernetes-memory option sets "
+            "the limit"
         )
     if ended:
         return _with_cause(f"the pod exited with code {ended['exitCode']}", ended)
@@ -155,9 +156,11 @@ def _extra_spec_fields(path: Path | None) -> Mapping[str, Any]:
     try:
         fields = (yaml.safe_load(path.read_bytes()) if path else None) or {}
         if "\\xa0" in ascii(fields):
-            raise yaml.YAMLError("it has a no-break space; type an ordinary one")
+            raise yaml.YAMLError(
+                "the file contains a no-break space; replace it with an ordinary space"
+            )
     except yaml.YAMLError as error:
-        raise InvalidInput(f"--kubernetes-pod-spec is not YAML: {error}") from None
+        raise InvalidInput(f"--kubernetes-pod-spec is not valid YAML: {error}") from None
     if not isinstance(fields, dict) or fields.keys() & {
         "containers",
         "restartPolicy",

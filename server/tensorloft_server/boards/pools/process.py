@@ -118,7 +118,10 @@ class _Process:
 
 def _exit_reason(status: int, last_line: str) -> str:
     if status == -signal.SIGKILL:
-        return "the worker got signal 9 (SIGKILL), from a person or for lack of memory"
+        return (
+            "the worker got signal 9 (SIGKILL), either because someone killed it or because the "
+            "machine ran out of memory"
+        )
     if status < 0:
         return f"the worker got signal {-status} ({signal.strsignal(-status)})"
     return f"the worker exited with code {status}" + (f": {last_line}" if last_line else "")

@@ -203,10 +203,10 @@ class Backlog:
                     self._run(job, self._give_way)
                     self._review_if_due(job.version.trial_id or 0)
             except TensorloftError as error:
-                log.debug("measuring is interrupted: %s", error)
+                log.debug("measuring checkpoints for findings was interrupted: %s", error)
                 self._stopping.wait(_POLL_S)
             except Exception:
-                log.exception("a trial's checkpoints could not be judged")
+                log.exception("a trial's checkpoints could not be checked for findings")
 
     def _next(self) -> _Job | None:
         """Wait for a job and for its turn, and take it. New checkpoints go before old ones."""
@@ -229,7 +229,11 @@ class Backlog:
         except TensorloftError as error:
             job.error = error
             if not isinstance(error, NotFound | Unavailable):
-                log.warning("%s is not measured for now: %s", job.version.ref, error)
+                log.warning(
+                    "%s could not be measured for findings, and is skipped for now: %s",
+                    job.version.ref,
+                    error,
+                )
         except Exception as error:
             job.error = error
             raise

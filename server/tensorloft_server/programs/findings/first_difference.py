@@ -39,8 +39,8 @@ def first_difference(
     """Compare stored checkpoints by `diff`, and deleted ones by what was measured of them."""
     if not (steps := sorted(a.steps & b.steps)):
         raise NotFound(
-            f"{a.name!r} and {b.name!r} have no checkpoint at the same step; save both at the same "
-            "steps, or compare two versions with `tensorloft diff`"
+            f"{a.name!r} and {b.name!r} have no checkpoint at the same step; save both runs at the "
+            "same steps, or compare two versions with `tensorloft diff`"
         )
     last_equal_step = None
     for step in steps:

@@ -41,7 +41,7 @@ def announce_alarm(connection: sa.Connection, trial: Trial, alarm: Finding, time
     event = Event(
         "trial.finding",
         trial.workspace_id,
-        f"Trial {trial.experiment_name}/{trial.name} has a fault in its weights: {alarm.message}",
+        f"Trial {trial.experiment_name}/{trial.name} has a problem in its weights: {alarm.message}",
         f"trials/{trial.id}",
         trial.experiment_name,
         trial.name,

@@ -137,8 +137,8 @@ class Findings:
         workspace_id, ref = caller.require(Role.VIEWER), Ref.parse(name)
         if ref != Ref(ref.name):
             raise InvalidInput(
-                f"{name!r} names one version; give the whole run, as in {ref.name!r}, or compare "
-                "two versions with `tensorloft diff`"
+                f"{name!r} names one version; pass the name of the whole run, as in {ref.name!r}, "
+                "or compare two versions with `tensorloft diff`"
             )
         with self._catalog.read() as connection:
             if not (trial := registry.trial_of_tree(connection, workspace_id, ref.name)):
@@ -176,7 +176,10 @@ class Findings:
         reading = self._meter.read(version, outline, pause)
         sketches = reading.figures.sketches
         if self._room.lacking_bytes("catalog", 0 if sketches is None else 2 * sketches.nbytes):
-            raise StorageFull("the server's disk has no room for its figures; add space")
+            raise StorageFull(
+                "the server does not have enough disk space to store the checkpoint's statistics; "
+                "add disk space"
+            )
         self._records.add(version, reading)
 
     def _is_busy(self) -> bool:

@@ -43,8 +43,8 @@ def spikes(evidence: Evidence) -> Iterator[Verdict]:
                 f"{evidence.listed(found)} changed {'about' if len(found) == 1 else 'up to'} "
                 f"{times:,.0f} times as much as usual between steps {evidence.steps[row - 1]:,} "
                 f"and {evidence.steps[row]:,}, and the other tensors did not. The usual causes are "
-                "a gradient that exploded in that layer, a wrong learning rate for it, or code "
-                "that writes to it."
+                "a gradient that exploded in that layer, a wrong learning rate for the layer, or "
+                "code that writes to its weights."
             )
             yield evidence.verdict("spike", row, found, message, is_alarm=True)
 

@@ -43,8 +43,8 @@ def identical_checkpoints(evidence: Evidence) -> Iterator[Verdict]:
         is_coarse = tensors.is_coarse[columns].all()
         message = (
             f"The weights are identical in the {len(rows) + 1:,} checkpoints from step {first:,} "
-            f"to step {last:,}. The usual causes are saving another copy of the model than the one "
-            "that is trained, an optimizer that does not step, or a learning rate "
+            f"to step {last:,}. The usual causes are saving a copy of the model that is not being "
+            "trained, an optimizer that does not step, or a learning rate "
             + ("too small for 16-bit weights." if is_coarse else "of zero.")
         )
         may_be_rounding = is_coarse and (evidence.updates[: rows[0]] > 0).any()
@@ -63,8 +63,8 @@ def zero_adapters(evidence: Evidence) -> Iterator[Verdict]:
         message = (
             f"{evidence.listed_with_verb(found)} stayed zero up to step {last:,}, so "
             f"{'the adapter' if is_all else 'that part of the adapter'} has no effect. The usual "
-            "causes are that it is not in the optimizer, that no gradient reaches it, or that an "
-            "untrained copy is saved."
+            "causes are that the adapter is not in the optimizer, that no gradient reaches it, or "
+            "that an untrained copy is saved."
         )
         is_sure = is_all and last > _SKIPPED_STEPS
         yield evidence.verdict("zero_adapter", row, found, message, is_alarm=bool(is_sure))
@@ -156,8 +156,8 @@ class Standstill:
         found, trains = np.flatnonzero(chosen), np.flatnonzero(self._trains)
         message = (
             f"Only {self._evidence.listed_with_verb(trains)} changed, and the other {len(found):,} "
-            "tensors have not. That is right for a frozen backbone; otherwise the gradient is cut "
-            "off, as by a detach or by gradient checkpointing."
+            "tensors have not. This is expected if the backbone is frozen. Otherwise something "
+            "cuts off the gradient, such as a detach or gradient checkpointing."
         )
         row = int(self._idle[:, found[0]].argmax())
         return self._evidence.verdict("backbone", row, found, message, is_alarm=False)
@@ -167,8 +167,8 @@ class Standstill:
         row = int(self._idle[:, found[0]].argmax())
         message = (
             f"{self._since(found, row)}. The usual cause is that "
-            f"{self._tensors.entries[found[0]].dtype} rounds small updates away, which an "
-            "optimizer with a float32 copy of the weights avoids."
+            f"{self._tensors.entries[found[0]].dtype} rounds small updates away. An optimizer that "
+            "keeps a float32 copy of the weights avoids this."
         )
         return self._evidence.verdict("rounding", row, found, message, is_alarm=False)
 

@@ -85,7 +85,8 @@ def _run(link: Link, version_ids: dict[str, int], memory_bytes: int) -> tuple[Ki
     except MemoryError:
         problem = (
             f"the program was stopped at the server's limit of {memory_bytes >> 20:,} MiB of "
-            "memory; work on less at a time, as map_leaves does, or raise --program-memory-mib"
+            "memory; process less data at a time, for example with map_leaves, or raise the "
+            "server's --program-memory-mib"
         )
     return Kind.FAILED, problem[:4096].encode(errors="replace")
 

@@ -25,8 +25,9 @@ from tensorloft_server.programs.machine.updates import Outdated
 MOST_NESTED_CALLS: Final = 1000
 _TRUTH: Final = Primitive("truth")
 _OUTDATED: Final = (
-    "an array was updated in place, as by `x += y`, which does not change the list or tree that "
-    "holds it; write `x = x + y`, and put the result in a new list or dict"
+    "an array was updated in place (for example by `x += y`), but in a program this does not "
+    "change the list or tree that holds the array; write `x = x + y`, and put the result in a new "
+    "list or dict"
 )
 
 
@@ -186,7 +187,7 @@ class Interpreter:
                     if _overlap(columns.value_at(target, position), value):
                         problem = (
                             f"updating {step.inputs[0]} in place would also change a value that is "
-                            "used later; write it out, as in `x = x + y`"
+                            "used later; assign a new value instead, as in `x = x + y`"
                         )
                         raise _failure(function, line, member, problem)
         for position, member in enumerate(frame.members):

@@ -77,7 +77,7 @@ def _sequence(iterable: Any) -> Sequence[Any]:
 def _unpack(iterable: Any, count: int) -> Sequence[Any]:
     items = _sequence(iterable)
     if len(items) != count:
-        raise ValueError(f"there are {len(items)} values to unpack, where {count} are expected")
+        raise ValueError(f"there are {len(items)} values to unpack, but {count} are expected")
     return items
 
 

@@ -29,13 +29,17 @@ class Part:
         check_offset(self.offset)
         if len(self.unfinished) > UNFINISHED_BYTES:
             raise InvalidInput(
-                f"`unfinished` has over {UNFINISHED_BYTES:,} bytes; send some of them as `text`"
+                f"`unfinished` has over {UNFINISHED_BYTES:,} bytes; send some of those bytes in "
+                "`text`"
             )
 
 
 def check_offset(offset: int) -> None:
     if not 0 <= offset < _GREATEST_OFFSET:
-        raise InvalidInput(f"the offset is {offset}; give the number of bytes that came before")
+        raise InvalidInput(
+            f"the offset is {offset}; pass the number of bytes of output that come before this "
+            "position"
+        )
 
 
 def append(

@@ -30,14 +30,16 @@ class Sample:
     def __post_init__(self) -> None:
         check_time(self.wall_time, "a sample's wall_time")
         if not self.wall_time:
-            raise InvalidInput("a sample has no wall_time; give seconds since the epoch")
+            raise InvalidInput("a sample has no wall_time; pass seconds since the epoch")
         if len(self.values) > _MOST_NAMES:
-            raise InvalidInput(f"a sample has {len(self.values):,} values; give {_MOST_NAMES}")
+            raise InvalidInput(
+                f"a sample has {len(self.values):,} values; pass at most {_MOST_NAMES}"
+            )
         for name, value in self.values.items():
             if not (0 < len(name) <= _NAME_CHARACTERS and math.isfinite(value)):
                 raise InvalidInput(
-                    f"the system metric {name[:_NAME_CHARACTERS]!r} is {value}; give a name of 1 "
-                    f"to {_NAME_CHARACTERS} characters, and a finite number"
+                    f"the system metric {name[:_NAME_CHARACTERS]!r} is {value}; a system metric "
+                    f"needs a name of 1 to {_NAME_CHARACTERS} characters and a finite value"
                 )
 
 

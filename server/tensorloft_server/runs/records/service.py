@@ -97,7 +97,9 @@ class Records:
     ) -> Output:
         output.check_offset(offset)
         if last_lines < 0:
-            raise InvalidInput(f"last_lines is {last_lines}; give a count, or 0 for all")
+            raise InvalidInput(
+                f"last_lines is {last_lines}; pass a positive number, or 0 for all lines"
+            )
         with self._catalog.read() as connection:
             if not (attempt := _chosen(connection, caller, trial_id, attempt_id)):
                 return Output()
@@ -129,4 +131,7 @@ def _chosen(
     found = attempts.by_id(connection, [attempt_id]).get(attempt_id)
     if found and found.trial_id == trial.id:
         return found
-    raise NotFound(f"trial {trial.name!r} has no attempt with id {attempt_id}; list its attempts")
+    raise NotFound(
+        f"trial {trial.name!r} has no attempt with id {attempt_id}; list the trial's attempts to "
+        "see their ids"
+    )

@@ -127,26 +127,33 @@ class _Parser:
         part = self._text[start:end].lstrip()
         self._start = end - len(part)
         if "\0" in part:
-            raise self.error_at(self._start + part.index("\0"), "there is a NUL; remove it")
+            raise self.error_at(
+                self._start + part.index("\0"), "there is a NUL character; remove it"
+            )
         try:
             return ast.parse(part, mode="eval").body
         except SyntaxError as error:
             at = (error.offset or len(part) + 1) - 1
-            problem = "this cannot be read; quote text, and write an odd name as hparam('opt/lr')"
+            problem = (
+                "invalid syntax; put text in quotes, and write a name that has special characters "
+                "as hparam('opt/lr')"
+            )
             if part[at : at + 1] == "=":
                 problem = "write == to compare"
             elif at >= len(part.rstrip()):
-                problem = "it ends too early"
+                problem = "the expression ends too early"
             elif "never closed" in error.msg or "unterminated" in error.msg:
-                problem = "this is never closed"
+                problem = "this bracket or quote is never closed"
             raise self.error_at(self._start + at, problem) from None
         except (RecursionError, MemoryError, ValueError):
-            raise self.error_at(self._start, "it is nested too deeply; simplify it") from None
+            raise self.error_at(
+                self._start, "the expression is nested too deeply; simplify it"
+            ) from None
 
     def condition(self, node: ast.expr, depth: int) -> Sql:
         """Return a condition that is true, or else false or NULL."""
         if depth > _DEEPEST:
-            raise self._error(node, "it is nested too deeply; simplify it")
+            raise self._error(node, "the expression is nested too deeply; simplify it")
         match node:
             case ast.BoolOp(op, values):
                 parts = [self.condition(each, depth + 1) for each in values]
@@ -157,7 +164,7 @@ class _Parser:
                 return sa.and_(*map(self._comparison, [left, *others], ops, others))
         flag = self.field(node)
         if flag.json is None or flag.number is None:
-            raise self._error(node, "this is no condition; compare it with a value")
+            raise self._error(node, "this is not a condition; compare it with a value")
         return flag.number != 0
 
     def field(self, node: ast.expr) -> Operand:
@@ -173,7 +180,8 @@ class _Parser:
                 return self._named(node, Name(function, (self._constant(name),)))
             case ast.Call():
                 raise self._error(
-                    node, "the functions are last, min, max and hparam, as in min('val/loss')"
+                    node,
+                    "the supported functions are last, min, max and hparam, as in min('val/loss')",
                 )
         parts, inner = [], node
         while isinstance(inner, ast.Attribute):
@@ -182,8 +190,8 @@ class _Parser:
         if not isinstance(inner, ast.Name):
             raise self._error(
                 node,
-                f"expected a hyperparameter, a function or one of {', '.join(OWN_FIELDS)}; write "
-                "an odd name as hparam('opt/lr')",
+                f"expected a hyperparameter, a function or one of {', '.join(OWN_FIELDS)}; write a "
+                "name that has special characters as hparam('opt/lr')",
             )
         parts = [inner.id, *reversed(parts)]
         spellings = dict.fromkeys([".".join(parts), "/".join(parts)])
@@ -208,7 +216,7 @@ class _Parser:
             subject, other = self._value(left), self._value(right)
             if subject.is_none or other.is_none:
                 if not isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
-                    raise self._error(right, "None has no order; use == or !=")
+                    raise self._error(right, "None cannot be compared with < or >; use == or !=")
                 self.optional |= {left, right}
                 asked = other if subject.is_none else subject
                 present = asked.is_present() if asked.is_set is None else asked.is_set
@@ -227,7 +235,11 @@ class _Parser:
         if a.is_time and b.is_quoted:
             return self._at_time(a, op, at)
         if (test := operands.compared(a, op, b)) is None:
-            raise self._error(at, "these are of different kinds; quote text, and not numbers")
+            raise self._error(
+                at,
+                "the two sides have different types; put text in quotes, and write numbers without "
+                "quotes",
+            )
         return test
 
     def _at_time(
@@ -239,7 +251,10 @@ class _Parser:
             moment = datetime.fromisoformat(text)
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         except ValueError:
-            problem = "write a time as '2026-03-01' or '2026-03-01 14:30', in UTC, or add an offset"
+            problem = (
+                "write a time as '2026-03-01' or '2026-03-01 14:30'; times are in UTC unless you "
+                "add an offset"
+            )
             raise self._error(node, problem) from None
         assert field.number is not None
         if op is operator.eq and len(text) <= len("2026-03-01"):
@@ -257,7 +272,9 @@ class _Parser:
                 return operands.has_label(value.strip())
             if isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot) and value in (None, []):
                 return trials.c.label_lines == ""
-        raise self._error(other, "write `'baseline' in labels`, or `labels == []` for none")
+        raise self._error(
+            other, "write `'baseline' in labels`, or `labels == []` for trials without labels"
+        )
 
     def _membership(self, left: ast.expr, right: ast.expr) -> tuple[Operand, Sql]:
         if isinstance(right, ast.List | ast.Tuple | ast.Set):

@@ -70,9 +70,9 @@ def explain(connection: sa.Connection, scope: Sql, name: Name, may_be_text: bool
     if meant:
         advice = f"did you mean {_either(meant)}?"
     elif same:
-        advice = f"use one that they have, such as {_either(each for _, each in same)}"
+        advice = f"use a name that the trials have, such as {_either(each for _, each in same)}"
     else:
-        advice = "they have none yet"
+        advice = "the trials have not logged any yet"
     kind = "hyperparameter" if name.is_hparam else "scalar"
     return f"no trial has the {kind} {written[:80]!r}; {advice}"
 

@@ -118,7 +118,9 @@ class Report:
         if self.resumed.attempt_key:
             check_name(self.resumed.attempt_key, "attempt")
         if not 0 <= self.timeout_s <= _LONGEST_TIMEOUT_S:
-            raise InvalidInput(f"timeout_s is {self.timeout_s}; give 0 to {_LONGEST_TIMEOUT_S:,}")
+            raise InvalidInput(
+                f"timeout_s is {self.timeout_s}; pass a value from 0 to {_LONGEST_TIMEOUT_S:,}"
+            )
         check_time(self.begin_time, "begin_time")
         check_time(self.end_time, "end_time")
         check_time(self.send_time, "send_time")
@@ -243,7 +245,7 @@ _LAST_WRITE: Final = (
 
 def check_time(seconds: float, name: str) -> None:
     if not 0 <= seconds <= _LATEST_TIME:
-        raise InvalidInput(f"{name} is {seconds}; give seconds since the epoch, or 0 for now")
+        raise InvalidInput(f"{name} is {seconds}; pass seconds since the epoch, or 0 for now")
 
 
 def state_now(stored: int, alive_until_us: int) -> State:
@@ -286,7 +288,10 @@ def find(connection: sa.Connection, caller: Caller, trial_id: int, key: str) -> 
     """Return the caller's attempt if it has been reported, or raise `PermissionDenied`."""
     found = by_key(connection, trial_id, check_name(key, "attempt"))
     if found and found.user_id != caller.user_id:
-        raise PermissionDenied(f"the attempt {key!r} is {found.username}'s; begin one of your own")
+        raise PermissionDenied(
+            f"the attempt {key!r} belongs to {found.username}; begin your own attempt with a new "
+            "key"
+        )
     return found
 
 
@@ -347,7 +352,10 @@ def _declared(connection: sa.Connection, report: Report, resumed: ResumePoint) -
         # Weights that have no step, such as a base model's, are something to start from.
         kind = Kind.STARTS if resumed.step is None else Kind.CONTINUES
     elif kind == Kind.CONTINUES:
-        raise InvalidInput("an attempt that continues must say from where; give `resumed`")
+        raise InvalidInput(
+            "an attempt of kind CONTINUES must say which checkpoint or step it resumed from; set "
+            "`resumed`"
+        )
     return {
         "kind": kind,
         "begin_time": (report.begin_time or time.time()) + offset_s,

@@ -12,8 +12,11 @@ from tensorloft_server.runs.trials.attempts import Attempt, Cause, Kind, State, 
 from tensorloft_server.storage.catalog import batches
 
 HEARTBEAT_S: Final = 15
-LOST_HEARTBEAT: Final = "Its heartbeat stopped, as when a process is killed or its machine is lost."
-NOT_GIVEN: Final = Cause("It failed, and did not say why.")
+LOST_HEARTBEAT: Final = (
+    "Its heartbeat stopped, which usually means that the process was killed or its machine was "
+    "lost."
+)
+NOT_GIVEN: Final = Cause("It failed without reporting a reason.")
 
 _RANKS_APART_S: Final = 2
 _OUTLIVES_S: Final = 60  # What writes for this long after another's death did not die with it.

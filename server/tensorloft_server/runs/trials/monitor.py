@@ -130,7 +130,7 @@ def _announce_stall(connection: sa.Connection, row: AnyRow) -> None:
     if not news.end_was_announced(connection, attempt):
         quiet_s = round(time.time() - row.last_write_time)
         span = f"{quiet_s // 60:,} minutes" if quiet_s >= 120 else f"{quiet_s} seconds"
-        why = f"It is still running, but has logged and saved nothing for {span}."
+        why = f"It is still running, but has not logged or saved anything for {span}."
         event = news.trial_event(
             trial, attempt, "stalled", attempt.last_step, why=why, details={"quiet_s": quiet_s}
         )

@@ -48,7 +48,7 @@ def of_folder(
     One that was stored before folders were recorded goes to the first folder that asks for it.
     """
     if "\0" in folder or len(folder.encode()) > _FOLDER_BYTES:
-        raise InvalidInput(f"{folder[:80]!r} is not the path of a folder")
+        raise InvalidInput(f"{folder[:80]!r} is not a valid folder path")
     own = sa.select(table.c.name).filter_by(**parent, folder=folder).order_by(table.c.id)
     unclaimed = table.update().filter_by(**parent, name=name, folder=None).values(folder=folder)
     found = connection.scalar(own) or connection.scalar(unclaimed.returning(table.c.name))

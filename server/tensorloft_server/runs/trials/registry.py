@@ -293,7 +293,8 @@ class TrialRegistry:
         if resume == ResumePolicy.NEVER and not is_repeat:
             raise AlreadyExists(
                 f"experiment {experiment!r} already has a trial {name!r}; choose another name, "
-                'take the next free one with resume="new", or go on with it, with resume="allow"'
+                'pass resume="new" to use the next free name, or pass resume="allow" to continue '
+                "that trial"
             )
         return Opened(trial, is_repeat, [])
 
@@ -466,13 +467,14 @@ def _why_new(connection: sa.Connection, trial: Trial, wanted: str) -> list[str]:
     new = f"{trial.experiment_name}/{trial.name}"
     if trial.name != wanted:
         return [
-            f"the name {wanted!r} was taken from a folder, and another run has it, so this one is "
-            f"the new trial {new}. To go on with that run, give its name"
+            f"the name {wanted!r} comes from a folder's name, and another run already has that "
+            f"name, so this run is the new trial {new}. To continue the other run, pass its name "
+            "explicitly"
         ]
     if now := naming.renamed_to(connection, trial.workspace_id, trial.experiment_name, wanted):
         return [
             f"{new} is a new trial, which starts from the beginning. The trial that had this name "
-            f"has been renamed to {now}; to go on with that one, use its new name"
+            f"has been renamed to {now}; to continue that trial, use its new name"
         ]
     return []
 
@@ -504,7 +506,7 @@ def trial_by_id(
     row = connection.execute(_TRIAL_BY_ID, {"id": trial_id}).first() if _is_id(trial_id) else None
     if row is None or not caller.has(Role.VIEWER, row.workspace_id):
         entry = _is_id(trial_id) and _trash_entry(connection, caller, trial_id)
-        hint = f"it is in the trash, and `tensorloft trash restore {entry}` brings it back"
+        hint = f"the trial is in the trash, and `tensorloft trash restore {entry}` brings it back"
         raise NotFound(
             f"there is no trial with id {trial_id}; "
             + (hint if entry else "see `tensorloft trial list`")
@@ -528,7 +530,7 @@ def _trash_entry(connection: sa.Connection, caller: Caller, trial_id: int) -> st
 def experiment_id_of(connection: sa.Connection, caller: Caller, name: str) -> int:
     ours = experiments.c.workspace_id == caller.require(Role.VIEWER)
     if not name:
-        raise InvalidInput("no experiment is named; give one")
+        raise InvalidInput("the experiment name is empty; pass the name of an experiment")
     return _id_named(connection, experiments, ours, name, "experiment", "this workspace")
 
 
@@ -595,4 +597,4 @@ def _rename(connection: sa.Connection, table: sa.Table, row_id: int, name: str, 
     try:
         connection.execute(table.update().where(table.c.id == row_id).values(name=name))
     except sa.exc.IntegrityError:
-        raise AlreadyExists(f"another {noun} is named {name!r}; choose a free name") from None
+        raise AlreadyExists(f"another {noun} is named {name!r}; choose a different name") from None
