@@ -125,7 +125,8 @@ class Cleaner:
         """Return what emptying a trash would free on a disk. A count serves for one rest."""
         if workspace_id not in self._counted or self._counted[workspace_id][0] != times:
             with self._catalog.read() as connection:
-                self._counted[workspace_id] = times, *trash_bytes(connection, workspace_id)
+                of_blobs, of_catalog = trash_bytes(connection, workspace_id)
+            self._counted[workspace_id] = times, of_blobs.total(), of_catalog.total()
         _, in_blobs, in_catalog = self._counted[workspace_id]
         if self._room.is_one_disk():
             return in_blobs + in_catalog

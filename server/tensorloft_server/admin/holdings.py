@@ -1,6 +1,12 @@
-"""Queries for what a workspace holds, in use or in the trash, and the bytes that this takes."""
+"""Queries for what workspaces hold, in use or in the trash, and the bytes that this takes.
 
-from typing import Any
+A `workspace_id` of None means every workspace, and takes as many queries as one workspace does.
+Sizes are returned by workspace id.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Final
 
 import sqlalchemy as sa
 
@@ -16,14 +22,16 @@ from tensorloft_server.runs.embeddings import embedding_parts, embeddings
 from tensorloft_server.runs.record_tables import attempt_output, attempt_samples
 from tensorloft_server.runs.tables import attempts, items, series, tiles, trials
 from tensorloft_server.runs.trash import ANY_TRIALS
-from tensorloft_server.storage.catalog import AnySelect
+from tensorloft_server.storage.catalog import AnyRow, AnySelect
 from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
+
+WORKSPACE_OF_TRIAL: Final = ANY_TRIALS.selected_columns.workspace_id
 
 
 class Holdings:
-    """A workspace's versions and trials: those in use, or those in the trash."""
+    """The versions and trials of one workspace or of all: those in use, or those in the trash."""
 
-    def __init__(self, workspace_id: int, *, deleted_after_us: int | None = None) -> None:
+    def __init__(self, workspace_id: int | None, *, deleted_after_us: int | None = None) -> None:
         """Without `deleted_after_us`, take those in use. With 0, take all of the trash."""
 
         def is_meant(table: sa.Table) -> sa.ColumnElement[bool]:
@@ -32,13 +40,14 @@ class Holdings:
                 deleted_us.is_(None) if deleted_after_us is None else deleted_us > deleted_after_us
             )
 
+        self._workspace_id = workspace_id
         self.versions = (
             sa.select(versions.c.id)
             .join(trees)
-            .where(trees.c.workspace_id == workspace_id, is_meant(versions))
+            .where(is_in(trees.c.workspace_id, workspace_id), is_meant(versions))
         )
         self.trials = (
-            ANY_TRIALS.where(ANY_TRIALS.selected_columns.workspace_id == workspace_id)
+            ANY_TRIALS.where(is_in(WORKSPACE_OF_TRIAL, workspace_id))
             .where(is_meant(trials))
             .with_only_columns(trials.c.id)
         )
@@ -75,8 +84,25 @@ class Holdings:
         ]
         """A query for each table in which trials take room, with the bytes of each row."""
 
-    def catalog_bytes(self, connection: sa.Connection) -> int:
-        return sum(total(connection, each) for each in (self.manifests, *self.series))
+    def catalog_bytes(self, connection: sa.Connection) -> Counter[int]:
+        found = _totals(connection, self.manifests, trees.c.workspace_id, self._workspace_id)
+        for query in self.series:
+            found += _totals(connection, query, WORKSPACE_OF_TRIAL, self._workspace_id)
+        return found
+
+    def content_bytes(
+        self, connection: sa.Connection, ids: AnySelect, *, plain: bool = False
+    ) -> Counter[int]:
+        """Return what some of these contents take as they are stored, or would take if `plain`.
+
+        `ids` is one query, as PostgreSQL takes quadratic time over a long IN under an OR or a NOT.
+        """
+        stored = sa.select(STORED_BYTES).select_from(WITH_ENCODINGS)
+        query = (sa.select(contents.c.size_bytes) if plain else stored).where(
+            contents.c.id.in_(ids)
+        )
+        # A workspace refers only to its own contents.
+        return _totals(connection, query, contents.c.workspace_id, self._workspace_id)
 
     def content_ids(self, *, media: bool = True) -> AnySelect:
         """Return the contents that are used here, or that a patch here rests on, with repeats."""
@@ -88,27 +114,48 @@ class Holdings:
         return sa.select(sa.union_all(*used, bases).subquery())
 
 
+def is_in(column: sa.ColumnElement[Any], workspace_id: int | None) -> sa.ColumnElement[bool]:
+    """Choose rows by their workspace. An experiment that is being removed for good is in none."""
+    return column.is_not(None) if workspace_id is None else column == workspace_id
+
+
 def total(connection: sa.Connection, query: AnySelect) -> int:
     """Return the sum of a query's one column."""
     column: sa.ColumnElement[Any] = query.selected_columns[0]
     return int(connection.scalar(query.with_only_columns(sa.func.sum(column))) or 0)
 
 
-def content_bytes(connection: sa.Connection, ids: AnySelect) -> int:
-    """Return what some contents take, as they are stored.
-
-    `ids` is one query, as PostgreSQL takes quadratic time over a long IN under an OR or a NOT.
-    """
-    query = sa.select(STORED_BYTES).select_from(WITH_ENCODINGS)
-    return total(connection, query.where(contents.c.id.in_(ids)))
-
-
-def blob_bytes(connection: sa.Connection, workspace_id: int) -> int:
-    return total(connection, sa.select(blobs.c.size_bytes).filter_by(workspace_id=workspace_id))
+def totals_by(
+    connection: sa.Connection, query: AnySelect, *keys: sa.ColumnElement[Any]
+) -> Iterator[AnyRow]:
+    """Yield each combination of `keys`, followed by its sum of a query's one column."""
+    # Without the OFFSET, SQLite merges the two queries, and sorts whole blobs to sum their lengths.
+    rows = query.add_columns(*(each.label(None) for each in keys)).offset(0).subquery()
+    figure, *groups = rows.c
+    summed = sa.cast(sa.func.sum(figure), sa.BigInteger)
+    yield from connection.execute(sa.select(*groups, summed).group_by(*groups))
 
 
-def trash_bytes(connection: sa.Connection, workspace_id: int, after_us: int = 0) -> tuple[int, int]:
+def blob_bytes(connection: sa.Connection, workspace_id: int | None) -> Counter[int]:
+    query = sa.select(blobs.c.size_bytes).where(is_in(blobs.c.workspace_id, workspace_id))
+    return _totals(connection, query, blobs.c.workspace_id, workspace_id)
+
+
+def trash_bytes(
+    connection: sa.Connection, workspace_id: int | None, after_us: int = 0
+) -> tuple[Counter[int], Counter[int]]:
     """Return what only the trash, or its part since `after_us`, holds: in blobs and catalog."""
     live, deleted = Holdings(workspace_id), Holdings(workspace_id, deleted_after_us=after_us)
     only_there = sa.select(deleted.content_ids().except_(live.content_ids()).subquery())
-    return content_bytes(connection, only_there), deleted.catalog_bytes(connection)
+    return deleted.content_bytes(connection, only_there), deleted.catalog_bytes(connection)
+
+
+def _totals(
+    connection: sa.Connection,
+    query: AnySelect,
+    workspace_of_row: sa.ColumnElement[Any],
+    workspace_id: int | None,
+) -> Counter[int]:
+    if workspace_id is not None:  # A save waits for this, and grouping would sort the rows.
+        return Counter({workspace_id: total(connection, query)})
+    return Counter({row[0]: row[1] for row in totals_by(connection, query, workspace_of_row)})

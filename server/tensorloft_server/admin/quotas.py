@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import QuotaExceeded
 from tensorloft._core.units import human_bytes
 from tensorloft_server.access.tables import workspaces
-from tensorloft_server.admin.holdings import Holdings, blob_bytes, content_bytes, total, trash_bytes
+from tensorloft_server.admin.holdings import Holdings, blob_bytes, total, trash_bytes
 from tensorloft_server.admin.refusals import Refusals
 from tensorloft_server.admin.trash import deletion_times
 from tensorloft_server.contents.tables import leases
@@ -45,7 +45,7 @@ class _Count:
 
     def most_bytes(self, connection: sa.Connection, workspace_id: int) -> int:
         """Return an upper bound of what the workspace uses now."""
-        in_blobs = blob_bytes(connection, workspace_id)
+        in_blobs = blob_bytes(connection, workspace_id).total()
         if self.content_bytes is not None:  # A new version may take its bytes from the trash.
             newer = Holdings(workspace_id).versions.where(versions.c.id > self.last_version_id)
             added_bytes = total(connection, newer.with_only_columns(versions.c.size_bytes))
@@ -96,21 +96,22 @@ class Quotas:
                     return None
             if not (times := deletion_times(connection, workspace_id)):
                 return None
-            count = _Count(time.monotonic(), Holdings(workspace_id).catalog_bytes(connection), 0)
-            count.trash_bytes = Holdings(workspace_id, deleted_after_us=0).catalog_bytes(connection)
+            held, deleted = Holdings(workspace_id), Holdings(workspace_id, deleted_after_us=0)
+            count = _Count(time.monotonic(), held.catalog_bytes(connection).total(), 0)
+            count.trash_bytes = deleted.catalog_bytes(connection).total()
             if count.most_bytes(connection, workspace_id) + count.trash_bytes <= quota_bytes:
                 self._counts[workspace_id] = count
                 return None
-            in_contents = content_bytes(connection, Holdings(workspace_id).content_ids())
+            in_contents = held.content_bytes(connection, held.content_ids()).total()
             count.settle(connection, workspace_id, in_contents)
-            count.trash_bytes = sum(trash_bytes(connection, workspace_id))
+            count.trash_bytes = _all_trash_bytes(connection, workspace_id)
             self._counts[workspace_id] = count
             spare_bytes = quota_bytes - count.catalog_bytes - in_contents
             if not 0 <= spare_bytes < count.trash_bytes:
                 return None
 
             def is_enough(until_us: int) -> bool:
-                return bool(sum(trash_bytes(connection, workspace_id, until_us)) <= spare_bytes)
+                return bool(_all_trash_bytes(connection, workspace_id, until_us) <= spare_bytes)
 
             end = 1  # Usually the oldest entry is enough, so the search begins there.
             while end < len(times) and not is_enough(times[end - 1]):
@@ -134,13 +135,13 @@ class Quotas:
         if known and known.most_bytes(connection, workspace_id) <= quota_bytes:
             return
         held = Holdings(workspace_id)
-        count = _Count(time.monotonic(), held.catalog_bytes(connection), more_bytes or 0)
+        count = _Count(time.monotonic(), held.catalog_bytes(connection).total(), more_bytes or 0)
         needed_bytes = count.catalog_bytes + count.admitted_bytes
         with self._lock:
             self._counts[workspace_id] = count
         if count.most_bytes(connection, workspace_id) <= quota_bytes:
             return
-        in_contents = content_bytes(connection, held.content_ids())
+        in_contents = held.content_bytes(connection, held.content_ids()).total()
         if more_bytes is not None:  # Otherwise the count has rows that are not committed.
             in_contents = count.settle(connection, workspace_id, in_contents)
         needed_bytes += in_contents
@@ -152,3 +153,7 @@ class Quotas:
                 "(`tensorloft usage --by tree` finds the large ones), or ask a server admin to "
                 "raise the quota"
             )
+
+
+def _all_trash_bytes(connection: sa.Connection, workspace_id: int, after_us: int = 0) -> int:
+    return sum(each.total() for each in trash_bytes(connection, workspace_id, after_us))

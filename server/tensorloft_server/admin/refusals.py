@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from tensorloft._core.errors import TensorloftError
 from tensorloft_server.access.audit import record
 from tensorloft_server.access.tables import audit_entries
+from tensorloft_server.admin.holdings import is_in
 from tensorloft_server.runtime.periodic import Periodic
 from tensorloft_server.storage.catalog import Catalog
 from tensorloft_server.storage.schema import now_us
@@ -48,10 +49,14 @@ class Refusals:
                 self._waiting.remove((workspace_id, reason))
 
 
-def last_refusal(connection: sa.Connection, workspace_id: int) -> tuple[int | None, str]:
-    """Return the time and the reason of the last refusal, or (None, "") after a day without."""
+def last_refusals(
+    connection: sa.Connection, workspace_id: int | None
+) -> dict[int, tuple[int, str]]:
+    """Return the time and the reason of each workspace's last refusal, if that was within a day."""
     entry = audit_entries.c
-    query = sa.select(entry.time_us, entry.target).where(entry.time_us > now_us() - _SHOWN_US)
-    query = query.filter_by(workspace_id=workspace_id, action=_ACTION)
-    row = connection.execute(query.order_by(entry.time_us.desc()).limit(1)).first()
-    return (row.time_us, row.target) if row else (None, "")
+    query = sa.select(entry.workspace_id, entry.time_us, entry.target).filter_by(action=_ACTION)
+    query = query.where(
+        is_in(entry.workspace_id, workspace_id), entry.time_us > now_us() - _SHOWN_US
+    )
+    rows = connection.execute(query.order_by(entry.time_us))
+    return {row.workspace_id: (row.time_us, row.target) for row in rows}

@@ -9,12 +9,19 @@ import sqlalchemy as sa
 from tensorloft._core.errors import InvalidInput
 from tensorloft_server.access.caller import Caller, Role
 from tensorloft_server.access.tables import workspaces
-from tensorloft_server.admin.holdings import Holdings, blob_bytes, content_bytes, total, trash_bytes
-from tensorloft_server.admin.refusals import Refusals, last_refusal
+from tensorloft_server.admin.holdings import (
+    WORKSPACE_OF_TRIAL,
+    Holdings,
+    blob_bytes,
+    is_in,
+    totals_by,
+    trash_bytes,
+)
+from tensorloft_server.admin.refusals import Refusals, last_refusals
 from tensorloft_server.contents.tables import STORED_BYTES, WITH_ENCODINGS, contents
 from tensorloft_server.runs.tables import experiments, trials
 from tensorloft_server.runtime.context import Runtime
-from tensorloft_server.storage.catalog import AnyRow, AnySelect
+from tensorloft_server.storage.catalog import AnySelect
 from tensorloft_server.trees.tables import trees, versions
 
 _EXPERIMENT_OF_VERSION: Final = (
@@ -88,15 +95,15 @@ class Usage:
     def of_workspaces(self, caller: Caller) -> list[WorkspaceUsage]:
         self._refusals.flush()
         with self._catalog.read() as connection:
-            return [_of_workspace(connection, each) for each in _visible(connection, caller)]
+            return _of_workspaces(connection, _visible(caller))
 
     def breakdown(self, caller: Caller, by: str) -> list[UsageRow]:
         """Return a row for each "user", "experiment" or "tree", the largest first."""
+        workspace_id = _visible(caller)
+        if by not in _NAMES:
+            raise InvalidInput(f"usage cannot be by {by[:80]!r}; give {', '.join(_NAMES)}")
         with self._catalog.read() as connection:
-            visible = _visible(connection, caller)
-            if by not in _NAMES:
-                raise InvalidInput(f"usage cannot be by {by[:80]!r}; give {', '.join(_NAMES)}")
-            rows = [row for each in visible for row in _breakdown(connection, each, *_NAMES[by])]
+            rows = _breakdown(connection, workspace_id, *_NAMES[by])
         return sorted(rows, key=lambda row: (-row.used_bytes, row.workspace, row.name))
 
     def of_disk(self, caller: Caller) -> DiskUsage:
@@ -104,71 +111,86 @@ class Usage:
         return DiskUsage(self._catalog.size_bytes(), self._blobs.free_bytes())
 
 
-def _visible(connection: sa.Connection, caller: Caller) -> list[AnyRow]:
+def _visible(caller: Caller) -> int | None:
+    """Return the id of the workspace to report on, or None for all of them."""
+    return None if caller.is_admin else caller.require(Role.VIEWER)
+
+
+def _workspaces(workspace_id: int | None) -> AnySelect:
     query = sa.select(*workspaces.c["id", "name", "quota_bytes"]).order_by(workspaces.c.id)
-    if not caller.is_admin:
-        query = query.filter_by(id=caller.require(Role.VIEWER))
-    return list(connection.execute(query))
+    return query.where(is_in(workspaces.c.id, workspace_id))
 
 
-def _of_workspace(connection: sa.Connection, workspace: AnyRow) -> WorkspaceUsage:
-    held = Holdings(workspace.id)
-    counts = sa.func.count(versions.c.tree_id.distinct()), sa.func.count()
-    tree_count, version_count = connection.execute(held.versions.with_only_columns(*counts)).one()
-    is_piece = contents.c.id.in_(held.pieces)
-    live_bytes = content_bytes(connection, held.content_ids(media=False))
-    needed_bytes = content_bytes(connection, held.content_ids())
-    stored_bytes = blob_bytes(connection, workspace.id)
+def _of_workspaces(connection: sa.Connection, workspace_id: int | None) -> list[WorkspaceUsage]:
+    held = Holdings(workspace_id)
+    of_versions = held.versions.with_only_columns(
+        trees.c.workspace_id,
+        sa.func.count(versions.c.tree_id.distinct()),
+        sa.func.count(),
+        sa.func.sum(versions.c.size_bytes),
+    ).group_by(trees.c.workspace_id)
+    counts = {key: figures for key, *figures in connection.execute(of_versions)}
+    piece_bytes = held.content_bytes(connection, held.pieces)
+    plain_bytes = held.content_bytes(connection, held.pieces, plain=True)
+    live_bytes = held.content_bytes(connection, held.content_ids(media=False))
+    needed_bytes = held.content_bytes(connection, held.content_ids())
+    stored_bytes = blob_bytes(connection, workspace_id)
     catalog_bytes = held.catalog_bytes(connection)
-    trash_in_blobs, trash_in_catalog = trash_bytes(connection, workspace.id)
-    refused_us, refusal_reason = last_refusal(connection, workspace.id)
-    return WorkspaceUsage(
-        workspace_id=workspace.id,
-        workspace=workspace.name,
-        tree_count=tree_count,
-        version_count=version_count,
-        logical_bytes=total(connection, held.versions.with_only_columns(versions.c.size_bytes)),
-        live_bytes=live_bytes,
-        stored_bytes=stored_bytes,
-        plain_bytes=total(connection, sa.select(contents.c.size_bytes).where(is_piece)),
-        base_bytes=live_bytes - content_bytes(connection, held.pieces),
-        media_bytes=needed_bytes - live_bytes,
-        catalog_bytes=catalog_bytes,
-        used_bytes=needed_bytes + catalog_bytes,
-        trash_bytes=trash_in_blobs + trash_in_catalog,
-        garbage_bytes=max(0, stored_bytes - needed_bytes - trash_in_blobs),
-        quota_bytes=workspace.quota_bytes,
-        refused_us=refused_us,
-        refusal_reason=refusal_reason,
-    )
+    trash_in_blobs, trash_in_catalog = trash_bytes(connection, workspace_id)
+    refusals = last_refusals(connection, workspace_id)
+
+    def usage(key: int, name: str, quota_bytes: int | None) -> WorkspaceUsage:
+        tree_count, version_count, logical_bytes = counts.get(key, (0, 0, 0))
+        refused_us, refusal_reason = refusals.get(key, (None, ""))
+        return WorkspaceUsage(
+            workspace_id=key,
+            workspace=name,
+            tree_count=tree_count,
+            version_count=version_count,
+            logical_bytes=int(logical_bytes),
+            live_bytes=live_bytes[key],
+            stored_bytes=stored_bytes[key],
+            plain_bytes=plain_bytes[key],
+            base_bytes=live_bytes[key] - piece_bytes[key],
+            media_bytes=needed_bytes[key] - live_bytes[key],
+            catalog_bytes=catalog_bytes[key],
+            used_bytes=needed_bytes[key] + catalog_bytes[key],
+            trash_bytes=trash_in_blobs[key] + trash_in_catalog[key],
+            garbage_bytes=max(0, stored_bytes[key] - needed_bytes[key] - trash_in_blobs[key]),
+            quota_bytes=quota_bytes,
+            refused_us=refused_us,
+            refusal_reason=refusal_reason,
+        )
+
+    return [usage(*row) for row in connection.execute(_workspaces(workspace_id))]
 
 
 def _breakdown(
-    connection: sa.Connection, workspace: AnyRow, of_version: Any, of_trial: Any
+    connection: sa.Connection, workspace_id: int | None, of_version: Any, of_trial: Any
 ) -> list[UsageRow]:
-    def sums(name: Any, *queries: AnySelect) -> Counter[str]:
-        found: Counter[str] = Counter()
+    def sums(workspace: Any, name: Any, *queries: AnySelect) -> Counter[tuple[int, str]]:
+        found: Counter[tuple[int, str]] = Counter()
         for query in queries:
-            figure, key = query.add_columns(name.label("key")).subquery().c
-            for text, amount in connection.execute(
-                sa.select(key, sa.func.sum(figure)).group_by(key)
-            ):
-                found[text or ""] += int(amount)
+            for key, text, amount in totals_by(connection, query, workspace, name):
+                found[key, text or ""] += amount
         return found
 
-    def stored(name: Any, *queries: AnySelect) -> Counter[str]:
+    def stored(name: Any, *queries: AnySelect) -> Counter[tuple[int, str]]:
         used = sa.union(*(each.add_columns(name.label("key")).distinct() for each in queries))
         content_id, key = (rows := used.subquery()).c
         joined = WITH_ENCODINGS.join(rows, contents.c.id == content_id)
-        return sums(key, sa.select(STORED_BYTES).select_from(joined))
+        return sums(contents.c.workspace_id, key, sa.select(STORED_BYTES).select_from(joined))
 
-    held = Holdings(workspace.id)
-    counts = sums(of_version, held.versions.with_only_columns(sa.literal(1, sa.Integer)))
-    of_versions = stored(of_version, held.pieces) + sums(of_version, held.manifests)
-    of_series: Counter[str] = Counter()
+    held = Holdings(workspace_id)
+    ones = held.versions.with_only_columns(sa.literal(1, sa.Integer))
+    counts = sums(trees.c.workspace_id, of_version, ones)
+    of_versions = stored(of_version, held.pieces)
+    of_versions += sums(trees.c.workspace_id, of_version, held.manifests)
+    of_series: Counter[tuple[int, str]] = Counter()
     if of_trial is not None:
-        of_series = stored(of_trial, *held.media) + sums(of_trial, *held.series)
+        of_series = stored(of_trial, *held.media) + sums(WORKSPACE_OF_TRIAL, of_trial, *held.series)
+    names = {row.id: row.name for row in connection.execute(_workspaces(workspace_id))}
     return [
-        UsageRow(workspace.name, name, counts[name], of_versions[name], of_series[name])
-        for name in counts.keys() | of_series.keys()
+        UsageRow(names[key[0]], key[1], counts[key], of_versions[key], of_series[key])
+        for key in counts.keys() | of_series.keys()
     ]

@@ -1,7 +1,5 @@
 """With no option set, cleaning up loses nothing that can be restored, and leaks nothing."""
 
-# ruff: noqa: F811
-
 import json
 
 import numpy as np
@@ -10,7 +8,6 @@ import pytest
 from tensorloft import NotFound, QuotaExceeded
 from tests.server.admin.test_usage import picture, usage
 from tests.server.contents.histories import all_load, history, save_all
-from tests.support.own_server import server  # noqa: F401
 from tests.support.people import Visitor
 from tests.support.trees import MIB, blob_files, noise, same
 

@@ -1,7 +1,5 @@
 """Usage counts everything, says whose it is, and is what a quota bounds."""
 
-# ruff: noqa: F811
-
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +7,6 @@ import numpy as np
 import pytest
 
 from tensorloft import InvalidInput, QuotaExceeded, Shard
-from tests.support.own_server import server  # noqa: F401
 from tests.support.people import new_person
 from tests.support.trees import MIB, noise, same
 

@@ -1,7 +1,5 @@
 """Compacted history is small, and is as good as plain for everything that reads it."""
 
-# ruff: noqa: F811
-
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +14,6 @@ from tensorloft_server.contents.pieces import MAX_CHAIN
 from tests.server.contents.histories import all_load, history, layers, save_all, stored_at
 from tests.support.backends import arguments_for
 from tests.support.lanes import lane  # noqa: F401
-from tests.support.own_server import server  # noqa: F401
 from tests.support.server import COMMAND, wait_for
 from tests.support.trees import MIB, blob_bytes, blob_files, flip, noise, same
 
@@ -26,7 +23,7 @@ def usage_of(loft, workspace):
     return row
 
 
-def test_ten_versions_take_little_more_than_one_and_each_loads(server, workspace, lane):
+def test_ten_versions_take_little_more_than_one_and_each_loads(server, workspace, lane):  # noqa: F811
     with server.connect(workspace=workspace, lane=lane) as loft:
         saved = save_all(loft, history(10))
         before, done = usage_of(loft, workspace), loft.compact("t")
@@ -41,7 +38,7 @@ def test_ten_versions_take_little_more_than_one_and_each_loads(server, workspace
         assert loft.compact("t").compacted_piece_count == 0
 
 
-def test_large_tensors_and_those_with_no_neighbour_load(server, workspace, lane):
+def test_large_tensors_and_those_with_no_neighbour_load(server, workspace, lane):  # noqa: F811
     [old, new] = history(2, 9_000_000)
     old |= {"alone": np.linspace(0, 1, 100_000, dtype=np.float32), "noise": noise(7, MIB)}
     new |= {"noise": noise(8, MIB)}

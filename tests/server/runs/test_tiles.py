@@ -228,7 +228,7 @@ def test_a_quick_check_finds_a_lost_batch_that_no_series_has_counted(store):
 def test_usage_counts_tiles(store):
     Writer(store).log(*((step, names(300), np.arange(300) / 7) for step in range(10)))
     with store.catalog.read() as connection:
-        assert 8 * 3000 < Holdings(1).catalog_bytes(connection) < 8.2 * 3000
+        assert 8 * 3000 < Holdings(1).catalog_bytes(connection)[1] < 8.2 * 3000
 
 
 def test_malformed_rows_are_refused_and_store_nothing(store):

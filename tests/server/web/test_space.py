@@ -1,7 +1,5 @@
 """The console's pages of usage, deletion and the trash."""
 
-# ruff: noqa: F811
-
 import html
 import re
 
@@ -10,7 +8,6 @@ import pytest
 
 from tensorloft import QuotaExceeded
 from tests.server.web.test_pages import next_query, rows
-from tests.support.own_server import server  # noqa: F401
 from tests.support.people import Visitor, new_person
 
 
