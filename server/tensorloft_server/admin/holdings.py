@@ -20,12 +20,15 @@ from tensorloft_server.contents.tables import (
 )
 from tensorloft_server.runs.embeddings import embedding_parts, embeddings
 from tensorloft_server.runs.record_tables import attempt_output, attempt_samples
-from tensorloft_server.runs.tables import attempts, items, series, tiles, trials
+from tensorloft_server.runs.tables import attempts, experiments, items, series, tiles, trials
 from tensorloft_server.runs.trash import ANY_TRIALS
 from tensorloft_server.storage.catalog import AnyRow, AnySelect
 from tensorloft_server.trees.tables import manifests, trees, version_contents, versions
 
 WORKSPACE_OF_TRIAL: Final = ANY_TRIALS.selected_columns.workspace_id
+_IS_ITS_EXPERIMENT: Final = sa.or_(
+    trials.c.experiment_id == experiments.c.id, trials.c.former_experiment_id == experiments.c.id
+)
 
 
 class Holdings:
@@ -46,11 +49,7 @@ class Holdings:
             .join(trees)
             .where(is_in(trees.c.workspace_id, workspace_id), is_meant(versions))
         )
-        self.trials = (
-            ANY_TRIALS.where(is_in(WORKSPACE_OF_TRIAL, workspace_id))
-            .where(is_meant(trials))
-            .with_only_columns(trials.c.id)
-        )
+        self.trials = _trials_in(workspace_id).where(is_meant(trials))
         self.pieces = self.versions.join(version_contents).with_only_columns(
             version_contents.c.content_id
         )
@@ -148,6 +147,15 @@ def trash_bytes(
     live, deleted = Holdings(workspace_id), Holdings(workspace_id, deleted_after_us=after_us)
     only_there = sa.select(deleted.content_ids().except_(live.content_ids()).subquery())
     return deleted.content_bytes(connection, only_there), deleted.catalog_bytes(connection)
+
+
+def _trials_in(workspace_id: int | None) -> AnySelect:
+    query = ANY_TRIALS.with_only_columns(trials.c.id)
+    if workspace_id is None:
+        return query.where(WORKSPACE_OF_TRIAL.is_not(None))
+    # No index serves the COALESCEs of `ANY_TRIALS`, so alone they would read every workspace.
+    homes = experiments.c.workspace_id, experiments.c.former_workspace_id
+    return query.where(sa.or_(*(each == workspace_id for each in homes)), _IS_ITS_EXPERIMENT)
 
 
 def _totals(

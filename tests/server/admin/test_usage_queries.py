@@ -1,5 +1,6 @@
 """A report on every workspace takes the queries of a report on one, and has the same figures."""
 
+import re
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from tensorloft_server.admin.quotas import Quotas
 from tensorloft_server.admin.refusals import Refusals
 from tensorloft_server.admin.usage import Usage
 from tensorloft_server.runs import trash as run_trash
-from tensorloft_server.storage.schema import now_us
+from tensorloft_server.storage.schema import metadata, now_us
 from tensorloft_server.storage.store import open_catalog
 from tests.server.admin.test_usage import picture
 from tests.server.contents.histories import history, save_all
@@ -94,6 +95,26 @@ def test_more_workspaces_take_no_more_statements(store):
     assert run() == (of_reports, of_quota)
     sums = [each for each in of_quota if "sum(" in each]
     assert sums and all("workspace_id" in each and "GROUP BY" not in each for each in sums)
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_a_quota_check_finds_versions_trials_and_contents_by_index(store):
+    workspace_id = add_workspace(store.server, 1)
+    quotas = Quotas(store.catalog, Refusals(store.catalog))
+    with statements() as found, pytest.raises(QuotaExceeded):
+        quotas.admit(workspace_id, MIB)
+
+    with store.catalog.read() as connection:
+        steps = [
+            step.detail
+            for each in found
+            for step in connection.exec_driver_sql(
+                f"EXPLAIN QUERY PLAN {each}", (1,) * each.count("?")
+            )
+        ]
+
+    scanned = set(re.findall(r"SCAN (?:TABLE )?(\w+)", "\n".join(steps)))
+    assert scanned & metadata.tables.keys() <= {"blobs", "leases"}  # Neither has such an index.
 
 
 def test_an_admin_gets_the_figures_that_each_workspaces_viewer_gets(store):
