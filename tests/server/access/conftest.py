@@ -44,6 +44,13 @@ def outsider(server):
 
 
 @pytest.fixture
-def team(server):
+def own_team(server):
+    with closing(Team(server)) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def shared_team(server):
+    """For the tests whose calls change nothing, as a team takes longer to make than to test."""
     with closing(Team(server)) as made:
         yield made

@@ -145,6 +145,11 @@ SIGN_ON_ROUTES = {
 }
 
 
+@pytest.fixture
+def team(request, route):
+    return request.getfixturevalue("shared_team" if route.startswith("GET") else "own_team")
+
+
 def request_for(route, team, **changed):
     """Return the method, URL, body and headers of a request that works on the team's things."""
     method, pattern = route.replace("*", "GET").split()
@@ -173,7 +178,7 @@ def request_for(route, team, **changed):
         query = {"name": team.tree, "ref": team.tree, "against": team.ref}
         if url.endswith("/image"):
             query = {"tag": "picture", "step": 1}
-        if url.endswith(("/trees", "/members", "/audit", "/usage", "/trash")):
+        if url.endswith(("/experiments", "/trees", "/members", "/audit", "/usage", "/trash")):
             # They repeat what they were asked.
             query = {}
         return method, f"{url}?{urlencode(query)}" if url.startswith("/w/") else url, None, {}

@@ -280,6 +280,12 @@ def methods(domains):
     return {each.full_name: each for each in declared if not each.GetOptions().deprecated}
 
 
+@pytest.fixture
+def team(request, name):
+    only_reads = name.rpartition(".")[2].startswith(("Get", "List", "Read"))
+    return request.getfixturevalue("shared_team" if only_reads else "own_team")
+
+
 def call(channel, method, fields, token, workspace):
     """Return the status, and the bytes of the reply or of a stream's first message."""
     request = GetMessageClass(method.input_type)(**fields).SerializeToString()
@@ -351,8 +357,9 @@ def test_an_rpc_serves_those_who_may_call_it_and_nobody_else(
         assert status is grpc.StatusCode.OK, reply
 
 
-def test_the_data_provider_takes_no_users_token(channel, methods, team, outsider):
+def test_the_data_provider_takes_no_users_token(channel, methods, shared_team, outsider):
     """Only a board's worker calls it, with a credential for that one board."""
+    team = shared_team
     provided = [method for name, method in methods.items() if name.startswith(PROVIDER)]
     assert provided
     for method in provided:
