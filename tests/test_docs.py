@@ -42,8 +42,8 @@ def scripts():
 def test_the_examples_run(server, workspace, start_server, tmp_path, page, package, script):
     if package:
         needs.module(package)
-    if page.name == "README.md":
-        server, workspace = start_server("--demo"), ""
+    if page.name == "README.md":  # Its stub names no workspace.
+        server, workspace = start_server(), ""
     (tmp_path / "example.py").write_text(script, encoding="utf-8")
     settings = {
         "TENSORLOFT_ADDRESS": server.address,
