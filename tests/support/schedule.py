@@ -20,13 +20,13 @@ SLOW_PATHS = (
     "tests/server/determined/test_det.py",
     "tests/server/web/test_browser.py",
 )
-SLOW_FIXTURES = {"postgres", "s3"}
+SLOW_FIXTURES = {"chromium", "postgres", "s3"}
 # A test that chooses its engines by a parameter asks for their fixtures only as it runs.
 SLOW_PARAMETER = re.compile(r"\[.*\b(postgres|postgresql|s3)\b")
 
 
 def is_slow(item):
-    """Say whether a test is in a slow file, or needs a deployment's database or bucket."""
+    """Say whether a test is in a slow file, or needs a browser, PostgreSQL or a bucket."""
     return (
         item.nodeid.startswith(SLOW_PATHS)
         or not SLOW_FIXTURES.isdisjoint(item.fixturenames)

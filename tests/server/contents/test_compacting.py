@@ -252,6 +252,7 @@ def test_a_tree_that_is_not_there_is_named(loft):
         loft.compact("")
 
 
+@pytest.mark.slow
 def test_compacted_history_is_backed_up_restored_and_moved(start_server, tmp_path, request):
     on_request = "--compact-idle-s", 0
     server, target = start_server(*on_request), arguments_for("postgres+s3", request)
