@@ -164,7 +164,7 @@ class Access:
             current: The old password, if there is one. Server admins can leave it out.
 
         Raises:
-            InvalidInput: The new password is empty or too long.
+            InvalidInput: The new password has fewer than 8 characters.
             NotFound: There is no such user.
             PermissionDenied: The caller is not a server admin, and `current` is wrong or the
                 password is someone else's.

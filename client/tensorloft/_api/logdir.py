@@ -68,7 +68,7 @@ def find_runs(
         folders.sort()
         if any(name.endswith(_PROFILER_FILES) for name in names):
             notice(
-                f"{folder} has files of the profiler, which are not sent: boards do not show the "
+                f"{folder} has profiler files, which are not sent: boards do not show the "
                 "profiler, so use `tensorboard --logdir` for it"
             )
         paths = [Path(folder, name) for name in sorted(names) if is_event_file(name)]

@@ -20,7 +20,7 @@ _MOST_LEVELS: Final = 32
 def as_tag(tag: str) -> str:
     KEY_BYTES.check(len(utf8(tag, "a tag")), f"the tag {tag[:40]!r}...")
     if not tag:
-        raise InvalidInput("a tag is empty; give one")
+        raise InvalidInput("a tag is empty; pass a name")
     return str.__str__(tag)
 
 
@@ -55,7 +55,7 @@ def flattened(
 ) -> Iterator[tuple[str, Any]]:
     """Yield the leaves of nested mappings, under their keys joined by "/"."""
     if not isinstance(values, Mapping):
-        raise InvalidInput(f"give a dict of names and values, not a {type(values).__name__}")
+        raise InvalidInput(f"pass a dict of names and values, not a {type(values).__name__}")
     if level > _MOST_LEVELS:
         raise InvalidInput(f"the dict is nested more than {_MOST_LEVELS} deep; flatten it")
     for key, value in values.items():
@@ -85,7 +85,7 @@ def as_text(text: str) -> str:
 
 def as_histogram(values: Any, bins: int) -> MediaPoint.Histogram:
     if not 1 <= as_step(bins, "bins") <= _MOST_BINS:
-        raise InvalidInput(f"bins is {bins}; give 1 to {_MOST_BINS:,}")
+        raise InvalidInput(f"bins is {bins}; pass a number from 1 to {_MOST_BINS:,}")
     numbers = as_array(values, "a histogram's values").astype(np.float64).ravel()
     numbers = numbers[np.isfinite(numbers)]
     if not len(numbers):

@@ -136,7 +136,9 @@ class Download:
                     found[missing_pieces[-1]] = self._read_box(*self._place_of(missing_pieces[-1]))
                     missing_pieces.pop()
                 if failure or _places(self._plan_again()) == _places(plan):
-                    failure = failure or LaneFailed(transfer.refusal or "it gives wrong bytes")
+                    failure = failure or LaneFailed(
+                        transfer.refusal or "its data fails the checksums"
+                    )
                     self._lanes.give_up("load", lane.name, failure)
                 failed_attempts = 0
             else:

@@ -200,7 +200,7 @@ class Upload:
         if not was_retried(error):
             raise error
         if not self._backoff.pause():  # It follows an outage, as when the server cannot sync.
-            raise Unavailable("the server keeps losing the upload; see its log") from None
+            raise Unavailable("the server keeps losing the upload; see the server's log") from None
 
     def _send_all(self) -> Version | None:
         save, route, header = self._save, self._route, self._header
@@ -251,8 +251,8 @@ class Upload:
         if waited_s > self._ranks_timeout_s:
             raise RanksMissing(
                 f"after {waited_s:.0f} s, ranks {response.missing_ranks[:20]} have not saved their "
-                f"part of {describe_save(header)}; check that they run, with the same name, step "
-                "and save_id"
+                f"part of {describe_save(header)}; check that those ranks are running, and pass "
+                "the same name, step and save_id"
             )
         now = time.monotonic()
         self._complete_since = None if response.missing_ranks else self._complete_since or now

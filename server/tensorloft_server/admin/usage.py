@@ -101,7 +101,7 @@ class Usage:
         """Return a row for each "user", "experiment" or "tree", the largest first."""
         workspace_id = _visible(caller)
         if by not in _NAMES:
-            raise InvalidInput(f"usage cannot be by {by[:80]!r}; give {', '.join(_NAMES)}")
+            raise InvalidInput(f"usage cannot be grouped by {by[:80]!r}; pass {', '.join(_NAMES)}")
         with self._catalog.read() as connection:
             rows = _breakdown(connection, workspace_id, *_NAMES[by])
         return sorted(rows, key=lambda row: (-row.used_bytes, row.workspace, row.name))

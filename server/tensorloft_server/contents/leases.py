@@ -83,7 +83,7 @@ class Leases:
         """Extend the lease and count `sent_bytes` to it, or raise `Conflict` if it is gone."""
         values = {**lease.as_parameters(), "until": self._expiry(), "more": sent_bytes}
         if not connection.execute(_RENEW, values).rowcount:
-            raise Conflict("the upload is unknown or has expired; begin it again")
+            raise Conflict("the upload is unknown or has expired; start the upload again")
         lease.renewed_at = time.monotonic()
 
     def keep_alive(self, lease: Lease) -> None:

@@ -148,7 +148,7 @@ class Room:
             f"the server's disk has {human_bytes(free_bytes or 0)} free, which is not enough to "
             f"write {human_bytes(size_bytes)} and keep a reserve of "
             f"{human_bytes(self._reserve_bytes)}; delete versions or trials and run "
-            "`tensorloft gc --empty-trash`, or add space"
+            "`tensorloft gc --empty-trash`, or add disk space"
         )
 
 

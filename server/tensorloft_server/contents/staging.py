@@ -94,7 +94,7 @@ class Staging:
         least_bytes = max(min(size_bytes, _LEAST_PART_BYTES), -(-size_bytes // _MOST_PARTS))
         if not 0 < least_bytes <= part_bytes <= _MOST_PART_BYTES:
             raise InvalidInput(
-                f"a blob of {size_bytes:,} bytes cannot have parts of {part_bytes:,}; give a size "
+                f"a blob of {size_bytes:,} bytes cannot have parts of {part_bytes:,}; pass a size "
                 f"above 0, and parts of {least_bytes:,} to {_MOST_PART_BYTES:,} bytes"
             )
         blob_id, key = self._packs.add_blob(lease, size_bytes)
@@ -115,7 +115,7 @@ class Staging:
         """Return the URL at which the bucket takes that part, and no other bytes."""
         blob.check_part(number)
         if len(md5) != _MD5_BYTES:
-            raise InvalidInput(f"give the part's MD5 as {_MD5_BYTES} bytes, not {len(md5)}")
+            raise InvalidInput(f"pass the part's MD5 as {_MD5_BYTES} bytes, not {len(md5)}")
         if url := self._blobs.part_url(blob.key, blob.handle, number, md5, _TICKET_LIFETIME_S):
             return url
         raise InvalidInput("this store is not a bucket; see GetWriteLanes")
@@ -153,7 +153,7 @@ class Staging:
         """Make the blob durable, and record that it holds these pieces."""
         rows, lease = _rows(blob, digests, sizes, checksums), blob.lease()
         if len(receipts) != len(blob.part_offsets):
-            raise InvalidInput(f"give a receipt for each of {len(blob.part_offsets)} parts")
+            raise InvalidInput(f"pass a receipt for each of {len(blob.part_offsets)} parts")
         self._leases.check(lease)
         with self._runtime.catalog.read() as connection:
             if connection.scalar(_BLOB_SIZE, {"blob": blob.id}):
@@ -177,7 +177,7 @@ def _still_open() -> Iterator[None]:
         yield
     except MissingBlob:
         raise Conflict(
-            "the blob is finished, has been given up, or lacks parts; begin another"
+            "the blob is already finished, was abandoned, or is missing parts; begin a new blob"
         ) from None
 
 

@@ -85,7 +85,7 @@ class Trust:
                 blob_ids = sorted(needed.blob_ids)
             for blob_id in blob_ids:
                 self._verify(blob_id, keep_alive)
-        raise Conflict("other uploads keep replacing the version's pieces; save it again")
+        raise Conflict("other uploads keep replacing the version's pieces; save the version again")
 
     def _verify(self, blob_id: int, keep_alive: Callable[[], object]) -> None:
         is_here = contents.c.blob_id == blob_id

@@ -55,7 +55,7 @@ class LoggedBatch:
         if self.sequence < 1:
             raise InvalidInput(f"sequence is {self.sequence}; count a writer's batches from 1")
         if not math.isfinite(self.begin_time):
-            raise InvalidInput(f"begin_time is {self.begin_time}; give seconds since the epoch")
+            raise InvalidInput(f"begin_time is {self.begin_time}; pass seconds since the epoch")
 
 
 class Logged(NamedTuple):
@@ -115,7 +115,7 @@ def taken_over(connection: sa.Connection, trial_name: str, attempt: Attempt) -> 
     return [
         f"a newer launch ({origin}) has taken over trial {trial_name!r}. What this launch logs and "
         "saves from here on is kept, but is not on the trial's curves and is not resumed from. "
-        'Stop one of the two, or give each a name of its own, as resume="new" does'
+        'Stop one of the two launches, or use a different trial name for each, as resume="new" does'
     ]
 
 
@@ -205,7 +205,7 @@ def _warn_of_hiding(
             return [
                 f"this launch repeats steps of trial {trial.name!r} without having resumed, which "
                 "hides the earlier points from there on (`tensorloft scalars --raw` shows them). "
-                'Call `resume` to go on from a checkpoint, or open trials with resume="new"'
+                'Call `resume` to continue from a checkpoint, or open trials with resume="new"'
             ]
     return []
 
@@ -229,5 +229,5 @@ def _warn_of_other_hparams(
         f"this launch resumes trial {trial.name!r} at step {attempt.resumed_step} and changes "
         f"{named}{' and more' if changes[_DIFFERENCES_NAMED:] else ''}. The new values apply only "
         "to what it trains from that step on, and if it trains nothing the trial keeps the old "
-        'ones. For a run of its own, give another name or resume="new"'
+        'ones. To start a separate run, pass another name or resume="new"'
     ]

@@ -318,5 +318,5 @@ def _translate_error(error: sa.exc.DBAPIError) -> TensorloftError | None:
         return Unavailable("the server's database user lacks a privilege; make it the owner")
     read_only = sqlstate == "25006"  # The primary has become a standby.
     if read_only or error.connection_invalidated or isinstance(error, sa.exc.OperationalError):
-        return Unavailable("the server cannot use its database now; try again, and see its log")
+        return Unavailable("the server cannot use its database now; try again, and read its log")
     return None

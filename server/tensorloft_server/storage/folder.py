@@ -205,8 +205,8 @@ def _typed_errors() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageFull(
                 "the server's disk is full; delete versions and run "
-                "`tensorloft gc --empty-trash`, or add space"
+                "`tensorloft gc --empty-trash`, or add disk space"
             ) from error
         raise Unavailable(
-            f"the server cannot use its blob folder ({error.strerror}); see its log"
+            f"the server cannot use its blob folder ({error.strerror}); see the server's log"
         ) from error

@@ -97,7 +97,7 @@ def explained(error: Exception, action: str) -> TensorloftError:
     if _status(error) == 507 or code_of(error) in _FULL:
         return StorageFull(
             "the server's bucket is full; delete versions and run "
-            "`tensorloft gc --empty-trash`, or add space"
+            "`tensorloft gc --empty-trash`, or add disk space"
         )
     return Unavailable(f"the server cannot use its bucket: {_cause(error, action)}")
 

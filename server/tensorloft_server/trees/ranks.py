@@ -68,7 +68,7 @@ class Rank:
         RANKS.check(self.count, "the save")
         if not self.save_id or not 0 <= self.index < self.count:
             raise InvalidInput(
-                f"rank {self.index} of {self.count} cannot save; give a rank from 0, below the "
+                f"rank {self.index} of {self.count} cannot save; pass a rank from 0, below the "
                 "number of ranks, and a save id that they all share"
             )
 
@@ -158,7 +158,7 @@ class RankedSaves:
                         return made, []
                 raise Conflict(
                     f"the part of rank {rank.index} has expired, or another process with that "
-                    "rank has replaced it; save it again"
+                    "rank has replaced it; save the part again"
                 )
             if own.failure:
                 raise _error(own.failure)
@@ -177,7 +177,7 @@ class RankedSaves:
     def report(self, new: NewVersion, rank: Rank, reason: str, message: str) -> None:
         """Put a rank's lack of room in the place of its part or, with no reason, take that back."""
         if reason and reason not in _NO_ROOM:
-            raise InvalidInput(f"the reason is {reason[:80]!r}; give {' or '.join(_NO_ROOM)}")
+            raise InvalidInput(f"the reason is {reason[:80]!r}; pass {' or '.join(_NO_ROOM)}")
         key = rank.request_key(new)
 
         def lacks_room(connection: sa.Connection) -> bool:
@@ -259,7 +259,7 @@ def _missing(parts: Sequence[AnyRow], rank: Rank) -> list[int]:
         if count != rank.count:
             raise InvalidInput(
                 f"rank {other} says that {count} ranks are saving, and rank {rank.index} says "
-                f"{rank.count}; give all the same world size"
+                f"{rank.count}; pass the same world size on every rank"
             )
     return [other for other in range(rank.count) if other not in counts]
 

@@ -61,7 +61,7 @@ class Saves:
             raise Conflict(str(error)) from None
         caller.require(Role.EDITOR, blob.workspace_id)
         if blob.username != caller.username:
-            raise NotFound("another user has begun this blob; begin your own")
+            raise NotFound("this blob belongs to another user's upload; begin a new blob")
         return blob
 
     def describe(self, caller: Caller, new: NewVersion, attempt_key: str = "") -> NewVersion:
@@ -85,7 +85,7 @@ class Saves:
                 if attempt_key:
                     attempt_id = attempts.require(connection, caller, trial.id, attempt_key).id
         elif attempt_key or new.retention:
-            raise InvalidInput("an attempt or a retention rule needs a trial; give `trial_id`")
+            raise InvalidInput("an attempt or a retention rule needs a trial; set `trial_id`")
         return replace(new, created_by=caller.username, attempt_id=attempt_id)
 
     def plan(

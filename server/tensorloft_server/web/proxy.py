@@ -277,7 +277,7 @@ def _unavailable_response(
         if is_coming:
             state = "unreachable" if board.state is State.RUNNING else board.state.name.lower()
             raise Unavailable(f"board {board.id} is {state}; try again")
-        raise NotFound(f"board {board.id} has ended ({board.exit_status}); launch a new one")
+        raise NotFound(f"board {board.id} has ended ({board.exit_status}); launch a new board")
     if is_coming:
         response = pages.render(board_request.request, "boards/waiting.html", 503, board=board)
         response.headers["Retry-After"] = "1"

@@ -81,7 +81,7 @@ def test_nested_dicts_are_joined_with_slashes(loft):
         (lambda t: t.log_table("t", [[1, 2]], columns=["a", "a"]), "same name"),
         (lambda t: t.log_table("t", [{"a": tensorloft.Image(0)}]), "cannot hold an image"),
         (lambda t: t.log({"loss": 1}, 2**63), "64 bits"),
-        (lambda t: t.log(0.5, 0), "give a dict"),
+        (lambda t: t.log(0.5, 0), "pass a dict"),
         (lambda t: t.log({1: 1}, 0), "must be a string"),
         (lambda t: t.log({"": 1}, 0), "empty"),
         (lambda t: t.log({"\ud800": 1}, 0), "not valid Unicode"),

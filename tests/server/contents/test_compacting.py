@@ -240,7 +240,7 @@ def test_with_no_room_compaction_fails_and_changes_nothing(start_server):
     server.arguments = ["--reserve-mb", str(10**9)]
     files = blob_files(server.data)
     with server.restart().connect() as loft:
-        with pytest.raises(tensorloft.StorageFull, match="add space"):
+        with pytest.raises(tensorloft.StorageFull, match="add disk space"):
             loft.compact()
         assert all_load(loft, saved) and blob_files(server.data) == files
 

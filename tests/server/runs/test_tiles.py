@@ -237,8 +237,8 @@ def test_malformed_rows_are_refused_and_store_nothing(store):
     sound = {"tag_list_indices": [0], "steps": [1], "values": bytes(8 * 300)}
     listed = tag_list(names(300))
     for change, message in (
-        ({"tag_list_indices": [1]}, "no tag list"),
-        ({"tag_list_indices": [-1]}, "no tag list"),
+        ({"tag_list_indices": [1]}, "has no tags"),
+        ({"tag_list_indices": [-1]}, "has no tags"),
         ({"steps": []}, "one of each"),
         ({"wall_times": [1, 2]}, "one of each"),
         ({"values": bytes(8)}, "8 for each"),

@@ -79,7 +79,8 @@ def test_a_restore_asks_for_a_name_if_its_own_is_taken(editor, loft, workspace):
         page = submit(editor, page, "Restore", new_name=refused)
         assert 'id="new_name-problem"' in page.text
     assert (
-        "It is restored" in follow(editor, submit(editor, page, "Restore", new_name=" old ")).text
+        "The entry is restored"
+        in follow(editor, submit(editor, page, "Restore", new_name=" old ")).text
     )
     assert "<h1>old " in editor.get(f"/w/{workspace}/trials/{trial.id}").text
 
@@ -135,7 +136,10 @@ def test_collecting_garbage_empties_only_a_trash_that_was_asked_about(server, lo
     loft.delete(loft.save("t", {}).ref)
     question = submit(admin, question, "Collect", empty_trash="1")
     assert (question.status, len(loft.trash())) == (409, 2)
-    assert "left the trash for good" in submit(admin, question, "Collect", empty_trash="1").text
+    assert (
+        "permanently deleted from the trash"
+        in submit(admin, question, "Collect", empty_trash="1").text
+    )
     assert not loft.trash()
 
 

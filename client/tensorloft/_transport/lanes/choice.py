@@ -78,7 +78,7 @@ class LaneChoice:
         """Pass the lane over. A load raises instead if it has no other, or was told to use it."""
         if name == LANES[-1]:
             raise CorruptData(
-                "bytes that are sound on the server keep arriving damaged; check the network and "
+                "data that is intact on the server keeps arriving damaged; check the network and "
                 "this machine's memory"
             ) from None
         if direction == "load" and not self.is_automatic:
@@ -88,7 +88,7 @@ class LaneChoice:
         if name in self._candidates(direction):
             self._skipped_until[direction, name] = time.monotonic() + _SKIPPED_S
             level = logging.DEBUG if self.is_automatic else logging.WARNING
-            log.log(level, "%ss leave the %s lane for five minutes: %s", direction, name, error)
+            log.log(level, "%ss avoid the %s lane for five minutes: %s", direction, name, error)
 
     def _candidates(self, direction: Direction) -> list[str]:
         return [

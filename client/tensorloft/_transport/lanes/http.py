@@ -184,7 +184,7 @@ class HttpLane(PartLane):
         if tls:
             link = http.client.HTTPSConnection(host, url.port, context=tls)
         elif self._connection.credentials.tls and not self._is_chosen:
-            raise LaneFailed("its URLs have no TLS")
+            raise LaneFailed("its URLs have no TLS, and this connection requires it")
         else:
             link = http.client.HTTPConnection(host, url.port)
         # Once the host has answered, a slow connection means a busy link, and not a firewall.

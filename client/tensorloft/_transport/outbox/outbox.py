@@ -283,11 +283,15 @@ class Outbox:
         newest = {id(each.destination): each for each in saves if each not in self._told_unsent}
         self._told_unsent.update(saves)
         for save in newest.values():
-            place = "is only in the spool" if save.path else "did not fit in the spool"
+            fate = (
+                f"is only in the spool {self.spool.path}. Keep that folder, and run `tensorloft "
+                "upload` on it once the server is back"
+                if save.path
+                else f"did not fit in the spool {self.spool.path}, so it is lost when this process "
+                "ends. Free some disk space there, or set TENSORLOFT_SPOOL to another folder"
+            )
             error = Unavailable(
-                f"{save.label} has not reached the server, and {place} {self.spool.path}. Keep "
-                "that folder, and run `tensorloft upload` on it once the server is back: "
-                f"{self.link.outage}"
+                f"{save.label} has not reached the server, and {fate}: {self.link.outage}"
             )
             self.failures.add(Failure(save.destination, error, stops_saves=False))
 

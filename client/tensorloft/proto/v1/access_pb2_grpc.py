@@ -28,12 +28,12 @@ if _version_not_supported:
 class AccessServiceStub(object):
     """Users, tokens and workspaces.
 
-    Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
-    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+    Calls to every service carry `authorization: Bearer TOKEN` in their metadata. A call acts on the
+    workspace whose name or id is in `tensorloft-workspace`, percent-encoded. The default is
+    workspace 1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
-    Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first, unless they say otherwise.
+    Names of users and workspaces are case-insensitive. Spaces around a name or a password are
+    ignored. Listings are oldest first, unless the RPC's comment says otherwise.
     """
 
     def __init__(self, channel):
@@ -162,36 +162,37 @@ class AccessServiceStub(object):
 class AccessServiceServicer(object):
     """Users, tokens and workspaces.
 
-    Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
-    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+    Calls to every service carry `authorization: Bearer TOKEN` in their metadata. A call acts on the
+    workspace whose name or id is in `tensorloft-workspace`, percent-encoded. The default is
+    workspace 1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
-    Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first, unless they say otherwise.
+    Names of users and workspaces are case-insensitive. Spaces around a name or a password are
+    ignored. Listings are oldest first, unless the RPC's comment says otherwise.
     """
 
     def GetServerVersion(self, request, context):
-        """Tells which release the server runs. Needs no token.
+        """Returns the release that the server runs. Needs no token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Login(self, request, context):
-        """Trades a password for a token that lasts as long as the server's `--login-days`. Needs no
-        token. Each call gives a token of its own.
+        """Exchanges a password for a token that lasts as long as the server's `--login-days`. Needs no
+        token. Each call returns a new token.
 
         UNAUTHENTICATED: the name or the password is wrong; the reply does not say which.
         PERMISSION_DENIED: the password is right, but the user is disabled.
-        RESOURCE_EXHAUSTED: logins under this name failed lately; the text says how long to wait.
+        RESOURCE_EXHAUSTED: too many recent logins for this name failed; the error message says how
+        long to wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def BeginSignOn(self, request, context):
-        """Begins a login by single sign-on, for a program with no browser. Show the person the URL and
-        the code, and call PollSignOn. Needs no token.
+        """Begins a login by single sign-on, for a program with no browser. Show the user the URL and the
+        code, and then call PollSignOn. Needs no token.
 
         FAILED_PRECONDITION: the server has no single sign-on.
         """
@@ -200,41 +201,42 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PollSignOn(self, request, context):
-        """Gives the token, once, after the person has confirmed the code. Call it every second or so.
-        Needs no token.
+        """Returns the token after the user has confirmed the code. The token is returned only once. Call
+        this about once a second. Needs no token.
 
-        UNAUTHENTICATED: the code was refused, ten minutes have passed, or the token has been given.
+        UNAUTHENTICATED: the code was refused, ten minutes have passed, or the token has already been
+        returned.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Logout(self, request, context):
-        """Revokes the call's own token if a login gave it, and leaves any other kind alone.
+        """Revokes the call's own token if that token came from a login. Other kinds of token stay valid.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetCurrentUser(self, request, context):
-        """Describes the holder of the call's token.
+        """Returns the user that the call's token belongs to.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateLoginLink(self, request, context):
-        """Makes a URL that logs a browser in as the caller. It works once, for half an hour, and only
-        while the call's token does.
+        """Creates a URL that logs a browser in as the caller. The URL works once, for half an hour, and
+        only while the call's token is valid.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateUser(self, request, context):
-        """Makes a user, who is an editor if there is only one workspace, and otherwise has no role. A
-        password has at least 8 characters. Needs a server admin. A retry with the same
-        `request_id` returns the user that the first call made.
+        """Creates a user. If the server has only one workspace, the user becomes an editor there, and
+        otherwise has no role. A password must have at least 8 characters. Needs a server admin. A
+        retry with the same `request_id` returns the user that the first call created.
 
         ALREADY_EXISTS: the name is taken.
         """
@@ -243,15 +245,15 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListUsers(self, request, context):
-        """Lists every user, disabled ones too. Needs a server admin.
+        """Lists every user, including disabled users. Needs a server admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateUser(self, request, context):
-        """Changes the fields that are set. Users may change their own display name; all else needs a
-        server admin. Disabling a user revokes their tokens for good. Safe to retry.
+        """Changes the fields that are set. Users may change their own display name; every other change
+        needs a server admin. Disabling a user permanently revokes their tokens. Safe to retry.
 
         FAILED_PRECONDITION: the first admin cannot be disabled or demoted.
         """
@@ -260,8 +262,9 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def LinkUser(self, request, context):
-        """Sets which of the identity provider's subjects signs in as a user. A user who loses a subject
-        by this loses their logins, and what its groups gave them. Needs a server admin. Safe to retry.
+        """Sets which of the identity provider's subjects signs in as a user. If this takes a subject away
+        from a user, that user loses their logins and whatever the subject's groups granted them. Needs
+        a server admin. Safe to retry.
 
         FAILED_PRECONDITION: the server has no single sign-on.
         """
@@ -270,43 +273,46 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SetPassword(self, request, context):
-        """Replaces a password and ends the user's logins, apart from the call's own. API tokens stay.
-        Another user's needs a server admin.
+        """Replaces a password and ends the user's logins, except the login that makes this call. API
+        tokens stay valid. Changing another user's password needs a server admin.
 
-        PERMISSION_DENIED: `current_password` is wrong, as it is on a retry of a call that succeeded.
+        PERMISSION_DENIED: `current_password` is wrong. A retry of a successful call also gets this
+        error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateToken(self, request, context):
-        """Makes an API token, which can do all that its user can. The secret is in this reply alone. A
-        retry with the same `request_id` revokes the token that the first call made. A token for
-        another user needs a server admin.
+        """Creates an API token, which has all the permissions of its user. Only this response contains
+        the secret. A retry with the same `request_id` revokes the token that the first call created.
+        Creating a token for another user needs a server admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListTokens(self, request, context):
-        """Lists the tokens that still work, without their secrets. Others' need a server admin.
+        """Lists the tokens that are still valid, without their secrets. Listing other users' tokens needs
+        a server admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RevokeToken(self, request, context):
-        """Ends a token: the next call with it is refused by every replica.
+        """Revokes a token. Every replica refuses the next call that uses the token.
 
-        NOT_FOUND: it is revoked already, or is another's and the caller is no server admin.
+        NOT_FOUND: the token is already revoked, or it belongs to another user and the caller is not a
+        server admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CreateWorkspace(self, request, context):
-        """Makes an empty workspace with no members. Needs a server admin. A retry with the same
-        `request_id` returns the workspace that the first call made.
+        """Creates an empty workspace with no members. Needs a server admin. A retry with the same
+        `request_id` returns the workspace that the first call created.
 
         ALREADY_EXISTS: the name is taken.
         """
@@ -322,7 +328,8 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RenameWorkspace(self, request, context):
-        """Renames a workspace. Needs its admin. Safe to retry when the workspace is given by id.
+        """Renames a workspace. Needs the admin role in the workspace. Safe to retry when the workspace is
+        given by id.
 
         ALREADY_EXISTS: the name is taken.
         """
@@ -331,40 +338,42 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SetWorkspaceQuota(self, request, context):
-        """Sets or lifts the limit on what a workspace may store. Needs a server admin. Safe to retry.
+        """Sets or removes a workspace's storage quota. Needs a server admin. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetMember(self, request, context):
-        """Gives a user a role in a workspace, in place of any that they had. Needs its admin. Safe to
-        retry.
+        """Gives a user a role in a workspace, replacing any role that they had there. Needs the admin
+        role in the workspace. Safe to retry.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RemoveMember(self, request, context):
-        """Takes away a user's role in a workspace, if they have one. Needs its admin.
+        """Removes a user's role in a workspace, if they have a role. Needs the admin role in the
+        workspace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListMembers(self, request, context):
-        """Lists who has a role in a workspace. Needs a role in it. Server admins are admins of every
-        workspace without being listed.
+        """Lists the users who have a role in a workspace. Needs a role in that workspace. Server admins
+        are admins of every workspace without being listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListAuditEntries(self, request, context):
-        """Lists who did what, newest first. A server admin sees every entry, and anyone else those of
-        the workspaces of which they are an admin.
+        """Lists who did what, newest first. A server admin sees every entry. Other users see the entries
+        of the workspaces in which they have the admin role.
 
-        PERMISSION_DENIED: the caller is an admin of nothing, or not of the workspace that is named.
+        PERMISSION_DENIED: the caller is not an admin of any workspace, or not of the workspace that
+        the request names.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -499,12 +508,12 @@ def add_AccessServiceServicer_to_server(servicer, server):
 class AccessService(object):
     """Users, tokens and workspaces.
 
-    Calls to every service carry `authorization: Bearer TOKEN` in their metadata, and act on the
-    workspace whose name or id is, percent-encoded, in `tensorloft-workspace`, or else on workspace
-    1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
+    Calls to every service carry `authorization: Bearer TOKEN` in their metadata. A call acts on the
+    workspace whose name or id is in `tensorloft-workspace`, percent-encoded. The default is
+    workspace 1. A failure carries a machine-readable reason in the trailer `tensorloft-reason`.
 
-    Names of users and workspaces match whatever their letter case. Spaces around a name or a
-    password are no part of it. Listings are oldest first, unless they say otherwise.
+    Names of users and workspaces are case-insensitive. Spaces around a name or a password are
+    ignored. Listings are oldest first, unless the RPC's comment says otherwise.
     """
 
     @staticmethod

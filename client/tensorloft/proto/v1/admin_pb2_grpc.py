@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Space, collection, checking and backup. All run beside readers and writers, cover every
-    workspace, and need a server admin, except where a method says otherwise.
+    """Reports usage, collects garbage, checks the store and takes backups. Every call runs while
+    readers and writers continue, covers every workspace, and needs a server admin, unless the
+    method's comment says otherwise.
     """
 
     def __init__(self, channel):
@@ -79,77 +80,80 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Space, collection, checking and backup. All run beside readers and writers, cover every
-    workspace, and need a server admin, except where a method says otherwise.
+    """Reports usage, collects garbage, checks the store and takes backups. Every call runs while
+    readers and writers continue, covers every workspace, and needs a server admin, unless the
+    method's comment says otherwise.
     """
 
     def GetUsage(self, request, context):
-        """Reports the space that workspaces take. Anyone but a server admin gets the call's workspace alone,
-        and needs the viewer role there.
+        """Reports how much space the workspaces use. A caller who is not a server admin gets only the
+        call's workspace, and needs the viewer role there.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetUsageBreakdown(self, request, context):
-        """Streams the space in use by user, experiment or tree, the largest first, on the terms of
-        GetUsage. What several of them share counts for each.
+        """Streams the space in use by user, experiment or tree, the largest first. Permissions are the
+        same as for GetUsage. Data that several rows share is counted in each of those rows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CollectGarbage(self, request, context):
-        """Removes the bytes that nothing needs, rewrites every pack that has some, and shrinks the
-        catalog. Of the trash it removes only what has expired, unless `empty_trash` is set. Safe to
-        repeat, and to cut off. While a backup is being taken it removes no blob.
+        """Removes unreferenced bytes, rewrites every pack that contains such bytes, and shrinks the
+        catalog. From the trash, only expired entries are removed, unless `empty_trash` is set. Safe to
+        repeat and to cancel. No blob is removed while a backup is being taken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CompactHistory(self, request, context):
-        """Stores the history of trees compressed and as patches, whatever its age, frees the space, and
-        streams its progress. What a newest or aliased version uses is left plain, or made so again.
-        Safe to repeat, and to cut off. Anyone but a server admin compacts the call's workspace alone,
-        and needs the editor role there.
+        """Stores the older versions of trees compressed and as patches, regardless of their age, frees
+        the space, and streams progress. Pieces that a newest or aliased version uses stay plain, or
+        are made plain again. Safe to repeat and to cancel. A caller who is not a server admin compacts
+        only the call's workspace, and needs the editor role there.
 
         NOT_FOUND: there is no such tree.
-        RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room. What was done stays done.
+        RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space. The work that was already
+        done is kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CheckStore(self, request, context):
-        """Checks the store, and streams its progress and what it finds. Damaged pieces are marked, so
-        that the next save with the same bytes sends them again and mends every version that has them.
+        """Checks the store, and streams progress and the damage found. Damaged pieces are marked, so that
+        the next save with the same bytes uploads those pieces again, which repairs every version that
+        uses them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListDamagedPieces(self, request, context):
-        """Streams the pieces that a read or a check has marked as damaged, and that something needs.
+        """Streams the pieces that a read or a check has marked as damaged, and that are still in use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RepairPieces(self, request_iterator, context):
-        """Takes good copies of damaged pieces, all or none, whatever the workspace's quota. The patches
-        that rest on them count as sound again after the next CheckStore. Safe to repeat.
+        """Stores good copies of damaged pieces, all or none, and ignores the workspace's quota. Patches
+        that are based on these pieces count as intact again after the next CheckStore. Safe to repeat.
 
-        INVALID_ARGUMENT: the bytes do not have the digests.
+        INVALID_ARGUMENT: the bytes do not match the digests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Backup(self, request_iterator, context):
-        """Streams the files of a backup: the catalog as it was at one instant, as an SQLite database
-        whatever the server runs on, and every blob that it refers to. They hold the hashes of
-        passwords and tokens, and the server's signing key.
+        """Streams the files of a backup: a snapshot of the catalog, and every blob that the snapshot
+        refers to. The snapshot is an SQLite database, whichever database the server uses. The files
+        contain the hashes of passwords and tokens, and the server's signing key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,8 +211,9 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Space, collection, checking and backup. All run beside readers and writers, cover every
-    workspace, and need a server admin, except where a method says otherwise.
+    """Reports usage, collects garbage, checks the store and takes backups. Every call runs while
+    readers and writers continue, covers every workspace, and needs a server admin, unless the
+    method's comment says otherwise.
     """
 
     @staticmethod

@@ -23,13 +23,15 @@ class Embedding(google.protobuf.message.Message):
     IMAGE_WIDTH_FIELD_NUMBER: builtins.int
     IMAGE_HEIGHT_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """As the projector lists it, such as "words:00100"."""
+    """The name that the projector lists, such as "words:00100"."""
     fingerprint: builtins.bytes
-    """At most 64 bytes of the sender's choice, by which it knows what it has sent."""
+    """At most 64 bytes that the sender chooses, so that it can recognise an embedding that it has
+    already sent.
+    """
     row_count: builtins.int
     column_count: builtins.int
     image_width: builtins.int
-    """Of one image in the sprite, in pixels."""
+    """The size of one image in the sprite, in pixels."""
     image_height: builtins.int
     def __init__(
         self,
@@ -105,7 +107,7 @@ class PutEmbeddingRequest(google.protobuf.message.Message):
     metadata: builtins.bytes
     """The labels, as UTF-8 with a line for each row. Several columns need tabs and a header."""
     sprite_image: builtins.bytes
-    """One square image of all the rows' images."""
+    """One square image that contains the images of all rows."""
     bookmarks: builtins.bytes
     """The projector's saved states, as JSON."""
     @property

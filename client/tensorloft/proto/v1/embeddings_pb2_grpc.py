@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EmbeddingServiceStub(object):
-    """Stores trials' embeddings. They are deleted with their trial, and boards show them.
+    """Stores trials' embeddings, which boards show. Deleting a trial deletes its embeddings.
 
     A trial in a workspace where the caller has no role is NOT_FOUND.
     """
@@ -50,7 +50,7 @@ class EmbeddingServiceStub(object):
 
 
 class EmbeddingServiceServicer(object):
-    """Stores trials' embeddings. They are deleted with their trial, and boards show them.
+    """Stores trials' embeddings, which boards show. Deleting a trial deletes its embeddings.
 
     A trial in a workspace where the caller has no role is NOT_FOUND.
     """
@@ -63,11 +63,12 @@ class EmbeddingServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutEmbedding(self, request_iterator, context):
-        """Stores an embedding, in place of the trial's one of that name. Needs the editor role.
+        """Stores an embedding, replacing the trial's embedding of the same name. Needs the editor role.
 
-        Boards see all of it or none of it. After OK it survives a crash. Safe to retry.
+        Boards see all of the embedding or none of it. After OK the embedding survives a crash. Safe to
+        retry.
 
-        INVALID_ARGUMENT: the bytes sent are not those of a matrix of that shape.
+        INVALID_ARGUMENT: the number of bytes sent does not match the shape of the matrix.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,7 +96,7 @@ def add_EmbeddingServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EmbeddingService(object):
-    """Stores trials' embeddings. They are deleted with their trial, and boards show them.
+    """Stores trials' embeddings, which boards show. Deleting a trial deletes its embeddings.
 
     A trial in a workspace where the caller has no role is NOT_FOUND.
     """

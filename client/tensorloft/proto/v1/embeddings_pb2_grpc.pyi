@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class EmbeddingServiceStub:
-    """Stores trials' embeddings. They are deleted with their trial, and boards show them.
+    """Stores trials' embeddings, which boards show. Deleting a trial deletes its embeddings.
 
     A trial in a workspace where the caller has no role is NOT_FOUND.
     """
@@ -34,15 +34,16 @@ class EmbeddingServiceStub:
         tensorloft.proto.v1.embeddings_pb2.PutEmbeddingRequest,
         tensorloft.proto.v1.embeddings_pb2.PutEmbeddingResponse,
     ]
-    """Stores an embedding, in place of the trial's one of that name. Needs the editor role.
+    """Stores an embedding, replacing the trial's embedding of the same name. Needs the editor role.
 
-    Boards see all of it or none of it. After OK it survives a crash. Safe to retry.
+    Boards see all of the embedding or none of it. After OK the embedding survives a crash. Safe to
+    retry.
 
-    INVALID_ARGUMENT: the bytes sent are not those of a matrix of that shape.
+    INVALID_ARGUMENT: the number of bytes sent does not match the shape of the matrix.
     """
 
 class EmbeddingServiceAsyncStub:
-    """Stores trials' embeddings. They are deleted with their trial, and boards show them.
+    """Stores trials' embeddings, which boards show. Deleting a trial deletes its embeddings.
 
     A trial in a workspace where the caller has no role is NOT_FOUND.
     """
@@ -57,15 +58,16 @@ class EmbeddingServiceAsyncStub:
         tensorloft.proto.v1.embeddings_pb2.PutEmbeddingRequest,
         tensorloft.proto.v1.embeddings_pb2.PutEmbeddingResponse,
     ]
-    """Stores an embedding, in place of the trial's one of that name. Needs the editor role.
+    """Stores an embedding, replacing the trial's embedding of the same name. Needs the editor role.
 
-    Boards see all of it or none of it. After OK it survives a crash. Safe to retry.
+    Boards see all of the embedding or none of it. After OK the embedding survives a crash. Safe to
+    retry.
 
-    INVALID_ARGUMENT: the bytes sent are not those of a matrix of that shape.
+    INVALID_ARGUMENT: the number of bytes sent does not match the shape of the matrix.
     """
 
 class EmbeddingServiceServicer(metaclass=abc.ABCMeta):
-    """Stores trials' embeddings. They are deleted with their trial, and boards show them.
+    """Stores trials' embeddings, which boards show. Deleting a trial deletes its embeddings.
 
     A trial in a workspace where the caller has no role is NOT_FOUND.
     """
@@ -84,11 +86,12 @@ class EmbeddingServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[tensorloft.proto.v1.embeddings_pb2.PutEmbeddingRequest],
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.embeddings_pb2.PutEmbeddingResponse, collections.abc.Awaitable[tensorloft.proto.v1.embeddings_pb2.PutEmbeddingResponse]]:
-        """Stores an embedding, in place of the trial's one of that name. Needs the editor role.
+        """Stores an embedding, replacing the trial's embedding of the same name. Needs the editor role.
 
-        Boards see all of it or none of it. After OK it survives a crash. Safe to retry.
+        Boards see all of the embedding or none of it. After OK the embedding survives a crash. Safe to
+        retry.
 
-        INVALID_ARGUMENT: the bytes sent are not those of a matrix of that shape.
+        INVALID_ARGUMENT: the number of bytes sent does not match the shape of the matrix.
         """
 
 def add_EmbeddingServiceServicer_to_server(servicer: EmbeddingServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

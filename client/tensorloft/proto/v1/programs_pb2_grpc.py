@@ -29,7 +29,7 @@ class ProgramServiceStub(object):
     """Computes on stored trees.
 
     Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial names nothing, and DATA_LOSS that a tensor which had to be read is damaged.
+    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     def __init__(self, channel):
@@ -79,44 +79,48 @@ class ProgramServiceServicer(object):
     """Computes on stored trees.
 
     Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial names nothing, and DATA_LOSS that a tensor which had to be read is damaged.
+    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     def GetStats(self, request, context):
         """Streams the statistics of each tensor of a version, in leaf order.
 
-        A tensor is read once, block by block; its answer is then kept under its content.
+        Each tensor is read once, block by block. The result is then cached by the tensor's content.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Diff(self, request, context):
-        """Streams the leaves that differ: the model's weights, its buffers, the optimizer's state, other
-        values, and then a folder's files. Among each, changes of structure come first, then values that
-        are not finite, and then the largest relative changes.
+        """Streams the leaves that differ, in these groups: the model's weights, its buffers, the
+        optimizer's state, other values, and then a folder's files. Within each group, changes of
+        structure come first, then values that are not finite, and then the largest relative changes.
 
-        Tensors with equal digests, dtypes and shapes are not read. Other answers are kept as above.
+        Tensors with equal digests, dtypes and shapes are not read. Other results are cached, as in
+        GetStats.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListFindings(self, request, context):
-        """Streams what has been found in the checkpoints of a trial's line: alarms and then notes, by step.
+        """Streams the findings for the checkpoints of a trial's current run: alarms and then notes, by
+        step.
 
-        It first measures the stored checkpoints that have not been measured, which may take long.
-        What it has measured is kept, even if the call is cancelled.
+        The server first measures any stored checkpoints that have not been measured yet, which may
+        take a long time. The measurements are kept even if the call is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetFirstDifference(self, request, context):
-        """Finds the first step at which two runs both have a checkpoint, and a tensor of those differs.
+        """Finds the first step at which two runs both have a checkpoint and some tensor differs between
+        the two checkpoints.
 
-        Merge the responses into one. There are none if the runs are equal at every such step. Equal
-        checkpoints are not read, and deleted ones are compared by what was measured of them.
+        Merge the responses into one message. The stream is empty if the runs are equal at every step
+        where both have a checkpoint. Equal checkpoints are not read, and deleted checkpoints are
+        compared by their stored measurements.
 
         NOT_FOUND: the runs have no checkpoint at the same step.
         """
@@ -127,7 +131,7 @@ class ProgramServiceServicer(object):
     def GetLastFinite(self, request, context):
         """Finds a trial's newest version whose tensors have no NaN and no infinity.
 
-        NOT_FOUND: it has no such version.
+        NOT_FOUND: the trial has no such version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,20 +140,20 @@ class ProgramServiceServicer(object):
     def GetFirstNonfinite(self, request, context):
         """Finds a trial's oldest version with a NaN or an infinity in some tensor.
 
-        NOT_FOUND: it has no such version.
+        NOT_FOUND: the trial has no such version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RunProgram(self, request, context):
-        """Runs a program in a process of its own. Cancelling the call ends the run.
+        """Runs a program in a separate process. Cancelling the call stops the program.
 
-        The result is a tree: first come its tensors' bytes, then its manifest, then the outcome. With
-        `save_as`, which needs the editor role, only the outcome comes.
+        The result is a tree. The stream has the bytes of its tensors, then its manifest, then the
+        outcome. With `save_as`, which needs the editor role, the stream has only the outcome.
 
-        INVALID_ARGUMENT (reason PROGRAM_ERROR): the program is malformed, an op failed, or the run
-        passed the server's limit on time or memory. Nothing was saved.
+        INVALID_ARGUMENT (reason PROGRAM_ERROR): the program is malformed, an op failed, or the program
+        exceeded the server's limit on time or memory. Nothing was saved.
         UNAVAILABLE: as many programs are running as the server allows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -206,7 +210,7 @@ class ProgramService(object):
     """Computes on stored trees.
 
     Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial names nothing, and DATA_LOSS that a tensor which had to be read is damaged.
+    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     @staticmethod

@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class RecordServiceStub(object):
-    """Keeps attempts' output and system metrics, apart from their series. They change no summary, score
-    or state. Reading needs the viewer role, and writing the editor role.
+    """Stores attempts' output and system metrics, separately from their series. These records do not
+    affect any summary, score or state. Reading needs the viewer role, and writing needs the editor
+    role.
     """
 
     def __init__(self, channel):
@@ -54,26 +55,29 @@ class RecordServiceStub(object):
 
 
 class RecordServiceServicer(object):
-    """Keeps attempts' output and system metrics, apart from their series. They change no summary, score
-    or state. Reading needs the viewer role, and writing the editor role.
+    """Stores attempts' output and system metrics, separately from their series. These records do not
+    affect any summary, score or state. Reading needs the viewer role, and writing needs the editor
+    role.
     """
 
     def AppendRecord(self, request, context):
-        """Stores more output and samples of an attempt, which may have ended: all of them, or none.
+        """Appends output and samples to an attempt, even if the attempt has ended. The request is stored
+        entirely or not at all.
 
-        Safe to repeat: bytes before the end of the stored output, and samples that are no newer than
-        the last, are ignored. The server keeps the first 256 KiB and the last 1 MiB of the output, and
-        at most 2,000 samples. It stores the text as it is given, so the sender masks secrets.
+        Safe to repeat: the server ignores bytes before the end of the stored output, and samples that
+        are not newer than the last stored sample. The server keeps the first 256 KiB and the last 1
+        MiB of the output, and at most 2,000 samples. The text is stored unchanged, so the sender must
+        mask secrets.
 
         NOT_FOUND: the attempt has not been reported.
-        PERMISSION_DENIED: the attempt is another user's.
+        PERMISSION_DENIED: the attempt belongs to another user.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadOutput(self, request, context):
-        """Reads an attempt's output from an offset on, in one response.
+        """Reads an attempt's output, starting at an offset, in one response.
 
         NOT_FOUND: the trial has no attempt with that id.
         """
@@ -117,8 +121,9 @@ def add_RecordServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RecordService(object):
-    """Keeps attempts' output and system metrics, apart from their series. They change no summary, score
-    or state. Reading needs the viewer role, and writing the editor role.
+    """Stores attempts' output and system metrics, separately from their series. These records do not
+    affect any summary, score or state. Reading needs the viewer role, and writing needs the editor
+    role.
     """
 
     @staticmethod

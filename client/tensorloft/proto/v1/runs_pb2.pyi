@@ -31,9 +31,9 @@ class _AttemptStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     ATTEMPT_STATE_RUNNING: _AttemptState.ValueType  # 1
     ATTEMPT_STATE_FINISHED: _AttemptState.ValueType  # 2
     ATTEMPT_STATE_FAILED: _AttemptState.ValueType  # 3
-    """It ended with an exception or a signal."""
+    """The attempt ended with an exception or a signal."""
     ATTEMPT_STATE_CRASHED: _AttemptState.ValueType  # 4
-    """Its heartbeat stopped. A later report brings it back."""
+    """The attempt's heartbeat stopped. A later report replaces this state."""
 
 class AttemptState(_AttemptState, metaclass=_AttemptStateEnumTypeWrapper): ...
 
@@ -42,9 +42,9 @@ ATTEMPT_STATE_UNSPECIFIED: AttemptState.ValueType  # 0
 ATTEMPT_STATE_RUNNING: AttemptState.ValueType  # 1
 ATTEMPT_STATE_FINISHED: AttemptState.ValueType  # 2
 ATTEMPT_STATE_FAILED: AttemptState.ValueType  # 3
-"""It ended with an exception or a signal."""
+"""The attempt ended with an exception or a signal."""
 ATTEMPT_STATE_CRASHED: AttemptState.ValueType  # 4
-"""Its heartbeat stopped. A later report brings it back."""
+"""The attempt's heartbeat stopped. A later report replaces this state."""
 global___AttemptState = AttemptState
 
 class _AttemptKind:
@@ -54,29 +54,39 @@ class _AttemptKind:
 class _AttemptKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_AttemptKind.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     ATTEMPT_KIND_UNSPECIFIED: _AttemptKind.ValueType  # 0
-    """It continues if it names a checkpoint. Otherwise it says nothing: its points follow the rule
-    for event files, and its retention reaches only its own checkpoints.
+    """An attempt that names a checkpoint is treated as CONTINUES. Otherwise the attempt declares
+    nothing: its points follow the rule for event files, and its retention deletes only its own
+    checkpoints.
     """
     ATTEMPT_KIND_STARTS: _AttemptKind.ValueType  # 1
-    """It trains from the beginning. An earlier run of the trial is no longer shown, and stays whole."""
+    """The attempt trains from the beginning. An earlier run of the trial is no longer shown, but none
+    of its data is deleted.
+    """
     ATTEMPT_KIND_CONTINUES: _AttemptKind.ValueType  # 2
-    """It goes on from a checkpoint. What the trial had after that one is abandoned."""
+    """The attempt resumes from a checkpoint. Whatever the trial had after that checkpoint is
+    abandoned.
+    """
     ATTEMPT_KIND_MEASURES: _AttemptKind.ValueType  # 3
-    """It only evaluates. It replaces no point, and changes no state or hyperparameter."""
+    """The attempt only evaluates. It replaces no point, and changes no state or hyperparameter."""
 
 class AttemptKind(_AttemptKind, metaclass=_AttemptKindEnumTypeWrapper):
     """What an attempt declares itself to be."""
 
 ATTEMPT_KIND_UNSPECIFIED: AttemptKind.ValueType  # 0
-"""It continues if it names a checkpoint. Otherwise it says nothing: its points follow the rule
-for event files, and its retention reaches only its own checkpoints.
+"""An attempt that names a checkpoint is treated as CONTINUES. Otherwise the attempt declares
+nothing: its points follow the rule for event files, and its retention deletes only its own
+checkpoints.
 """
 ATTEMPT_KIND_STARTS: AttemptKind.ValueType  # 1
-"""It trains from the beginning. An earlier run of the trial is no longer shown, and stays whole."""
+"""The attempt trains from the beginning. An earlier run of the trial is no longer shown, but none
+of its data is deleted.
+"""
 ATTEMPT_KIND_CONTINUES: AttemptKind.ValueType  # 2
-"""It goes on from a checkpoint. What the trial had after that one is abandoned."""
+"""The attempt resumes from a checkpoint. Whatever the trial had after that checkpoint is
+abandoned.
+"""
 ATTEMPT_KIND_MEASURES: AttemptKind.ValueType  # 3
-"""It only evaluates. It replaces no point, and changes no state or hyperparameter."""
+"""The attempt only evaluates. It replaces no point, and changes no state or hyperparameter."""
 global___AttemptKind = AttemptKind
 
 class _ResumePolicy:
@@ -86,21 +96,21 @@ class _ResumePolicy:
 class _ResumePolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ResumePolicy.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     RESUME_POLICY_UNSPECIFIED: _ResumePolicy.ValueType  # 0
-    """It may."""
+    """The trial is opened if it exists, and created otherwise."""
     RESUME_POLICY_NEVER: _ResumePolicy.ValueType  # 1
     RESUME_POLICY_MUST: _ResumePolicy.ValueType  # 2
     RESUME_POLICY_NEW: _ResumePolicy.ValueType  # 3
-    """Make one under the first free name of `name`, `name-2`, `name-3` and so on."""
+    """Create a trial under the first free name of `name`, `name-2`, `name-3` and so on."""
 
 class ResumePolicy(_ResumePolicy, metaclass=_ResumePolicyEnumTypeWrapper):
-    """Whether a trial that is opened may be there already."""
+    """Whether the trial that is being opened may already exist."""
 
 RESUME_POLICY_UNSPECIFIED: ResumePolicy.ValueType  # 0
-"""It may."""
+"""The trial is opened if it exists, and created otherwise."""
 RESUME_POLICY_NEVER: ResumePolicy.ValueType  # 1
 RESUME_POLICY_MUST: ResumePolicy.ValueType  # 2
 RESUME_POLICY_NEW: ResumePolicy.ValueType  # 3
-"""Make one under the first free name of `name`, `name-2`, `name-3` and so on."""
+"""Create a trial under the first free name of `name`, `name-2`, `name-3` and so on."""
 global___ResumePolicy = ResumePolicy
 
 class _SeriesKind:
@@ -195,23 +205,25 @@ class Trial(google.protobuf.message.Message):
     experiment_name: builtins.str
     state: global___AttemptState.ValueType
     user: builtins.str
-    """Who made its newest attempt. Empty if it has none."""
+    """The user of the trial's newest attempt. Empty if the trial has no attempts."""
     tree_name: builtins.str
-    """The tree that holds its checkpoints, and no other trial's."""
+    """The tree that holds this trial's checkpoints. No other trial's checkpoints are in that tree."""
     forked_from: builtins.str
-    """The ref of the other trial's checkpoint that it began from, if it is a fork."""
+    """If this trial is a fork, the ref of the other trial's checkpoint that it began from."""
     url: builtins.str
-    """Its page in the console. Only `OpenTrial` and `GetTrial` give it."""
+    """The trial's page in the console. Set only by `OpenTrial` and `GetTrial`."""
     note: builtins.str
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When it last received data."""
+        """When the trial last received data."""
 
     @property
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
-        """Those of the run that it shows. Only `GetTrial` gives them, and only if asked."""
+        """The hyperparameters of the run that the trial shows. Set only by `GetTrial` with
+        `with_hparams`.
+        """
 
     @property
     def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -240,7 +252,9 @@ global___Trial = Trial
 
 @typing.final
 class Annotation(google.protobuf.message.Message):
-    """A change to a trial's labels, its note, or both. What is set replaces what the trial has."""
+    """A change to a trial's labels, its note, or both. Each field that is set replaces the trial's
+    current value.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -251,7 +265,7 @@ class Annotation(google.protobuf.message.Message):
         VALUES_FIELD_NUMBER: builtins.int
         @property
         def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-            """Each is a name. A repeat is dropped."""
+            """Each label must be a valid name. Duplicates are dropped."""
 
         def __init__(
             self,
@@ -266,10 +280,12 @@ class Annotation(google.protobuf.message.Message):
     FROM_LAUNCH_FIELD_NUMBER: builtins.int
     note: builtins.str
     time: builtins.float
-    """When it was made, in seconds since the epoch, so that it replaces nothing newer. 0 for now."""
+    """When the change was made, in seconds since the epoch, so that it does not replace a newer
+    change. 0 for now.
+    """
     from_launch: builtins.bool
-    """It is what a script gives at each launch. A value that the previous launch gave too is then
-    skipped, so that a restart does not undo what somebody has edited since.
+    """True if a script sends this annotation at each launch. A value that the previous launch also
+    sent is then skipped, so that a restart does not undo later edits.
     """
     @property
     def labels(self) -> global___Annotation.Labels: ...
@@ -328,28 +344,34 @@ class Attempt(google.protobuf.message.Message):
     state: global___AttemptState.ValueType
     user: builtins.str
     resumed_from: builtins.str
-    """The ref that it resumed from, which may since have been deleted. Empty if it did not resume."""
+    """The ref that the attempt resumed from, which may since have been deleted. Empty if the attempt
+    did not resume.
+    """
     resumed_step: builtins.int
     abandoned: builtins.bool
-    """A later attempt went back to before it, so none of its points are on the trial's curves."""
+    """True if a later attempt went back to a point before this attempt, so that none of this
+    attempt's points are on the trial's curves.
+    """
     kind: global___AttemptKind.ValueType
     last_step: builtins.int
-    """The greatest that it has logged or saved."""
+    """The greatest step that the attempt has logged or saved."""
     @property
     def origin(self) -> global___AttemptOrigin: ...
     @property
     def begin_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When it ended, or was last heard from. Unset while it runs."""
+        """When the attempt ended, or was last heard from. Unset while it runs."""
 
     @property
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
-        """Those that it logged, over those of the launches that it went on from."""
+        """The hyperparameters of the launches that this attempt resumed from, overridden by the values
+        that this attempt logged.
+        """
 
     @property
     def cause(self) -> global___Cause:
-        """Set if it has failed or crashed."""
+        """Set if the attempt has failed or crashed."""
 
     def __init__(
         self,
@@ -379,7 +401,7 @@ global___Attempt = Attempt
 
 @typing.final
 class Cause(google.protobuf.message.Message):
-    """Why an attempt failed or crashed. Whoever reports it masks secrets."""
+    """Why an attempt failed or crashed. The sender must mask secrets."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -389,9 +411,9 @@ class Cause(google.protobuf.message.Message):
     summary: builtins.str
     """One line, such as an exception's type and message. The server keeps 1,000 characters."""
     traceback: builtins.str
-    """The server keeps 16,000 characters, from its two ends."""
+    """The server keeps 16,000 characters, taken from the beginning and the end."""
     exit_code: builtins.int
-    """As a shell shows it, so 128 plus the number for a signal."""
+    """The exit status as a shell shows it: for a signal, 128 plus the signal's number."""
     def __init__(
         self,
         *,
@@ -407,7 +429,7 @@ global___Cause = Cause
 
 @typing.final
 class AttemptOrigin(google.protobuf.message.Message):
-    """Where an attempt ran. What was not captured is empty."""
+    """Where an attempt ran. Fields that were not captured are empty."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -435,7 +457,7 @@ global___AttemptOrigin = AttemptOrigin
 
 @typing.final
 class ResumePoint(google.protobuf.message.Message):
-    """The checkpoint that an attempt goes on from, or measures."""
+    """The checkpoint that an attempt resumes from, or measures."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -447,15 +469,15 @@ class ResumePoint(google.protobuf.message.Message):
     ref: builtins.str
     """An exact ref, in this trial or another. Empty if the checkpoint was read from a spool."""
     step: builtins.int
-    """These say where to go on from when `ref` is empty or has been deleted: the checkpoint's step,
-    and the key of the attempt of this trial that saved it.
+    """`step` and `attempt_key` identify the checkpoint when `ref` is empty or has been deleted. They
+    are the checkpoint's step, and the key of the attempt of this trial that saved the checkpoint.
     """
     attempt_key: builtins.str
     save_time: builtins.float
-    """And its `save_time`, or 0 if that is not known."""
+    """The checkpoint's `save_time`, or 0 if that is not known."""
     chosen: builtins.bool
-    """The caller named this checkpoint, and did not just take the newest that it knew of. Only then
-    does retention move the checkpoints that the attempt abandons to the trash.
+    """True if the caller explicitly chose this checkpoint, instead of taking the newest that it knew
+    of. Only then does retention move the checkpoints that the attempt abandons to the trash.
     """
     def __init__(
         self,
@@ -489,18 +511,20 @@ class ReportAttemptRequest(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     attempt_key: builtins.str
-    """Chosen at random by the attempt. Its points and versions carry the same."""
+    """Chosen at random by the attempt. The attempt's points and versions carry the same key."""
     state: global___AttemptState.ValueType
-    """RUNNING, FINISHED or FAILED; or CRASHED, from whoever sends a dead process's spool."""
+    """RUNNING, FINISHED or FAILED. A process that sends a dead process's spool may report CRASHED."""
     timeout_s: builtins.float
-    """A running attempt that is not heard from for this long has crashed. 0 means 90."""
+    """A running attempt that sends no report for this long counts as crashed. 0 means 90."""
     begin_time: builtins.float
-    """Seconds since the epoch, on the clock of its points' wall times; 0 for the server's time."""
+    """Seconds since the epoch, on the same clock as the wall times of the attempt's points; 0 for the
+    server's time.
+    """
     end_time: builtins.float
-    """When it ended, on the same clock; 0 for now."""
+    """When the attempt ended, on the same clock; 0 for now."""
     send_time: builtins.float
-    """Now, on the same clock, by which the server puts a clock that is wrong in step with others.
-    0 from whoever sends the report for another process.
+    """The current time on the same clock. The server uses this value to correct for a clock that is
+    wrong. Pass 0 when sending a report on behalf of another process.
     """
     kind: global___AttemptKind.ValueType
     @property
@@ -592,7 +616,7 @@ class GetTrialRequest(google.protobuf.message.Message):
     experiment: builtins.str
     name: builtins.str
     trial_id: builtins.int
-    """Instead of the names."""
+    """May be set instead of `experiment` and `name`."""
     with_hparams: builtins.bool
     def __init__(
         self,
@@ -631,8 +655,9 @@ class OpenExperimentRequest(google.protobuf.message.Message):
     FOLDER_FIELD_NUMBER: builtins.int
     name: builtins.str
     folder: builtins.str
-    """The full path of the folder that the name was taken from, if nobody chose it. The call then
-    returns that folder's experiment, or else makes one under the first free name.
+    """If the name was derived from a folder instead of chosen by the user, the full path of that
+    folder. The call then returns the folder's experiment, or else creates an experiment under the
+    first free name.
     """
     def __init__(
         self,
@@ -675,12 +700,12 @@ class OpenTrialRequest(google.protobuf.message.Message):
     name: builtins.str
     resume: global___ResumePolicy.ValueType
     request_id: builtins.str
-    """With it, a repeat of the call that made the trial returns it under NEVER and NEW too."""
+    """If set, a repeat of the call that created the trial returns that trial, even with NEVER or NEW."""
     folder: builtins.str
     """As in `OpenExperimentRequest`."""
     begin_time: builtins.float
-    """For a run that is copied from elsewhere, when it began, in seconds since the epoch. A trial
-    that this call makes has that as its `create_time`. 0 for now.
+    """For a run that is imported from elsewhere: when the run began, in seconds since the epoch. If
+    this call creates the trial, this time becomes its `create_time`. 0 for now.
     """
     def __init__(
         self,
@@ -704,13 +729,13 @@ class OpenTrialResponse(google.protobuf.message.Message):
     CREATED_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     created: builtins.bool
-    """This call, or an earlier one with its `request_id`, made the trial."""
+    """True if this call, or an earlier call with the same `request_id`, created the trial."""
     @property
     def trial(self) -> global___Trial: ...
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For the person who launches: that the trial which had this name has been renamed, or that the
-        name is another folder's.
+        """Warnings to show to the user: the trial that had this name has been renamed, or the name
+        belongs to another folder's trial.
         """
 
     def __init__(
@@ -805,7 +830,7 @@ class ListTrialsRequest(google.protobuf.message.Message):
     experiment: builtins.str
     """Empty for every experiment of the workspace."""
     trial: builtins.str
-    """Only the trial of this name, which needs `experiment`."""
+    """List only the trial with this name. Needs `experiment`."""
     page_size: builtins.int
     page_token: builtins.str
     def __init__(
@@ -954,7 +979,9 @@ class DeleteExperimentRequest(google.protobuf.message.Message):
     CHECKPOINTS_FIELD_NUMBER: builtins.int
     experiment_id: builtins.int
     checkpoints: builtins.bool
-    """Its checkpoints go too, but for those with an alias, and are restored with it."""
+    """Also delete the experiment's checkpoints, except those with an alias. Restoring the experiment
+    restores them.
+    """
     def __init__(
         self,
         *,
@@ -1037,7 +1064,7 @@ global___ScalarPoints = ScalarPoints
 
 @typing.final
 class ScalarRows(google.protobuf.message.Message):
-    """Scalars as a training loop gives them: a row of values for each step, beside a list of tags that
+    """Scalars as a training loop produces them: a row of values for each step, and a list of tags that
     many rows share. A row costs the server one write, however many tags it has.
     """
 
@@ -1064,8 +1091,8 @@ class ScalarRows(google.protobuf.message.Message):
         COMPRESSED_FIELD_NUMBER: builtins.int
         TAG_COUNT_FIELD_NUMBER: builtins.int
         compressed: builtins.bytes
-        """A `Tags` message in one Zstandard frame, with at least one tag. A sender that compresses it
-        once and sends the same bytes again spares the server from reading them again.
+        """A `Tags` message in one Zstandard frame, with at least one tag. If the sender compresses the
+        list once and reuses the same bytes, the server does not have to decode the list again.
         """
         tag_count: builtins.int
         def __init__(
@@ -1087,7 +1114,7 @@ class ScalarRows(google.protobuf.message.Message):
     def tag_lists(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarRows.TagList]: ...
     @property
     def tag_list_indices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """These three have a value for each row, in the order written."""
+        """`tag_list_indices`, `steps` and `wall_times` have a value for each row, in the order written."""
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1122,7 +1149,7 @@ class MediaPoint(google.protobuf.message.Message):
         COUNTS_FIELD_NUMBER: builtins.int
         @property
         def edges(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-            """Ascending, and one more than `counts`; or none, with no counts."""
+            """In ascending order, with one more entry than `counts`. Empty if `counts` is empty."""
 
         @property
         def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
@@ -1164,7 +1191,7 @@ class MediaPoint(google.protobuf.message.Message):
         COLUMNS_FIELD_NUMBER: builtins.int
         ROWS_JSON_FIELD_NUMBER: builtins.int
         rows_json: builtins.str
-        """An array with an object for each row, by column. NaN and Infinity are allowed."""
+        """A JSON array with an object for each row, keyed by column. NaN and Infinity are allowed."""
         @property
         def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
             """In the order in which they are shown."""
@@ -1225,8 +1252,8 @@ class HparamValue(google.protobuf.message.Message):
     text: builtins.str
     flag: builtins.bool
     json: builtins.str
-    """The exact value as JSON, where `value` is only its nearest form for TensorBoard: null, a list,
-    a large integer, or a whole number that was a float.
+    """The exact value as JSON, set when `value` is only an approximation for TensorBoard: for null, a
+    list, a large integer, or a float that is a whole number.
     """
     def __init__(
         self,
@@ -1279,14 +1306,15 @@ class LogRequest(google.protobuf.message.Message):
     writer_id: builtins.str
     """Chosen at random by the writer, and kept across its reconnects."""
     sequence: builtins.int
-    """Counts the writer's batches from 1. Send the next only when this one has returned OK."""
+    """Counts the writer's batches from 1. Send the next batch only after this batch has returned OK."""
     begin_time: builtins.float
     """When the writer began, on the clock of its wall times; 0 for the time of its first point."""
     attempt_key: builtins.str
-    """The attempt that the writer belongs to, which has been reported. May be empty."""
+    """The attempt that the writer belongs to, which must have been reported. May be empty."""
     cursor: builtins.bytes
-    """For a writer that copies from elsewhere: how far it has read once this batch is stored, in its
-    own terms. It is stored with the batch, and the response has the last one that was stored.
+    """For a writer that imports from elsewhere: how far the writer has read once this batch is
+    stored, in the writer's own format. The cursor is stored with the batch, and the response has
+    the last stored cursor.
     """
     @property
     def scalars(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarPoints]: ...
@@ -1333,13 +1361,15 @@ class LogResponse(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
     sequence: builtins.int
-    """The last of the writer's that is stored, which tells whoever takes it over where to go on."""
+    """The writer's last stored sequence number, which tells a process that takes over the writer
+    where to continue.
+    """
     cursor: builtins.bytes
-    """That batch's `cursor`, if the request has one."""
+    """The `cursor` of that last stored batch, if the request has a `cursor`."""
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For the person who runs the writer: that it hides earlier points without having resumed, that
-        it resumes with other hyperparameters, or that a newer launch has taken over.
+        """Warnings to show to the user: the writer hides earlier points without having resumed, it
+        resumes with different hyperparameters, or a newer launch has taken over the trial.
         """
 
     def __init__(
@@ -1355,7 +1385,7 @@ global___LogResponse = LogResponse
 
 @typing.final
 class EventDamage(google.protobuf.message.Message):
-    """Bytes of an event file that gave no points."""
+    """Bytes of an event file from which no points could be read."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1388,15 +1418,15 @@ class EventFile(google.protobuf.message.Message):
     trial_id: builtins.int
     name: builtins.str
     generation: builtins.int
-    """Tells apart different files that have had this name, from 0."""
+    """Distinguishes different files that have had this name. Counts from 0."""
     stored_bytes: builtins.int
     head: builtins.bytes
-    """The first and the last few of the stored bytes, to recognise the file by."""
+    """The first and the last few stored bytes, by which a client can recognise the file."""
     tail: builtins.bytes
     damage_count: builtins.int
     @property
     def damage(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EventDamage]:
-        """The first 100."""
+        """The first 100 damaged places."""
 
     def __init__(
         self,
@@ -1475,7 +1505,7 @@ class AppendEventsRequest(google.protobuf.message.Message):
     offset: builtins.int
     """Where in the file the first message's `data` starts."""
     data: builtins.bytes
-    """About 1 MiB, cut anywhere."""
+    """About 1 MiB. The bytes may be split at any position."""
     def __init__(
         self,
         *,
@@ -1499,8 +1529,9 @@ class AppendEventsResponse(google.protobuf.message.Message):
     def file(self) -> global___EventFile: ...
     @property
     def unreadable_end(self) -> global___EventDamage:
-        """Set if what follows `stored_bytes` is not the start of a record. It is not given up on until
-        a record follows it, since a network file system can show a hole before it shows the data.
+        """Set if the bytes after `stored_bytes` are not the start of a record. The server does not skip
+        these bytes until a record follows them, because a network file system can show a hole before
+        it shows the data.
         """
 
     def __init__(
@@ -1530,9 +1561,9 @@ class Series(google.protobuf.message.Message):
     tag: builtins.str
     kind: global___SeriesKind.ValueType
     plugin: builtins.str
-    """The TensorBoard plugin that draws it, such as "scalars" or "images"."""
+    """The TensorBoard plugin that displays the series, such as "scalars" or "images"."""
     point_count: builtins.int
-    """Every point written, hidden ones too."""
+    """The number of points written, including hidden points."""
     hidden_count: builtins.int
     """With `count_hidden`, how many points of a scalar series a resume or a repeated step hides."""
     def __init__(
@@ -1620,13 +1651,14 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     trial: builtins.str
     tag: builtins.str
     raw: builtins.bool
-    """Every point in the order written, hidden and overwritten ones too."""
+    """Return every point in the order written, including hidden and overwritten points."""
     min_step: builtins.int
     """Both ends are included."""
     max_step: builtins.int
     samples: builtins.int
-    """If not 0, a sample of at most this many points, up to 100,000, in one page. It keeps the
-    first and last points, each bucket's extremes, NaN and infinities. Not with `raw`.
+    """If not 0, return a sample of at most this many points, up to 100,000, in one page. The sample
+    keeps the first and last points, each bucket's extremes, NaN and infinities. Cannot be combined
+    with `raw`.
     """
     page_size: builtins.int
     """At most 100,000, which is also the default."""
@@ -1635,7 +1667,7 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     """If not 0, only the points that this attempt logged, whether or not it was abandoned."""
     @property
     def more_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Up to 100 other scalars of the trial, to read on the same terms in the same call."""
+        """Up to 100 other scalar tags of the trial, to read with the same options in the same call."""
 
     def __init__(
         self,
@@ -1680,7 +1712,7 @@ class ReadMediaRequest(google.protobuf.message.Message):
     plugin: builtins.str
     """"images", "text", "histograms" or "tables"."""
     min_step: builtins.int
-    """These three are as in `ReadScalarsRequest`."""
+    """`min_step`, `max_step` and `attempt_id` are as in `ReadScalarsRequest`."""
     max_step: builtins.int
     attempt_id: builtins.int
     page_size: builtins.int
@@ -1717,7 +1749,7 @@ class ReadMediaResponse(google.protobuf.message.Message):
     next_page_token: builtins.str
     @property
     def points(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MediaPoint]:
-        """By step. A step with several images has a point for each."""
+        """Sorted by step. A step with several images has a point for each image."""
 
     def __init__(
         self,
@@ -1741,8 +1773,8 @@ class ReadScalarsResponse(google.protobuf.message.Message):
     def points(self) -> global___ScalarPoints: ...
     @property
     def more_points(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarPoints]:
-        """In the last page, the whole series of as many of `more_tags` as it has room for, from the
-        first on. Ask again for the rest.
+        """In the last page: the complete series for as many of `more_tags` as fit, starting with the
+        first. Request the remaining tags in another call.
         """
 
     def __init__(
@@ -1759,7 +1791,7 @@ global___ReadScalarsResponse = ReadScalarsResponse
 
 @typing.final
 class ScalarSummary(google.protobuf.message.Message):
-    """`least` and `greatest` pass over NaN, unless there is nothing else."""
+    """`least` and `greatest` ignore NaN, unless every value is NaN."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1852,14 +1884,14 @@ class SummarizeTrialsRequest(google.protobuf.message.Message):
     experiment: builtins.str
     """May be empty with `all_experiments`."""
     page_size: builtins.int
-    """A page may hold fewer, when its trials have many tags."""
+    """A page may hold fewer trials, when the trials have many tags."""
     page_token: builtins.str
     where: builtins.str
     """A condition, such as "lr < 0.01 and state == 'finished'". Empty for every trial."""
     order_by: builtins.str
     """What to sort by, such as "min('val/loss')". Trials that lack the value come last."""
     all_experiments: builtins.bool
-    """Take the trials of the whole workspace."""
+    """Include the trials of the whole workspace."""
     @property
     def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Empty for every scalar."""

@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class RunServiceStub(object):
-    """Names are looked up in the call's workspace. Reading needs the viewer role, and the rest the
-    editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a crash.
+    """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
+    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
+    crash.
     """
 
     def __init__(self, channel):
@@ -139,40 +140,43 @@ class RunServiceStub(object):
 
 
 class RunServiceServicer(object):
-    """Names are looked up in the call's workspace. Reading needs the viewer role, and the rest the
-    editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a crash.
+    """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
+    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
+    crash.
     """
 
     def OpenExperiment(self, request, context):
-        """Returns the experiment of this name, which is made if there is none. Safe to repeat.
+        """Returns the experiment with this name, and creates it if it does not exist. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def OpenTrial(self, request, context):
-        """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+        """Returns the trial with this name, and creates the trial and its experiment if they do not
+        exist. Safe to repeat.
 
-        ALREADY_EXISTS: it is there, and `resume` is NEVER.
-        NOT_FOUND: it is not there, and `resume` is MUST.
+        ALREADY_EXISTS: the trial exists, and `resume` is NEVER.
+        NOT_FOUND: the trial does not exist, and `resume` is MUST.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetTrial(self, request, context):
-        """Returns one trial, by name or id, and makes nothing.
+        """Returns one trial, by name or id, without creating anything.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReportAttempt(self, request, context):
-        """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-        report of a key makes the attempt, and later ones change only its state. The one exception is a
-        report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
+        """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late. The first
+        report with a key creates the attempt, and later reports change only its state. There is one
+        exception: if the attempt has not saved yet, a report with a later `begin_time` and a `kind`
+        replaces what the attempt declared.
 
-        PERMISSION_DENIED: the attempt is another user's.
+        PERMISSION_DENIED: the attempt belongs to another user.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,7 +211,8 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RenameExperiment(self, request, context):
-        """Changes an experiment's name. Its id, and so its boards, stay. Safe to repeat.
+        """Changes an experiment's name. Its id does not change, so its boards keep working. Safe to
+        repeat.
 
         ALREADY_EXISTS: another experiment has the name.
         """
@@ -216,7 +221,7 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RenameTrial(self, request, context):
-        """Changes a trial's name. Its id, series and checkpoints stay. Safe to repeat.
+        """Changes a trial's name. The trial keeps its id, series and checkpoints. Safe to repeat.
 
         ALREADY_EXISTS: another trial of the experiment has the name.
         """
@@ -225,7 +230,7 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AnnotateTrial(self, request, context):
-        """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat.
+        """Replaces a trial's labels, its note, or both, without creating an attempt. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -233,24 +238,26 @@ class RunServiceServicer(object):
 
     def DeleteExperiment(self, request, context):
         """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-        Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
-        transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
+        Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
+        checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
+        that is already deleted returns OK, and a repeat finishes moving the checkpoints.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteTrial(self, request, context):
-        """Deletes a trial and its series, on the terms of DeleteExperiment.
+        """Deletes a trial and its series, in the same way as DeleteExperiment.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Log(self, request, context):
-        """Stores one batch of a writer's points: all of it, or none.
+        """Stores one batch of a writer's points, entirely or not at all.
 
-        Safe to retry: a batch whose `sequence` is not above the writer's last is ignored.
+        Safe to retry: a batch is ignored unless its `sequence` is greater than that of the writer's
+        last stored batch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -264,13 +271,14 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AppendEvents(self, request_iterator, context):
-        """Stores the whole records in a stretch of an event file, and reads past damage.
+        """Stores the complete records in a byte range of an event file, and skips damaged bytes.
 
-        A record that the stream ends inside is left for a later call, which starts at the returned
-        `stored_bytes`. Progress is committed every few megabytes, and bytes that are already stored
-        are ignored, so any call may be cut off or repeated and no point is stored twice.
+        If the stream ends inside a record, that record is left for a later call, which starts at the
+        returned `stored_bytes`. Progress is committed every few megabytes, and bytes that are already
+        stored are ignored. Any call may therefore be cancelled or repeated, and no point is stored
+        twice.
 
-        FAILED_PRECONDITION: `offset` is past what is stored.
+        FAILED_PRECONDITION: `offset` is past the end of the stored bytes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -286,9 +294,10 @@ class RunServiceServicer(object):
     def ReadScalars(self, request, context):
         """Reads one scalar series, sorted by step, with the last write at each step.
 
-        Writers are ordered by when they began. One resumes another if it began after that one's last
-        point, and either its first step is one that the series already has or it sent TensorBoard's
-        START marker. The earlier writer's points from that step on are then left out.
+        Writers are ordered by when they began. A later writer resumes an earlier writer if it began
+        after the earlier writer's last point, and either the series already has the later writer's
+        first step or the later writer sent TensorBoard's START marker. The earlier writer's points
+        from that step on are then left out.
 
         DATA_LOSS: stored points fail their checksum.
         """
@@ -297,17 +306,17 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadMedia(self, request, context):
-        """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars.
+        """Reads the images, text, histograms or tables of one tag, with the same rules as ReadScalars.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SummarizeTrials(self, request, context):
-        """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-        ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+        """Returns each trial's hyperparameters and the last, least and greatest value of its scalars, as
+        ReadScalars shows them. Trials come oldest first, unless `order_by` is set.
 
-        INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
+        INVALID_ARGUMENT: an expression has a mistake. The error message gives the position.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -425,8 +434,9 @@ def add_RunServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunService(object):
-    """Names are looked up in the call's workspace. Reading needs the viewer role, and the rest the
-    editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a crash.
+    """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
+    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
+    crash.
     """
 
     @staticmethod

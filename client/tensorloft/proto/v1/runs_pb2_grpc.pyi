@@ -18,8 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class RunServiceStub:
-    """Names are looked up in the call's workspace. Reading needs the viewer role, and the rest the
-    editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a crash.
+    """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
+    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
+    crash.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -27,33 +28,35 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.OpenExperimentRequest,
         tensorloft.proto.v1.runs_pb2.OpenExperimentResponse,
     ]
-    """Returns the experiment of this name, which is made if there is none. Safe to repeat."""
+    """Returns the experiment with this name, and creates it if it does not exist. Safe to repeat."""
 
     OpenTrial: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.OpenTrialRequest,
         tensorloft.proto.v1.runs_pb2.OpenTrialResponse,
     ]
-    """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+    """Returns the trial with this name, and creates the trial and its experiment if they do not
+    exist. Safe to repeat.
 
-    ALREADY_EXISTS: it is there, and `resume` is NEVER.
-    NOT_FOUND: it is not there, and `resume` is MUST.
+    ALREADY_EXISTS: the trial exists, and `resume` is NEVER.
+    NOT_FOUND: the trial does not exist, and `resume` is MUST.
     """
 
     GetTrial: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.GetTrialRequest,
         tensorloft.proto.v1.runs_pb2.GetTrialResponse,
     ]
-    """Returns one trial, by name or id, and makes nothing."""
+    """Returns one trial, by name or id, without creating anything."""
 
     ReportAttempt: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.ReportAttemptRequest,
         tensorloft.proto.v1.runs_pb2.ReportAttemptResponse,
     ]
-    """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-    report of a key makes the attempt, and later ones change only its state. The one exception is a
-    report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
+    """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late. The first
+    report with a key creates the attempt, and later reports change only its state. There is one
+    exception: if the attempt has not saved yet, a report with a later `begin_time` and a `kind`
+    replaces what the attempt declared.
 
-    PERMISSION_DENIED: the attempt is another user's.
+    PERMISSION_DENIED: the attempt belongs to another user.
     """
 
     ListAttempts: grpc.UnaryUnaryMultiCallable[
@@ -84,7 +87,8 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.RenameExperimentRequest,
         tensorloft.proto.v1.runs_pb2.RenameExperimentResponse,
     ]
-    """Changes an experiment's name. Its id, and so its boards, stay. Safe to repeat.
+    """Changes an experiment's name. Its id does not change, so its boards keep working. Safe to
+    repeat.
 
     ALREADY_EXISTS: another experiment has the name.
     """
@@ -93,7 +97,7 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.RenameTrialRequest,
         tensorloft.proto.v1.runs_pb2.RenameTrialResponse,
     ]
-    """Changes a trial's name. Its id, series and checkpoints stay. Safe to repeat.
+    """Changes a trial's name. The trial keeps its id, series and checkpoints. Safe to repeat.
 
     ALREADY_EXISTS: another trial of the experiment has the name.
     """
@@ -102,30 +106,32 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.AnnotateTrialRequest,
         tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse,
     ]
-    """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat."""
+    """Replaces a trial's labels, its note, or both, without creating an attempt. Safe to repeat."""
 
     DeleteExperiment: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
     ]
     """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-    Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
-    transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
+    Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
+    checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
+    that is already deleted returns OK, and a repeat finishes moving the checkpoints.
     """
 
     DeleteTrial: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.DeleteTrialRequest,
         tensorloft.proto.v1.runs_pb2.DeleteTrialResponse,
     ]
-    """Deletes a trial and its series, on the terms of DeleteExperiment."""
+    """Deletes a trial and its series, in the same way as DeleteExperiment."""
 
     Log: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.LogRequest,
         tensorloft.proto.v1.runs_pb2.LogResponse,
     ]
-    """Stores one batch of a writer's points: all of it, or none.
+    """Stores one batch of a writer's points, entirely or not at all.
 
-    Safe to retry: a batch whose `sequence` is not above the writer's last is ignored.
+    Safe to retry: a batch is ignored unless its `sequence` is greater than that of the writer's
+    last stored batch.
     """
 
     ListEventFiles: grpc.UnaryUnaryMultiCallable[
@@ -138,13 +144,14 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.AppendEventsRequest,
         tensorloft.proto.v1.runs_pb2.AppendEventsResponse,
     ]
-    """Stores the whole records in a stretch of an event file, and reads past damage.
+    """Stores the complete records in a byte range of an event file, and skips damaged bytes.
 
-    A record that the stream ends inside is left for a later call, which starts at the returned
-    `stored_bytes`. Progress is committed every few megabytes, and bytes that are already stored
-    are ignored, so any call may be cut off or repeated and no point is stored twice.
+    If the stream ends inside a record, that record is left for a later call, which starts at the
+    returned `stored_bytes`. Progress is committed every few megabytes, and bytes that are already
+    stored are ignored. Any call may therefore be cancelled or repeated, and no point is stored
+    twice.
 
-    FAILED_PRECONDITION: `offset` is past what is stored.
+    FAILED_PRECONDITION: `offset` is past the end of the stored bytes.
     """
 
     ListSeries: grpc.UnaryUnaryMultiCallable[
@@ -159,9 +166,10 @@ class RunServiceStub:
     ]
     """Reads one scalar series, sorted by step, with the last write at each step.
 
-    Writers are ordered by when they began. One resumes another if it began after that one's last
-    point, and either its first step is one that the series already has or it sent TensorBoard's
-    START marker. The earlier writer's points from that step on are then left out.
+    Writers are ordered by when they began. A later writer resumes an earlier writer if it began
+    after the earlier writer's last point, and either the series already has the later writer's
+    first step or the later writer sent TensorBoard's START marker. The earlier writer's points
+    from that step on are then left out.
 
     DATA_LOSS: stored points fail their checksum.
     """
@@ -170,54 +178,57 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
         tensorloft.proto.v1.runs_pb2.ReadMediaResponse,
     ]
-    """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars."""
+    """Reads the images, text, histograms or tables of one tag, with the same rules as ReadScalars."""
 
     SummarizeTrials: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse,
     ]
-    """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-    ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+    """Returns each trial's hyperparameters and the last, least and greatest value of its scalars, as
+    ReadScalars shows them. Trials come oldest first, unless `order_by` is set.
 
-    INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
+    INVALID_ARGUMENT: an expression has a mistake. The error message gives the position.
     """
 
 class RunServiceAsyncStub:
-    """Names are looked up in the call's workspace. Reading needs the viewer role, and the rest the
-    editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a crash.
+    """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
+    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
+    crash.
     """
 
     OpenExperiment: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.OpenExperimentRequest,
         tensorloft.proto.v1.runs_pb2.OpenExperimentResponse,
     ]
-    """Returns the experiment of this name, which is made if there is none. Safe to repeat."""
+    """Returns the experiment with this name, and creates it if it does not exist. Safe to repeat."""
 
     OpenTrial: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.OpenTrialRequest,
         tensorloft.proto.v1.runs_pb2.OpenTrialResponse,
     ]
-    """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+    """Returns the trial with this name, and creates the trial and its experiment if they do not
+    exist. Safe to repeat.
 
-    ALREADY_EXISTS: it is there, and `resume` is NEVER.
-    NOT_FOUND: it is not there, and `resume` is MUST.
+    ALREADY_EXISTS: the trial exists, and `resume` is NEVER.
+    NOT_FOUND: the trial does not exist, and `resume` is MUST.
     """
 
     GetTrial: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.GetTrialRequest,
         tensorloft.proto.v1.runs_pb2.GetTrialResponse,
     ]
-    """Returns one trial, by name or id, and makes nothing."""
+    """Returns one trial, by name or id, without creating anything."""
 
     ReportAttempt: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.ReportAttemptRequest,
         tensorloft.proto.v1.runs_pb2.ReportAttemptResponse,
     ]
-    """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-    report of a key makes the attempt, and later ones change only its state. The one exception is a
-    report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
+    """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late. The first
+    report with a key creates the attempt, and later reports change only its state. There is one
+    exception: if the attempt has not saved yet, a report with a later `begin_time` and a `kind`
+    replaces what the attempt declared.
 
-    PERMISSION_DENIED: the attempt is another user's.
+    PERMISSION_DENIED: the attempt belongs to another user.
     """
 
     ListAttempts: grpc.aio.UnaryUnaryMultiCallable[
@@ -248,7 +259,8 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.RenameExperimentRequest,
         tensorloft.proto.v1.runs_pb2.RenameExperimentResponse,
     ]
-    """Changes an experiment's name. Its id, and so its boards, stay. Safe to repeat.
+    """Changes an experiment's name. Its id does not change, so its boards keep working. Safe to
+    repeat.
 
     ALREADY_EXISTS: another experiment has the name.
     """
@@ -257,7 +269,7 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.RenameTrialRequest,
         tensorloft.proto.v1.runs_pb2.RenameTrialResponse,
     ]
-    """Changes a trial's name. Its id, series and checkpoints stay. Safe to repeat.
+    """Changes a trial's name. The trial keeps its id, series and checkpoints. Safe to repeat.
 
     ALREADY_EXISTS: another trial of the experiment has the name.
     """
@@ -266,30 +278,32 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.AnnotateTrialRequest,
         tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse,
     ]
-    """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat."""
+    """Replaces a trial's labels, its note, or both, without creating an attempt. Safe to repeat."""
 
     DeleteExperiment: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.DeleteExperimentRequest,
         tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse,
     ]
     """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-    Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
-    transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
+    Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
+    checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
+    that is already deleted returns OK, and a repeat finishes moving the checkpoints.
     """
 
     DeleteTrial: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.DeleteTrialRequest,
         tensorloft.proto.v1.runs_pb2.DeleteTrialResponse,
     ]
-    """Deletes a trial and its series, on the terms of DeleteExperiment."""
+    """Deletes a trial and its series, in the same way as DeleteExperiment."""
 
     Log: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.LogRequest,
         tensorloft.proto.v1.runs_pb2.LogResponse,
     ]
-    """Stores one batch of a writer's points: all of it, or none.
+    """Stores one batch of a writer's points, entirely or not at all.
 
-    Safe to retry: a batch whose `sequence` is not above the writer's last is ignored.
+    Safe to retry: a batch is ignored unless its `sequence` is greater than that of the writer's
+    last stored batch.
     """
 
     ListEventFiles: grpc.aio.UnaryUnaryMultiCallable[
@@ -302,13 +316,14 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.AppendEventsRequest,
         tensorloft.proto.v1.runs_pb2.AppendEventsResponse,
     ]
-    """Stores the whole records in a stretch of an event file, and reads past damage.
+    """Stores the complete records in a byte range of an event file, and skips damaged bytes.
 
-    A record that the stream ends inside is left for a later call, which starts at the returned
-    `stored_bytes`. Progress is committed every few megabytes, and bytes that are already stored
-    are ignored, so any call may be cut off or repeated and no point is stored twice.
+    If the stream ends inside a record, that record is left for a later call, which starts at the
+    returned `stored_bytes`. Progress is committed every few megabytes, and bytes that are already
+    stored are ignored. Any call may therefore be cancelled or repeated, and no point is stored
+    twice.
 
-    FAILED_PRECONDITION: `offset` is past what is stored.
+    FAILED_PRECONDITION: `offset` is past the end of the stored bytes.
     """
 
     ListSeries: grpc.aio.UnaryUnaryMultiCallable[
@@ -323,9 +338,10 @@ class RunServiceAsyncStub:
     ]
     """Reads one scalar series, sorted by step, with the last write at each step.
 
-    Writers are ordered by when they began. One resumes another if it began after that one's last
-    point, and either its first step is one that the series already has or it sent TensorBoard's
-    START marker. The earlier writer's points from that step on are then left out.
+    Writers are ordered by when they began. A later writer resumes an earlier writer if it began
+    after the earlier writer's last point, and either the series already has the later writer's
+    first step or the later writer sent TensorBoard's START marker. The earlier writer's points
+    from that step on are then left out.
 
     DATA_LOSS: stored points fail their checksum.
     """
@@ -334,21 +350,22 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
         tensorloft.proto.v1.runs_pb2.ReadMediaResponse,
     ]
-    """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars."""
+    """Reads the images, text, histograms or tables of one tag, with the same rules as ReadScalars."""
 
     SummarizeTrials: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
         tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse,
     ]
-    """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-    ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+    """Returns each trial's hyperparameters and the last, least and greatest value of its scalars, as
+    ReadScalars shows them. Trials come oldest first, unless `order_by` is set.
 
-    INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
+    INVALID_ARGUMENT: an expression has a mistake. The error message gives the position.
     """
 
 class RunServiceServicer(metaclass=abc.ABCMeta):
-    """Names are looked up in the call's workspace. Reading needs the viewer role, and the rest the
-    editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a crash.
+    """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
+    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
+    crash.
     """
 
     @abc.abstractmethod
@@ -357,7 +374,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.OpenExperimentRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.OpenExperimentResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.OpenExperimentResponse]]:
-        """Returns the experiment of this name, which is made if there is none. Safe to repeat."""
+        """Returns the experiment with this name, and creates it if it does not exist. Safe to repeat."""
 
     @abc.abstractmethod
     def OpenTrial(
@@ -365,10 +382,11 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.OpenTrialRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.OpenTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.OpenTrialResponse]]:
-        """Returns the trial of this name, making it and its experiment if need be. Safe to repeat.
+        """Returns the trial with this name, and creates the trial and its experiment if they do not
+        exist. Safe to repeat.
 
-        ALREADY_EXISTS: it is there, and `resume` is NEVER.
-        NOT_FOUND: it is not there, and `resume` is MUST.
+        ALREADY_EXISTS: the trial exists, and `resume` is NEVER.
+        NOT_FOUND: the trial does not exist, and `resume` is MUST.
         """
 
     @abc.abstractmethod
@@ -377,7 +395,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.GetTrialRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.GetTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.GetTrialResponse]]:
-        """Returns one trial, by name or id, and makes nothing."""
+        """Returns one trial, by name or id, without creating anything."""
 
     @abc.abstractmethod
     def ReportAttempt(
@@ -385,11 +403,12 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.ReportAttemptRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReportAttemptResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReportAttemptResponse]]:
-        """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late: the first
-        report of a key makes the attempt, and later ones change only its state. The one exception is a
-        report with a later `begin_time` and a `kind`, which declares anew an attempt that has not saved.
+        """Begins an attempt, keeps it alive, or ends it. Safe to repeat, and to send late. The first
+        report with a key creates the attempt, and later reports change only its state. There is one
+        exception: if the attempt has not saved yet, a report with a later `begin_time` and a `kind`
+        replaces what the attempt declared.
 
-        PERMISSION_DENIED: the attempt is another user's.
+        PERMISSION_DENIED: the attempt belongs to another user.
         """
 
     @abc.abstractmethod
@@ -430,7 +449,8 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.RenameExperimentRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.RenameExperimentResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.RenameExperimentResponse]]:
-        """Changes an experiment's name. Its id, and so its boards, stay. Safe to repeat.
+        """Changes an experiment's name. Its id does not change, so its boards keep working. Safe to
+        repeat.
 
         ALREADY_EXISTS: another experiment has the name.
         """
@@ -441,7 +461,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.RenameTrialRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.RenameTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.RenameTrialResponse]]:
-        """Changes a trial's name. Its id, series and checkpoints stay. Safe to repeat.
+        """Changes a trial's name. The trial keeps its id, series and checkpoints. Safe to repeat.
 
         ALREADY_EXISTS: another trial of the experiment has the name.
         """
@@ -452,7 +472,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.AnnotateTrialRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.AnnotateTrialResponse]]:
-        """Replaces a trial's labels, its note, or both. It makes no attempt. Safe to repeat."""
+        """Replaces a trial's labels, its note, or both, without creating an attempt. Safe to repeat."""
 
     @abc.abstractmethod
     def DeleteExperiment(
@@ -461,8 +481,9 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.DeleteExperimentResponse]]:
         """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
-        Checkpoints stay, as plain versions, unless `checkpoints` is set. They then follow in short
-        transactions. Safe to repeat: an id that is already gone is OK, and a repeat finishes that.
+        Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
+        checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
+        that is already deleted returns OK, and a repeat finishes moving the checkpoints.
         """
 
     @abc.abstractmethod
@@ -471,7 +492,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.DeleteTrialRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.DeleteTrialResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.DeleteTrialResponse]]:
-        """Deletes a trial and its series, on the terms of DeleteExperiment."""
+        """Deletes a trial and its series, in the same way as DeleteExperiment."""
 
     @abc.abstractmethod
     def Log(
@@ -479,9 +500,10 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.LogRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.LogResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.LogResponse]]:
-        """Stores one batch of a writer's points: all of it, or none.
+        """Stores one batch of a writer's points, entirely or not at all.
 
-        Safe to retry: a batch whose `sequence` is not above the writer's last is ignored.
+        Safe to retry: a batch is ignored unless its `sequence` is greater than that of the writer's
+        last stored batch.
         """
 
     @abc.abstractmethod
@@ -498,13 +520,14 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[tensorloft.proto.v1.runs_pb2.AppendEventsRequest],
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.AppendEventsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.AppendEventsResponse]]:
-        """Stores the whole records in a stretch of an event file, and reads past damage.
+        """Stores the complete records in a byte range of an event file, and skips damaged bytes.
 
-        A record that the stream ends inside is left for a later call, which starts at the returned
-        `stored_bytes`. Progress is committed every few megabytes, and bytes that are already stored
-        are ignored, so any call may be cut off or repeated and no point is stored twice.
+        If the stream ends inside a record, that record is left for a later call, which starts at the
+        returned `stored_bytes`. Progress is committed every few megabytes, and bytes that are already
+        stored are ignored. Any call may therefore be cancelled or repeated, and no point is stored
+        twice.
 
-        FAILED_PRECONDITION: `offset` is past what is stored.
+        FAILED_PRECONDITION: `offset` is past the end of the stored bytes.
         """
 
     @abc.abstractmethod
@@ -523,9 +546,10 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReadScalarsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReadScalarsResponse]]:
         """Reads one scalar series, sorted by step, with the last write at each step.
 
-        Writers are ordered by when they began. One resumes another if it began after that one's last
-        point, and either its first step is one that the series already has or it sent TensorBoard's
-        START marker. The earlier writer's points from that step on are then left out.
+        Writers are ordered by when they began. A later writer resumes an earlier writer if it began
+        after the earlier writer's last point, and either the series already has the later writer's
+        first step or the later writer sent TensorBoard's START marker. The earlier writer's points
+        from that step on are then left out.
 
         DATA_LOSS: stored points fail their checksum.
         """
@@ -536,7 +560,7 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.ReadMediaRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReadMediaResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReadMediaResponse]]:
-        """Reads the images, text, histograms or tables of one tag, on the terms of ReadScalars."""
+        """Reads the images, text, histograms or tables of one tag, with the same rules as ReadScalars."""
 
     @abc.abstractmethod
     def SummarizeTrials(
@@ -544,10 +568,10 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.SummarizeTrialsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.SummarizeTrialsResponse]]:
-        """Gives each trial's hyperparameters and the last, least and greatest value of its scalars, as
-        ReadScalars shows them. Trials come oldest first, unless `order_by` is given.
+        """Returns each trial's hyperparameters and the last, least and greatest value of its scalars, as
+        ReadScalars shows them. Trials come oldest first, unless `order_by` is set.
 
-        INVALID_ARGUMENT: an expression has a mistake. The text gives its position.
+        INVALID_ARGUMENT: an expression has a mistake. The error message gives the position.
         """
 
 def add_RunServiceServicer_to_server(servicer: RunServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

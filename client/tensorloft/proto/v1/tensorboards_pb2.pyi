@@ -24,7 +24,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class TensorboardConfig(google.protobuf.message.Message):
-    """How a board was asked to run, with the defaults filled in."""
+    """The settings that a board was launched with, with the defaults filled in."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -32,7 +32,7 @@ class TensorboardConfig(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     TENSORBOARD_ARGS_FIELD_NUMBER: builtins.int
     idle_timeout_s: builtins.float
-    """0 is never."""
+    """0 means no timeout."""
     priority: builtins.int
     @property
     def tensorboard_args(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -63,24 +63,25 @@ class LaunchTensorboardRequest(google.protobuf.message.Message):
     resource_pool: builtins.str
     """"shared" (the default), "process" or "kubernetes"."""
     description: builtins.str
-    """By default, the names of what it shows."""
+    """By default, the names of the experiments and trials that the board shows."""
     idle_timeout_s: builtins.float
-    """The board ends after this long without a request; 0 is never. The default is never in the
-    shared pool, and the server's setting, 5 minutes unless changed, in the others. A request from
-    its owner, an admin or a share link then wakes it: it is QUEUED again, under the same id.
+    """The board ends after this long without a request; 0 means no timeout. In the shared pool the
+    default is no timeout. In other pools the default is the server's setting, which is 5 minutes
+    unless changed. After an idle timeout, a request from the board's owner, an admin or a share
+    link wakes the board: it is QUEUED again, under the same id.
     """
     priority: builtins.int
     """From 1, which leaves the queue first, to 99. The default is 42."""
     wait: builtins.bool
-    """Hold the reply, for up to 10 seconds, until the board answers or has ended."""
+    """Wait up to 10 seconds before replying, until the board answers or has ended."""
     request_id: builtins.str
     @property
     def experiment_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The board shows every trial of these, later ones too."""
+        """The board shows every trial of these experiments, including trials that are created later."""
 
     @property
     def trial_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """It shows these as well."""
+        """The board also shows these trials."""
 
     @property
     def tensorboard_args(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -133,7 +134,7 @@ class GetTensorboardRequest(google.protobuf.message.Message):
     WAIT_FIELD_NUMBER: builtins.int
     tensorboard_id: builtins.str
     wait: builtins.bool
-    """Hold the reply, for up to 10 seconds, until the board answers or has ended."""
+    """Wait up to 10 seconds before replying, until the board answers or has ended."""
     def __init__(
         self,
         *,
@@ -157,7 +158,7 @@ class GetTensorboardResponse(google.protobuf.message.Message):
     def config(self) -> global___TensorboardConfig: ...
     @property
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """Unset until it has ended."""
+        """Unset until the board has ended."""
 
     def __init__(
         self,
@@ -173,7 +174,9 @@ global___GetTensorboardResponse = GetTensorboardResponse
 
 @typing.final
 class ListTensorboardsRequest(google.protobuf.message.Message):
-    """A record must pass every filter that is set, and passes a repeated one by matching any value."""
+    """A record must match every filter that is set. A repeated filter matches if any of its values
+    matches.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -211,7 +214,7 @@ class ListTensorboardsRequest(google.protobuf.message.Message):
     """With no `workspace_ids`: every workspace in which the caller has a role."""
     id_prefix: builtins.str
     sort_by: global___ListTensorboardsRequest.SortBy.ValueType
-    """Ties go by id."""
+    """Ties are sorted by id."""
     descending: builtins.bool
     page_size: builtins.int
     """100 by default, and at most 1,000."""
@@ -346,9 +349,11 @@ class WatchTensorboardsRequest(google.protobuf.message.Message):
     TENSORBOARD_ID_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
     tensorboard_id: builtins.str
-    """Watch this board alone. It is then in the first response even if it has ended."""
+    """Watch only this board. The board is then in the first response even if it has ended."""
     cursor: builtins.str
-    """From an earlier response: send only what has changed since."""
+    """The cursor from an earlier response. The server then sends only the changes since that
+    response.
+    """
     def __init__(
         self,
         *,
@@ -366,10 +371,10 @@ class WatchTensorboardsResponse(google.protobuf.message.Message):
     TENSORBOARDS_FIELD_NUMBER: builtins.int
     CURSOR_FIELD_NUMBER: builtins.int
     cursor: builtins.str
-    """Empty while more of the boards that were live at the start are still to come."""
+    """Empty until all the boards that were live at the start have been sent."""
     @property
     def tensorboards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorloft.proto.determined.tensorboard.v1.tensorboard_pb2.Tensorboard]:
-        """Each with the state that it entered, so a board can be here more than once."""
+        """Each entry has the state that the board entered, so a board can appear more than once."""
 
     def __init__(
         self,
@@ -392,7 +397,7 @@ class ReadTensorboardLogsRequest(google.protobuf.message.Message):
     tensorboard_id: builtins.str
     follow: builtins.bool
     tail: builtins.int
-    """Begin this many lines from the end; 0 is from the beginning."""
+    """Begin this many lines from the end; 0 means from the beginning."""
     after_id: builtins.int
     """Send only lines with a greater id."""
     def __init__(
@@ -417,7 +422,7 @@ class TensorboardLogLine(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """Grows from line to line, with gaps."""
+    """Increases from line to line, with gaps."""
     level: builtins.str
     """"INFO", "WARNING" or "ERROR"."""
     source: builtins.str
@@ -499,11 +504,11 @@ class ShareLink(google.protobuf.message.Message):
     id: builtins.str
     tensorboard_id: builtins.str
     url: builtins.str
-    """A secret: it is all that is needed to see the board."""
+    """Keep the URL secret: anyone who has it can see the board."""
     username: builtins.str
-    """Who made it."""
+    """The user who created the link."""
     weights: builtins.bool
-    """It shows checkpoints' statistics, and opens the projector."""
+    """True if the link also shows checkpoints' statistics and the projector."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -537,7 +542,7 @@ class CreateShareLinkRequest(google.protobuf.message.Message):
     """Seven days by default, and at most a year."""
     request_id: builtins.str
     weights: builtins.bool
-    """Show checkpoints' statistics and the projector too. Whoever holds the link can then download
+    """Also show checkpoints' statistics and the projector. Anyone who has the link can then download
     the projector's matrices.
     """
     def __init__(

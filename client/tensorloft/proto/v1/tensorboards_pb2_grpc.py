@@ -108,9 +108,10 @@ class TensorboardServiceServicer(object):
         After OK the record survives a crash. A shared board is usually RUNNING in the reply; a board
         whose pool is full is QUEUED. A retry with the same `request_id` returns the same board.
 
-        INVALID_ARGUMENT: nothing to show, an unknown pool, or an argument that is not allowed.
+        INVALID_ARGUMENT: the request names nothing to show, an unknown pool, or an argument that is
+        not allowed.
         NOT_FOUND: an experiment or trial is not in this workspace.
-        RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill one.
+        RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill a board.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,7 +125,8 @@ class TensorboardServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListTensorboards(self, request, context):
-        """Returns one page of records. Every filter is indexed in every order, so old records cost little.
+        """Returns one page of records. Every filter is indexed for every sort order, so old records add
+        little to the cost of a listing.
 
         PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
         """
@@ -133,22 +135,23 @@ class TensorboardServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def KillTensorboard(self, request, context):
-        """Ends a board. It stops answering at once, through share links too.
+        """Ends a board. The board stops answering at once, also through share links.
 
-        The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-        Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
-        no longer wakes it.
+        The reply is TERMINATED, or TERMINATING if removing the worker takes more than a few seconds.
+        Killing a board that has already ended leaves its record as it is, except that a board that
+        ended because it was idle can no longer be woken by a visit.
 
-        PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+        PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetTensorboardPriority(self, request, context):
-        """Moves a board in its pool's queue. A board that has a place never loses it to another.
+        """Moves a board in its pool's queue. A board that already has a slot in the pool is never
+        preempted by another board.
 
-        PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+        PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
         FAILED_PRECONDITION: the board has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -158,8 +161,8 @@ class TensorboardServiceServicer(object):
     def WatchTensorboards(self, request, context):
         """Streams the live boards of the call's workspace, and then every change of state, in order.
 
-        The first response comes at once, even if it is empty. The stream never ends with OK; after
-        UNAVAILABLE, call any replica with the last `cursor` and nothing is missed.
+        The first response comes at once, even if it is empty. The stream never ends with OK. After
+        UNAVAILABLE, call any replica with the last `cursor` to continue without missing a change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -168,7 +171,8 @@ class TensorboardServiceServicer(object):
     def ReadTensorboardLogs(self, request, context):
         """Streams a board's stored log, oldest line first: its changes of state and its worker's output.
 
-        With `follow` the stream ends when the board has; after UNAVAILABLE, resume with `after_id`.
+        With `follow`, the stream ends when the board has ended. After UNAVAILABLE, resume with
+        `after_id`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -182,11 +186,12 @@ class TensorboardServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CreateShareLink(self, request, context):
-        """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
+        """Creates a link that shows one board to anyone who has the link, and gives access to nothing
+        else.
 
-        It works until it expires or is revoked, the board is killed or crashes, or its maker can no
-        longer see the board. It wakes a board that ended from idleness. A retry with the same
-        `request_id` returns the same link.
+        The link works until it expires or is revoked, the board is killed or crashes, or the link's
+        creator can no longer see the board. Opening the link wakes a board that ended because it was
+        idle. A retry with the same `request_id` returns the same link.
 
         PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
         FAILED_PRECONDITION: the board has ended, and cannot be woken.
@@ -205,7 +210,7 @@ class TensorboardServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RevokeShareLink(self, request, context):
-        """Stops a share link working, at once and on every replica. Repeating it changes nothing.
+        """Revokes a share link, at once and on every replica. Repeating the call changes nothing.
 
         NOT_FOUND: the board never had that link.
         PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.

@@ -34,9 +34,10 @@ class TensorboardServiceStub:
     After OK the record survives a crash. A shared board is usually RUNNING in the reply; a board
     whose pool is full is QUEUED. A retry with the same `request_id` returns the same board.
 
-    INVALID_ARGUMENT: nothing to show, an unknown pool, or an argument that is not allowed.
+    INVALID_ARGUMENT: the request names nothing to show, an unknown pool, or an argument that is
+    not allowed.
     NOT_FOUND: an experiment or trial is not in this workspace.
-    RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill one.
+    RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill a board.
     """
 
     GetTensorboard: grpc.UnaryUnaryMultiCallable[
@@ -49,7 +50,8 @@ class TensorboardServiceStub:
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsRequest,
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse,
     ]
-    """Returns one page of records. Every filter is indexed in every order, so old records cost little.
+    """Returns one page of records. Every filter is indexed for every sort order, so old records add
+    little to the cost of a listing.
 
     PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
     """
@@ -58,22 +60,23 @@ class TensorboardServiceStub:
         tensorloft.proto.v1.tensorboards_pb2.KillTensorboardRequest,
         tensorloft.proto.v1.tensorboards_pb2.KillTensorboardResponse,
     ]
-    """Ends a board. It stops answering at once, through share links too.
+    """Ends a board. The board stops answering at once, also through share links.
 
-    The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-    Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
-    no longer wakes it.
+    The reply is TERMINATED, or TERMINATING if removing the worker takes more than a few seconds.
+    Killing a board that has already ended leaves its record as it is, except that a board that
+    ended because it was idle can no longer be woken by a visit.
 
-    PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+    PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
     """
 
     SetTensorboardPriority: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityRequest,
         tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityResponse,
     ]
-    """Moves a board in its pool's queue. A board that has a place never loses it to another.
+    """Moves a board in its pool's queue. A board that already has a slot in the pool is never
+    preempted by another board.
 
-    PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+    PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
     FAILED_PRECONDITION: the board has ended.
     """
 
@@ -83,8 +86,8 @@ class TensorboardServiceStub:
     ]
     """Streams the live boards of the call's workspace, and then every change of state, in order.
 
-    The first response comes at once, even if it is empty. The stream never ends with OK; after
-    UNAVAILABLE, call any replica with the last `cursor` and nothing is missed.
+    The first response comes at once, even if it is empty. The stream never ends with OK. After
+    UNAVAILABLE, call any replica with the last `cursor` to continue without missing a change.
     """
 
     ReadTensorboardLogs: grpc.UnaryStreamMultiCallable[
@@ -93,7 +96,8 @@ class TensorboardServiceStub:
     ]
     """Streams a board's stored log, oldest line first: its changes of state and its worker's output.
 
-    With `follow` the stream ends when the board has; after UNAVAILABLE, resume with `after_id`.
+    With `follow`, the stream ends when the board has ended. After UNAVAILABLE, resume with
+    `after_id`.
     """
 
     CreateTensorboardLink: grpc.UnaryUnaryMultiCallable[
@@ -106,11 +110,12 @@ class TensorboardServiceStub:
         tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkRequest,
         tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkResponse,
     ]
-    """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
+    """Creates a link that shows one board to anyone who has the link, and gives access to nothing
+    else.
 
-    It works until it expires or is revoked, the board is killed or crashes, or its maker can no
-    longer see the board. It wakes a board that ended from idleness. A retry with the same
-    `request_id` returns the same link.
+    The link works until it expires or is revoked, the board is killed or crashes, or the link's
+    creator can no longer see the board. Opening the link wakes a board that ended because it was
+    idle. A retry with the same `request_id` returns the same link.
 
     PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
     FAILED_PRECONDITION: the board has ended, and cannot be woken.
@@ -129,7 +134,7 @@ class TensorboardServiceStub:
         tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkRequest,
         tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkResponse,
     ]
-    """Stops a share link working, at once and on every replica. Repeating it changes nothing.
+    """Revokes a share link, at once and on every replica. Repeating the call changes nothing.
 
     NOT_FOUND: the board never had that link.
     PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
@@ -151,9 +156,10 @@ class TensorboardServiceAsyncStub:
     After OK the record survives a crash. A shared board is usually RUNNING in the reply; a board
     whose pool is full is QUEUED. A retry with the same `request_id` returns the same board.
 
-    INVALID_ARGUMENT: nothing to show, an unknown pool, or an argument that is not allowed.
+    INVALID_ARGUMENT: the request names nothing to show, an unknown pool, or an argument that is
+    not allowed.
     NOT_FOUND: an experiment or trial is not in this workspace.
-    RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill one.
+    RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill a board.
     """
 
     GetTensorboard: grpc.aio.UnaryUnaryMultiCallable[
@@ -166,7 +172,8 @@ class TensorboardServiceAsyncStub:
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsRequest,
         tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse,
     ]
-    """Returns one page of records. Every filter is indexed in every order, so old records cost little.
+    """Returns one page of records. Every filter is indexed for every sort order, so old records add
+    little to the cost of a listing.
 
     PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
     """
@@ -175,22 +182,23 @@ class TensorboardServiceAsyncStub:
         tensorloft.proto.v1.tensorboards_pb2.KillTensorboardRequest,
         tensorloft.proto.v1.tensorboards_pb2.KillTensorboardResponse,
     ]
-    """Ends a board. It stops answering at once, through share links too.
+    """Ends a board. The board stops answering at once, also through share links.
 
-    The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-    Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
-    no longer wakes it.
+    The reply is TERMINATED, or TERMINATING if removing the worker takes more than a few seconds.
+    Killing a board that has already ended leaves its record as it is, except that a board that
+    ended because it was idle can no longer be woken by a visit.
 
-    PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+    PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
     """
 
     SetTensorboardPriority: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityRequest,
         tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityResponse,
     ]
-    """Moves a board in its pool's queue. A board that has a place never loses it to another.
+    """Moves a board in its pool's queue. A board that already has a slot in the pool is never
+    preempted by another board.
 
-    PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+    PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
     FAILED_PRECONDITION: the board has ended.
     """
 
@@ -200,8 +208,8 @@ class TensorboardServiceAsyncStub:
     ]
     """Streams the live boards of the call's workspace, and then every change of state, in order.
 
-    The first response comes at once, even if it is empty. The stream never ends with OK; after
-    UNAVAILABLE, call any replica with the last `cursor` and nothing is missed.
+    The first response comes at once, even if it is empty. The stream never ends with OK. After
+    UNAVAILABLE, call any replica with the last `cursor` to continue without missing a change.
     """
 
     ReadTensorboardLogs: grpc.aio.UnaryStreamMultiCallable[
@@ -210,7 +218,8 @@ class TensorboardServiceAsyncStub:
     ]
     """Streams a board's stored log, oldest line first: its changes of state and its worker's output.
 
-    With `follow` the stream ends when the board has; after UNAVAILABLE, resume with `after_id`.
+    With `follow`, the stream ends when the board has ended. After UNAVAILABLE, resume with
+    `after_id`.
     """
 
     CreateTensorboardLink: grpc.aio.UnaryUnaryMultiCallable[
@@ -223,11 +232,12 @@ class TensorboardServiceAsyncStub:
         tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkRequest,
         tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkResponse,
     ]
-    """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
+    """Creates a link that shows one board to anyone who has the link, and gives access to nothing
+    else.
 
-    It works until it expires or is revoked, the board is killed or crashes, or its maker can no
-    longer see the board. It wakes a board that ended from idleness. A retry with the same
-    `request_id` returns the same link.
+    The link works until it expires or is revoked, the board is killed or crashes, or the link's
+    creator can no longer see the board. Opening the link wakes a board that ended because it was
+    idle. A retry with the same `request_id` returns the same link.
 
     PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
     FAILED_PRECONDITION: the board has ended, and cannot be woken.
@@ -246,7 +256,7 @@ class TensorboardServiceAsyncStub:
         tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkRequest,
         tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkResponse,
     ]
-    """Stops a share link working, at once and on every replica. Repeating it changes nothing.
+    """Revokes a share link, at once and on every replica. Repeating the call changes nothing.
 
     NOT_FOUND: the board never had that link.
     PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
@@ -270,9 +280,10 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         After OK the record survives a crash. A shared board is usually RUNNING in the reply; a board
         whose pool is full is QUEUED. A retry with the same `request_id` returns the same board.
 
-        INVALID_ARGUMENT: nothing to show, an unknown pool, or an argument that is not allowed.
+        INVALID_ARGUMENT: the request names nothing to show, an unknown pool, or an argument that is
+        not allowed.
         NOT_FOUND: an experiment or trial is not in this workspace.
-        RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill one.
+        RESOURCE_EXHAUSTED: the caller has as many live boards as the server allows; kill a board.
         """
 
     @abc.abstractmethod
@@ -289,7 +300,8 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.ListTensorboardsResponse]]:
-        """Returns one page of records. Every filter is indexed in every order, so old records cost little.
+        """Returns one page of records. Every filter is indexed for every sort order, so old records add
+        little to the cost of a listing.
 
         PERMISSION_DENIED: the caller has no role in a workspace that the filter names.
         """
@@ -300,13 +312,13 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.tensorboards_pb2.KillTensorboardRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.KillTensorboardResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.KillTensorboardResponse]]:
-        """Ends a board. It stops answering at once, through share links too.
+        """Ends a board. The board stops answering at once, also through share links.
 
-        The reply is TERMINATED, or TERMINATING if the worker takes more than a few seconds to remove.
-        Killing a board that has ended leaves its record as it is. If it ended from idleness, a visit
-        no longer wakes it.
+        The reply is TERMINATED, or TERMINATING if removing the worker takes more than a few seconds.
+        Killing a board that has already ended leaves its record as it is, except that a board that
+        ended because it was idle can no longer be woken by a visit.
 
-        PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+        PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
         """
 
     @abc.abstractmethod
@@ -315,9 +327,10 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.SetTensorboardPriorityResponse]]:
-        """Moves a board in its pool's queue. A board that has a place never loses it to another.
+        """Moves a board in its pool's queue. A board that already has a slot in the pool is never
+        preempted by another board.
 
-        PERMISSION_DENIED: the caller is neither its owner nor an admin of its workspace.
+        PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
         FAILED_PRECONDITION: the board has ended.
         """
 
@@ -329,8 +342,8 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.tensorboards_pb2.WatchTensorboardsResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.tensorboards_pb2.WatchTensorboardsResponse]]:
         """Streams the live boards of the call's workspace, and then every change of state, in order.
 
-        The first response comes at once, even if it is empty. The stream never ends with OK; after
-        UNAVAILABLE, call any replica with the last `cursor` and nothing is missed.
+        The first response comes at once, even if it is empty. The stream never ends with OK. After
+        UNAVAILABLE, call any replica with the last `cursor` to continue without missing a change.
         """
 
     @abc.abstractmethod
@@ -341,7 +354,8 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.tensorboards_pb2.ReadTensorboardLogsResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.tensorboards_pb2.ReadTensorboardLogsResponse]]:
         """Streams a board's stored log, oldest line first: its changes of state and its worker's output.
 
-        With `follow` the stream ends when the board has; after UNAVAILABLE, resume with `after_id`.
+        With `follow`, the stream ends when the board has ended. After UNAVAILABLE, resume with
+        `after_id`.
         """
 
     @abc.abstractmethod
@@ -358,11 +372,12 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.CreateShareLinkResponse]]:
-        """Makes a link that shows one board to whoever holds it, and gives access to nothing else.
+        """Creates a link that shows one board to anyone who has the link, and gives access to nothing
+        else.
 
-        It works until it expires or is revoked, the board is killed or crashes, or its maker can no
-        longer see the board. It wakes a board that ended from idleness. A retry with the same
-        `request_id` returns the same link.
+        The link works until it expires or is revoked, the board is killed or crashes, or the link's
+        creator can no longer see the board. Opening the link wakes a board that ended because it was
+        idle. A retry with the same `request_id` returns the same link.
 
         PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.
         FAILED_PRECONDITION: the board has ended, and cannot be woken.
@@ -385,7 +400,7 @@ class TensorboardServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkResponse, collections.abc.Awaitable[tensorloft.proto.v1.tensorboards_pb2.RevokeShareLinkResponse]]:
-        """Stops a share link working, at once and on every replica. Repeating it changes nothing.
+        """Revokes a share link, at once and on every replica. Repeating the call changes nothing.
 
         NOT_FOUND: the board never had that link.
         PERMISSION_DENIED: the caller is neither the board's owner nor an admin of its workspace.

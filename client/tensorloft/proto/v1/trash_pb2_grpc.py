@@ -26,9 +26,9 @@ if _version_not_supported:
 
 
 class TrashServiceStub(object):
-    """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    a write to their own workspace needs the room, on the disk or under its quota, or at
-    `AdminService.CollectGarbage` with `empty_trash`.
+    """Deleted versions, trials and experiments are kept in the trash. They are deleted permanently when
+    they expire, when a write to their own workspace needs the space (on the disk or under the
+    workspace's quota), or by `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     def __init__(self, channel):
@@ -50,27 +50,27 @@ class TrashServiceStub(object):
 
 
 class TrashServiceServicer(object):
-    """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    a write to their own workspace needs the room, on the disk or under its quota, or at
-    `AdminService.CollectGarbage` with `empty_trash`.
+    """Deleted versions, trials and experiments are kept in the trash. They are deleted permanently when
+    they expire, when a write to their own workspace needs the space (on the disk or under the
+    workspace's quota), or by `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     def ListTrash(self, request, context):
-        """Lists the trash of the call's workspace, the last deleted first. Needs the viewer role.
+        """Lists the trash of the call's workspace, most recently deleted first. Needs the viewer role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Undelete(self, request, context):
-        """Puts back what was deleted, with its id, or its number, all or nothing. A trial gets its
-        checkpoints back. Needs the editor role. A repeat with the same `request_id` succeeds and
-        restores no more.
+        """Restores what was deleted, with its original id or version number, entirely or not at all. A
+        trial gets its checkpoints back. Needs the editor role. A repeat with the same `request_id`
+        succeeds and restores nothing more.
 
         NOT_FOUND: the trash has no such entry.
-        ALREADY_EXISTS: the name has been taken since; give `new_name`.
+        ALREADY_EXISTS: the name has been taken since the deletion; set `new_name`.
         FAILED_PRECONDITION: the trial's experiment is in the trash too.
-        RESOURCE_EXHAUSTED (reason QUOTA_EXCEEDED): the workspace would be past its quota.
+        RESOURCE_EXHAUSTED (reason QUOTA_EXCEEDED): the workspace would exceed its quota.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,9 +98,9 @@ def add_TrashServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TrashService(object):
-    """Deleted versions, trials and experiments wait here. They go for good when their time is up, when
-    a write to their own workspace needs the room, on the disk or under its quota, or at
-    `AdminService.CollectGarbage` with `empty_trash`.
+    """Deleted versions, trials and experiments are kept in the trash. They are deleted permanently when
+    they expire, when a write to their own workspace needs the space (on the disk or under the
+    workspace's quota), or by `AdminService.CollectGarbage` with `empty_trash`.
     """
 
     @staticmethod

@@ -83,30 +83,36 @@ class Version(google.protobuf.message.Message):
     SAVE_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     number: builtins.int
-    """From 1, and never reused."""
+    """Counts from 1, and is never reused."""
     step: builtins.int
     size_bytes: builtins.int
-    """Of all its tensors, however many of them are shared."""
+    """The size of all the version's tensors, including tensors that are shared with other versions."""
     sent_bytes: builtins.int
-    """Of the tensors that its save had to send."""
+    """The bytes of tensors that had to be uploaded to save this version."""
     leaf_count: builtins.int
     metadata_json: builtins.str
     """A JSON object, or empty."""
     trial_id: builtins.int
-    """Unset if it belongs to no trial, or the trial has been deleted."""
+    """Unset if the version belongs to no trial, or the trial has been deleted."""
     created_by: builtins.str
-    """The name of the user who saved it. Empty if that is not known."""
+    """The name of the user who saved the version. Empty if that is not known."""
     attempt_id: builtins.int
     attempt_key: builtins.str
     abandoned: builtins.bool
-    """Its trial went back to before it. Set in listings of a trial's versions."""
+    """True if the version's trial went back to a point before this version. Set in listings of a
+    trial's versions.
+    """
     save_time: builtins.float
-    """As in `NewVersion`; for one that was saved without it, when it was stored."""
+    """As in `NewVersion`. If the version was saved without a `save_time`, the time when it was
+    stored.
+    """
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """The scores that it was saved with, those from `ScoreVersion`, and those of evaluators."""
+        """The scores that the version was saved with, and the scores from `ScoreVersion` and from
+        evaluators.
+        """
 
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -114,7 +120,7 @@ class Version(google.protobuf.message.Message):
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The exact refs that it was computed or published from."""
+        """The exact refs that the version was computed or published from."""
 
     def __init__(
         self,
@@ -150,7 +156,7 @@ global___Version = Version
 
 @typing.final
 class NewVersion(google.protobuf.message.Message):
-    """What the saver says of a version."""
+    """The description of a version that is being saved."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -180,20 +186,24 @@ class NewVersion(google.protobuf.message.Message):
     SAVE_TIME_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """May contain "/", never "@". Spaces around it are dropped. Empty, with `trial_id`, for that
-    trial's tree.
+    """May contain "/", but not "@". Spaces around the name are dropped. To save to a trial's tree,
+    leave the name empty and set `trial_id`.
     """
     step: builtins.int
-    """With a step, a version of a trial's tree is that trial's checkpoint, with or without `trial_id`."""
+    """With a step, a version of a trial's tree is that trial's checkpoint, with or without
+    `trial_id`.
+    """
     metadata_json: builtins.str
     """A JSON object, or empty."""
     trial_id: builtins.int
     """A trial of the same workspace."""
     attempt_key: builtins.str
-    """The attempt of that trial that saves it, which has been reported. May be empty."""
+    """The key of the trial's attempt that saves the version. The attempt must have been reported. May
+    be empty.
+    """
     save_time: builtins.float
-    """When the values were taken, on the clock of the attempt's `begin_time`; 0 for now. It puts a
-    checkpoint that is sent late in its place.
+    """When the values were captured, on the clock of the attempt's `begin_time`; 0 for now. The
+    server uses this time to order a checkpoint that is sent late.
     """
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
@@ -201,14 +211,16 @@ class NewVersion(google.protobuf.message.Message):
 
     @property
     def retention(self) -> global___Retention:
-        """Applied to the checkpoint's ancestors in the transaction of the commit: those of its attempt,
-        and those that led to the checkpoint which that attempt went on from.
+        """Applied to the checkpoint's ancestors in the transaction of the commit. The ancestors are the
+        checkpoints of the same attempt, the checkpoint that this attempt resumed from, and the
+        checkpoints that led to it.
         """
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The refs, each with its number, that it is published from. With a step, it cannot go to a
-        trial's tree, where it would be taken for a checkpoint.
+        """The refs that the version is published from, each with its version number. A version that has
+        both inputs and a step cannot be saved to a trial's tree, where it would be mistaken for a
+        checkpoint.
         """
 
     def __init__(
@@ -273,11 +285,11 @@ class Metric(google.protobuf.message.Message):
     tag: builtins.str
     """A scalar series of the version's trial, read at the version's step."""
     maximize: builtins.bool
-    """Whether the greatest value is best, and not the least."""
+    """True if the greatest value is best, and false if the least value is best."""
     by_name: builtins.bool
-    """The user chose no direction, and `maximize` only follows the tag's name. If
-    the name tells nothing, retention warns that it keeps the least. A search
-    for the best takes the direction that the trial's retention has for the tag.
+    """True if the user chose no direction, so that `maximize` was only guessed from the tag's name.
+    If the name implies no direction, retention warns that it keeps the least values. A search for
+    the best version then uses the direction that the trial's retention has for the tag.
     """
     def __init__(
         self,
@@ -437,7 +449,7 @@ class GetBestVersionResponse(google.protobuf.message.Message):
     DIRECTION_UNKNOWN_FIELD_NUMBER: builtins.int
     value: builtins.float
     direction_unknown: builtins.bool
-    """Neither the request, the trial's retention nor the name gave a direction."""
+    """True if neither the request, the trial's retention nor the tag's name gave a direction."""
     @property
     def version(self) -> global___Version: ...
     def __init__(
@@ -460,7 +472,9 @@ class GetLatestVersionRequest(google.protobuf.message.Message):
     ATTEMPT_KEY_FIELD_NUMBER: builtins.int
     trial_id: builtins.int
     attempt_key: builtins.str
-    """The attempt that asks, if any. Its own resume counts even before it has logged past that."""
+    """The calling attempt, if any. The checkpoint that this attempt resumed from is taken into
+    account even before the attempt has logged past that checkpoint.
+    """
     def __init__(
         self,
         *,
@@ -478,7 +492,9 @@ class GetLatestVersionResponse(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     @property
     def version(self) -> global___Version:
-        """Unset if there is none. For a fork that has not saved yet, the version that it began from."""
+        """Unset if the trial has no checkpoint. For a fork that has not saved yet, the version that the
+        fork began from.
+        """
 
     def __init__(
         self,
@@ -553,7 +569,9 @@ class SetAliasRequest(google.protobuf.message.Message):
     ref: builtins.str
     alias: builtins.str
     expected_number: builtins.int
-    """If set, the number of the version that the alias must name now; 0 if it must not exist."""
+    """If set, the number of the version that the alias must currently point to; 0 if the alias must
+    not exist.
+    """
     request_id: builtins.str
     def __init__(
         self,
@@ -671,7 +689,7 @@ class AliasChange(google.protobuf.message.Message):
     CHANGE_TIME_FIELD_NUMBER: builtins.int
     alias: builtins.str
     ref: builtins.str
-    """The exact ref that it was pointed at. Empty if it was removed."""
+    """The exact ref that the alias was pointed at. Empty if the alias was removed."""
     user: builtins.str
     @property
     def change_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
@@ -785,7 +803,7 @@ class TensorRow(google.protobuf.message.Message):
     type_id: builtins.int
     """Unset for a dtype that GGUF lacks."""
     read_position: builtins.int
-    """Its place in the read order, from 0."""
+    """The tensor's position in the read order, from 0."""
     @property
     def path(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tensorloft.proto.v1.manifest_pb2.PathKey]: ...
     @property
@@ -810,8 +828,8 @@ global___TensorRow = TensorRow
 
 @typing.final
 class Slice(google.protobuf.message.Message):
-    """What to take along one axis of a tensor's grid. Positions count as in Python: a negative one
-    from the end, and a range is cut to fit.
+    """What to take along one axis of a tensor's grid. Positions work as in Python: a negative position
+    counts from the end, and a range is clipped to the axis.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -825,7 +843,7 @@ class Slice(google.protobuf.message.Message):
     step: builtins.int
     """Positive; 0 means 1."""
     index: builtins.int
-    """Instead of the three above: take one position and drop the axis."""
+    """Instead of `start`, `stop` and `step`: take one position and drop the axis."""
     def __init__(
         self,
         *,
@@ -862,7 +880,7 @@ class ReadTensorRequest(google.protobuf.message.Message):
 
     @property
     def slices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Slice]:
-        """From the outermost axis. The axes that are left are taken whole."""
+        """Starting at the outermost axis. The remaining axes are taken whole."""
 
     def __init__(
         self,
@@ -878,7 +896,7 @@ global___ReadTensorRequest = ReadTensorRequest
 
 @typing.final
 class ReadTensorResponse(google.protobuf.message.Message):
-    """The first message has the header, and the others the bytes."""
+    """The first message has the header, and the following messages have the bytes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -912,7 +930,7 @@ class TensorHeader(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     size_bytes: builtins.int
-    """Of the slice."""
+    """The size of the slice."""
     @property
     def version(self) -> global___Version: ...
     @property
@@ -921,7 +939,7 @@ class TensorHeader(google.protobuf.message.Message):
 
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Of the slice, in cells of the grid."""
+        """The shape of the slice, in cells of the grid."""
 
     def __init__(
         self,
@@ -1034,7 +1052,7 @@ global___PlanSaveResponse = PlanSaveResponse
 
 @typing.final
 class UploadPiecesRequest(google.protobuf.message.Message):
-    """The first message has the header, and the others the bytes."""
+    """The first message has the header, and the following messages have the bytes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1092,7 +1110,7 @@ global___UploadPiecesResponse = UploadPiecesResponse
 
 @typing.final
 class CommitSaveRequest(google.protobuf.message.Message):
-    """The first message has the header, and the others the manifest."""
+    """The first message has the header, and the following messages have the manifest."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1124,12 +1142,16 @@ class CommitHeader(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     UNLESS_STORED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
-    """Chosen by the caller, once for each save. Optional, but a retry without one saves twice."""
+    """Chosen by the caller, once for each save. Optional, but a retry without a request id saves
+    twice.
+    """
     upload_id: builtins.str
     """May be empty when every piece is already stored and one process saves."""
     manifest_size_bytes: builtins.int
     unless_stored: builtins.bool
-    """If a version of the tree already has this very manifest, return it and add none."""
+    """If a version of the tree already has exactly this manifest, return that version instead of
+    adding a new version.
+    """
     @property
     def version(self) -> global___NewVersion: ...
     @property
@@ -1153,8 +1175,9 @@ global___CommitHeader = CommitHeader
 
 @typing.final
 class Rank(google.protobuf.message.Message):
-    """One of the processes that save a version together. Their manifests are equal apart from their
-    pieces, and the version appears when the last has committed. Its metadata is rank 0's.
+    """One of the processes that save a version together. The ranks' manifests are equal apart from
+    their pieces, and the version appears when the last rank has committed. The version gets rank 0's
+    metadata.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1169,7 +1192,9 @@ class Rank(google.protobuf.message.Message):
     """From 0."""
     count: builtins.int
     first_rank_wins: builtins.bool
-    """Where ranks hold different values for one leaf, take the lowest rank's instead of refusing."""
+    """If ranks have different values for the same leaf, use the lowest rank's value instead of
+    refusing the save.
+    """
     def __init__(
         self,
         *,
@@ -1190,14 +1215,18 @@ class CommitSaveResponse(google.protobuf.message.Message):
     RECEIPT_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     receipt: builtins.bytes
-    """Then stands for what this rank has committed."""
+    """While `version` is unset, identifies what this rank has committed. Pass the receipt to
+    AwaitRanks.
+    """
     @property
     def version(self) -> global___Version:
-        """Unset while other ranks are still to commit."""
+        """Unset while other ranks have not committed yet."""
 
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For the person who saves, such as that retention will drop versions that have no score."""
+        """Warnings to show to the user, for example that retention will delete versions that have no
+        score.
+        """
 
     def __init__(
         self,
@@ -1220,7 +1249,7 @@ class AwaitRanksRequest(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     RECEIPT_FIELD_NUMBER: builtins.int
     upload_id: builtins.str
-    """These three are as they were committed."""
+    """`upload_id`, `version` and `rank` are the values that were sent to CommitSave."""
     receipt: builtins.bytes
     """From the commit's response."""
     @property
@@ -1274,12 +1303,14 @@ class ReportRankRequest(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     reason: builtins.str
-    """QUOTA_EXCEEDED or STORAGE_FULL. Empty takes an earlier report back, before another try."""
+    """QUOTA_EXCEEDED or STORAGE_FULL. An empty reason withdraws an earlier report, before the rank
+    tries again.
+    """
     message: builtins.str
     """The text of the error."""
     @property
     def version(self) -> global___NewVersion:
-        """These two are as they would be committed."""
+        """`version` and `rank` are the values that would be sent to CommitSave."""
 
     @property
     def rank(self) -> global___Rank: ...
@@ -1345,7 +1376,7 @@ class PlanLoadRequest(google.protobuf.message.Message):
 
     @property
     def encodings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Encoding.ValueType]:
-        """Those that the caller can decode."""
+        """The encodings that the caller can decode."""
 
     def __init__(
         self,
@@ -1373,7 +1404,7 @@ class PlanLoadResponse(google.protobuf.message.Message):
 
     @property
     def pieces(self) -> global___PieceLocations:
-        """The next of that manifest's pieces, in leaf order."""
+        """The locations of the next pieces of that manifest, in leaf order."""
 
     def __init__(
         self,
@@ -1397,13 +1428,14 @@ class PlanHeader(google.protobuf.message.Message):
     STORE_ID_FIELD_NUMBER: builtins.int
     URL_HOST_IS_GUESS_FIELD_NUMBER: builtins.int
     blob_folder: builtins.str
-    """The folder on the server's machine that has the blobs, if they are files. It is the right
-    one if its `store.json` has the `id` in `store_id`.
+    """The folder on the server's machine that holds the blobs, if the blobs are files. To confirm
+    that a local folder with this path is the same folder, check that the `id` in its `store.json`
+    equals `store_id`.
     """
     store_id: builtins.str
     url_host_is_guess: builtins.bool
-    """Whether the blobs' URLs are on this server's own HTTP port, under a host name that it has
-    guessed. The name by which the caller reached the gRPC port is then the better one.
+    """True if the blobs' URLs are on this server's own HTTP port, under a host name that the server
+    has guessed. The caller should then prefer the host name that it used to reach the gRPC port.
     """
     @property
     def version(self) -> global___Version: ...
@@ -1451,7 +1483,7 @@ class PieceLocations(google.protobuf.message.Message):
     def sizes_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def block_sizes_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """A piece is checked in blocks of this size, the last of which may be shorter."""
+        """A piece is checked in blocks of this size. The last block may be shorter."""
 
     @property
     def encoded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EncodedPiece]:
@@ -1479,10 +1511,12 @@ class EncodedPiece(google.protobuf.message.Message):
     POSITION_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     position: builtins.int
-    """Its position in this message's columns."""
+    """The piece's position in the columns of the enclosing `PieceLocations`."""
     @property
     def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Layer]:
-        """What to decode, each over the one before. The last is the piece's own."""
+        """The layers to decode in order, each on top of the previous layer. The last layer holds the
+        piece's own bytes.
+        """
 
     def __init__(
         self,
@@ -1496,7 +1530,7 @@ global___EncodedPiece = EncodedPiece
 
 @typing.final
 class Layer(google.protobuf.message.Message):
-    """The stored bytes of a piece, or of one that it is patched against."""
+    """The stored bytes of a piece, or of a base piece that it is patched against."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1507,8 +1541,8 @@ class Layer(google.protobuf.message.Message):
     """As in `PieceLocations`."""
     offset: builtins.int
     block_sizes: builtins.bytes
-    """The size of each encoded block, as 4 little-endian bytes. The blocks lie back to back. Empty
-    for plain bytes, which only a first layer has.
+    """The size of each encoded block, as 4 little-endian bytes. The blocks are stored back to back.
+    Empty for plain bytes, which only the first layer can have.
     """
     def __init__(
         self,
@@ -1529,12 +1563,12 @@ class Blob(google.protobuf.message.Message):
     TICKET_FIELD_NUMBER: builtins.int
     URL_FIELD_NUMBER: builtins.int
     key: builtins.str
-    """Its path under `blob_folder`."""
+    """The blob's path under `blob_folder`."""
     ticket: builtins.str
     """For `ReadBlob`."""
     url: builtins.str
-    """Answers HTTP GET with a Range header, and needs no token. It expires with the ticket, in 15
-    minutes.
+    """Answers HTTP GET with a Range header, and needs no token. The URL and the ticket both expire
+    after 15 minutes.
     """
     def __init__(
         self,
@@ -1595,7 +1629,7 @@ class DeleteVersionsRequest(google.protobuf.message.Message):
     all_versions: builtins.bool
     request_id: builtins.str
     permanent: builtins.bool
-    """Those that the caller saved skip the trash."""
+    """Permanently delete the versions that the caller saved, instead of moving them to the trash."""
     def __init__(
         self,
         *,
@@ -1640,7 +1674,9 @@ class PruneVersionsRequest(google.protobuf.message.Message):
     """At least 1: the newest version is always kept."""
     keep_best: builtins.int
     permanent: builtins.bool
-    """Those that the caller saved skip the trash. With `trial_id` they always do."""
+    """Permanently delete the versions that the caller saved, instead of moving them to the trash.
+    With `trial_id`, this always applies.
+    """
     @property
     def metric(self) -> global___Metric:
         """Needed with `keep_best`."""

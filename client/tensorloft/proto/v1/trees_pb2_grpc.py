@@ -28,10 +28,10 @@ if _version_not_supported:
 class TreeServiceStub(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
-    needs the viewer role in the call's workspace and writing the editor role.
-    NOT_FOUND means that the ref or path
-    names nothing. A ref from before a trial was renamed still names its version.
+    A `ref` is `name` (the newest version), `name@3`, `name@alias` or `name@step=35`. Reading needs
+    the viewer role in the call's workspace, and writing needs the editor role. NOT_FOUND means that
+    the ref or path does not exist. A ref from before a trial was renamed still names the same
+    version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -164,10 +164,10 @@ class TreeServiceStub(object):
 class TreeServiceServicer(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
-    needs the viewer role in the call's workspace and writing the editor role.
-    NOT_FOUND means that the ref or path
-    names nothing. A ref from before a trial was renamed still names its version.
+    A `ref` is `name` (the newest version), `name@3`, `name@alias` or `name@step=35`. Reading needs
+    the viewer role in the call's workspace, and writing needs the editor role. NOT_FOUND means that
+    the ref or path does not exist. A ref from before a trial was renamed still names the same
+    version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -189,15 +189,15 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetVersion(self, request, context):
-        """Says which version a ref names now.
+        """Returns the version that a ref currently names.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetBestVersion(self, request, context):
-        """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
-        the first does.
+        """Finds the checkpoint of the trial's run that has the best score. NaN is never the best. If
+        scores are equal, the first checkpoint wins.
 
         NOT_FOUND: no version's step has the metric.
         """
@@ -206,15 +206,17 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetLatestVersion(self, request, context):
-        """Finds the checkpoint that a trial would resume from: the newest on its line of attempts.
+        """Finds the checkpoint that a trial would resume from: the newest checkpoint on the trial's
+        current line of attempts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ScoreVersion(self, request, context):
-        """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
-        on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+        """Adds scores to a version's metrics, replacing scores of the same name. For a checkpoint, the
+        scores are also added to the trial's curves at the checkpoint's step, without replacing any
+        point that training logged. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -224,29 +226,30 @@ class TreeServiceServicer(object):
         """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
         succeeds and changes nothing.
 
-        FAILED_PRECONDITION: the alias is not at `expected_number`.
+        FAILED_PRECONDITION: the alias does not point to the version `expected_number`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteAlias(self, request, context):
-        """Removes an alias, on the terms of SetAlias. Its version and its history stay.
+        """Removes an alias, with the same rules as SetAlias. The version and the alias's history are
+        kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListAliasChanges(self, request, context):
-        """Lists the changes to one alias, or to all of a tree's, oldest first.
+        """Lists the changes to one alias, or to all aliases of a tree, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetTreeDef(self, request, context):
-        """Returns the structure of a version. Past some 300,000 nodes the response outgrows gRPC's
-        default limit of 4 MiB: raise that, or take the treedef from `PlanLoad`.
+        """Returns the structure of a version. Above about 300,000 nodes, the response exceeds gRPC's
+        default limit of 4 MiB. Raise that limit, or take the treedef from `PlanLoad`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -262,8 +265,8 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadTensor(self, request, context):
-        """Streams one tensor, or a slice of it. The server reads only the blocks that the slice touches
-        and verifies each before it sends anything from it.
+        """Streams one tensor, or a slice of a tensor. The server reads only the blocks that the slice
+        touches, and verifies each block before sending any of its bytes.
 
         DATA_LOSS: a block is damaged or missing.
         """
@@ -272,29 +275,32 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SaveTensor(self, request, context):
-        """Saves a tree of one tensor that fits in a request (16 MiB). Atomic and durable, as `CommitSave`.
+        """Saves a tree that consists of one tensor that fits in a request (16 MiB). Atomic and durable,
+        like `CommitSave`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PlanSave(self, request, context):
-        """Begins or continues an upload, and says which pieces the workspace lacks. The others are kept
-        from collection while the upload lives: a minute past its last call or byte, by default.
+        """Begins or continues an upload, and returns which pieces the workspace lacks. The pieces that
+        are already stored are protected from garbage collection until the upload expires, which by
+        default is one minute after its last call or byte.
 
-        FAILED_PRECONDITION: `upload_id` has expired; begin again without one.
+        FAILED_PRECONDITION: `upload_id` has expired; begin again with an empty `upload_id`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UploadPieces(self, request_iterator, context):
-        """Stores pieces together in one blob, all or none. The server hashes each itself. After OK they
-        are durable, though no version shows them yet. Calls may run side by side and be repeated.
+        """Stores pieces together in one blob, all or none. The server hashes each piece itself. After OK
+        the pieces are durable, although no version refers to them yet. Calls may run concurrently and
+        may be repeated.
 
-        INVALID_ARGUMENT: the bytes are too few, too many, or not those of their digests.
+        INVALID_ARGUMENT: there are too few or too many bytes, or the bytes do not match their digests.
         FAILED_PRECONDITION: the upload has expired.
-        RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+        RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -309,45 +315,46 @@ class TreeServiceServicer(object):
         INVALID_ARGUMENT: the manifest is malformed, a piece's size disagrees with its shape, or the
         pieces do not cover a tensor exactly once.
         FAILED_PRECONDITION: a piece is not stored; plan and upload again.
-        ALREADY_EXISTS: the request id or save id was used for something else.
+        ALREADY_EXISTS: the request id or save id was already used for a different save.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AwaitRanks(self, request, context):
-        """Tells a rank that has committed whether the others have, and keeps its upload alive. Poll it.
+        """Tells a rank that has committed whether the other ranks have committed, and keeps the rank's
+        upload alive. Call this repeatedly until the version appears.
 
-        INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
+        INVALID_ARGUMENT: all ranks have committed, but their manifests do not fit together.
         FAILED_PRECONDITION: the upload has expired; save this rank's part again.
-        ALREADY_EXISTS: the version was made with another process's part for this rank.
-        RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+        ALREADY_EXISTS: the version was created with another process's part for this rank.
+        RESOURCE_EXHAUSTED: there was not enough space for some rank's part, or for the version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReportRank(self, request, context):
-        """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
-        fails for them at once. That lasts an hour, or until this rank commits or
-        reports again. Safe to repeat.
+        """Tells the other ranks of a save that there is not enough space for this rank's part, so that
+        their AwaitRanks calls fail at once. The report lasts for an hour, or until this rank commits
+        or reports again. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AbortSave(self, request, context):
-        """Gives up an upload, so that its bytes can be collected at once. Safe to repeat.
+        """Abandons an upload, so that its bytes can be garbage-collected at once. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PlanLoad(self, request, context):
-        """Streams the manifest of a version or of a subtree, and then where each piece lies.
+        """Streams the manifest of a version or of a subtree, and then the location of each piece.
 
-        A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
-        again with the version's own ref.
+        A plan does not protect anything from garbage collection. If a blob no longer exists or a
+        ticket has expired, plan again with the version's exact ref.
 
         FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
         sends the plain bytes of any tensor.
@@ -357,28 +364,30 @@ class TreeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadBlob(self, request, context):
-        """Streams a range of a blob as it lies, in messages of 1 MiB. The caller verifies it against the
-        plan's checksums. The stream ends early where the blob does.
+        """Streams a byte range of a blob as it is stored, in messages of 1 MiB. The caller verifies the
+        bytes against the plan's checksums. If the blob ends before the range does, the stream ends
+        early.
 
-        NOT_FOUND: the blob has gone, or the ticket has expired; plan again.
+        NOT_FOUND: the blob no longer exists, or the ticket has expired; plan again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteVersions(self, request, context):
-        """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
-        used again. A repeat with the same `request_id` succeeds and deletes no more.
+        """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
+        are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-        INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
+        INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
+        with `all_versions`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PruneVersions(self, request, context):
-        """Deletes the versions of a tree that are neither among the newest nor among the best. They go
-        to the trash, as by DeleteVersions.
+        """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
+        the trash, as with DeleteVersions.
 
         NOT_FOUND: no version's step has the metric. Nothing is deleted.
         """
@@ -515,10 +524,10 @@ def add_TreeServiceServicer_to_server(servicer, server):
 class TreeService(object):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
-    needs the viewer role in the call's workspace and writing the editor role.
-    NOT_FOUND means that the ref or path
-    names nothing. A ref from before a trial was renamed still names its version.
+    A `ref` is `name` (the newest version), `name@3`, `name@alias` or `name@step=35`. Reading needs
+    the viewer role in the call's workspace, and writing needs the editor role. NOT_FOUND means that
+    the ref or path does not exist. A ref from before a trial was renamed still names the same
+    version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP

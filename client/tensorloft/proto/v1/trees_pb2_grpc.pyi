@@ -20,10 +20,10 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class TreeServiceStub:
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
-    needs the viewer role in the call's workspace and writing the editor role.
-    NOT_FOUND means that the ref or path
-    names nothing. A ref from before a trial was renamed still names its version.
+    A `ref` is `name` (the newest version), `name@3`, `name@alias` or `name@step=35`. Reading needs
+    the viewer role in the call's workspace, and writing needs the editor role. NOT_FOUND means that
+    the ref or path does not exist. A ref from before a trial was renamed still names the same
+    version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -47,14 +47,14 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.GetVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetVersionResponse,
     ]
-    """Says which version a ref names now."""
+    """Returns the version that a ref currently names."""
 
     GetBestVersion: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.GetBestVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetBestVersionResponse,
     ]
-    """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
-    the first does.
+    """Finds the checkpoint of the trial's run that has the best score. NaN is never the best. If
+    scores are equal, the first checkpoint wins.
 
     NOT_FOUND: no version's step has the metric.
     """
@@ -63,14 +63,17 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.GetLatestVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse,
     ]
-    """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+    """Finds the checkpoint that a trial would resume from: the newest checkpoint on the trial's
+    current line of attempts.
+    """
 
     ScoreVersion: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.ScoreVersionRequest,
         tensorloft.proto.v1.trees_pb2.ScoreVersionResponse,
     ]
-    """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
-    on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+    """Adds scores to a version's metrics, replacing scores of the same name. For a checkpoint, the
+    scores are also added to the trial's curves at the checkpoint's step, without replacing any
+    point that training logged. Safe to repeat.
     """
 
     SetAlias: grpc.UnaryUnaryMultiCallable[
@@ -80,27 +83,29 @@ class TreeServiceStub:
     """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
     succeeds and changes nothing.
 
-    FAILED_PRECONDITION: the alias is not at `expected_number`.
+    FAILED_PRECONDITION: the alias does not point to the version `expected_number`.
     """
 
     DeleteAlias: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.DeleteAliasRequest,
         tensorloft.proto.v1.trees_pb2.DeleteAliasResponse,
     ]
-    """Removes an alias, on the terms of SetAlias. Its version and its history stay."""
+    """Removes an alias, with the same rules as SetAlias. The version and the alias's history are
+    kept.
+    """
 
     ListAliasChanges: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.ListAliasChangesRequest,
         tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse,
     ]
-    """Lists the changes to one alias, or to all of a tree's, oldest first."""
+    """Lists the changes to one alias, or to all aliases of a tree, oldest first."""
 
     GetTreeDef: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.GetTreeDefRequest,
         tensorloft.proto.v1.trees_pb2.GetTreeDefResponse,
     ]
-    """Returns the structure of a version. Past some 300,000 nodes the response outgrows gRPC's
-    default limit of 4 MiB: raise that, or take the treedef from `PlanLoad`.
+    """Returns the structure of a version. Above about 300,000 nodes, the response exceeds gRPC's
+    default limit of 4 MiB. Raise that limit, or take the treedef from `PlanLoad`.
     """
 
     GetTensorTable: grpc.UnaryStreamMultiCallable[
@@ -116,8 +121,8 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.ReadTensorRequest,
         tensorloft.proto.v1.trees_pb2.ReadTensorResponse,
     ]
-    """Streams one tensor, or a slice of it. The server reads only the blocks that the slice touches
-    and verifies each before it sends anything from it.
+    """Streams one tensor, or a slice of a tensor. The server reads only the blocks that the slice
+    touches, and verifies each block before sending any of its bytes.
 
     DATA_LOSS: a block is damaged or missing.
     """
@@ -126,28 +131,32 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.SaveTensorRequest,
         tensorloft.proto.v1.trees_pb2.SaveTensorResponse,
     ]
-    """Saves a tree of one tensor that fits in a request (16 MiB). Atomic and durable, as `CommitSave`."""
+    """Saves a tree that consists of one tensor that fits in a request (16 MiB). Atomic and durable,
+    like `CommitSave`.
+    """
 
     PlanSave: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.PlanSaveRequest,
         tensorloft.proto.v1.trees_pb2.PlanSaveResponse,
     ]
-    """Begins or continues an upload, and says which pieces the workspace lacks. The others are kept
-    from collection while the upload lives: a minute past its last call or byte, by default.
+    """Begins or continues an upload, and returns which pieces the workspace lacks. The pieces that
+    are already stored are protected from garbage collection until the upload expires, which by
+    default is one minute after its last call or byte.
 
-    FAILED_PRECONDITION: `upload_id` has expired; begin again without one.
+    FAILED_PRECONDITION: `upload_id` has expired; begin again with an empty `upload_id`.
     """
 
     UploadPieces: grpc.StreamUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.UploadPiecesRequest,
         tensorloft.proto.v1.trees_pb2.UploadPiecesResponse,
     ]
-    """Stores pieces together in one blob, all or none. The server hashes each itself. After OK they
-    are durable, though no version shows them yet. Calls may run side by side and be repeated.
+    """Stores pieces together in one blob, all or none. The server hashes each piece itself. After OK
+    the pieces are durable, although no version refers to them yet. Calls may run concurrently and
+    may be repeated.
 
-    INVALID_ARGUMENT: the bytes are too few, too many, or not those of their digests.
+    INVALID_ARGUMENT: there are too few or too many bytes, or the bytes do not match their digests.
     FAILED_PRECONDITION: the upload has expired.
-    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
     """
 
     CommitSave: grpc.StreamUnaryMultiCallable[
@@ -162,44 +171,45 @@ class TreeServiceStub:
     INVALID_ARGUMENT: the manifest is malformed, a piece's size disagrees with its shape, or the
     pieces do not cover a tensor exactly once.
     FAILED_PRECONDITION: a piece is not stored; plan and upload again.
-    ALREADY_EXISTS: the request id or save id was used for something else.
+    ALREADY_EXISTS: the request id or save id was already used for a different save.
     """
 
     AwaitRanks: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.AwaitRanksRequest,
         tensorloft.proto.v1.trees_pb2.AwaitRanksResponse,
     ]
-    """Tells a rank that has committed whether the others have, and keeps its upload alive. Poll it.
+    """Tells a rank that has committed whether the other ranks have committed, and keeps the rank's
+    upload alive. Call this repeatedly until the version appears.
 
-    INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
+    INVALID_ARGUMENT: all ranks have committed, but their manifests do not fit together.
     FAILED_PRECONDITION: the upload has expired; save this rank's part again.
-    ALREADY_EXISTS: the version was made with another process's part for this rank.
-    RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+    ALREADY_EXISTS: the version was created with another process's part for this rank.
+    RESOURCE_EXHAUSTED: there was not enough space for some rank's part, or for the version.
     """
 
     ReportRank: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.ReportRankRequest,
         tensorloft.proto.v1.trees_pb2.ReportRankResponse,
     ]
-    """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
-    fails for them at once. That lasts an hour, or until this rank commits or
-    reports again. Safe to repeat.
+    """Tells the other ranks of a save that there is not enough space for this rank's part, so that
+    their AwaitRanks calls fail at once. The report lasts for an hour, or until this rank commits
+    or reports again. Safe to repeat.
     """
 
     AbortSave: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.AbortSaveRequest,
         tensorloft.proto.v1.trees_pb2.AbortSaveResponse,
     ]
-    """Gives up an upload, so that its bytes can be collected at once. Safe to repeat."""
+    """Abandons an upload, so that its bytes can be garbage-collected at once. Safe to repeat."""
 
     PlanLoad: grpc.UnaryStreamMultiCallable[
         tensorloft.proto.v1.trees_pb2.PlanLoadRequest,
         tensorloft.proto.v1.trees_pb2.PlanLoadResponse,
     ]
-    """Streams the manifest of a version or of a subtree, and then where each piece lies.
+    """Streams the manifest of a version or of a subtree, and then the location of each piece.
 
-    A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
-    again with the version's own ref.
+    A plan does not protect anything from garbage collection. If a blob no longer exists or a
+    ticket has expired, plan again with the version's exact ref.
 
     FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
     sends the plain bytes of any tensor.
@@ -209,28 +219,30 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.ReadBlobRequest,
         tensorloft.proto.v1.trees_pb2.ReadBlobResponse,
     ]
-    """Streams a range of a blob as it lies, in messages of 1 MiB. The caller verifies it against the
-    plan's checksums. The stream ends early where the blob does.
+    """Streams a byte range of a blob as it is stored, in messages of 1 MiB. The caller verifies the
+    bytes against the plan's checksums. If the blob ends before the range does, the stream ends
+    early.
 
-    NOT_FOUND: the blob has gone, or the ticket has expired; plan again.
+    NOT_FOUND: the blob no longer exists, or the ticket has expired; plan again.
     """
 
     DeleteVersions: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.DeleteVersionsRequest,
         tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse,
     ]
-    """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
-    used again. A repeat with the same `request_id` succeeds and deletes no more.
+    """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
+    are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-    INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
+    INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
+    with `all_versions`.
     """
 
     PruneVersions: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.PruneVersionsRequest,
         tensorloft.proto.v1.trees_pb2.PruneVersionsResponse,
     ]
-    """Deletes the versions of a tree that are neither among the newest nor among the best. They go
-    to the trash, as by DeleteVersions.
+    """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
+    the trash, as with DeleteVersions.
 
     NOT_FOUND: no version's step has the metric. Nothing is deleted.
     """
@@ -238,10 +250,10 @@ class TreeServiceStub:
 class TreeServiceAsyncStub:
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
-    needs the viewer role in the call's workspace and writing the editor role.
-    NOT_FOUND means that the ref or path
-    names nothing. A ref from before a trial was renamed still names its version.
+    A `ref` is `name` (the newest version), `name@3`, `name@alias` or `name@step=35`. Reading needs
+    the viewer role in the call's workspace, and writing needs the editor role. NOT_FOUND means that
+    the ref or path does not exist. A ref from before a trial was renamed still names the same
+    version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -264,14 +276,14 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.GetVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetVersionResponse,
     ]
-    """Says which version a ref names now."""
+    """Returns the version that a ref currently names."""
 
     GetBestVersion: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.GetBestVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetBestVersionResponse,
     ]
-    """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
-    the first does.
+    """Finds the checkpoint of the trial's run that has the best score. NaN is never the best. If
+    scores are equal, the first checkpoint wins.
 
     NOT_FOUND: no version's step has the metric.
     """
@@ -280,14 +292,17 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.GetLatestVersionRequest,
         tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse,
     ]
-    """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+    """Finds the checkpoint that a trial would resume from: the newest checkpoint on the trial's
+    current line of attempts.
+    """
 
     ScoreVersion: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.ScoreVersionRequest,
         tensorloft.proto.v1.trees_pb2.ScoreVersionResponse,
     ]
-    """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
-    on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+    """Adds scores to a version's metrics, replacing scores of the same name. For a checkpoint, the
+    scores are also added to the trial's curves at the checkpoint's step, without replacing any
+    point that training logged. Safe to repeat.
     """
 
     SetAlias: grpc.aio.UnaryUnaryMultiCallable[
@@ -297,27 +312,29 @@ class TreeServiceAsyncStub:
     """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
     succeeds and changes nothing.
 
-    FAILED_PRECONDITION: the alias is not at `expected_number`.
+    FAILED_PRECONDITION: the alias does not point to the version `expected_number`.
     """
 
     DeleteAlias: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.DeleteAliasRequest,
         tensorloft.proto.v1.trees_pb2.DeleteAliasResponse,
     ]
-    """Removes an alias, on the terms of SetAlias. Its version and its history stay."""
+    """Removes an alias, with the same rules as SetAlias. The version and the alias's history are
+    kept.
+    """
 
     ListAliasChanges: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.ListAliasChangesRequest,
         tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse,
     ]
-    """Lists the changes to one alias, or to all of a tree's, oldest first."""
+    """Lists the changes to one alias, or to all aliases of a tree, oldest first."""
 
     GetTreeDef: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.GetTreeDefRequest,
         tensorloft.proto.v1.trees_pb2.GetTreeDefResponse,
     ]
-    """Returns the structure of a version. Past some 300,000 nodes the response outgrows gRPC's
-    default limit of 4 MiB: raise that, or take the treedef from `PlanLoad`.
+    """Returns the structure of a version. Above about 300,000 nodes, the response exceeds gRPC's
+    default limit of 4 MiB. Raise that limit, or take the treedef from `PlanLoad`.
     """
 
     GetTensorTable: grpc.aio.UnaryStreamMultiCallable[
@@ -333,8 +350,8 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.ReadTensorRequest,
         tensorloft.proto.v1.trees_pb2.ReadTensorResponse,
     ]
-    """Streams one tensor, or a slice of it. The server reads only the blocks that the slice touches
-    and verifies each before it sends anything from it.
+    """Streams one tensor, or a slice of a tensor. The server reads only the blocks that the slice
+    touches, and verifies each block before sending any of its bytes.
 
     DATA_LOSS: a block is damaged or missing.
     """
@@ -343,28 +360,32 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.SaveTensorRequest,
         tensorloft.proto.v1.trees_pb2.SaveTensorResponse,
     ]
-    """Saves a tree of one tensor that fits in a request (16 MiB). Atomic and durable, as `CommitSave`."""
+    """Saves a tree that consists of one tensor that fits in a request (16 MiB). Atomic and durable,
+    like `CommitSave`.
+    """
 
     PlanSave: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.PlanSaveRequest,
         tensorloft.proto.v1.trees_pb2.PlanSaveResponse,
     ]
-    """Begins or continues an upload, and says which pieces the workspace lacks. The others are kept
-    from collection while the upload lives: a minute past its last call or byte, by default.
+    """Begins or continues an upload, and returns which pieces the workspace lacks. The pieces that
+    are already stored are protected from garbage collection until the upload expires, which by
+    default is one minute after its last call or byte.
 
-    FAILED_PRECONDITION: `upload_id` has expired; begin again without one.
+    FAILED_PRECONDITION: `upload_id` has expired; begin again with an empty `upload_id`.
     """
 
     UploadPieces: grpc.aio.StreamUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.UploadPiecesRequest,
         tensorloft.proto.v1.trees_pb2.UploadPiecesResponse,
     ]
-    """Stores pieces together in one blob, all or none. The server hashes each itself. After OK they
-    are durable, though no version shows them yet. Calls may run side by side and be repeated.
+    """Stores pieces together in one blob, all or none. The server hashes each piece itself. After OK
+    the pieces are durable, although no version refers to them yet. Calls may run concurrently and
+    may be repeated.
 
-    INVALID_ARGUMENT: the bytes are too few, too many, or not those of their digests.
+    INVALID_ARGUMENT: there are too few or too many bytes, or the bytes do not match their digests.
     FAILED_PRECONDITION: the upload has expired.
-    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
     """
 
     CommitSave: grpc.aio.StreamUnaryMultiCallable[
@@ -379,44 +400,45 @@ class TreeServiceAsyncStub:
     INVALID_ARGUMENT: the manifest is malformed, a piece's size disagrees with its shape, or the
     pieces do not cover a tensor exactly once.
     FAILED_PRECONDITION: a piece is not stored; plan and upload again.
-    ALREADY_EXISTS: the request id or save id was used for something else.
+    ALREADY_EXISTS: the request id or save id was already used for a different save.
     """
 
     AwaitRanks: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.AwaitRanksRequest,
         tensorloft.proto.v1.trees_pb2.AwaitRanksResponse,
     ]
-    """Tells a rank that has committed whether the others have, and keeps its upload alive. Poll it.
+    """Tells a rank that has committed whether the other ranks have committed, and keeps the rank's
+    upload alive. Call this repeatedly until the version appears.
 
-    INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
+    INVALID_ARGUMENT: all ranks have committed, but their manifests do not fit together.
     FAILED_PRECONDITION: the upload has expired; save this rank's part again.
-    ALREADY_EXISTS: the version was made with another process's part for this rank.
-    RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+    ALREADY_EXISTS: the version was created with another process's part for this rank.
+    RESOURCE_EXHAUSTED: there was not enough space for some rank's part, or for the version.
     """
 
     ReportRank: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.ReportRankRequest,
         tensorloft.proto.v1.trees_pb2.ReportRankResponse,
     ]
-    """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
-    fails for them at once. That lasts an hour, or until this rank commits or
-    reports again. Safe to repeat.
+    """Tells the other ranks of a save that there is not enough space for this rank's part, so that
+    their AwaitRanks calls fail at once. The report lasts for an hour, or until this rank commits
+    or reports again. Safe to repeat.
     """
 
     AbortSave: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.AbortSaveRequest,
         tensorloft.proto.v1.trees_pb2.AbortSaveResponse,
     ]
-    """Gives up an upload, so that its bytes can be collected at once. Safe to repeat."""
+    """Abandons an upload, so that its bytes can be garbage-collected at once. Safe to repeat."""
 
     PlanLoad: grpc.aio.UnaryStreamMultiCallable[
         tensorloft.proto.v1.trees_pb2.PlanLoadRequest,
         tensorloft.proto.v1.trees_pb2.PlanLoadResponse,
     ]
-    """Streams the manifest of a version or of a subtree, and then where each piece lies.
+    """Streams the manifest of a version or of a subtree, and then the location of each piece.
 
-    A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
-    again with the version's own ref.
+    A plan does not protect anything from garbage collection. If a blob no longer exists or a
+    ticket has expired, plan again with the version's exact ref.
 
     FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
     sends the plain bytes of any tensor.
@@ -426,28 +448,30 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.ReadBlobRequest,
         tensorloft.proto.v1.trees_pb2.ReadBlobResponse,
     ]
-    """Streams a range of a blob as it lies, in messages of 1 MiB. The caller verifies it against the
-    plan's checksums. The stream ends early where the blob does.
+    """Streams a byte range of a blob as it is stored, in messages of 1 MiB. The caller verifies the
+    bytes against the plan's checksums. If the blob ends before the range does, the stream ends
+    early.
 
-    NOT_FOUND: the blob has gone, or the ticket has expired; plan again.
+    NOT_FOUND: the blob no longer exists, or the ticket has expired; plan again.
     """
 
     DeleteVersions: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.DeleteVersionsRequest,
         tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse,
     ]
-    """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
-    used again. A repeat with the same `request_id` succeeds and deletes no more.
+    """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
+    are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-    INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
+    INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
+    with `all_versions`.
     """
 
     PruneVersions: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.trees_pb2.PruneVersionsRequest,
         tensorloft.proto.v1.trees_pb2.PruneVersionsResponse,
     ]
-    """Deletes the versions of a tree that are neither among the newest nor among the best. They go
-    to the trash, as by DeleteVersions.
+    """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
+    the trash, as with DeleteVersions.
 
     NOT_FOUND: no version's step has the metric. Nothing is deleted.
     """
@@ -455,10 +479,10 @@ class TreeServiceAsyncStub:
 class TreeServiceServicer(metaclass=abc.ABCMeta):
     """Stores and serves trees.
 
-    A `ref` is `name`, for the newest version, `name@3`, `name@alias` or `name@step=35`. Reading
-    needs the viewer role in the call's workspace and writing the editor role.
-    NOT_FOUND means that the ref or path
-    names nothing. A ref from before a trial was renamed still names its version.
+    A `ref` is `name` (the newest version), `name@3`, `name@alias` or `name@step=35`. Reading needs
+    the viewer role in the call's workspace, and writing needs the editor role. NOT_FOUND means that
+    the ref or path does not exist. A ref from before a trial was renamed still names the same
+    version.
 
     One tensor is saved by `SaveTensor` and read by `ReadTensor`. A whole tree is saved by
     `PlanSave`, `UploadPieces` and `CommitSave`, and loaded by `PlanLoad` and then `ReadBlob`, HTTP
@@ -487,7 +511,7 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.GetVersionRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetVersionResponse]]:
-        """Says which version a ref names now."""
+        """Returns the version that a ref currently names."""
 
     @abc.abstractmethod
     def GetBestVersion(
@@ -495,8 +519,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.GetBestVersionRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetBestVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetBestVersionResponse]]:
-        """Finds the checkpoint of the trial's run that has the best score. NaN never wins, and of equals
-        the first does.
+        """Finds the checkpoint of the trial's run that has the best score. NaN is never the best. If
+        scores are equal, the first checkpoint wins.
 
         NOT_FOUND: no version's step has the metric.
         """
@@ -507,7 +531,9 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.GetLatestVersionRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetLatestVersionResponse]]:
-        """Finds the checkpoint that a trial would resume from: the newest on its line of attempts."""
+        """Finds the checkpoint that a trial would resume from: the newest checkpoint on the trial's
+        current line of attempts.
+        """
 
     @abc.abstractmethod
     def ScoreVersion(
@@ -515,8 +541,9 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.ScoreVersionRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.ScoreVersionResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.ScoreVersionResponse]]:
-        """Adds scores to a version's metrics, replacing those of the same name. A checkpoint's also go
-        on its trial's curves at its step, where they replace no point of training. Safe to repeat.
+        """Adds scores to a version's metrics, replacing scores of the same name. For a checkpoint, the
+        scores are also added to the trial's curves at the checkpoint's step, without replacing any
+        point that training logged. Safe to repeat.
         """
 
     @abc.abstractmethod
@@ -528,7 +555,7 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         """Points an alias of a tree at one of its versions. A repeat with the same `request_id`
         succeeds and changes nothing.
 
-        FAILED_PRECONDITION: the alias is not at `expected_number`.
+        FAILED_PRECONDITION: the alias does not point to the version `expected_number`.
         """
 
     @abc.abstractmethod
@@ -537,7 +564,9 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.DeleteAliasRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.DeleteAliasResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.DeleteAliasResponse]]:
-        """Removes an alias, on the terms of SetAlias. Its version and its history stay."""
+        """Removes an alias, with the same rules as SetAlias. The version and the alias's history are
+        kept.
+        """
 
     @abc.abstractmethod
     def ListAliasChanges(
@@ -545,7 +574,7 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.ListAliasChangesRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.ListAliasChangesResponse]]:
-        """Lists the changes to one alias, or to all of a tree's, oldest first."""
+        """Lists the changes to one alias, or to all aliases of a tree, oldest first."""
 
     @abc.abstractmethod
     def GetTreeDef(
@@ -553,8 +582,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.GetTreeDefRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.GetTreeDefResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.GetTreeDefResponse]]:
-        """Returns the structure of a version. Past some 300,000 nodes the response outgrows gRPC's
-        default limit of 4 MiB: raise that, or take the treedef from `PlanLoad`.
+        """Returns the structure of a version. Above about 300,000 nodes, the response exceeds gRPC's
+        default limit of 4 MiB. Raise that limit, or take the treedef from `PlanLoad`.
         """
 
     @abc.abstractmethod
@@ -574,8 +603,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.ReadTensorRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.trees_pb2.ReadTensorResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.trees_pb2.ReadTensorResponse]]:
-        """Streams one tensor, or a slice of it. The server reads only the blocks that the slice touches
-        and verifies each before it sends anything from it.
+        """Streams one tensor, or a slice of a tensor. The server reads only the blocks that the slice
+        touches, and verifies each block before sending any of its bytes.
 
         DATA_LOSS: a block is damaged or missing.
         """
@@ -586,7 +615,9 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.SaveTensorRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.SaveTensorResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.SaveTensorResponse]]:
-        """Saves a tree of one tensor that fits in a request (16 MiB). Atomic and durable, as `CommitSave`."""
+        """Saves a tree that consists of one tensor that fits in a request (16 MiB). Atomic and durable,
+        like `CommitSave`.
+        """
 
     @abc.abstractmethod
     def PlanSave(
@@ -594,10 +625,11 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.PlanSaveRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.PlanSaveResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.PlanSaveResponse]]:
-        """Begins or continues an upload, and says which pieces the workspace lacks. The others are kept
-        from collection while the upload lives: a minute past its last call or byte, by default.
+        """Begins or continues an upload, and returns which pieces the workspace lacks. The pieces that
+        are already stored are protected from garbage collection until the upload expires, which by
+        default is one minute after its last call or byte.
 
-        FAILED_PRECONDITION: `upload_id` has expired; begin again without one.
+        FAILED_PRECONDITION: `upload_id` has expired; begin again with an empty `upload_id`.
         """
 
     @abc.abstractmethod
@@ -606,12 +638,13 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[tensorloft.proto.v1.trees_pb2.UploadPiecesRequest],
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.UploadPiecesResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.UploadPiecesResponse]]:
-        """Stores pieces together in one blob, all or none. The server hashes each itself. After OK they
-        are durable, though no version shows them yet. Calls may run side by side and be repeated.
+        """Stores pieces together in one blob, all or none. The server hashes each piece itself. After OK
+        the pieces are durable, although no version refers to them yet. Calls may run concurrently and
+        may be repeated.
 
-        INVALID_ARGUMENT: the bytes are too few, too many, or not those of their digests.
+        INVALID_ARGUMENT: there are too few or too many bytes, or the bytes do not match their digests.
         FAILED_PRECONDITION: the upload has expired.
-        RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+        RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
         """
 
     @abc.abstractmethod
@@ -628,7 +661,7 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         INVALID_ARGUMENT: the manifest is malformed, a piece's size disagrees with its shape, or the
         pieces do not cover a tensor exactly once.
         FAILED_PRECONDITION: a piece is not stored; plan and upload again.
-        ALREADY_EXISTS: the request id or save id was used for something else.
+        ALREADY_EXISTS: the request id or save id was already used for a different save.
         """
 
     @abc.abstractmethod
@@ -637,12 +670,13 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.AwaitRanksRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.AwaitRanksResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.AwaitRanksResponse]]:
-        """Tells a rank that has committed whether the others have, and keeps its upload alive. Poll it.
+        """Tells a rank that has committed whether the other ranks have committed, and keeps the rank's
+        upload alive. Call this repeatedly until the version appears.
 
-        INVALID_ARGUMENT: all have committed, but their manifests do not fit together.
+        INVALID_ARGUMENT: all ranks have committed, but their manifests do not fit together.
         FAILED_PRECONDITION: the upload has expired; save this rank's part again.
-        ALREADY_EXISTS: the version was made with another process's part for this rank.
-        RESOURCE_EXHAUSTED: there was no room for some rank's part, or for the version.
+        ALREADY_EXISTS: the version was created with another process's part for this rank.
+        RESOURCE_EXHAUSTED: there was not enough space for some rank's part, or for the version.
         """
 
     @abc.abstractmethod
@@ -651,9 +685,9 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.ReportRankRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.ReportRankResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.ReportRankResponse]]:
-        """Tells the other ranks of a save that there is no room for this one's part, so that AwaitRanks
-        fails for them at once. That lasts an hour, or until this rank commits or
-        reports again. Safe to repeat.
+        """Tells the other ranks of a save that there is not enough space for this rank's part, so that
+        their AwaitRanks calls fail at once. The report lasts for an hour, or until this rank commits
+        or reports again. Safe to repeat.
         """
 
     @abc.abstractmethod
@@ -662,7 +696,7 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.AbortSaveRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.AbortSaveResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.AbortSaveResponse]]:
-        """Gives up an upload, so that its bytes can be collected at once. Safe to repeat."""
+        """Abandons an upload, so that its bytes can be garbage-collected at once. Safe to repeat."""
 
     @abc.abstractmethod
     def PlanLoad(
@@ -670,10 +704,10 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.PlanLoadRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.trees_pb2.PlanLoadResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.trees_pb2.PlanLoadResponse]]:
-        """Streams the manifest of a version or of a subtree, and then where each piece lies.
+        """Streams the manifest of a version or of a subtree, and then the location of each piece.
 
-        A plan holds nothing back from collection. If a blob has gone or a ticket has expired, plan
-        again with the version's own ref.
+        A plan does not protect anything from garbage collection. If a blob no longer exists or a
+        ticket has expired, plan again with the version's exact ref.
 
         FAILED_PRECONDITION: a piece is compacted, and `encodings` lacks its encoding. `ReadTensor`
         sends the plain bytes of any tensor.
@@ -685,10 +719,11 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.ReadBlobRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.trees_pb2.ReadBlobResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.trees_pb2.ReadBlobResponse]]:
-        """Streams a range of a blob as it lies, in messages of 1 MiB. The caller verifies it against the
-        plan's checksums. The stream ends early where the blob does.
+        """Streams a byte range of a blob as it is stored, in messages of 1 MiB. The caller verifies the
+        bytes against the plan's checksums. If the blob ends before the range does, the stream ends
+        early.
 
-        NOT_FOUND: the blob has gone, or the ticket has expired; plan again.
+        NOT_FOUND: the blob no longer exists, or the ticket has expired; plan again.
         """
 
     @abc.abstractmethod
@@ -697,10 +732,11 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.DeleteVersionsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.DeleteVersionsResponse]]:
-        """Moves one version, or all of a tree's, to the trash; see `TrashService`. Their numbers are not
-        used again. A repeat with the same `request_id` succeeds and deletes no more.
+        """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
+        are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-        INVALID_ARGUMENT: a bare name without `all_versions`, or a number with it.
+        INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
+        with `all_versions`.
         """
 
     @abc.abstractmethod
@@ -709,8 +745,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.trees_pb2.PruneVersionsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.PruneVersionsResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.PruneVersionsResponse]]:
-        """Deletes the versions of a tree that are neither among the newest nor among the best. They go
-        to the trash, as by DeleteVersions.
+        """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
+        the trash, as with DeleteVersions.
 
         NOT_FOUND: no version's step has the metric. Nothing is deleted.
         """

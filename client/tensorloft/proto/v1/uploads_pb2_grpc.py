@@ -26,14 +26,15 @@ if _version_not_supported:
 
 
 class UploadServiceStub(object):
-    """Stores the pieces that `TreeService.PlanSave` has named, for `TreeService.CommitSave`.
+    """Stores the pieces that `TreeService.PlanSave` has reported as missing, so that
+    `TreeService.CommitSave` can use them.
 
-    Every call needs the editor role. A blob is begun, written in parts that may go side by side,
-    and finished. It holds its pieces in order, each at the next multiple of 64 bytes, with zeros
-    between them and none after the last.
+    Every call needs the editor role. The caller begins a blob, writes its parts, possibly
+    concurrently, and then finishes the blob. A blob holds its pieces in order, each at the next
+    multiple of 64 bytes, with zeros between the pieces and no padding after the last piece.
 
     FAILED_PRECONDITION: the upload has expired; plan the save again.
-    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
     """
 
     def __init__(self, channel):
@@ -80,35 +81,37 @@ class UploadServiceStub(object):
 
 
 class UploadServiceServicer(object):
-    """Stores the pieces that `TreeService.PlanSave` has named, for `TreeService.CommitSave`.
+    """Stores the pieces that `TreeService.PlanSave` has reported as missing, so that
+    `TreeService.CommitSave` can use them.
 
-    Every call needs the editor role. A blob is begun, written in parts that may go side by side,
-    and finished. It holds its pieces in order, each at the next multiple of 64 bytes, with zeros
-    between them and none after the last.
+    Every call needs the editor role. The caller begins a blob, writes its parts, possibly
+    concurrently, and then finishes the blob. A blob holds its pieces in order, each at the next
+    multiple of 64 bytes, with zeros between the pieces and no padding after the last piece.
 
     FAILED_PRECONDITION: the upload has expired; plan the save again.
-    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
     """
 
     def GetWriteLanes(self, request, context):
-        """Says how this server's blobs can be written.
+        """Returns the ways (lanes) in which this server's blobs can be written.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def BeginBlob(self, request, context):
-        """Begins a blob. One that is never finished is collected when its upload ends.
+        """Begins a blob. A blob that is never finished is garbage-collected when its upload ends.
 
-        INVALID_ARGUMENT: the store lacks the lane, or the sizes are out of range.
+        INVALID_ARGUMENT: the store does not support the lane, or the sizes are out of range.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SignPart(self, request, context):
-        """Returns the URL to PUT one part of a blob of the bucket lane to. The PUT must have the same
-        MD5, in base64, as its Content-MD5 header. The ETag of its response is the part's receipt.
+        """On the bucket lane, returns the URL to which to PUT one part of a blob. The PUT must have the
+        same MD5, in base64, as its Content-MD5 header. The ETag of the PUT's response is the part's
+        receipt.
 
         INVALID_ARGUMENT: the blob has no such part, or the store is not a bucket.
         """
@@ -117,41 +120,43 @@ class UploadServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UploadPart(self, request_iterator, context):
-        """Not served. `TreeService.UploadPieces` is the way to send pieces by gRPC.
+        """Not implemented. To send pieces by gRPC, use `TreeService.UploadPieces`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FinishBlob(self, request, context):
-        """Makes a blob durable and records its pieces. Nothing can change it afterwards, and a repeat
-        succeeds.
+        """Makes a blob durable and records its pieces. The blob cannot change afterwards. Repeating the
+        call succeeds.
 
-        The server hashes what has passed through it. It takes the caller's word for what went
-        straight to the folder or the bucket, but hashes that too before another user's version may
-        rest on it.
+        The server hashes the bytes that were uploaded through the server. For bytes that were written
+        directly to the folder or the bucket, the server trusts the caller's digests, but hashes those
+        bytes too before another user's version may use them.
 
-        INVALID_ARGUMENT: the pieces do not add up to the blob, or are not those of their digests.
-        FAILED_PRECONDITION: also when parts are missing; begin another blob.
+        INVALID_ARGUMENT: the pieces do not add up to the blob's size, or do not match their digests.
+        FAILED_PRECONDITION: also returned when parts are missing; begin another blob.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UploadPatches(self, request_iterator, context):
-        """Stores pieces that are given as patches against pieces that the workspace has. The server
-        applies each, checks its digest and stores the whole piece, durably, as `UploadPieces` does.
+        """Stores pieces that are sent as patches against pieces that the workspace already has. The
+        server applies each patch, checks the digest of the result, and stores the whole piece durably,
+        as `UploadPieces` does.
 
-        INVALID_ARGUMENT: the bytes are too few or too many, or a block is longer than any can be.
+        INVALID_ARGUMENT: there are too few or too many bytes, or a block exceeds the maximum length.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchRanks(self, request, context):
-        """Waits, for a rank that has committed its part, until `TreeService.AwaitRanks` should be called
-        again: the version has appeared, the save has failed, or the upload must be kept alive. It then
-        sends one response and ends. For an unknown upload, it does so at once.
+        """For a rank that has committed its part, waits until the rank should call
+        `TreeService.AwaitRanks` again: the version has appeared, the save has failed, or the upload
+        must be kept alive. The server then sends one response and ends the stream. For an unknown
+        upload, the response comes at once.
 
         RESOURCE_EXHAUSTED: the caller has too many watches open on this replica; poll instead.
         """
@@ -206,14 +211,15 @@ def add_UploadServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class UploadService(object):
-    """Stores the pieces that `TreeService.PlanSave` has named, for `TreeService.CommitSave`.
+    """Stores the pieces that `TreeService.PlanSave` has reported as missing, so that
+    `TreeService.CommitSave` can use them.
 
-    Every call needs the editor role. A blob is begun, written in parts that may go side by side,
-    and finished. It holds its pieces in order, each at the next multiple of 64 bytes, with zeros
-    between them and none after the last.
+    Every call needs the editor role. The caller begins a blob, writes its parts, possibly
+    concurrently, and then finishes the blob. A blob holds its pieces in order, each at the next
+    multiple of 64 bytes, with zeros between the pieces and no padding after the last piece.
 
     FAILED_PRECONDITION: the upload has expired; plan the save again.
-    RESOURCE_EXHAUSTED (reason STORAGE_FULL): there is no room.
+    RESOURCE_EXHAUSTED (reason STORAGE_FULL): the server is out of space.
     """
 
     @staticmethod

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WatchServiceStub(object):
-    """Serves those who follow a tree. Both calls need the viewer role in the call's workspace.
+    """For clients that follow a tree. Both calls need the viewer role in the call's workspace.
     """
 
     def __init__(self, channel):
@@ -48,17 +48,18 @@ class WatchServiceStub(object):
 
 
 class WatchServiceServicer(object):
-    """Serves those who follow a tree. Both calls need the viewer role in the call's workspace.
+    """For clients that follow a tree. Both calls need the viewer role in the call's workspace.
     """
 
     def WatchVersions(self, request, context):
         """Sends each new version of a tree, or each version that an alias moves to, oldest first.
 
         The first response comes at once, and the stream never ends by itself. The tree and the alias
-        need not exist yet. After UNAVAILABLE, call any replica with the last cursor: nothing is then
-        missed or repeated, except a version that has been deleted meanwhile.
+        need not exist yet. After UNAVAILABLE, call any replica with the last cursor. No version is
+        then missed or repeated, except a version that has been deleted in the meantime.
 
-        UNAUTHENTICATED, PERMISSION_DENIED: also later, when the caller's token or role ends.
+        UNAUTHENTICATED, PERMISSION_DENIED: may also end an open stream, when the caller's token or
+        role is no longer valid.
         RESOURCE_EXHAUSTED: the caller has too many watches open on this replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -68,10 +69,10 @@ class WatchServiceServicer(object):
     def ReadPatches(self, request, context):
         """Sends pieces of a version as patches against pieces that the caller holds.
 
-        A piece's blocks come in order. They stop early, or never begin, where its base is gone or a
-        patch would not pay: load such a piece whole.
+        A piece's blocks come in order. If the piece's base no longer exists, or a patch would not be
+        worthwhile, the server sends only some of the blocks or none. Load such a piece whole.
 
-        INVALID_ARGUMENT: a digest is not that of a piece of the version.
+        INVALID_ARGUMENT: a digest does not belong to a piece of the version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,7 +100,7 @@ def add_WatchServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WatchService(object):
-    """Serves those who follow a tree. Both calls need the viewer role in the call's workspace.
+    """For clients that follow a tree. Both calls need the viewer role in the call's workspace.
     """
 
     @staticmethod

@@ -62,10 +62,11 @@ class WebhookServiceServicer(object):
     """
 
     def CreateWebhook(self, request, context):
-        """Adds a webhook, which is told of events from now on. A repeat with the same `request_id`
-        returns the same webhook and secret.
+        """Adds a webhook, which receives events from now on. A repeat with the same `request_id` returns
+        the same webhook and secret.
 
-        ALREADY_EXISTS: the workspace, or all workspaces, already have a webhook with this URL.
+        ALREADY_EXISTS: a webhook with this URL and the same scope (this workspace, or all workspaces)
+        already exists.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -79,16 +80,17 @@ class WebhookServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def TestWebhook(self, request, context):
-        """Sends one message with the event "test", and waits for the receiver. It is not tried again.
+        """Sends one message with the event "test", and waits for the receiver's response. The message is
+        not retried.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteWebhook(self, request, context):
-        """Removes a webhook, and the messages that wait for it.
+        """Removes a webhook and its undelivered messages.
 
-        NOT_FOUND: there is none with this id, as after a repeat.
+        NOT_FOUND: no webhook has this id. A repeat of a successful call also gets this error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

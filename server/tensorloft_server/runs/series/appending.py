@@ -80,7 +80,7 @@ def generation_of(attempt: Attempt | None) -> int:
 def lock_trial(connection: sa.Connection, trial_id: int) -> None:
     """Note that the trial receives data, which locks it until the transaction ends."""
     if not connection.execute(_TOUCH_TRIAL, {"row": trial_id, "updated_us": now_us()}).rowcount:
-        raise NotFound(f"trial {trial_id} was deleted; open it again to start it anew")
+        raise NotFound(f"trial {trial_id} was deleted; open the trial again to start from scratch")
 
 
 def take_writer(

@@ -122,7 +122,7 @@ class Batch:
 
 def checked_tag(tag: str) -> str:
     if not tag:
-        raise InvalidInput("a tag is empty; give one")
+        raise InvalidInput("a tag is empty; pass a name")
     if 4 * len(tag) > KEY_BYTES.maximum:
         KEY_BYTES.check(len(tag.encode()), f"the tag {tag[:40]!r}...")
     return tag

@@ -37,7 +37,7 @@ def of(connection: sa.Connection, trial_id: int, lock: bool = False) -> Ledger:
     """Return a trial's ledger. `lock` locks the trial until the transaction ends."""
     if row := connection.execute(_LOCKED if lock else _OF_TRIAL, {"row": trial_id}).first():
         return Ledger(*row)
-    raise NotFound(f"trial {trial_id} was deleted; open it again to start it anew")
+    raise NotFound(f"trial {trial_id} was deleted; open the trial again to start from scratch")
 
 
 def update(connection: sa.Connection, trial_id: int, **values: int) -> None:

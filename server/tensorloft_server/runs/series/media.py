@@ -33,7 +33,7 @@ _PAGE_BYTES: Final = 3 * MIB
 
 def kind_of(plugin: str) -> SeriesKind:
     if plugin not in _KINDS:
-        raise InvalidInput(f"the plugin is {plugin[:80]!r}; give one of {', '.join(_KINDS)}")
+        raise InvalidInput(f"the plugin is {plugin[:80]!r}; pass one of {', '.join(_KINDS)}")
     return _KINDS[plugin]
 
 

@@ -44,7 +44,7 @@ class PointQuery:
         if self.min_step > self.max_step:
             raise InvalidInput(f"min_step {self.min_step} is above max_step {self.max_step}")
         if not 0 <= self.samples <= _PAGE_POINTS:
-            raise InvalidInput(f"samples is {self.samples}; give 1 to {_PAGE_POINTS:,}")
+            raise InvalidInput(f"samples is {self.samples}; pass 1 to {_PAGE_POINTS:,}")
         if self.samples and self.raw:
             raise InvalidInput("raw points cannot be sampled; ask for one or the other")
         paging.page_size(self.page_size)

@@ -32,7 +32,7 @@ def added_to(batch: Batch, messages: Sequence[ScalarRows], now: float) -> Batch:
         lists = [(each.compressed, each.tag_count) for each in rows.tag_lists]
         indices = np.array(rows.tag_list_indices, np.int64)
         if not ((indices >= 0) & (indices < len(lists))).all() or any(n < 1 for _, n in lists):
-            raise InvalidInput("a row of scalars has no tag list, or an empty one; give it one")
+            raise InvalidInput("a row of scalars has no tags; every row needs at least one tag")
         # A list that no row uses makes no series.
         for each in (lists[index] for index in dict.fromkeys(indices.tolist())):
             if each not in slots:
@@ -60,11 +60,11 @@ def _points(rows: ScalarRows, first_slots: Integers, widths: Integers, now: floa
     if len(rows.steps) != count or len(rows.wall_times) not in (0, count):
         raise InvalidInput(
             f"{count} rows of scalars have {len(rows.steps)} steps and {len(rows.wall_times)} wall "
-            "times; give one of each for every row"
+            "times; pass one step and one wall time for every row"
         )
     if len(data) != 8 * (total := int(widths.sum())):
         raise InvalidInput(
-            f"rows of {total:,} scalars have {len(data):,} bytes of values; give 8 for each"
+            f"rows of {total:,} scalars have {len(data):,} bytes of values; pass 8 for each"
         )
     steps, values = np.array(rows.steps, np.int64), np.frombuffer(data, "<f8")
     wall_times = np.array(rows.wall_times or [now] * count, np.float64)
