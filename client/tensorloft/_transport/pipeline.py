@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Final, TypeVar
 
@@ -25,6 +26,7 @@ T = TypeVar("T")
 _SMALLEST_PACK_BYTES: Final = 8 * MIB
 _PACKS: Final = 4  # Each costs several syncs, during which the disk takes nothing else.
 _DELTA_PACKS: Final = 8  # The server begins to apply patches sooner.
+_OPENING_SHARE: Final = 0.6  # Of a pack. Less than half of one would wait for more pieces.
 _MOST_PIECES: Final = DIGESTS_PER_CALL // 2  # A piece's base is asked after with it.
 
 
@@ -51,7 +53,9 @@ class Pipeline:
         self._done_bytes, self._total_bytes = 0, sum(each.size_bytes for each in self._pieces)
         share_bytes = self._total_bytes // (_DELTA_PACKS if self._base_digests else _PACKS)
         self._pack_bytes = min(max(share_bytes, _SMALLEST_PACK_BYTES), PACK_BYTES)
-        self._computing = threading.Semaphore(HASHING_THREADS)
+        # The opening group has one core to itself, to get through the calls before its first byte.
+        self._computing = threading.Semaphore(max(HASHING_THREADS - 1, 1))
+        self._opening: list[Piece] = []
         self._lock = threading.Lock()
         self._writer: PackWriter | None = None
         self._claimed: set[bytes] = set()
@@ -63,7 +67,9 @@ class Pipeline:
     def run(self) -> None:
         self._header.upload_id = ""
         try:
-            groups = self._groups(self._pieces) or [[]]
+            self._opening = self._opening_group()
+            rest = self._pieces[: len(self._pieces) - len(self._opening)]
+            groups = [self._opening, *self._groups(rest)]
             self._groups_left = len(groups)
             self._each(self._bring, groups)
         finally:
@@ -83,7 +89,7 @@ class Pipeline:
             raise self._failure
 
     def _bring(self, group: list[Piece]) -> None:
-        with self._computing:
+        with nullcontext() if group is self._opening else self._computing:
             patches = {piece: patch for piece in group if (patch := self._compute(piece))}
         lacked = self._ask(group)
         with self._lock:
@@ -149,6 +155,18 @@ class Pipeline:
         assert self._writer
         self._writer.write(Layout(pack, is_large=pack[0].size_bytes > self._pack_bytes))
 
+    def _opening_group(self) -> list[Piece]:
+        """Return the pieces to begin with. The disk is idle until they are hashed, so they are few.
+
+        They are the last ones, since a model's first tensor is often its largest.
+        """
+        if self._total_bytes <= self._pack_bytes and len(self._pieces) <= _MOST_PIECES:
+            return self._pieces
+        backwards = self._pieces[::-1]
+        sizes = [piece.size_bytes for piece in backwards]
+        most_bytes = int(_OPENING_SHARE * self._pack_bytes)
+        return next(size_batches(backwards, sizes, most_bytes, _MOST_PIECES))[::-1]
+
     def _groups(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
         """Group pieces in their order, so that neighbours in the tree can be read together."""
         sizes = [piece.size_bytes for piece in pieces]
@@ -157,9 +175,13 @@ class Pipeline:
     def _report(self, size_bytes: int) -> None:
         """Count bytes as done, and stop this thread if another has failed."""
         self._stop_if_failed()
-        if self._progress and size_bytes:
-            with self._lock:
-                self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
+        if not size_bytes:
+            return
+        with self._lock:
+            if not self._done_bytes:
+                self._computing.release()
+            self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
+            if self._progress:
                 self._progress(self._done_bytes, self._total_bytes)
 
     def _stop_if_failed(self) -> None:
