@@ -19,7 +19,7 @@ def run(bench: Bench) -> Iterator[Row]:
     with bench.server() as server, server.connect() as loft:
         with bench.server("--no-measuring") as other, other.connect() as plain:
             savers = _saver("Measured", loft, True), _saver("--no-measuring", plain, False)
-            measured, unmeasured = bench.race(*savers, rounds=3 * bench.rounds, warm_gib=0)
+            measured, unmeasured = bench.race(*savers, warm_gib=0.25, least_s=45)
         work = (
             f"{SAVES} saves in a row of {TENSORS * TENSOR_VALUES * 4 / 1e6:.0f} MB of new weights"
         )

@@ -31,11 +31,14 @@ def run(bench: Bench) -> Iterator[Row]:
             newest = load_file(files[-1])
             plain.save("model", newest)
             as_plain = loading("Stored plain", partial(plain.load, "model"), newest)
-            ours, peer = race(loading("newest", partial(loft.load, "model"), newest), as_plain)
+            as_is = loading("newest", partial(loft.load, "model"), newest)
+            ours, peer = race(as_is, as_plain, least_s=12)
             yield Ratio("Load the newest version, `http` lane", ours, peer, target=0.9)
             number = max(range(1, len(files)), key=partial(_cpu_s_to_load, loft))
             load = partial(loft.load, f"model@{number}")
-            ours, peer = race(loading("old", load, load_file(files[number - 1])), as_plain)
+            ours, peer = race(
+                loading("old", load, load_file(files[number - 1])), as_plain, least_s=10
+            )
             yield Ratio("Load the slowest compacted version, `http` lane", ours, peer, 0.25, 0.5)
 
             plain.save("model", {})

@@ -1,4 +1,4 @@
-"""Downloads by the Hugging Face Hub's protocol, beside the `http` lane."""
+"""Downloads by the Hugging Face Hub's protocol, beside a bare server and the `http` lane."""
 
 import http.client
 import shutil
@@ -12,13 +12,14 @@ import numpy as np
 from huggingface_hub import HfApi, constants, utils
 from safetensors.numpy import load, load_file
 
+from benchmarks.bare_hub import mirroring
 from benchmarks.harness import Bench, Contestant, Ratio, Row
-from benchmarks.servers import Server
 from benchmarks.workloads import Tree, assert_equal
 
 TENSORS = 64
 TENSOR_BYTES = 4 << 20
 SHARDS = 4
+BARE = "A bare server that checks and sends"
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -31,42 +32,62 @@ def run(bench: Bench) -> Iterator[Row]:
         assert_equal(_joined(list(map(load_file, folder.glob("*.safetensors")))), model)
         shutil.rmtree(out)
 
-    with bench.server() as server, server.connect(lane="http") as loft:
+    with (
+        bench.server() as server,
+        server.connect(lane="http") as loft,
+        mirroring(server.http, bench.scratch) as bare_url,
+    ):
         shard_bytes = TENSORS * TENSOR_BYTES // SHARDS
         loft.publish(loft.save("saved", model), "team/model", shard_bytes=shard_bytes, notice=len)
-        api = HfApi(f"{server.http}/hub/default", server.token)
         shards = [name for name in loft.files("team/model") if name.endswith(".safetensors")]
-        into_memory, lane, snapshot, pull = bench.race(
-            Contestant(
-                "tensorloft",
-                partial(_fetch_all, server, shards),
+
+        def fetching(name: str, url: str) -> Contestant:
+            return Contestant(
+                name,
+                partial(_fetch_all, url, server.token, shards),
                 lambda files: assert_equal(_joined([load(e.tobytes()) for e in files]), model),
-            ),
+            )
+
+        def downloading(name: str, url: str) -> Contestant:
+            download = HfApi(f"{url}/hub/default", server.token).snapshot_download
+            return Contestant(
+                name, lambda: Path(download("team/model", cache_dir=out)), check_folder
+            )
+
+        ours, bare, lane = bench.race(
+            fetching("tensorloft", server.http),
+            fetching(BARE, bare_url),
             Contestant(
                 "`load`, `http` lane",
                 lambda: loft.load("team/model"),
                 lambda found: assert_equal(found, model),
             ),
-            Contestant(
-                "tensorloft",
-                lambda: Path(api.snapshot_download("team/model", cache_dir=out)),
-                check_folder,
-            ),
+            warm_gib=0.5,
+            least_s=10,
+        )
+        work = "Fetch 4 shards of 64 MiB from `/hub` into memory"
+        yield Ratio(work, ours, bare, target=0.8, aim=1)
+        yield Ratio(work, ours, lane, aim=0.8)
+        ours, bare, pull = bench.race(
+            downloading("tensorloft", server.http),
+            downloading(BARE, bare_url),
             Contestant(
                 "`pull`, `http` lane", lambda: loft.pull("team/model", out)[0].parent, check_folder
             ),
+            warm_gib=0.5,
         )
-    yield Ratio("Fetch 4 shards of 64 MiB from `/hub` into memory", into_memory, lane, target=0.8)
-    yield Ratio("The same to disk, by `snapshot_download`", snapshot, pull, target=0.8)
+    work = "The same to disk, by `snapshot_download`"
+    yield Ratio(work, ours, bare, target=0.8, aim=1)
+    yield Ratio(work, ours, pull, aim=0.8)
 
 
-def _fetch_all(server: Server, names: list[str]) -> list[np.ndarray]:
+def _fetch_all(url: str, token: str, names: list[str]) -> list[np.ndarray]:
     """Fetch the files side by side, as `snapshot_download` does, with a cheap client."""
 
     def fetch(name: str) -> np.ndarray:
-        link = http.client.HTTPConnection(urlsplit(server.http).netloc)
+        link = http.client.HTTPConnection(urlsplit(url).netloc)
         path = f"/hub/default/team/model/resolve/main/{name}"
-        link.request("GET", path, headers={"Authorization": f"Bearer {server.token}"})
+        link.request("GET", path, headers={"Authorization": f"Bearer {token}"})
         with link.getresponse() as response:
             data = np.empty(response.length or 0, np.uint8)
             assert response.readinto(data.data) == len(data)

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 from benchmarks import workloads
-from benchmarks.harness import Bench, Bound, Row, peak_mb
+from benchmarks.harness import Bench, Bound, Row, peak_mb, warm_memory
 from benchmarks.servers import Server
 from benchmarks.workloads import Tree, assert_equal
 from tensorloft import Version
@@ -18,17 +17,18 @@ LATE_S = 25
 
 def run(bench: Bench) -> Iterator[Row]:
     tree = workloads.small_leaves(TENSORS)
-    with bench.server() as server, ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(RANKS))
-        before_s, due = server.cpu_s(), time.monotonic() + LATE_S
+    with bench.server() as other, other.connect() as loft:
+        warm_memory(1)
+        alone_s = -other.cpu_s()
+        loft.save("model", tree)
+        alone_s += other.cpu_s()
+    with bench.server() as server, ThreadPoolExecutor(RANKS) as threads:
+        warm_memory(1)
+        before_s = server.cpu_s()
         saves = [threads.submit(_save_part, server, tree, rank) for rank in range(1, RANKS)]
-        # While they wait, one process saves the same tree to a server of its own.
-        with bench.server() as other, other.connect() as loft:
-            alone_s = -other.cpu_s()
-            loft.save("model", tree)
-            alone_s += other.cpu_s()
-        time.sleep(max(due - time.monotonic(), 0))
+        time.sleep(LATE_S)
         assert not any(each.done() for each in saves)
+        warm_memory(1)
         [version] = {_save_part(server, tree, 0), *(each.result() for each in saves)}
         together_s, most_mb = server.cpu_s() - before_s, peak_mb(server.pid)
         with server.connect() as loft:

@@ -27,31 +27,41 @@ Wait = Callable[[Board, float], None]
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    logs, tenfold = bench.scratch / "logs", bench.scratch / "tenfold"
+    logs, tenfold, last_points = (bench.scratch / name for name in ("logs", "tenfold", "last"))
     _write_logs(logs, tenfold)
+    for name in RUNS:
+        write_scalars(last_points / name, [(STEPS - 1, TAGS[0], 1.0)])
     with bench.server() as server, server.connect() as loft:
         shown = loft.sync(logs, "shown")
         ingest, *stocks = bench.race(
             _ingest(loft, logs, len(RUNS)),
-            *(_stock(logs, wait) for wait in (_curves_in_turn, _curves_at_once)),
+            *(_stock(logs, wait) for wait in (_curves_in_turn, _time_series_tab, _scalars_tab)),
             warm_gib=0.3,
         )
         stock = fastest(stocks)
         yield Ratio("Ingest 2,000,000 scalars, durable", ingest, stock, target=1, aim=3)
         with stock_tensorboard(logs) as board:
             _curves_in_turn(board, 600)
-            in_turn, at_once, loaded = bench.race(
-                *(_board(server, loft, shown, each) for each in (_curves_in_turn, _curves_at_once)),
+            time_series, scalars, in_turn, bare, loaded = bench.race(
+                _board(server, loft, shown, _time_series_tab),
+                _board(server, loft, shown, _scalars_tab),
+                _board(server, loft, shown, _curves_in_turn),
+                replace(
+                    _board(server, loft, loft.sync(last_points, "last"), _curves_in_turn),
+                    name="The same, with one point in each curve",
+                ),
                 Contestant(
                     "TensorBoard, already loaded", lambda: _curves_in_turn(board, 0), lambda _: None
                 ),
                 warm_gib=0,
-                least_s=3,
+                least_s=8,
             )
         work = "Launch a board on them, to one curve of each run"
-        yield Ratio(f"{work}, in one request", at_once, stock, target=10, aim=30)
-        yield Ratio(f"{work}, a request each", in_turn, stock, target=10, aim=30)
-        yield Ratio(f"{work}, a request each", in_turn, loaded)
+        yield Ratio(f"{work}, as the Time Series tab asks", time_series, stock, target=10, aim=30)
+        yield Ratio(f"{work}, as the Scalars tab asks", scalars, stock, target=10, aim=30)
+        yield Ratio(f"{work}, a request each", in_turn, bare, target=0.6, aim=1)
+        yield Ratio(f"{work}, a request each", in_turn, stock, aim=10)
+        yield Ratio(f"{work}, a request each", in_turn, loaded, target=1)
         ours, peer = bench.race(_log(loft), _add_scalar(bench.scratch / "written"), warm_gib=0.1)
         yield Ratio(f"`trial.log`, {LOGGED:,} calls, time in the caller", ours, peer, 3, 10)
         small, large = _ingest(loft, logs, len(RUNS)), _ingest(loft, tenfold, 10 * len(RUNS))
@@ -88,7 +98,7 @@ def _ingest(loft: Loft, logs: Path, runs: int) -> Contestant:
 
 
 def _curves_in_turn(board: Board, timeout_s: float) -> None:
-    """As the Scalars tab asks, though one after another."""
+    """As a script may ask. Each request crosses the proxy and the worker, whatever it returns."""
 
     def is_complete(run_name: str) -> bool:
         return [step for _, step, _ in board.scalars(run_name, TAGS[0])[-1:]] == [STEPS - 1]
@@ -97,8 +107,19 @@ def _curves_in_turn(board: Board, timeout_s: float) -> None:
         wait_for(partial(is_complete, name), "a complete curve", timeout_s)
 
 
-def _curves_at_once(board: Board, timeout_s: float) -> None:
-    """As the Time Series tab asks, which is the one that a board opens on."""
+def _scalars_tab(board: Board, timeout_s: float) -> None:
+    """That tab asks for a tag's curves in one request, for up to 64 runs."""
+
+    def are_complete() -> bool:
+        body = board.post("data/plugin/scalars/scalars_multirun", tag=[TAGS[0]], runs=RUNS)
+        curves = json.loads(body or "{}").values()
+        return [each[-1][1] for each in curves if each] == [STEPS - 1] * len(RUNS)
+
+    wait_for(are_complete, "complete curves", timeout_s)
+
+
+def _time_series_tab(board: Board, timeout_s: float) -> None:
+    """A board opens on that tab."""
     wanted = json.dumps([{"plugin": "scalars", "tag": TAGS[0]}])
 
     def are_complete() -> bool:

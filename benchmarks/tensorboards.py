@@ -60,10 +60,19 @@ class Board:
 
     def get(self, route: str, **query: str) -> bytes | None:
         """Ask on a new connection, and return the body if the status is 200."""
+        return self._ask("GET", f"{route}?{urlencode(query)}", None)
+
+    def post(self, route: str, **form: list[str]) -> bytes | None:
+        """Do the same with a form."""
+        return self._ask("POST", route, urlencode(form, doseq=True))
+
+    def _ask(self, method: str, route: str, form: str | None) -> bytes | None:
         url = urlsplit(self.url)
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        if form:
+            headers["Content-Type"] = "application/x-www-form-urlencoded"
         with closing(http.client.HTTPConnection(url.netloc, timeout=90)) as connection:
-            connection.request("GET", f"{url.path}{route}?{urlencode(query)}", headers=headers)
+            connection.request(method, url.path + route, form, headers)
             response = connection.getresponse()
             return response.read() if response.status == 200 else None
 

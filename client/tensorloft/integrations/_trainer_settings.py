@@ -26,6 +26,13 @@ def hyperparameters(args: Any, state: Any, model: Any, is_first_launch: bool) ->
     return _without(values, _LABEL_TABLES if is_first_launch else _LABEL_TABLES | _OF_LAUNCH)
 
 
+def rate_in_use(optimizer: Any, asked: float) -> float | None:
+    """Return the peak learning rate of a restored optimizer, unless it has the one asked for."""
+    groups = getattr(optimizer, "param_groups", ())
+    rates = [float(group["initial_lr"]) for group in groups if "initial_lr" in group]
+    return None if asked in rates else max(rates, default=None)
+
+
 def ranking(args: Any) -> dict[str, Any]:
     metric = f"eval/{args.metric_for_best_model.removeprefix('eval_')}"
     return {"metric": metric, "mode": "max" if args.greater_is_better else "min"}

@@ -163,7 +163,9 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         if added := _added_by_report_to.pop(id(control), None):
             added.stand_down()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, model: Any, optimizer: Any = None, **_: Any
+    ) -> None:
         self._name_after(args)
         self._prepare_launch()
         step, restored = state.global_step, self._restored
@@ -186,7 +188,17 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         baseline, self._baseline = self._baseline, {}
         if state.is_world_process_zero:
             is_first = not step or bool(restored and restored.version)
-            self.trial.log_hparams(settings.hyperparameters(args, state, model, is_first))
+            values = settings.hyperparameters(args, state, model, is_first)
+            if step and (rate := settings.rate_in_use(optimizer, args.learning_rate)):
+                values["learning_rate_in_use"] = rate
+                _log.warning(
+                    "the Trainer continues at the checkpoint's learning rate, %g, and ignores "
+                    "learning_rate=%g. To train at that rate, load the weights with "
+                    "`from_pretrained` and start a new trial",
+                    rate,
+                    args.learning_rate,
+                )
+            self.trial.log_hparams(values)
             if baseline and not step:
                 self.trial.log(baseline, 0)
 

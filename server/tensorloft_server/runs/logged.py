@@ -227,7 +227,8 @@ def _warn_of_other_hparams(
     named = ", ".join(changes[:_DIFFERENCES_NAMED])
     return [
         f"this launch resumes trial {trial.name!r} at step {attempt.resumed_step} and changes "
-        f"{named}{' and more' if changes[_DIFFERENCES_NAMED:] else ''}. The new values apply only "
-        "to what it trains from that step on, and if it trains nothing the trial keeps the old "
-        'ones. To start a separate run, pass another name or resume="new"'
+        f"{named}{' and more' if changes[_DIFFERENCES_NAMED:] else ''}. The trial shows the new "
+        "values only if this launch trains further. An optimizer that is loaded from the "
+        "checkpoint keeps the checkpoint's learning rate. To start a separate run, pass another "
+        'name or resume="new"'
     ]

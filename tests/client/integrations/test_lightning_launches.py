@@ -105,7 +105,8 @@ def test_a_finished_run_that_is_launched_again_stays_as_it_is(loft, caplog):
 def test_the_trial_has_the_rate_that_the_tuner_found(loft):
     options = {"max_epochs": 8, "limit_val_batches": 0}
     trainer, model = make_trainer(logger_of(loft), TensorloftCheckpoint(), **options), Tuned()
-    lightning.tuner.Tuner(trainer).lr_find(model, num_training=30, min_lr=1e-5, max_lr=0.01)
+    search = {"num_training": 30, "min_lr": 1e-5, "max_lr": 0.01, "early_stop_threshold": None}
+    lightning.tuner.Tuner(trainer).lr_find(model, **search)
     trainer.fit(model)
 
     assert loft.get_trial("sweep", "a").hparams["lr"] == model.hparams.lr != 0.5

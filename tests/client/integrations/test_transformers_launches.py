@@ -123,7 +123,7 @@ def test_a_finished_run_that_is_launched_again_stays_as_it_is(loft, caplog, step
     assert "changes learning_rate from 0.1 to 1e-05. " in warning
 
 
-def test_a_run_that_goes_on_with_another_rate_keeps_both(loft):
+def test_a_run_that_goes_on_with_another_rate_keeps_both(loft, caplog):
     launch(loft, "first", max_steps=4)
     launch(loft, "second", learning_rate=0.01)
 
@@ -131,6 +131,10 @@ def test_a_run_that_goes_on_with_another_rate_keeps_both(loft):
     rates = [(each.resumed_step, each.hparams["learning_rate"]) for each in trial.attempts()]
     assert rates == [(None, 0.1), (4, 0.01)]
     assert (trial.hparams["learning_rate"], trial.hparams["output_dir"]) == (0.01, "first")
+    used = [each.hparams.get("learning_rate_in_use") for each in trial.attempts()]
+    assert used == [None, 0.1]
+    assert curve(loft, "train/learning_rate")[-1][1] > 0.01
+    assert "continues at the checkpoint's learning rate, 0.1," in caplog.text
 
 
 def test_a_run_from_step_0_deletes_nothing_of_an_earlier_one(loft):

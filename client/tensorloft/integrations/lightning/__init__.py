@@ -7,7 +7,7 @@ try:
     import lightning.pytorch  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{__name__} needs Lightning ({error}); run: pip install 'tensorloft[lightning]'",
+        f"{__name__} needs Lightning ({error}); install tensorloft[lightning]",
         name=error.name,
     ) from error
 

@@ -12,7 +12,7 @@ from tensorloft_server.runs.series import directory, ledgers, merging, sampling,
 from tensorloft_server.runs.series.batch import Batch, InContent, Item
 from tensorloft_server.runs.series.columns import checksum
 from tensorloft_server.runs.series.ledgers import NARROW
-from tensorloft_server.runs.series.point_sets import Integers, PointSet
+from tensorloft_server.runs.series.point_sets import Integers, PointSet, concatenated
 from tensorloft_server.runs.series.tallies import Tally
 from tensorloft_server.runs.tables import attempts, items, series, trials, writers
 from tensorloft_server.runs.trials.attempts import Attempt
@@ -22,6 +22,7 @@ from tensorloft_server.storage.schema import now_us
 
 _SAMPLED_SERIES: Final = 32
 _NONE: Final = np.empty(0, np.int64)
+_NO_POINTS: Final = concatenated([])
 
 _TOUCH_TRIAL: Final = trials.update().where(trials.c.id == sa.bindparam("row"))
 _UPDATE_WRITER: Final = writers.update().where(writers.c.id == sa.bindparam("row"))
@@ -149,7 +150,8 @@ def add_points(
     if len(points) <= NARROW and not ledger.uncounted_points:
         counted, changes["counted_revision"] = points, revision
     else:  # The next item's number is its series' count of points, so that never waits.
-        counted = points.take(points.numbers.searchsorted(np.sort(numbers[list(batch.items)])))
+        of_items = points.numbers.searchsorted(np.sort(numbers[list(batch.items)]))
+        counted = points.take(of_items) if batch.items else _NO_POINTS
         changes["uncounted_points"] = ledger.uncounted_points + len(points.points)
         if may_hide:
             some = points.take(sample_of(np.arange(len(points))))
