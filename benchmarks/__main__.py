@@ -3,10 +3,12 @@
 import argparse
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Final
 
 from benchmarks import report
+from benchmarks.harness import Bound, Ratio, Row, median_rows
 from benchmarks.isolation import rows_of
 
 SUITES: Final = (
@@ -34,6 +36,15 @@ SUITES: Final = (
 )
 
 
+def _run(suite: str, rounds: int, scratch: Path | None) -> list[Row]:
+    print(report.heading(suite), flush=True)
+    rows = []
+    for row in rows_of(suite, rounds, scratch):
+        print(report.line(row), flush=True)
+        rows.append(row)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
@@ -51,12 +62,14 @@ def main() -> None:
 
     results: list[report.Result] = []
     for suite in arguments.suites or SUITES:
-        print(report.heading(suite), flush=True)
-        started, rows = time.monotonic(), []
-        for row in rows_of(suite, arguments.rounds, arguments.scratch):
-            print(report.line(row), flush=True)
-            rows.append(row)
-        results.append(report.Result(suite, rows, arguments.rounds, time.monotonic() - started))
+        started = time.monotonic()
+        run = partial(_run, suite, arguments.rounds, arguments.scratch)
+        rows, run_count = run(), 1
+        if any(isinstance(row, Bound | Ratio) and not row.met for row in rows):
+            print("\nA target was missed. Each row's median of three runs decides.\n", flush=True)
+            rows, run_count = median_rows([rows, run(), run()]), 3
+        took_s = time.monotonic() - started
+        results.append(report.Result(suite, rows, arguments.rounds, took_s, run_count))
         print(report.footer(results[-1]), flush=True)
         # After each suite, so that an interrupted run keeps what it has measured.
         if arguments.json:

@@ -204,6 +204,20 @@ def warm_memory(gib: float) -> None:
     np.empty(int(gib * 2**30), np.uint8)[::4096] = 1
 
 
+def median_rows(runs: Sequence[Sequence[Row]]) -> list[Row]:
+    """Return each row of a suite from the run that gave its median result.
+
+    If a run ended in an error, its rows are returned as they are.
+    """
+    if ended_early := [rows for rows in runs if any(isinstance(row, Failed) for row in rows)]:
+        return list(ended_early[0])
+    by_value = (
+        sorted(same, key=lambda row: row.value if isinstance(row, Bound | Ratio) else 0)
+        for same in zip(*runs, strict=True)
+    )
+    return [same[len(same) // 2] for same in by_value]
+
+
 def fastest(timings: list[Timing]) -> Timing:
     return min(timings, key=lambda timing: timing.median_s)
 

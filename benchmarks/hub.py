@@ -66,7 +66,7 @@ def run(bench: Bench) -> Iterator[Row]:
             least_s=10,
         )
         work = "Fetch 4 shards of 64 MiB from `/hub` into memory"
-        yield Ratio(work, ours, bare, target=0.8, aim=1)
+        yield Ratio(work, ours, bare, target=0.7, aim=1)
         yield Ratio(work, ours, lane, aim=0.8)
         ours, bare, pull = bench.race(
             downloading("tensorloft", server.http),

@@ -25,6 +25,8 @@ class Result:
     rows: Sequence[Row]
     rounds: int
     duration_s: float
+    run_count: int = 1
+    """With several, each row is the one that had the median result."""
 
 
 def heading(suite: str) -> str:
@@ -50,7 +52,9 @@ def line(row: Row) -> str:
 
 
 def footer(result: Result) -> str:
-    return f"\nThis suite took {result.duration_s:.0f} s, with `--rounds {result.rounds}`.\n"
+    took = f"This suite took {result.duration_s:.0f} s, with `--rounds {result.rounds}`."
+    again = f" Its first run missed a target, so each row is the median of {result.run_count} runs."
+    return f"\n{took}{again if result.run_count > 1 else ''}\n"
 
 
 def verdict(results: Sequence[Result]) -> str:

@@ -217,7 +217,7 @@ class Upload:
             return decode_version(response.version)
         self._receipt = response.receipt
         self._waiting_since = self._waiting_since or time.monotonic()
-        return self._ask_after_ranks()
+        return None
 
     def _commit(self) -> pb.CommitSaveResponse:
         manifest = self._save.prepare().manifest

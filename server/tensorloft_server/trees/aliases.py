@@ -120,8 +120,7 @@ def _ref_set_by(connection: sa.Connection, request_key: bytes) -> str | None:
 def _check(
     connection: sa.Connection, version: StoredVersion, alias: str, expected_number: int | None
 ) -> None:
-    held = versions.with_alias(version.workspace_id, version.name, alias)
-    current = next(iter(versions.select(connection, held)), None)
+    current = versions.in_tree(connection, version.workspace_id, Ref(version.name, alias=alias))
     if expected_number not in (None, current.number if current else 0):
         expected = f"version {expected_number}" if expected_number else "none"
         raise Conflict(
@@ -141,8 +140,7 @@ def _replace(
     """Remove the alias from the version's tree, record where it goes, and return the tree's id."""
     tree = sa.select(trees.c.id).filter_by(workspace_id=version.workspace_id, name=version.name)
     tree_id: int = connection.execute(tree).scalar_one()
-    held = versions.with_alias(version.workspace_id, version.name, alias)
-    before = next(iter(versions.select(connection, held)), None)
+    before = versions.in_tree(connection, version.workspace_id, Ref(version.name, alias=alias))
     connection.execute(aliases.delete().filter_by(tree_id=tree_id, name=alias))
     change = vars(AliasChange(alias, ref, caller.username, now_us()))
     connection.execute(

@@ -146,8 +146,7 @@ def _at_revision(
         return _at_commit(connection, workspace_id, name, revision)
     if revision == MAIN:
         newest = versions.resolve(connection, workspace_id, Ref(name))
-        aliased = versions.select(connection, versions.with_alias(workspace_id, newest.name, MAIN))
-        return aliased[0] if aliased else newest
+        return versions.in_tree(connection, workspace_id, Ref(newest.name, alias=MAIN)) or newest
     return versions.resolve(connection, workspace_id, Ref.parse(f"{name}@{revision}"))
 
 

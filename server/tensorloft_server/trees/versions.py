@@ -199,6 +199,14 @@ STORED_VERSIONS: Final = sa.select(
 IS_IN_TRASH: Final = versions.c.deleted_us > GIVEN_UP_US
 IS_LIVE: Final = versions.c.deleted_us.is_(None)
 ALL_VERSIONS: Final = STORED_VERSIONS.where(IS_LIVE)
+_OF_TREE: Final = ALL_VERSIONS.where(
+    trees.c.workspace_id == sa.bindparam("workspace"), trees.c.name == sa.bindparam("tree")
+)
+_NEWEST: Final = _OF_TREE.order_by(versions.c.number.desc()).limit(1)
+_WITH_NUMBER: Final = _OF_TREE.where(versions.c.number == sa.bindparam("number"))
+_WITH_ALIAS: Final = _OF_TREE.join(aliases, aliases.c.version_id == versions.c.id).where(
+    aliases.c.tree_id == trees.c.id, aliases.c.name == sa.bindparam("alias")
+)
 _MADE_BY: Final = ALL_VERSIONS.add_columns(versions.c.fingerprints).where(
     versions.c.request_key == sa.bindparam("key")
 )
@@ -213,11 +221,6 @@ def named(workspace_id: int, name: str) -> AnySelect:
     return ALL_VERSIONS.where(trees.c.workspace_id == workspace_id, trees.c.name == name)
 
 
-def with_alias(workspace_id: int, name: str, alias: str) -> AnySelect:
-    held = named(workspace_id, name).join(aliases, aliases.c.version_id == versions.c.id)
-    return held.where(aliases.c.tree_id == trees.c.id, aliases.c.name == alias)
-
-
 def of_trial(connection: sa.Connection, trial_id: int) -> list[StoredVersion]:
     query = ALL_VERSIONS.where(versions.c.trial_id == trial_id)
     return select(connection, query.order_by(versions.c.id))
@@ -227,7 +230,7 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
     """Return the version that `ref` names, or named before it moved, or raise `NotFound`."""
     if ref.step is not None:
         return _at_step(connection, resolve(connection, workspace_id, Ref(ref.name)), ref.step)
-    if found := _in_tree(connection, workspace_id, ref) or _moved(connection, workspace_id, ref):
+    if found := in_tree(connection, workspace_id, ref) or _moved(connection, workspace_id, ref):
         if ref.created_us in (None, found.created_us):
             return found
         raise NotFound(
@@ -236,7 +239,7 @@ def resolve(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVer
         )
     if _is_in_trash(connection, workspace_id, ref):
         raise NotFound(f"{ref} is in the trash; `tensorloft trash restore {ref}` brings it back")
-    if not (newest := _in_tree(connection, workspace_id, Ref(ref.name))):
+    if not (newest := in_tree(connection, workspace_id, Ref(ref.name))):
         raise NotFound(
             f"this workspace has no tree named {ref.name!r}; `tensorloft ls` lists the trees"
         )
@@ -279,14 +282,12 @@ def _is_in_trash(connection: sa.Connection, workspace_id: int, ref: Ref) -> bool
     return not ref.alias and connection.scalar(query.limit(1)) is not None
 
 
-def _in_tree(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:
-    if ref.alias:
-        query = with_alias(workspace_id, ref.name, ref.alias)
-    elif ref.number:
-        query = named(workspace_id, ref.name).where(versions.c.number == ref.number)
-    else:
-        query = named(workspace_id, ref.name).order_by(versions.c.number.desc()).limit(1)
-    return next(iter(select(connection, query)), None)
+def in_tree(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:
+    """Return the version that `ref` names now, if any. A ref by step needs `resolve`."""
+    query = _WITH_ALIAS if ref.alias else _WITH_NUMBER if ref.number else _NEWEST
+    which = {"workspace": workspace_id, "tree": ref.name, "alias": ref.alias, "number": ref.number}
+    row = connection.execute(query, which).first()
+    return StoredVersion(*row) if row else None
 
 
 def _moved(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVersion | None:
@@ -302,7 +303,7 @@ def _moved(connection: sa.Connection, workspace_id: int, ref: Ref) -> StoredVers
         return None  # The name is a new trial's, which has saved nothing yet.
     for found in select(connection, query.order_by(former_refs.c.number.desc()).limit(1)):
         now = Ref(found.name, alias=ref.alias)
-        return found if ref.number else _in_tree(connection, workspace_id, now)
+        return found if ref.number else in_tree(connection, workspace_id, now)
     return None
 
 
