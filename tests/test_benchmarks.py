@@ -1,7 +1,7 @@
 """The benchmarks' runner and report. What they measure is never a test."""
 
 from benchmarks import report
-from benchmarks.harness import Bench, Bound, Contestant, Failed, Ratio, Skipped, Timing
+from benchmarks.harness import Bench, Bound, Contestant, Failed, Ratio, Skipped, Timing, median_rows
 from benchmarks.isolation import rows_of
 
 
@@ -30,6 +30,13 @@ def test_a_race_counts_no_warm_up_and_runs_a_slow_peer_only_as_often_as_it_says(
     )
     assert calls == ["ours", "ours", "peer", "peer", "ours", "ours"]
     assert (len(ours.seconds), len(peer.seconds)) == (3, 2)
+
+
+def test_of_three_runs_each_rows_median_decides_and_no_error_is_hidden():
+    runs = [[Bound("a", a, 3, "s"), Bound("b", b, 3, "s")] for a, b in ((9, 1), (1, 4), (2, 5))]
+    assert [(row.value, row.met) for row in median_rows(runs)] == [(2, True), (4, False)]
+    broken = [runs[1][0], Failed("b", "an error")]
+    assert median_rows([runs[0], broken, runs[2]]) == broken
 
 
 def test_updating_a_page_replaces_only_the_tables_of_the_suites_that_ran(tmp_path):

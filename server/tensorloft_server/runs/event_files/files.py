@@ -5,14 +5,13 @@ import json
 import logging
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Final
 
 import sqlalchemy as sa
 
-from tensorloft._core.errors import Conflict, InvalidInput, StorageFull, Unavailable
+from tensorloft._core.errors import Conflict, InvalidInput
 from tensorloft._core.limits import MIB
 from tensorloft._core.names import check_name
 from tensorloft_server.access.caller import Caller, Role
@@ -31,6 +30,8 @@ from tensorloft_server.storage.paging import page_by_id
 log = logging.getLogger(__name__)
 
 _PART_BYTES: Final = 6 * MIB
+_UNCOUNTED_POINTS_A_SERIES: Final = 128
+_MOST_UNCOUNTED_POINTS: Final = 1 << 21
 _EDGE_BYTES: Final = 128
 _DAMAGE_KEPT: Final = 100
 # A file's damage can take 30 kB to describe, and a response must stay under 4 MiB.
@@ -115,8 +116,7 @@ class EventFiles:
             expected = file.stored_bytes
             file, ending = store(file, held.getvalue(), more_follows=False)
             if file.stored_bytes == expected + ending.used_bytes:
-                with suppress(StorageFull, Unavailable):  # The file may have ended for good.
-                    upkeep.count(self._catalog, trial_id)
+                upkeep.tidy(self._catalog, trial_id)  # The file may get no more records.
                 end = ending.unreadable_end
                 return file, end and end._replace(offset=file.stored_bytes)
             held = _rest(held, offset, file)
@@ -165,7 +165,9 @@ class EventFiles:
             )
             if any(batch.names.keys[slot][0] == hparams.TAG for slot in batch.items):
                 _index_hparams(connection, file.trial_id, batch.last_point_time)
-        if appended.needs_tidying:
+        # Counting writes the row of every series, so the parts of a wide file are counted together.
+        may_wait = min(_UNCOUNTED_POINTS_A_SERIES * len(batch.names), _MOST_UNCOUNTED_POINTS)
+        if appended.needs_tidying and not 0 < appended.uncounted_points < may_wait:
             upkeep.tidy(self._catalog, file.trial_id)
         if noted:
             log.info("trial %d: %r is damaged at byte %d: %s", file.trial_id, file.name, *noted[0])

@@ -64,6 +64,8 @@ class Appended(NamedTuple):
     """The numbers of series in which it went back to a step that had been reached. Of a wide batch
     only a sample is looked at, and only if the writer may hide others' points."""
     needs_tidying: bool = False
+    uncounted_points: int = 0
+    """Those of the trial's wide batches that its series' rows do not show yet."""
 
 
 def find_writer(
@@ -164,7 +166,8 @@ def add_points(
             changes["summaries_stale"] = True
     ledgers.update(connection, ledger.id, **changes)
     ledger = ledger._replace(**changes)  # type: ignore[arg-type]
-    return Appended(numbers, went_back, merging.store(connection, ledger, points))
+    needs_tidying = merging.store(connection, ledger, points)
+    return Appended(numbers, went_back, needs_tidying, ledger.uncounted_points)
 
 
 def sample_of(numbers: Integers) -> Integers:
