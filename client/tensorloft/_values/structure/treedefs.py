@@ -10,7 +10,9 @@ LIST: Final = pytree_pb2.PY_TREE_KIND_LIST
 NONE: Final = pytree_pb2.PY_TREE_KIND_NONE
 TUPLE: Final = pytree_pb2.PY_TREE_KIND_TUPLE
 DICT: Final = pytree_pb2.PY_TREE_KIND_DICT
-_ONE_LEAF: Final = pytree_pb2.PyTreeDefProto(nodes=[{"type": LEAF}]).SerializeToString()
+_ONE_LEAF: Final = pytree_pb2.PyTreeDefProto(
+    nodes=[pytree_pb2.PyTreeNodeDefProto(type=LEAF)]
+).SerializeToString()
 
 NodeType: TypeAlias = pytree_pb2.PyTreeNodeType.ValueType
 
