@@ -154,7 +154,7 @@ def _of_versions(server: Server, url: str, loft: Loft) -> Iterator[Row]:
     many = f"{VERSIONS} versions of {PIECES:,} pieces"
     yield beside(server, f"pruning {many} to the trash", lambda: loft.prune("model", 1))
     assert loft.undelete("model") == VERSIONS
-    yield beside(server, "pruning them for good", lambda: loft.prune("model", 1, permanent=True))
+    yield beside(server, "pruning them permanently", lambda: loft.prune("model", 1, permanent=True))
     if _has_one_writer(url):
         yield beside(server, "collecting their pieces", loft.gc)
         assert loft.usage()[0].garbage_bytes < 1000

@@ -455,7 +455,7 @@ class Trial:
         return checkpoints.versions(self._launch)
 
     def latest(self) -> Version | None:
-        """Return the newest checkpoint that no rollback has abandoned, if there is one."""
+        """Return the server's checkpoint that `resume` would continue from, if there is one."""
         return checkpoints.latest(self._launch)
 
     def best(self, metric: str, mode: str | None = None) -> Version:
