@@ -189,7 +189,8 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
         if state.is_world_process_zero:
             is_first = not step or bool(restored and restored.version)
             values = settings.hyperparameters(args, state, model, is_first)
-            if step and (rate := settings.rate_in_use(optimizer, args.learning_rate)):
+            trains_further = step and not self._training.is_over
+            if trains_further and (rate := settings.rate_in_use(optimizer, args.learning_rate)):
                 values["learning_rate_in_use"] = rate
                 _log.warning(
                     "the Trainer continues at the checkpoint's learning rate, %g, and ignores "

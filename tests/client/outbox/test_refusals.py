@@ -279,7 +279,7 @@ def test_every_rank_of_the_next_launch_resumes_while_one_holds_what_is_refused(
 
 def test_a_rank_may_report_only_a_lack_of_room(loft):
     save = {"version": {"name": "t"}, "rank": {"save_id": "job", "count": 2}}
-    with pytest.raises(tensorloft.InvalidInput, match="give QUOTA_EXCEEDED or STORAGE_FULL"):
+    with pytest.raises(tensorloft.InvalidInput, match="pass QUOTA_EXCEEDED or STORAGE_FULL"):
         loft._session.trees.ReportRank(ReportRankRequest(**save, reason="NOT_FOUND"))
     loft._session.trees.ReportRank(ReportRankRequest(**save, reason="STORAGE_FULL", message="a\0b"))
     with pytest.raises(tensorloft.StorageFull, match=r"rank 0 has not .*: ab$"):

@@ -164,7 +164,7 @@ def test_a_tensor_may_be_freed_on_another_thread_or_left_until_exit():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"major": 2}, "DLPack 2.2 is unknown"),
+        ({"major": 2}, "DLPack 2.2 is not supported"),
         ({"ndim": -1}, "-1 axes"),
         ({"ndim": 1000}, "axes of a tensor"),
         ({"shape": (-1,)}, "negative extent"),

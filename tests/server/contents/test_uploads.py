@@ -190,7 +190,7 @@ def test_false_bytes_cannot_pass_for_a_repair(folder_server):
 def test_what_is_missing_short_or_misdescribed_is_refused(folder_server):
     server, tensor = folder_server, noise(11)
     with server.connect() as loft:
-        with pytest.raises(tensorloft.Conflict, match="lacks parts"):
+        with pytest.raises(tensorloft.Conflict, match="is missing parts"):
             ByHand(server, loft, pb.WRITE_LANE_LOCAL).finish(tensor)
         for lane, size_bytes in (0, 1), (pb.WRITE_LANE_HTTP, 0), (pb.WRITE_LANE_HTTP, 1 << 63):
             with pytest.raises(tensorloft.InvalidInput):

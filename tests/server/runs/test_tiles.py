@@ -239,8 +239,8 @@ def test_malformed_rows_are_refused_and_store_nothing(store):
     for change, message in (
         ({"tag_list_indices": [1]}, "has no tags"),
         ({"tag_list_indices": [-1]}, "has no tags"),
-        ({"steps": []}, "one of each"),
-        ({"wall_times": [1, 2]}, "one of each"),
+        ({"steps": []}, "one step and one wall time"),
+        ({"wall_times": [1, 2]}, "one step and one wall time"),
         ({"values": bytes(8)}, "8 for each"),
         ({"tag_lists": [listed | {"tag_count": 2**31 - 1}]}, "8 for each"),
         ({"tag_lists": [listed | {"compressed": b"plain"}]}, "Zstandard"),

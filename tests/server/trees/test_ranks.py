@@ -121,7 +121,9 @@ def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, 
         shard = rows(2 * rank, 2 * rank + 2, value)
         return one_lane.save("t", shard, rank=rank, world_size=2, save_id="job")
 
-    def while_it_waits(seconds):
+    def while_it_waits(_):
+        if not asked:
+            return
         monkeypatch.undo()
         with ThreadPoolExecutor(1) as threads:
             twin = threads.submit(save, 0, 222)
@@ -136,9 +138,7 @@ def test_a_rank_whose_part_was_replaced_is_not_told_that_it_was_saved(one_lane, 
     trees = one_lane._session.connection.stub(TreeServiceStub)
     ask, asked = trees.AwaitRanks, []
     monkeypatch.setattr(trees, "AwaitRanks", lambda r: asked.append(r) or ask(r))
-    monkeypatch.setattr(
-        upload, "time", SimpleNamespace(monotonic=time.monotonic, sleep=while_it_waits)
-    )
+    monkeypatch.setattr(upload.Upload, "_wait_for_news", while_it_waits)
     with pytest.raises(tensorloft.AlreadyExists, match="with different values"):
         save(0, 111)
 
