@@ -156,7 +156,7 @@ def test_bad_requests_get_errors_in_the_shape_that_det_reads(api, sweep):
         ("tensorboards", {"experimentIds": [99999]}, 404, "^experiment '99999' not found$"),
         ("tensorboards", {"trialIds": [-1]}, 404, "^trial '-1' not found$"),
         ("tensorboards", {"filters": {"name": "no such"}}, 400, "^no experiments found$"),
-        ("tensorboards", {"filters": {"labels": ["x"]}}, 400, "no labels"),
+        ("tensorboards", {"filters": {"labels": ["x"]}}, 400, "by labels"),
         ("tensorboards", {**chosen, "config": {"idle_timeout": "soon"}}, 400, "^failed to prep"),
         ("tensorboards", {**chosen, "config": {"resources": 3}}, 400, "^failed to prepare"),
         ("tensorboards", {**chosen, "config": {"description": "\ud800"}}, 400, ""),
