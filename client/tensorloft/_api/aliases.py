@@ -29,7 +29,7 @@ class AliasChange:
 def set_alias(session: Session, ref: str | Version, alias: str, expected: Expected) -> Version:
     utf8(alias, "the alias")
     request = pb.SetAliasRequest(
-        ref=ref_text(ref),
+        ref=session.ref_to_read(ref),
         alias=alias,
         expected_number=_number(expected),
         request_id=new_request_id(),

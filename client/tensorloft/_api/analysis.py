@@ -18,7 +18,7 @@ from tensorloft._values.structure.folders import FILES
 from tensorloft._values.structure.paths import Path, as_path, encode_path
 from tensorloft._values.tensors.dtypes import dtype_named
 from tensorloft._values.tensors.memory import Bytes, aligned_empty
-from tensorloft._values.versions import Version, decode_version, ref_text
+from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import programs_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Manifest
 
@@ -53,7 +53,7 @@ class ByPath(dict[Path, V]):
 
 
 def stats(session: Session, ref: str | Version, path: object = ()) -> dict[Path, TensorStats]:
-    request = pb.GetStatsRequest(ref=ref_text(ref), path=encode_path(as_path(path)))
+    request = pb.GetStatsRequest(ref=session.ref_to_read(ref), path=encode_path(as_path(path)))
     responses = session.connection.whole(session.programs.GetStats, request)
     found = (decode_stats(each) for response in responses for each in response.tensors)
     return ByPath((each.path, each) for each in found)
@@ -69,8 +69,8 @@ def diff(
     if limit is not None and not (isinstance(limit, Integral) and limit > 0):
         raise InvalidInput(f"the limit is {limit!r}; pass a whole number from 1, or None for all")
     request = pb.DiffRequest(
-        ref_a=ref_text(ref_a),
-        ref_b=ref_text(ref_b),
+        ref_a=session.ref_to_read(ref_a),
+        ref_b=session.ref_to_read(ref_b),
         path=encode_path(as_path(path)),
         limit=min(int(limit or 0), 2**32 - 1),
     )
@@ -86,7 +86,9 @@ def findings(session: Session, trial_id: int) -> list[Finding]:
 
 
 def first_difference(session: Session, name_a: str, name_b: str) -> RunDifference | None:
-    request = pb.GetFirstDifferenceRequest(name_a=ref_text(name_a), name_b=ref_text(name_b))
+    request = pb.GetFirstDifferenceRequest(
+        name_a=session.ref_to_read(name_a), name_b=session.ref_to_read(name_b)
+    )
     return decode_difference(session.connection.whole(session.programs.GetFirstDifference, request))
 
 

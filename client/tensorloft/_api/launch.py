@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
@@ -170,7 +170,10 @@ class Launch:
         tap, self.tap = self.tap, None
         if self.captures and owns_attempt and not (tap and tap.is_open):
             tap = Tap()
-        self.writer = outbox.add_writer(description, self.patience, tap)
+        # A forked worker leaves its points to its parent, which may be waiting for it to end.
+        is_forked = self.writer and not owns_attempt
+        patience = replace(self.patience, wait_s=0) if is_forked else self.patience
+        self.writer = outbox.add_writer(description, patience, tap)
         return self.writer
 
     def declare(self, kind: pb.AttemptKind.ValueType, point: pb.ResumePoint | None = None) -> None:
@@ -230,6 +233,7 @@ class Launch:
                 if error and self.writer and self.writer.is_open:
                     self.writer.end(failed=True, error=error)
                 outbox, to = self.session.outbox, self.destination
+                self._take_over_from_workers()
                 writers = outbox.writers_of(to)  # Another `Trial` may be writing to it as well.
                 own = [e for e in writers if e.destination is to or e.journal.is_taken_over]
                 outbox.end(own, failed=failed or exits.is_failure(system_exit()))
@@ -253,6 +257,17 @@ class Launch:
                 self.destination.check_bound(found := stub.GetTrial(request).trial)
                 self.known = found
         return self.known
+
+    def _take_over_from_workers(self) -> None:
+        """Send what this attempt's forked workers have left in the spool during an outage."""
+        outbox, paths = self.session.outbox, []
+        if self.writer and self.writer.journal.description.owns_attempt and not outbox.offline:
+            for path in journals_of(outbox.spool, self.destination):
+                with suppress(OSError, CorruptData):
+                    found = Description.read(path)
+                    if found.attempt and not found.owns_attempt:
+                        paths += [path] * (found.attempt.attempt_key == self.attempt_key)
+        _take_over(outbox, paths, self.patience, looks_again=False)
 
     def _let_go(self) -> None:
         exits.stop_guarding(self)

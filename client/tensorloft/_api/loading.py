@@ -15,7 +15,7 @@ from tensorloft._values.manifests.decode import decode_tree
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import as_path
 from tensorloft._values.structure.treedefs import LEAF
-from tensorloft._values.versions import Version, ref_text
+from tensorloft._values.versions import Version
 from tensorloft.proto.jax.pytree_pb2 import PyTreeDefProto
 from tensorloft.proto.v1 import trees_pb2 as pb
 from tensorloft.proto.v1.manifest_pb2 import Leaf, Literal, Manifest
@@ -49,7 +49,9 @@ def load(
 def tensor(
     session: Session, ref: str | Version, path: Any = (), *, dequantize: bool = False
 ) -> LazyTensor:
-    return LazyTensor(session.connection, session.lanes, ref_text(ref), as_path(path), dequantize)
+    return LazyTensor(
+        session.connection, session.lanes, session.ref_to_read(ref), as_path(path), dequantize
+    )
 
 
 def stream(
@@ -66,14 +68,14 @@ def stream(
 
 
 def treedef(session: Session, ref: str | Version) -> PyTreeDefProto:
-    treedef = session.trees.GetTreeDef(pb.GetTreeDefRequest(ref=ref_text(ref))).treedef
+    treedef = session.trees.GetTreeDef(pb.GetTreeDefRequest(ref=session.ref_to_read(ref))).treedef
     leaves = [Leaf(literal=Literal())] * sum(node.type == LEAF for node in treedef.nodes)
     Outline(Manifest(treedef=treedef, leaves=leaves))  # JAX crashes on a malformed one.
     return treedef
 
 
 def open_version(session: Session, ref: str | Version, path: Any = ()) -> Download:
-    return Download(session.connection, session.lanes, ref_text(ref), as_path(path))
+    return Download(session.connection, session.lanes, session.ref_to_read(ref), as_path(path))
 
 
 def read_version(

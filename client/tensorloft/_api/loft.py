@@ -5,7 +5,7 @@ import pathlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorloft._api import (
@@ -45,8 +45,10 @@ from tensorloft._api.session import Session
 from tensorloft._api.trash import TrashEntry
 from tensorloft._api.trial import Trial
 from tensorloft._api.uploading import Leftover
+from tensorloft._core.errors import TensorloftError
 from tensorloft._core.names import check_name
 from tensorloft._core.progress import Progress
+from tensorloft._transport.outbox.exits import is_failure
 from tensorloft._values.findings import RunDifference
 from tensorloft._values.manifests.decode import describe_tree
 from tensorloft._values.manifests.encode import encode_tree
@@ -106,8 +108,10 @@ class Loft:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A loss is logged as well, so it need not hide why the program stopped.
+        with suppress(*([TensorloftError] if is_failure(error) else [])):
+            self.close()
 
     def __repr__(self) -> str:
         connection = self._session.connection
@@ -1017,7 +1021,8 @@ def connect(
             address; implies TLS. The default is `TENSORLOFT_TLS_NAME`.
         retry_s: How long to wait for a server that is unreachable or busy: in a call, in `flush`,
             and at the end of a trial or the program. With None, an ordinary call waits 2 seconds.
-            The other waits last 30 seconds, or 300 if giving up could lose a checkpoint.
+            The other waits, and a trial's `save`, last 30 seconds. Those for a background
+            checkpoint at the end of a job, and for one to resume from, last 300.
         spool: The folder that keeps data until the server has acknowledged it. The default is
             `TENSORLOFT_SPOOL`, then a folder in the user's state folder.
         spool_size: The spool's size limit, in bytes or as text such as "200GB". The default is

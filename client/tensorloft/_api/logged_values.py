@@ -1,5 +1,6 @@
 """What `Trial` is given to log, checked and made plain, whichever framework it came from."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
@@ -33,6 +34,8 @@ def as_step(step: Any, noun: str = "step") -> int:
 def number_in(value: Any) -> float | None:
     """Return a number of any framework, or an array of one, as a float. Anything else is None."""
     try:
+        if hasattr(value, "mask") and np.ma.is_masked(value) and value.size == 1:
+            return math.nan  # Its `item` would be 0.
         plain = value.item() if hasattr(value, "item") else value
         return None if isinstance(plain, str | bytes) else float(plain)
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -94,9 +94,11 @@ class Save:
         outbox.settle(launch.destination if launch else None, wait_s, every_save=True)
         if self._writer and (report := self._writer.declaration) and (refusal := report.refusal):
             raise refusal.cause  # The server must know what the attempt is before it saves.
+        outgoing, connection = Outgoing.of_tree(self._header, encoded), self._session.connection
         if launch:
             self._header.version.trial_id = launch.destination.trial_id or launch.trial_id()
-        outgoing, connection = Outgoing.of_tree(self._header, encoded), self._session.connection
+            # A restart of the server must not end the training.
+            connection = connection.with_options(connection.workspace, wait_s)
         version = Upload(connection, outgoing, self._route, self._ranks.timeout_s, progress).run()
         self._note_accepted()
         outbox.note_saved(self._writer, self._header)

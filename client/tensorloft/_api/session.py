@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from tensorloft._core.errors import InvalidInput
+from tensorloft._core.refs import Ref
 from tensorloft._transport.connection import Connection
 from tensorloft._transport.credentials import Credentials, find_credentials
 from tensorloft._transport.deltas import Copies
 from tensorloft._transport.lanes.choice import LaneChoice
 from tensorloft._transport.outbox.outbox import Outbox
+from tensorloft._transport.outbox.saves import SaveEntry
 from tensorloft._transport.outbox.writer import Patience
 from tensorloft._transport.spool.folder import Spool
+from tensorloft._values.versions import Version, ref_text
 from tensorloft.proto.v1.admin_pb2_grpc import AdminServiceStub
 from tensorloft.proto.v1.programs_pb2_grpc import ProgramServiceStub
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
@@ -32,7 +35,7 @@ class Options:
     lane: str
     retry_s: float
     wait_s: float
-    """How long a flush, or the end of the program, waits for a server that is away."""
+    """How long a flush, or the end of the program, waits for a server that is unreachable."""
     checkpoint_wait_s: float
     """How long to wait for it where giving up could cost a checkpoint."""
     spool: Spool
@@ -73,6 +76,17 @@ class Session:
         if self._outbox.is_inherited or self._outbox.is_stopped:
             self._outbox = self._new_outbox()
         return self._outbox
+
+    def ref_to_read(self, ref: str | Version) -> str:
+        """Return a ref as text, once this client's background saves of its tree are stored."""
+        text = ref_text(ref)
+        if not isinstance(ref, Version) and not (wanted := Ref.parse(text)).alias:
+
+            def is_of_tree(save: SaveEntry) -> bool:
+                return wanted.name == (save.header.version.name or save.destination.tree_name)
+
+            self.outbox.drain([], 0, saves=is_of_tree)
+        return text
 
     def close(self) -> None:
         self.is_closed = True

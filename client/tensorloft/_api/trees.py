@@ -9,7 +9,7 @@ from tensorloft._core.names import utf8, whole_number
 from tensorloft._core.refs import tree_name
 from tensorloft._transport.connection import new_request_id
 from tensorloft._transport.paging import items
-from tensorloft._values.versions import Version, decode_version, ref_text
+from tensorloft._values.versions import Version, decode_version
 from tensorloft.proto.v1 import trees_pb2 as pb
 
 
@@ -20,21 +20,23 @@ def list_trees(session: Session, prefix: str = "") -> list[Version]:
 
 
 def list_versions(session: Session, name: str) -> list[Version]:
-    return read_versions(session, pb.ListVersionsRequest(name=tree_name(name)))
+    request = pb.ListVersionsRequest(name=session.ref_to_read(tree_name(name)))
+    return read_versions(session, request)
 
 
 def get_version(session: Session, ref: str | Version) -> Version:
-    return decode_version(session.trees.GetVersion(pb.GetVersionRequest(ref=ref_text(ref))).version)
+    request = pb.GetVersionRequest(ref=session.ref_to_read(ref))
+    return decode_version(session.trees.GetVersion(request).version)
 
 
 def score(session: Session, ref: str | Version, scores: Mapping[str, Any]) -> Version:
-    request = pb.ScoreVersionRequest(ref=ref_text(ref), scores=dict(as_scalars(scores)))
+    request = pb.ScoreVersionRequest(ref=session.ref_to_read(ref), scores=dict(as_scalars(scores)))
     return decode_version(session.trees.ScoreVersion(request).version)
 
 
 def delete(session: Session, ref: str | Version, all_versions: bool, permanent: bool) -> int:
     request = pb.DeleteVersionsRequest(
-        ref=ref_text(ref),
+        ref=session.ref_to_read(ref),
         all_versions=bool(all_versions),
         request_id=new_request_id(),
         permanent=bool(permanent),
@@ -44,7 +46,7 @@ def delete(session: Session, ref: str | Version, all_versions: bool, permanent: 
 
 def prune(session: Session, name: str, keep_last: int, permanent: bool) -> int:
     request = pb.PruneVersionsRequest(
-        name=tree_name(name),
+        name=session.ref_to_read(tree_name(name)),
         keep_last=whole_number(keep_last, "keep_last", range(1, 2**32)),
         permanent=bool(permanent),
     )

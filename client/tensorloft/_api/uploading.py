@@ -75,24 +75,21 @@ def upload(session: Session, folder: str | os.PathLike[str] | None, force: bool)
                 problems[path] = ""
         except FileNotFoundError:
             found.pop(path, None)
-        except (OSError, CorruptData) as error:
+        except (OSError, CorruptData) as damage:
             found.setdefault(path, (outbox.destination(), 0, size_of_journal(path)))
-            problems[path] = str(error)
+            problems[path] = str(damage)
     taken = {journal.path: journal.description.destination for journal in journals if journal.path}
     retry_s = session.options.retry_s
     outbox.end(outbox.take_over(journals, Patience(retry_s, retry_s)))
     by_trial: dict[tuple[str, str], str] = {}
     for path, to in taken.items():
         trial = to.workspace, to.name_key
-        try:
-            outbox.raise_failures(to)
-        except TensorloftError as error:
+        if error := outbox.failures.take(to, orphans=True):
             remedy = _remedy(session, to) if isinstance(error, NotFound) else ""
             problems[path] = by_trial[trial] = f"{error}{remedy}"
-        else:
-            if path.exists():
-                cause = by_trial.get(trial) or outbox.link.outage
-                problems[path] = str(cause or "the server did not accept all of the data")
+        elif path.exists():
+            cause = by_trial.get(trial) or outbox.link.outage
+            problems[path] = str(cause or "the server did not accept all of the data")
     outbox.close()
     return [
         Leftover(

@@ -50,6 +50,8 @@ _FIRST_PAUSE_S: Final = 0.02
 _LONGEST_PAUSE_S: Final = 1.0
 _POLLS_A_SECOND: Final = 200
 """Of all the ranks of a background save together, however many they are."""
+_QUIET_WAIT_S: Final = 60.0
+"""A rank that has waited this long for the others says so."""
 _JOIN_S: Final = 10.0
 """A join of the parts that takes longer may have died with its server."""
 
@@ -145,10 +147,11 @@ class Upload:
         """When every rank's part was first seen to be there."""
         self._join_s = _JOIN_S
         self._heard_of_no_room_at: float | None = None
+        self._has_warned = False
 
     def run(self) -> Version:
         try:
-            while (version := self.advance()) is None:
+            while (version := self._advance_through_outages()) is None:
                 time.sleep(_FIRST_PAUSE_S)
                 self._wait_for_news()
         except NO_ROOM:
@@ -184,6 +187,21 @@ class Upload:
             if isinstance(error, RanksMissing) or not isinstance(error, Unavailable):
                 self._abort()
             raise
+
+    def _advance_through_outages(self) -> Version | None:
+        """Once the server has this rank's part, an outage only uses up the time for the others."""
+        try:
+            return self.advance()
+        except Unavailable as error:
+            is_waiting = self._receipt is not None and self.waited_s < self._ranks_timeout_s
+            if isinstance(error, RanksMissing) or not is_waiting:
+                raise
+            return None
+
+    @property
+    def waited_s(self) -> float:
+        """How long this rank has waited for the others."""
+        return time.monotonic() - self._waiting_since if self._waiting_since else 0.0
 
     def wait_anew(self) -> None:
         """Do not count the wait so far against the other ranks."""
@@ -230,7 +248,6 @@ class Upload:
         return response
 
     def _ask_after_ranks(self) -> Version | None:
-        assert self._waiting_since is not None
         header = self._header
         request = pb.AwaitRanksRequest(
             upload_id=header.upload_id,
@@ -247,12 +264,21 @@ class Upload:
             raise
         if response.HasField("version"):
             return decode_version(response.version)
-        waited_s = time.monotonic() - self._waiting_since
+        waited_s, missing = self.waited_s, response.missing_ranks[:20]
         if waited_s > self._ranks_timeout_s:
             raise RanksMissing(
-                f"after {waited_s:.0f} s, ranks {response.missing_ranks[:20]} have not saved their "
-                f"part of {describe_save(header)}; check that those ranks are running, and pass "
-                "the same name, step and save_id"
+                f"after {waited_s:.0f} s, ranks {missing} have not saved their part of "
+                f"{describe_save(header)}, or have already stopped waiting; check that every rank "
+                "is running, and passes the same name, step, save_id and world_size"
+            )
+        if missing and waited_s > _QUIET_WAIT_S and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "rank %d is still waiting for ranks %s to save their part of %s, for up to %g s",
+                header.rank.index,
+                missing,
+                describe_save(header),
+                self._ranks_timeout_s,
             )
         now = time.monotonic()
         self._complete_since = None if response.missing_ranks else self._complete_since or now
@@ -266,8 +292,7 @@ class Upload:
 
     def _wait_for_news(self) -> None:
         """Wait until the server says that the other ranks are worth asking after, or time is up."""
-        assert self._waiting_since is not None
-        left_s = self._waiting_since + self._ranks_timeout_s - time.monotonic()
+        left_s = self._ranks_timeout_s - self.waited_s
         request = WatchRanksRequest(upload_id=self._header.upload_id)
         impatient = self._connection.with_options(self._connection.workspace, retry_s=0)
         watch: Any = impatient.stub(UploadServiceStub).WatchRanks

@@ -77,6 +77,11 @@ def best_first(
 
 
 def unranked(candidates: Sequence[StoredVersion], metric: Metric) -> NotFound:
+    if not candidates:
+        return NotFound(
+            f"the current run has no checkpoint to rank by {metric.tag!r}; `trial.versions()` "
+            "also lists the checkpoints that were abandoned"
+        )
     return NotFound(
         f"none of the {len(candidates)} versions was saved at a step that has a value of "
         f"{metric.tag!r}; log that metric at the steps where you save, or pass it to `save` in "

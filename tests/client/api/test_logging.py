@@ -37,6 +37,13 @@ def test_logged_scalars_come_back_exactly(loft):
     assert loft.trial("sweep", "a").id == trial.id == loft.experiment("sweep").trials[0].id
 
 
+def test_a_masked_value_is_nan_and_not_zero(loft):
+    with loft.trial("sweep", "a") as trial:
+        for step, value in enumerate([np.ma.masked, np.ma.array([2.0]), np.ma.masked_all(1)]):
+            trial.log({"loss": value}, step)
+    np.testing.assert_equal(loft.scalars("sweep", "a", "loss").values, [np.nan, 2, np.nan])
+
+
 @pytest.mark.parametrize("framework", ["numpy", "jax", "torch"])
 def test_a_frameworks_scalars_and_steps_are_taken(loft, framework):
     if framework == "numpy":

@@ -13,6 +13,7 @@ from tensorloft._transport.spool.points import decode_records
 from tensorloft._transport.spool.saves import read_save
 from tensorloft.proto.v1.runs_pb2 import LogRequest
 from tests.client.outbox.jobs import (
+    away,
     hear,
     job,
     logged,
@@ -194,6 +195,29 @@ def test_dataloader_workers_live_beside_continuous_saves(own, name, epochs):
     run(own, name, script)
     with own.connect() as loft:
         assert saved(loft, name) == [epochs - 1]
+
+
+def test_a_forked_worker_leaves_an_outages_points_to_its_parent(own, name, spool):
+    script = """
+        import multiprocessing
+        with tensorloft.connect() as loft, loft.trial(NAME, "a", patience_s=200) as trial:
+            trial.flush()
+            say("opened"); input()
+            worker = multiprocessing.get_context("fork").Process(
+                target=trial.log, args=({"loss": 2}, 2)
+            )
+            worker.start(); worker.join(100)
+            say(worker.exitcode); input()
+    """
+    with job(own, name, script) as process:
+        hear(process, "opened")
+        with away(own):
+            print(file=process.stdin, flush=True)
+            hear(process, "0")
+        process.communicate("\n")
+    assert process.returncode == 0 and not list(spool.glob("*.journal"))
+    with own.connect() as loft:
+        assert logged(loft, name) == [2]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

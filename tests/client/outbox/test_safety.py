@@ -1,12 +1,15 @@
 """With no option set, an outage, a full spool or a missing network costs no checkpoint."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorloft
+from tensorloft._transport.outbox.saves import SaveEntry
 from tests.client.outbox.jobs import away, ends_unsent, hear, job, logged, run, saved
 from tests.support.server import wait_for
 from tests.support.trees import MIB, noise, same
@@ -222,3 +225,25 @@ def {function}
     run(own, name, script, status)
     with own.connect() as loft:
         assert loft.get_trial(name, "a").state == ("failed" if status else "finished")
+
+
+@pytest.mark.parametrize("in_trial", [True, False])
+@pytest.mark.parametrize("read", ["load", "version", "versions", "tensor", "stats"])
+def test_a_read_by_name_sees_this_clients_background_save(own, name, monkeypatch, in_trial, read):
+    send, tree = SaveEntry.send, f"{name}/a"
+    monkeypatch.setattr(SaveEntry, "send", lambda save: time.sleep(0.1) or send(save))
+    with own.connect() as loft:
+        save = loft.trial(name, "a").save_async if in_trial else partial(loft.save_async, tree)
+        future = save(np.ones(4), step=1)
+        getattr(loft, read)(tree)
+        assert future.done()
+
+
+def test_a_trials_blocking_save_outlasts_a_restart_of_the_server(own, name):
+    with own.connect() as loft, loft.trial(name, "a") as trial, ThreadPoolExecutor(1) as threads:
+        trial.flush()
+        with away(own):
+            saving = threads.submit(trial.save, np.ones(4), 1)
+            with pytest.raises(tensorloft.Unavailable):  # An ordinary call has given up by then.
+                loft.trees()
+        assert saving.result().step == 1

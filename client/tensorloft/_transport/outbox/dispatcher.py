@@ -201,6 +201,8 @@ class Dispatcher:
             self._send(saves, next(w for w in self._queues if w.journal is save.journal), save)
 
     def _send(self, worker: Worker, writer: Writer, entry: Entry) -> None:
+        if isinstance(entry, SaveEntry):
+            entry.job_failed_at = writer.failed_at
         if not (isinstance(entry, SaveEntry) and entry.upload):
             entry.tried_at = time.monotonic()
         then = partial(self._take_outcome, worker, writer, entry)

@@ -40,6 +40,9 @@ class Failure:
     future: SaveFuture | None = None
     stops_saves: bool = True
     """Whether the next save raises the error. If False, only `flush` and `close` raise it."""
+    is_orphan: bool = False
+    """Whether it is about a rank's part whose launch died. Only `upload` fails for that, since
+    nothing of a later launch is missing."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -83,7 +86,9 @@ class Failures:
         with suppress(ValueError):
             self._unraised.remove(failure)
 
-    def take(self, of: Destination | None, *, at_save: bool = False) -> TensorloftError | None:
+    def take(
+        self, of: Destination | None, *, at_save: bool = False, orphans: bool = False
+    ) -> TensorloftError | None:
         """Return the pending errors of the trial `of`, or of every trial, combined into one."""
         errors: dict[object, TensorloftError] = {}
         for failure in self._unraised.copy():
@@ -91,7 +96,7 @@ class Failures:
             is_anyones = not (to.trial or refusal)
             if not (of is None or is_anyones or to.is_same_trial(of)):
                 continue
-            if at_save and not failure.stops_saves:
+            if (at_save and not failure.stops_saves) or (failure.is_orphan and not orphans):
                 continue
             failure.stops_saves = False
             if not refusal or refusal.is_final:

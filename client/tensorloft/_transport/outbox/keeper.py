@@ -17,7 +17,7 @@ from tensorloft._transport.outbox.queues import TrialQueue
 from tensorloft._transport.outbox.saves import SaveEntry
 from tensorloft._transport.spool.destination import Destination
 from tensorloft._transport.spool.receipts import Receipt
-from tensorloft._transport.upload import NO_ROOM, Upload, report_no_room
+from tensorloft._transport.upload import NO_ROOM, RanksMissing, Upload, report_no_room
 from tensorloft._values.versions import Version, spooled_version
 from tensorloft.proto.v1.trees_pb2 import CommitHeader
 
@@ -134,14 +134,23 @@ class SaveKeeper:
         self, save: SaveEntry, cause: Exception, *, is_kept: bool = False, stops_saves: bool = True
     ) -> None:
         what = f"{save.action} failed"
+        is_orphan = save.journal.is_taken_over and isinstance(cause, RanksMissing)
+        if is_orphan:
+            what = f"an earlier launch left one rank's part of {save.label}"
+            cause = RanksMissing(
+                "the other parts have not arrived, so that version was not stored. If other "
+                "machines have them, run `tensorloft upload` on all at once. The part is discarded "
+                f"when a later version is stored, or you can remove {save.journal.path}"
+            )
+        elif is_kept:
+            what += ", and it is kept in the spool for `tensorloft upload`"
         if is_kept:
             self._kept[save] = self.queued[save]
-            what += ", and it is kept in the spool for `tensorloft upload`"
         else:
             save.discard()
         error, future = explained(what, cause), None if save.is_answered else save.future
         stops_saves &= not save.journal.is_taken_over  # An earlier launch made this save.
-        self._failures.add(Failure(save.destination, error, future, stops_saves))
+        self._failures.add(Failure(save.destination, error, future, stops_saves, is_orphan))
         self._finish(save, State.FAILED)
         self._answer(save, error)
 

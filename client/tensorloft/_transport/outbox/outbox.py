@@ -34,7 +34,7 @@ log = logging.getLogger("tensorloft")
 
 _QUICK_RETRY_S: Final = 0.5
 """Background calls retry only this long before using the spool, whatever `retry_s` is."""
-_LEFTOVER_RANKS_S: Final = 30.0
+_LEFTOVER_RANKS_S = 30.0
 
 _outboxes: Final["weakref.WeakSet[Outbox]"] = weakref.WeakSet()
 

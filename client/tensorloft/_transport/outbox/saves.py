@@ -1,5 +1,6 @@
 """The entry that carries a background save."""
 
+import time
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
@@ -11,10 +12,14 @@ from tensorloft._transport.outbox.failures import SaveFuture
 from tensorloft._transport.outbox.reports import REPORTS
 from tensorloft._transport.spool import saves as files
 from tensorloft._transport.spool.journal import Journal
-from tensorloft._transport.upload import Outgoing, Route, Upload, describe_save
+from tensorloft._transport.upload import Outgoing, RanksMissing, Route, Upload, describe_save
 from tensorloft._values.manifests.sources import EncodedTree
 from tensorloft._values.versions import Version
 from tensorloft.proto.v1.trees_pb2 import CommitHeader
+
+FAILED_JOB_WAIT_S = 20.0
+"""How long a job that has failed waits for other ranks, which may be dead. Slurm and torchrun
+send SIGKILL 30 seconds after SIGTERM."""
 
 
 class SaveEntry(Entry):
@@ -46,6 +51,7 @@ class SaveEntry(Entry):
         self.logged_score = files.read_score(self.path) if self.path else None
         self.is_overtaken = False
         """Whether the server already has a later save of the same tree."""
+        self.job_failed_at: float | None = None
         self._ranks_timeout_s = ranks_timeout_s
         self._route = route or Route()
         self._hashed: Outgoing | None = None
@@ -104,7 +110,16 @@ class SaveEntry(Entry):
             outgoing = self.outgoing()
             self.with_trial_id(outgoing.header)
             upload = Upload(self.connection, outgoing, self._route, self._ranks_timeout_s)
-        return upload.advance() or upload
+        if version := upload.advance():
+            return version
+        if self.job_failed_at and (
+            min(upload.waited_s, time.monotonic() - self.job_failed_at) > FAILED_JOB_WAIT_S
+        ):
+            raise RanksMissing(
+                "the job is ending, and other ranks have not saved their parts. The server keeps "
+                "this rank's part, so the version still appears if they do"
+            )
+        return upload
 
     def outgoing(self) -> Outgoing:
         if self.path:

@@ -62,6 +62,7 @@ class Writer:
         self.is_open = not journal.is_taken_over
         """False once the caller must open a new writer: after `end`, or in a forked child."""
         self.is_ending = journal.is_taken_over
+        self.failed_at: float | None = None
         self.is_complete = False
         """Whether all the writer's entries have been added to its queue."""
         self.closed_at: float | None = None
@@ -84,6 +85,8 @@ class Writer:
         self.inbox.append(attempt)
 
     def end(self, failed: bool, error: str = "") -> None:
+        if failed and not self.failed_at:  # It may be ending already, and have been interrupted.
+            self.failed_at = time.monotonic()
         if not self.is_ending:
             self.is_open, self.is_ending = False, True
             self.recorder.stop_listening()

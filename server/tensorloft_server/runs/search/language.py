@@ -181,7 +181,8 @@ class _Parser:
             case ast.Call():
                 raise self._error(
                     node,
-                    "the supported functions are last, min, max and hparam, as in min('val/loss')",
+                    "the supported functions are last, min, max and hparam, each with a name in "
+                    "quotes, as in min('val/loss')",
                 )
         parts, inner = [], node
         while isinstance(inner, ast.Attribute):
