@@ -50,7 +50,7 @@ image: ## Build the container image; ENGINE=docker, podman or buildah chooses th
 test: install $(VENV)/.test $(VENV)/.oracle ## Run the tests on every core; ARGS=-n0 uses one.
 	$(PYTEST) -m "not slow and not soak" $(ARGS)
 
-test-slow: install $(VENV)/.test $(VENV)/.oracle ## Run the fault sweeps and the deployment and packaging tests.
+test-slow: install $(VENV)/.test $(VENV)/.oracle ## Run the sweeps, the frameworks' jobs, and the deployment tests.
 	$(PYTEST) -m "slow and not soak" $(ARGS)
 
 soak: install $(VENV)/.test ## Run the long tests, and without ARGS fuzz each parser for ten minutes.

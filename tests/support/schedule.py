@@ -12,13 +12,28 @@ LONG = (
     "tests/client/integrations/",
     "tests/test_",
     "tests/server/web/test_browser.py",
+    "tests/client/outbox/",
 )
 SLOW_PATHS = (
+    # Deployment, packaging, and other programs.
     "tests/deploy/",
-    "tests/faults/",
     "tests/server/boards/test_browser.py",
     "tests/server/determined/test_det.py",
     "tests/server/web/test_browser.py",
+    # Sweeps: every fault, call, route, limit, released store and example.
+    "tests/faults/",
+    "tests/client/formats/test_damage.py",
+    "tests/promises/test_stored_data.py",
+    "tests/server/access/test_every_",
+    "tests/server/contents/test_compaction_faults.py",
+    "tests/test_docs.py::test_the_examples_run",
+    "tests/test_limits.py",
+    # Whole training jobs in other frameworks.
+    "tests/client/integrations/",
+    "tests/client/trackers/",
+    "tests/client/values/test_round_trips.py::test_training_resumed",
+    "tests/server/programs/test_findings_in_training.py",
+    "tests/server/serve/test_paths.py::test_the_demo",
 )
 SLOW_FIXTURES = {"chromium", "postgres", "s3"}
 # A test that chooses its engines by a parameter asks for their fixtures only as it runs.
