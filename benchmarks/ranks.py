@@ -1,11 +1,12 @@
-"""One version of 100,000 tensors, saved by 64 ranks and by one process."""
+"""One version of 100,000 tensors, saved by 64 ranks, beside their uploads alone and one process."""
 
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from benchmarks import workloads
-from benchmarks.harness import Bench, Bound, Row, peak_mb, warm_memory
+from benchmarks.harness import Bench, Bound, Ratio, Row, Timing, peak_mb, warm_memory
 from benchmarks.servers import Server
 from benchmarks.workloads import Tree, assert_equal
 from tensorloft import Version
@@ -22,6 +23,11 @@ def run(bench: Bench) -> Iterator[Row]:
         alone_s = -other.cpu_s()
         loft.save("model", tree)
         alone_s += other.cpu_s()
+    with bench.server() as other, ThreadPoolExecutor(RANKS) as threads:
+        warm_memory(1)
+        apart_s = -other.cpu_s()
+        list(threads.map(partial(_save_apart, other, tree), range(RANKS)))
+        apart_s += other.cpu_s()
     with bench.server() as server, ThreadPoolExecutor(RANKS) as threads:
         warm_memory(1)
         before_s = server.cpu_s()
@@ -33,15 +39,23 @@ def run(bench: Bench) -> Iterator[Row]:
         together_s, most_mb = server.cpu_s() - before_s, peak_mb(server.pid)
         with server.connect() as loft:
             assert_equal(loft.load(version), tree)
-    work = (
-        f"The server's CPU for {TENSORS:,} tensors from {RANKS} ranks, one of them {LATE_S} s late "
-        f"({together_s:.1f} s), against one process ({alone_s:.1f} s)"
-    )
-    yield Bound(work, together_s / alone_s, 3, "times", aim=1.5)
+    work = f"The server's CPU for {TENSORS:,} tensors from {RANKS} ranks, one {LATE_S} s late"
+    ours = Timing("tensorloft", [together_s])
+    # The ranks cannot cost less than their uploads. Waiting, joining and checking come on top.
+    yield Ratio(work, ours, Timing(f"The {RANKS} parts as separate versions", [apart_s]), 0.45, 1)
+    yield Ratio(work, ours, Timing("One process", [alone_s]), aim=1 / 1.5)
     yield Bound("The server's peak memory meanwhile", most_mb, 1000, "MB")
 
 
+def _part(tree: Tree, rank: int) -> Tree:
+    return {name: tree[name] for name in list(tree)[rank::RANKS]}
+
+
 def _save_part(server: Server, tree: Tree, rank: int) -> Version:
-    part = {name: tree[name] for name in list(tree)[rank::RANKS]}
     with server.connect() as loft:
-        return loft.save("model", part, rank=rank, world_size=RANKS, save_id="job")
+        return loft.save("model", _part(tree, rank), rank=rank, world_size=RANKS, save_id="job")
+
+
+def _save_apart(server: Server, tree: Tree, rank: int) -> Version:
+    with server.connect() as loft:
+        return loft.save(f"part{rank}", _part(tree, rank))

@@ -42,11 +42,11 @@ def line(row: Row) -> str:
         return _cells(row.work, "", "", "", f"{outcome}: {row.reason[:300]}", "", "")
     value = f"{row.value:{',.0f' if row.value >= 100 else '.3g'}}"
     verdict = "" if row.met else " **missed**"
-    aim = "" if row.aim is None else f"{row.aim:g}"
+    aim = "" if row.aim is None else f"{row.aim:.3g}"
     if isinstance(row, Bound):
         result = f"{value} {row.unit}{verdict}"
         return _cells(row.work, "", "", "", result, f"at most {row.most:,.4g}", aim)
-    target = "" if row.target is None else f"{row.target:g}"
+    target = "" if row.target is None else f"{row.target:.3g}"
     times = str(row.ours), row.peer.name, str(row.peer)
     return _cells(row.work, *times, f"{value} times{verdict}", target, aim)
 
