@@ -65,9 +65,8 @@ def _page(server: Server, loft: tensorloft.Loft, tensor_count: int) -> Contestan
                 tree["layers.7.w"] = tree["layers.7.w"] + 100
             trial.log({"loss": 1 / (step + 1)}, step)
             trial.save(tree, step, keep_last=2)
-            if step % 10 == 0:  # Or a collection could take checkpoints that wait to be measured.
-                trial.findings()
-        assert [each.step for each in trial.findings()] == [CHECKPOINTS // 2]
+        findings = trial.findings()
+        assert [each.step for each in findings] == [CHECKPOINTS // 2], findings
 
     def fetch() -> str:
         return server.page(f"/w/1/trials/{trial.id}")
