@@ -261,12 +261,14 @@ class Launch:
     def _take_over_from_workers(self) -> None:
         """Send what this attempt's forked workers have left in the spool during an outage."""
         outbox, paths = self.session.outbox, []
-        if self.writer and self.writer.journal.description.owns_attempt and not outbox.offline:
-            for path in journals_of(outbox.spool, self.destination):
-                with suppress(OSError, CorruptData):
-                    found = Description.read(path)
-                    if found.attempt and not found.owns_attempt:
-                        paths += [path] * (found.attempt.attempt_key == self.attempt_key)
+        if outbox.offline or not (self.writer and self.writer.journal.description.owns_attempt):
+            return
+        for path in outbox.spool.journal_paths(self.destination):
+            with suppress(OSError, CorruptData):
+                found = Description.read(path)
+                is_ours = found.attempt and found.attempt.attempt_key == self.attempt_key
+                if is_ours and not found.owns_attempt:
+                    paths.append(path)
         _take_over(outbox, paths, self.patience, looks_again=False)
 
     def _let_go(self) -> None:
