@@ -12,9 +12,14 @@ from tensorloft import InvalidInput, NotFound
 from tensorloft._values.manifests.encode import encode_tree
 from tensorloft._values.structure.outline import Outline
 from tensorloft._values.structure.paths import dotted
+from tensorloft_server.programs.findings import records, review, rules
 from tensorloft_server.programs.findings.backlog import Backlog
+from tensorloft_server.programs.findings.figures import FIGURES, Entry, Figures, TensorList
+from tensorloft_server.programs.findings.meter import Reading
 from tensorloft_server.programs.findings.sketches import Sketch
 from tensorloft_server.programs.model_parts import Part, in_model_order, parts_of
+from tensorloft_server.programs.summaries import Summary
+from tests.server.runs.local_store import opened
 from tests.support.server import wait_for
 from tests.support.walks import Walk
 
@@ -216,3 +221,34 @@ def test_a_trial_that_saves_too_fast_has_checkpoints_skipped_and_holds_up_no_oth
     backlog.hurry(60)
     backlog.stop()
     assert measured == [0, 8, 10, 9]
+
+
+def test_checkpoints_measured_during_a_review_keep_their_sketches_until_their_own(
+    tmp_path, monkeypatch
+):
+    def add(*steps):
+        """As for checkpoints that retention has deleted, whose one value grows by 1 a step."""
+        for step in steps:
+            saved = {"attempt_id": None, "saved_at": step, "created_us": step}
+            version = SimpleNamespace(id=step, trial_id=store.trial.id, step=step, **saved)
+            values, sketches = np.array([(step, step, 0)], FIGURES), np.eye(1, 64, dtype="<f4")
+            figures = Figures(TensorList([Entry(("w",), "float32", (1,))]), values, sketches)
+            kept.add(version, Reading(figures, {"w": Summary()}))
+
+    def judge_while_more_are_measured(*arguments):
+        add(*range(3, 13))
+        return rules.judge(*arguments)
+
+    monkeypatch.setattr(records, "_SKETCH_BYTES", 0)
+    monkeypatch.setattr(review, "judge", judge_while_more_are_measured)
+    with opened(tmp_path) as store:
+        kept = records.Records(store.catalog)
+        reviewer = review.Reviewer(store.catalog, kept)
+        add(1, 2)
+        reviewer.review(store.trial.id)
+        line = reviewer.review(store.trial.id).measured
+        with store.catalog.read() as connection:
+            updates = kept.updates(connection, line)
+            sketched = [e.step for e in line if kept.figures(connection, e).sketches is not None]
+    assert [updates[step]["norm"].item() for step in range(2, 13)] == [1] * 11
+    assert sketched == [9, 10, 11, 12]

@@ -160,15 +160,21 @@ class Records:
         connection.execute(update.values(updates=updates.tobytes()))
         return True
 
-    def drop_old_sketches(self, connection: sa.Connection, trial_id: int, tensors: int) -> None:
-        """A launch can only resume from a stored checkpoint, so only those keep theirs for good."""
+    def drop_old_sketches(
+        self, connection: sa.Connection, reviewed: Sequence[Measured], tensors: int
+    ) -> None:
+        """A launch can only resume from a stored checkpoint, so only those keep theirs for good.
+
+        Checkpoints that are newer than the `reviewed` line have yet to be compared, and are left.
+        """
+        trial_id, newest_id = reviewed[0].trial_id, max(each.id for each in reviewed)
         kept = max(
             _LEAST_SKETCHES, _SKETCH_BYTES // (BUCKETS * SKETCH_DTYPE.itemsize * tensors + 1)
         )
         old = (
             sa.select(_MEASURED.version_id)
             .join(checkpoint_sketches)
-            .where(_MEASURED.trial_id == trial_id)
+            .where(_MEASURED.trial_id == trial_id, _MEASURED.version_id <= newest_id)
             .where(~sa.exists().where(tree_tables.versions.c.id == _MEASURED.version_id))
             .order_by(_MEASURED.version_id.desc())
         )

@@ -108,7 +108,7 @@ class Reviewer:
             ]
             if any(are_news):  # Otherwise another replica has done the same.
                 self._replace_findings(connection, line, history, verdicts)
-                self._records.drop_old_sketches(connection, trial_id, len(history.tensors))
+                self._records.drop_old_sketches(connection, line, len(history.tensors))
 
     def _updates(
         self, connection: sa.Connection, pairs: Sequence[tuple[Measured | None, Measured]]
