@@ -53,7 +53,7 @@ class Pipeline:
         self._done_bytes, self._total_bytes = 0, sum(each.size_bytes for each in self._pieces)
         share_bytes = self._total_bytes // (_DELTA_PACKS if self._base_digests else _PACKS)
         self._pack_bytes = min(max(share_bytes, _SMALLEST_PACK_BYTES), PACK_BYTES)
-        # The opening group has one core to itself, to get through the calls before its first byte.
+        # The opening group has one core to itself, which is then left to writing if there is much.
         self._computing = threading.Semaphore(max(HASHING_THREADS - 1, 1))
         self._opening: list[Piece] = []
         self._lock = threading.Lock()
@@ -102,7 +102,10 @@ class Pipeline:
             for piece in missing
             if piece in patches and self._base_digests[piece] not in lacked
         }
-        tasks = [partial(self._write, pack) for pack in self._full_packs(missing, patched)]
+        packs = self._full_packs(missing, patched)
+        if group is self._opening and not packs:
+            self._computing.release()
+        tasks = [partial(self._write, pack) for pack in packs]
         tasks += [partial(self._write_patches, patched)] if patched else []
         self._each(operator.call, tasks)
 
@@ -178,8 +181,6 @@ class Pipeline:
         if not size_bytes:
             return
         with self._lock:
-            if not self._done_bytes:
-                self._computing.release()
             self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
             if self._progress:
                 self._progress(self._done_bytes, self._total_bytes)
