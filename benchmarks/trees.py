@@ -15,6 +15,7 @@ import orbax.checkpoint as ocp
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import transports, workloads
+from benchmarks.bare_saves import bare_saving
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, peak_mb
 from benchmarks.servers import Server, metered
 from benchmarks.snapshots import snapshots
@@ -92,15 +93,17 @@ def _saves(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
     file, layer = bench.scratch / "saved", [name for name in model if name.startswith(LAYER)]
     with ExitStack() as stack:
         lanes = {lane: stack.enter_context(server.connect(lane=lane)) for lane in LANES}
-        local, safetensors, one_layer = bench.race(
+        local, bare, safetensors, one_layer = bench.race(
             saving(lanes["local"], "model", model, model),
+            bare_saving(bench.scratch / "bare", model),
             _safetensors_saving(file, model),
             saving(lanes["local"], "model", model, layer),
             warm_gib=MODEL_GIB,
-            least_s=CLOSE_RACE_S,
+            least_s=4 * CLOSE_RACE_S,  # A disk varies more than a processor.
         )
         work = "Save the model, all new bytes, durable, `{}` lane".format
-        yield Ratio(work("local"), local, safetensors, target=0.9, aim=1.3)
+        yield Ratio(work("local"), local, bare, target=0.75, aim=1)
+        yield Ratio(work("local"), local, safetensors, aim=1.3)
         yield Ratio("Save it with one layer changed", one_layer, safetensors, target=3, aim=8)
         http, orbax, grpc = bench.race(
             saving(lanes["http"], "model", model, model),
