@@ -696,7 +696,8 @@ class CreateTokenRequest(google.protobuf.message.Message):
     description: builtins.str
     lifetime_s: builtins.float
     """If unset, the token never expires, unless its user has single sign-on: such a token lasts for
-    the server's `--oidc-token-days`.
+    the server's `--oidc-token-days`. If such a user makes this call with their own API token, the
+    new token expires no later than that one.
     """
     request_id: builtins.str
     def __init__(

@@ -276,8 +276,9 @@ class AccessServiceServicer(object):
         """Replaces a password and ends the user's logins, except the login that makes this call. API
         tokens stay valid. Changing another user's password needs a server admin.
 
-        PERMISSION_DENIED: `current_password` is wrong. A retry of a successful call also gets this
-        error.
+        PERMISSION_DENIED: `current_password` is wrong, or the caller uses single sign-on and has no
+        password. A retry of a successful call also gets this error. A server admin is exempt from
+        these checks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

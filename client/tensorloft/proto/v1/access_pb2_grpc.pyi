@@ -134,8 +134,9 @@ class AccessServiceStub:
     """Replaces a password and ends the user's logins, except the login that makes this call. API
     tokens stay valid. Changing another user's password needs a server admin.
 
-    PERMISSION_DENIED: `current_password` is wrong. A retry of a successful call also gets this
-    error.
+    PERMISSION_DENIED: `current_password` is wrong, or the caller uses single sign-on and has no
+    password. A retry of a successful call also gets this error. A server admin is exempt from
+    these checks.
     """
 
     CreateToken: grpc.UnaryUnaryMultiCallable[
@@ -348,8 +349,9 @@ class AccessServiceAsyncStub:
     """Replaces a password and ends the user's logins, except the login that makes this call. API
     tokens stay valid. Changing another user's password needs a server admin.
 
-    PERMISSION_DENIED: `current_password` is wrong. A retry of a successful call also gets this
-    error.
+    PERMISSION_DENIED: `current_password` is wrong, or the caller uses single sign-on and has no
+    password. A retry of a successful call also gets this error. A server admin is exempt from
+    these checks.
     """
 
     CreateToken: grpc.aio.UnaryUnaryMultiCallable[
@@ -586,8 +588,9 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         """Replaces a password and ends the user's logins, except the login that makes this call. API
         tokens stay valid. Changing another user's password needs a server admin.
 
-        PERMISSION_DENIED: `current_password` is wrong. A retry of a successful call also gets this
-        error.
+        PERMISSION_DENIED: `current_password` is wrong, or the caller uses single sign-on and has no
+        password. A retry of a successful call also gets this error. A server admin is exempt from
+        these checks.
         """
 
     @abc.abstractmethod

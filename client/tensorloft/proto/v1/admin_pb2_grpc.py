@@ -102,9 +102,10 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CollectGarbage(self, request, context):
-        """Removes unreferenced bytes, rewrites every pack that contains such bytes, and shrinks the
-        catalog. From the trash, only expired entries are removed, unless `empty_trash` is set. Safe to
-        repeat and to cancel. No blob is removed while a backup is being taken.
+        """Removes unreferenced bytes, rewrites the packs that contain such bytes, and shrinks the
+        catalog. A pack is not rewritten while an upload uses it, or if it has a damaged piece. From
+        the trash, only expired entries are removed, unless `empty_trash` is set. Safe to repeat and to
+        cancel. No blob is removed while a backup is being taken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

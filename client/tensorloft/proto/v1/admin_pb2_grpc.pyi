@@ -44,9 +44,10 @@ class AdminServiceStub:
         tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         tensorloft.proto.v1.admin_pb2.CollectGarbageResponse,
     ]
-    """Removes unreferenced bytes, rewrites every pack that contains such bytes, and shrinks the
-    catalog. From the trash, only expired entries are removed, unless `empty_trash` is set. Safe to
-    repeat and to cancel. No blob is removed while a backup is being taken.
+    """Removes unreferenced bytes, rewrites the packs that contain such bytes, and shrinks the
+    catalog. A pack is not rewritten while an upload uses it, or if it has a damaged piece. From
+    the trash, only expired entries are removed, unless `empty_trash` is set. Safe to repeat and to
+    cancel. No blob is removed while a backup is being taken.
     """
 
     CompactHistory: grpc.UnaryStreamMultiCallable[
@@ -123,9 +124,10 @@ class AdminServiceAsyncStub:
         tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         tensorloft.proto.v1.admin_pb2.CollectGarbageResponse,
     ]
-    """Removes unreferenced bytes, rewrites every pack that contains such bytes, and shrinks the
-    catalog. From the trash, only expired entries are removed, unless `empty_trash` is set. Safe to
-    repeat and to cancel. No blob is removed while a backup is being taken.
+    """Removes unreferenced bytes, rewrites the packs that contain such bytes, and shrinks the
+    catalog. A pack is not rewritten while an upload uses it, or if it has a damaged piece. From
+    the trash, only expired entries are removed, unless `empty_trash` is set. Safe to repeat and to
+    cancel. No blob is removed while a backup is being taken.
     """
 
     CompactHistory: grpc.aio.UnaryStreamMultiCallable[
@@ -208,9 +210,10 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.admin_pb2.CollectGarbageRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse, collections.abc.Awaitable[tensorloft.proto.v1.admin_pb2.CollectGarbageResponse]]:
-        """Removes unreferenced bytes, rewrites every pack that contains such bytes, and shrinks the
-        catalog. From the trash, only expired entries are removed, unless `empty_trash` is set. Safe to
-        repeat and to cancel. No blob is removed while a backup is being taken.
+        """Removes unreferenced bytes, rewrites the packs that contain such bytes, and shrinks the
+        catalog. A pack is not rewritten while an upload uses it, or if it has a damaged piece. From
+        the trash, only expired entries are removed, unless `empty_trash` is set. Safe to repeat and to
+        cancel. No blob is removed while a backup is being taken.
         """
 
     @abc.abstractmethod

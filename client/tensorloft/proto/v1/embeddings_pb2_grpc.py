@@ -56,7 +56,7 @@ class EmbeddingServiceServicer(object):
     """
 
     def ListEmbeddings(self, request, context):
-        """Returns one page of a trial's embeddings.
+        """Returns one page of a trial's embeddings. Those that are known to be damaged are left out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

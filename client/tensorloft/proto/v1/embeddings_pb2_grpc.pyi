@@ -28,7 +28,7 @@ class EmbeddingServiceStub:
         tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsRequest,
         tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsResponse,
     ]
-    """Returns one page of a trial's embeddings."""
+    """Returns one page of a trial's embeddings. Those that are known to be damaged are left out."""
 
     PutEmbedding: grpc.StreamUnaryMultiCallable[
         tensorloft.proto.v1.embeddings_pb2.PutEmbeddingRequest,
@@ -52,7 +52,7 @@ class EmbeddingServiceAsyncStub:
         tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsRequest,
         tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsResponse,
     ]
-    """Returns one page of a trial's embeddings."""
+    """Returns one page of a trial's embeddings. Those that are known to be damaged are left out."""
 
     PutEmbedding: grpc.aio.StreamUnaryMultiCallable[
         tensorloft.proto.v1.embeddings_pb2.PutEmbeddingRequest,
@@ -78,7 +78,7 @@ class EmbeddingServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsResponse, collections.abc.Awaitable[tensorloft.proto.v1.embeddings_pb2.ListEmbeddingsResponse]]:
-        """Returns one page of a trial's embeddings."""
+        """Returns one page of a trial's embeddings. Those that are known to be damaged are left out."""
 
     @abc.abstractmethod
     def PutEmbedding(

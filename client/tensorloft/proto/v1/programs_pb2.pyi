@@ -534,6 +534,7 @@ class RunProgramRequest(google.protobuf.message.Message):
     map_leaves: builtins.bool
     """Run the program once for each tensor of the input trees, which must have the same paths. The
     result is the first tree, with each tensor replaced by the program's result for that tensor.
+    Typed JAX random keys are copied unchanged.
     """
     save_as: builtins.str
     """Save the result as the next version of this tree, instead of sending the result."""

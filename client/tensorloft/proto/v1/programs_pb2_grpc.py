@@ -28,8 +28,9 @@ if _version_not_supported:
 class ProgramServiceStub(object):
     """Computes on stored trees.
 
-    Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
+    Every call needs the viewer role in its workspace. Every call is safe to repeat, except that
+    RunProgram with `save_as` and no `request_id` saves another version. NOT_FOUND means that a ref,
+    path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     def __init__(self, channel):
@@ -78,8 +79,9 @@ class ProgramServiceStub(object):
 class ProgramServiceServicer(object):
     """Computes on stored trees.
 
-    Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
+    Every call needs the viewer role in its workspace. Every call is safe to repeat, except that
+    RunProgram with `save_as` and no `request_id` saves another version. NOT_FOUND means that a ref,
+    path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     def GetStats(self, request, context):
@@ -95,6 +97,7 @@ class ProgramServiceServicer(object):
         """Streams the leaves that differ, in these groups: the model's weights, its buffers, the
         optimizer's state, other values, and then a folder's files. Within each group, changes of
         structure come first, then values that are not finite, and then the largest relative changes.
+        Files are sorted by path instead.
 
         Tensors with equal digests, dtypes and shapes are not read. Other results are cached, as in
         GetStats.
@@ -104,7 +107,7 @@ class ProgramServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListFindings(self, request, context):
-        """Streams the findings for the checkpoints of a trial's current run: alarms and then notes, by
+        """Streams the findings for the checkpoints on a trial's current line: alarms and then notes, by
         step.
 
         The server first measures any stored checkpoints that have not been measured yet, which may
@@ -129,7 +132,8 @@ class ProgramServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetLastFinite(self, request, context):
-        """Finds a trial's newest version whose tensors have no NaN and no infinity.
+        """Finds the newest checkpoint on a trial's current line whose tensors have no NaN and no
+        infinity. If there is none, finds the newest such checkpoint among those that were abandoned.
 
         NOT_FOUND: the trial has no such version.
         """
@@ -138,7 +142,8 @@ class ProgramServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetFirstNonfinite(self, request, context):
-        """Finds a trial's oldest version with a NaN or an infinity in some tensor.
+        """Finds the oldest checkpoint on a trial's current line with a NaN or an infinity in some tensor.
+        Abandoned checkpoints are not searched.
 
         NOT_FOUND: the trial has no such version.
         """
@@ -209,8 +214,9 @@ def add_ProgramServiceServicer_to_server(servicer, server):
 class ProgramService(object):
     """Computes on stored trees.
 
-    Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
+    Every call needs the viewer role in its workspace. Every call is safe to repeat, except that
+    RunProgram with `save_as` and no `request_id` saves another version. NOT_FOUND means that a ref,
+    path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     @staticmethod

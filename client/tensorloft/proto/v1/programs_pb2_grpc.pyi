@@ -20,8 +20,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class ProgramServiceStub:
     """Computes on stored trees.
 
-    Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
+    Every call needs the viewer role in its workspace. Every call is safe to repeat, except that
+    RunProgram with `save_as` and no `request_id` saves another version. NOT_FOUND means that a ref,
+    path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -41,6 +42,7 @@ class ProgramServiceStub:
     """Streams the leaves that differ, in these groups: the model's weights, its buffers, the
     optimizer's state, other values, and then a folder's files. Within each group, changes of
     structure come first, then values that are not finite, and then the largest relative changes.
+    Files are sorted by path instead.
 
     Tensors with equal digests, dtypes and shapes are not read. Other results are cached, as in
     GetStats.
@@ -50,7 +52,7 @@ class ProgramServiceStub:
         tensorloft.proto.v1.programs_pb2.ListFindingsRequest,
         tensorloft.proto.v1.programs_pb2.ListFindingsResponse,
     ]
-    """Streams the findings for the checkpoints of a trial's current run: alarms and then notes, by
+    """Streams the findings for the checkpoints on a trial's current line: alarms and then notes, by
     step.
 
     The server first measures any stored checkpoints that have not been measured yet, which may
@@ -75,7 +77,8 @@ class ProgramServiceStub:
         tensorloft.proto.v1.programs_pb2.GetLastFiniteRequest,
         tensorloft.proto.v1.programs_pb2.GetLastFiniteResponse,
     ]
-    """Finds a trial's newest version whose tensors have no NaN and no infinity.
+    """Finds the newest checkpoint on a trial's current line whose tensors have no NaN and no
+    infinity. If there is none, finds the newest such checkpoint among those that were abandoned.
 
     NOT_FOUND: the trial has no such version.
     """
@@ -84,7 +87,8 @@ class ProgramServiceStub:
         tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteRequest,
         tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteResponse,
     ]
-    """Finds a trial's oldest version with a NaN or an infinity in some tensor.
+    """Finds the oldest checkpoint on a trial's current line with a NaN or an infinity in some tensor.
+    Abandoned checkpoints are not searched.
 
     NOT_FOUND: the trial has no such version.
     """
@@ -106,8 +110,9 @@ class ProgramServiceStub:
 class ProgramServiceAsyncStub:
     """Computes on stored trees.
 
-    Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
+    Every call needs the viewer role in its workspace. Every call is safe to repeat, except that
+    RunProgram with `save_as` and no `request_id` saves another version. NOT_FOUND means that a ref,
+    path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     GetStats: grpc.aio.UnaryStreamMultiCallable[
@@ -126,6 +131,7 @@ class ProgramServiceAsyncStub:
     """Streams the leaves that differ, in these groups: the model's weights, its buffers, the
     optimizer's state, other values, and then a folder's files. Within each group, changes of
     structure come first, then values that are not finite, and then the largest relative changes.
+    Files are sorted by path instead.
 
     Tensors with equal digests, dtypes and shapes are not read. Other results are cached, as in
     GetStats.
@@ -135,7 +141,7 @@ class ProgramServiceAsyncStub:
         tensorloft.proto.v1.programs_pb2.ListFindingsRequest,
         tensorloft.proto.v1.programs_pb2.ListFindingsResponse,
     ]
-    """Streams the findings for the checkpoints of a trial's current run: alarms and then notes, by
+    """Streams the findings for the checkpoints on a trial's current line: alarms and then notes, by
     step.
 
     The server first measures any stored checkpoints that have not been measured yet, which may
@@ -160,7 +166,8 @@ class ProgramServiceAsyncStub:
         tensorloft.proto.v1.programs_pb2.GetLastFiniteRequest,
         tensorloft.proto.v1.programs_pb2.GetLastFiniteResponse,
     ]
-    """Finds a trial's newest version whose tensors have no NaN and no infinity.
+    """Finds the newest checkpoint on a trial's current line whose tensors have no NaN and no
+    infinity. If there is none, finds the newest such checkpoint among those that were abandoned.
 
     NOT_FOUND: the trial has no such version.
     """
@@ -169,7 +176,8 @@ class ProgramServiceAsyncStub:
         tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteRequest,
         tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteResponse,
     ]
-    """Finds a trial's oldest version with a NaN or an infinity in some tensor.
+    """Finds the oldest checkpoint on a trial's current line with a NaN or an infinity in some tensor.
+    Abandoned checkpoints are not searched.
 
     NOT_FOUND: the trial has no such version.
     """
@@ -191,8 +199,9 @@ class ProgramServiceAsyncStub:
 class ProgramServiceServicer(metaclass=abc.ABCMeta):
     """Computes on stored trees.
 
-    Every call needs the viewer role in its workspace, and is safe to repeat. NOT_FOUND means that a
-    ref, path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
+    Every call needs the viewer role in its workspace. Every call is safe to repeat, except that
+    RunProgram with `save_as` and no `request_id` saves another version. NOT_FOUND means that a ref,
+    path or trial does not exist. DATA_LOSS means that a tensor which had to be read is damaged.
     """
 
     @abc.abstractmethod
@@ -215,6 +224,7 @@ class ProgramServiceServicer(metaclass=abc.ABCMeta):
         """Streams the leaves that differ, in these groups: the model's weights, its buffers, the
         optimizer's state, other values, and then a folder's files. Within each group, changes of
         structure come first, then values that are not finite, and then the largest relative changes.
+        Files are sorted by path instead.
 
         Tensors with equal digests, dtypes and shapes are not read. Other results are cached, as in
         GetStats.
@@ -226,7 +236,7 @@ class ProgramServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.programs_pb2.ListFindingsRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tensorloft.proto.v1.programs_pb2.ListFindingsResponse], collections.abc.AsyncIterator[tensorloft.proto.v1.programs_pb2.ListFindingsResponse]]:
-        """Streams the findings for the checkpoints of a trial's current run: alarms and then notes, by
+        """Streams the findings for the checkpoints on a trial's current line: alarms and then notes, by
         step.
 
         The server first measures any stored checkpoints that have not been measured yet, which may
@@ -255,7 +265,8 @@ class ProgramServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.programs_pb2.GetLastFiniteRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.programs_pb2.GetLastFiniteResponse, collections.abc.Awaitable[tensorloft.proto.v1.programs_pb2.GetLastFiniteResponse]]:
-        """Finds a trial's newest version whose tensors have no NaN and no infinity.
+        """Finds the newest checkpoint on a trial's current line whose tensors have no NaN and no
+        infinity. If there is none, finds the newest such checkpoint among those that were abandoned.
 
         NOT_FOUND: the trial has no such version.
         """
@@ -266,7 +277,8 @@ class ProgramServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteResponse, collections.abc.Awaitable[tensorloft.proto.v1.programs_pb2.GetFirstNonfiniteResponse]]:
-        """Finds a trial's oldest version with a NaN or an infinity in some tensor.
+        """Finds the oldest checkpoint on a trial's current line with a NaN or an infinity in some tensor.
+        Abandoned checkpoints are not searched.
 
         NOT_FOUND: the trial has no such version.
         """

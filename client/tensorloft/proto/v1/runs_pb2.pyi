@@ -54,9 +54,9 @@ class _AttemptKind:
 class _AttemptKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_AttemptKind.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     ATTEMPT_KIND_UNSPECIFIED: _AttemptKind.ValueType  # 0
-    """An attempt that names a checkpoint is treated as CONTINUES. Otherwise the attempt declares
-    nothing: its points follow the rule for event files, and its retention deletes only its own
-    checkpoints.
+    """An attempt that names a checkpoint is treated as CONTINUES, or as STARTS if that version has no
+    step. Otherwise the attempt declares nothing: its points follow the rule for event files, and
+    its retention deletes only its own checkpoints.
     """
     ATTEMPT_KIND_STARTS: _AttemptKind.ValueType  # 1
     """The attempt trains from the beginning. An earlier run of the trial is no longer shown, but none
@@ -73,9 +73,9 @@ class AttemptKind(_AttemptKind, metaclass=_AttemptKindEnumTypeWrapper):
     """What an attempt declares itself to be."""
 
 ATTEMPT_KIND_UNSPECIFIED: AttemptKind.ValueType  # 0
-"""An attempt that names a checkpoint is treated as CONTINUES. Otherwise the attempt declares
-nothing: its points follow the rule for event files, and its retention deletes only its own
-checkpoints.
+"""An attempt that names a checkpoint is treated as CONTINUES, or as STARTS if that version has no
+step. Otherwise the attempt declares nothing: its points follow the rule for event files, and
+its retention deletes only its own checkpoints.
 """
 ATTEMPT_KIND_STARTS: AttemptKind.ValueType  # 1
 """The attempt trains from the beginning. An earlier run of the trial is no longer shown, but none
@@ -205,7 +205,9 @@ class Trial(google.protobuf.message.Message):
     experiment_name: builtins.str
     state: global___AttemptState.ValueType
     user: builtins.str
-    """The user of the trial's newest attempt. Empty if the trial has no attempts."""
+    """The user of the trial's newest launch, leaving out evaluators. Until there is a launch, this is
+    the user who created the trial.
+    """
     tree_name: builtins.str
     """The tree that holds this trial's checkpoints. No other trial's checkpoints are in that tree."""
     forked_from: builtins.str
@@ -217,7 +219,9 @@ class Trial(google.protobuf.message.Message):
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When the trial last received data."""
+        """When the trial last received a logged batch, events, a score or an embedding. Saving a
+        checkpoint or appending output does not change this time.
+        """
 
     @property
     def hparams(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___HparamValue]:
@@ -1369,7 +1373,8 @@ class LogResponse(google.protobuf.message.Message):
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Warnings to show to the user: the writer hides earlier points without having resumed, it
-        resumes with different hyperparameters, or a newer launch has taken over the trial.
+        resumes with different hyperparameters, or a newer launch has taken over the trial. Empty if
+        the request has a `cursor`.
         """
 
     def __init__(
@@ -1657,8 +1662,8 @@ class ReadScalarsRequest(google.protobuf.message.Message):
     max_step: builtins.int
     samples: builtins.int
     """If not 0, return a sample of at most this many points, up to 100,000, in one page. The sample
-    keeps the first and last points, each bucket's extremes, NaN and infinities. Cannot be combined
-    with `raw`.
+    keeps the first and last points and each bucket's extremes, and up to a quarter of it goes to
+    NaN and infinities. Cannot be combined with `raw`.
     """
     page_size: builtins.int
     """At most 100,000, which is also the default."""
@@ -1774,7 +1779,8 @@ class ReadScalarsResponse(google.protobuf.message.Message):
     @property
     def more_points(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScalarPoints]:
         """In the last page: the complete series for as many of `more_tags` as fit, starting with the
-        first. Request the remaining tags in another call.
+        first, and stopping before any tag that the trial does not have. Request the remaining tags in
+        another call.
         """
 
     def __init__(

@@ -27,8 +27,8 @@ if _version_not_supported:
 
 class RunServiceStub(object):
     """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
-    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
-    crash.
+    need the editor role. An unknown name or id is NOT_FOUND, except in DeleteExperiment and
+    DeleteTrial. A write that returned OK survives a crash.
     """
 
     def __init__(self, channel):
@@ -141,8 +141,8 @@ class RunServiceStub(object):
 
 class RunServiceServicer(object):
     """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
-    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
-    crash.
+    need the editor role. An unknown name or id is NOT_FOUND, except in DeleteExperiment and
+    DeleteTrial. A write that returned OK survives a crash.
     """
 
     def OpenExperiment(self, request, context):
@@ -183,7 +183,9 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListAttempts(self, request, context):
-        """Lists a trial's attempts, oldest first.
+        """Lists a trial's attempts, oldest first. Those that finished without resuming, logging a point
+        or saving are left out, as are those that ScoreVersion creates. If that would leave none, the
+        oldest is listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -240,7 +242,8 @@ class RunServiceServicer(object):
         """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
         Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
         checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
-        that is already deleted returns OK, and a repeat finishes moving the checkpoints.
+        that is unknown, already deleted or outside the call's workspace returns OK, and a repeat
+        finishes moving the checkpoints.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -294,10 +297,11 @@ class RunServiceServicer(object):
     def ReadScalars(self, request, context):
         """Reads one scalar series, sorted by step, with the last write at each step.
 
-        Writers are ordered by when they began. A later writer resumes an earlier writer if it began
-        after the earlier writer's last point, and either the series already has the later writer's
-        first step or the later writer sent TensorBoard's START marker. The earlier writer's points
-        from that step on are then left out.
+        Writers are ordered by when they began. An attempt that declares its kind affects earlier
+        points as `AttemptKind` describes. Any other writer resumes an earlier writer if it began after
+        the earlier writer's last point, and either the series already has the later writer's first
+        step or the later writer sent TensorBoard's START marker. The earlier writer's points from that
+        step on are then left out.
 
         DATA_LOSS: stored points fail their checksum.
         """
@@ -435,8 +439,8 @@ def add_RunServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class RunService(object):
     """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
-    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
-    crash.
+    need the editor role. An unknown name or id is NOT_FOUND, except in DeleteExperiment and
+    DeleteTrial. A write that returned OK survives a crash.
     """
 
     @staticmethod

@@ -19,8 +19,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class RunServiceStub:
     """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
-    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
-    crash.
+    need the editor role. An unknown name or id is NOT_FOUND, except in DeleteExperiment and
+    DeleteTrial. A write that returned OK survives a crash.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -63,7 +63,10 @@ class RunServiceStub:
         tensorloft.proto.v1.runs_pb2.ListAttemptsRequest,
         tensorloft.proto.v1.runs_pb2.ListAttemptsResponse,
     ]
-    """Lists a trial's attempts, oldest first."""
+    """Lists a trial's attempts, oldest first. Those that finished without resuming, logging a point
+    or saving are left out, as are those that ScoreVersion creates. If that would leave none, the
+    oldest is listed.
+    """
 
     GetExperiment: grpc.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.GetExperimentRequest,
@@ -115,7 +118,8 @@ class RunServiceStub:
     """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
     Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
     checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
-    that is already deleted returns OK, and a repeat finishes moving the checkpoints.
+    that is unknown, already deleted or outside the call's workspace returns OK, and a repeat
+    finishes moving the checkpoints.
     """
 
     DeleteTrial: grpc.UnaryUnaryMultiCallable[
@@ -166,10 +170,11 @@ class RunServiceStub:
     ]
     """Reads one scalar series, sorted by step, with the last write at each step.
 
-    Writers are ordered by when they began. A later writer resumes an earlier writer if it began
-    after the earlier writer's last point, and either the series already has the later writer's
-    first step or the later writer sent TensorBoard's START marker. The earlier writer's points
-    from that step on are then left out.
+    Writers are ordered by when they began. An attempt that declares its kind affects earlier
+    points as `AttemptKind` describes. Any other writer resumes an earlier writer if it began after
+    the earlier writer's last point, and either the series already has the later writer's first
+    step or the later writer sent TensorBoard's START marker. The earlier writer's points from that
+    step on are then left out.
 
     DATA_LOSS: stored points fail their checksum.
     """
@@ -192,8 +197,8 @@ class RunServiceStub:
 
 class RunServiceAsyncStub:
     """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
-    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
-    crash.
+    need the editor role. An unknown name or id is NOT_FOUND, except in DeleteExperiment and
+    DeleteTrial. A write that returned OK survives a crash.
     """
 
     OpenExperiment: grpc.aio.UnaryUnaryMultiCallable[
@@ -235,7 +240,10 @@ class RunServiceAsyncStub:
         tensorloft.proto.v1.runs_pb2.ListAttemptsRequest,
         tensorloft.proto.v1.runs_pb2.ListAttemptsResponse,
     ]
-    """Lists a trial's attempts, oldest first."""
+    """Lists a trial's attempts, oldest first. Those that finished without resuming, logging a point
+    or saving are left out, as are those that ScoreVersion creates. If that would leave none, the
+    oldest is listed.
+    """
 
     GetExperiment: grpc.aio.UnaryUnaryMultiCallable[
         tensorloft.proto.v1.runs_pb2.GetExperimentRequest,
@@ -287,7 +295,8 @@ class RunServiceAsyncStub:
     """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
     Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
     checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
-    that is already deleted returns OK, and a repeat finishes moving the checkpoints.
+    that is unknown, already deleted or outside the call's workspace returns OK, and a repeat
+    finishes moving the checkpoints.
     """
 
     DeleteTrial: grpc.aio.UnaryUnaryMultiCallable[
@@ -338,10 +347,11 @@ class RunServiceAsyncStub:
     ]
     """Reads one scalar series, sorted by step, with the last write at each step.
 
-    Writers are ordered by when they began. A later writer resumes an earlier writer if it began
-    after the earlier writer's last point, and either the series already has the later writer's
-    first step or the later writer sent TensorBoard's START marker. The earlier writer's points
-    from that step on are then left out.
+    Writers are ordered by when they began. An attempt that declares its kind affects earlier
+    points as `AttemptKind` describes. Any other writer resumes an earlier writer if it began after
+    the earlier writer's last point, and either the series already has the later writer's first
+    step or the later writer sent TensorBoard's START marker. The earlier writer's points from that
+    step on are then left out.
 
     DATA_LOSS: stored points fail their checksum.
     """
@@ -364,8 +374,8 @@ class RunServiceAsyncStub:
 
 class RunServiceServicer(metaclass=abc.ABCMeta):
     """Names are looked up in the call's workspace. Reading needs the viewer role, and all other calls
-    need the editor role. An unknown name or id is NOT_FOUND. A write that returned OK survives a
-    crash.
+    need the editor role. An unknown name or id is NOT_FOUND, except in DeleteExperiment and
+    DeleteTrial. A write that returned OK survives a crash.
     """
 
     @abc.abstractmethod
@@ -417,7 +427,10 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         request: tensorloft.proto.v1.runs_pb2.ListAttemptsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ListAttemptsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ListAttemptsResponse]]:
-        """Lists a trial's attempts, oldest first."""
+        """Lists a trial's attempts, oldest first. Those that finished without resuming, logging a point
+        or saving are left out, as are those that ScoreVersion creates. If that would leave none, the
+        oldest is listed.
+        """
 
     @abc.abstractmethod
     def GetExperiment(
@@ -483,7 +496,8 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
         """Moves an experiment to the trash, with its trials and their series; see `TrashService`.
         Checkpoints are kept as plain versions, unless `checkpoints` is set. In that case the
         checkpoints are moved to the trash afterwards, in short transactions. Safe to repeat: an id
-        that is already deleted returns OK, and a repeat finishes moving the checkpoints.
+        that is unknown, already deleted or outside the call's workspace returns OK, and a repeat
+        finishes moving the checkpoints.
         """
 
     @abc.abstractmethod
@@ -546,10 +560,11 @@ class RunServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[tensorloft.proto.v1.runs_pb2.ReadScalarsResponse, collections.abc.Awaitable[tensorloft.proto.v1.runs_pb2.ReadScalarsResponse]]:
         """Reads one scalar series, sorted by step, with the last write at each step.
 
-        Writers are ordered by when they began. A later writer resumes an earlier writer if it began
-        after the earlier writer's last point, and either the series already has the later writer's
-        first step or the later writer sent TensorBoard's START marker. The earlier writer's points
-        from that step on are then left out.
+        Writers are ordered by when they began. An attempt that declares its kind affects earlier
+        points as `AttemptKind` describes. Any other writer resumes an earlier writer if it began after
+        the earlier writer's last point, and either the series already has the later writer's first
+        step or the later writer sent TensorBoard's START marker. The earlier writer's points from that
+        step on are then left out.
 
         DATA_LOSS: stored points fail their checksum.
         """

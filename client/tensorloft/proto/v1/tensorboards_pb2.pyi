@@ -67,8 +67,9 @@ class LaunchTensorboardRequest(google.protobuf.message.Message):
     idle_timeout_s: builtins.float
     """The board ends after this long without a request; 0 means no timeout. In the shared pool the
     default is no timeout. In other pools the default is the server's setting, which is 5 minutes
-    unless changed. After an idle timeout, a request from the board's owner, an admin or a share
-    link wakes the board: it is QUEUED again, under the same id.
+    unless changed. After an idle timeout, a request from anyone who may see the board, or through
+    a share link, wakes the board: it is QUEUED again, under the same id. The owner must still have
+    the editor role, and be below the limit on live boards.
     """
     priority: builtins.int
     """From 1, which leaves the queue first, to 99. The default is 42."""

@@ -113,9 +113,10 @@ class UndeleteRequest(google.protobuf.message.Message):
     NEW_NAME_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     target: builtins.str
-    """An entry's id, or a name. A name selects the experiment and the trial that were most recently
-    deleted under that name, and the versions that were most recently deleted from the tree of that
-    name.
+    """An entry's id, or a name. A name selects the most recent deletion under that name: an
+    experiment, a trial, or versions of a tree. A trial and its last checkpoints are restored
+    together, even if they were deleted separately. With `new_name`, a trial or an experiment is
+    preferred to versions.
     """
     new_name: builtins.str
     """A new name for the restored trial or experiment."""

@@ -63,9 +63,11 @@ class TrashServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Undelete(self, request, context):
-        """Restores what was deleted, with its original id or version number, entirely or not at all. A
-        trial gets its checkpoints back. Needs the editor role. A repeat with the same `request_id`
-        succeeds and restores nothing more.
+        """Restores what was deleted, with its original id or version number. A trial gets its checkpoints
+        back. The restore is atomic, unless other trials have since used the trees of many of an
+        experiment's trials. Some of its trials are then restored afterwards, and any that cannot be
+        restored stay in the trash. Needs the editor role. A repeat with the same `request_id` succeeds
+        and restores nothing more.
 
         NOT_FOUND: the trash has no such entry.
         ALREADY_EXISTS: the name has been taken since the deletion; set `new_name`.

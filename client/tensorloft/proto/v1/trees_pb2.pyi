@@ -283,7 +283,10 @@ class Metric(google.protobuf.message.Message):
     MAXIMIZE_FIELD_NUMBER: builtins.int
     BY_NAME_FIELD_NUMBER: builtins.int
     tag: builtins.str
-    """A scalar series of the version's trial, read at the version's step."""
+    """The name of a score that the version was saved with, or was given by ScoreVersion. If the
+    version has no such score, the trial's scalar series with this tag is read at the version's
+    step.
+    """
     maximize: builtins.bool
     """True if the greatest value is best, and false if the least value is best."""
     by_name: builtins.bool
@@ -1143,14 +1146,14 @@ class CommitHeader(google.protobuf.message.Message):
     UNLESS_STORED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Chosen by the caller, once for each save. Optional, but a retry without a request id saves
-    twice.
+    twice. Ignored when `rank` is set, because its `save_id` then identifies the save.
     """
     upload_id: builtins.str
     """May be empty when every piece is already stored and one process saves."""
     manifest_size_bytes: builtins.int
     unless_stored: builtins.bool
     """If a version of the tree already has exactly this manifest, return that version instead of
-    adding a new version.
+    adding a new version. Ignored when `rank` is set.
     """
     @property
     def version(self) -> global___NewVersion: ...
@@ -1674,9 +1677,7 @@ class PruneVersionsRequest(google.protobuf.message.Message):
     """At least 1: the newest version is always kept."""
     keep_best: builtins.int
     permanent: builtins.bool
-    """Permanently delete the versions that the caller saved, instead of moving them to the trash.
-    With `trial_id`, this always applies.
-    """
+    """Permanently delete the versions that the caller saved, instead of moving them to the trash."""
     @property
     def metric(self) -> global___Metric:
         """Needed with `keep_best`."""

@@ -378,8 +378,9 @@ class TreeServiceServicer(object):
         """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
         are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-        INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
-        with `all_versions`.
+        INVALID_ARGUMENT: `ref` names an alias, is a bare name without `all_versions`, or names one
+        version together with `all_versions`.
+        FAILED_PRECONDITION: one of the versions has an alias. Nothing is deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -387,7 +388,8 @@ class TreeServiceServicer(object):
 
     def PruneVersions(self, request, context):
         """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
-        the trash, as with DeleteVersions.
+        the trash, as with DeleteVersions. A version is also kept if it has an alias, or if an attempt
+        may still need it to resume or to evaluate.
 
         NOT_FOUND: no version's step has the metric. Nothing is deleted.
         """

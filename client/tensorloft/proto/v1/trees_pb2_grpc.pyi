@@ -233,8 +233,9 @@ class TreeServiceStub:
     """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
     are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-    INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
-    with `all_versions`.
+    INVALID_ARGUMENT: `ref` names an alias, is a bare name without `all_versions`, or names one
+    version together with `all_versions`.
+    FAILED_PRECONDITION: one of the versions has an alias. Nothing is deleted.
     """
 
     PruneVersions: grpc.UnaryUnaryMultiCallable[
@@ -242,7 +243,8 @@ class TreeServiceStub:
         tensorloft.proto.v1.trees_pb2.PruneVersionsResponse,
     ]
     """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
-    the trash, as with DeleteVersions.
+    the trash, as with DeleteVersions. A version is also kept if it has an alias, or if an attempt
+    may still need it to resume or to evaluate.
 
     NOT_FOUND: no version's step has the metric. Nothing is deleted.
     """
@@ -462,8 +464,9 @@ class TreeServiceAsyncStub:
     """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
     are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-    INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
-    with `all_versions`.
+    INVALID_ARGUMENT: `ref` names an alias, is a bare name without `all_versions`, or names one
+    version together with `all_versions`.
+    FAILED_PRECONDITION: one of the versions has an alias. Nothing is deleted.
     """
 
     PruneVersions: grpc.aio.UnaryUnaryMultiCallable[
@@ -471,7 +474,8 @@ class TreeServiceAsyncStub:
         tensorloft.proto.v1.trees_pb2.PruneVersionsResponse,
     ]
     """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
-    the trash, as with DeleteVersions.
+    the trash, as with DeleteVersions. A version is also kept if it has an alias, or if an attempt
+    may still need it to resume or to evaluate.
 
     NOT_FOUND: no version's step has the metric. Nothing is deleted.
     """
@@ -735,8 +739,9 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         """Moves one version, or all versions of a tree, to the trash; see `TrashService`. Their numbers
         are not used again. A repeat with the same `request_id` succeeds and deletes nothing more.
 
-        INVALID_ARGUMENT: `ref` is a bare name without `all_versions`, or has a version number together
-        with `all_versions`.
+        INVALID_ARGUMENT: `ref` names an alias, is a bare name without `all_versions`, or names one
+        version together with `all_versions`.
+        FAILED_PRECONDITION: one of the versions has an alias. Nothing is deleted.
         """
 
     @abc.abstractmethod
@@ -746,7 +751,8 @@ class TreeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tensorloft.proto.v1.trees_pb2.PruneVersionsResponse, collections.abc.Awaitable[tensorloft.proto.v1.trees_pb2.PruneVersionsResponse]]:
         """Deletes the versions of a tree that are neither among the newest nor among the best. They go to
-        the trash, as with DeleteVersions.
+        the trash, as with DeleteVersions. A version is also kept if it has an alias, or if an attempt
+        may still need it to resume or to evaluate.
 
         NOT_FOUND: no version's step has the metric. Nothing is deleted.
         """

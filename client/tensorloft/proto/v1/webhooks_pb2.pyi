@@ -30,7 +30,9 @@ class Webhook(google.protobuf.message.Message):
     DROPPED_COUNT_FIELD_NUMBER: builtins.int
     id: builtins.int
     url: builtins.str
-    """Only the scheme, the host and the port, since the rest is often a credential."""
+    """Only the scheme, the host and the port, since the rest is often a credential. It ends with
+    "/..." if a path or a query was left out.
+    """
     description: builtins.str
     workspace: builtins.str
     """Empty for every workspace."""
