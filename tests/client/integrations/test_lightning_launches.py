@@ -102,6 +102,23 @@ def test_a_finished_run_that_is_launched_again_stays_as_it_is(loft, caplog):
         assert (curves(loft, "a"), trial.versions(), trial.hparams) == before
 
 
+class WarmingUp(Tuned):
+    def on_train_batch_start(self, *_):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = self.hparams.lr * self.global_step / 99
+
+
+@pytest.mark.parametrize(
+    ("model", "rate", "in_use"), [(Tuned, 0.25, 0.5), (Tuned, 0.5, None), (WarmingUp, 0.5, None)]
+)
+def test_a_run_that_goes_on_with_another_rate_has_the_one_in_use(loft, caplog, model, rate, in_use):
+    fit(loft, model=model, max_epochs=1)
+    fit(loft, model=lambda: model(rate), max_epochs=2)
+
+    hparams = loft.get_trial("sweep", "a").hparams
+    assert (hparams["lr"], hparams.get("learning_rate_in_use")) == (rate, in_use)
+    assert ("continues at the checkpoint's learning rate, 0.5," in caplog.text) == bool(in_use)
+
+
 def test_the_trial_has_the_rate_that_the_tuner_found(loft):
     options = {"max_epochs": 8, "limit_val_batches": 0}
     trainer, model = make_trainer(logger_of(loft), TensorloftCheckpoint(), **options), Tuned()

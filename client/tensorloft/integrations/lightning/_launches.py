@@ -1,5 +1,6 @@
 """Telling the trial what each `fit`, `validate` or `test` is."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from tensorloft.integrations import _evaluations as evaluations
 from tensorloft.integrations import _ranks as ranks
 from tensorloft.integrations.lightning._packages import bases
 from tensorloft.integrations.lightning._paths import AT_STEP, IN_SPOOL, SCHEME, is_stored
+
+_log = logging.getLogger("tensorloft")
 
 
 def steps_done(trainer: Any) -> int:
@@ -37,6 +40,8 @@ class Launches(*bases("Callback")):  # type: ignore[misc]
         self.is_declared = False
         self.baseline: dict[str, Any] = {}
         """Scores of weights with no known step, which are step 0 if `fit` then starts from them."""
+        self.rate_in_use: float | None = None
+        """The checkpoint's learning rate, if this `fit` has asked for another."""
 
     def note_loaded(self, checkpoint: dict[str, Any], module: Any) -> None:
         with suppress(KeyError):  # Nothing is loaded yet, or it has only weights.
@@ -60,6 +65,14 @@ class Launches(*bases("Callback")):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ranks.check_same_step(steps_done(trainer), "pass the same `ckpt_path` on every rank")
         self._declare_training(trainer, pl_module)
+        if self.rate_in_use and trainer.is_global_zero and self._logger in trainer.loggers:
+            self._logger.log_hyperparams({"learning_rate_in_use": self.rate_in_use})
+            _log.warning(
+                "Lightning continues at the checkpoint's learning rate, %g, and ignores the new "
+                "one. To train at another rate, load the weights with `load_from_checkpoint` and "
+                "start a new trial",
+                self.rate_in_use,
+            )
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._declare_training(trainer, pl_module)  # With nothing left to do, it never starts.

@@ -29,6 +29,7 @@ from tensorloft.integrations.lightning._configs import as_plain
 from tensorloft.integrations.lightning._launches import Launches, steps_done
 from tensorloft.integrations.lightning._packages import PACKAGES, bases
 from tensorloft.integrations.lightning._paths import AT_STEP, IN_SPOOL, SCHEME, given_lofts, ref_of
+from tensorloft.integrations.lightning._rates import rate_in_use
 from tensorloft.integrations.lightning._trees import as_checkpoint
 
 _MAKES_TRIAL: Final = "never", "new"
@@ -98,6 +99,7 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
 
         Raises:
             Unavailable: The server is unreachable, and the spool has no checkpoint of this trial.
+                A trial that is known to be new, or an offline first launch, gives None instead.
         """
         was_open = self._trial is not None
         try:
@@ -148,9 +150,14 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
         if (trainer := model._trainer) is None:
             return
         self._attach(trainer)
-        self._launches.note_loaded(trainer._checkpoint_connector._loaded_checkpoint, model)
-        if trainer.state.fn == "fit":  # Lightning has logged those from before any tuning.
-            for owner in model, trainer.datamodule:
+        checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+        self._launches.note_loaded(checkpoint, model)
+        if trainer.state.fn == "fit":
+            self._launches.rate_in_use = rate_in_use(trainer, checkpoint)
+            for owner in (
+                model,
+                trainer.datamodule,
+            ):  # Lightning has logged those from before tuning.
                 if owner is not None and owner._log_hyperparams:
                     now = as_plain(owner.hparams)
                     self.log_hyperparams({k: v for k, v in now.items() if k != "_class_path"})
