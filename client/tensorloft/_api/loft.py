@@ -607,8 +607,8 @@ class Loft:
         """Add scores that were measured on a version's weights, and return the version.
 
         The scores are added to the version's `metrics`, replacing any of the same name. If the
-        version is a checkpoint, they are also added to its trial's curves at its step. Nothing else
-        in the trial changes.
+        version is a checkpoint that is not abandoned, they also appear on its trial's curves at its
+        step. Nothing else in the trial changes.
         """
         return trees.score(self._session, ref, scores)
 

@@ -132,7 +132,7 @@ class Trial:
         self._annotate(annotations.describe(labels, note))
 
     def attempts(self) -> list[Attempt]:
-        """Return the launches that have written to the trial, oldest first."""
+        """Return the trial's attempts, one for each process of each launch, oldest first."""
         self._launch.settle()
         request = pb.ListAttemptsRequest(trial_id=self._launch.trial_id())
         found = items(self._launch.session.runs.ListAttempts, request, "attempts")
@@ -460,6 +460,8 @@ class Trial:
 
     def best(self, metric: str, mode: str | None = None) -> Version:
         """Return the run's checkpoint with the best score by `metric`. The first wins a tie.
+
+        It may be one that a rollback has abandoned, but never one of an earlier run.
 
         Args:
             mode: "min" or "max". The default is the mode that `keep_best` had for this metric, or

@@ -130,6 +130,7 @@ class TensorloftCallback(TrainerCallback):  # type: ignore[misc]
 
         Raises:
             Unavailable: The server is unreachable, and the spool has no checkpoint of this trial.
+                A trial that is known to be new, or an offline first launch, gives None instead.
             Conflict: Another rank cannot get that checkpoint.
         """
         self._prepare_launch()
