@@ -16,7 +16,8 @@ CODEGEN := .tools/codegen
 DETERMINED := .tools/determined
 FLOOR := .tools/floor
 INTEGRATIONS := dcp lightning orbax transformers
-CLIENT_TESTS := tests/client tests/server/trees
+# The last of these opens the catalog itself, which takes the server's dependencies.
+CLIENT_TESTS := tests/client tests/server/trees --ignore tests/server/trees/test_large_leaves.py
 # A file's tests share servers, so they stay on one worker. tests/support/schedule.py orders files.
 EVERY_CORE := --numprocesses logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" $(EVERY_CORE)

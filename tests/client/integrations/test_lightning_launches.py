@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 import tensorloft
-from tests.client.integrations.test_lightning import (
+from tests.support import needs
+
+integration = needs.module("tensorloft.integrations.lightning")
+
+from tests.client.integrations.test_lightning import (  # noqa: E402
     Model,
     curves,
     empty_folder,  # noqa: F401
@@ -18,9 +22,7 @@ from tests.client.integrations.test_lightning import (
     steps,
     torch,
 )
-from tests.support import needs
 
-integration = needs.module("tensorloft.integrations.lightning")
 TensorloftCheckpoint, TensorloftLogger = (
     integration.TensorloftCheckpoint,
     integration.TensorloftLogger,
