@@ -3,9 +3,11 @@
 from benchmarks import report
 from benchmarks.harness import Bench, Bound, Contestant, Failed, Ratio, Skipped, Timing, median_rows
 from benchmarks.isolation import rows_of
+from tests.support import needs
 
 
 def test_a_missing_program_is_named_and_is_no_failure(tmp_path, monkeypatch):
+    needs.module("huggingface_hub")
     monkeypatch.setenv("PATH", str(tmp_path))
     [row] = rows_of("buckets", 1, tmp_path)
     assert isinstance(row, Skipped) and row.met

@@ -128,7 +128,7 @@ FORKS = """
         statuses.append(os.waitpid(child, 0)[1])
         time.sleep(0.003 * (number % 7))
     stop.set(); worker.join(); loft.close()
-    say(sum(map(bool, statuses)))
+    say({n: os.waitstatus_to_exitcode(each) for n, each in enumerate(statuses) if each})
 """
 
 
@@ -139,7 +139,7 @@ FORKS = """
 def test_a_fork_at_any_moment_is_safe_and_the_child_can_connect(own, name, lane, forks, values):
     with job(own, name, FORKS, LANE=lane, FORKS=str(forks), VALUES=str(values)) as process:
         said, warned = process.communicate()
-    assert (said, without_links(warned)) == ("0\n", "")
+    assert (said, without_links(warned)) == ("{}\n", "")
 
 
 def test_a_child_inherits_no_connection_that_its_parent_goes_on_using(own, name):
