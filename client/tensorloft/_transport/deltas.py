@@ -10,6 +10,7 @@ from tensorloft._core.errors import TensorloftError
 from tensorloft._core.limits import KIB, MIB
 from tensorloft._core.parallel import run_in_parallel
 from tensorloft._transport.digests import HASHING_THREADS, Piece
+from tensorloft._transport.forks import importing
 from tensorloft._values.blocks import block_bytes_for
 from tensorloft._values.framing import copy_bytes
 from tensorloft._values.structure.folders import all_leaves
@@ -97,7 +98,8 @@ class Delta:
 
     def patch(self, piece: Piece) -> list[bytes] | None:
         """Return the piece's patch, as `UploadPatches` takes it, unless that would not pay."""
-        from tensorloft._values.codecs import layout_of, patch_block  # Others do not wait for it.
+        with importing():  # Late, so that other saves do not wait for it.
+            from tensorloft._values.codecs import layout_of, patch_block
 
         base, dtype = self._bases[piece]
         layout, room, patch = layout_of(dtype), _WORTHWHILE_SHARE * piece.size_bytes, []

@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Final
 
@@ -70,6 +70,11 @@ def inside_grpc(
         yield
     finally:
         _calls.discard(call)
+
+
+def importing() -> AbstractContextManager[None]:
+    """Keep forks out of a late import, which their child would wait for ever to see finished."""
+    return inside_grpc(lambda: None)
 
 
 @contextmanager

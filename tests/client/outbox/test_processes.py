@@ -142,6 +142,32 @@ def test_a_fork_at_any_moment_is_safe_and_the_child_can_connect(own, name, lane,
     assert (said, without_links(warned)) == ("{}\n", "")
 
 
+@pytest.mark.parametrize("lane", ["local", "http", "grpc"])
+def test_no_background_thread_imports_where_a_fork_could_interrupt_it(own, name, lane):
+    script = """
+        import threading
+        from tensorloft._transport import forks
+        loft, exposed = tensorloft.connect(lane=os.environ["LANE"]), []
+        def watch(event, details):
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                if all(each.thread != threading.get_ident() for each in forks._calls.copy()):
+                    exposed.append(details[0])
+        sys.addaudithook(watch)
+        def work():
+            with loft.trial(NAME, "a") as trial:
+                trial.log({"loss": 1}, 1)
+                loft.load(trial.save_async(state, 1).result())
+                for state[0] in 1, 2:
+                    loft.save(NAME, state, delta=True)
+                while "psutil" not in sys.modules:
+                    time.sleep(0.1)
+        state = np.zeros(1 << 21)
+        (worker := threading.Thread(target=work)).start(); worker.join()
+        say(exposed)
+    """
+    assert run(own, name, script, LANE=lane) == ("[]\n", "")
+
+
 def test_a_child_inherits_no_connection_that_its_parent_goes_on_using(own, name):
     script = """
         import grpc, psutil

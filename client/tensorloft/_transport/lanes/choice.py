@@ -8,7 +8,7 @@ from tensorloft._core.errors import CorruptData, InvalidInput, Unavailable
 from tensorloft._core.limits import MIB
 from tensorloft._core.text import trimmed
 from tensorloft._transport.connection import Connection
-from tensorloft._transport.forks import inside_grpc
+from tensorloft._transport.forks import importing
 from tensorloft._transport.lanes.base import Lane, LaneFailed, PartLane
 from tensorloft._transport.lanes.grpc import GrpcLane
 from tensorloft.proto.v1 import uploads_pb2 as pb
@@ -101,13 +101,12 @@ class LaneChoice:
     def _open(
         self, connection: Connection, name: str, store: PlanHeader | pb.GetWriteLanesResponse
     ) -> PartLane:
-        # Imported late, so that a client that only logs does not wait for them. A child that was
-        # forked in the middle of an import would wait for it for ever.
+        # Imported late, so that a client that only logs does not wait for them.
         if name == "local":
-            with inside_grpc(lambda: None):
+            with importing():
                 from tensorloft._transport.lanes.local import LocalLane
             return LocalLane(store.blob_folder, store.store_id)
-        with inside_grpc(lambda: None):
+        with importing():
             from tensorloft._transport.lanes.http import HttpLane
         chosen = not self.is_automatic
         return HttpLane(connection, host_is_guess=store.url_host_is_guess, chosen=chosen)

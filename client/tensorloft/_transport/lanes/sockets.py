@@ -1,5 +1,6 @@
 """Connecting to a host that has several addresses, and may be behind a firewall."""
 
+import encodings.idna  # noqa: F401  Or `getaddrinfo` imports it, at a moment when a fork may come.
 import os
 import selectors
 import socket

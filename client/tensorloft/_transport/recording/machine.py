@@ -59,9 +59,9 @@ class Machine:
 
 def _container() -> Values:
     """A container is killed at its own limit. With none, the file says "max", which raises."""
-    limit = int((_CGROUP / "memory.max").read_text(encoding="ascii"))
-    used = int((_CGROUP / "memory.current").read_text(encoding="ascii"))
-    stats = dict(map(str.split, (_CGROUP / "memory.stat").read_text(encoding="ascii").splitlines()))
+    limit = int((_CGROUP / "memory.max").read_text(encoding="utf-8"))
+    used = int((_CGROUP / "memory.current").read_text(encoding="utf-8"))
+    stats = dict(map(str.split, (_CGROUP / "memory.stat").read_text(encoding="utf-8").splitlines()))
     return {"memory/container_percent": 100 * (used - int(stats.get("inactive_file", 0))) / limit}
 
 

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from typing import Final
 
+from tensorloft._transport.forks import importing
 from tensorloft.proto.v1.records_pb2 import SystemSample
 
 log = logging.getLogger("tensorloft")
@@ -57,7 +58,8 @@ class Sampler:
             log.warning("system metrics are no longer recorded in this process: %r", error)
 
     def _sample(self) -> None:
-        from tensorloft._transport.recording.machine import Machine
+        with importing():
+            from tensorloft._transport.recording.machine import Machine
 
         machine = Machine()
         machine.find_gpus()
