@@ -154,10 +154,8 @@ class TensorloftLogger(*bases("loggers.Logger")):  # type: ignore[misc]
         self._launches.note_loaded(checkpoint, model)
         if trainer.state.fn == "fit":
             self._launches.rate_in_use = rate_in_use(trainer, checkpoint)
-            for owner in (
-                model,
-                trainer.datamodule,
-            ):  # Lightning has logged those from before tuning.
+            # Lightning has logged the hyperparameters from before any tuning.
+            for owner in model, trainer.datamodule:
                 if owner is not None and owner._log_hyperparams:
                     now = as_plain(owner.hparams)
                     self.log_hyperparams({k: v for k, v in now.items() if k != "_class_path"})

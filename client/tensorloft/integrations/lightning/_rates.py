@@ -13,14 +13,14 @@ def rate_in_use(trainer: Any, checkpoint: Mapping[str, Any]) -> float | None:
     Call it before the optimizers are restored. Under the same hyperparameters, a rate differs only
     because the run itself has changed it, as `ReduceLROnPlateau` does.
     """
-    before, now = checkpoint.get("hyper_parameters", {}), trainer.lightning_module.hparams
-    if _described(before) == _described(now):
+    asked = (group for each in trainer.optimizers for group in each.param_groups)
+    states = checkpoint.get("optimizer_states", ())
+    restored = (group for each in states for group in each.get("param_groups", ()))
+    pairs = zip(map(_peak, restored), map(_peak, asked), strict=False)
+    if not (replacing := [used for used, new in pairs if used != new]):
         return None
-    asked = _peaks([{"param_groups": each.param_groups} for each in trainer.optimizers])
-    restored = _peaks(checkpoint.get("optimizer_states", ()))
-    return max(
-        (used for used, new in zip(restored, asked, strict=False) if used != new), default=None
-    )
+    before, now = checkpoint.get("hyper_parameters", {}), trainer.lightning_module.hparams
+    return None if _described(before) == _described(now) else max(replacing)
 
 
 def _described(hparams: Any) -> str:
@@ -29,6 +29,5 @@ def _described(hparams: Any) -> str:
     return pformat(dict(plain) if isinstance(plain, Mapping) else plain)
 
 
-def _peaks(states: Any) -> list[float]:
-    groups = (group for state in states for group in state.get("param_groups", ()))
-    return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+def _peak(group: Mapping[str, Any]) -> float:
+    return float(group.get("initial_lr", group.get("lr")) or 0)
