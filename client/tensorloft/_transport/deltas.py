@@ -22,6 +22,7 @@ from tensorloft.proto.v1.manifest_pb2 import Manifest
 _SMALLEST_BYTES: Final = 4 * KIB
 _WORTHWHILE_SHARE: Final = 0.6
 """A patch that is a larger share of its piece saves too little for the work at both ends."""
+_BATCH_BYTES: Final = 2 * MIB
 _MOST_COPIES: Final = 16
 _LENGTH_BYTES: Final = 4
 
@@ -99,14 +100,17 @@ class Delta:
     def patch(self, piece: Piece) -> list[bytes] | None:
         """Return the piece's patch, as `UploadPatches` takes it, unless that would not pay."""
         with importing():  # Late, so that other saves do not wait for it.
-            from tensorloft._values.codecs import layout_of, patch_block
+            from tensorloft._values.codecs import layout_of, patch_blocks
 
         base, dtype = self._bases[piece]
         layout, room, patch = layout_of(dtype), _WORTHWHILE_SHARE * piece.size_bytes, []
-        for start, block in piece.spans(block_bytes_for(piece.size_bytes)):
-            encoded = patch_block(block, base.data[start : start + len(block)], layout)
-            patch += [len(encoded).to_bytes(_LENGTH_BYTES, "little"), encoded]
-            room -= _LENGTH_BYTES + len(encoded)
+        block_bytes = block_bytes_for(piece.size_bytes)
+        for start, span in piece.spans(max(block_bytes, _BATCH_BYTES)):
+            old = base.data[start : start + len(span)]
+            blocks = [slice(at, at + block_bytes) for at in range(0, len(span), block_bytes)]
+            for encoded in patch_blocks([(span[each], old[each]) for each in blocks], layout):
+                patch += [len(encoded).to_bytes(_LENGTH_BYTES, "little"), encoded]
+                room -= _LENGTH_BYTES + len(encoded)
             if room < 0:
                 return None
         return patch

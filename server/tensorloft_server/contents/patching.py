@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Final
 
 from tensorloft._core.errors import CorruptData, InvalidInput
+from tensorloft._core.limits import MIB
 from tensorloft._values.blocks import View, block_bytes_for
 from tensorloft._values.chunks import ChunkReader
-from tensorloft._values.codecs import MAX_OVERHEAD_BYTES, decode_block
-from tensorloft._values.framing import MESSAGE_BYTES
-from tensorloft._values.tensors.memory import aligned
+from tensorloft._values.codecs import MAX_OVERHEAD_BYTES, decode_blocks
+from tensorloft._values.tensors.memory import aligned, aligned_empty
 from tensorloft_server.contents import pieces
 from tensorloft_server.contents.leases import Lease
 from tensorloft_server.contents.packs import Packs, check_piece_list
@@ -17,6 +17,8 @@ from tensorloft_server.contents.patch_cache import LARGEST_SENT_BYTES, PatchCach
 from tensorloft_server.runtime.context import Runtime
 
 _LENGTH_BYTES: Final = 4
+_STEP_BYTES: Final = 2 * MIB
+"""This much is decoded in one batch, and hashed while it is in the processor's cache."""
 
 
 class _Patch:
@@ -31,14 +33,14 @@ class _Patch:
 
     def applied_to(self, base: Iterable[View]) -> Iterator[memoryview]:
         """Yield the piece's bytes through one buffer. It stops where it cannot go on."""
-        reader, step = ChunkReader(base), max(self.block_bytes, MESSAGE_BYTES)
-        buffer = memoryview(bytearray(min(step, self.size_bytes)))
+        reader, step = ChunkReader(base), max(self.block_bytes, _STEP_BYTES)
+        buffer = aligned_empty(min(step, self.size_bytes)).data
         with suppress(pieces.Unreadable, CorruptData):
             for start in range(0, self.size_bytes, step):
                 chunk = buffer[: self.size_bytes - start]
-                for at in range(0, len(chunk), self.block_bytes):
-                    block = chunk[at : at + self.block_bytes]
-                    decode_block(next(self.blocks), block, reader.read(len(block)))
+                starts = range(0, len(chunk), self.block_bytes)
+                blocks = [chunk[at : at + self.block_bytes] for at in starts]
+                decode_blocks((next(self.blocks), each, reader.read(len(each))) for each in blocks)
                 yield chunk
 
     def _read(self, reader: ChunkReader) -> Iterator[bytes]:

@@ -114,6 +114,22 @@ def test_a_batch_decodes_chains_of_mixed_blocks_in_order():
     np.testing.assert_equal(codecs.changes_of_blocks(sized), alone)
 
 
+@pytest.mark.parametrize("name", ["uint8", "bfloat16", "float32", "int64"])
+def test_a_batch_is_encoded_as_its_blocks_are_alone(name):
+    random, layout, pairs = np.random.default_rng(0), codecs.layout_of(name), []
+    for share in [0.02, 0.0001, 0.001, 0, 0.9, 0.04, 0.01] * 4:
+        base = random.integers(0, 9, 4 * random.integers(1, 9000), np.uint8)
+        noise = random.integers(1, random.choice([3, 256]), len(base), np.uint8)
+        pairs.append((base + noise * (random.random(len(base)) < share), base))
+    pairs.append((base[:-1], base))
+
+    batch = codecs.patch_blocks(pairs, layout)
+    assert batch == [codecs.patch_block(*pair, layout) for pair in pairs]
+    assert sum(encoded[0] == Method.SPARSE for encoded in batch) > 12
+    for encoded, (plain, base) in zip(batch[:-1], pairs, strict=False):
+        check_decodes(encoded, plain.tobytes(), base.tobytes())
+
+
 def frame(*planes):
     return zstandard.compress(bytes.fromhex("".join(planes)))
 

@@ -1,10 +1,13 @@
 """Chooses a block's method, and encodes it."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from tensorloft._values.codecs import planes, sparse
+from tensorloft._values.codecs.sparse import Changes
 from tensorloft._values.codecs.wire import (
     WORDS,
     Buffer,
@@ -68,19 +71,37 @@ def patch_block(plain: Buffer, base: Buffer, layout: Layout) -> bytes:
     Where the base does not help or has another size, this is `compress_block`; `needs_base`
     tells which it was.
     """
-    plain, base = bytes_of(plain), bytes_of(base)
+    return patch_blocks([(plain, base)], layout)[0]
+
+
+def patch_blocks(blocks: Iterable[tuple[Buffer, Buffer]], layout: Layout) -> list[bytes]:
+    """Return `patch_block` of each (plain, base), faster than one by one."""
+    pairs = [(bytes_of(plain), bytes_of(base)) for plain, base in blocks]
+    found = [_compare(plain, base, layout) for plain, base in pairs]
+    changes = (each for each in found if isinstance(each, Changes))
+    runs = groupby(changes, lambda each: each.differences.itemsize)
+    bodies = (body for _, run in runs for body in sparse.encode(list(run)))
+    return [
+        _sealed(Method.SPARSE, next(bodies), plain, layout) if isinstance(each, Changes) else each
+        for (plain, _), each in zip(pairs, found, strict=True)
+    ]
+
+
+def _compare(plain: memoryview, base: memoryview, layout: Layout) -> Changes | bytes:
+    """Return the changes if they are few, and otherwise the encoded block."""
     if len(plain) != len(base):
         return compress_block(plain, layout)
     new, old = _words(plain, layout), _words(base, layout)
-    changed = new != old
-    count = np.count_nonzero(changed)
-    if not count:
+    positions = (new != old).nonzero()[0]
+    if not len(positions):
         return seal(Method.UNCHANGED, b"", len(plain))
-    if count <= _SPARSE_SHARE * len(new):
-        method, body = Method.SPARSE, sparse.encode(new, old, changed.nonzero()[0])
-    else:
-        frame = planes.compress(planes.split_differences(new - old), noisy=True)
-        method, body = Method.DENSE, bytes([new.itemsize]) + frame
+    if len(positions) <= _SPARSE_SHARE * len(new):
+        return Changes(positions, new.take(positions) - old.take(positions))
+    frame = planes.compress(planes.split_differences(new - old), noisy=True)
+    return _sealed(Method.DENSE, bytes([new.itemsize]) + frame, plain, layout)
+
+
+def _sealed(method: Method, body: bytes, plain: memoryview, layout: Layout) -> bytes:
     patch = seal(method, body, len(plain))
     if len(body) <= _GOOD_PATCH_SHARE * len(plain):
         return patch

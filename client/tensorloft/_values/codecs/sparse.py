@@ -36,21 +36,47 @@ class Changes(NamedTuple):
         np.add.at(words, self.positions, self.differences)
 
 
-def encode(new: Words, old: Words, positions: Words) -> bytes:
-    """Return the body for words that differ at `positions`, which are under half of them."""
+def encode(patches: Sequence[Changes]) -> list[bytes]:
+    """Return the bodies of patches of one width, each of which changes under half of its words.
+
+    They share each NumPy call, as in `decode`.
+    """
+    width = patches[0].differences.itemsize
+    return [
+        HEADER.pack(width, len(steps)) + planes.compress([steps, *rest], noisy=True)
+        for steps, rest in zip(_steps(patches), _nibbles_and_planes(patches), strict=True)
+    ]
+
+
+def _steps(patches: Sequence[Changes]) -> list[Words]:
+    positions = np.concatenate([patch.positions for patch in patches])
+    starts = np.array([0, *accumulate(len(patch.positions) for patch in patches)])
     gaps = positions.copy()
     gaps[1:] -= positions[:-1] + 1
+    gaps[starts[:-1]] = positions[starts[:-1]]
     skips = gaps // _SKIP
     ends = np.add.accumulate(skips + 1)
     steps = np.full(ends[-1], _SKIP, np.uint8)
     steps[ends - 1] = (gaps - skips * _SKIP).astype(np.uint8)
+    return [steps[start:end] for start, end in pairwise([0, *ends[starts[1:] - 1].tolist()])]
 
-    differences = new.take(positions) - old.take(positions)
-    large = differences + 8 > 15
-    nibbles = np.zeros(len(positions) + len(positions) % 2, np.uint8)
-    nibbles[: len(positions)] = (differences & 15) * ~large
-    rows = [steps, nibbles[::2] + nibbles[1::2] * 16, *planes.split_differences(differences[large])]
-    return HEADER.pack(new.itemsize, len(steps)) + planes.compress(rows, noisy=True)
+
+def _nibbles_and_planes(patches: Sequence[Changes]) -> list[list[Words]]:
+    # Each patch's nibbles fill whole bytes. No word changes by 0, so the padding is not large.
+    padding = np.zeros(1, patches[0].differences.dtype)
+    owns = [patch.differences for patch in patches]
+    differences = np.concatenate([each for own in owns for each in (own, padding[: len(own) % 2])])
+    starts = [0, *accumulate(len(own) + len(own) % 2 for own in owns)]
+    large = (differences + 8 > 15).nonzero()[0]
+    nibbles = differences.astype(np.uint8) & 15
+    nibbles[large] = 0
+    pairs = nibbles[::2] + nibbles[1::2] * 16
+    rows = planes.split_differences(differences.take(large))
+    bounds = zip(pairwise(starts), pairwise(large.searchsorted(starts).tolist()), strict=True)
+    return [
+        [pairs[start // 2 : end // 2], *(row[first:last] for row in rows)]
+        for (start, end), (first, last) in bounds
+    ]
 
 
 class Unpacked(NamedTuple):
