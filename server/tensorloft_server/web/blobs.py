@@ -20,6 +20,8 @@ from tensorloft_server.trees.loads import BLOB_ROUTE
 from tensorloft_server.web.streaming import OPAQUE_HEADERS, Senders, stall_s_of
 
 _RECEIVING_THREADS: Final = 48
+_HANDED_BYTES: Final = 4 * MIB
+"""The loop hands a thread this much of a body at once, as each hand-over wakes both."""
 
 
 def install(app: web.Application, domains: Domains) -> None:
@@ -60,7 +62,7 @@ def _body(request: web.Request, loop: asyncio.AbstractEventLoop, stall_s: float)
 
     async def read_some() -> list[bytes]:
         chunks, size_bytes = [], 0
-        while size_bytes < MIB and not request.content.at_eof():
+        while size_bytes < _HANDED_BYTES and not request.content.at_eof():
             async with asyncio.timeout(stall_s):
                 chunks.append((await request.content.readchunk())[0])
             size_bytes += len(chunks[-1])

@@ -123,15 +123,15 @@ def test_a_url_that_is_used_again_cannot_change_a_finished_blob(request, store, 
 
 
 def test_a_blob_is_not_finished_under_a_part_that_is_still_arriving(folder_server):
-    tensor = noise(3, 4 << 20)
+    tensor = noise(3, 8 << 20)
     with folder_server.connect() as loft:
         upload = ByHand(folder_server, loft, pb.WRITE_LANE_HTTP, tensor.nbytes).write(tensor)
         with closing(open_put(upload.blob.urls[0], tensor)) as slow:
-            slow.send(tensor.tobytes()[: 3 << 20].replace(b"a", b"b"))
+            slow.send(tensor.tobytes()[: 7 << 20].replace(b"a", b"b"))
             path, _ = find_stored(folder_server.data, tensor[-64:])
             wait_for(lambda: path.read_bytes() != tensor.tobytes())
             with pytest.raises(tensorloft.Conflict):
-                upload.finish(tensor, checksums=bytes(16 * 8))
+                upload.finish(tensor, checksums=bytes(32 * 8))
         assert path.suffix == ".part"
 
 
