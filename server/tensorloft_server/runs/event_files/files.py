@@ -29,7 +29,8 @@ from tensorloft_server.storage.paging import page_by_id
 
 log = logging.getLogger(__name__)
 
-_PART_BYTES: Final = 6 * MIB
+_PART_BYTES: Final = 12 * MIB
+"""A part looks up each of its tags, so larger parts store a wide file sooner, in more memory."""
 _UNCOUNTED_POINTS_A_SERIES: Final = 128
 _MOST_UNCOUNTED_POINTS: Final = 1 << 21
 _EDGE_BYTES: Final = 128
