@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 import tensorloft
+from benchmarks.bare_patches import bare_patching
 from benchmarks.harness import Bench, Bound, Contestant, Ratio, Row, Timing, peak_mb
 from benchmarks.servers import Server
 from benchmarks.snapshots import snapshots
@@ -78,8 +79,9 @@ def _following(bench: Bench, server: Server) -> Iterator[Row]:
         follower = inference.follow("policy", into=model, lock=lock)
         through_tensorloft()
         rounds = min(bench.rounds, len(files) - 2)  # A state that the server has had is not sent.
-        ours, by_file, from_memory = bench.race(
+        ours, bare, by_file, from_memory = bench.race(
             Contestant("Tensorloft", through_tensorloft, check_follower, train),
+            bare_patching(bench.scratch / "patched", files),
             Contestant(
                 "A safetensors file, up and down",
                 through_file,
@@ -95,7 +97,10 @@ def _following(bench: Bench, server: Server) -> Iterator[Row]:
         )
     received = statistics.median(bytes_per_change)
     yield Bound("Bytes received for each changed value", received, 1.6, "bytes")
-    yield Ratio("From the trainer's step to the follower's model, 1 Gbit/s", ours, by_file, 3, 8)
+    work = "From the trainer's step to the follower's model, 1 Gbit/s"
+    yield Ratio(work, ours, bare, target=0.7, aim=1)
+    # The link sets the file's time and the processor sets ours, so this varies with the machine.
+    yield Ratio(work, ours, by_file, target=1.5, aim=8)
     held = Timing("Tensorloft", lock.seconds[-rounds:])
     yield Ratio("Hold the follower's lock", held, from_memory, round(1 / 1.3, 2), round(1 / 0.7, 2))
 

@@ -109,6 +109,7 @@ def _saves(bench: Bench, server: Server, model: Tree) -> Iterator[Row]:
             saving(lanes["http"], "model", model, model),
             _orbax_saving(bench.scratch / "saved.orbax", model),
             saving(lanes["grpc"], "model", model, model),
+            least_s=4 * CLOSE_RACE_S,
         )
     yield Ratio(work("http"), http, orbax, target=1.2, aim=2)
     yield Ratio(work("grpc"), grpc, orbax)
