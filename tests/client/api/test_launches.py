@@ -51,6 +51,18 @@ def test_a_launch_that_was_taken_over_is_told_and_costs_the_newer_one_nothing(lo
     assert (steps(trial), loft.trash()) == ([30, 1010], [])
 
 
+def test_resuming_again_on_an_open_trial_is_a_new_launch(loft):
+    with loft.trial("sweep", "a") as trial:
+        assert trial.resume() == (None, None)
+        train(trial, [10])
+        trial.log({"loss": 1.0}, 15)
+        assert trial.resume() == (10, 10)
+        assert curve(loft) == {10: 1.0, 15: 1.0}
+        train(trial, [11], 2.0)
+    assert curve(loft) == {10: 1.0, 11: 2.0}
+    assert [each.resumed_step for each in trial.attempts()] == [None, 10]
+
+
 def test_what_a_rollback_abandons_goes_to_the_trash_once(loft):
     with loft.trial("sweep", "a") as trial:
         train(trial, [10, 20, 30])
