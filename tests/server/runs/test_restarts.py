@@ -11,6 +11,7 @@ import pytest
 import tensorloft
 from tensorloft.proto.v1 import runs_pb2 as pb
 from tensorloft.proto.v1.runs_pb2_grpc import RunServiceStub
+from tensorloft_server.runs.event_files.files import _PART_BYTES
 from tests.support.events import append, opening, scalar
 from tests.support.server import COMMAND, ServerProcess, wait_for
 
@@ -127,7 +128,7 @@ def test_a_kill_in_mid_file_keeps_what_was_committed_and_the_rest_follows(own, t
 
         def requests():
             yield first
-            yield pb.AppendEventsRequest(data=long_file[: 8 << 20])
+            yield pb.AppendEventsRequest(data=long_file[: _PART_BYTES + (1 << 20)])
             release.wait(120)
 
         sending = threads.submit(
