@@ -64,8 +64,9 @@ class Collector:
         self._leases = leases
         self._packs = packs
         self._rewriter = rewriter
-        self.before_collecting: Callable[[], None] = lambda: None
-        """Set by `Findings`, which reads checkpoints that retention has only just deleted."""
+        self.before_deleting: Callable[[], None] = lambda: None
+        """Set by `Findings`, which reads checkpoints that retention has only just deleted. What
+        becomes garbage after this call has begun is left for the next collection."""
 
     def collect(self, *, requested: bool = False, thorough: bool = False) -> Collected:
         """Run once. If `thorough`, less garbage is worth a rewrite.
@@ -74,11 +75,9 @@ class Collector:
         the pack. The blobs that the catalog does not list are then removed too.
         """
         done = Collected()
-        if not thorough:  # Otherwise a write is waiting for the space.
-            self.before_collecting()
         self._catalog.make_room()
         self._expire_leases(done)
-        self._delete_unused_contents()
+        self._delete_unused_contents(is_urgent=thorough)
         self._remove_empty_blobs(done)  # First, so that rewriting has room.
         if not done.paused:
             self._rewrite_sparse_packs(done, _IS_UNPINNED, 2)
@@ -99,7 +98,7 @@ class Collector:
         """
         done = Collected()
         if thorough:
-            self._delete_unused_contents()
+            self._delete_unused_contents(is_urgent=False)
         self._remove_empty_blobs(done)
         for batch in () if done.paused else batches(list(blob_ids)):
             chosen = _IS_UNPINNED & blobs.c.id.in_(batch)
@@ -108,8 +107,7 @@ class Collector:
 
     def free_workspace(self, workspace_id: int) -> None:
         """Remove one workspace's unused contents, and the blobs that are then empty."""
-        while self._delete(contents.c.id, (contents.c.workspace_id == workspace_id) & _is_unused()):
-            pass
+        self._delete_unused_contents(contents.c.workspace_id == workspace_id, is_urgent=True)
         self._remove_empty_blobs(Collected())
 
     def is_paused(self) -> bool:
@@ -122,18 +120,36 @@ class Collector:
             expired = leases.delete().where(leases.c.expires_us < now_us())
             done.abandoned_upload_count = connection.execute(expired).rowcount
 
-    def _delete_unused_contents(self) -> None:
-        is_stale = ~sa.exists().where(ENCODING_HOLDS).correlate(encodings)
-        self._delete(encodings.c.content_id, is_stale)
-        while self._delete(contents.c.id, _is_unused()):
-            pass  # A base is unused only once its patches have gone.
+    def _delete_unused_contents(self, *chosen: sa.ColumnElement[bool], is_urgent: bool) -> None:
+        """Delete those that are unused now, and then the bases that only they have used.
 
-    def _delete(self, key: sa.Column[int], condition: sa.ColumnElement[bool]) -> int:
+        It `is_urgent` if a write is waiting for the space.
+        """
+        is_stale = ~sa.exists().where(ENCODING_HOLDS).correlate(encodings)
+        self._delete(encodings.c.content_id, self._find(encodings.c.content_id, is_stale), is_stale)
+        ids = self._find(contents.c.id, _is_unused(), *chosen)
+        if not is_urgent:
+            self.before_deleting()
+        while ids:
+            bases = {
+                base_id
+                for batch in batches(ids)
+                for base_id in self._find(encodings.c.base_id, encodings.c.content_id.in_(batch))
+                if base_id is not None
+            }
+            is_any_gone = self._delete(contents.c.id, ids, _is_unused())
+            ids = sorted(bases) if is_any_gone else []
+
+    def _find(self, key: sa.Column[int], *conditions: sa.ColumnElement[bool]) -> Sequence[int]:
         with self._catalog.read() as connection:  # The scan holds nobody up.
-            found = connection.scalars(sa.select(key).where(condition)).all()
+            return connection.scalars(sa.select(key).where(*conditions)).all()
+
+    def _delete(
+        self, key: sa.Column[int], ids: Sequence[int], condition: sa.ColumnElement[bool]
+    ) -> int:
         count = 0
-        for start in range(0, len(found), _ROWS_AT_ONCE):
-            batch = found[start : start + _ROWS_AT_ONCE]
+        for start in range(0, len(ids), _ROWS_AT_ONCE):
+            batch = ids[start : start + _ROWS_AT_ONCE]
             with self._leases.transaction(collecting=True) as connection:
                 gone = key.table.delete().where(key.in_(batch), condition)
                 count += connection.execute(gone).rowcount

@@ -1,7 +1,7 @@
 """Byte strings that the server keeps itself, such as images and large leaves."""
 
 import random
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 import sqlalchemy as sa
@@ -75,6 +75,27 @@ def test_a_lease_keeps_what_was_there_already_from_the_collector(store):
 
     with pytest.raises(NotFound):
         store.values.read(ids)
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [lambda collector: collector.collect(), lambda collector: collector.reclaim((), thorough=True)],
+    ids=["collection", "after a compaction"],
+)
+def test_what_becomes_garbage_during_a_sweep_is_left_for_the_next(store, sweep):
+    """It may be of a checkpoint that retention has deleted, and that has yet to be measured."""
+    before = store.put(A)
+    with ExitStack() as saving:
+        during = store.values.store(saving.enter_context(store.lease()), [C])
+        store.contents.collector.before_deleting = saving.close
+        sweep(store.contents.collector)
+        assert store.values.read(during) == [C]
+        with pytest.raises(NotFound):
+            store.values.read(before)
+
+        sweep(store.contents.collector)
+        with pytest.raises(NotFound):
+            store.values.read(during)
 
 
 def test_a_read_follows_a_content_that_has_moved(store):

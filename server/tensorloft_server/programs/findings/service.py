@@ -70,9 +70,7 @@ class Findings:
         self._saved_at = 0.0
         if not runtime.settings.no_measuring:
             trees.saves.on_checkpoint = self._on_checkpoint
-            contents.collector.before_collecting = partial(
-                self._backlog.hurry, _COLLECTOR_PATIENCE_S
-            )
+            contents.collector.before_deleting = partial(self._backlog.hurry, _COLLECTOR_PATIENCE_S)
 
     def stop(self) -> None:
         self._backlog.stop()
