@@ -80,6 +80,7 @@ _HOMES = {
     "Webhook": "_api.webhooks",
     "Webhooks": "_api.webhooks",
     "connect": "_api.loft",
+    "mode_of": "_core.metric_names",
 }
 
 if TYPE_CHECKING:
@@ -120,6 +121,7 @@ if TYPE_CHECKING:
     from tensorloft._api.uploading import Leftover
     from tensorloft._api.watching import Watch
     from tensorloft._api.webhooks import Webhook, Webhooks
+    from tensorloft._core.metric_names import mode_of
     from tensorloft._formats.gguf_header import GgufHeader
     from tensorloft._formats.table import TensorTable
     from tensorloft._values.findings import Finding, RunDifference
@@ -210,4 +212,5 @@ __all__ = [
     "Webhook",
     "Webhooks",
     "connect",
+    "mode_of",
 ]

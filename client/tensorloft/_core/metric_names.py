@@ -18,7 +18,8 @@ _RISES: Final = re.compile(
 def mode_of(tag: str) -> Literal["min", "max"] | None:
     """Return "min" for a name such as `val_loss`, "max" for one such as `accuracy`, or None.
 
-    A name whose parts disagree, as those of `losses/accuracy` do, tells nothing.
+    This is how `best` and `keep_best` rank when they are given no `mode`. A name whose parts
+    disagree, as those of `losses/accuracy` do, gives None.
     """
     modes: set[Literal["min", "max"]] = {
         "min" if _FALLS.search(part) else "max"

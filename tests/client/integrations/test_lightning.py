@@ -240,6 +240,19 @@ def test_retention_spans_launches_and_spares_aliases(loft, keep, kept):
     assert steps(loft) == kept
 
 
+@pytest.mark.parametrize(("mode", "best_step"), [(None, 12), ("min", 8)])
+def test_without_a_mode_the_monitors_name_decides_which_is_best(loft, mode, best_step):
+    class Classifier(Model):
+        def validation_step(self, batch):
+            self.log("val_acc", SCORES[self.current_epoch])
+
+    trainer = fit(loft, model=Classifier, keep={"monitor": "val_acc", "mode": mode})
+
+    best = loft.get_trial("sweep", "a").best("val_acc")
+    assert steps(loft) == [best_step, 16] == [best.step, 16]
+    assert trainer.checkpoint_callback.best_model_path == f"tensorloft://{best}"
+
+
 @pytest.mark.parametrize("options", [{}, {"every_n_train_steps": 2}])
 def test_the_best_is_lightnings_own_even_with_ties_and_other_loggers(loft, tmp_path, options):
     ours = TensorloftCheckpoint(monitor="val", **options)

@@ -19,6 +19,7 @@ from tensorloft import (
     StorageFull,
     Unavailable,
     Version,
+    mode_of,
 )
 from tensorloft.integrations import _ranks as ranks
 from tensorloft.integrations.lightning._launches import steps_done
@@ -40,6 +41,7 @@ class TensorloftCheckpoint(*bases("callbacks.ModelCheckpoint")):  # type: ignore
 
     Args:
         monitor, mode: The metric that ranks checkpoints, and whether "min" or "max" is best.
+            Without a `mode`, a name such as `val_acc` is maximised, and any other is minimised.
         save_top_k: How many of the trial's best checkpoints to keep besides the newest. -1 keeps
             every checkpoint.
         options: The arguments of `ModelCheckpoint` that say when to save, such as
@@ -55,13 +57,18 @@ class TensorloftCheckpoint(*bases("callbacks.ModelCheckpoint")):  # type: ignore
     last_model_path: str
 
     def __init__(
-        self, monitor: str | None = None, save_top_k: int = 1, mode: str = "min", **options: Any
+        self,
+        monitor: str | None = None,
+        save_top_k: int = 1,
+        mode: str | None = None,
+        **options: Any,
     ) -> None:
         if options.get("dirpath") or options.get("filename"):
             raise InvalidInput(
                 "TensorloftCheckpoint writes no files, so it takes no dirpath or filename; to "
                 "write files as well, add a ModelCheckpoint"
             )
+        mode = mode or mode_of(monitor or "") or "min"
         super().__init__(monitor=monitor, save_top_k=save_top_k, mode=mode, **options)
         self._random_state: dict[str, Any] | None = None
         self._must_reshuffle = False
