@@ -33,8 +33,8 @@ class Attempt:
 
     id: int
     state: State
-    """An attempt is "failed" after an exception or a signal, and "crashed" if its heartbeat
-    stopped.
+    """An attempt is "failed" after an exception, SIGTERM or Ctrl-C, and "crashed" if its heartbeat
+    stopped, as after SIGKILL.
     """
     user: str
     host: str
@@ -60,7 +60,7 @@ class Attempt:
     """
     exit_code: int | None = None
     """0 if the attempt finished, 1 after an exception, 128 plus the number of a signal, or the
-    value passed to `sys.exit`. None while it runs, after a crash, or if it reported no code.
+    status that `sys.exit` gave. None while it runs, after a crash, or if it reported no code.
     """
     last_step: int | None = None
     """The highest step that the attempt logged or saved."""

@@ -132,7 +132,10 @@ class Trial:
         self._annotate(annotations.describe(labels, note))
 
     def attempts(self) -> list[Attempt]:
-        """Return the trial's attempts, one for each process of each launch, oldest first."""
+        """Return the trial's attempts, one for each process of each launch, oldest first.
+
+        Those that finished without resuming, logging a point or saving are left out.
+        """
         self._launch.settle()
         request = pb.ListAttemptsRequest(trial_id=self._launch.trial_id())
         found = items(self._launch.session.runs.ListAttempts, request, "attempts")
@@ -309,6 +312,8 @@ class Trial:
                 when it commits the checkpoint. It keeps the `keep_last` newest, the `keep_best`
                 best, and any that have an alias. The ancestors are this launch's checkpoints, the
                 checkpoint that it resumed from, and the checkpoints that led to that one.
+                Checkpoints that a rollback abandoned go to the trash. docs/training.md has the
+                rules in full.
             metric, mode: The tag that `keep_best` ranks by, and whether "min" or "max" is best.
                 With no mode, the tag's name decides, as for `best`.
             rank, world_size, save_id, timeout_s, first_rank_wins, delta: As for `Loft.save`.
@@ -340,9 +345,9 @@ class Trial:
         """Return the tree and step of the checkpoint to resume from, or else `(like, None)`.
 
         This call also declares what kind of launch this is. If there is a checkpoint, the launch
-        continues it: once the launch logs past the checkpoint's step, its points replace those that
-        earlier launches logged after that step. If there is no checkpoint, the launch starts a new
-        run.
+        continues it: once the launch logs or saves past the checkpoint's step, its points replace
+        those that earlier launches logged after that step. If there is no checkpoint, the launch
+        starts a new run.
 
         Args:
             like, framework: As for `Loft.load`.

@@ -286,7 +286,7 @@ def list_trials(
 @json_option
 @with_loft
 def attempts(loft: "Loft", experiment: str, name: str, as_json: bool) -> None:
-    """List the launches that have written to a trial."""
+    """List a trial's attempts: one for each process of each launch."""
     found = loft.get_trial(experiment, name).attempts()
     if as_json:
         return print_json([asdict(each) for each in found])
