@@ -44,7 +44,7 @@ def run(bench: Bench) -> Iterator[Row]:
 def _rows(bench: Bench, database: Database, logs: Path) -> Iterator[Row]:
     with database.server(bench) as (server, url), server.connect() as loft:
         yield from _growth(bench, server, loft)
-        yield from _beside_tensorboard(bench, loft, logs, is_sqlite=not database.new_url)
+        yield from _beside_tensorboard(bench, loft, logs)
         yield from _later_steps(bench, loft, url)
         yield _reading(bench, loft)
         yield from _forks(bench, server, loft)
@@ -98,7 +98,7 @@ def _growth(bench: Bench, server: Server, loft: Loft) -> Iterator[Row]:
     yield Bound("The server's peak memory meanwhile", peak_mb(server.pid), 500, "MB")
 
 
-def _beside_tensorboard(bench: Bench, loft: Loft, logs: Path, is_sqlite: bool) -> Iterator[Row]:
+def _beside_tensorboard(bench: Bench, loft: Loft, logs: Path) -> Iterator[Row]:
     last_tag, running = _Steps(TAGS).tags[-1], ExitStack()
 
     def sync() -> str:
@@ -119,8 +119,7 @@ def _beside_tensorboard(bench: Bench, loft: Loft, logs: Path, is_sqlite: bool) -
         warm_gib=0.5,
     )
     yield Ratio(f"Log {TAGS:,} tags for {STEPS} steps, flushing each", logged, stock, 0.5, 2)
-    # PostgreSQL shares the cores, and adds the time to make and update the series' rows.
-    yield Ratio("Sync the same from an event file", synced, stock, 1 if is_sqlite else 0.7, 3)
+    yield Ratio("Sync the same from an event file", synced, stock, 1, 3)
 
 
 def _later_steps(bench: Bench, loft: Loft, url: str) -> Iterator[Row]:
